@@ -1,0 +1,38 @@
+"""The simulator's error, and how it says where in a kernel something happened."""
+
+import os
+from collections.abc import Iterable
+from types import FrameType
+
+_SIMULATOR_FOLDER = os.path.dirname(__file__) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class SimulationError(RuntimeError):
+    """A kernel did something that would hang, fault or be undefined on a GPU, or that the simulator does not offer."""
+
+
+def locate(stack: Iterable[tuple[FrameType, int]]) -> str:
+    """The user's line in a stack, given innermost frame first, and the innermost line if that is another."""
+    lines = [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in stack
+        if not frame.f_code.co_filename.startswith(_SIMULATOR_FOLDER)
+    ]
+    if not lines:
+        return "the kernel's start"
+    users = next((line for line in lines if not line.startswith(_PACKAGE_FOLDER)), lines[-1])
+    return users if users == lines[0] else f"{users} (innermost: {lines[0]})"
+
+
+class Unsupported:
+    """Stands for something that the simulator lacks. A kernel may name it: only using it is an error."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        raise SimulationError(f"the simulator does not offer {self._name}")
+
+    def __getattr__(self, attribute: str) -> None:
+        raise SimulationError(f"the simulator does not offer {self._name}.{attribute}")

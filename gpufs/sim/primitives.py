@@ -1,0 +1,228 @@
+"""The primitives that `gpufs.device.primitives` declares and documents, under the same names, on plain ints.
+
+Memory is sequentially consistent here, so the ordered variants are the relaxed ones. An atomic makes no call between
+its load and its store, so Python cannot run another thread's `Simulator.write` between them.
+"""
+
+from gpufs.device.primitives import BURST, LANES, ROW_BYTES, VECTOR_BYTES, WORD_BYTES
+from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
+from gpufs.sim.warps import ALL_LANES, Collective, Warp, current_lane, meet, sleep, step
+
+JUNK_WORD = int.from_bytes(bytes([JUNK_BYTE]) * WORD_BYTES, signed=True)
+_ROW_WORDS = ROW_BYTES // WORD_BYTES
+_HALF = 1 << 63
+_MASK = (1 << 64) - 1
+
+
+def lanes_voting(votes: dict[int, object]) -> int:
+    return sum([1 << lane for lane, vote in votes.items() if vote])
+
+
+def _all_agree(values: dict[int, object]) -> int:
+    return int(len(values) == LANES and len(set(values.values())) == 1)
+
+
+_SYNC = Collective("sync_warp", lambda values: None, one_line=True)
+_BALLOT = Collective("ballot", lanes_voting, one_line=True)
+_SHUFFLE = Collective("shuffle", lambda values: values, one_line=True)
+_AGREE = Collective("a warp call", _all_agree, one_stack=True)
+
+
+def lane_id() -> int:
+    return current_lane().index
+
+
+def warp_id() -> int:
+    return current_lane().warp.number
+
+
+def sync_warp() -> None:
+    meet(_SYNC, None)
+
+
+def ballot(vote: int) -> int:
+    return meet(_BALLOT, vote)
+
+
+def shuffle(value: int, lane: int) -> int:
+    return meet(_SHUFFLE, value).get(lane % LANES, JUNK_WORD)
+
+
+def agree(a: int, b: int, c: int, d: int) -> int:
+    return meet(_AGREE, (a, b, c, d))
+
+
+def count_bits(lanes: int) -> int:
+    return (lanes & ALL_LANES).bit_count()
+
+
+def first_bit(lanes: int) -> int:
+    return (lanes & -lanes & ALL_LANES).bit_length() - 1
+
+
+def _check_word(warp: Warp, word: int, space: Space, storing: bool, checked: set[int]) -> None:
+    if check_words(warp.regions(), word, WORD_BYTES, space, storing).writable:
+        checked.add(word)
+
+
+def load(word: int) -> int:
+    warp = step()
+    if word not in warp.grid.device_words:
+        _check_word(warp, word, Space.DEVICE, False, warp.grid.device_words)
+    warp.polled = True
+    return WORDS[word >> 3]
+
+
+def _step_to_change(word: int) -> Warp:
+    warp = step()
+    if word not in warp.grid.device_words:
+        _check_word(warp, word, Space.DEVICE, True, warp.grid.device_words)
+    return warp
+
+
+def store(word: int, value: int) -> None:
+    _step_to_change(word).advanced = True
+    WORDS[word >> 3] = value
+
+
+def fence() -> None:
+    step()
+
+
+def _finish_atomic(warp: Warp, word: int, old: int) -> int:
+    if WORDS[word >> 3] == old:
+        warp.polled = True
+    else:
+        warp.advanced = True
+    return old
+
+
+def atomic_add(word: int, value: int) -> int:
+    warp = _step_to_change(word)
+    old = WORDS[word >> 3]
+    WORDS[word >> 3] = ((old + value + _HALF) & _MASK) - _HALF
+    return _finish_atomic(warp, word, old)
+
+
+def atomic_and(word: int, value: int) -> int:
+    warp = _step_to_change(word)
+    old = WORDS[word >> 3]
+    WORDS[word >> 3] = old & value
+    return _finish_atomic(warp, word, old)
+
+
+def atomic_or(word: int, value: int) -> int:
+    warp = _step_to_change(word)
+    old = WORDS[word >> 3]
+    WORDS[word >> 3] = old | value
+    return _finish_atomic(warp, word, old)
+
+
+def atomic_max(word: int, value: int) -> int:
+    warp = _step_to_change(word)
+    old = WORDS[word >> 3]
+    if value > old:
+        WORDS[word >> 3] = value
+    return _finish_atomic(warp, word, old)
+
+
+def atomic_cas_acquire(word: int, expected: int, value: int) -> int:
+    warp = _step_to_change(word)
+    old = WORDS[word >> 3]
+    if old == expected:
+        WORDS[word >> 3] = value
+    return _finish_atomic(warp, word, old)
+
+
+def _step_to_host(word: int) -> Warp:
+    warp = step()
+    if word not in warp.grid.host_words:
+        _check_word(warp, word, Space.HOST, False, warp.grid.host_words)
+    warp.advanced = True  # A wait for the host is no deadlock: the host may yet answer.
+    return warp
+
+
+def load_host(word: int) -> int:
+    _step_to_host(word)
+    return WORDS[word >> 3]
+
+
+def store_host(word: int, value: int) -> None:
+    _step_to_host(word)
+    WORDS[word >> 3] = value
+
+
+def store_host_pair(vector: int, first: int, second: int) -> None:
+    check_alignment(vector, VECTOR_BYTES)
+    check_words(_step_to_host(vector).regions(), vector, VECTOR_BYTES, Space.HOST, True)
+    WORDS[vector >> 3] = first
+    WORDS[(vector >> 3) + 1] = second
+
+
+load_acquire = load
+atomic_add_acquire = atomic_add
+load_host_acquire = load_host
+store_host_release = store_host
+
+
+def _source(warp: Warp, address: int, size_bytes: int) -> int:
+    """Check a load, and return where this lane's bytes really are."""
+    region = warp.last_source
+    if not region.start <= address <= region.end - size_bytes:
+        region = warp.last_source = find(warp.regions(), address, size_bytes, False)
+    return address + current_lane().index * region.lane_stride if region.lane_stride else address
+
+
+def _target(warp: Warp, address: int, size_bytes: int) -> int:
+    """Check a store, and return where this lane's bytes really go."""
+    region = warp.last_target
+    if not region.start <= address <= region.end - size_bytes:
+        region = warp.last_target = find(warp.regions(), address, size_bytes, True)
+    warp.copied = warp.advanced = True
+    return address + current_lane().index * region.lane_stride if region.lane_stride else address
+
+
+def load_byte(address: int) -> int:
+    return BYTES[_source(step(), address, 1)]
+
+
+def store_byte(address: int, value: int) -> None:
+    BYTES[_target(step(), address, 1)] = value & 0xFF
+
+
+def copy_vectors(target: int, source: int, count: int) -> None:
+    if count == 0:
+        return
+    if count < 0:
+        raise ValueError(f"copy_vectors takes no negative count, such as {count}: a GPU would copy by its low bits")
+    if (target | source) % VECTOR_BYTES:
+        check_alignment(target, VECTOR_BYTES)
+        check_alignment(source, VECTOR_BYTES)
+    warp = step()
+    size_bytes = (min(count, BURST) - 1) * ROW_BYTES + VECTOR_BYTES
+    to, start, words = _target(warp, target, size_bytes) >> 3, _source(warp, source, size_bytes) >> 3, size_bytes >> 3
+    WORDS[to : to + words : _ROW_WORDS] = WORDS[start : start + words : _ROW_WORDS]
+    WORDS[to + 1 : to + words : _ROW_WORDS] = WORDS[start + 1 : start + words : _ROW_WORDS]
+
+
+def copy_shifted_vector(target: int, source: int) -> None:
+    check_alignment(target, VECTOR_BYTES)
+    warp = step()
+    # A GPU cannot fault on a vector that holds a valid byte, but an aligned source has none in its second.
+    start = _source(warp, source, VECTOR_BYTES if source % VECTOR_BYTES else VECTOR_BYTES + 1)
+    to = _target(warp, target, VECTOR_BYTES)
+    BYTES[to : to + VECTOR_BYTES] = BYTES[start : start + VECTOR_BYTES]
+
+
+def is_local(address: int) -> int:
+    regions = current_lane().warp.local_regions
+    return int(any(region.start <= address < region.end for region in regions)) if regions else 0
+
+
+def clock_ns() -> int:
+    warp = current_lane().warp
+    warp.advanced = True  # A wait that watches the clock has a deadline.
+    return warp.grid.clock_ns()
+
+
+sleep_ns = sleep
