@@ -214,7 +214,7 @@ class Launch:
 def _blame_lane(warp: Warp, error: Exception) -> None:
     """If the error came out of a lane, raise it with that lane's name and line."""
     for lane in warp.lanes:
-        if lane.dead and warp.live >> lane.index & 1:
+        if lane.dead:
             stack = reversed(list(traceback.walk_tb(error.__traceback__)))
             place = f"in block {warp.block.index}, thread {lane.thread}, at {locate(stack)}"
             if isinstance(error, TypingError):

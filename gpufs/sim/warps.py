@@ -12,6 +12,7 @@ a spinning lane starves no other. Lanes that wait for the rest of the warp to st
 
 import itertools
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -73,10 +74,19 @@ class Lane(greenlet):
     warp: "Warp"
 
     def run(self) -> None:
+        """Run a kernel each time that the lane is handed out. In between, hold nothing of the last one."""
+        cast(greenlet, self.parent).switch()
+        while True:
+            self.warp.grid.body()
+            self._exit().switch()
+
+    def _exit(self) -> greenlet:
         warp = self.warp
-        warp.scheduler.switch()
-        warp.grid.body()
         warp.live &= ~(1 << self.index)
+        return warp.ready.pop() if warp.ready else warp.scheduler
+
+    def is_live(self) -> bool:
+        return bool(self.warp.live >> self.index & 1)
 
     def stack(self) -> Iterator[tuple[Any, int]]:
         return traceback.walk_stack(self.gr_frame)
@@ -85,13 +95,30 @@ class Lane(greenlet):
 current_lane = cast(Callable[[], Lane], getcurrent)
 
 
+class _SpareLanes(threading.local):
+    """Making a greenlet costs as much as thirty switches, so those that have exited are used again."""
+
+    def __init__(self) -> None:
+        self.lanes: list[Lane] = []
+
+    def take(self) -> Lane:
+        if self.lanes:
+            return self.lanes.pop()
+        lane = Lane()
+        lane.switch()  # Start it from the scheduler: a greenlet inherits the stack depth of the one that starts it.
+        return lane
+
+
+_SPARE = _SpareLanes()
+
+
 class Warp:
     def __init__(self, block: "Block", number: int, threads: list[Index]) -> None:
         self.block = block
         self.grid = block.grid
         self.number = number
         self.scheduler = getcurrent()
-        self.lanes = [self._start_lane(index, thread) for index, thread in enumerate(threads)]
+        self.lanes = [self._take_lane(index, thread) for index, thread in enumerate(threads)]
         self.live = (1 << len(threads)) - 1
         self.ready = self.lanes.copy()  # The last runs next.
         self.sleeping: list[Lane] = []
@@ -108,12 +135,10 @@ class Warp:
         self.advanced = False  # Did something that an endless wait would not.
         self.copied = False
 
-    def _start_lane(self, index: int, thread: Index) -> Lane:
-        """Start it from here: a greenlet inherits the stack depth of the one that starts it."""
-        lane = Lane()
+    def _take_lane(self, index: int, thread: Index) -> Lane:
+        lane = _SPARE.take()
         lane.index, lane.thread, lane.warp = index, thread, self
-        lane.gr_context = self.scheduler.gr_context
-        lane.switch()
+        lane.parent, lane.gr_context = self.scheduler, self.scheduler.gr_context
         return lane
 
     def regions(self) -> Iterable[Region]:
@@ -160,7 +185,7 @@ class Warp:
         waits |= {lane.index: "wait at syncthreads" for lane in self.at_barrier}
         places: dict[str, list[int]] = {}
         for lane in self.lanes:
-            if not lane.dead:
+            if lane.is_live():
                 places.setdefault(f"{waits.get(lane.index, 'spin')}, {locate(lane.stack())}", []).append(lane.index)
         name = f"block {self.block.index}, warp {self.number % len(self.block.warps)}"
         return "\n".join(f"  {name}, lanes {_ranges(lanes)} {place}" for place, lanes in places.items())
@@ -192,8 +217,10 @@ class Block:
         """Unwind the lanes that are still live, and break the cycles that would keep the launch's arrays alive."""
         for warp in self.warps:
             for lane in warp.lanes:
-                if not lane.dead:
+                if lane.is_live():
                     lane.throw()
+                elif not lane.dead:
+                    _SPARE.lanes.append(lane)
                 del lane.warp
         self.warps.clear()
 

@@ -63,6 +63,11 @@ def test_what_would_not_compile_raises_a_typing_error(run, function, message):
         run(cuda.jit(function), np.zeros(4, np.int32))
 
 
+def test_a_call_takes_the_mount_first(run):
+    with pytest.raises(TypingError, match="first argument of gclose is the mount, not int64"):
+        run(cuda.jit(lambda: gpufs.gclose(0, 0)))
+
+
 def test_a_host_object_is_passed_as_its_device_view(run):
     class Mount:
         def _device_view(self):

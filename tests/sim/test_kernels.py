@@ -2,6 +2,7 @@
 
 import enum
 import math
+import weakref
 
 import numba
 import numpy as np
@@ -240,6 +241,14 @@ def test_an_index_out_of_range_names_its_thread_and_line_and_spares_the_simulato
     out = np.zeros(128)
     run(kernel, out, blocks=2, threads=64)
     assert out.all()
+
+
+def test_a_launch_keeps_none_of_its_arrays(run):
+    array = np.zeros(64)
+    reference = weakref.ref(array)
+    run(cuda.jit(lambda array: cuda.atomic.add(array, cuda.grid(1), 1)), array, blocks=2)
+    del array
+    assert reference() is None
 
 
 def test_a_global_array_is_read_only(run):

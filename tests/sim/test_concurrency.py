@@ -18,7 +18,7 @@ WARP = (32, 1, 1)
 
 
 def line_of(kernel, offset):
-    return f"test_scheduler.py:{kernel.py_func.__code__.co_firstlineno + offset} "
+    return f"test_concurrency.py:{kernel.py_func.__code__.co_firstlineno + offset} "
 
 
 @cuda.jit
@@ -94,7 +94,7 @@ def test_waiting_for_a_block_that_is_not_resident_is_a_named_deadlock(run):
             cuda.nanosleep(100)
 
     run(kernel, np.zeros(1, np.int32), blocks=4, threads=1)
-    with pytest.raises(SimulationError, match=r"(?s)deadlock.*test_scheduler.py:\d+ in kernel.*Only 4 blocks"):
+    with pytest.raises(SimulationError, match=r"(?s)deadlock.*test_concurrency.py:\d+ in kernel.*Only 4 blocks"):
         run(kernel, np.zeros(1, np.int32), blocks=5, threads=1)
 
 
