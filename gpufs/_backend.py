@@ -1,0 +1,47 @@
+"""What a mount needs from the thing that runs its kernels: a GPU, or the simulator."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, int, int]
+
+
+class Backend(Protocol):
+    """One mount's share of a device. Any thread may call it."""
+
+    name: str
+
+    def default_cache_bytes(self) -> int:
+        """A cache size that leaves the user's own arrays room."""
+
+    def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
+        """The address of new device memory, aligned to 256 bytes, of which the first `zeroed_bytes` are zero."""
+
+    def share(self, address: int, size_bytes: int) -> int:
+        """Let kernels reach a range of host memory, and return the address that they use for it."""
+
+    def read(self, address: int, count: int) -> NDArray[np.int64]:
+        """A copy of `count` words of device memory. It does not wait for running kernels."""
+
+    def write(self, address: int, words: NDArray[np.int64]) -> None:
+        """Store words in device memory. It does not wait for running kernels."""
+
+    def launch(
+        self, kernel: Any, grid: Shape, block: Shape, args: Sequence[Any], stream: Any, shared_bytes: int, wait: bool
+    ) -> None:
+        """Run a `@cuda.jit` kernel. NumPy arguments hold its results once it has been waited for.
+
+        KeyboardInterrupt may come out of the wait, and leaves the kernel running: `synchronize` sees it to its end.
+        """
+
+    def serve(self, mailbox: int, warps: int) -> None:
+        """Run `device.service.serve(mailbox)` in `warps` warps, beside other kernels, and wait as `launch` does."""
+
+    def synchronize(self) -> None:
+        """Wait for every kernel on the device. KeyboardInterrupt may come out of the wait."""
+
+    def close(self) -> None:
+        """Give back all that `allocate` and `share` took."""

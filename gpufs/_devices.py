@@ -1,0 +1,58 @@
+"""Choosing what runs a mount's kernels, and the server that goes with it."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from gpufs._backend import Backend
+from gpufs._engine import StartServer
+from gpufs.cuda.gpu import Gpu
+from gpufs.sim import Simulator
+from rpc_server.client import SERVER_COMMAND, PrivateServer, Server, SteppedServer
+from rpc_server.protocol import Geometry
+
+
+def private_server(memory_fd: int, root_fd: int, geometry: Geometry) -> Server:
+    return PrivateServer(memory_fd, root_fd, geometry, SERVER_COMMAND)
+
+
+def replayable(
+    seed: int, make_store: Callable[[int], Any] | None = None, **options: int
+) -> tuple[Simulator, StartServer]:
+    """A simulator that steps its own server, so that the seed decides the order of everything."""
+    simulator = Simulator(seed, **options)
+
+    def start_server(memory_fd: int, root_fd: int, geometry: Geometry) -> Server:
+        server = SteppedServer(memory_fd, root_fd, geometry, make_store)
+        simulator.actor = server.step
+        return server
+
+    return simulator, start_server
+
+
+@functools.cache
+def _warn_of_simulator() -> None:
+    warnings.warn(
+        'gpufs found no GPU, so kernels run on its simulator, which is far slower; device="sim" asks for it quietly',
+        stacklevel=4,
+    )
+
+
+def choose_device(device: int | str | None) -> tuple[Backend, StartServer]:
+    if device is None and not cuda.is_available():
+        _warn_of_simulator()
+        device = "sim"
+    if device is None or (isinstance(device, int) and not isinstance(device, bool)):
+        return Gpu(device), private_server
+    if device != "sim":
+        raise ValueError(f'device must be a GPU\'s number, "sim" or None, not {device!r}')
+    seed = os.environ.get("GPUFS_SIM_SEED")
+    if not seed:
+        return Simulator(), private_server
+    if not seed.isdecimal():
+        raise ValueError(f"GPUFS_SIM_SEED must be a whole number, not {seed!r}")
+    return replayable(int(seed))

@@ -1,0 +1,56 @@
+"""From the device's error words to exceptions that say what happened and what to do."""
+
+import errno
+import os
+
+from gpufs._memory import SharedMemory
+from gpufs.device.layout import ERRNO_MASK, NONE, Call, Client, Reason, Report
+
+_BY_REASON: dict[int, str] = {
+    Reason.LANES: "all 32 lanes of a warp must make this call together, with the same arguments, and none may have "
+    "returned; index by cuda.grid(1) // 32, and launch blocks of a multiple of 32 threads",
+    Reason.STRIDED: "the array is not contiguous in C order",
+    Reason.LOCAL: "the buffer is a local array, which the warp's other lanes cannot reach; use global or shared memory",
+    Reason.NEGATIVE: "the offset or size is negative",
+    Reason.FLAGS: "these are not valid flags",
+    Reason.TRUNCATE: "kernels have no O_TRUNC, because a late block would erase an early one's work; "
+    'empty the file on the host first, with fs.open(path, "w")',
+    Reason.MAX_OPEN: "the mount has max_open descriptors open; close some, or mount with a larger max_open",
+}
+_BY_MOUNT_ERRNO = {
+    errno.ECONNRESET: "the mount's server has ended; call fs.recover() to go on",
+    errno.ETIMEDOUT: "the mount's server did not answer within its timeout; call fs.recover() to go on",
+    errno.ECANCELED: "the mount's calls were cancelled; call fs.recover() to go on",
+}
+_BY_ERRNO = {
+    errno.EXDEV: "paths are relative to the mount's root, and cannot be absolute or climb out of it",
+    errno.EBADF: "the descriptor is not open, or not open for this",
+    errno.ESTALE: "the file was replaced or removed while the mount had no server",
+    errno.EMFILE: "too many files are open; close some, or raise max_open or `ulimit -n`",
+}
+
+
+def to_exception(call: str, error: int, path: bytes | None) -> OSError:
+    """`error` is an errno with its Reason, not negated."""
+    code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
+    cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
+    message = f"{call}: {cause or os.strerror(code)}"
+    return OSError(code, message) if path is None else OSError(code, message, os.fsdecode(path))
+
+
+def read_report(shared: SharedMemory) -> OSError:
+    """The error that a kernel left for the host."""
+    report = {field: shared[Client.REPORT + field] for field in Report}
+    error, call = report[Report.ERROR], Call(report[Report.CALL]).name.lower()
+    path = None
+    if error & ~ERRNO_MASK == Reason.FAILED_OPEN:
+        call = f"{call} was given the result of a failed gopen"
+        path = shared.names.get_failure(report[Report.WARP], error & ERRNO_MASK)
+    elif report[Report.PATH_LENGTH] != NONE:
+        start = Client.REPORT + Report.PATH
+        path = shared.bytes[start : start + report[Report.PATH_LENGTH]] or None
+    elif report[Report.RECORD] == NONE:
+        call = f"{call} on descriptor {report[Report.FD]}"
+    elif (name := shared.names.get(report[Report.RECORD])).first_version <= report[Report.VERSION]:
+        path = name.path
+    return to_exception(call, error, path)

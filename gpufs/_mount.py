@@ -1,0 +1,236 @@
+"""The mount, as users see it."""
+
+import atexit
+import math
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from gpufs._backend import Shape
+from gpufs._devices import choose_device
+from gpufs._engine import Engine
+from gpufs._errors import to_exception
+from gpufs._file import File, close_after
+from gpufs._paths import PathName, encode_within_limit
+from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
+from gpufs._stats import Stats, read_stats
+from gpufs.cuda.gpu import Gpu
+from gpufs.cuda.library import FS_TYPE
+from gpufs.device.layout import Fs, Service
+from gpufs.device.primitives import LANES
+from rpc_server.protocol import O_RDONLY
+
+_MODES = {"r": O_RDONLY}
+
+_open_mounts: set["Mount"] = set()  # Kernels may be using a mount that Python no longer refers to.
+
+
+def mount(
+    root: PathName = ".",
+    *,
+    cache_size: int | str | None = None,
+    page_size: int | str = 4096,
+    readonly: bool = False,
+    device: int | str | None = None,
+    workers: int | None = None,
+    timeout: float = 30.0,
+    max_open: int = 16384,
+) -> "Mount":
+    """Let kernels use the files under a folder. Use the result in a `with`, and pass it to kernels as `fs`.
+
+    Args:
+        root: The folder that paths are relative to.
+        cache_size: GPU memory for cached pages, in bytes or as text such as "4GiB". By default a quarter of what is free.
+        page_size: The unit of caching, a power of two from 512 bytes to 2 MiB.
+        readonly: Refuse every change to a file.
+        device: A GPU's number, or "sim". By default the current GPU, or the simulator where there is none.
+        workers: The server's threads for file data. By default two fewer than the usable CPUs, and at most 16.
+        timeout: The seconds that a call waits for the server before it fails the mount.
+        max_open: The descriptors that may be open at once.
+    """
+    backend, start_server = choose_device(device)
+    if cache_size is None:
+        cache_size = max(backend.default_cache_bytes(), MIN_PAGES * parse_size("page_size", page_size))
+    workers = default_workers() if workers is None else workers
+    settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open)
+    return Mount(os.fsdecode(root), Engine(os.fsdecode(root), settings, backend, start_server))
+
+
+class Mount:
+    """A folder's files as kernels see them, made by `gpufs.mount`. Any thread may use it; a forked child may not."""
+
+    _numba_type_ = FS_TYPE
+
+    def __init__(self, root: str, engine: Engine) -> None:
+        self._root = os.path.abspath(root)
+        self._parts = engine
+        self._unusable: str | None = None
+        _open_mounts.add(self)
+        atexit.register(self.close)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._unusable:
+            raise ValueError(self._unusable)
+        return self._parts
+
+    @property
+    def root(self) -> str:
+        return self._root
+
+    @property
+    def device(self) -> int | str:
+        """The GPU's number, or "sim"."""
+        return self._parts.backend.number if isinstance(self._parts.backend, Gpu) else "sim"
+
+    @property
+    def cache_size(self) -> int:
+        return self._parts.settings.cache_bytes
+
+    @property
+    def page_size(self) -> int:
+        return self._parts.settings.page_bytes
+
+    @property
+    def closed(self) -> bool:
+        return self._unusable is not None
+
+    @property
+    def server_pid(self) -> int:
+        return self._engine.server.pid
+
+    def launch(
+        self,
+        kernel: Any,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        *args: Any,
+        stream: Any = None,
+        shared_mem: int = 0,
+        wait: bool = True,
+        check: bool = True,
+    ) -> None:
+        """Run a `@cuda.jit` kernel on the mount's device, and raise any OSError that its calls remembered.
+
+        NumPy arrays are copied to the GPU and back, so a launch with one always waits. Ctrl-C during the wait fails
+        the kernel's calls with ECANCELED and leaves the mount usable.
+
+        Args:
+            block: Threads in a block; a multiple of 32 in all.
+            stream: Numba's, CuPy's or PyTorch's, or an integer handle. By default CUDA's default stream.
+            shared_mem: Bytes of dynamic shared memory.
+            wait: If false, return once the kernel is queued. Its arrays must then stay alive until it ends.
+            check: If false, leave errors for a later `launch` or `synchronize`.
+        """
+        engine = self._engine
+        blocks, threads = _shape("grid", grid), _shape("block", block)
+        if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
+            raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
+        if not hasattr(kernel, "py_func"):
+            raise TypeError(f"launch takes a kernel made by @cuda.jit, without [grid, block], not {kernel!r}")
+        if math.prod(blocks):
+            with engine.interruptible():
+                engine.backend.launch(kernel, blocks, threads, args, stream, shared_mem, wait)
+        if check and (error := engine.take_error()):
+            raise error
+
+    def synchronize(self) -> None:
+        """Wait for every kernel on the GPU, and raise the first error that this mount's calls remembered."""
+        self._engine.wait()
+        if error := self._engine.take_error():
+            raise error
+
+    def open(self, path: PathName, mode: str = "r", *, flags: int = 0) -> File:
+        """Open a file for kernels to use by its `fd`."""
+        if mode.replace("b", "", 1) not in _MODES:
+            raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+        name = encode_within_limit(path)
+        flags |= _MODES[mode.replace("b", "", 1)]
+        return File(self, name, mode, self._engine.serve("open", Service.OPEN, flags, len(name), name))
+
+    def stats(self) -> Stats:
+        """The counters now. It does not wait for running kernels."""
+        return read_stats(self._engine.backend, self._engine.fs)
+
+    def invalidate(self, path: PathName | None = None) -> None:
+        """Forget the clean cached bytes of a file, or of all files, for the calls that begin after this."""
+        engine = self._engine
+        if path is None:
+            engine.serve("invalidate", Service.INVALIDATE, 0, engine.settings.geometry.records)
+            return
+        name = encode_within_limit(path)
+        try:
+            record = engine.control("find", name)
+        except OSError as error:
+            raise to_exception("invalidate", error.errno or 0, name) from None
+        if isinstance(record, int):
+            engine.serve("invalidate", Service.INVALIDATE, record, record + 1, name)
+
+    def recover(self) -> None:
+        """Make the mount usable after a lost server or a timeout. Descriptors stay; a remembered error is dropped.
+
+        It waits for the GPU, and no other thread may launch on the mount meanwhile.
+        """
+        self._engine.recover()
+
+    def close(self) -> None:
+        """Wait for the GPU, raise any remembered error, and free everything. It also runs when Python exits."""
+        if self.closed:
+            return
+        try:
+            self.synchronize()
+        finally:
+            self._retire("the mount is closed")
+            self._parts.close()
+
+    def _retire(self, why: str) -> None:
+        self._unusable = why
+        _open_mounts.discard(self)
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        close_after(self, error)
+
+    def __repr__(self) -> str:
+        sizes = f"cache_size={format_size(self.cache_size)!r} page_size={self.page_size}"
+        return f"<gpufs.Mount {self._root!r} device={self.device!r} {sizes}{' closed' if self.closed else ''}>"
+
+    # A mount is a kernel argument. Numba takes it for the tuple that `_numba_type_` names; the simulator asks for it.
+
+    def __len__(self) -> int:
+        return len(Fs._fields)
+
+    def __iter__(self) -> Iterator[int]:
+        backend = self._engine.backend
+        if not (isinstance(backend, Gpu) and backend.is_current()):
+            raise ValueError(f"{self!r} is not on the current GPU; run the kernel with its own fs.launch(kernel, ...)")
+        return iter(self._engine.fs)
+
+    def _device_view(self) -> Fs:
+        return self._engine.fs
+
+
+def _shape(name: str, value: int | Sequence[int]) -> Shape:
+    try:
+        sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) else [value])]
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number or up to three of them, not {value!r}") from None
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(f"{name} must be up to three sizes, none negative, not {value!r}")
+    x, y, z = [*sizes, 1, 1][:3]
+    return x, y, z
+
+
+def _disown_after_fork() -> None:
+    for inherited in list(_open_mounts):
+        inherited._retire('a mount cannot be used after a fork; mount in the child, started with the "spawn" method')
+        inherited._parts.server.disown()
+        _inherited.append(inherited)
+
+
+_inherited: list[Mount] = []  # Their memory was not inherited, so nothing may ever try to unmap it.
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,127 @@
+"""A mount's settings: checking what the user gave, and fitting the rest to the machine."""
+
+import math
+import operator
+import os
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from gpufs.device.layout import WAYS
+from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, Geometry
+
+MIN_PAGE_BYTES = 512
+MAX_PAGE_BYTES = 2 << 20
+MIN_PAGES = 64
+
+_MAX_OPEN = MAX_RECORDS // 2
+_MAX_TIMEOUT_S = 1e9
+_MAX_STAGING_BYTES = 120 << 20
+_CACHE_BYTES_A_RECORD = 64 << 10
+_SPARE_RECORDS = 1024
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b|i?)|b?)\s*", re.IGNORECASE)
+
+
+def parse_size(name: str, size: int | str) -> int:
+    """Bytes. KiB, MiB, GiB and TiB, or the bare letters, are powers of 1024; kB, MB, GB and TB of 1000."""
+    if not isinstance(size, str):
+        return _integer(name, size)
+    match = _SIZE.fullmatch(size)
+    if match is None:
+        raise ValueError(f'{name} must be a number of bytes or text such as "512MiB" or "4GiB", not {size!r}')
+    number, letter, ending = match.groups()
+    unit = (1000 if ending.lower() == "b" else 1024) ** ("kmgt".index(letter.lower()) + 1) if letter else 1
+    return int(Fraction(number) * unit)
+
+
+def format_size(size_bytes: float) -> str:
+    power = min(4, max(0, int(size_bytes).bit_length() - 1) // 10)
+    return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    return operator.index(value)
+
+
+def _within(name: str, value: Any, most: int) -> int:
+    if not 1 <= _integer(name, value) <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, not {value}")
+    return int(value)
+
+
+def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The CPUs that this process may run on, or fewer if a container's quota would throttle that many."""
+    own = re.search(r"^0::/(.*)$", _read(membership), re.MULTILINE)
+    group = Path(own[1] if own else "")
+    quotas = [_read(cgroups / folder / "cpu.max") for folder in (group, *group.parents)]
+    quotas.append(f"{_read(cgroups / 'cpu/cpu.cfs_quota_us')} {_read(cgroups / 'cpu/cpu.cfs_period_us')}")
+    limits = [int(quota[1]) // int(quota[2]) for text in quotas if (quota := re.match(r"(\d+)\s+(\d+)", text))]
+    return max(1, min([len(os.sched_getaffinity(0)), *limits]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def default_workers() -> int:
+    """Two CPUs are left for the user's own thread and the server's slow calls. Sixteen workers fill any link."""
+    return max(1, min(usable_cpus() - 2, 16))
+
+
+@dataclass(frozen=True)
+class Settings:
+    cache_bytes: int
+    page_bytes: int
+    readonly: bool
+    workers: int
+    timeout_s: float
+    max_open: int
+    # Only tests and measurements change these.
+    slots: int = 192
+    stage_bytes: int = 128 << 10
+    first_ticket: int = 0
+    spare_records: int | None = None
+
+    @property
+    def set_count(self) -> int:
+        return self.cache_bytes // self.page_bytes // WAYS
+
+    @property
+    def geometry(self) -> Geometry:
+        stage_bytes = max(self.stage_bytes, self.page_bytes)
+        slots = min(self.slots, _MAX_STAGING_BYTES // stage_bytes)
+        spare = self.spare_records  # For closed files, whose pages stay cached while they have a record.
+        if spare is None:
+            spare = max(_SPARE_RECORDS, self.cache_bytes // _CACHE_BYTES_A_RECORD)
+        return Geometry(min(self.workers, slots), slots, stage_bytes, min(self.max_open + spare, MAX_RECORDS))
+
+
+def check_settings(
+    cache_size: int | str, page_size: int | str, readonly: bool, workers: int, timeout: float, max_open: int
+) -> Settings:
+    page_bytes = parse_size("page_size", page_size)
+    if not MIN_PAGE_BYTES <= page_bytes <= MAX_PAGE_BYTES or page_bytes & (page_bytes - 1):
+        raise ValueError(f'page_size must be a power of two from 512 to "2MiB", not {page_bytes} bytes')
+    cache_bytes = parse_size("cache_size", cache_size)
+    if cache_bytes < MIN_PAGES * page_bytes:
+        least = format_size(MIN_PAGES * page_bytes)
+        raise ValueError(f"cache_size must hold {MIN_PAGES} pages, which is {least}, and is {cache_bytes} bytes")
+    if isinstance(timeout, str) or not (math.isfinite(timeout) and 0 < timeout <= _MAX_TIMEOUT_S):
+        raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
+    return Settings(
+        cache_bytes=cache_bytes - cache_bytes % (WAYS * page_bytes),
+        page_bytes=page_bytes,
+        readonly=bool(readonly),
+        workers=_within("workers", workers, MAX_WORKERS),
+        timeout_s=float(timeout),
+        max_open=_within("max_open", max_open, _MAX_OPEN),
+    )

@@ -1,0 +1,35 @@
+"""A mount's counters."""
+
+from dataclasses import astuple, dataclass, fields
+
+from gpufs._backend import Backend
+from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Counter, Fs, State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Running totals since the mount. Subtract an earlier one to see what happened in between."""
+
+    hits: int
+    """Pages that a call found in the cache, or that another warp was already fetching."""
+    misses: int
+    """Pages that a call asked the server for."""
+    bypasses: int
+    """Misses that were not cached, because every frame that could have held the page was in use."""
+    evictions: int
+    """Pages that gave up their frame to another."""
+    requests: int
+    """Round trips to the server. One carries up to 32 pages."""
+    bytes_fetched: int
+    bytes_written: int
+    """Written back to the host."""
+    opens: int
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        changes = zip(fields(self), astuple(self), astuple(earlier), strict=True)
+        return Stats(**{field.name: now - then for field, now, then in changes})
+
+
+def read_stats(backend: Backend, fs: Fs) -> Stats:
+    shards = backend.read(fs.state + State.COUNTERS, COUNTER_SHARDS * LINE_BYTES // 8).reshape(COUNTER_SHARDS, -1)
+    return Stats(**{counter.name.lower(): int(shards[:, counter // 8].sum()) for counter in Counter})

@@ -1,0 +1,197 @@
+"""The `Backend` for a real GPU. It works in the device's primary context, as Numba, CuPy and PyTorch do."""
+
+import contextlib
+import ctypes
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numba import cuda
+from numba.cuda.core.errors import NumbaPerformanceWarning
+from numpy.typing import NDArray
+
+from gpufs._backend import Shape
+from gpufs.cuda import library
+from gpufs.device.primitives import LANES
+
+_SPIN_S = 0.002
+_LONGEST_NAP_S = 0.001
+
+
+def checked(returned: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned."""
+    status, *values = returned
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("out of memory")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise OSError(f"CUDA failed with {status.name}")
+    return values[0] if values else None
+
+
+def stream_handle(stream: Any) -> int:
+    if stream is None or isinstance(stream, int):
+        return stream or 0
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    for name in ("cuda_stream", "ptr"):
+        if hasattr(stream, name):
+            return int(getattr(stream, name))
+    raise TypeError(f"a stream is Numba's, CuPy's or PyTorch's, or an integer handle, not {stream!r}")
+
+
+def _wait_for(stream: Any) -> None:
+    """By polling, because Ctrl-C cannot end a wait inside the driver."""
+    started = time.perf_counter()
+    while (status := driver.cuStreamQuery(stream))[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
+        waited_s = time.perf_counter() - started
+        if waited_s > _SPIN_S:
+            time.sleep(min(waited_s / 100, _LONGEST_NAP_S))
+    checked(status)
+
+
+class Gpu:
+    def __init__(self, number: int | None) -> None:
+        count = len(cuda.gpus) if cuda.is_available() else 0
+        if number is not None and not 0 <= number < count:
+            raise ValueError(f'there is no GPU {number}: CUDA sees {count}; device="sim" needs none')
+        device = cuda.get_current_device() if number is None else cuda.gpus[number]
+        if device.compute_capability < (7, 0):
+            raise ValueError(f"gpufs needs compute capability 7.0 or later, and GPU {device.id} is older")
+        self.number: int = device.id
+        self.name: str = checked(driver.cuDeviceGetName(256, self.number)).split(b"\0")[0].decode()
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(self.number))
+        self._undo = contextlib.ExitStack()
+        self._stream: Any = None  # Ours alone, and not ordered with the default stream.
+        self._service: Any = None
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def is_current(self) -> bool:
+        status, device = driver.cuCtxGetDevice()
+        return bool(status == driver.CUresult.CUDA_SUCCESS and int(device) == self.number)
+
+    def default_cache_bytes(self) -> int:
+        with self._current():
+            return int(checked(driver.cuMemGetInfo())) // 4
+
+    def _prepare(self) -> None:
+        """Load the service kernel now: loading one later would wait for the kernels that are running."""
+        self._stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._undo.callback(driver.cuStreamDestroy, self._stream)
+        module = checked(driver.cuModuleLoadData(library.service_cubin()))
+        self._undo.callback(driver.cuModuleUnload, module)
+        self._service = checked(driver.cuModuleGetFunction(module, library.SERVICE_KERNEL.encode()))
+
+    def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
+        with self._current():
+            if self._stream is None:
+                self._prepare()
+            address = checked(driver.cuMemAlloc(size_bytes))
+            self._undo.callback(driver.cuMemFree, address)
+            checked(driver.cuMemsetD8Async(address, 0, zeroed_bytes, self._stream))
+            checked(driver.cuStreamSynchronize(self._stream))
+            return int(address)
+
+    def share(self, address: int, size_bytes: int) -> int:
+        with self._current():
+            checked(driver.cuMemHostRegister(address, size_bytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP))
+            self._undo.callback(driver.cuMemHostUnregister, address)
+            return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
+
+    def read(self, address: int, count: int) -> NDArray[np.int64]:
+        words = np.empty(count, np.int64)
+        self._copy(driver.cuMemcpyDtoHAsync, words.ctypes.data, address, words.nbytes)
+        return words
+
+    def write(self, address: int, words: NDArray[np.int64]) -> None:
+        words = np.ascontiguousarray(words)
+        self._copy(driver.cuMemcpyHtoDAsync, address, words.ctypes.data, words.nbytes)
+
+    def _copy(self, copy: Any, target: int, source: int, size_bytes: int) -> None:
+        """On a stream of its own, since the service kernel may be the one that is stuck."""
+        with self._current():
+            stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                checked(copy(target, source, size_bytes, stream))
+                checked(driver.cuStreamSynchronize(stream))
+            finally:
+                driver.cuStreamDestroy(stream)
+
+    def launch(
+        self, kernel: Any, grid: Shape, block: Shape, args: Sequence[Any], stream: Any, shared_bytes: int, wait: bool
+    ) -> None:
+        handle = stream_handle(stream)
+        with self._current():
+            queue = cuda.external_stream(handle) if handle else 0
+            copies: dict[int, tuple[NDArray[Any], Any]] = {}
+            converted = [_to_device(value, queue, copies) for value in args]
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", NumbaPerformanceWarning)  # A few warps can keep the link busy.
+                configured = kernel[grid, block, queue, shared_bytes]
+            configured(*converted)
+            if wait or copies:
+                _wait_for(handle)
+            for array, copy in copies.values():
+                if array.flags.writeable and array.size:
+                    _copy_back(array, copy)
+
+    def serve(self, mailbox: int, warps: int) -> None:
+        arguments = (mailbox,), (ctypes.c_int64,)
+        with self._current():
+            checked(driver.cuLaunchKernel(self._service, warps, 1, 1, LANES, 1, 1, 0, self._stream, arguments, 0))
+            _wait_for(self._stream)
+
+    def synchronize(self) -> None:
+        """In another thread, because a context cannot be polled and Ctrl-C cannot end a wait inside the driver."""
+        done: Future[Any] = Future()
+
+        def wait() -> None:
+            driver.cuCtxPushCurrent(self._context)
+            done.set_result(driver.cuCtxSynchronize())
+            driver.cuCtxPopCurrent()
+
+        try:
+            threading.Thread(target=wait, daemon=True).start()
+        except RuntimeError:  # Python is exiting.
+            wait()
+        checked(done.result())
+
+    def close(self) -> None:
+        with self._current():
+            self._undo.close()
+
+
+def _to_device(value: Any, stream: Any, copies: dict[int, tuple[NDArray[Any], Any]]) -> Any:
+    """Numba would copy a NumPy array itself, but its copy back is a wait that Ctrl-C cannot end."""
+    if isinstance(value, np.ndarray):
+        if id(value) not in copies:
+            copy = cuda.to_device(value if value.flags.forc else np.ascontiguousarray(value), stream)
+            if not value.flags.writeable:
+                copy._numba_type_ = copy._numba_type_.copy(readonly=True)
+            copies[id(value)] = value, copy
+        return copies[id(value)][1]
+    if type(value) is tuple:
+        return tuple(_to_device(item, stream, copies) for item in value)
+    if not cuda.devicearray.is_cuda_ndarray(value) and hasattr(value, "__cuda_array_interface__"):
+        return cuda.as_cuda_array(value, sync=False)  # The launch's stream orders it.
+    return value
+
+
+def _copy_back(array: NDArray[Any], copy: Any) -> None:
+    if array.flags.forc:
+        copy.copy_to_host(array)
+    else:
+        array[...] = copy.copy_to_host()
+    if copy.stream:
+        copy.stream.synchronize()

@@ -1,0 +1,8 @@
+"""What runs on the GPU, in layers: primitives < copy < ring < cache < files < calls.
+
+Everything here is Numba device code over `primitives`, and the simulator runs the same source. Two rules keep the two
+alike: every value is an int64 that never overflows, and nothing but a primitive touches memory or another lane.
+
+Each function says who calls it. *Per lane*: any lane, on its own. *Per warp*: all 32 lanes together, and an argument or
+a result is the same in every lane unless it is said to be the lane's own.
+"""

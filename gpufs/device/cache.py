@@ -1,0 +1,202 @@
+"""The page cache's index: sets of WAYS frames, each with a key, a word, and a page of bytes. All of it is per lane.
+
+A frame's word holds:
+
+- pins: warps that are copying out of it. While there is one, its key and its VALID bit stay.
+- VALID and an epoch: its bytes are the file's, for a call that began in that epoch of the file.
+- BUSY: one lane owns it, and may change its key, its bytes and its epoch.
+- DIRTY: it has bytes that the host has not, and cannot be given another key.
+- REF: it was used since the set's CLOCK hand last passed.
+
+A set's lock is held to give a frame a new key, which keeps a key from being in two frames.
+
+Nothing here waits. Locks and frames are only tried, and a lane that fails gets AGAIN. A holder of a pin or a set's
+lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
+"""
+
+from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAYS, Counter, Frame, Fs
+from gpufs.device.primitives import (
+    WORD_BYTES,
+    Address,
+    atomic_add,
+    atomic_add_acquire,
+    atomic_and,
+    atomic_cas_acquire,
+    atomic_or,
+    device,
+    fence,
+    first_bit,
+    load,
+    store,
+)
+from gpufs.device.warp import count
+
+AGAIN = -2
+FULL = -3  # No frame of the set can be taken now.
+
+_ALL_WAYS = (1 << WAYS) - 1
+_HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
+_IN_USE = Frame.PINS | Frame.BUSY
+_EPOCH = Frame.EPOCH_MASK << Frame.EPOCH_SHIFT
+
+
+@device
+def key_of(record: int, page: int) -> int:
+    return (record + 1) << PAGE_BITS | page
+
+
+@device
+def set_of(fs: Fs, record: int, page: int) -> int:
+    """Each run of `set_count` pages covers every set once, so a lone file that fits never misses twice."""
+    mixed = (record * 0x61C88647 + (page // fs.set_count & 0x7FFFFFFF) * 0x2C1B3C6D) & 0x7FFFFFFF
+    mixed = (mixed ^ mixed >> 15) * 0x297A2D39 & 0x7FFFFFFF
+    return (page + (mixed ^ mixed >> 13)) % fs.set_count
+
+
+@device
+def _key(fs: Fs, frame: int) -> Address:
+    return fs.frames + frame // WAYS * SET_BYTES + frame % WAYS * WORD_BYTES
+
+
+@device
+def _word(fs: Fs, frame: int) -> Address:
+    return _key(fs, frame) + WAYS * WORD_BYTES
+
+
+@device
+def page_of(fs: Fs, frame: int) -> Address:
+    return fs.pages + (frame << fs.page_shift)
+
+
+@device
+def _stamp(epoch: int) -> int:
+    """The bits of a frame that is good for this epoch, which is even."""
+    return Frame.VALID | (epoch >> 1 & Frame.EPOCH_MASK) << Frame.EPOCH_SHIFT
+
+
+@device
+def _is_ready(word: int, epoch: int) -> bool:
+    return word & (Frame.VALID | _EPOCH) == _stamp(epoch)
+
+
+@device
+def find(fs: Fs, set_index: int, key: int) -> int:
+    """The frame that had this key a moment ago, or NONE."""
+    frame = NONE
+    for way in range(WAYS):
+        if load(fs.frames + set_index * SET_BYTES + way * WORD_BYTES) == key:
+            frame = set_index * WAYS + way
+    return frame
+
+
+@device
+def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
+    """Pin a frame if it is ready. Pairs with the fence before `publish`: its bytes are visible."""
+    word = _word(fs, frame)
+    if not _is_ready(load(word), epoch):  # Pins by warps that only poll would starve the one that has to claim it.
+        return False
+    seen = atomic_add_acquire(word, Frame.PIN)
+    if not _is_ready(seen, epoch) or load(_key(fs, frame)) != key:
+        atomic_add(word, -Frame.PIN)
+        return False
+    if not seen & Frame.REF:
+        atomic_or(word, Frame.REF)
+    return True
+
+
+@device
+def unpin(fs: Fs, frame: int) -> None:
+    """After `sync_warp`."""
+    fence()  # The warp has read the page before the next owner overwrites it.
+    atomic_add(_word(fs, frame), -Frame.PIN)
+
+
+@device
+def is_busy(fs: Fs, frame: int) -> bool:
+    return load(_word(fs, frame)) & Frame.BUSY != 0
+
+
+@device
+def _seize(fs: Fs, frame: int, seen: int) -> bool:
+    """Make the frame BUSY and not VALID, if its word is still `seen`."""
+    return atomic_cas_acquire(_word(fs, frame), seen, seen & ~(Frame.VALID | _EPOCH) | Frame.BUSY | Frame.REF) == seen
+
+
+@device
+def _pick_victim(fs: Fs, set_index: int, hand: int) -> int:
+    """With the set's lock. The way that CLOCK gives up, or NONE."""
+    words = _word(fs, set_index * WAYS)
+    free = 0
+    used = 0
+    for way in range(WAYS):
+        word = load(words + way * WORD_BYTES)
+        free |= (1 if word & (_IN_USE | Frame.DIRTY) == 0 else 0) << way
+        used |= (1 if word & Frame.REF else 0) << way
+    if free == 0:
+        return NONE
+    cold = free & ~used
+    candidates = cold if cold else free
+    steps = first_bit((candidates | candidates << WAYS) >> hand)
+    passed = (1 << steps) - 1 << hand
+    spared = used & (passed | passed >> WAYS if cold else _ALL_WAYS)
+    while spared:
+        atomic_and(words + first_bit(spared) * WORD_BYTES, ~Frame.REF)
+        spared &= spared - 1
+    return (hand + steps) % WAYS
+
+
+@device
+def _replace(fs: Fs, frame: int, key: int) -> bool:
+    """With the set's lock. Give a victim a new key."""
+    seen = load(_word(fs, frame))
+    evicts = load(_key(fs, frame)) != 0
+    if seen & (_IN_USE | Frame.DIRTY) or not _seize(fs, frame, seen):
+        return False
+    store(_key(fs, frame), key)
+    if evicts:
+        count(fs, Counter.EVICTIONS, 1)
+    return True
+
+
+@device
+def _insert(fs: Fs, set_index: int, key: int) -> int:
+    lock = fs.sets + set_index * WORD_BYTES
+    seen = atomic_add_acquire(lock, 1)
+    if seen & ((1 << _HAND_SHIFT) - 1):
+        return AGAIN
+    hand = seen >> _HAND_SHIFT
+    frame = AGAIN
+    if find(fs, set_index, key) == NONE:
+        way = _pick_victim(fs, set_index, hand)
+        if way == NONE:
+            frame = FULL
+        elif _replace(fs, set_index * WAYS + way, key):
+            frame = set_index * WAYS + way
+            hand = (way + 1) % WAYS
+    fence()  # The next holder must see the new key.
+    store(lock, hand << _HAND_SHIFT)
+    return frame
+
+
+@device
+def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> int:
+    """A BUSY frame with this key and no pins, or AGAIN, or FULL. `frame` is what `find` gave.
+
+    A stale frame is filled again in place: with the epoch in the key, dirty bytes would be left under an old one.
+    """
+    if frame == NONE:
+        return _insert(fs, set_index, key)
+    seen = load(_word(fs, frame))
+    if seen & _IN_USE or _is_ready(seen, epoch) or load(_key(fs, frame)) != key or not _seize(fs, frame, seen):
+        return AGAIN
+    if load(_key(fs, frame)) != key:
+        publish(fs, frame, False, epoch)
+        return AGAIN
+    return frame
+
+
+@device
+def publish(fs: Fs, frame: int, valid: bool, epoch: int) -> None:
+    """After `sync_warp`. End what `claim_to_fill` began."""
+    fence()  # Whoever pins the frame must see its key and the bytes that every lane stored.
+    atomic_add(_word(fs, frame), (_stamp(epoch) if valid else 0) - Frame.BUSY)

@@ -1,0 +1,110 @@
+"""The descriptor table. Each `gopen` gets a word of its own, so a second `gclose` or a late `gread` is caught.
+
+A word is free, then TAKEN while its open is under way, then OPEN too, then only TAKEN again while it closes. Its
+generation changes with each use, and is part of the number that the kernel holds.
+"""
+
+import errno
+
+from gpufs.device import files, gates
+from gpufs.device.layout import ERRNO_MASK, TAKEN, Counter, Descriptor, Fs, Reason, State
+from gpufs.device.primitives import (
+    WORD_BYTES,
+    Address,
+    atomic_add,
+    atomic_cas_acquire,
+    device,
+    fence,
+    load,
+    load_acquire,
+    store,
+)
+from gpufs.device.wait import claim_any
+from gpufs.device.warp import count, leads, share
+from rpc_server.protocol import Extent
+
+_INDEX_MASK = (1 << Descriptor.INDEX_BITS) - 1
+
+
+@device
+def _word(fs: Fs, fd: int) -> Address:
+    return fs.state + State.DESCRIPTORS + (fd & _INDEX_MASK) * WORD_BYTES
+
+
+@device
+def record_of(word: int) -> int:
+    """Per lane."""
+    return word >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
+
+
+@device
+def look_up(fs: Fs, fd: int, state: int) -> int:
+    """Per lane. The descriptor's word if it has the bit `state`, or an error."""
+    if -ERRNO_MASK <= fd < 0:
+        return -(-fd | Reason.FAILED_OPEN)
+    if fd & _INDEX_MASK >= fs.max_open:
+        return -errno.EBADF
+    word = load_acquire(_word(fs, fd))
+    if word & state == 0 or word >> Descriptor.GENERATION_SHIFT != fd >> Descriptor.INDEX_BITS:
+        return -errno.EBADF
+    return word
+
+
+@device
+def _reserve(fs: Fs) -> int:
+    """Per lane. Where to look for a free word, or an error."""
+    if atomic_add(fs.state + State.OPEN_COUNT, 1) >= fs.max_open:
+        atomic_add(fs.state + State.OPEN_COUNT, -1)
+        return -(errno.EMFILE | Reason.MAX_OPEN)
+    return atomic_add(fs.state + State.NEXT_DESCRIPTOR, 1)
+
+
+@device
+def _publish(fs: Fs, index: int, record: int) -> int:
+    """Per lane. Returns the descriptor."""
+    generation = (load(_word(fs, index)) >> Descriptor.GENERATION_SHIFT) % Descriptor.GENERATIONS + 1
+    fence()  # A warp that is handed the descriptor must see the record as this open left it.
+    word = generation << Descriptor.GENERATION_SHIFT | record << Descriptor.RECORD_SHIFT | Descriptor.OPEN | TAKEN
+    store(_word(fs, index), word)
+    count(fs, Counter.OPENS, 1)
+    return generation << Descriptor.INDEX_BITS | index
+
+
+@device
+def free(fs: Fs, fd: int) -> None:
+    """Per warp. Of a word that is TAKEN and not OPEN."""
+    if leads():
+        atomic_add(_word(fs, fd), -TAKEN)
+        atomic_add(fs.state + State.OPEN_COUNT, -1)
+
+
+@device
+def open_path(fs: Fs, path: Address, length: int, flags: int) -> int:
+    """Per warp. A descriptor, or an error."""
+    start = share(_reserve(fs) if leads() else 0)
+    index = start if start < 0 else claim_any(fs, fs.state + State.DESCRIPTORS, fs.max_open, start)
+    if index < 0:
+        return index
+    record = gates.open_record(fs, path, length, flags)
+    if record < 0:
+        free(fs, index)
+        return record
+    return share(_publish(fs, index, record) if leads() else 0)
+
+
+@device
+def _shut(fs: Fs, fd: int) -> int:
+    """Per lane. Of two closes, only one gets the word."""
+    word = look_up(fs, fd, Descriptor.OPEN)
+    if word >= 0 and atomic_cas_acquire(_word(fs, fd), word, word - Descriptor.OPEN) != word:
+        return -errno.EBADF
+    return word
+
+
+@device
+def close(fs: Fs, fd: int) -> tuple[int, bool]:
+    """Per warp. Returns 0 or an error, and whether the caller is to `free` the descriptor, which it may be either way."""
+    word = share(_shut(fs, fd) if leads() else 0)
+    if word < 0:
+        return word, False
+    return files.release(fs, record_of(word)), True

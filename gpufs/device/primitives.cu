@@ -1,0 +1,151 @@
+// The primitives that primitives.py declares and documents. Its constants arrive as macros.
+//
+// Every access is volatile assembly with a memory clobber, so the compiler neither hoists a poll out of its loop nor
+// moves data across one. None uses ld.global.nc, which may serve bytes from before an acquire.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define PRIMITIVE extern "C" __device__ __attribute__((always_inline))
+#define ALL_LANES 0xffffffffu
+
+PRIMITIVE i64 gpufs_lane_id() {
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane & (LANES - 1);
+}
+
+PRIMITIVE i64 gpufs_warp_id() {
+  u64 block = blockIdx.x + (u64)gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+  unsigned thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+  return block * ((blockDim.x * blockDim.y * blockDim.z + LANES - 1) / LANES) + thread / LANES;
+}
+
+PRIMITIVE void gpufs_sync_warp() { __syncwarp(); }
+PRIMITIVE i64 gpufs_ballot(i64 vote) { return __ballot_sync(ALL_LANES, vote != 0); }
+PRIMITIVE i64 gpufs_shuffle(i64 value, i64 lane) { return __shfl_sync(ALL_LANES, value, (int)lane); }
+
+PRIMITIVE i64 gpufs_agree(i64 a, i64 b, i64 c, i64 d) {
+  __syncwarp();
+  i64 differ = (a ^ gpufs_shuffle(a, 0)) | (b ^ gpufs_shuffle(b, 0)) | (c ^ gpufs_shuffle(c, 0)) |
+               (d ^ gpufs_shuffle(d, 0));
+  return __ballot_sync(ALL_LANES, differ == 0) == ALL_LANES;  // An exited lane casts no vote.
+}
+
+PRIMITIVE i64 gpufs_count_bits(i64 lanes) { return __popc((unsigned)lanes); }
+PRIMITIVE i64 gpufs_first_bit(i64 lanes) { return __ffs((int)lanes) - 1; }
+
+#define LOAD(name, instruction)                                           \
+  PRIMITIVE i64 gpufs_##name(i64 word) {                                  \
+    i64 value;                                                            \
+    asm volatile(instruction " %0, [%1];" : "=l"(value) : "l"(word) : "memory"); \
+    return value;                                                         \
+  }
+
+#define STORE(name, instruction)                                          \
+  PRIMITIVE void gpufs_##name(i64 word, i64 value) {                      \
+    asm volatile(instruction " [%0], %1;" ::"l"(word), "l"(value) : "memory"); \
+  }
+
+#define ATOMIC(name, instruction)                                         \
+  PRIMITIVE i64 gpufs_##name(i64 word, i64 value) {                       \
+    i64 old;                                                              \
+    asm volatile(instruction " %0, [%1], %2;" : "=l"(old) : "l"(word), "l"(value) : "memory"); \
+    return old;                                                           \
+  }
+
+LOAD(load, "ld.relaxed.gpu.global.b64")
+LOAD(load_acquire, "ld.acquire.gpu.global.b64")
+STORE(store, "st.relaxed.gpu.global.b64")
+ATOMIC(atomic_add, "atom.relaxed.gpu.global.add.u64")
+ATOMIC(atomic_add_acquire, "atom.acquire.gpu.global.add.u64")
+ATOMIC(atomic_and, "atom.relaxed.gpu.global.and.b64")
+ATOMIC(atomic_or, "atom.relaxed.gpu.global.or.b64")
+ATOMIC(atomic_max, "atom.relaxed.gpu.global.max.s64")
+
+PRIMITIVE i64 gpufs_atomic_cas_acquire(i64 word, i64 expected, i64 value) {
+  i64 old;
+  asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %2, %3;"
+               : "=l"(old) : "l"(word), "l"(expected), "l"(value) : "memory");
+  return old;
+}
+
+PRIMITIVE void gpufs_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+LOAD(load_host, "ld.relaxed.sys.global.b64")
+LOAD(load_host_acquire, "ld.acquire.sys.global.b64")
+STORE(store_host, "st.relaxed.sys.global.b64")
+STORE(store_host_release, "st.release.sys.global.b64")
+
+PRIMITIVE void gpufs_store_host_pair(i64 vector, i64 first, i64 second) {
+  asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(vector), "l"(first), "l"(second) : "memory");
+}
+
+// Bytes and vectors use generic addresses: a buffer may be in global, shared or constant memory.
+
+PRIMITIVE i64 gpufs_load_byte(i64 address) {
+  unsigned value;
+  asm volatile("ld.volatile.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+PRIMITIVE void gpufs_store_byte(i64 address, i64 value) {
+  asm volatile("st.u8 [%0], %1;" ::"l"(address), "r"((unsigned)value) : "memory");
+}
+
+struct Vector {
+  u64 low, high;
+};
+
+static __device__ __forceinline__ Vector load_vector(i64 address) {
+  Vector vector;
+  asm volatile("ld.volatile.v2.b64 {%0, %1}, [%2];" : "=l"(vector.low), "=l"(vector.high) : "l"(address) : "memory");
+  return vector;
+}
+
+static __device__ __forceinline__ void store_vector(i64 address, Vector vector) {
+  asm volatile("st.v2.b64 [%0], {%1, %2};" ::"l"(address), "l"(vector.low), "l"(vector.high) : "memory");
+}
+
+template <int COUNT>
+static __device__ __forceinline__ void copy_exactly(i64 &target, i64 &source) {
+  Vector vectors[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) vectors[i] = load_vector(source + i * ROW_BYTES);
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) store_vector(target + i * ROW_BYTES, vectors[i]);
+  target += COUNT * ROW_BYTES;
+  source += COUNT * ROW_BYTES;
+}
+
+PRIMITIVE void gpufs_copy_vectors(i64 target, i64 source, i64 count) {
+  static_assert(BURST <= 8, "the remainder below has three bits");
+  if (count >= BURST) return copy_exactly<BURST>(target, source);
+  if (BURST > 4 && count & 4) copy_exactly<4>(target, source);
+  if (count & 2) copy_exactly<2>(target, source);
+  if (count & 1) copy_exactly<1>(target, source);
+}
+
+PRIMITIVE void gpufs_copy_shifted_vector(i64 target, i64 source) {
+  Vector a = load_vector(source & ~15ll), b = load_vector((source & ~15ll) + 16);
+  bool upper = source & 8;
+  u64 first = upper ? a.high : a.low, second = upper ? b.low : a.high, third = upper ? b.high : b.low;
+  unsigned shift = (source & 7) * 8;  // May be 0, so the left shifts go in two steps: one of 64 is undefined.
+  store_vector(target, {first >> shift | second << 1 << (63 - shift), second >> shift | third << 1 << (63 - shift)});
+}
+
+PRIMITIVE i64 gpufs_is_local(i64 address) { return __isLocal((void *)address) != 0; }
+
+PRIMITIVE i64 gpufs_clock_ns() {
+  i64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+PRIMITIVE void gpufs_sleep_ns(i64 duration_ns) { __nanosleep((unsigned)duration_ns); }
+
+#ifdef SERVICE_KERNEL
+// The host's way into the library: see service.py.
+extern "C" __device__ i64 gpufs_serve(i64 mailbox);
+extern "C" __global__ void gpufs_service(i64 mailbox) { gpufs_serve(mailbox); }
+#endif

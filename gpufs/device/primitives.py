@@ -1,0 +1,176 @@
+"""The operations that Python cannot express. `primitives.cu` implements them for a GPU, and `gpufs.sim` without one.
+
+A word is an aligned int64. Operations on words of GPU memory have `.gpu` scope and those named `host` have `.sys`
+scope; each is relaxed unless its name gives an order.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from numba import cuda, types
+
+Address = int
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LANES = 32
+WORD_BYTES = 8
+VECTOR_BYTES = 16
+ROW_BYTES = LANES * VECTOR_BYTES  # What a warp moves with one instruction.
+BURST = 8  # The vectors that a lane keeps in flight.
+
+PRIMITIVE_NAMES: dict[int, str] = {}  # By the `id` of the declaration, which is how the simulator recognises one.
+
+
+def device(function: Function) -> Function:
+    """Make a function device code. It is inlined, so that a mount's fields stay kernel parameters, not registers."""
+    return cast(Function, cuda.jit(device=True, forceinline=True)(function))
+
+
+def _primitive(function: Function) -> Function:
+    signature = inspect.signature(function)
+    result = types.void if signature.return_annotation is None else types.int64
+    arguments = [types.int64] * len(signature.parameters)
+    declared = cuda.declare_device(f"gpufs_{function.__name__}", result(*arguments), abi="c")
+    PRIMITIVE_NAMES[id(declared)] = function.__name__
+    return cast(Function, declared)
+
+
+# mypy: disable-error-code="empty-body"
+
+
+@_primitive
+def lane_id() -> int:
+    """This lane's place in its warp."""
+
+
+@_primitive
+def warp_id() -> int:
+    """This warp's place in the grid."""
+
+
+@_primitive
+def sync_warp() -> None:
+    """Per warp. Order the lanes' memory accesses; no other collective does."""
+
+
+@_primitive
+def ballot(vote: int) -> int:
+    """Per warp. One bit for each live lane whose own `vote` is not zero. Never negative."""
+
+
+@_primitive
+def shuffle(value: int, lane: int) -> int:
+    """Per warp. The own `value` of `lane`."""
+
+
+@_primitive
+def agree(a: int, b: int, c: int, d: int) -> int:
+    """Per warp, also one with exited lanes. `sync_warp`, then 1 if all 32 lanes gave the same values, else 0."""
+
+
+@_primitive
+def count_bits(lanes: int) -> int:
+    """The set bits of a ballot."""
+
+
+@_primitive
+def first_bit(lanes: int) -> int:
+    """The lowest set bit of a ballot, or -1."""
+
+
+@_primitive
+def load(word: Address) -> int: ...
+
+
+@_primitive
+def load_acquire(word: Address) -> int: ...
+
+
+@_primitive
+def store(word: Address, value: int) -> None: ...
+
+
+@_primitive
+def fence() -> None:
+    """Acquire and release: the next store or atomic publishes all that came before."""
+
+
+@_primitive
+def atomic_add(word: Address, value: int) -> int:
+    """Like every atomic, it returns the word's old value."""
+
+
+@_primitive
+def atomic_add_acquire(word: Address, value: int) -> int: ...
+
+
+@_primitive
+def atomic_and(word: Address, value: int) -> int: ...
+
+
+@_primitive
+def atomic_or(word: Address, value: int) -> int: ...
+
+
+@_primitive
+def atomic_max(word: Address, value: int) -> int: ...
+
+
+@_primitive
+def atomic_cas_acquire(word: Address, expected: int, value: int) -> int: ...
+
+
+@_primitive
+def load_host(word: Address) -> int: ...
+
+
+@_primitive
+def load_host_acquire(word: Address) -> int: ...
+
+
+@_primitive
+def store_host(word: Address, value: int) -> None: ...
+
+
+@_primitive
+def store_host_pair(vector: Address, first: int, second: int) -> None:
+    """Two words in one aligned 16-byte store."""
+
+
+@_primitive
+def store_host_release(word: Address, value: int) -> None: ...
+
+
+@_primitive
+def load_byte(address: Address) -> int:
+    """From any kind of memory, past the L1 cache unless it is local."""
+
+
+@_primitive
+def store_byte(address: Address, value: int) -> None:
+    """The low 8 bits of `value`, to any kind of memory."""
+
+
+@_primitive
+def copy_vectors(target: Address, source: Address, count: int) -> None:
+    """Copy `min(count, BURST)` aligned vectors that lie `ROW_BYTES` apart, loading all, past L1, before storing any."""
+
+
+@_primitive
+def copy_shifted_vector(target: Address, source: Address) -> None:
+    """Copy 16 bytes to an aligned target. The source is not aligned: both vectors that it lies in are loaded."""
+
+
+@_primitive
+def is_local(address: Address) -> int:
+    """1 if the address is in a lane's private memory, else 0."""
+
+
+@_primitive
+def clock_ns() -> int:
+    """A positive time that all warps share."""
+
+
+@_primitive
+def sleep_ns(duration_ns: int) -> None: ...

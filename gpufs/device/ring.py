@@ -1,0 +1,174 @@
+"""The client's end of the rings that `rpc_server.protocol` lays out.
+
+A warp claims a slot, fills it, calls `exchange`, uses what came back, and releases the slot. Slow calls have their own
+slots, so they cannot keep data waiting. Each pool admits as many warps as it has slots, in the order of their arrival,
+and an admitted warp then finds a free one: no warp starves, and a request that takes long delays no other. A holder of
+a slot waits only for the server.
+
+After an error from `claim_slot` or `exchange` the mount has failed, and the slot must not be released: the server may
+still write to it. Recovery frees it.
+"""
+
+from gpufs.device.layout import LINE_BYTES, Counter, Fs, Pool, State
+from gpufs.device.primitives import (
+    WORD_BYTES,
+    Address,
+    atomic_add,
+    clock_ns,
+    device,
+    fence,
+    lane_id,
+    load,
+    load_host,
+    load_host_acquire,
+    shuffle,
+    store,
+    store_host_pair,
+    store_host_release,
+    sync_warp,
+    warp_id,
+)
+from gpufs.device.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, claim_any, pause
+from gpufs.device.warp import count, leads, share
+from rpc_server.protocol import (
+    LOW_MASK,
+    MAX_SLOTS,
+    RING_BYTES,
+    SEQUENCE_MASK,
+    SEQUENCE_SHIFT,
+    SLOT_BYTES,
+    SLOW_SLOTS,
+    SLOW_STAGE_BYTES,
+    Area,
+    Extent,
+    Slot,
+)
+
+_QUEUE_STEP_NS = 64  # No queue moves faster, so a warp that sleeps this long for each one ahead is never late.
+
+
+@device
+def _admit(fs: Fs, pool: Address, size: int) -> int:
+    """Per lane. Wait for a turn, and return the slot to look at first, or an error."""
+    released = load(pool + Pool.RELEASED)
+    turn = atomic_add(pool + Pool.ASKED, 1)
+    since_ns = 0
+    while turn - released >= size:
+        pause_ns = min((turn - released - size + 1) * _QUEUE_STEP_NS, LONGEST_PAUSE_NS)
+        since_ns = pause(fs, since_ns, pause_ns, pause_ns, False)
+        if since_ns < 0:
+            return since_ns
+        released = load(pool + Pool.RELEASED)
+    # Under a light load this keeps to the first few slots, and so to a few workers that are awake.
+    return turn % (max(turn - released, 0) + 1)
+
+
+@device
+def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
+    start = shuffle(_admit(fs, pool, size) if leads() else 0, 0)
+    if start < 0:
+        return start
+    index = claim_any(fs, fs.state + State.SLOTS + first * WORD_BYTES, size, start)
+    return index if index < 0 else first + index
+
+
+@device
+def claim_slot(fs: Fs) -> int:
+    """Per warp. A slot for file data, or an error."""
+    return _claim(fs, fs.state + State.DATA_POOL, SLOW_SLOTS, fs.slots)
+
+
+@device
+def claim_slow_slot(fs: Fs) -> int:
+    """Per warp. A slot for a slow call, or an error."""
+    return _claim(fs, fs.state + State.SLOW_POOL, 0, min(fs.slots, SLOW_SLOTS))
+
+
+@device
+def release_slot(fs: Fs, slot: int) -> None:
+    """Per warp."""
+    sync_warp()
+    if leads():
+        fence()  # Every lane has read its staging before the next holder lets the server overwrite it.
+        store(fs.state + State.SLOTS + slot * WORD_BYTES, 0)
+        pool = fs.state + State.SLOW_POOL if slot < SLOW_SLOTS else fs.state + State.DATA_POOL
+        atomic_add(pool + Pool.RELEASED, 1)
+
+
+@device
+def _field(fs: Fs, slot: int, field: int) -> Address:
+    return fs.host + Area.SLOTS + slot * SLOT_BYTES + field
+
+
+@device
+def staging(fs: Fs, slot: int) -> Address:
+    """Per lane. Of a slot for file data."""
+    return fs.host + Area.STAGING + (slot - SLOW_SLOTS) * fs.stage_bytes
+
+
+@device
+def slow_staging(fs: Fs, slot: int) -> Address:
+    """Per lane."""
+    return fs.host + Area.SLOW_STAGING + slot * SLOW_STAGE_BYTES
+
+
+@device
+def put_arguments(fs: Fs, slot: int, index: int, first: int, second: int) -> None:
+    """Per lane."""
+    store_host_pair(_field(fs, slot, Slot.ARGUMENTS + index * Extent.BYTES), first, second)
+
+
+@device
+def put_extent(fs: Fs, slot: int, index: int, record: int, offset: int, length: int, place: int) -> None:
+    """Per lane. `place` is an offset into the slot's staging."""
+    put_arguments(fs, slot, index, offset, record | length << Extent.LENGTH_SHIFT | place << Extent.STAGE_SHIFT)
+
+
+@device
+def result(fs: Fs, slot: int, index: int) -> int:
+    """Per lane, after `exchange`."""
+    return load_host(_field(fs, slot, Slot.RESULTS + index * WORD_BYTES))
+
+
+@device
+def _publish_and_wait(fs: Fs, slot: int) -> int:
+    """Per lane."""
+    ring = 0 if slot < SLOW_SLOTS else 1 + (slot - SLOW_SLOTS) % fs.workers
+    # The worker takes entries in order, so nothing may wait between the ticket and the entry.
+    ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
+    sequence = (ticket + 1) & SEQUENCE_MASK
+    entry = fs.host + Area.RINGS + ring * RING_BYTES + (ticket & (MAX_SLOTS - 1)) * WORD_BYTES
+    store_host_release(entry, sequence << SEQUENCE_SHIFT | slot)  # The server must see the whole request.
+    count(fs, Counter.REQUESTS, 1)
+    since_ns = 0
+    while since_ns >= 0:
+        done = load_host_acquire(_field(fs, slot, Slot.DONE))  # We must see the results and the staged bytes.
+        if done >> SEQUENCE_SHIFT == sequence:
+            store(fs.state + State.PROGRESS_NS, clock_ns())
+            return done & LOW_MASK
+        since_ns = pause(fs, since_ns, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS, True)
+    return since_ns
+
+
+@device
+def exchange(fs: Fs, slot: int, op: int, extents: int) -> int:
+    """Per warp. Send the request that the lanes have put in the slot, and wait. Returns a Status, or an error."""
+    if leads():
+        store_host_pair(_field(fs, slot, Slot.OP), op, extents)
+    sync_warp()
+    return share(_publish_and_wait(fs, slot) if leads() else 0)
+
+
+@device
+def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int, int]:
+    """Per warp. Make a slow call and release its slot, which may be the error of a claim. Returns the three results."""
+    if slot < 0:
+        return slot, 0, 0
+    if leads():
+        put_arguments(fs, slot, 0, first, second)
+    status = exchange(fs, slot, op, warp_id())
+    if status < 0:
+        return status, 0, 0
+    own = result(fs, slot, lane_id()) if lane_id() < 3 else 0
+    release_slot(fs, slot)
+    return shuffle(own, 0), shuffle(own, 1), shuffle(own, 2)

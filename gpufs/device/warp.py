@@ -1,0 +1,39 @@
+"""Small things that a warp does together."""
+
+from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Fs, State
+from gpufs.device.primitives import LANES, atomic_add, count_bits, device, lane_id, shuffle, sync_warp, warp_id
+
+
+@device
+def leads() -> bool:
+    """Per lane. Whether this is the lane that acts for its warp."""
+    return lane_id() == 0
+
+
+@device
+def share(value: int) -> int:
+    """Per warp. The leader's own value. What the leader acquired, the other lanes then see too."""
+    sync_warp()
+    return shuffle(value, 0)
+
+
+@device
+def rank(lanes: int) -> int:
+    """Per lane. How many of these lanes come before this one."""
+    return count_bits(lanes & ((1 << lane_id()) - 1))
+
+
+@device
+def total(value: int) -> int:
+    """Per warp. The sum of the lanes' own values."""
+    distance = LANES // 2
+    while distance:
+        value += shuffle(value, lane_id() ^ distance)
+        distance >>= 1
+    return value
+
+
+@device
+def count(fs: Fs, counter: int, amount: int) -> None:
+    """Per lane. Add to one of the mount's statistics."""
+    atomic_add(fs.state + State.COUNTERS + (warp_id() & (COUNTER_SHARDS - 1)) * LINE_BYTES + counter, amount)

@@ -1,0 +1,1 @@
+"""The host process that does gpufs's real I/O. It imports neither `gpufs` nor CUDA, and has no public names."""

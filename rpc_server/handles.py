@@ -1,0 +1,126 @@
+"""The host descriptors that workers use, by record.
+
+A worker names the record in its USING word before it looks the descriptor up, and `Handles.withdraw` waits for that
+word to change, so a descriptor is never closed, and its number never reused, under a transfer.
+
+Threads that share one descriptor also share its reference count, which halves the rate of small reads. So a worker
+opens a file again for itself once it has read it a few times.
+"""
+
+import errno
+import itertools
+import os
+import time
+
+import numpy as np
+
+from rpc_server.native import Address, c_close, c_open, compiled, fence, inner, load, store, store_byte
+from rpc_server.worker_state import OWN_DESCRIPTORS, Handle, Own, Worker
+
+_USES_UNTIL_OWN = 16
+_PREFIX = tuple(b"/proc/self/fd/")
+_REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
+
+
+class Handles:
+    """The session's side. One thread at a time may call it."""
+
+    def __init__(self, records: int, workers: Address, worker_count: int) -> None:
+        self._table = np.zeros((records, Handle.BYTES // 8), np.int64)
+        self._table[:, Handle.SERIAL // 8] = -errno.EBADF
+        self.address = self._table.ctypes.data
+        self._workers = workers, worker_count
+        self._serials = itertools.count(1)
+
+    def offer(self, record: int, fd: int) -> None:
+        _offer(self.address + record * Handle.BYTES, next(self._serials), fd)
+
+    def withdraw(self, record: int, code: int = errno.EBADF) -> None:
+        """Have transfers fail with `code`, and wait until none is under way."""
+        while not _withdraw(self.address + record * Handle.BYTES, record, code, *self._workers):
+            time.sleep(0.001)
+
+
+@compiled
+def _offer(handle: Address, serial: int, fd: int) -> None:
+    store(handle + Handle.READ_FD, fd)
+    store(handle + Handle.SERIAL, serial)
+
+
+@compiled
+def _withdraw(handle: Address, record: int, code: int, workers: Address, count: int) -> bool:
+    store(handle + Handle.SERIAL, -code)
+    fence()  # Pairs with the one in `borrow`: the worker sees the withdrawal, or we see its USING word.
+    used = False
+    for index in range(count):
+        used |= load(workers + index * Worker.BYTES + Worker.USING) == record + 1
+    return not used
+
+
+@inner
+def _handle(worker: Address, record: int) -> Address:
+    return load(worker + Worker.HANDLES) + record * Handle.BYTES
+
+
+@inner
+def _reopen(worker: Address, fd: int) -> int:
+    """A new open file description for the same file, or 0."""
+    path = worker + Worker.SCRATCH
+    end = path
+    for byte in _PREFIX:
+        store_byte(end, byte)
+        end += 1
+    power = 1
+    while power * 10 <= fd:
+        power *= 10
+    while power:
+        store_byte(end, 48 + fd // power % 10)
+        power //= 10
+        end += 1
+    store_byte(end, 0)
+    return max(c_open(path, _REOPEN_FLAGS), 0)
+
+
+@inner
+def _forget(own: Address) -> None:
+    if load(own + Own.FD):
+        c_close(load(own + Own.FD))
+    store(own + Own.FD, 0)
+    store(own + Own.USES, 0)
+
+
+@inner
+def borrow(worker: Address, record: int) -> int:
+    """A descriptor to read a record's file by, or a negative errno. It is good until the next `borrow` or `give_back`."""
+    if record >= load(worker + Worker.RECORDS):
+        return -errno.EBADF
+    if load(worker + Worker.USING) != record + 1:
+        store(worker + Worker.USING, record + 1)
+        fence()
+    serial = load(_handle(worker, record) + Handle.SERIAL)
+    if serial < 0:
+        return serial
+    fd = load(_handle(worker, record) + Handle.READ_FD)
+    own = worker + Worker.OWN + record % OWN_DESCRIPTORS * Own.BYTES
+    if load(own + Own.SERIAL) != serial:
+        _forget(own)
+        store(own + Own.SERIAL, serial)
+        store(own + Own.RECORD, record)
+    store(own + Own.USES, load(own + Own.USES) + 1)
+    if load(own + Own.USES) == _USES_UNTIL_OWN:
+        store(own + Own.FD, _reopen(worker, fd))
+    return load(own + Own.FD) or fd
+
+
+@inner
+def give_back(worker: Address) -> None:
+    store(worker + Worker.USING, 0)
+
+
+@compiled
+def close_own(worker: Address, all_of_them: bool) -> None:
+    """Close the worker's own descriptors of files that were withdrawn: they would keep a deleted file's space."""
+    for index in range(OWN_DESCRIPTORS):
+        own = worker + Worker.OWN + index * Own.BYTES
+        if all_of_them or load(_handle(worker, load(own + Own.RECORD)) + Handle.SERIAL) != load(own + Own.SERIAL):
+            _forget(own)

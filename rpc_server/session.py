@@ -1,0 +1,117 @@
+"""All that the server keeps for one mount: its memory, its files, and the threads that serve its rings."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from rpc_server import handles, rings, transfers
+from rpc_server.names import NameTable
+from rpc_server.protocol import RING_BYTES, SLOW_SLOTS, VERSION, Area, Geometry, Header
+from rpc_server.records import Records
+from rpc_server.slow_calls import SlowCalls
+from rpc_server.stores.local import LocalStore
+from rpc_server.worker_state import Worker
+
+
+class Session:
+    """It is halted at first. Either `start` gives it threads, or its owner calls `step`."""
+
+    def __init__(self, memory_fd: int, store: LocalStore, geometry: Geometry) -> None:
+        names = NameTable(memory_fd, geometry)
+        # A memfd that could shrink would let a client end the server with SIGBUS.
+        if (
+            not fcntl.fcntl(memory_fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            or os.fstat(memory_fd).st_size < names.end
+        ):
+            raise ValueError("the shared memory is not sealed, or is too small")
+        version = int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little")
+        if version != VERSION:
+            raise ValueError(f"the client speaks version {version} of the protocol, and the server version {VERSION}")
+        self._shared = mmap.mmap(memory_fd, geometry.pinned_bytes)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._shared))
+        self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
+        self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
+        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers))
+        self.records = Records(geometry.records, store, table, names)
+        self._slow_calls = SlowCalls(self._shared, self._workers[0], self.records, names)
+        self._threads: list[threading.Thread] = []
+        for ring, worker in enumerate(self._workers):
+            settings = {
+                Worker.SHARED: self.address,
+                Worker.RING: self.address + Area.RINGS + ring * RING_BYTES,
+                Worker.FIRST_SLOT: SLOW_SLOTS if ring else 0,
+                Worker.END_SLOT: SLOW_SLOTS + (geometry.slots if ring else 0),
+                Worker.STAGE_BYTES: geometry.stage_bytes,
+                Worker.HANDLES: table.address,
+                Worker.RECORDS: geometry.records,
+                Worker.PREAD: store.pread_address,
+                Worker.WAKE_FD: os.eventfd(0),
+            }
+            for field, value in settings.items():
+                worker[field // 8] = value
+        self._compile(table)
+
+    def _compile(self, table: handles.Handles) -> None:
+        """Run every compiled function once, to no effect, so that no request waits for the compiler."""
+        self._workers[:, Worker.STOP // 8] = 1
+        idle = self._addresses[0]
+        transfers.serve_until_stopped(idle)
+        rings.keep_watch(idle, 0)
+        rings.take_when_ready(idle)
+        rings.answer(idle, 0, 0, 0, 0)
+        table.offer(0, -1)
+        table.withdraw(0)
+
+    def rewind(self, ticket: int, held: list[int], version: int) -> None:
+        """While halted: expect `ticket` next on every ring, and hold just these records (see `Records.reconcile`)."""
+        self.records.reconcile(held, version)
+        self._workers[:, Worker.HEAD // 8] = ticket
+
+    def start(self) -> None:
+        self._workers[:, Worker.STOP // 8] = 0
+        self._spawn(self._serve_slow_calls)
+        self._spawn(rings.keep_watch, self._addresses[0], len(self._addresses))
+        for worker in self._addresses[1:]:
+            self._spawn(transfers.serve_until_stopped, worker)
+
+    def step(self) -> bool:
+        """Answer at most one request of each ring in this thread, and say whether there was any."""
+        entry = rings.take(self._addresses[0])
+        if entry != rings.NONE:
+            self._slow_calls.serve(entry, lambda work, *arguments: work(*arguments))
+        return any([entry != rings.NONE, *map(transfers.serve_one, self._addresses[1:])])
+
+    def halt(self, timeout_s: float) -> bool:
+        """Take no more requests, and say whether those under way ended in time."""
+        self._workers[:, Worker.STOP // 8] = 1
+        for worker in self._workers:
+            os.eventfd_write(int(worker[Worker.WAKE_FD // 8]), 1)
+        deadline = time.monotonic() + timeout_s
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        return not self._threads
+
+    def close(self) -> None:
+        """While halted: let go of every file."""
+        self.records.reconcile([], 0)
+        for address, worker in zip(self._addresses, self._workers, strict=True):
+            handles.close_own(address, True)
+            os.close(worker[Worker.WAKE_FD // 8])
+        self._shared.close()
+
+    def _spawn(self, target: Callable[..., None], *arguments: int) -> None:
+        self._threads.append(threading.Thread(target=target, args=arguments, daemon=True))
+        self._threads[-1].start()
+
+    def _serve_slow_calls(self) -> None:
+        with ThreadPoolExecutor(SLOW_SLOTS) as pool:
+            while (entry := rings.take_when_ready(self._addresses[0])) != rings.NONE:
+                self._slow_calls.serve(entry, pool.submit)

@@ -1,0 +1,1 @@
+"""Where files really live."""

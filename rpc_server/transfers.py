@@ -1,0 +1,108 @@
+"""The compiled workers, which move file data. They trust nothing in a request."""
+
+import errno
+
+from rpc_server.handles import borrow, close_own, give_back
+from rpc_server.native import Address, c_memset, call_transfer, compiled, inner, last_errno, load, store
+from rpc_server.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
+from rpc_server.rings import NONE, complete, park, slot_address, take, take_soon
+from rpc_server.worker_state import Worker
+
+_MAX_OFFSET = 1 << 62
+_TIDY_EVERY = 1024
+
+
+@inner
+def _extent(worker: Address, index: int) -> tuple[int, int, int, int]:
+    """The record, file offset, length and place in staging."""
+    extent = worker + Worker.REQUEST + Slot.ARGUMENTS + index * Extent.BYTES
+    fields = load(extent + 8)
+    length = fields >> Extent.LENGTH_SHIFT & Extent.LENGTH_MASK
+    return fields & Extent.RECORD_MASK, load(extent), length, fields >> Extent.STAGE_SHIFT
+
+
+@inner
+def _run(worker: Address, first: int, count: int) -> tuple[int, int]:
+    """Where the extents that continue `first`, in the file and in staging, end; and their length together."""
+    record, offset, total, place = _extent(worker, first)
+    for index in range(first + 1, count):
+        next_record, next_offset, length, next_place = _extent(worker, index)
+        if next_record != record or next_offset != offset + total or next_place != place + total:
+            return index, total
+        total += length
+    return count, total
+
+
+@inner
+def _read_fully(worker: Address, fd: int, target: Address, length: int, offset: int) -> tuple[int, int]:
+    """The bytes read, and the errno that cut them short, or 0."""
+    done = 0
+    while done < length:
+        count = call_transfer(load(worker + Worker.PREAD), fd, target + done, length - done, offset + done)
+        if count == 0:
+            c_memset(target + done, 0, length - done)
+            break
+        if count > 0:
+            done += count
+        elif last_errno() != errno.EINTR:
+            return done, last_errno()
+    return done, 0
+
+
+@inner
+def _read_run(worker: Address, staging: Address, first: int, length: int) -> tuple[int, int]:
+    record, offset, _, place = _extent(worker, first)
+    if not (0 <= offset < _MAX_OFFSET and 0 <= place <= load(worker + Worker.STAGE_BYTES) - length):
+        return 0, errno.EINVAL
+    fd = borrow(worker, record)
+    if fd < 0:
+        return 0, -fd
+    return _read_fully(worker, fd, staging + place, length, offset)
+
+
+@inner
+def _serve(worker: Address, entry: int) -> None:
+    results = slot_address(worker, entry) + Slot.RESULTS
+    count = load(worker + Worker.REQUEST + Slot.COUNT)
+    if load(worker + Worker.REQUEST + Slot.OP) != Op.READ or not 0 < count <= MAX_EXTENTS:
+        for index in range(MAX_EXTENTS):
+            store(results + 8 * index, -errno.EINVAL)
+        complete(worker, entry, Status.SEE_RESULTS + 0)
+        return
+    staging = load(worker + Worker.SHARED) + Area.STAGING
+    staging += ((entry & LOW_MASK) - SLOW_SLOTS) * load(worker + Worker.STAGE_BYTES)
+    whole = True
+    first = 0
+    while first < count:
+        end, total = _run(worker, first, count)
+        done, code = _read_run(worker, staging, first, total)
+        whole &= done == total and code == 0
+        for index in range(first, end):
+            length = _extent(worker, index)[2]
+            store(results + 8 * index, -code if code and done < length else max(0, min(done, length)))
+            done -= length
+        first = end
+    give_back(worker)
+    complete(worker, entry, Status.WHOLE + 0 if whole else Status.SEE_RESULTS + 0)
+
+
+@compiled
+def serve_one(worker: Address) -> bool:
+    """Answer the next request, if there is one."""
+    entry = take(worker)
+    if entry != NONE:
+        _serve(worker, entry)
+    return entry != NONE
+
+
+@compiled
+def serve_until_stopped(worker: Address) -> None:
+    while not load(worker + Worker.STOP):
+        entry = take_soon(worker)
+        if entry == NONE:
+            close_own(worker, True)  # A parked worker would not notice a withdrawal.
+            park(worker)
+            continue
+        _serve(worker, entry)
+        if load(worker + Worker.HEAD) % _TIDY_EVERY == 0:
+            close_own(worker, False)
