@@ -1,0 +1,53 @@
+# Every target sets up what it needs in .venv.
+#   PYTHON=python3.12   the interpreter that makes .venv
+#   CUDA=12             the CUDA major version; by default the driver's
+#   PYTEST_ARGS="-k x"  more arguments for pytest
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
+ifeq ($(filter 12 13,$(CUDA)),)
+ifeq ($(origin CUDA),command line)
+$(error CUDA must be 12 or 13, not "$(CUDA)")
+endif
+CUDA := $(if $(filter 12,$(DRIVER_CUDA)),12,13)
+endif
+
+# The tests compile device code even with no GPU; the demo then needs only the simulator.
+DEV := .venv/installed-cu$(CUDA)-dev
+DEMO := .venv/installed-$(if $(DRIVER_CUDA),cu$(CUDA),base)
+WHOLE_LIBRARY := $$(find * -name "*-packages" -prune -o -name "*.py" -print | sort)
+PART_OF_LIBRARY := $(addsuffix /*.py,asyncio concurrent/futures email http json logging multiprocessing)
+DEMO_PATHS := $(if $(DRIVER_CUDA),$(WHOLE_LIBRARY),$(PART_OF_LIBRARY))
+comma := ,
+
+.PHONY: demo test lint clean
+
+demo: $(DEMO)
+	@echo "Searching Python's own library for \"race condition\":"
+	@cd "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" && \
+		"$(CURDIR)/$(BIN)/python" "$(CURDIR)/examples/grep.py" --stats -n $(if $(DRIVER_CUDA),,--device sim) \
+		"race condition" $(DEMO_PATHS)
+
+test: $(DEV)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	find . -name __pycache__ -type d -prune -exec rm -rf {} +
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "gpufs needs Python 3.11 or later, and $(PYTHON) is not. Try: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+# A stamp's name lists the extras that were installed.
+.venv/installed-%: setup.cfg | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet -e ".$(if $(filter base,$*),,[$(subst -,$(comma),$*)])"
+	@touch $@

@@ -1,0 +1,380 @@
+"""Search files and folders for fixed strings on a GPU, and print what `LC_ALL=C grep -rF` prints.
+
+Files are cut into *spans*. A warp opens its span's file and reads it into shared memory a *chunk* at a time, and each
+lane scans one *strip* of the chunk, eight bytes at once. A line may cross any of these edges, so the kernel runs twice:
+first to summarize every span, then, told what came before, to locate whole lines in the spans that have a match.
+
+Only regular files are searched, up to the size that they had when they were listed.
+"""
+
+import argparse
+import errno
+import os
+import signal
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import cuda
+from numpy.typing import NDArray
+
+import gpufs
+from gpufs import O_RDONLY, gclose, gopen, gread
+
+ALL_LANES = 0xFFFFFFFF
+STRIP_WORDS = 31  # Odd, so that the lanes read different banks of shared memory.
+CHUNK_BYTES = 32 * STRIP_WORDS * 8
+MIN_SPAN_CHUNKS = 8
+SPANS_WANTED = 8192  # Enough to fill a large GPU, yet few enough that opening files costs little.
+MAX_PATTERN_BYTES = 32 * 1024  # A chunk and the longest pattern must fit in shared memory together.
+BATCH_LINES = 1 << 22  # A launch takes no more spans once it may locate this many lines.
+GREP_BUFFER_BYTES = 96 * 1024  # GNU grep prints lines until it reads a buffer that holds a NUL.
+NEVER = 1 << 62
+ONES = 0x0101010101010101
+NEWLINE = ord("\n")
+NEWLINES = NEWLINE * ONES
+
+
+class Summary(NamedTuple):
+    """What a run of bytes holds. A line *ends* at a newline or a NUL, and a *hit* is where a pattern starts."""
+
+    ends: int
+    hits: int
+    last_end: int
+    last_hit: int
+    first_nul: int
+
+
+NOTHING = Summary(0, 0, -1, -1, NEVER)
+PATTERN = np.dtype(
+    [(name, np.int64) for name in ("length", "first", "first_mask", "second", "second_mask")], align=True
+)
+SPAN = np.dtype([(name, np.int64) for name in ("file", "size", "start", "stop", "slot", "room", "error")], align=True)
+LINE = np.dtype([(name, np.int64) for name in ("number", "start", "end")], align=True)
+
+
+@cuda.jit(device=True)
+def join(a: Summary, b: Summary) -> Summary:
+    """The summary of two runs together."""
+    last_end, last_hit = max(a.last_end, b.last_end), max(a.last_hit, b.last_hit)
+    return Summary(a.ends + b.ends, a.hits + b.hits, last_end, last_hit, min(a.first_nul, b.first_nul))
+
+
+@cuda.jit(device=True)
+def from_lane(own: Summary, lane: int) -> Summary:
+    """Per warp. The summary that another lane holds."""
+    return Summary(
+        cuda.shfl_sync(ALL_LANES, own.ends, lane),
+        cuda.shfl_sync(ALL_LANES, own.hits, lane),
+        cuda.shfl_sync(ALL_LANES, own.last_end, lane),
+        cuda.shfl_sync(ALL_LANES, own.last_hit, lane),
+        cuda.shfl_sync(ALL_LANES, own.first_nul, lane),
+    )
+
+
+@cuda.jit(device=True)
+def zero_bytes(word: int) -> int:
+    """A *mask* of the word's zero bytes: the lowest bit of each is set."""
+    word |= word >> 4
+    word |= word >> 2
+    return ~(word | word >> 1) & ONES
+
+
+@cuda.jit(device=True)
+def first_byte(mask: int) -> int:
+    return (cuda.ffs(mask) - 1) >> 3
+
+
+@cuda.jit(device=True)
+def last_byte(mask: int) -> int:
+    return (63 - cuda.clz(mask)) >> 3
+
+
+@cuda.jit(device=True)
+def own_strip(text: Any) -> range:
+    """Per lane. The words that it scans, which reach just past the text if the file ends in this chunk."""
+    first = cuda.threadIdx.x * STRIP_WORDS
+    return range(first, min(first + STRIP_WORDS, len(text) // 8 + 1))
+
+
+@cuda.jit(device=True)
+def find_hits(word: int, at: int, text: Any, patterns: Any, letters: Any) -> int:
+    """Per lane. A mask of the hits in the word at `text[at]`. Two letters are tried on all eight bytes at once."""
+    hits = 0
+    for row in range(len(patterns)):
+        pattern = patterns[row]
+        first = (word ^ pattern["first"]) & pattern["first_mask"]
+        second = (word >> 8 ^ pattern["second"]) & pattern["second_mask"]
+        candidates = zero_bytes(first | second)
+        while candidates:
+            start, same = at + first_byte(candidates), 0
+            while same < pattern["length"] and start + same < len(text) and text[start + same] == letters[row, same]:
+                same += 1
+            if same == pattern["length"] and start < len(text):
+                hits |= candidates & -candidates
+            candidates &= candidates - 1
+    return hits
+
+
+@cuda.jit(device=True)
+def summarize(words: Any, offset: int, text: Any, patterns: Any, letters: Any) -> Summary:
+    """Per lane. Scan a strip of the chunk that was read from `offset`."""
+    end_count, hit_count, last_end, last_hit, first_nul = 0, 0, -1, -1, NEVER
+    for index in own_strip(text):
+        word, at = words[index], index * 8
+        nuls = zero_bytes(word)
+        if nuls:
+            first_nul = min(first_nul, offset + at + first_byte(nuls))
+        ends = nuls | zero_bytes(word ^ NEWLINES)
+        if ends:
+            end_count += cuda.popc(ends)
+            last_end = offset + at + last_byte(ends)
+        hits = find_hits(word, at, text, patterns, letters)
+        if hits:
+            hit_count += cuda.popc(hits)
+            last_hit = offset + at + last_byte(hits)
+    return Summary(end_count, hit_count, last_end, last_hit, first_nul)
+
+
+@cuda.jit(device=True)
+def locate(
+    words: Any, offset: int, text: Any, patterns: Any, letters: Any, before: Summary, found: Any, out: Any
+) -> None:
+    """Per lane. Count the matching lines that end in a strip, and store them while `out` has room."""
+    number, last_end, matched = before.ends, before.last_end, before.last_hit > before.last_end
+    for index in own_strip(text):
+        word, at = words[index], index * 8
+        ends = zero_bytes(word) | zero_bytes(word ^ NEWLINES)
+        hits = find_hits(word, at, text, patterns, letters)
+        while ends:
+            end = offset + at + first_byte(ends)
+            through_end = ends ^ (ends - 1)
+            number += 1
+            if matched or hits & through_end:
+                slot = cuda.atomic.add(found, cuda.blockIdx.x, 1)
+                if slot < len(out):
+                    line = out[slot]
+                    line["number"], line["start"], line["end"] = number, last_end + 1, end
+            last_end, matched = end, False
+            hits &= ~through_end
+            ends &= ~through_end
+        matched = matched or hits != 0
+
+
+@cuda.jit
+def search(fs: Any, paths: Any, patterns: Any, letters: Any, spans: Any, sums: Any, found: Any, lines: Any) -> None:
+    """A block is one warp, with one span. It adds the span to its row of `sums`, and locates lines if it has room."""
+    lane, span, row = cuda.threadIdx.x, spans[cuda.blockIdx.x], sums[cuda.blockIdx.x]
+    words = cuda.shared.array(0, np.int64)
+    buffer = words.view(np.uint8)
+    reach = CHUNK_BYTES + letters.shape[1]  # A hit may start at the chunk's last byte.
+    out = lines[span["slot"] : span["slot"] + span["room"]]
+    total = Summary(row[0], row[1], row[2], row[3], row[4])
+
+    fd = gopen(fs, paths[span["file"]], O_RDONLY)
+    if fd < 0:
+        span["error"] = -fd
+        return
+    for offset in range(span["start"], span["stop"], CHUNK_BYTES):
+        size = gread(fs, fd, buffer[: min(reach, span["size"] - offset)], offset)
+        if size < 0:
+            span["error"] = -size
+            break
+        if lane < 8:
+            buffer[size + lane] = NEWLINE  # This fills the last word, and ends a last line that has no newline.
+        cuda.syncwarp()
+        text = buffer[:size]
+        own = summarize(words, offset, text, patterns, letters)
+
+        through = own  # A prefix sum: it grows to cover this lane's strip and all those before it.
+        for distance in (1, 2, 4, 8, 16):
+            earlier = from_lane(through, (lane - distance) % 32)
+            if lane >= distance:
+                through = join(earlier, through)
+        earlier = from_lane(through, (lane - 1) % 32)
+        before = join(total, earlier) if lane else total
+        if span["room"] and own.ends and (own.hits or before.last_hit > before.last_end):
+            locate(words, offset, text, patterns, letters, before, found, out)
+        total = join(total, from_lane(through, 31))
+    gclose(fs, fd)
+    if lane == 0:
+        row[0], row[1], row[2], row[3], row[4] = total
+
+
+@dataclass
+class Target:
+    """A file to search, and what is known of it so far."""
+
+    name: bytes  # As it is printed.
+    path: bytes  # Absolute, with no "..".
+    size: int = 0
+    error: int = 0
+    total: Summary = NOTHING
+    matches: int = 0
+    printed: int = 0
+
+
+def walk(name: bytes, path: bytes | None = None) -> Iterator[Target]:
+    """The files at or under a name. Inside a folder, where `path` is given, links and special files are skipped."""
+    try:
+        status = os.lstat(path) if path else os.stat(name)
+        real = path or os.path.realpath(name)
+        if stat.S_ISDIR(status.st_mode):
+            for child in sorted(os.listdir(real)):
+                yield from walk(name.rstrip(b"/") + b"/" + child, os.path.join(real, child))
+        elif stat.S_ISREG(status.st_mode) or not path:
+            yield Target(name, real, status.st_size)
+    except OSError as error:
+        yield Target(name, b"", error=error.errno or errno.EIO)
+
+
+def pack_patterns(strings: list[bytes]) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+    """Each pattern's first two letters, repeated across a word, and a matrix of all its letters."""
+    patterns = np.zeros(len(strings), PATTERN)
+    letters = np.zeros((len(strings), max(2, *map(len, strings))), np.uint8)
+    for row, string in enumerate(strings):
+        letters[row, : len(string)] = list(string)
+        first, second = letters[row, :2].repeat(8).view(np.int64)
+        # What follows a word's last byte is in the next word, so the second mask leaves that byte out.
+        patterns[row] = len(string), first, -1 if string else 0, second, (1 << 56) - 1 if len(string) > 1 else 0
+    return patterns, letters
+
+
+def cut_spans(targets: list[Target]) -> NDArray[Any]:
+    """Spans that cover each file and one byte more, where a last line without a newline ends."""
+    step = CHUNK_BYTES * max(MIN_SPAN_CHUNKS, sum(target.size for target in targets) // (SPANS_WANTED * CHUNK_BYTES))
+    spans = [
+        (file, target.size, start, min(start + step, target.size + 1), 0, 0, 0)
+        for file, target in enumerate(targets)
+        if not target.error and target.path != os.fsencode(os.devnull)
+        for start in range(0, target.size + 1, step)
+    ]
+    return np.array(spans, SPAN)
+
+
+def find_lines(
+    fs: gpufs.Mount, strings: list[bytes], targets: list[Target], mode: str
+) -> Iterator[tuple[Target, NDArray[Any]]]:
+    """Fill in the targets. If `mode` is "lines", also yield their matching lines in order, a span's at a time."""
+    paths = gpufs.paths([target.path.lstrip(b"/") for target in targets])
+    patterns, letters = pack_patterns(strings)
+
+    def launch(spans: NDArray[Any], sums: NDArray[np.int64], lines: NDArray[Any]) -> NDArray[np.int64]:
+        found = np.zeros(len(spans), np.int64)
+        arguments = fs, paths, patterns, letters, spans, sums, found, lines
+        fs.launch(search, len(spans), 32, *arguments, shared_mem=CHUNK_BYTES + letters.shape[1] // 8 * 8 + 16)
+        for file, error in spans[["file", "error"]][spans["error"] != 0].tolist():
+            targets[file].error = error
+        return found
+
+    spans = cut_spans(targets)
+    sums = np.full((len(spans), len(NOTHING)), NOTHING, np.int64)
+    launch(spans, sums, np.empty(1, LINE))
+    for span, row in zip(spans, sums, strict=True):
+        target, own = targets[span["file"]], Summary(*row.tolist())
+        span["room"] = min(own.ends, own.hits + (target.total.last_hit > target.total.last_end))
+        row[:] = target.total
+        target.total = join.py_func(target.total, own)
+    if mode == "names":
+        return
+
+    spans, sums = spans[spans["room"] > 0], sums[spans["room"] > 0]
+    batch_lines = BATCH_LINES if mode == "lines" else NEVER
+    cuts = np.flatnonzero(np.diff(spans["room"].cumsum() // batch_lines)) + 1
+    for batch, before in zip(np.split(spans, cuts), np.split(sums, cuts), strict=True):
+        batch["slot"] = batch["room"].cumsum() - batch["room"]
+        lines = np.empty(batch["room"].sum() if mode == "lines" else 1, LINE)
+        for span, count in zip(batch, launch(batch, before, lines).tolist(), strict=True):
+            target = targets[span["file"]]
+            target.matches += count
+            if count > span["room"]:  # The file changed between the two launches.
+                target.error = errno.ESTALE
+            elif mode == "lines":
+                located = lines[span["slot"] :][:count]
+                yield target, located[located["number"].argsort()]
+
+
+def print_lines(target: Target, lines: NDArray[Any], prefix: bytes, numbered: bool) -> None:
+    """Print those of the lines that come before GNU grep would notice that the file is binary."""
+    text_bytes = target.total.first_nul // GREP_BUFFER_BYTES * GREP_BUFFER_BYTES
+    with open(target.path, "rb") as file:
+        if target.total.first_nul < NEVER and file.seek(0, os.SEEK_HOLE) < target.size:
+            return  # It notices a hole at once.
+        for number, start, end in lines[lines["end"] < text_bytes].tolist():
+            file.seek(start)
+            sys.stdout.buffer.writelines((prefix, b"%d:" % number if numbered else b"", file.read(end - start), b"\n"))
+            target.printed += 1
+
+
+def warn(name: bytes, message: str) -> None:
+    sys.stdout.flush()
+    sys.stderr.buffer.write(b"grep: %s: %s\n" % (name, message.encode()))
+    sys.stderr.flush()
+
+
+def grep(fs: gpufs.Mount, strings: list[bytes], names: list[bytes], mode: str, numbered: bool) -> int:
+    """Search and print. Returns the exit status."""
+    targets = [target for name in names for target in walk(name)]
+    show_names = len(names) > 1 or os.path.isdir(names[0])
+    for target, lines in find_lines(fs, strings, targets, mode):
+        print_lines(target, lines, target.name + b":" if show_names else b"", numbered)
+    for target in targets:
+        if target.error:
+            warn(target.name, os.strerror(target.error))
+        elif mode == "counts":
+            sys.stdout.buffer.write(b"%s%d\n" % (target.name + b":" if show_names else b"", target.matches))
+        elif mode == "names" and target.total.hits:
+            sys.stdout.buffer.write(target.name + b"\n")
+        elif target.printed < target.matches:
+            warn(target.name, "binary file matches")
+    sys.stdout.flush()
+    return 2 if any(target.error for target in targets) else 0 if any(target.total.hits for target in targets) else 1
+
+
+def device(text: str) -> int | str:
+    return text if text == "sim" else int(text)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Search files and folders for fixed strings on a GPU, like grep -rF.")
+    parser.add_argument("pattern", metavar="PATTERN", type=os.fsencode, help="a string, or several, one a line")
+    parser.add_argument("names", metavar="PATH", type=os.fsencode, nargs="+", help="a file or a folder")
+    parser.add_argument("-c", "--count", action="store_true", help="print how many lines match in each file")
+    parser.add_argument("-l", "--files-with-matches", action="store_true", help="print the names of matching files")
+    parser.add_argument("-n", "--line-number", action="store_true", help="print each line's number")
+    parser.add_argument("--stats", action="store_true", help="end with the cache's statistics, on stderr")
+    parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
+    options = parser.parse_args(argv)
+    strings = options.pattern.split(b"\n")
+    if max(map(len, strings)) > MAX_PATTERN_BYTES:
+        parser.error(f"a pattern may have at most {MAX_PATTERN_BYTES} bytes")
+    mode = "names" if options.files_with_matches else "counts" if options.count else "lines"
+
+    try:
+        # Paths in kernels are relative to the mount and may not leave it, so mount everything.
+        with gpufs.mount("/", readonly=True, page_size="16KiB", device=options.device) as fs:
+            began = time.perf_counter()
+            status = grep(fs, strings, options.names, mode, options.line_number)
+            if options.stats:
+                seconds, stats = time.perf_counter() - began, fs.stats()
+                where = "the simulator" if fs.device == "sim" else f"GPU {fs.device}, compiling included"
+                print(
+                    f"{seconds:.2f} s on {where}: {stats.opens:,} opens, {stats.bytes_fetched:,} bytes fetched\n"
+                    f"cache: {stats.hits:,} hits, {stats.misses:,} misses, {stats.evictions:,} evictions",
+                    file=sys.stderr,
+                )
+            return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return 128 + signal.SIGPIPE
+    except (OSError, ValueError) as error:
+        print(f"grep: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

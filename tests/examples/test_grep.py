@@ -1,0 +1,183 @@
+"""The search example prints what GNU grep prints."""
+
+import importlib.util
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numba import cuda
+
+import gpufs
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "grep.py"
+ON_GPU = cuda.is_available()
+
+pytestmark = pytest.mark.filterwarnings("ignore:gpufs found no GPU")
+
+spec = importlib.util.spec_from_file_location("grep_example", SCRIPT)
+example = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(example)
+CHUNK = example.CHUNK_BYTES
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def check(capfdbinary):
+    """Run both programs, compare their status and both outputs, and return the standard output."""
+
+    def compare(*args, ordered=True):
+        expected = subprocess.run(["grep", "-rF", *args], capture_output=True, env={**os.environ, "LC_ALL": "C"})
+        status = example.main(list(args))
+        out, err = capfdbinary.readouterr()
+        arrange = list if ordered else sorted
+        assert sorted(err.split(b"\n")) == sorted(expected.stderr.split(b"\n"))
+        assert arrange(out.split(b"\n")) == arrange(expected.stdout.split(b"\n"))
+        assert status == expected.returncode
+        return out
+
+    return compare
+
+
+@pytest.fixture
+def tree():
+    Path("tree/deep/er").mkdir(parents=True)
+    files = {
+        b"plain": b"a needle\nhay\n\nneedle needle\nneedl\ne\n",
+        b"unended": b"hay\nlast needle",
+        b"crlf": b"needle\r\nhay\r\n",
+        b"empty": b"",
+        b"binary": b"needle\0needle\0\0hay\n",
+        b"deep/er/caf\xe9 \xff": b"\xff\xfe needle \x80\n",
+    }
+    for name, data in files.items():
+        Path(os.fsdecode(b"tree/" + name)).write_bytes(data)
+    os.symlink("plain", "tree/link")
+    os.symlink("tree/deep/er", "shortcut")
+    os.mkfifo("tree/fifo")
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["needle"],
+        ["-n", "needle"],
+        ["-c", "needle"],
+        ["-lc", "hay"],
+        ["absent"],
+        ["-n", ""],
+        ["-c", ""],
+        ["-l", ""],
+        ["-n", "last\ny\n\udcff\udcfe"],
+    ],
+    ids=ascii,
+)
+def test_a_folder_of_awkward_files(check, tree, args):
+    check(*args, "tree", ordered=False)
+
+
+def test_one_file_has_no_prefix(check, tree):
+    assert check("needle", "tree/unended") == b"last needle\n"
+
+
+def test_paths_of_every_form_and_missing_ones(check, tree):
+    names = "tree/link", "missing", "shortcut/", "shortcut/../../crlf", os.path.abspath("tree/plain"), "tree/plain/x"
+    check("-c", "needle", *names, os.devnull)
+
+
+def test_an_empty_folder(check):
+    check("needle", ".")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root reads everything")
+def test_an_unreadable_file_does_not_stop_the_search(check, tree):
+    os.chmod("tree/crlf", 0)
+    check("needle", "tree", ordered=False)
+
+
+def test_a_file_that_the_kernel_cannot_open_does_not_stop_the_search(tree, capfdbinary):
+    assert example.main(["last", "tree/fifo", "tree/unended"]) == 2
+    assert capfdbinary.readouterr() == (b"tree/unended:last needle\n", b"grep: tree/fifo: Invalid argument\n")
+
+
+def test_matches_across_every_edge_of_chunks_and_spans(check, monkeypatch):
+    monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 2)
+    data = bytearray((b"." * 99 + b"\n") * (16 * CHUNK // 100))
+    for edge in range(1, 15):
+        start = edge * CHUNK - (edge - 1) // 2
+        data[start : start + 6] = b"needle"
+    Path("edges").write_bytes(data)
+    assert check("-n", "needle", "edges").count(b"\n") == 14
+
+
+@pytest.mark.parametrize("flag", ["-n", "-c"])
+def test_lines_longer_than_a_span(check, monkeypatch, flag):
+    monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 1)
+    hay = b"." * (2 * CHUNK + 5)
+    data = b"\n".join([b"needle" + hay, hay, hay + b"needle", b"needle" + hay + b"needle"])
+    Path("long").write_bytes(data + b"." * (-len(data) % CHUNK))
+    check(flag, "needle", "long")
+
+
+def test_a_pattern_longer_than_a_chunk(check):
+    pattern = "<" + "x" * CHUNK + ">"
+    Path("long").write_text(f"{pattern[:-1]}\nab{pattern}\n{pattern[:-1]}")
+    check("-n", pattern, "long")
+
+
+def test_dense_matches_come_in_order_over_many_launches(check, monkeypatch):
+    monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 1)
+    monkeypatch.setattr(example, "BATCH_LINES", 1000)
+    Path("dense").write_bytes(bytes(random.Random(0).choices(b"aab\n", k=5 * CHUNK)))
+    assert check("-n", "ab\naaa", "dense").count(b"\n") > 3000
+
+
+def test_lines_well_before_the_first_nul_are_printed(check):
+    Path("late").write_bytes(b"needle\n" + b"hay stack\n" * 11_000 + b"\0needle\n")
+    assert check("needle", "late") == b"needle\n"
+
+
+def test_many_small_files(check):
+    for index in range(10_000 if ON_GPU else 100):
+        Path(f"{index}.txt").write_text("hay\n" * (index % 7) + f"item {index}\n")
+    check("-n", "7", ".", ordered=False)
+
+
+def test_one_huge_file(check):
+    size = (1 << 32) + (1 << 20) if ON_GPU else 200_000
+    with open("huge", "wb") as file:
+        for offset in (0, size // 2, size - (1 << 16), size):
+            file.seek(offset)
+            file.write(b"a needle\n")
+    assert check("-c", "needle", "huge") == b"4\n"
+
+
+def test_statistics_go_to_stderr(tree, capfd):
+    assert example.main(["--stats", "-c", "needle", "tree/plain"]) == 0
+    out, err = capfd.readouterr()
+    assert out == "2\n"
+    assert "misses" in err
+    assert ("GPU" if ON_GPU else "simulator") in err
+
+
+def test_a_closed_pipe_ends_it_quietly(tree):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, SCRIPT, "--device", "sim", "needle", "tree/plain"]
+    environment = {**os.environ, "PYTHONPATH": str(SCRIPT.parents[1])}
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=environment)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_the_kernel_compiles_for_a_gpu(compile_kernel):
+    inputs = gpufs.paths(["a"]), *example.pack_patterns([b"needle"]), np.zeros(1, example.SPAN)
+    outputs = np.zeros((1, 5), np.int64), np.zeros(1, np.int64), np.zeros(1, example.LINE)
+    assert "ld.shared" in compile_kernel(example.search, "fs", *inputs, *outputs)
