@@ -16,8 +16,8 @@ from gpufs._paths import PathName, encode_within_limit
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
 from gpufs.cuda.gpu import Gpu
-from gpufs.cuda.library import FS_TYPE
 from gpufs.device.layout import Fs, Service
+from gpufs.device.linkage import FS_TYPE
 from gpufs.device.primitives import LANES
 from rpc_server.protocol import O_RDONLY
 

@@ -9,7 +9,7 @@ from numba.core.errors import TypingError
 from numba.cuda.extending import overload
 
 from gpufs.cuda import library
-from gpufs.device.primitives import Function
+from gpufs.device.linkage import FS_TYPE, Function
 
 
 def _stand_in(function: Callable[..., Any]) -> Any:
@@ -26,7 +26,7 @@ def kernel_call(function: Function) -> Function:
     stand_in = _stand_in(function)
 
     def select(fs: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        if fs != library.FS_TYPE:
+        if fs != FS_TYPE:
             raise TypingError(f"gpufs: the first argument of {function.__name__} is the mount, not {fs}")
         return function
 
@@ -40,7 +40,7 @@ def linked(entry: Function) -> Function:
     stand_in = _stand_in(function)
 
     def select(*args: types.Type) -> Callable[..., Any]:
-        declared = library.declare(function)
+        declared = library.declare_entry(function)
         return lambda *args: declared(*args)
 
     overload(stand_in, target="cuda", strict=False, jit_options={"forceinline": True})(select)

@@ -16,7 +16,7 @@ from numba.cuda.core.errors import NumbaPerformanceWarning
 from numpy.typing import NDArray
 
 from gpufs._backend import Shape
-from gpufs.cuda import library
+from gpufs.cuda import compiler, library
 from gpufs.device.primitives import LANES
 
 _SPIN_S = 0.002
@@ -89,7 +89,7 @@ class Gpu:
         """Load the service kernel now: loading one later would wait for the kernels that are running."""
         self._stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._undo.callback(driver.cuStreamDestroy, self._stream)
-        module = checked(driver.cuModuleLoadData(library.service_cubin()))
+        module = checked(driver.cuModuleLoadData(library.file(compiler.SERVICE).read_bytes()))
         self._undo.callback(driver.cuModuleUnload, module)
         self._service = checked(driver.cuModuleGetFunction(module, library.SERVICE_KERNEL.encode()))
 

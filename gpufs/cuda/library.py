@@ -1,95 +1,56 @@
-"""The device library: compiled once for a toolchain and an architecture, kept on disk, and linked into kernels.
-
-It is one piece of LTO-IR for each entry, so a kernel links only the calls that it makes; one for the primitives; and
-the host's service kernel as a finished cubin.
-"""
+"""The device library on disk: compiled once for its sources, a toolchain and an architecture, then only linked."""
 
 import fcntl
 import functools
-import inspect
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 import numba_cuda
-from cuda import core
 from cuda.bindings import nvjitlink, nvrtc, nvvm
-from numba import cuda, types
+from numba import cuda
 from numba.cuda import dispatcher
 
-from gpufs.device import calls, primitives, service
-from gpufs.device.layout import Fs
+from gpufs.cuda import compiler
+from gpufs.device import linkage
 from rpc_server import protocol
 from rpc_server.caches import cache_folder
 
-Capability = tuple[int, int]
-
-FS_TYPE = types.NamedUniTuple(types.int64, len(Fs._fields), Fs)
 SERVICE_KERNEL = "gpufs_service"
 
-_DEVICE_FOLDER = Path(primitives.__file__).parent
-_PRIMITIVES = "primitives.ltoir"
-_SERVICE = "service.cubin"
+
+def _toolchain() -> tuple[object, ...]:
+    try:
+        nvidia = nvvm.version(), nvrtc.nvrtcVersion()[1:], nvjitlink.version()
+    except RuntimeError as error:
+        advice = 'install the extra for the CUDA version that nvidia-smi shows: "gpufs[cu12]" or "gpufs[cu13]"'
+        raise ImportError(f"gpufs found a GPU but not CUDA's compiler libraries; {advice}") from error
+    return nvidia, numba.__version__, numba_cuda.__version__, sys.version_info[:2]
 
 
-def _signature(function: Callable[..., Any]) -> Any:
-    parameters = inspect.signature(function).parameters.values()
-    return types.int64(*(FS_TYPE if parameter.annotation is Fs else types.int64 for parameter in parameters))
-
-
-def _compile_entry(entry: Any, capability: Capability) -> bytes:
-    function = entry.py_func
-    name = {"abi_name": f"gpufs_{function.__name__}"}
-    options = {"device": True, "abi": "c", "abi_info": name, "output": "ltoir", "cc": capability, "forceinline": True}
-    return bytes(cuda.compile(function, _signature(function), **options)[0])
-
-
-def _architecture(capability: Capability) -> str:
-    return "sm_{}{}".format(*capability)
-
-
-def _compile_primitives(capability: Capability, *macros: str) -> bytes:
-    constants = [f"{name}={getattr(primitives, name)}" for name in ("LANES", "ROW_BYTES", "BURST")]
-    options = core.ProgramOptions(
-        arch=_architecture(capability),
-        link_time_optimization=True,
-        relocatable_device_code=True,
-        define_macro=[*constants, *macros],
-    )
-    return bytes(core.Program((_DEVICE_FOLDER / "primitives.cu").read_text(), "c++", options).compile("ltoir").code)
-
-
-def _link(pieces: Iterable[bytes], capability: Capability) -> bytes:
-    options = core.LinkerOptions(arch=_architecture(capability), link_time_optimization=True)
-    return bytes(core.Linker(*map(core.ObjectCode.from_ltoir, pieces), options=options).link("cubin").code)
-
-
-def _build(folder: Path, capability: Capability) -> None:
+def _build(folder: Path, capability: compiler.Capability) -> None:
     started = time.monotonic()
-    message = f"gpufs: compiling the device library for {_architecture(capability)}, once, into {folder} ... "
-    print(message, end="", file=sys.stderr, flush=True)
+    target = compiler.architecture(capability)
+    print(f"gpufs: compiling the device library for {target} into {folder}; this happens once", file=sys.stderr)
     draft = folder.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    (draft / _PRIMITIVES).write_bytes(_compile_primitives(capability))
-    for entry in calls.ENTRIES:
-        (draft / f"{entry.__name__}.ltoir").write_bytes(_compile_entry(entry, capability))
-    pieces = _compile_entry(service.serve, capability), _compile_primitives(capability, "SERVICE_KERNEL")
-    (draft / _SERVICE).write_bytes(_link(pieces, capability))
+    for name, contents in compiler.compile_library(capability).items():
+        (draft / name).write_bytes(contents)
     draft.rename(folder)
-    print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)
+    print(f"gpufs: compiled in {time.monotonic() - started:.0f} s", file=sys.stderr)
 
 
 @functools.cache
-def _folder(capability: Capability) -> Path:
+def _folder(capability: compiler.Capability) -> Path:
     """It appears whole or not at all. Of several processes that need it, one builds it and the others wait."""
-    sources = [*_DEVICE_FOLDER.glob("*.py"), *_DEVICE_FOLDER.glob("*.cu"), Path(protocol.__file__), Path(__file__)]
-    toolchain = numba.__version__, numba_cuda.__version__, nvvm.version(), nvrtc.nvrtcVersion()[1:], nvjitlink.version()
-    folder = cache_folder(_architecture(capability), sources, toolchain, sys.version_info[:2])
+    device = Path(linkage.__file__).parent
+    sources = [*device.glob("*.py"), *device.glob("*.cu"), Path(protocol.__file__), Path(compiler.__file__)]
+    folder = cache_folder(compiler.architecture(capability), sources, _toolchain())
     if not folder.exists():
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -98,22 +59,19 @@ def _folder(capability: Capability) -> Path:
     return folder
 
 
-def _current_folder() -> Path:
-    return _folder(tuple(dispatcher.get_current_device().compute_capability))
-
-
-def service_cubin() -> bytes:
-    return (_current_folder() / _SERVICE).read_bytes()
+def file(name: str) -> Path:
+    """One of the library's files, for the current GPU."""
+    return _folder(tuple(dispatcher.get_current_device().compute_capability)) / name
 
 
 @functools.cache
 def _piece(path: Path) -> Any:
     """One object for each file, so that Numba links it once however many calls need it."""
-    return cuda.LTOIR(path.read_bytes(), name=path.name)
+    return (cuda.Cubin if path.suffix == ".cubin" else cuda.LTOIR)(path.read_bytes(), name=path.name)
 
 
 @functools.cache
-def declare(function: Callable[..., Any]) -> Any:
-    """An entry as something that a kernel can call."""
-    pieces = [_piece(_current_folder() / name) for name in (f"{function.__name__}.ltoir", _PRIMITIVES)]
-    return cuda.declare_device(f"gpufs_{function.__name__}", _signature(function), link=pieces, abi="c")
+def declare_entry(function: Callable[..., Any]) -> Any:
+    """An entry of `device.calls`, as something that a kernel can call."""
+    inlined = () if function in linkage.OUTLINED else (compiler.entry_file(function), compiler.PRIMITIVES)
+    return linkage.declare(function, tuple(_piece(file(name)) for name in (*inlined, compiler.RUNTIME)))

@@ -15,6 +15,7 @@ lock waits for nothing, and a holder of BUSY only for the server, so a later try
 """
 
 from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAYS, Counter, Frame, Fs
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
     Address,
@@ -23,7 +24,6 @@ from gpufs.device.primitives import (
     atomic_and,
     atomic_cas_acquire,
     atomic_or,
-    device,
     fence,
     first_bit,
     load,

@@ -8,7 +8,8 @@ import os
 
 from gpufs.device import descriptors, files, paths
 from gpufs.device.layout import ERRNO_MASK, NONE, STRIDED, Call, Descriptor, Fs, Reason
-from gpufs.device.primitives import Address, agree, device, is_local, shuffle, sync_warp
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import Address, agree, is_local, shuffle, sync_warp
 from gpufs.device.read import read
 from gpufs.device.report import plain, remember
 from gpufs.device.wait import failure
@@ -60,7 +61,7 @@ def _check_buffer(address: Address, size_bytes: int, offset: int) -> int:
     return 0
 
 
-@device
+@outlined
 def open_checked(fs: Fs, path: Address, length: int, flags: int) -> int:
     if flags & os.O_TRUNC:
         return -(errno.EINVAL | Reason.TRUNCATE)
@@ -70,14 +71,14 @@ def open_checked(fs: Fs, path: Address, length: int, flags: int) -> int:
     return error if error else descriptors.open_path(fs, path, length, flags)
 
 
-@device
+@outlined
 def gopen(fs: Fs, path: Address, size_bytes: int, flags: int) -> int:
     length = paths.measure(path, size_bytes) if agree(path, size_bytes, flags, 0) else _DISAGREE
     result = length if length < 0 else open_checked(fs, path, length, flags)
     return _finish_path(fs, Call.GOPEN, path, length, result)
 
 
-@device
+@outlined
 def gclose(fs: Fs, fd: int) -> int:
     result, taken = descriptors.close(fs, fd) if agree(fd, 0, 0, 0) else (_DISAGREE, False)
     result = _finish(fs, Call.GCLOSE, fd, result)
@@ -101,4 +102,4 @@ def gfsize(fs: Fs, fd: int) -> int:
     return _finish(fs, Call.GFSIZE, fd, record if record < 0 else size)
 
 
-ENTRIES = (gopen, gclose, gread, gfsize)
+INLINED = (gread, gfsize)

@@ -1,5 +1,6 @@
 """Copies by a whole warp, at any alignment. They order nothing: the caller syncs the warp around them."""
 
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     BURST,
     ROW_BYTES,
@@ -7,7 +8,6 @@ from gpufs.device.primitives import (
     Address,
     copy_shifted_vector,
     copy_vectors,
-    device,
     first_bit,
     lane_id,
     load_byte,

@@ -8,12 +8,12 @@ import errno
 
 from gpufs.device import files, gates
 from gpufs.device.layout import ERRNO_MASK, TAKEN, Counter, Descriptor, Fs, Reason, State
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
     Address,
     atomic_add,
     atomic_cas_acquire,
-    device,
     fence,
     load,
     load_acquire,
@@ -107,4 +107,4 @@ def close(fs: Fs, fd: int) -> tuple[int, bool]:
     word = share(_shut(fs, fd) if leads() else 0)
     if word < 0:
         return word, False
-    return files.release(fs, record_of(word)), True
+    return files.release_record(fs, record_of(word)), True

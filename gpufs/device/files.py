@@ -12,11 +12,11 @@ A holder of a record's lock may wait for a slot or a frame, but for no other loc
 
 from gpufs.device import ring
 from gpufs.device.layout import PAGE_BITS, Fs, Record
+from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import (
     Address,
     atomic_add,
     atomic_cas_acquire,
-    device,
     fence,
     load,
     load_acquire,
@@ -36,6 +36,12 @@ def field(fs: Fs, record: int, offset: int) -> Address:
     return fs.files + record * Record.BYTES + offset
 
 
+@outlined
+def pause_for_resize(fs: Fs, since_ns: int) -> int:
+    """Per lane."""
+    return pause(fs, since_ns, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS, False)
+
+
 @device
 def snapshot(fs: Fs, record: int) -> tuple[int, int]:
     """Per lane. The file's size, or an error, and the epoch in which it had that size.
@@ -49,7 +55,7 @@ def snapshot(fs: Fs, record: int) -> tuple[int, int]:
         size = load_acquire(field(fs, record, Record.SIZE))
         if epoch & 1 == 0 and load(field(fs, record, Record.EPOCH)) == epoch:
             return size, epoch
-        since_ns = pause(fs, since_ns, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS, False)
+        since_ns = pause_for_resize(fs, since_ns)
     return since_ns, 0
 
 
@@ -111,8 +117,8 @@ def hold(fs: Fs, record: int, version: int, size: int, opens: int) -> int:
     return record
 
 
-@device
-def release(fs: Fs, record: int) -> int:
+@outlined
+def release_record(fs: Fs, record: int) -> int:
     """Per warp. End one open. Returns 0 or an error."""
     if share(atomic_add(field(fs, record, Record.OPENS), -1) if leads() else 0) > 1:
         return 0

@@ -13,12 +13,12 @@ sent waits for the next round; one that finds another path there goes alone. A l
 
 from gpufs.device import files, paths, ring
 from gpufs.device.layout import GATE_COUNT, Fs, Gate, State
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     Address,
     atomic_add,
     atomic_add_acquire,
     atomic_cas_acquire,
-    device,
     fence,
     load,
     load_acquire,

@@ -3,12 +3,12 @@
 import errno
 
 from gpufs.device.layout import STRIDED, Reason
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     LANES,
     Address,
     agree,
     ballot,
-    device,
     first_bit,
     is_local,
     lane_id,

@@ -4,14 +4,11 @@ A word is an aligned int64. Operations on words of GPU memory have `.gpu` scope 
 scope; each is relaxed unless its name gives an order.
 """
 
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import cast
 
-from numba import cuda, types
+from gpufs.device.linkage import Function, declare
 
 Address = int
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 LANES = 32
 WORD_BYTES = 8
@@ -22,16 +19,8 @@ BURST = 8  # The vectors that a lane keeps in flight.
 PRIMITIVE_NAMES: dict[int, str] = {}  # By the `id` of the declaration, which is how the simulator recognises one.
 
 
-def device(function: Function) -> Function:
-    """Make a function device code. It is inlined, so that a mount's fields stay kernel parameters, not registers."""
-    return cast(Function, cuda.jit(device=True, forceinline=True)(function))
-
-
 def _primitive(function: Function) -> Function:
-    signature = inspect.signature(function)
-    result = types.void if signature.return_annotation is None else types.int64
-    arguments = [types.int64] * len(signature.parameters)
-    declared = cuda.declare_device(f"gpufs_{function.__name__}", result(*arguments), abi="c")
+    declared = declare(function)
     PRIMITIVE_NAMES[id(declared)] = function.__name__
     return cast(Function, declared)
 

@@ -10,7 +10,8 @@ because a page that is in no frame has no bytes that the host lacks.
 from gpufs.device import cache, ring
 from gpufs.device.copy import copy_aligned, copy_pieces
 from gpufs.device.layout import NONE, Counter, Fs
-from gpufs.device.primitives import LANES, Address, ballot, count_bits, device, first_bit, lane_id, shuffle, sync_warp
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import LANES, Address, ballot, count_bits, first_bit, lane_id, shuffle, sync_warp
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.warp import count, leads, rank
 from rpc_server.protocol import Op, Status
@@ -69,7 +70,23 @@ def _fetch(
 
 
 @device
-def _read_pieces(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
+def _read_hits(fs: Fs, frame: int, key: int, epoch: int, target: Address, offset: int, length: int) -> bool:
+    """Per warp. Read each lane's own piece from the frame that it found, if any and if ready. Says whether it did."""
+    hit = frame != NONE and cache.try_pin(fs, frame, key, epoch)
+    hits = ballot(hit)
+    if hits:
+        sync_warp()
+        copy_pieces(hits, target, cache.page_of(fs, frame) + (offset & ((1 << fs.page_shift) - 1)), length)
+        sync_warp()
+        if hit:
+            cache.unpin(fs, frame)
+        if leads():
+            count(fs, Counter.HITS, count_bits(hits))
+    return hit
+
+
+@outlined
+def read_missing(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Per warp. Read each lane's own piece, if its length is not 0. Returns the lane's own count or error."""
     page = offset >> fs.page_shift
     key = cache.key_of(record, page)
@@ -77,21 +94,10 @@ def _read_pieces(fs: Fs, record: int, size: int, epoch: int, target: Address, of
     done = _PENDING if length else 0
     since_ns = 0
     while True:
-        frame = cache.find(fs, set_index, key) if done == _PENDING else NONE
-        hit = frame != NONE and cache.try_pin(fs, frame, key, epoch)
-        hits = ballot(hit)
-        if hits:
-            sync_warp()
-            copy_pieces(hits, target, cache.page_of(fs, frame) + (offset & ((1 << fs.page_shift) - 1)), length)
-            sync_warp()
-            if hit:
-                cache.unpin(fs, frame)
-                done = length
-            if leads():
-                count(fs, Counter.HITS, count_bits(hits))
         pending = ballot(done == _PENDING)
-        if pending == 0:
-            return done
+        frame = cache.find(fs, set_index, key) if done == _PENDING else NONE
+        if _read_hits(fs, frame, key, epoch, target, offset, length):
+            done = length
         misses = done == _PENDING and (frame == NONE or not cache.is_busy(fs, frame))
         missing = ballot(misses)
         if missing:
@@ -123,9 +129,15 @@ def read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: in
         page = (position >> fs.page_shift) + lane_id()
         start = max(position, page << fs.page_shift)
         own_length = max(0, min(end, page + 1 << fs.page_shift) - start)
-        done = _read_pieces(fs, record, size, epoch, target + start - offset, start, own_length)
-        short = ballot(done != own_length)
-        if short:
-            return shuffle(done if done < 0 else start + done - offset, first_bit(short))
+        own_target = target + start - offset
+        key = cache.key_of(record, page)
+        frame = cache.find(fs, cache.set_of(fs, record, page), key) if own_length else NONE
+        if _read_hits(fs, frame, key, epoch, own_target, start, own_length):
+            own_length = 0
+        if ballot(own_length):
+            done = read_missing(fs, record, size, epoch, own_target, start, own_length)
+            short = ballot(done != own_length)
+            if short:
+                return shuffle(done if done < 0 else start + done - offset, first_bit(short))
         position = (position >> fs.page_shift) + LANES << fs.page_shift
     return max(0, end - offset)

@@ -10,12 +10,12 @@ still write to it. Recovery frees it.
 """
 
 from gpufs.device.layout import LINE_BYTES, Counter, Fs, Pool, State
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
     Address,
     atomic_add,
     clock_ns,
-    device,
     fence,
     lane_id,
     load,

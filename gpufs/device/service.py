@@ -2,7 +2,8 @@
 
 from gpufs.device import calls, descriptors, files
 from gpufs.device.layout import Fs, Mailbox, Service
-from gpufs.device.primitives import LANES, WORD_BYTES, Address, device, lane_id, load_host, shuffle, store_host, warp_id
+from gpufs.device.linkage import device
+from gpufs.device.primitives import LANES, WORD_BYTES, Address, lane_id, load_host, shuffle, store_host, warp_id
 from gpufs.device.warp import leads
 
 

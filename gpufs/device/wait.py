@@ -10,6 +10,7 @@ A wait's whole state is the time at which it began, 0 before its first pause; th
 import errno
 
 from gpufs.device.layout import TAKEN, Client, Fs, Reason, State
+from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     LANES,
     WORD_BYTES,
@@ -17,7 +18,6 @@ from gpufs.device.primitives import (
     atomic_cas_acquire,
     ballot,
     clock_ns,
-    device,
     first_bit,
     lane_id,
     load,

@@ -1,7 +1,8 @@
 """Small things that a warp does together."""
 
 from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Fs, State
-from gpufs.device.primitives import LANES, atomic_add, count_bits, device, lane_id, shuffle, sync_warp, warp_id
+from gpufs.device.linkage import device
+from gpufs.device.primitives import LANES, atomic_add, count_bits, lane_id, shuffle, sync_warp, warp_id
 
 
 @device

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from gpufs.device.primitives import agree, ballot, clock_ns, device, load, load_host, sleep_ns, store, store_host
+from gpufs.device.linkage import device
+from gpufs.device.primitives import agree, ballot, clock_ns, load, load_host, sleep_ns, store, store_host
 from gpufs.sim import SimulationError, Simulator
 
 ONE = (1, 1, 1)

@@ -1,0 +1,3 @@
+from gpufs.cli import app
+
+app(prog_name="gpufs")

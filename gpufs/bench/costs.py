@@ -1,0 +1,42 @@
+"""What a mount costs apart from its I/O: time to start, an idle CPU, and memory."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpufs._memory import bookkeeping
+from gpufs.bench.report import Row
+from gpufs.bench.rig import Rig
+
+_STARTS = 3
+_IDLE_S = 2
+
+
+def _cpu_seconds(server_pid: int) -> float:
+    """Of every thread of the server and of this process."""
+    threads = Path(f"/proc/{server_pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9 + time.process_time()
+
+
+def _start_up(rig: Rig) -> Iterator[Row]:
+    command = [sys.executable, "-m", "gpufs.bench.start_up", str(rig.folder), rig.file]
+    runs = [json.loads(subprocess.check_output(command, timeout=600)) for _ in range(min(_STARTS, rig.repeats))]
+    mounts, contexts, links, plain = zip(*runs, strict=True)
+    yield Row("mount, in a new process", "s", mounts, statistics.median(contexts), "creating the CUDA context")
+    yield Row("Added to a kernel's first launch", "s", links, statistics.median(plain), "a first launch without gpufs")
+
+
+def costs(rig: Rig) -> Iterator[Row]:
+    with rig.mount(rig.size_bytes // 8) as fs:
+        time.sleep(1)  # The workers spin for a moment after a start.
+        before = _cpu_seconds(fs.server_pid)
+        time.sleep(_IDLE_S)
+        yield Row("Idle mount", "% of a core", [(_cpu_seconds(fs.server_pid) - before) / _IDLE_S * 100])
+        settings = fs._engine.settings
+        yield Row("Pinned host memory", "MiB", [settings.geometry.pinned_bytes / 2**20])
+        yield Row("Bookkeeping, read-only", "% of cache", [sum(bookkeeping(settings).values()) / fs.cache_size * 100])
+    yield from _start_up(rig)

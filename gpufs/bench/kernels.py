@@ -1,0 +1,48 @@
+"""The benchmarks' kernels, and their data: word `i` of a file is `(i + 1) * MULTIPLIER`, so no two are alike."""
+
+from typing import Any
+
+from numba import cuda
+
+from gpufs import O_RDONLY, gclose, gopen, gread
+
+MULTIPLIER = 0x2545F4914F6CDD1D  # Odd, so multiplying by it modulo 2**64 loses nothing.
+
+
+@cuda.jit
+def read_rows(fs: Any, fd: int, order: Any, out: Any) -> None:
+    """Each row of `out` gets the row of the file that `order` names."""
+    for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
+        gread(fs, fd, out[row], order[row] * out.shape[1] * 8)
+
+
+@cuda.jit
+def open_and_read(fs: Any, names: Any, out: Any) -> None:
+    """Each row of `out` gets the start of a file."""
+    for row in range(cuda.grid(1) // 32, names.shape[0], cuda.gridsize(1) // 32):
+        fd = gopen(fs, names[row], O_RDONLY)
+        gread(fs, fd, out[row], 0)
+        gclose(fs, fd)
+
+
+@cuda.jit
+def count_wrong(order: Any, out: Any, wrong: Any) -> None:
+    """Check what `read_rows` left, and spoil it for the next run."""
+    width = out.shape[1]
+    for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
+        for column in range(cuda.laneid, width, 32):
+            if out[row, column] != (order[row] * width + column + 1) * MULTIPLIER:
+                cuda.atomic.add(wrong, 0, 1)
+            out[row, column] = 0
+
+
+@cuda.jit
+def chase_pinned(pages: Any, steps: int, out: Any) -> None:
+    """One warp loads whole pages of host memory, each chosen by the one before. Every word holds the next page."""
+    page = 0
+    for _ in range(steps):
+        total = 0
+        for column in range(16):
+            total += pages[page, column * 32 + cuda.laneid]
+        page = total // 16
+    out[0] = page

@@ -1,0 +1,101 @@
+"""What many tests share: data, stores that misbehave, and the check that nothing leaked."""
+
+import ctypes
+import time
+
+import numpy as np
+from numba import cuda
+
+from gpufs.device.layout import SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Gate, Pool, Record, State
+from rpc_server.protocol import MAX_SLOTS
+from rpc_server.stores.local import LocalStore
+
+ON_GPU = cuda.is_available()
+UNTOUCHED = 0xEE
+
+
+def scaled(simulator, gpu):
+    return gpu if ON_GPU else simulator
+
+
+def random_bytes(size, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+
+def make_file(path, size, seed=0):
+    data = random_bytes(size, seed)
+    data.tofile(path)
+    return data
+
+
+def assert_at_rest(fs):
+    """No slot, pin, lock or gate is held, and the counts of opens match the descriptors."""
+    engine = fs._engine
+    read, device = engine.backend.read, engine.fs
+    engine.backend.synchronize()
+    state = read(device.state, State.DESCRIPTORS // 8 + device.max_open)
+    assert state[State.FAILED // 8] == 0
+    assert not state[State.SLOTS // 8 :][:MAX_SLOTS].any()
+    for pool in (State.SLOW_POOL, State.DATA_POOL):
+        assert state[(pool + Pool.ASKED) // 8] == state[(pool + Pool.RELEASED) // 8]
+    assert not (state[State.GATES // 8 : State.COUNTERS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
+    words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
+    assert not (words[:, 1] & (Frame.PINS | Frame.BUSY)).any()
+    keys = words[:, 0][words[:, 0] != 0]
+    assert len(set(keys)) == len(keys)
+    assert not (read(device.sets, device.set_count) & 0xFFFFFFFF).any()
+    descriptors = state[State.DESCRIPTORS // 8 :]
+    count = np.count_nonzero(descriptors & Descriptor.OPEN)
+    assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]
+    records = read(device.files, engine.settings.geometry.records * Record.BYTES // 8).reshape(-1, Record.BYTES // 8)
+    assert records[:, Record.OPENS // 8].sum() == count
+    assert not records[:, Record.LOCK // 8].any()
+    assert ((records[:, Record.GRANTS // 8] > 0) == (records[:, Record.OPENS // 8] > 0)).all()
+
+
+def open_descriptors(fs):
+    return int(fs._engine.backend.read(fs._engine.fs.state + State.OPEN_COUNT, 1)[0])
+
+
+_TRANSFER = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, use_errno=True
+)
+
+
+def _intercept(address, hook):
+    """`hook(offset, length)` returns how many bytes may really move, or raises the OSError to report."""
+    real = _TRANSFER(address)
+
+    @_TRANSFER
+    def transfer(fd, buffer, length, offset):
+        try:
+            return real(fd, buffer, hook(offset, length), offset)
+        except OSError as error:
+            ctypes.set_errno(error.errno)
+            return -1
+
+    return transfer, ctypes.cast(transfer, ctypes.c_void_p).value
+
+
+def hooked_store(on_read):
+    class Store(LocalStore):
+        def __init__(self, root_fd):
+            super().__init__(root_fd)
+            Store.keep, self.pread_address = _intercept(self.pread_address, on_read)
+
+    return Store
+
+
+class CoarseStore(LocalStore):
+    """A file system whose clock ticks in seconds, and that hands out one inode number for everything."""
+
+    def stamp(self, fd):
+        stamp = super().stamp(fd)
+        return stamp._replace(mtime_ns=stamp.mtime_ns // 10**9 * 10**9, ctime_ns=stamp.ctime_ns // 10**9 * 10**9)
+
+
+class SettledStore(LocalStore):
+    """Every stamp looks old at once, so no open waits and none depends on the real clock."""
+
+    def now_ns(self):
+        return time.time_ns() + 10**10
