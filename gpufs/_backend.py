@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from gpufs.device.layout import Fs
+
 Shape = tuple[int, int, int]
 
 
@@ -37,8 +39,8 @@ class Backend(Protocol):
         KeyboardInterrupt may come out of the wait, and leaves the kernel running: `synchronize` sees it to its end.
         """
 
-    def serve(self, mailbox: int, warps: int) -> None:
-        """Run `device.service.serve(mailbox)` in `warps` warps, beside other kernels, and wait as `launch` does."""
+    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
+        """Run `device.service.serve` in `warps` warps, beside other kernels, and wait as `launch` does."""
 
     def synchronize(self) -> None:
         """Wait for every kernel on the device. KeyboardInterrupt may come out of the wait."""

@@ -58,13 +58,8 @@ class Engine:
         """Have the device library do something, and raise its error as that of `call` on `path`."""
         with self._lock, self.interruptible():
             mailbox = Client.MAILBOX
-            for index, word in enumerate(self.fs):
-                self.shared[mailbox + Mailbox.FS + 8 * index] = word
-            self.shared[mailbox + Mailbox.SERVICE] = service
-            self.shared[mailbox + Mailbox.FIRST] = first
-            self.shared[mailbox + Mailbox.SECOND] = second
             self.shared.bytes[mailbox + Mailbox.PATH : mailbox + Mailbox.PATH + len(path or b"")] = path or b""
-            self.backend.serve(self.fs.host + mailbox, 1)
+            self.backend.serve(self.fs, (service, first, second), 1)
             result = self.shared[mailbox + Mailbox.RESULT]
         if result < 0:
             raise to_exception(call, -result, path)

@@ -86,6 +86,7 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
         pages=address,
         host=host,
         set_count=settings.set_count,
+        set_inverse=(1 << 62) // settings.set_count,
         page_shift=settings.page_bytes.bit_length() - 1,
         slots=geometry.slots,
         workers=geometry.workers,

@@ -9,6 +9,7 @@ from cuda import core
 from numba import cuda
 
 from gpufs.device import calls, primitives, service
+from gpufs.device.layout import Fs
 from gpufs.device.linkage import OUTLINED, signature, symbol
 
 Capability = tuple[int, int]
@@ -17,6 +18,7 @@ PRIMITIVES = "primitives.ltoir"
 RUNTIME = "runtime.cubin"  # The outlined functions, relocatable.
 RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 SERVICE = "service.cubin"
+SERVICE_KERNEL = "gpufs_service"
 
 _REGISTERS = 64  # The most that a thread can have in a block of 1024.
 
@@ -39,10 +41,19 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
     ptx = _runtime_ptx(files[PRIMITIVES], capability)
     files[RUNTIME_PTX] = ptx.encode()
     files[RUNTIME] = _assemble(ptx, capability)
-    kernel = _compile_cpp(source, capability, "ltoir", define_macro=[*macros, "SERVICE_KERNEL"])
-    serve = _compile_python(service.serve.__dict__["py_func"], capability, inline=True)
-    files[SERVICE] = _link([kernel, serve], capability, "cubin", files[RUNTIME])
+    files[SERVICE] = _service_kernel(files, capability)
     return files
+
+
+def _service_kernel(files: dict[str, bytes], capability: Capability) -> bytes:
+    """`service.serve` as a kernel with a plain name, since Numba would compile one anew in every process."""
+    serve = service.serve.__dict__["py_func"]
+    names = [f"word{index}" for index in range(len(Fs._fields) + len(signature(serve).args) - 1)]
+    parameters = ", ".join(f"long long {name}" for name in names)
+    source = f"""extern "C" __device__ long long {symbol(serve)}({parameters});
+                 extern "C" __global__ void {SERVICE_KERNEL}({parameters}) {{ {symbol(serve)}({", ".join(names)}); }}"""
+    pieces = _compile_cpp(source, capability, "ltoir"), _compile_python(serve, capability, inline=True)
+    return _link([*pieces, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
 
 
 def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:

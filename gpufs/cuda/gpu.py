@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from gpufs._backend import Shape
 from gpufs.cuda import compiler, library
+from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES
 
 _SPIN_S = 0.002
@@ -91,7 +92,7 @@ class Gpu:
         self._undo.callback(driver.cuStreamDestroy, self._stream)
         module = checked(driver.cuModuleLoadData(library.file(compiler.SERVICE).read_bytes()))
         self._undo.callback(driver.cuModuleUnload, module)
-        self._service = checked(driver.cuModuleGetFunction(module, library.SERVICE_KERNEL.encode()))
+        self._service = checked(driver.cuModuleGetFunction(module, compiler.SERVICE_KERNEL.encode()))
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         with self._current():
@@ -146,10 +147,11 @@ class Gpu:
                 if array.flags.writeable and array.size:
                     _copy_back(array, copy)
 
-    def serve(self, mailbox: int, warps: int) -> None:
-        arguments = (mailbox,), (ctypes.c_int64,)
+    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
+        words = (*fs, *map(int, arguments))
+        typed = words, (ctypes.c_int64,) * len(words)
         with self._current():
-            checked(driver.cuLaunchKernel(self._service, warps, 1, 1, LANES, 1, 1, 0, self._stream, arguments, 0))
+            checked(driver.cuLaunchKernel(self._service, warps, 1, 1, LANES, 1, 1, 0, self._stream, typed, 0))
             _wait_for(self._stream)
 
     def synchronize(self) -> None:

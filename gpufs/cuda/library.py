@@ -20,8 +20,6 @@ from gpufs.device import linkage
 from rpc_server import protocol
 from rpc_server.caches import cache_folder
 
-SERVICE_KERNEL = "gpufs_service"
-
 
 def _toolchain() -> tuple[object, ...]:
     try:

@@ -14,7 +14,7 @@ Nothing here waits. Locks and frames are only tried, and a lane that fails gets 
 lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
 """
 
-from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAYS, Counter, Frame, Fs
+from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
@@ -27,6 +27,7 @@ from gpufs.device.primitives import (
     fence,
     first_bit,
     load,
+    multiply_high,
     store,
 )
 from gpufs.device.warp import count
@@ -34,6 +35,8 @@ from gpufs.device.warp import count
 AGAIN = -2
 FULL = -3  # No frame of the set can be taken now.
 
+_HASH_BITS = 31
+_HASH_MASK = (1 << _HASH_BITS) - 1
 _ALL_WAYS = (1 << WAYS) - 1
 _HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
 _IN_USE = Frame.PINS | Frame.BUSY
@@ -48,14 +51,18 @@ def key_of(record: int, page: int) -> int:
 @device
 def set_of(fs: Fs, record: int, page: int) -> int:
     """Each run of `set_count` pages covers every set once, so a lone file that fits never misses twice."""
-    mixed = (record * 0x61C88647 + (page // fs.set_count & 0x7FFFFFFF) * 0x2C1B3C6D) & 0x7FFFFFFF
-    mixed = (mixed ^ mixed >> 15) * 0x297A2D39 & 0x7FFFFFFF
-    return (page + (mixed ^ mixed >> 13)) % fs.set_count
+    run = multiply_high(page << 2, fs.set_inverse)  # The quotient, or one less.
+    if page - run * fs.set_count >= fs.set_count:
+        run += 1
+    mixed = (record * 0x61C88647 + (run & _HASH_MASK) * 0x2C1B3C6D) & _HASH_MASK
+    mixed = (mixed ^ mixed >> 15) * 0x297A2D39 & _HASH_MASK
+    set_index = page - run * fs.set_count + (mixed * fs.set_count >> _HASH_BITS)
+    return set_index - fs.set_count if set_index >= fs.set_count else set_index
 
 
 @device
 def _key(fs: Fs, frame: int) -> Address:
-    return fs.frames + frame // WAYS * SET_BYTES + frame % WAYS * WORD_BYTES
+    return fs.frames + (frame >> WAY_BITS) * SET_BYTES + (frame & WAYS - 1) * WORD_BYTES
 
 
 @device
@@ -82,16 +89,15 @@ def _is_ready(word: int, epoch: int) -> bool:
 @device
 def find(fs: Fs, set_index: int, key: int) -> int:
     """The frame that had this key a moment ago, or NONE."""
-    frame = NONE
+    matches = 0
     for way in range(WAYS):
-        if load(fs.frames + set_index * SET_BYTES + way * WORD_BYTES) == key:
-            frame = set_index * WAYS + way
-    return frame
+        matches |= (1 if load(fs.frames + set_index * SET_BYTES + way * WORD_BYTES) == key else 0) << way
+    return set_index * WAYS + first_bit(matches) if matches else NONE
 
 
 @device
 def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
-    """Pin a frame if it is ready. Pairs with the fence before `publish`: its bytes are visible."""
+    """Pin a frame if it is ready. Pairs with `publish`: its bytes are visible."""
     word = _word(fs, frame)
     if not _is_ready(load(word), epoch):  # Pins by warps that only poll would starve the one that has to claim it.
         return False
@@ -142,7 +148,7 @@ def _pick_victim(fs: Fs, set_index: int, hand: int) -> int:
     while spared:
         atomic_and(words + first_bit(spared) * WORD_BYTES, ~Frame.REF)
         spared &= spared - 1
-    return (hand + steps) % WAYS
+    return hand + steps & WAYS - 1
 
 
 @device
@@ -172,7 +178,7 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
             frame = FULL
         elif _replace(fs, set_index * WAYS + way, key):
             frame = set_index * WAYS + way
-            hand = (way + 1) % WAYS
+            hand = way + 1 & WAYS - 1
     fence()  # The next holder must see the new key.
     store(lock, hand << _HAND_SHIFT)
     return frame
@@ -197,6 +203,5 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
 
 @device
 def publish(fs: Fs, frame: int, valid: bool, epoch: int) -> None:
-    """After `sync_warp`. End what `claim_to_fill` began."""
-    fence()  # Whoever pins the frame must see its key and the bytes that every lane stored.
+    """End what `claim_to_fill` began. After `warp.settle`: whoever pins the frame must see its key and its bytes."""
     atomic_add(_word(fs, frame), (_stamp(epoch) if valid else 0) - Frame.BUSY)

@@ -4,6 +4,7 @@ from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     BURST,
     ROW_BYTES,
+    ROW_SHIFT,
     VECTOR_BYTES,
     Address,
     copy_shifted_vector,
@@ -21,7 +22,7 @@ def copy_aligned(target: Address, source: Address, size_bytes: int) -> None:
     """Per warp. All three are multiples of VECTOR_BYTES."""
     offset = lane_id() * VECTOR_BYTES
     while offset < size_bytes:
-        copy_vectors(target + offset, source + offset, (size_bytes - offset + ROW_BYTES - 1) // ROW_BYTES)
+        copy_vectors(target + offset, source + offset, size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT)
         offset += BURST * ROW_BYTES
 
 

@@ -12,7 +12,7 @@ A holder of a record's lock may wait for a slot or a frame, but for no other loc
 
 from gpufs.device import ring
 from gpufs.device.layout import PAGE_BITS, Fs, Record
-from gpufs.device.linkage import device, outlined
+from gpufs.device.linkage import device, outlined, outlined_for_lanes
 from gpufs.device.primitives import (
     Address,
     atomic_add,
@@ -36,7 +36,7 @@ def field(fs: Fs, record: int, offset: int) -> Address:
     return fs.files + record * Record.BYTES + offset
 
 
-@outlined
+@outlined_for_lanes
 def pause_for_resize(fs: Fs, since_ns: int) -> int:
     """Per lane."""
     return pause(fs, since_ns, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS, False)

@@ -25,6 +25,7 @@ class Fs(NamedTuple):
     pages: int
     host: int  # The memory shared with the server.
     set_count: int
+    set_inverse: int  # 2**62 // set_count, since a division would be a call.
     page_shift: int
     slots: int
     workers: int
@@ -113,7 +114,8 @@ class Record(IntEnum):
     BYTES = 64
 
 
-WAYS = 8
+WAY_BITS = 3
+WAYS = 1 << WAY_BITS
 SET_BYTES = 16 * WAYS  # The keys of its frames, then their words.
 PAGE_BITS = 42  # A key is `(record + 1) << PAGE_BITS | page`, or 0 for a frame that was never used.
 
@@ -185,11 +187,7 @@ class Service(IntEnum):
 
 
 class Mailbox(IntEnum):
-    """A call by the host."""
+    """What a call by the host cannot pass as an argument."""
 
-    FS = 0
-    SERVICE = 256
-    FIRST = 264
-    SECOND = 272
-    RESULT = 280  # The only word that the GPU writes.
-    PATH = 512
+    RESULT = 0  # Written by the GPU.
+    PATH = LINE_BYTES

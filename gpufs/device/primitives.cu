@@ -7,7 +7,6 @@ typedef long long i64;
 typedef unsigned long long u64;
 
 #define PRIMITIVE extern "C" __device__ __attribute__((always_inline))
-#define ALL_LANES 0xffffffffu
 
 PRIMITIVE i64 gpufs_lane_id() {
   unsigned lane;
@@ -21,17 +20,7 @@ PRIMITIVE i64 gpufs_warp_id() {
   return block * ((blockDim.x * blockDim.y * blockDim.z + LANES - 1) / LANES) + thread / LANES;
 }
 
-PRIMITIVE void gpufs_sync_warp() { __syncwarp(); }
-PRIMITIVE i64 gpufs_ballot(i64 vote) { return __ballot_sync(ALL_LANES, vote != 0); }
-PRIMITIVE i64 gpufs_shuffle(i64 value, i64 lane) { return __shfl_sync(ALL_LANES, value, (int)lane); }
-
-PRIMITIVE i64 gpufs_agree(i64 a, i64 b, i64 c, i64 d) {
-  __syncwarp();
-  i64 differ = (a ^ gpufs_shuffle(a, 0)) | (b ^ gpufs_shuffle(b, 0)) | (c ^ gpufs_shuffle(c, 0)) |
-               (d ^ gpufs_shuffle(d, 0));
-  return __ballot_sync(ALL_LANES, differ == 0) == ALL_LANES;  // An exited lane casts no vote.
-}
-
+PRIMITIVE i64 gpufs_multiply_high(i64 a, i64 b) { return __umul64hi(a, b); }
 PRIMITIVE i64 gpufs_count_bits(i64 lanes) { return __popc((unsigned)lanes); }
 PRIMITIVE i64 gpufs_first_bit(i64 lanes) { return __ffs((int)lanes) - 1; }
 
@@ -143,9 +132,3 @@ PRIMITIVE i64 gpufs_clock_ns() {
 }
 
 PRIMITIVE void gpufs_sleep_ns(i64 duration_ns) { __nanosleep((unsigned)duration_ns); }
-
-#ifdef SERVICE_KERNEL
-// The host's way into the library: see service.py.
-extern "C" __device__ i64 gpufs_serve(i64 mailbox);
-extern "C" __global__ void gpufs_service(i64 mailbox) { gpufs_serve(mailbox); }
-#endif

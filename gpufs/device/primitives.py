@@ -6,15 +6,21 @@ scope; each is relaxed unless its name gives an order.
 
 from typing import cast
 
-from gpufs.device.linkage import Function, declare
+import numpy as np
+from numba import cuda
+
+from gpufs.device.linkage import Function, declare, device
 
 Address = int
 
 LANES = 32
 WORD_BYTES = 8
 VECTOR_BYTES = 16
-ROW_BYTES = LANES * VECTOR_BYTES  # What a warp moves with one instruction.
+ROW_SHIFT = 9
+ROW_BYTES = 1 << ROW_SHIFT  # What a warp moves with one instruction: a vector a lane.
 BURST = 8  # The vectors that a lane keeps in flight.
+
+_ALL_LANES = (1 << LANES) - 1
 
 PRIMITIVE_NAMES: dict[int, str] = {}  # By the `id` of the declaration, which is how the simulator recognises one.
 
@@ -23,6 +29,13 @@ def _primitive(function: Function) -> Function:
     declared = declare(function)
     PRIMITIVE_NAMES[id(declared)] = function.__name__
     return cast(Function, declared)
+
+
+def _collective(function: Function) -> Function:
+    """These are Numba's own, because only those are known to be convergent: see `linkage.call_together`."""
+    compiled = device(function)
+    PRIMITIVE_NAMES[id(compiled)] = function.__name__
+    return compiled
 
 
 # mypy: disable-error-code="empty-body"
@@ -38,24 +51,35 @@ def warp_id() -> int:
     """This warp's place in the grid."""
 
 
-@_primitive
+@_collective
 def sync_warp() -> None:
     """Per warp. Order the lanes' memory accesses; no other collective does."""
+    cuda.syncwarp()
 
 
-@_primitive
+@_collective
 def ballot(vote: int) -> int:
     """Per warp. One bit for each live lane whose own `vote` is not zero. Never negative."""
+    return int(np.int64(cuda.ballot_sync(_ALL_LANES, vote != 0)) & _ALL_LANES)
 
 
-@_primitive
+@_collective
 def shuffle(value: int, lane: int) -> int:
-    """Per warp. The own `value` of `lane`."""
+    """Per warp. The own `value` of the lane that each lane names."""
+    return cuda.shfl_sync(_ALL_LANES, np.int64(value), np.int32(lane))
+
+
+@_collective
+def agree(a: int, b: int, c: int, d: int) -> bool:
+    """Per warp, also one with exited lanes. `sync_warp`, then whether all 32 lanes gave the same values."""
+    sync_warp()
+    differ = (a ^ shuffle(a, 0)) | (b ^ shuffle(b, 0)) | (c ^ shuffle(c, 0)) | (d ^ shuffle(d, 0))
+    return ballot(differ == 0) == _ALL_LANES
 
 
 @_primitive
-def agree(a: int, b: int, c: int, d: int) -> int:
-    """Per warp, also one with exited lanes. `sync_warp`, then 1 if all 32 lanes gave the same values, else 0."""
+def multiply_high(a: int, b: int) -> int:
+    """The upper word of the product of two words, neither negative."""
 
 
 @_primitive

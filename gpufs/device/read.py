@@ -13,7 +13,7 @@ from gpufs.device.layout import NONE, Counter, Fs
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import LANES, Address, ballot, count_bits, first_bit, lane_id, shuffle, sync_warp
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.warp import count, leads, rank
+from gpufs.device.warp import count, leads, rank, settle
 from rpc_server.protocol import Op, Status
 
 _PENDING = -(1 << 30)  # Not an error that the library has.
@@ -61,7 +61,7 @@ def _fetch(
     if keeps:
         source = cache.page_of(fs, frame)
     copy_pieces(ballot(done > 0), target, source + offset - page_start, done)
-    sync_warp()
+    settle()
     if frame >= 0:
         cache.publish(fs, frame, keeps, epoch)
     if status >= 0:
@@ -86,8 +86,13 @@ def _read_hits(fs: Fs, frame: int, key: int, epoch: int, target: Address, offset
 
 
 @outlined
-def read_missing(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
-    """Per warp. Read each lane's own piece, if its length is not 0. Returns the lane's own count or error."""
+def read_missing(
+    fs: Fs, record: int, size: int, epoch: int, frame: int, target: Address, offset: int, length: int
+) -> int:
+    """Per warp. Read each lane's own piece, if its length is not 0, given what `find` gave for it a moment ago.
+
+    Returns the lane's own count, or an error.
+    """
     page = offset >> fs.page_shift
     key = cache.key_of(record, page)
     set_index = cache.set_of(fs, record, page)
@@ -95,8 +100,7 @@ def read_missing(fs: Fs, record: int, size: int, epoch: int, target: Address, of
     since_ns = 0
     while True:
         pending = ballot(done == _PENDING)
-        frame = cache.find(fs, set_index, key) if done == _PENDING else NONE
-        if _read_hits(fs, frame, key, epoch, target, offset, length):
+        if _read_hits(fs, frame if done == _PENDING else NONE, key, epoch, target, offset, length):
             done = length
         misses = done == _PENDING and (frame == NONE or not cache.is_busy(fs, frame))
         missing = ballot(misses)
@@ -118,6 +122,7 @@ def read_missing(fs: Fs, record: int, size: int, epoch: int, target: Address, of
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS) if left == pending else 0
         if since_ns < 0:
             return since_ns
+        frame = cache.find(fs, set_index, key) if done == _PENDING else NONE
 
 
 @device
@@ -135,7 +140,7 @@ def read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: in
         if _read_hits(fs, frame, key, epoch, own_target, start, own_length):
             own_length = 0
         if ballot(own_length):
-            done = read_missing(fs, record, size, epoch, own_target, start, own_length)
+            done = read_missing(fs, record, size, epoch, frame, own_target, start, own_length)
             short = ballot(done != own_length)
             if short:
                 return shuffle(done if done < 0 else start + done - offset, first_bit(short))

@@ -2,7 +2,7 @@
 
 from gpufs.device import descriptors, files
 from gpufs.device.layout import ERRNO_MASK, NONE, TAKEN, Client, Fs, Record, Report, State
-from gpufs.device.linkage import device, outlined
+from gpufs.device.linkage import device, outlined_for_lanes
 from gpufs.device.primitives import (
     Address,
     atomic_cas_acquire,
@@ -16,7 +16,7 @@ from gpufs.device.primitives import (
 )
 
 
-@outlined
+@outlined_for_lanes
 def remember(fs: Fs, call: int, error: int, fd: int, path: Address, length: int) -> None:
     """Per lane, since the warp may be missing some. A call on a descriptor gives NONE for the path's length."""
     if load(fs.state + State.REPORT_TAKEN) or atomic_cas_acquire(fs.state + State.REPORT_TAKEN, 0, 1):

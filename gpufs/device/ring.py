@@ -16,7 +16,6 @@ from gpufs.device.primitives import (
     Address,
     atomic_add,
     clock_ns,
-    fence,
     lane_id,
     load,
     load_host,
@@ -28,8 +27,8 @@ from gpufs.device.primitives import (
     sync_warp,
     warp_id,
 )
-from gpufs.device.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, claim_any, pause
-from gpufs.device.warp import count, leads, share
+from gpufs.device.wait import LONGEST_PAUSE_NS, claim_any, pause
+from gpufs.device.warp import count, leads, settle, share
 from rpc_server.protocol import (
     LOW_MASK,
     MAX_SLOTS,
@@ -86,10 +85,8 @@ def claim_slow_slot(fs: Fs) -> int:
 
 @device
 def release_slot(fs: Fs, slot: int) -> None:
-    """Per warp."""
-    sync_warp()
+    """Per warp, after `settle`: every lane has read its staging before the next holder lets the server overwrite it."""
     if leads():
-        fence()  # Every lane has read its staging before the next holder lets the server overwrite it.
         store(fs.state + State.SLOTS + slot * WORD_BYTES, 0)
         pool = fs.state + State.SLOW_POOL if slot < SLOW_SLOTS else fs.state + State.DATA_POOL
         atomic_add(pool + Pool.RELEASED, 1)
@@ -146,7 +143,7 @@ def _publish_and_wait(fs: Fs, slot: int) -> int:
         if done >> SEQUENCE_SHIFT == sequence:
             store(fs.state + State.PROGRESS_NS, clock_ns())
             return done & LOW_MASK
-        since_ns = pause(fs, since_ns, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS, True)
+        since_ns = pause(fs, since_ns, 0, LONGEST_PAUSE_NS, True)
     return since_ns
 
 
@@ -170,5 +167,6 @@ def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int,
     if status < 0:
         return status, 0, 0
     own = result(fs, slot, lane_id()) if lane_id() < 3 else 0
+    settle()
     release_slot(fs, slot)
     return shuffle(own, 0), shuffle(own, 1), shuffle(own, 2)

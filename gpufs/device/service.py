@@ -1,40 +1,16 @@
 """What the host asks of the library. It goes through the same protocols as a kernel, so it may run beside one."""
 
 from gpufs.device import calls, descriptors, files
-from gpufs.device.layout import Fs, Mailbox, Service
+from gpufs.device.layout import Client, Fs, Mailbox, Service
 from gpufs.device.linkage import device
-from gpufs.device.primitives import LANES, WORD_BYTES, Address, lane_id, load_host, shuffle, store_host, warp_id
+from gpufs.device.primitives import LANES, lane_id, store_host, warp_id
 from gpufs.device.warp import leads
 
 
 @device
-def _mount(mailbox: Address) -> Fs:
-    """Per warp."""
-    own = load_host(mailbox + Mailbox.FS + lane_id() * WORD_BYTES)
-    return Fs(
-        shuffle(own, 0),
-        shuffle(own, 1),
-        shuffle(own, 2),
-        shuffle(own, 3),
-        shuffle(own, 4),
-        shuffle(own, 5),
-        shuffle(own, 6),
-        shuffle(own, 7),
-        shuffle(own, 8),
-        shuffle(own, 9),
-        shuffle(own, 10),
-        shuffle(own, 11),
-        shuffle(own, 12),
-    )
-
-
-@device
-def serve(mailbox: Address) -> int:
+def serve(fs: Fs, service: int, first: int, second: int) -> int:
     """Per warp. An error is left in the mailbox with its Reason, and is not remembered."""
-    fs = _mount(mailbox)
-    service = load_host(mailbox + Mailbox.SERVICE)
-    first = load_host(mailbox + Mailbox.FIRST)
-    second = load_host(mailbox + Mailbox.SECOND)
+    mailbox = fs.host + Client.MAILBOX
     result = 0
     if service == Service.OPEN:
         result = calls.open_checked(fs, mailbox + Mailbox.PATH, second, first)

@@ -31,6 +31,7 @@ from rpc_server.protocol import OWNER_MASK, Area, Header
 
 SHORTEST_PAUSE_NS = 100
 LONGEST_PAUSE_NS = 500_000
+_EAGER_NS = 8000  # A lone request is answered within this, and even the shortest sleep would delay it.
 _CHECK_AFTER_NS = 200_000
 _ASK_HOST_AFTER_NS = 50_000_000  # Thousands of warps may be waiting, and each look crosses the link.
 
@@ -58,7 +59,7 @@ def _check(fs: Fs, waited_ns: int, stalled_ns: int) -> int:
 
 @device
 def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: bool) -> int:
-    """Per lane. Sleep for an eighth of the wait so far, within these bounds."""
+    """Per lane. Sleep for an eighth of the wait so far, within these bounds. With no lower one, not at first."""
     now_ns = clock_ns()
     if since_ns == 0:
         since_ns = now_ns
@@ -70,7 +71,8 @@ def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: 
             return error
     if waited_ns > _ASK_HOST_AFTER_NS:
         longest_ns = LONGEST_PAUSE_NS
-    sleep_ns(max(shortest_ns, min(waited_ns >> 3, longest_ns)))
+    if shortest_ns or waited_ns > _EAGER_NS:
+        sleep_ns(max(shortest_ns, min(waited_ns >> 3, longest_ns)))
     return since_ns
 
 

@@ -2,7 +2,7 @@
 
 from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Fs, State
 from gpufs.device.linkage import device
-from gpufs.device.primitives import LANES, atomic_add, count_bits, lane_id, shuffle, sync_warp, warp_id
+from gpufs.device.primitives import LANES, atomic_add, count_bits, fence, lane_id, shuffle, sync_warp, warp_id
 
 
 @device
@@ -16,6 +16,13 @@ def share(value: int) -> int:
     """Per warp. The leader's own value. What the leader acquired, the other lanes then see too."""
     sync_warp()
     return shuffle(value, 0)
+
+
+@device
+def settle() -> None:
+    """Per warp. Make any lane's next store or atomic a release of all that the warp has read and written."""
+    sync_warp()
+    fence()
 
 
 @device

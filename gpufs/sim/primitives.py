@@ -52,6 +52,10 @@ def agree(a: int, b: int, c: int, d: int) -> int:
     return meet(_AGREE, (a, b, c, d))
 
 
+def multiply_high(a: int, b: int) -> int:
+    return a * b >> 64
+
+
 def count_bits(lanes: int) -> int:
     return (lanes & ALL_LANES).bit_count()
 

@@ -17,6 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs._backend import Shape
+from gpufs.device import service
+from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
 from gpufs.sim.memory import WORDS, Region, Space, check_words, new_bytes, region_of
@@ -99,10 +101,8 @@ class Simulator:
         arrays: list[Region] = []
         self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes)
 
-    def serve(self, mailbox: int, warps: int) -> None:
-        from gpufs.device import service
-
-        self._start(service.serve, (1, 1, 1), (warps * LANES, 1, 1), [int(mailbox)], [], 0)
+    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
+        self._start(service.serve, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments)], [], 0)
 
     def synchronize(self) -> None:
         with self._own_turn():

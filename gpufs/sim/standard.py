@@ -6,15 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from gpufs.sim.scalars import Int64, NumberType, scalar
+from gpufs.sim.scalars import Int64, Integer, NumberType, scalar
 from gpufs.sim.warps import current_lane
 
 
-def _range(*bounds: int) -> Iterator[int]:
-    warp = current_lane().warp
-    for value in range(*bounds):
-        warp.advanced = True  # A counted loop ends.
-        yield Int64(value)
+class _Range:
+    def __init__(self, *bounds: int) -> None:
+        self._values = range(*bounds)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[int]:
+        warp = current_lane().warp
+        for value in self._values:
+            warp.advanced = True  # A counted loop ends.
+            yield Int64(value)
+
+
+def _int(value: Any) -> Any:
+    """Numba leaves an integer's type as it is."""
+    return value if isinstance(value, Integer) else NumberType(np.dtype(np.int64))(value)
 
 
 def _enumerate(items: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
@@ -39,10 +51,10 @@ def _print(*values: Any) -> None:
 
 
 BUILTINS: dict[str, Any] = {
-    "range": _range,
+    "range": _Range,
     "enumerate": _enumerate,
     "len": lambda items: Int64(len(items)),
-    "int": NumberType(np.dtype(np.int64)),
+    "int": _int,
     "float": NumberType(np.dtype(np.float64)),
     "min": _extreme(min),
     "max": _extreme(max),

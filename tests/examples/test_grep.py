@@ -171,7 +171,7 @@ def test_a_closed_pipe_ends_it_quietly(tree):
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, SCRIPT, "--device", "sim", "needle", "tree/plain"]
-    environment = {**os.environ, "PYTHONPATH": str(SCRIPT.parents[1])}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(SCRIPT.parents[1]), *sys.path])}
     with open(writer, "wb") as pipe:
         result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=environment)
     assert (result.returncode, result.stderr) == (141, b"")
