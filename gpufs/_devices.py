@@ -12,19 +12,15 @@ from gpufs._backend import Backend
 from gpufs._engine import StartServer
 from gpufs.cuda.gpu import Gpu
 from gpufs.sim import Simulator
-from rpc_server.client import SERVER_COMMAND, PrivateServer, Server, SteppedServer
+from rpc_server.client import PrivateServer, Server, SteppedServer
 from rpc_server.protocol import Geometry
 
 
-def private_server(memory_fd: int, root_fd: int, geometry: Geometry) -> Server:
-    return PrivateServer(memory_fd, root_fd, geometry, SERVER_COMMAND)
-
-
 def replayable(
-    seed: int, make_store: Callable[[int], Any] | None = None, **options: int
+    seed: int, make_store: Callable[[int], Any] | None = None, resident_blocks: int = 4
 ) -> tuple[Simulator, StartServer]:
     """A simulator that steps its own server, so that the seed decides the order of everything."""
-    simulator = Simulator(seed, **options)
+    simulator = Simulator(seed, resident_blocks)
 
     def start_server(memory_fd: int, root_fd: int, geometry: Geometry) -> Server:
         server = SteppedServer(memory_fd, root_fd, geometry, make_store)
@@ -47,12 +43,12 @@ def choose_device(device: int | str | None) -> tuple[Backend, StartServer]:
         _warn_of_simulator()
         device = "sim"
     if device is None or (isinstance(device, int) and not isinstance(device, bool)):
-        return Gpu(device), private_server
+        return Gpu(device), PrivateServer
     if device != "sim":
         raise ValueError(f'device must be a GPU\'s number, "sim" or None, not {device!r}')
     seed = os.environ.get("GPUFS_SIM_SEED")
     if not seed:
-        return Simulator(), private_server
+        return Simulator(), PrivateServer
     if not seed.isdecimal():
         raise ValueError(f"GPUFS_SIM_SEED must be a whole number, not {seed!r}")
     return replayable(int(seed))

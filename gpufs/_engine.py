@@ -22,7 +22,7 @@ from rpc_server.protocol import Geometry
 
 StartServer = Callable[[int, int, Geometry], Server]  # Given the shared memory's descriptor and the root's.
 
-_HALT_TIMEOUT_S = 0.25
+_HALT_TIMEOUT_S = 0.15
 _CONTROL_TIMEOUT_S = 30.0
 
 

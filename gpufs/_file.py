@@ -63,7 +63,7 @@ class File:
 
 
 def close_after(resource: "File | Mount", error: BaseException | None) -> None:
-    """Close at the end of a `with`. An error that is already on its way is the cause, so a new one joins it as a note."""
+    """Close at the end of a `with`. An error already on its way is the cause, so a new one joins it as a note."""
     try:
         resource.close()
     except OSError as later:

@@ -81,7 +81,7 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
     for part, size in sizes.items():
         addresses[part] = address
         address += size
-    return Fs(
+    fs = Fs(
         **addresses,
         pages=address,
         host=host,
@@ -94,3 +94,5 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
         max_open=settings.max_open,
         timeout_ns=max(1, int(settings.timeout_s * 1e9)),
     )
+    backend.write(fs.state + State.FS, np.array(fs, np.int64))
+    return fs

@@ -41,7 +41,7 @@ def mount(
 
     Args:
         root: The folder that paths are relative to.
-        cache_size: GPU memory for cached pages, in bytes or as text such as "4GiB". By default a quarter of what is free.
+        cache_size: GPU memory for pages, in bytes or as text such as "4GiB". Default: a quarter of what is free.
         page_size: The unit of caching, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
         device: A GPU's number, or "sim". By default the current GPU, or the simulator where there is none.

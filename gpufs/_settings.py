@@ -86,7 +86,7 @@ class Settings:
     timeout_s: float
     max_open: int
     # Only tests and measurements change these.
-    slots: int = 192
+    slots: int = 384
     stage_bytes: int = 128 << 10
     first_ticket: int = 0
     spare_records: int | None = None

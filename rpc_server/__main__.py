@@ -8,19 +8,19 @@ import stat
 import sys
 import traceback
 
-from rpc_server.control import serve
-from rpc_server.stores.local import LocalStore
 
-
-def main(make_store: type[LocalStore] = LocalStore) -> None:
+def main() -> None:
     if not stat.S_ISSOCK(os.fstat(0).st_mode):
         sys.exit("rpc_server is started by gpufs.mount(), and not by hand")
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # Numba would spend a third of the start importing it.
+    from rpc_server.control import serve
+
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         with contextlib.suppress(ConnectionError):  # The client left while the server was starting.
-            serve(socket.socket(fileno=0), make_store)
+            serve(socket.socket(fileno=0))
     except Exception:
         traceback.print_exc()
         os._exit(1)

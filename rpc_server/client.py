@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ import zmq
 
 from rpc_server.protocol import Area, Geometry, Header
 
-SERVER_COMMAND = (sys.executable, "-P", "-m", "rpc_server")
+_COMMAND = (sys.executable, "-P", "-m", "rpc_server")
 _START_TIMEOUT_S = 300  # The first start compiles the workers.
 
 
@@ -36,7 +36,7 @@ class Server(Protocol):
 class PrivateServer:
     """A process that serves one mount, and ends with it. It starts in the background; the first call waits for it."""
 
-    def __init__(self, memory_fd: int, root_fd: int, geometry: Geometry, command: Sequence[str]) -> None:
+    def __init__(self, memory_fd: int, root_fd: int, geometry: Geometry) -> None:
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._lock = threading.Lock()
         self._requests: zmq.Socket[bytes] | None = None
@@ -47,7 +47,7 @@ class PrivateServer:
             socket.send_fds(self._socket, [msgpack.packb(dataclasses.asdict(geometry))], [memory_fd, root_fd])
             # A session of its own keeps the terminal's Ctrl-C from it: the client still needs it to tidy up.
             self._process = subprocess.Popen(
-                command, stdin=theirs, stdout=subprocess.DEVNULL, env=environment, start_new_session=True
+                _COMMAND, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment, start_new_session=True
             )
         self.pid = self._process.pid
 
@@ -74,7 +74,8 @@ class PrivateServer:
         if not reply:
             raise OSError(errno.ECONNRESET, "the gpufs server ended while it started; its own message is on stderr")
         address, self._secret = _result(reply)
-        requests = self._requests = zmq.Context.instance().socket(zmq.REQ)
+        requests: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REQ)
+        self._requests = requests
         for option in (zmq.REQ_RELAXED, zmq.REQ_CORRELATE):  # A call may follow one that timed out.
             requests.setsockopt(option, 1)
         requests.setsockopt(zmq.LINGER, 0)

@@ -1,7 +1,7 @@
 """The control plane: msgpack over ZeroMQ, for what a mount's host code asks of its server.
 
-ZeroMQ cannot pass a descriptor, so a plain Unix socket beside it carries the shared memory and the root one way, and the
-control address with a secret the other. Its hang-up tells the server that the client is gone. The address is an
+ZeroMQ cannot pass a descriptor, so a plain Unix socket beside it carries the shared memory and the root one way, and
+the control address with a secret the other. Its hang-up tells the server that the client is gone. The address is an
 abstract socket, which leaves no file behind; any local user could connect to it, so every message carries the secret.
 
 A request is `[secret, method, arguments]`. A reply is `[errno, result]`, or `[errno, message]` when errno is not 0.
@@ -44,14 +44,14 @@ class Control:
         return self._session.records.find(path)
 
 
-def serve(client: socket.socket, make_store: type[LocalStore] = LocalStore) -> None:
+def serve(client: socket.socket) -> None:
     """Serve the mount at the other end of the socket until it hangs up. The process is to end when this returns."""
     message, fds, _, _ = socket.recv_fds(client, 4096, 2)
     if not message:
         return
     memory_fd, root_fd = fds
     try:
-        session = Session(memory_fd, make_store(root_fd), Geometry(**msgpack.unpackb(message)))
+        session = Session(memory_fd, LocalStore(root_fd), Geometry(**msgpack.unpackb(message)))
     except ValueError as error:
         client.send(msgpack.packb([errno.EPROTO, str(error)]))
         return

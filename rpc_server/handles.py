@@ -91,7 +91,7 @@ def _forget(own: Address) -> None:
 
 @inner
 def borrow(worker: Address, record: int) -> int:
-    """A descriptor to read a record's file by, or a negative errno. It is good until the next `borrow` or `give_back`."""
+    """A descriptor to read a record's file by, or a negative errno. Good until the next `borrow` or `give_back`."""
     if record >= load(worker + Worker.RECORDS):
         return -errno.EBADF
     if load(worker + Worker.USING) != record + 1:

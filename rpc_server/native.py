@@ -1,4 +1,4 @@
-"""What the compiled loops stand on: ordered loads and stores at raw addresses, libc, and a cache that sees every edit."""
+"""What the compiled loops stand on: ordered loads and stores at addresses, libc, and a cache that sees every edit."""
 
 import platform
 from collections.abc import Callable

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 
 import numpy as np
 import pytest
-from numba import cuda
 from numba.cuda import codegen, dispatcher
+from numba.cuda.typing.typeof import typeof
 from support import ON_GPU, assert_at_rest
 
 import gpufs
@@ -76,25 +77,50 @@ def fs(mount):
     return mount()
 
 
-@pytest.fixture
-def sm_90(monkeypatch):
+@contextlib.contextmanager
+def for_sm_90():
     """Let Numba compile and link for an H100, whether or not there is one."""
-    monkeypatch.setattr(dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=(9, 0)))
-    monkeypatch.setattr(codegen.CUDACodeLibrary, "_ensure_cc", lambda self, cc: (9, 0, "a"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=(9, 0)))
+        patch.setattr(codegen.CUDACodeLibrary, "_ensure_cc", lambda self, cc: (9, 0, "a"))
+        yield
+
+
+@pytest.fixture
+def sm_90():
+    with for_sm_90():
+        yield
+
+
+def _numba_type(value):
+    if isinstance(value, np.ndarray) and not value.flags.writeable:
+        return typeof(value.copy()).copy(readonly=True)
+    return FS_TYPE if isinstance(value, str) else typeof(value)
+
+
+@functools.cache
+def _link(kernel, argument_types):
+    options = {name: value for name, value in kernel.targetoptions.items() if name != "link"}
+    with for_sm_90():
+        library = dispatcher._Kernel(kernel.py_func, argument_types, **options).library
+        library.get_cubin()
+    return library
 
 
 @pytest.fixture
 def compile_kernel(sm_90):
-    """Compile and link a kernel for sample arguments, with "fs" for the mount. Returns its PTX, inlined calls and all."""
+    """Compile and link a kernel for sample arguments, with "fs" for the mount. Returns its PTX, less what it calls."""
+    return lambda kernel, *args: _link(kernel, tuple(map(_numba_type, args))).get_lto_ptx()
 
-    def numba_type(value):
-        if isinstance(value, np.ndarray) and not value.flags.writeable:
-            return cuda.typing.typeof.typeof(value.copy()).copy(readonly=True)
-        return FS_TYPE if isinstance(value, str) else cuda.typing.typeof.typeof(value)
 
-    def run(kernel, *args):
-        library = dispatcher._Kernel(kernel.py_func, tuple(map(numba_type, args)), **kernel.targetoptions).library
-        library.get_cubin()
-        return library.get_lto_ptx()
+@pytest.fixture(autouse=True)
+def _compile_what_is_simulated(monkeypatch):
+    """The simulator infers no types, so each kernel that a mount runs on it must also compile for a GPU."""
+    launch = gpufs.Mount.launch
 
-    return run
+    def launch_and_compile(fs, kernel, grid, block, *args, **options):
+        launch(fs, kernel, grid, block, *args, **options)
+        if not ON_GPU:
+            _link(kernel, tuple(map(_numba_type, args)))
+
+    monkeypatch.setattr(gpufs.Mount, "launch", launch_and_compile)

@@ -1,7 +1,10 @@
 """What many tests share: data, stores that misbehave, and the check that nothing leaked."""
 
 import ctypes
+import os
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from numba import cuda
@@ -87,7 +90,7 @@ def hooked_store(on_read):
 
 
 class CoarseStore(LocalStore):
-    """A file system whose clock ticks in seconds, and that hands out one inode number for everything."""
+    """A file system whose clock ticks in seconds."""
 
     def stamp(self, fd):
         stamp = super().stamp(fd)
@@ -99,3 +102,22 @@ class SettledStore(LocalStore):
 
     def now_ns(self):
         return time.time_ns() + 10**10
+
+
+def environment(**changes):
+    """For a child process that imports what this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | changes
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

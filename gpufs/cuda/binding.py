@@ -6,7 +6,7 @@ from typing import Any, cast
 from numba.core.errors import TypingError
 
 from gpufs.cuda import library
-from gpufs.device.linkage import FS_TYPE, Function, call_together, stand_in
+from gpufs.device.linkage import FS_TYPE, Function, stand_in
 
 
 def kernel_call(function: Function) -> Function:
@@ -23,4 +23,4 @@ def kernel_call(function: Function) -> Function:
 def linked(entry: Function) -> Function:
     """An entry of `device.calls`, which kernels link from the compiled library and do not compile again."""
     function = cast(Any, entry).py_func
-    return cast(Function, stand_in(function, lambda *args: call_together(library.declare_entry(function))))
+    return cast(Function, stand_in(function, lambda *args: library.call_entry(function)))

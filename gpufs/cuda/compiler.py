@@ -10,7 +10,8 @@ from numba import cuda
 
 from gpufs.device import calls, primitives, service
 from gpufs.device.layout import Fs
-from gpufs.device.linkage import OUTLINED, signature, symbol
+from gpufs.device.linkage import OUTLINED, device, outlined_signature, signature, symbol
+from gpufs.device.warp import load_fs
 
 Capability = tuple[int, int]
 
@@ -37,7 +38,7 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
     macros = [f"{name}={getattr(primitives, name)}" for name in ("LANES", "ROW_BYTES", "BURST")]
     files = {PRIMITIVES: _compile_cpp(source, capability, "ltoir", define_macro=macros)}
     for entry in calls.INLINED:
-        files[entry_file(entry)] = _compile_python(entry.__dict__["py_func"], capability, inline=True)
+        files[entry_file(entry)] = _compile_inlined(entry, capability)
     ptx = _runtime_ptx(files[PRIMITIVES], capability)
     files[RUNTIME_PTX] = ptx.encode()
     files[RUNTIME] = _assemble(ptx, capability)
@@ -47,12 +48,12 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
 
 def _service_kernel(files: dict[str, bytes], capability: Capability) -> bytes:
     """`service.serve` as a kernel with a plain name, since Numba would compile one anew in every process."""
-    serve = service.serve.__dict__["py_func"]
+    serve = service.serve
     names = [f"word{index}" for index in range(len(Fs._fields) + len(signature(serve).args) - 1)]
     parameters = ", ".join(f"long long {name}" for name in names)
     source = f"""extern "C" __device__ long long {symbol(serve)}({parameters});
                  extern "C" __global__ void {SERVICE_KERNEL}({parameters}) {{ {symbol(serve)}({", ".join(names)}); }}"""
-    pieces = _compile_cpp(source, capability, "ltoir"), _compile_python(serve, capability, inline=True)
+    pieces = _compile_cpp(source, capability, "ltoir"), _compile_inlined(serve, capability)
     return _link([*pieces, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
 
 
@@ -63,7 +64,7 @@ def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
     declarations = "".join(f'extern "C" __device__ void {name}();' for name in names)
     uses = "".join(f"*out++ = (void *){name};" for name in names)
     keeper = _compile_cpp(f'{declarations} extern "C" __global__ void keep(void **out) {{{uses}}}', capability, "ltoir")
-    pieces = [_compile_python(function, capability, inline=False) for function in OUTLINED]
+    pieces = [_compile_outlined(function, capability) for function in OUTLINED]
     ptx = _link([*pieces, primitives_ltoir, keeper], capability, "ptx").decode().rstrip("\0")
     ptx = ptx.split(".address_size 64", 1)[1]
     ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
@@ -80,9 +81,22 @@ def _assemble(ptx: str, capability: Capability) -> bytes:
     return _compile_cpp(source, capability, "cubin", max_register_count=_REGISTERS)
 
 
-def _compile_python(function: Callable[..., Any], capability: Capability, inline: bool) -> bytes:
-    options = {"abi": "c", "abi_info": {"abi_name": symbol(function)}, "output": "ltoir", "forceinline": inline}
-    return bytes(cuda.compile(function, signature(function), device=True, cc=capability, **options)[0])
+def _compile_python(function: Callable[..., Any], name: str, types: Any, capability: Capability, inline: bool) -> bytes:
+    options = {"abi": "c", "abi_info": {"abi_name": name}, "output": "ltoir", "forceinline": inline}
+    return bytes(cuda.compile(function, types, device=True, cc=capability, **options)[0])
+
+
+def _compile_inlined(entry: Any, capability: Capability) -> bytes:
+    return _compile_python(entry.py_func, symbol(entry), signature(entry.py_func), capability, inline=True)
+
+
+def _compile_outlined(function: Callable[..., Any], capability: Capability) -> bytes:
+    body = device(function)
+
+    def entry(state: int, args: Any) -> Any:
+        return body(load_fs(state), *args)
+
+    return _compile_python(entry, symbol(function), outlined_signature(function), capability, inline=False)
 
 
 def _compile_cpp(source: str, capability: Capability, output: str, **options: Any) -> bytes:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import math
 import threading
 import time
 import warnings
@@ -20,6 +22,7 @@ from gpufs.cuda import compiler, library
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES
 
+_ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
 _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.001
 
@@ -139,7 +142,7 @@ class Gpu:
             converted = [_to_device(value, queue, copies) for value in args]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", NumbaPerformanceWarning)  # A few warps can keep the link busy.
-                configured = kernel[grid, block, queue, shared_bytes]
+                configured = _fitted(kernel, math.prod(block))[grid, block, queue, shared_bytes]
             configured(*converted)
             if wait or copies:
                 _wait_for(handle)
@@ -172,6 +175,19 @@ class Gpu:
     def close(self) -> None:
         with self._current():
             self._undo.close()
+
+
+def _fitted(kernel: Any, threads: int) -> Any:
+    """A kernel that calls gpufs takes more registers than a very large block has, unless the compiler knows of it."""
+    options = kernel.targetoptions
+    if threads <= _ROOMY_BLOCK_THREADS or kernel.specialized or options["launch_bounds"] or "max_registers" in options:
+        return kernel
+    return _bounded(kernel, threads)
+
+
+@functools.lru_cache(maxsize=128)
+def _bounded(kernel: Any, threads: int) -> Any:
+    return type(kernel)(kernel.py_func, targetoptions=kernel.targetoptions | {"launch_bounds": threads})
 
 
 def _to_device(value: Any, stream: Any, copies: dict[int, tuple[NDArray[Any], Any]]) -> Any:

@@ -69,7 +69,10 @@ def _piece(path: Path) -> Any:
 
 
 @functools.cache
-def declare_entry(function: Callable[..., Any]) -> Any:
-    """An entry of `device.calls`, as something that a kernel can call."""
-    inlined = () if function in linkage.OUTLINED else (compiler.entry_file(function), compiler.PRIMITIVES)
-    return linkage.declare(function, tuple(_piece(file(name)) for name in (*inlined, compiler.RUNTIME)))
+def call_entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Device code that calls an entry of `device.calls`, and has Numba link it."""
+    runtime = _piece(file(compiler.RUNTIME))
+    if function in linkage.OUTLINED:
+        return linkage.call_outlined(function, True, (runtime,))
+    inlined = _piece(file(compiler.entry_file(function))), _piece(file(compiler.PRIMITIVES))
+    return linkage.call_inlined(function, (*inlined, runtime))

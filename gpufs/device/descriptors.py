@@ -103,7 +103,7 @@ def _shut(fs: Fs, fd: int) -> int:
 
 @device
 def close(fs: Fs, fd: int) -> tuple[int, bool]:
-    """Per warp. Returns 0 or an error, and whether the caller is to `free` the descriptor, which it may be either way."""
+    """Per warp. Returns 0 or an error, and whether the caller is to `free` the descriptor, error or not."""
     word = share(_shut(fs, fd) if leads() else 0)
     if word < 0:
         return word, False

@@ -82,7 +82,8 @@ class State(IntEnum):
     GATES = TICKETS + (1 + MAX_WORKERS) * LINE_BYTES
     COUNTERS = GATES + GATE_COUNT * Gate.BYTES  # A line for each shard.
     REPORT_TAKEN = COUNTERS + COUNTER_SHARDS * LINE_BYTES  # Set by the warp that reports, cleared by the host.
-    NEXT_DESCRIPTOR = REPORT_TAKEN + LINE_BYTES
+    FS = REPORT_TAKEN + LINE_BYTES  # A copy of the `Fs`, which never changes.
+    NEXT_DESCRIPTOR = FS + 2 * LINE_BYTES
     DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`.
 
 

@@ -3,6 +3,10 @@
 A hit must cost as little as a copy, so its path is inlined into the user's kernel, where a mount's fields are kernel
 parameters and take no registers. All that waits is `outlined`: compiled once to machine code, within 64 registers, and
 only called from kernels. That keeps their link short, and leaves them free to have blocks of any size.
+
+Numba cannot mark a declaration convergent, so the optimiser may copy a call of one into both arms of an earlier
+`if lane == 0`, and the lanes then miss each other inside it. It never copies a block that holds a `syncwarp`, so one
+follows every call that a warp makes together.
 """
 
 import functools
@@ -56,12 +60,26 @@ def stand_in(function: Function, select: Callable[..., Callable[..., Any]]) -> F
     return cast(Function, refuse)
 
 
-def call_together(declared: Any) -> Callable[..., Any]:
-    """An implementation that calls a declared function with the whole warp.
+def outlined_signature(function: Callable[..., Any]) -> Any:
+    """The mount goes as the address of the copy at `State.FS`: its fields would take half of the caller's registers."""
+    plain = signature(function)
+    return plain.return_type(types.int64, types.UniTuple(types.int64, len(plain.args) - 1))
 
-    Numba cannot mark a declaration convergent, so the optimiser may copy the call into both arms of an earlier
-    `if lane == 0`, and the lanes then miss each other. It never copies a block that holds a `syncwarp`.
-    """
+
+def call_outlined(function: Callable[..., Any], together: bool, link: tuple[Any, ...] = ()) -> Callable[..., Any]:
+    declared = cuda.declare_device(symbol(function), outlined_signature(function), link=list(link), abi="c")
+
+    def call(fs: Fs, *args: Any) -> Any:
+        result = declared(fs.state, args)
+        if together:
+            cuda.syncwarp()
+        return result
+
+    return call
+
+
+def call_inlined(function: Callable[..., Any], link: tuple[Any, ...]) -> Callable[..., Any]:
+    declared = declare(function, link)
 
     def call(*args: Any) -> Any:
         result = declared(*args)
@@ -72,14 +90,14 @@ def call_together(declared: Any) -> Callable[..., Any]:
 
 
 def outlined(function: Function) -> Function:
-    """Device code that a whole warp calls. Its name must be unique in the library."""
+    """Device code that a whole warp calls. Its first argument is the mount, and its name is unique in the library."""
     OUTLINED.append(function)
-    call = call_together(declare(function))
+    call = call_outlined(function, together=True)
     return stand_in(function, lambda *args: call)
 
 
 def outlined_for_lanes(function: Function) -> Function:
     """The same for code that any lane may call."""
     OUTLINED.append(function)
-    declared = declare(function)
-    return stand_in(function, lambda *args: lambda *args: declared(*args))
+    call = call_outlined(function, together=False)
+    return stand_in(function, lambda *args: call)

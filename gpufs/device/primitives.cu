@@ -1,6 +1,6 @@
 // The primitives that primitives.py declares and documents. Its constants arrive as macros.
 //
-// Every access is volatile assembly with a memory clobber, so the compiler neither hoists a poll out of its loop nor
+// Every access to what can change is volatile assembly with a memory clobber, so the compiler neither hoists a poll out of its loop nor
 // moves data across one. None uses ld.global.nc, which may serve bytes from before an acquire.
 
 typedef long long i64;
@@ -57,6 +57,12 @@ PRIMITIVE i64 gpufs_atomic_cas_acquire(i64 word, i64 expected, i64 value) {
   asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %2, %3;"
                : "=l"(old) : "l"(word), "l"(expected), "l"(value) : "memory");
   return old;
+}
+
+PRIMITIVE i64 gpufs_load_constant(i64 word) {
+  i64 value;
+  asm("ld.global.b64 %0, [%1];" : "=l"(value) : "l"(word));
+  return value;
 }
 
 PRIMITIVE void gpufs_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

@@ -32,7 +32,7 @@ def _primitive(function: Function) -> Function:
 
 
 def _collective(function: Function) -> Function:
-    """These are Numba's own, because only those are known to be convergent: see `linkage.call_together`."""
+    """These are Numba's own, because only those are known to be convergent: see `linkage`."""
     compiled = device(function)
     PRIMITIVE_NAMES[id(compiled)] = function.__name__
     return compiled
@@ -98,6 +98,11 @@ def load(word: Address) -> int: ...
 
 @_primitive
 def load_acquire(word: Address) -> int: ...
+
+
+@_primitive
+def load_constant(word: Address) -> int:
+    """Of a word that no one changes while kernels run. The compiler may move or drop it."""
 
 
 @_primitive

@@ -2,7 +2,18 @@
 
 from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Fs, State
 from gpufs.device.linkage import device
-from gpufs.device.primitives import LANES, atomic_add, count_bits, fence, lane_id, shuffle, sync_warp, warp_id
+from gpufs.device.primitives import (
+    LANES,
+    Address,
+    atomic_add,
+    count_bits,
+    fence,
+    lane_id,
+    load_constant,
+    shuffle,
+    sync_warp,
+    warp_id,
+)
 
 
 @device
@@ -45,3 +56,25 @@ def total(value: int) -> int:
 def count(fs: Fs, counter: int, amount: int) -> None:
     """Per lane. Add to one of the mount's statistics."""
     atomic_add(fs.state + State.COUNTERS + (warp_id() & (COUNTER_SHARDS - 1)) * LINE_BYTES + counter, amount)
+
+
+@device
+def load_fs(state: Address) -> Fs:
+    """Per lane."""
+    fields = state + State.FS
+    return Fs(
+        state,
+        load_constant(fields + 8),
+        load_constant(fields + 16),
+        load_constant(fields + 24),
+        load_constant(fields + 32),
+        load_constant(fields + 40),
+        load_constant(fields + 48),
+        load_constant(fields + 56),
+        load_constant(fields + 64),
+        load_constant(fields + 72),
+        load_constant(fields + 80),
+        load_constant(fields + 88),
+        load_constant(fields + 96),
+        load_constant(fields + 104),
+    )

@@ -163,7 +163,7 @@ def store_host_pair(vector: int, first: int, second: int) -> None:
     WORDS[(vector >> 3) + 1] = second
 
 
-load_acquire = load
+load_acquire = load_constant = load
 atomic_add_acquire = atomic_add
 load_host_acquire = load_host
 store_host_release = store_host

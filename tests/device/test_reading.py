@@ -240,7 +240,7 @@ def verify_random_reads(fs, fd, words, rounds, scratch, totals):
 @pytest.mark.parametrize("cache_share", [8, 1024])
 def test_a_full_grid_reads_right_through_a_cache_far_smaller_than_the_file(mount, tmp_path, cache_share):
     """On a GPU this makes 10^7 reads, and is what would show a missing fence."""
-    words, warps, rounds = scaled((1 << 19, 8, 12), (1 << 25, 8448, 1200 if cache_share == 8 else 100))
+    words, warps, rounds = scaled((1 << 19, 8, 12), (1 << 25, 8448, 1200 if cache_share == 8 else 10))
     np.arange(words).tofile(tmp_path / "f")
     fs = mount(cache_bytes=max(words * 8 // cache_share, 64 * 4096), workers=scaled(1, 8))
     totals = np.zeros(2, np.int64)

@@ -7,7 +7,6 @@ import pytest
 from numba import cuda
 
 from gpufs.device import primitives
-from gpufs.device.layout import Mailbox, Service
 from gpufs.device.primitives import BURST, ROW_BYTES, load, load_byte, load_host, store, store_byte
 from gpufs.sim import SimulationError
 
@@ -130,10 +129,3 @@ def test_shared_host_memory_can_be_unmapped_after_close(simulator, run):
     memory.close()
     with pytest.raises(SimulationError, match="outside all live memory"):
         run(kernel, address)
-
-
-def test_serve_runs_the_device_library_on_a_mailbox(simulator):
-    mailbox = np.zeros(Mailbox.PATH // 8, np.int64)
-    mailbox[Mailbox.SERVICE // 8], mailbox[Mailbox.RESULT // 8] = Service.INVALIDATE, -1
-    simulator.serve(simulator.share(mailbox.ctypes.data, mailbox.nbytes), warps=2)
-    assert mailbox[Mailbox.RESULT // 8] == 0

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numba import cuda
+from support import environment
+
+from gpufs import gread
+from rpc_server.caches import cache_folder
+
+BUILD = """
+import types
+from numba.cuda import dispatcher
+dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
+from gpufs.cuda import compiler, library
+print(library.file(compiler.SERVICE).stat().st_size)
+"""
+
+
+def test_two_processes_may_fill_the_cache_at_once_and_only_one_compiles(tmp_path):
+    options = {"env": environment(GPUFS_CACHE_DIR=str(tmp_path)), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, "-c", BUILD], text=True, **options) for _ in range(2)]
+    (first, first_log), (second, second_log) = (process.communicate(timeout=250) for process in processes)
+    assert int(first) == int(second) > 0
+    assert (first_log + second_log).count("compiling the device library for sm_90") == 1
+
+
+def test_the_cache_is_keyed_by_every_source_and_fact(tmp_path):
+    source = tmp_path / "source.py"
+    source.write_text("a")
+    folders = {cache_folder("kind", [source], "13.0"), cache_folder("kind", [source], "13.0")}
+    assert len(folders) == 1
+    folders.add(cache_folder("kind", [source], "13.1"))
+    source.write_text("b")
+    assert len(folders | {cache_folder("kind", [source], "13.0")}) == 3
+
+
+def test_a_cache_folder_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GPUFS_CACHE_DIR", str(tmp_path / "file" / "below"))
+    with pytest.warns(UserWarning, match="set GPUFS_CACHE_DIR"):
+        assert os.access(cache_folder("kind", []).parent, os.W_OK)
+
+
+@cuda.jit(max_registers=64)
+def frugal(fs, fd, out):
+    gread(fs, fd, out, 0)
+
+
+def test_a_kernel_links_within_the_registers_of_the_largest_block(compile_kernel):
+    assert "gpufs_read_missing" in compile_kernel(frugal, "fs", 1, np.zeros(1, np.uint8))

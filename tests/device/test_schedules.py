@@ -1,0 +1,98 @@
+"""Seeded schedules on the simulator, with a tiny cache and few slots. A failure's seed replays it exactly."""
+
+import random
+
+import pytest
+from kernels import read_by_name
+from support import SettledStore, assert_at_rest, make_file
+
+from gpufs import SimulationError
+from gpufs.device import cache, gates, paths
+from gpufs.device.layout import NONE, Frame
+from gpufs.device.linkage import device
+from gpufs.device.primitives import atomic_add, load
+
+SEEDS = 60
+
+
+def crowd(mount, tmp_path, seed):
+    """Warps open, read and close a few files, which together are larger than the cache. Returns the schedule."""
+    chance = random.Random(seed)
+    files = {name: make_file(tmp_path / name, chance.randrange(9000, 40_000), seed=ord(name)) for name in "abc"}
+    names = chance.choices("abc", k=20)
+    offsets = [chance.randrange(files[name].size // chance.choice([1, 8])) for name in names]
+    options = {"slots": chance.choice([1, 2, 3]), "stage_bytes": chance.choice([512, 4096, 16384])}
+    fs = mount(
+        seed=seed, store=SettledStore, page_bytes=512, cache_bytes=64 * 512, max_open=8, spare_records=1, **options
+    )
+    try:
+        length = chance.choice([700, 6000, 16_000])
+        answers = read_by_name(fs, names, length, offsets=offsets)
+        assert answers == [files[name][at : at + length].tobytes() for name, at in zip(names, offsets, strict=True)]
+        assert_at_rest(fs)
+        return fs._engine.backend.trace, fs.stats()
+    finally:
+        fs.close()
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_any_schedule_reads_the_right_bytes(mount, tmp_path, seed):
+    crowd(mount, tmp_path, seed)
+
+
+def test_a_seed_replays_exactly(mount, tmp_path):
+    first, again, other = (crowd(mount, tmp_path, seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_the_schedules_reach_the_rare_paths(mount, tmp_path):
+    reached = set()
+    for seed in range(SEEDS):
+        stats = crowd(mount, tmp_path, seed)[1]
+        reached |= {name for name in ("hits", "evictions", "bypasses") if getattr(stats, name)}
+        if len(reached) == 3:
+            break
+    assert reached == {"hits", "evictions", "bypasses"}
+
+
+@device
+def pin_without_checking_the_key(fs, frame, key, epoch):
+    if not cache._is_ready(load(cache._word(fs, frame)), epoch):
+        return False
+    atomic_add(cache._word(fs, frame), Frame.PIN)
+    return True
+
+
+@device
+def insert_without_looking_again(fs, set_index, frame, key, epoch):
+    way = cache._pick_victim(fs, set_index, 0)
+    return set_index * 8 + way if way != NONE and cache._replace(fs, set_index * 8 + way, key) else cache.AGAIN
+
+
+BROKEN_RULES = {
+    "a pin keeps a frame": [(cache, "_IN_USE", Frame.BUSY)],
+    "a hit checks the key after its pin": [(cache, "try_pin", pin_without_checking_the_key)],
+    "an insert locks and scans its set": [(cache, "claim_to_fill", insert_without_looking_again)],
+    "a rider compares its path": [
+        (paths, "hash_of", device(lambda path, length, flags: 0)),
+        (paths, "equal", device(lambda first, second, length: True)),
+    ],
+    "a leader counts its riders": [(gates, "_RIDER_SHIFT", 62)],
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_the_schedules_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch, rule):
+    crowd(mount, tmp_path, 0)  # The kernel is compiled for a GPU now, while the library is whole.
+    for module, name, broken in BROKEN_RULES[rule]:
+        monkeypatch.setattr(module, name, broken)
+    with pytest.raises((AssertionError, OSError, SimulationError)):
+        for seed in range(SEEDS):
+            crowd(mount, tmp_path, seed)
+
+
+def test_paths_that_hash_alike_open_their_own_files(mount, tmp_path, monkeypatch):
+    crowd(mount, tmp_path, 0)
+    monkeypatch.setattr(paths, "hash_of", device(lambda path, length, flags: 0))
+    for seed in range(5):
+        crowd(mount, tmp_path, seed)
