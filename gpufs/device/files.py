@@ -36,6 +36,12 @@ def field(fs: Fs, record: int, offset: int) -> Address:
     return fs.files + record * Record.BYTES + offset
 
 
+@device
+def size_limit(fs: Fs) -> int:
+    """Per lane. What a key can address: 2 PiB with the smallest pages. Bytes past it do not exist for a mount."""
+    return 1 << min(PAGE_BITS + fs.page_shift, 61)
+
+
 @outlined_for_lanes
 def pause_for_resize(fs: Fs, since_ns: int) -> int:
     """Per lane."""
@@ -112,7 +118,7 @@ def hold(fs: Fs, record: int, version: int, size: int, opens: int) -> int:
         atomic_add(field(fs, record, Record.OPENS), opens)
         if version > load(field(fs, record, Record.VERSION)):  # Replies may arrive out of order.
             store(field(fs, record, Record.VERSION), version)
-            _resize(fs, record, min(size, 1 << PAGE_BITS + fs.page_shift))
+            _resize(fs, record, min(size, size_limit(fs)))
     unlock(fs, record)
     return record
 

@@ -5,7 +5,7 @@ parameters and take no registers. All that waits is `outlined`: compiled once to
 only called from kernels. That keeps their link short, and leaves them free to have blocks of any size.
 
 Numba cannot mark a declaration convergent, so the optimiser may copy a call of one into both arms of an earlier
-`if lane == 0`, and the lanes then miss each other inside it. It never copies a block that holds a `syncwarp`, so one
+`if lane == 0`, which would split the warp for the whole call. It never copies a block that holds a `syncwarp`, so one
 follows every call that a warp makes together.
 """
 
