@@ -2,7 +2,7 @@
 
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,13 @@ def _read(rig: Rig, fs: gpufs.Mount, fd: int, order: Any, row_bytes: int, lone: 
     return elapsed, (fs.stats() - before).misses
 
 
-def _cold(rig: Rig, fs: gpufs.Mount, fd: int, rows: Any, row_bytes: int, lone: bool = False) -> list[float]:
+def _cold(
+    rig: Rig, fs: gpufs.Mount, fd: int, rows: Callable[[], Any], row_bytes: int, lone: bool = False
+) -> list[float]:
     """The seconds of passes in which every page misses."""
-    order = cuda.to_device(rows)
 
     def run() -> float:
+        order = cuda.to_device(rows())
         fs.invalidate()
         elapsed, missed = _read(rig, fs, fd, order, row_bytes, lone)
         if missed * PAGE_BYTES != order.size * row_bytes:
@@ -55,16 +57,16 @@ def misses(rig: Rig) -> Iterator[Row]:
     """Through a cache of an eighth of the file."""
     pages = rig.size_bytes // PAGE_BYTES
     with rig.mount(rig.size_bytes // 8) as fs, fs.open(rig.file) as file:
-        times = _cold(rig, fs, file.fd, np.arange(rig.size_bytes // _STREAM_BYTES), _STREAM_BYTES)
+        times = _cold(rig, fs, file.fd, lambda: np.arange(rig.size_bytes // _STREAM_BYTES), _STREAM_BYTES)
         rates = [rig.size_bytes / time / 1e9 for time in times]
         yield Row("Sequential read, cold cache", "GB/s", rates, rig.link_rate / 1e9, "pinned cudaMemcpy")
 
-        times = _cold(rig, fs, file.fd, rig.random.permutation(pages), PAGE_BYTES)
+        times = _cold(rig, fs, file.fd, lambda: rig.random.permutation(pages), PAGE_BYTES)
         ceiling = rig.link_rate / PAGE_BYTES / 1e6
         yield Row("Random 4 KiB misses", "M/s", [pages / time / 1e6 for time in times], ceiling, "pinned cudaMemcpy")
 
-        lone = rig.random.permutation(pages)[:_LONE_READS]
-        times = [time / lone.size * 1e6 for time in _cold(rig, fs, file.fd, lone, PAGE_BYTES, lone=True)]
+        times = _cold(rig, fs, file.fd, lambda: rig.random.permutation(pages)[:_LONE_READS], PAGE_BYTES, lone=True)
+        times = [time / _LONE_READS * 1e6 for time in times]
         yield Row("One lone 4 KiB miss", "us", times, _link_latency_us(rig), "a warp's load of pinned memory")
 
 

@@ -37,7 +37,7 @@ FULL = -3  # No frame of the set can be taken now.
 
 _HASH_BITS = 31
 _HASH_MASK = (1 << _HASH_BITS) - 1
-_ALL_WAYS = (1 << WAYS) - 1
+_PRESENT, _RECENT, _UNAVAILABLE = -1, WAYS, 2 * WAYS  # See `_survey`.
 _HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
 _IN_USE = Frame.PINS | Frame.BUSY
 _EPOCH = Frame.EPOCH_MASK << Frame.EPOCH_SHIFT
@@ -125,43 +125,44 @@ def is_busy(fs: Fs, frame: int) -> bool:
 @device
 def _seize(fs: Fs, frame: int, seen: int) -> bool:
     """Make the frame BUSY and not VALID, if its word is still `seen`."""
-    return atomic_cas_acquire(_word(fs, frame), seen, seen & ~(Frame.VALID | _EPOCH) | Frame.BUSY | Frame.REF) == seen
+    seized = seen & ~(Frame.VALID | _EPOCH) | Frame.BUSY | Frame.REF | Frame.KEYED
+    return atomic_cas_acquire(_word(fs, frame), seen, seized) == seen
 
 
 @device
-def _pick_victim(fs: Fs, set_index: int, hand: int) -> int:
-    """With the set's lock. The way that CLOCK gives up, or NONE."""
-    words = _word(fs, set_index * WAYS)
-    free = 0
+def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]:
+    """With the set's lock, and in one trip to memory. The best claim to be the victim, its word, and who has REF.
+
+    A claim is a way's distance from the hand, plus a penalty if it is in use. The lowest one wins.
+    """
+    keys = _key(fs, set_index * WAYS)
+    best = _UNAVAILABLE
+    best_word = 0
     used = 0
     for way in range(WAYS):
-        word = load(words + way * WORD_BYTES)
-        free |= (1 if word & (_IN_USE | Frame.DIRTY) == 0 else 0) << way
-        used |= (1 if word & Frame.REF else 0) << way
-    if free == 0:
-        return NONE
-    cold = free & ~used
-    candidates = cold if cold else free
-    steps = first_bit((candidates | candidates << WAYS) >> hand)
-    passed = (1 << steps) - 1 << hand
-    spared = used & (passed | passed >> WAYS if cold else _ALL_WAYS)
-    while spared:
-        atomic_and(words + first_bit(spared) * WORD_BYTES, ~Frame.REF)
-        spared &= spared - 1
-    return hand + steps & WAYS - 1
+        own_key = load(keys + way * WORD_BYTES)
+        word = load(keys + (WAYS + way) * WORD_BYTES)
+        claim = way - hand & WAYS - 1
+        if word & Frame.REF:
+            claim += _RECENT
+            used |= 1 << way
+        if word & (_IN_USE | Frame.DIRTY):
+            claim = _UNAVAILABLE
+        if own_key == key:
+            claim = _PRESENT
+        if claim < best:
+            best, best_word = claim, word
+    return best, best_word, used
 
 
 @device
-def _replace(fs: Fs, frame: int, key: int) -> bool:
-    """With the set's lock. Give a victim a new key."""
-    seen = load(_word(fs, frame))
-    evicts = load(_key(fs, frame)) != 0
-    if seen & (_IN_USE | Frame.DIRTY) or not _seize(fs, frame, seen):
-        return False
-    store(_key(fs, frame), key)
-    if evicts:
-        count(fs, Counter.EVICTIONS, 1)
-    return True
+def _sweep(fs: Fs, set_index: int, hand: int, claim: int, used: int) -> None:
+    """With the set's lock. Take REF from these ways, as far as the hand passed them on its way to the victim."""
+    passed = (1 << min(claim, WAYS)) - 1 << hand
+    used &= passed | passed >> WAYS
+    while used:
+        atomic_and(_word(fs, set_index * WAYS + first_bit(used)), ~Frame.REF)
+        used &= used - 1
 
 
 @device
@@ -171,14 +172,16 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
     if seen & ((1 << _HAND_SHIFT) - 1):
         return AGAIN
     hand = seen >> _HAND_SHIFT
-    frame = AGAIN
-    if find(fs, set_index, key) == NONE:
-        way = _pick_victim(fs, set_index, hand)
-        if way == NONE:
-            frame = FULL
-        elif _replace(fs, set_index * WAYS + way, key):
-            frame = set_index * WAYS + way
-            hand = way + 1 & WAYS - 1
+    claim, word, used = _survey(fs, set_index, key, hand)
+    way = hand + claim & WAYS - 1
+    frame = FULL if claim == _UNAVAILABLE else AGAIN
+    if _PRESENT < claim < _UNAVAILABLE and _seize(fs, set_index * WAYS + way, word):
+        frame = set_index * WAYS + way
+        store(_key(fs, frame), key)
+        _sweep(fs, set_index, hand, claim, used & ~(1 << way))
+        hand = way + 1 & WAYS - 1
+        if word & Frame.KEYED:
+            count(fs, Counter.EVICTIONS, 1)
     fence()  # The next holder must see the new key.
     store(lock, hand << _HAND_SHIFT)
     return frame

@@ -18,11 +18,16 @@ from gpufs.device.primitives import (
 
 
 @device
-def copy_aligned(target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. All three are multiples of VECTOR_BYTES."""
+def copy_aligned(target: Address, twin: Address, source: Address, size_bytes: int) -> None:
+    """Per warp. All are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
     offset = lane_id() * VECTOR_BYTES
     while offset < size_bytes:
-        copy_vectors(target + offset, source + offset, size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT)
+        copy_vectors(
+            target + offset,
+            twin + offset if twin else 0,
+            source + offset,
+            size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT,
+        )
         offset += BURST * ROW_BYTES
 
 
@@ -47,7 +52,7 @@ def copy(target: Address, source: Address, size_bytes: int) -> None:
             copy_shifted_vector(target + offset, source + offset)
             offset += ROW_BYTES
     else:
-        copy_aligned(target + head, source + head, end - head)
+        copy_aligned(target + head, 0, source + head, end - head)
     _copy_few(target + end, source + end, size_bytes - end)
 
 

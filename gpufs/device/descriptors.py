@@ -56,7 +56,7 @@ def _reserve(fs: Fs) -> int:
     if atomic_add(fs.state + State.OPEN_COUNT, 1) >= fs.max_open:
         atomic_add(fs.state + State.OPEN_COUNT, -1)
         return -(errno.EMFILE | Reason.MAX_OPEN)
-    return atomic_add(fs.state + State.NEXT_DESCRIPTOR, 1)
+    return atomic_add(fs.state + State.NEXT_DESCRIPTOR, 1) % fs.max_open
 
 
 @device

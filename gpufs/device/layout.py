@@ -130,6 +130,7 @@ class Frame(IntEnum):
     BUSY = 1 << 30
     DIRTY = 1 << 31
     REF = 1 << 32
+    KEYED = 1 << 33  # It has had a key.
     EPOCH_SHIFT = 34
     EPOCH_MASK = (1 << 29) - 1
 

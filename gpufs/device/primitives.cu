@@ -103,22 +103,23 @@ static __device__ __forceinline__ void store_vector(i64 address, Vector vector) 
 }
 
 template <int COUNT>
-static __device__ __forceinline__ void copy_exactly(i64 &target, i64 &source) {
+static __device__ __forceinline__ void copy_exactly(i64 target, i64 twin, i64 source, int first) {
   Vector vectors[COUNT];
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) vectors[i] = load_vector(source + i * ROW_BYTES);
+  for (int i = 0; i < COUNT; i++) vectors[i] = load_vector(source + first * ROW_BYTES + i * ROW_BYTES);
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) store_vector(target + i * ROW_BYTES, vectors[i]);
-  target += COUNT * ROW_BYTES;
-  source += COUNT * ROW_BYTES;
+  for (int i = 0; i < COUNT; i++) {
+    store_vector(target + first * ROW_BYTES + i * ROW_BYTES, vectors[i]);
+    if (twin) store_vector(twin + first * ROW_BYTES + i * ROW_BYTES, vectors[i]);
+  }
 }
 
-PRIMITIVE void gpufs_copy_vectors(i64 target, i64 source, i64 count) {
-  static_assert(BURST <= 8, "the remainder below has three bits");
-  if (count >= BURST) return copy_exactly<BURST>(target, source);
-  if (BURST > 4 && count & 4) copy_exactly<4>(target, source);
-  if (count & 2) copy_exactly<2>(target, source);
-  if (count & 1) copy_exactly<1>(target, source);
+PRIMITIVE void gpufs_copy_vectors(i64 target, i64 twin, i64 source, i64 count) {
+  static_assert(BURST == 8, "the remainder below has three bits");
+  if (count >= BURST) return copy_exactly<BURST>(target, twin, source, 0);
+  if (count & 4) copy_exactly<4>(target, twin, source, 0);
+  if (count & 2) copy_exactly<2>(target, twin, source, count & 4);
+  if (count & 1) copy_exactly<1>(target, twin, source, count & 6);
 }
 
 PRIMITIVE void gpufs_copy_shifted_vector(i64 target, i64 source) {

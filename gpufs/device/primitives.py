@@ -171,8 +171,11 @@ def store_byte(address: Address, value: int) -> None:
 
 
 @_primitive
-def copy_vectors(target: Address, source: Address, count: int) -> None:
-    """Copy `min(count, BURST)` aligned vectors that lie `ROW_BYTES` apart, loading all, past L1, before storing any."""
+def copy_vectors(target: Address, twin: Address, source: Address, count: int) -> None:
+    """Copy `min(count, BURST)` aligned vectors that lie `ROW_BYTES` apart, loading all, past L1, before storing any.
+
+    `twin` is a second target, or 0.
+    """
 
 
 @_primitive

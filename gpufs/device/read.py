@@ -11,7 +11,17 @@ from gpufs.device import cache, ring
 from gpufs.device.copy import copy_aligned, copy_pieces
 from gpufs.device.layout import NONE, Counter, Fs
 from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import LANES, Address, ballot, count_bits, first_bit, lane_id, shuffle, sync_warp
+from gpufs.device.primitives import (
+    LANES,
+    VECTOR_BYTES,
+    Address,
+    ballot,
+    count_bits,
+    first_bit,
+    lane_id,
+    shuffle,
+    sync_warp,
+)
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.warp import count, leads, rank, settle
 from rpc_server.protocol import Op, Status
@@ -20,12 +30,13 @@ _PENDING = -(1 << 30)  # Not an error that the library has.
 
 
 @device
-def _fill(fs: Fs, lanes: int, frame: int, source: Address) -> None:
-    """Per warp. Copy the own staged page of each of these lanes into its own frame."""
+def _fill(fs: Fs, lanes: int, frame: int, source: Address, target: Address) -> None:
+    """Per warp. Copy the own staged page of each of these lanes to its own frame, and to its own `target` if not 0."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
-        copy_aligned(cache.page_of(fs, shuffle(frame, lane)), shuffle(source, lane), 1 << fs.page_shift)
+        page = cache.page_of(fs, shuffle(frame, lane))
+        copy_aligned(page, shuffle(target, lane), shuffle(source, lane), 1 << fs.page_shift)
 
 
 @device
@@ -56,11 +67,12 @@ def _fetch(
     done = fetched if fetched < 0 else min(length, max(0, page_start + fetched - offset))
     keeps = frame >= 0 and fetched >= 0 and whole
     source = ring.staging(fs, slot) + place
-    _fill(fs, ballot(keeps), frame, source)
+    at_once = keeps and done == page_bytes and target & VECTOR_BYTES - 1 == 0
+    _fill(fs, ballot(keeps), frame, source, target if at_once else 0)
     sync_warp()
     if keeps:
         source = cache.page_of(fs, frame)
-    copy_pieces(ballot(done > 0), target, source + offset - page_start, done)
+    copy_pieces(ballot(done > 0 and not at_once), target, source + offset - page_start, done)
     settle()
     if frame >= 0:
         cache.publish(fs, frame, keeps, epoch)
@@ -98,10 +110,8 @@ def read_missing(
     set_index = cache.set_of(fs, record, page)
     done = _PENDING if length else 0
     since_ns = 0
+    pending = ballot(length)
     while True:
-        pending = ballot(done == _PENDING)
-        if _read_hits(fs, frame if done == _PENDING else NONE, key, epoch, target, offset, length):
-            done = length
         misses = done == _PENDING and (frame == NONE or not cache.is_busy(fs, frame))
         missing = ballot(misses)
         if missing:
@@ -113,16 +123,19 @@ def read_missing(
             fetched = _fetch(fs, slot, record, size, epoch, frame, target, offset, length)
             if fetched != _PENDING:
                 done = fetched
-        left = ballot(done == _PENDING)
-        failed = ballot(done != _PENDING and done < 0)
+        if ballot(done < 0) == 0:
+            return done
+        failed = ballot(done < 0 and done != _PENDING)
         if failed:
             return shuffle(done, first_bit(failed))
-        if left == 0:
-            return done
+        left = ballot(done == _PENDING)
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS) if left == pending else 0
         if since_ns < 0:
             return since_ns
+        pending = left
         frame = cache.find(fs, set_index, key) if done == _PENDING else NONE
+        if _read_hits(fs, frame, key, epoch, target, offset, length):
+            done = length
 
 
 @device

@@ -9,12 +9,14 @@ After an error from `claim_slot` or `exchange` the mount has failed, and the slo
 still write to it. Recovery frees it.
 """
 
-from gpufs.device.layout import LINE_BYTES, Counter, Fs, Pool, State
+from gpufs.device.layout import LINE_BYTES, TAKEN, Counter, Fs, Pool, State
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
     Address,
     atomic_add,
+    atomic_cas_acquire,
+    ballot,
     clock_ns,
     lane_id,
     load,
@@ -59,15 +61,23 @@ def _admit(fs: Fs, pool: Address, size: int) -> int:
             return since_ns
         released = load(pool + Pool.RELEASED)
     # Under a light load this keeps to the first few slots, and so to a few workers that are awake.
-    return turn % (max(turn - released, 0) + 1)
+    return ((turn & 0xFFFF) * 0x9E37 & 0xFFFF) * (max(turn - released, 0) + 1) >> 16
 
 
 @device
 def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
-    start = shuffle(_admit(fs, pool, size) if leads() else 0, 0)
-    if start < 0:
-        return start
-    index = claim_any(fs, fs.state + State.SLOTS + first * WORD_BYTES, size, start)
+    table = fs.state + State.SLOTS + first * WORD_BYTES
+    index = 0
+    taken = False
+    if leads():
+        index = _admit(fs, pool, size)
+        taken = index == 0 and atomic_cas_acquire(table, 0, TAKEN) == 0  # A lone warp has no need to search.
+    if ballot(taken):
+        sync_warp()
+        return first
+    index = shuffle(index, 0)
+    if index >= 0:
+        index = claim_any(fs, table, size, index)
     return index if index < 0 else first + index
 
 

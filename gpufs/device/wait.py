@@ -86,17 +86,16 @@ def back_off(fs: Fs, since_ns: int, longest_ns: int) -> int:
 def claim_any(fs: Fs, table: Address, count: int, start: int) -> int:
     """Per warp. Set TAKEN in a word of a table that has one free for this warp, and return its index or an error."""
     since_ns = 0
-    searched = 0
     while since_ns >= 0:
-        index = (start + searched + lane_id()) % count
+        index = min(start + lane_id(), count - 1)
         word = load(table + index * WORD_BYTES)
         lane = first_bit(ballot(word & TAKEN == 0))
         won = lane == lane_id() and atomic_cas_acquire(table + index * WORD_BYTES, word, word | TAKEN) == word
         if ballot(won):
             sync_warp()
             return shuffle(index, lane)
-        searched += LANES
-        if searched > 2 * count + LANES:
-            searched = 0
-            since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
+        start += LANES
+        if start >= count:
+            start = 0
+            since_ns = shuffle(pause(fs, since_ns, 0, LONGEST_PAUSE_NS, False) if leads() else 0, 0)
     return since_ns

@@ -194,7 +194,9 @@ def store_byte(address: int, value: int) -> None:
     BYTES[_target(step(), address, 1)] = value & 0xFF
 
 
-def copy_vectors(target: int, source: int, count: int) -> None:
+def copy_vectors(target: int, twin: int, source: int, count: int) -> None:
+    if twin:
+        copy_vectors(twin, 0, source, count)
     if count == 0:
         return
     if count < 0:

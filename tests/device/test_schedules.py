@@ -8,9 +8,9 @@ from support import SettledStore, assert_at_rest, make_file
 
 from gpufs import SimulationError
 from gpufs.device import cache, gates, paths
-from gpufs.device.layout import NONE, Frame
+from gpufs.device.layout import NONE, WAYS, Frame
 from gpufs.device.linkage import device
-from gpufs.device.primitives import atomic_add, load
+from gpufs.device.primitives import atomic_add, load, store
 
 SEEDS = 60
 
@@ -65,8 +65,12 @@ def pin_without_checking_the_key(fs, frame, key, epoch):
 
 @device
 def insert_without_looking_again(fs, set_index, frame, key, epoch):
-    way = cache._pick_victim(fs, set_index, 0)
-    return set_index * 8 + way if way != NONE and cache._replace(fs, set_index * 8 + way, key) else cache.AGAIN
+    claim, word, _ = cache._survey(fs, set_index, NONE, 0)
+    frame = set_index * WAYS + claim % WAYS
+    if claim == cache._UNAVAILABLE or not cache._seize(fs, frame, word):
+        return cache.AGAIN
+    store(cache._key(fs, frame), key)
+    return frame
 
 
 BROKEN_RULES = {

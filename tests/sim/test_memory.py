@@ -57,7 +57,7 @@ def test_word_atomics_return_the_old_value(simulator, run):
 def test_a_warp_copies_one_burst_of_rows_at_most(run, rows):
     @cuda.jit
     def kernel(target, source):
-        primitives.copy_vectors(target.ctypes.data + cuda.laneid * 16, source.ctypes.data + cuda.laneid * 16, rows)
+        primitives.copy_vectors(target.ctypes.data + cuda.laneid * 16, 0, source.ctypes.data + cuda.laneid * 16, rows)
 
     source = np.random.default_rng(0).integers(1, 256, (BURST + 1, ROW_BYTES), np.uint8)
     target = np.zeros_like(source)
@@ -101,8 +101,8 @@ def test_a_local_array_has_one_address_and_a_copy_for_each_lane(run):
         (lambda device, host: load_host(device), "in device memory, not in shared host memory"),
         (lambda device, host: load(cuda.shared.array(1, np.int64).ctypes.data), "a block's shared memory"),
         (lambda device, host: primitives.store_host_pair(host + 8, 1, 2), "not aligned to 16"),
-        (lambda device, host: primitives.copy_vectors(device, host + 8, 1), "not aligned to 16"),
-        (lambda device, host: primitives.copy_vectors(device, host, 3), "16 bytes past the end of device memory"),
+        (lambda device, host: primitives.copy_vectors(device, 0, host + 8, 1), "not aligned to 16"),
+        (lambda device, host: primitives.copy_vectors(device, 0, host, 3), "16 bytes past the end of device memory"),
         (lambda device, host: store_byte(cuda.local.array(3, np.uint8).ctypes.data + 3, 0), "outside all live memory"),
     ],
 )
