@@ -110,6 +110,7 @@ def call_transfer(builder: Any, function: Any, *arguments: Any) -> Any:
 # A C int must be declared as int32, or -1 reads as 4294967295.
 c_open = types.ExternalFunction("open", _int(_word, _int))
 c_close = types.ExternalFunction("close", _int(_int))
+c_lseek = types.ExternalFunction("lseek", _word(_int, _word, _int))
 c_memset = types.ExternalFunction("memset", _word(_word, _int, _word))
 c_clock_gettime = types.ExternalFunction("clock_gettime", _int(_int, _word))
 c_eventfd_read = types.ExternalFunction("eventfd_read", _int(_int, _word))

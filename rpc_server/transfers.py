@@ -1,9 +1,10 @@
 """The compiled workers, which move file data. They trust nothing in a request."""
 
 import errno
+import os
 
 from rpc_server.handles import borrow, close_own, give_back
-from rpc_server.native import Address, c_memset, call_transfer, compiled, inner, last_errno, load, store
+from rpc_server.native import Address, c_lseek, c_memset, call_transfer, compiled, inner, last_errno, load, store
 from rpc_server.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
 from rpc_server.rings import NONE, complete, park, slot_address, take, take_soon
 from rpc_server.worker_state import Worker
@@ -36,17 +37,22 @@ def _run(worker: Address, first: int, count: int) -> tuple[int, int]:
 @inner
 def _read_fully(worker: Address, fd: int, target: Address, length: int, offset: int) -> tuple[int, int]:
     """The bytes read, and the errno that cut them short, or 0."""
-    done = 0
-    while done < length:
+    done = code = 0
+    while done < length and code == 0:
         count = call_transfer(load(worker + Worker.PREAD), fd, target + done, length - done, offset + done)
         if count == 0:
-            c_memset(target + done, 0, length - done)
             break
         if count > 0:
             done += count
         elif last_errno() != errno.EINTR:
-            return done, last_errno()
-    return done, 0
+            code = last_errno()
+    # A truncation sets the size and then zeroes the cut page in place, and a read under way returns those zeros.
+    size = c_lseek(fd, 0, os.SEEK_END)
+    if size >= 0:
+        done = max(0, min(done, size - offset))
+    if done < length:
+        c_memset(target + done, 0, length - done)
+    return done, code
 
 
 @inner

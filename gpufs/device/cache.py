@@ -174,23 +174,30 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
     hand = seen >> _HAND_SHIFT
     claim, word, used = _survey(fs, set_index, key, hand)
     way = hand + claim & WAYS - 1
-    frame = FULL if claim == _UNAVAILABLE else AGAIN
-    if _PRESENT < claim < _UNAVAILABLE and _seize(fs, set_index * WAYS + way, word):
-        frame = set_index * WAYS + way
-        store(_key(fs, frame), key)
-        _sweep(fs, set_index, hand, claim, used & ~(1 << way))
-        hand = way + 1 & WAYS - 1
-        if word & Frame.KEYED:
-            count(fs, Counter.EVICTIONS, 1)
-    fence()  # The next holder must see the new key.
-    store(lock, hand << _HAND_SHIFT)
+    frame = set_index * WAYS + way
+    if not (_PRESENT < claim < _UNAVAILABLE and _seize(fs, frame, word)):
+        fence()
+        store(lock, hand << _HAND_SHIFT)
+        return FULL if claim == _UNAVAILABLE else AGAIN
+    store(_key(fs, frame), key)
+    _sweep(fs, set_index, hand, claim, used & ~(1 << way))
+    if word & Frame.KEYED:
+        count(fs, Counter.EVICTIONS, 1)
     return frame
+
+
+@device
+def finish_insert(fs: Fs, frame: int) -> None:
+    """Unlock the set of a frame that was claimed for a new key, and move its hand past the frame."""
+    fence()  # The next holder must see the new key.
+    store(fs.sets + (frame >> WAY_BITS) * WORD_BYTES, (frame + 1 & WAYS - 1) << _HAND_SHIFT)
 
 
 @device
 def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> int:
     """A BUSY frame with this key and no pins, or AGAIN, or FULL. `frame` is what `find` gave.
 
+    If that was NONE and a frame is claimed, its set stays locked until `finish_insert`, with no wait in between.
     A stale frame is filled again in place: with the epoch in the key, dirty bytes would be left under an old one.
     """
     if frame == NONE:

@@ -12,6 +12,7 @@ from rpc_server.protocol import MAX_SLOTS, MAX_WORKERS, PATH_BYTES, Area
 
 LINE_BYTES = 128  # Words that many warps change lie this far apart.
 NONE = -1
+PENDING = -(1 << 30)  # Neither a count nor an error: try again.
 STRIDED = -1  # The size of a buffer that is not contiguous.
 
 

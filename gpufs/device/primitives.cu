@@ -21,6 +21,7 @@ PRIMITIVE i64 gpufs_warp_id() {
 }
 
 PRIMITIVE i64 gpufs_multiply_high(i64 a, i64 b) { return __umul64hi(a, b); }
+PRIMITIVE i64 gpufs_remainder(i64 a, i64 b) { return (unsigned)a % (unsigned)b; }
 PRIMITIVE i64 gpufs_count_bits(i64 lanes) { return __popc((unsigned)lanes); }
 PRIMITIVE i64 gpufs_first_bit(i64 lanes) { return __ffs((int)lanes) - 1; }
 

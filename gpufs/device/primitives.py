@@ -83,6 +83,11 @@ def multiply_high(a: int, b: int) -> int:
 
 
 @_primitive
+def remainder(a: int, b: int) -> int:
+    """Of numbers below 2**32. The `%` of two words is a call of some hundred instructions."""
+
+
+@_primitive
 def count_bits(lanes: int) -> int:
     """The set bits of a ballot."""
 

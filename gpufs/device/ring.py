@@ -1,11 +1,11 @@
 """The client's end of the rings that `rpc_server.protocol` lays out.
 
-A warp claims a slot, fills it, calls `exchange`, uses what came back, and releases the slot. Slow calls have their own
+A warp claims a slot, fills it, submits it, waits, uses what came back, and releases the slot. Slow calls have their own
 slots, so they cannot keep data waiting. Each pool admits as many warps as it has slots, in the order of their arrival,
 and an admitted warp then finds a free one: no warp starves, and a request that takes long delays no other. A holder of
 a slot waits only for the server.
 
-After an error from `claim_slot` or `exchange` the mount has failed, and the slot must not be released: the server may
+After an error from `claim_slot` or `wait` the mount has failed, and the slot must not be released: the server may
 still write to it. Recovery frees it.
 """
 
@@ -22,6 +22,7 @@ from gpufs.device.primitives import (
     load,
     load_host,
     load_host_acquire,
+    remainder,
     shuffle,
     store,
     store_host_pair,
@@ -133,20 +134,31 @@ def put_extent(fs: Fs, slot: int, index: int, record: int, offset: int, length: 
 
 @device
 def result(fs: Fs, slot: int, index: int) -> int:
-    """Per lane, after `exchange`."""
+    """Per lane, after `wait`."""
     return load_host(_field(fs, slot, Slot.RESULTS + index * WORD_BYTES))
 
 
 @device
-def _publish_and_wait(fs: Fs, slot: int) -> int:
+def submit(fs: Fs, slot: int, op: int, extents: int) -> int:
+    """Per warp. Send the request that the lanes have put in the slot. Returns what the leader needs for `wait`."""
+    if leads():
+        store_host_pair(_field(fs, slot, Slot.OP), op, extents)
+    sync_warp()
+    sequence = 0
+    if leads():
+        ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS, fs.workers)
+        # The worker takes entries in order, so nothing may wait between the ticket and the entry.
+        ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
+        sequence = (ticket + 1) & SEQUENCE_MASK
+        entry = fs.host + Area.RINGS + ring * RING_BYTES + (ticket & (MAX_SLOTS - 1)) * WORD_BYTES
+        store_host_release(entry, sequence << SEQUENCE_SHIFT | slot)  # The server must see the whole request.
+        count(fs, Counter.REQUESTS, 1)
+    return sequence
+
+
+@device
+def _poll(fs: Fs, slot: int, sequence: int) -> int:
     """Per lane."""
-    ring = 0 if slot < SLOW_SLOTS else 1 + (slot - SLOW_SLOTS) % fs.workers
-    # The worker takes entries in order, so nothing may wait between the ticket and the entry.
-    ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
-    sequence = (ticket + 1) & SEQUENCE_MASK
-    entry = fs.host + Area.RINGS + ring * RING_BYTES + (ticket & (MAX_SLOTS - 1)) * WORD_BYTES
-    store_host_release(entry, sequence << SEQUENCE_SHIFT | slot)  # The server must see the whole request.
-    count(fs, Counter.REQUESTS, 1)
     since_ns = 0
     while since_ns >= 0:
         done = load_host_acquire(_field(fs, slot, Slot.DONE))  # We must see the results and the staged bytes.
@@ -158,12 +170,10 @@ def _publish_and_wait(fs: Fs, slot: int) -> int:
 
 
 @device
-def exchange(fs: Fs, slot: int, op: int, extents: int) -> int:
-    """Per warp. Send the request that the lanes have put in the slot, and wait. Returns a Status, or an error."""
-    if leads():
-        store_host_pair(_field(fs, slot, Slot.OP), op, extents)
-    sync_warp()
-    return share(_publish_and_wait(fs, slot) if leads() else 0)
+def wait(fs: Fs, slot: int, sequence: int) -> int:
+    """Per warp. Returns the reply's Status, or an error."""
+    sync_warp()  # No lane is left behind with a lock while the leader polls.
+    return share(_poll(fs, slot, sequence) if leads() else 0)
 
 
 @device
@@ -173,7 +183,7 @@ def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int,
         return slot, 0, 0
     if leads():
         put_arguments(fs, slot, 0, first, second)
-    status = exchange(fs, slot, op, warp_id())
+    status = wait(fs, slot, submit(fs, slot, op, warp_id()))
     if status < 0:
         return status, 0, 0
     own = result(fs, slot, lane_id()) if lane_id() < 3 else 0

@@ -56,6 +56,10 @@ def multiply_high(a: int, b: int) -> int:
     return a * b >> 64
 
 
+def remainder(a: int, b: int) -> int:
+    return (a & 0xFFFFFFFF) % (b & 0xFFFFFFFF)
+
+
 def count_bits(lanes: int) -> int:
     return (lanes & ALL_LANES).bit_count()
 

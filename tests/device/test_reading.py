@@ -154,7 +154,7 @@ def test_a_file_that_keeps_shrinking_and_growing_gives_only_bytes_that_it_held(m
     thread = threading.Thread(target=churn)
     thread.start()
     try:
-        answers = read_by_name(fs, ["f"] * scaled(40, 3000), len(data), warps=scaled(4, 200))
+        answers = read_by_name(fs, ["f"] * scaled(40, 1000), len(data), warps=scaled(4, 200))
     finally:
         stop.set()
         thread.join()

@@ -1,0 +1,91 @@
+"""Misses: one request for the pages that a warp's lanes lack.
+
+A read never waits for room: when a set has no frame to give, the piece is copied straight from staging. That is safe
+because a page that is in no frame has no bytes that the host lacks.
+"""
+
+from gpufs.device import cache, ring
+from gpufs.device.copy import copy_aligned, copy_pieces
+from gpufs.device.layout import NONE, PENDING, Counter, Fs
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, shuffle, sync_warp
+from gpufs.device.warp import count, rank, settle
+from rpc_server.protocol import Op, Status
+
+
+@device
+def _fill(fs: Fs, lanes: int, frame: int, source: Address, target: Address) -> None:
+    """Per warp. Copy the own staged page of each of these lanes to its own frame, and to its own `target` if not 0."""
+    while lanes:
+        lane = first_bit(lanes)
+        lanes &= lanes - 1
+        page = cache.page_of(fs, shuffle(frame, lane))
+        copy_aligned(page, shuffle(target, lane), shuffle(source, lane), 1 << fs.page_shift)
+
+
+@device
+def _request(fs: Fs, slot: int, record: int, frame: int, inserted: bool, page_start: int) -> tuple[int, Address, int]:
+    """Per warp. Ask for the own page of each lane whose own `frame` is claimed or FULL.
+
+    Returns the exchange's status; then where the own page is staged, and its own bytes, an error, or PENDING.
+    """
+    asks = frame != cache.AGAIN
+    lanes = ballot(asks)
+    if lanes == 0:
+        return 0, 0, PENDING
+    index = rank(lanes)
+    if asks:
+        ring.put_extent(fs, slot, index, record, page_start, 1 << fs.page_shift, index << fs.page_shift)
+    sequence = ring.submit(fs, slot, Op.READ, count_bits(lanes))
+    if inserted:
+        cache.finish_insert(fs, frame)  # While the server works, its fence costs nothing.
+    status = ring.wait(fs, slot, sequence)
+    fetched = PENDING
+    if asks:
+        fetched = (
+            1 << fs.page_shift if status == Status.WHOLE else status if status < 0 else ring.result(fs, slot, index)
+        )
+        count(fs, Counter.MISSES, 1)
+        count(fs, Counter.BYTES_FETCHED, max(fetched, 0))
+        if frame == cache.FULL:
+            count(fs, Counter.BYPASSES, 1)
+    return status, ring.staging(fs, slot) + (index << fs.page_shift), fetched
+
+
+@outlined
+def fetch(
+    fs: Fs, record: int, size: int, epoch: int, set_index: int, found: int, target: Address, offset: int, length: int
+) -> int:
+    """Per warp. Try once to read each lane's own piece, if its length is not 0, given the frame that it `found`.
+
+    Returns the lane's own count, an error, or PENDING.
+    """
+    misses = length != 0 and (found == NONE or not cache.is_busy(fs, found))
+    missing = ballot(misses)
+    if missing == 0:
+        return PENDING
+    slot = ring.claim_slot(fs)
+    if slot < 0:
+        return slot
+    page_bytes = 1 << fs.page_shift
+    page_start = offset & -page_bytes
+    frame = cache.AGAIN
+    if misses and rank(missing) < fs.stage_bytes >> fs.page_shift:
+        frame = cache.claim_to_fill(fs, set_index, found, cache.key_of(record, offset >> fs.page_shift), epoch)
+    status, source, fetched = _request(fs, slot, record, frame, found == NONE and frame >= 0, page_start)
+
+    # A page that ends early was truncated by another program. Its zeros were never in the file, so it is not kept.
+    keeps = frame >= 0 and fetched >= 0 and fetched >= min(page_bytes, size - page_start)
+    done = fetched if fetched < 0 else min(length, max(0, page_start + fetched - offset))
+    at_once = keeps and done == page_bytes and target & VECTOR_BYTES - 1 == 0
+    _fill(fs, ballot(keeps), frame, source, target if at_once else 0)
+    sync_warp()
+    if keeps:
+        source = cache.page_of(fs, frame)
+    copy_pieces(ballot(done > 0 and not at_once), target, source + offset - page_start, done)
+    settle()
+    if frame >= 0:
+        cache.publish(fs, frame, keeps, epoch)
+    if status >= 0:
+        ring.release_slot(fs, slot)
+    return done
