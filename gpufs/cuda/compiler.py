@@ -35,7 +35,7 @@ def entry_file(function: Callable[..., Any]) -> str:
 def compile_library(capability: Capability) -> dict[str, bytes]:
     """Each file's contents by its name."""
     source = Path(primitives.__file__).with_suffix(".cu").read_text()
-    macros = [f"{name}={getattr(primitives, name)}" for name in ("LANES", "ROW_BYTES", "BURST")]
+    macros = [f"{name}={getattr(primitives, name)}" for name in ("LANES", "ROW_BYTES", "BURST", "FOLD_BITS")]
     files = {PRIMITIVES: _compile_cpp(source, capability, "ltoir", define_macro=macros)}
     for entry in calls.INLINED:
         files[entry_file(entry)] = _compile_inlined(entry, capability)

@@ -11,15 +11,16 @@ A holder of a record's lock may wait for a slot or a frame, but for no other loc
 """
 
 from gpufs.device import ring
-from gpufs.device.layout import PAGE_BITS, Fs, Record
+from gpufs.device.layout import MAX_FILE_BYTES, Fs, Record
 from gpufs.device.linkage import device, outlined, outlined_for_lanes
 from gpufs.device.primitives import (
+    FOLD_BITS,
     Address,
     atomic_add,
     atomic_cas_acquire,
     fence,
     load,
-    load_acquire,
+    load_pair_acquire,
     store,
     sync_warp,
 )
@@ -34,12 +35,6 @@ _LOCK_PAUSE_NS = 50_000
 def field(fs: Fs, record: int, offset: int) -> Address:
     """Per lane."""
     return fs.files + record * Record.BYTES + offset
-
-
-@device
-def size_limit(fs: Fs) -> int:
-    """Per lane. What a key can address: 2 PiB with the smallest pages. Bytes past it do not exist for a mount."""
-    return 1 << min(PAGE_BITS + fs.page_shift, 61)
 
 
 @outlined_for_lanes
@@ -57,10 +52,10 @@ def snapshot(fs: Fs, record: int) -> tuple[int, int]:
     """
     since_ns = 0
     while since_ns >= 0:
-        epoch = load_acquire(field(fs, record, Record.EPOCH))
-        size = load_acquire(field(fs, record, Record.SIZE))
-        if epoch & 1 == 0 and load(field(fs, record, Record.EPOCH)) == epoch:
-            return size, epoch
+        epoch = load(field(fs, record, Record.EPOCH))
+        pair = load_pair_acquire(field(fs, record, Record.EPOCH))  # The two loads overlap, and cost one trip.
+        if epoch & 1 == 0 and (pair ^ epoch) & (1 << FOLD_BITS) - 1 == 0:
+            return pair >> FOLD_BITS, epoch
         since_ns = pause_for_resize(fs, since_ns)
     return since_ns, 0
 
@@ -118,7 +113,7 @@ def hold(fs: Fs, record: int, version: int, size: int, opens: int) -> int:
         atomic_add(field(fs, record, Record.OPENS), opens)
         if version > load(field(fs, record, Record.VERSION)):  # Replies may arrive out of order.
             store(field(fs, record, Record.VERSION), version)
-            _resize(fs, record, min(size, size_limit(fs)))
+            _resize(fs, record, min(size, MAX_FILE_BYTES))
     unlock(fs, record)
     return record
 

@@ -120,6 +120,7 @@ WAY_BITS = 3
 WAYS = 1 << WAY_BITS
 SET_BYTES = 16 * WAYS  # The keys of its frames, then their words.
 PAGE_BITS = 42  # A key is `(record + 1) << PAGE_BITS | page`, or 0 for a frame that was never used.
+MAX_FILE_BYTES = 512 << PAGE_BITS  # 2 PiB. Bytes past it do not exist for a mount.
 
 
 class Frame(IntEnum):

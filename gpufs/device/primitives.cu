@@ -60,6 +60,13 @@ PRIMITIVE i64 gpufs_atomic_cas_acquire(i64 word, i64 expected, i64 value) {
   return old;
 }
 
+PRIMITIVE i64 gpufs_load_pair_acquire(i64 vector) {
+  i64 first, second;
+  asm volatile("{ .reg .b128 pair;\n ld.acquire.gpu.global.b128 pair, [%2];\n mov.b128 {%0, %1}, pair; }"
+               : "=l"(first), "=l"(second) : "l"(vector) : "memory");
+  return second << FOLD_BITS | (first & (1 << FOLD_BITS) - 1);
+}
+
 PRIMITIVE i64 gpufs_load_constant(i64 word) {
   i64 value;
   asm("ld.global.b64 %0, [%1];" : "=l"(value) : "l"(word));

@@ -18,6 +18,7 @@ WORD_BYTES = 8
 VECTOR_BYTES = 16
 ROW_SHIFT = 9
 ROW_BYTES = 1 << ROW_SHIFT  # What a warp moves with one instruction: a vector a lane.
+FOLD_BITS = 11
 BURST = 8  # The vectors that a lane keeps in flight.
 
 _ALL_LANES = (1 << LANES) - 1
@@ -103,6 +104,11 @@ def load(word: Address) -> int: ...
 
 @_primitive
 def load_acquire(word: Address) -> int: ...
+
+
+@_primitive
+def load_pair_acquire(vector: Address) -> int:
+    """Two words as they were at one instant, folded into `second << FOLD_BITS | the low bits of the first`."""
 
 
 @_primitive

@@ -50,10 +50,8 @@ _QUEUE_STEP_NS = 64  # No queue moves faster, so a warp that sleeps this long fo
 
 
 @device
-def _admit(fs: Fs, pool: Address, size: int) -> int:
+def _admit(fs: Fs, pool: Address, size: int, turn: int, released: int) -> int:
     """Per lane. Wait for a turn, and return the slot to look at first, or an error."""
-    released = load(pool + Pool.RELEASED)
-    turn = atomic_add(pool + Pool.ASKED, 1)
     since_ns = 0
     while turn - released >= size:
         pause_ns = min((turn - released - size + 1) * _QUEUE_STEP_NS, LONGEST_PAUSE_NS)
@@ -71,8 +69,10 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
     index = 0
     taken = False
     if leads():
-        index = _admit(fs, pool, size)
-        taken = index == 0 and atomic_cas_acquire(table, 0, TAKEN) == 0  # A lone warp has no need to search.
+        released = load(pool + Pool.RELEASED)
+        turn = atomic_add(pool + Pool.ASKED, 1)
+        taken = turn <= released and atomic_cas_acquire(table, 0, TAKEN) == 0  # A lone warp has no need to search.
+        index = 0 if taken else _admit(fs, pool, size, turn, released)
     if ballot(taken):
         sync_warp()
         return first

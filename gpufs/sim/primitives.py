@@ -4,7 +4,7 @@ Memory is sequentially consistent here, so the ordered variants are the relaxed 
 its load and its store, so Python cannot run another thread's `Simulator.write` between them.
 """
 
-from gpufs.device.primitives import BURST, LANES, ROW_BYTES, VECTOR_BYTES, WORD_BYTES
+from gpufs.device.primitives import BURST, FOLD_BITS, LANES, ROW_BYTES, VECTOR_BYTES, WORD_BYTES
 from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
 from gpufs.sim.warps import ALL_LANES, Collective, Warp, current_lane, meet, sleep, step
 
@@ -79,6 +79,12 @@ def load(word: int) -> int:
         _check_word(warp, word, Space.DEVICE, False, warp.grid.device_words)
     warp.polled = True
     return WORDS[word >> 3]
+
+
+def load_pair_acquire(vector: int) -> int:
+    check_alignment(vector, VECTOR_BYTES)
+    first = load(vector)
+    return WORDS[(vector >> 3) + 1] << FOLD_BITS | first & (1 << FOLD_BITS) - 1
 
 
 def _step_to_change(word: int) -> Warp:
