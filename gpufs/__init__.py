@@ -1,23 +1,63 @@
 """A file system that GPU kernels call. The names here are the whole public interface; every submodule is private."""
 
-from gpufs._calls import gclose, gfsize, gopen, gread
+from gpufs._calls import (
+    gappend,
+    gclose,
+    gfsize,
+    gfsync,
+    gftruncate,
+    glistdir,
+    gmkdir,
+    gmmap,
+    gmsync,
+    gmunmap,
+    gopen,
+    gread,
+    grename,
+    gunlink,
+    gwrite,
+)
 from gpufs._file import File
 from gpufs._mount import Mount, mount
 from gpufs._paths import paths
 from gpufs._stats import Stats
+from gpufs.device.layout import PROT_READ, PROT_WRITE
 from gpufs.sim import SimulationError
-from rpc_server.protocol import O_RDONLY
+from rpc_server.protocol import O_CREAT, O_EXCL, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY
+
+O_GWRONCE = O_WRONLY | O_CREAT
+"""GPUfs's write-once hint. It needs no bit of its own, since no write here fetches first."""
 
 __all__ = [
+    "O_CREAT",
+    "O_EXCL",
+    "O_GWRONCE",
+    "O_NOCACHE",
+    "O_NOSYNC",
     "O_RDONLY",
+    "O_RDWR",
+    "O_WRONLY",
+    "PROT_READ",
+    "PROT_WRITE",
     "File",
     "Mount",
     "SimulationError",
     "Stats",
+    "gappend",
     "gclose",
     "gfsize",
+    "gfsync",
+    "gftruncate",
+    "glistdir",
+    "gmkdir",
+    "gmmap",
+    "gmsync",
+    "gmunmap",
     "gopen",
     "gread",
+    "grename",
+    "gunlink",
+    "gwrite",
     "mount",
     "paths",
 ]

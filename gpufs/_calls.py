@@ -6,14 +6,28 @@ A call acts as `syncwarp` on entry and on return.
 
 from typing import Any
 
-from gpufs.cuda.arguments import destination, integer, path_span
-from gpufs.cuda.binding import kernel_call, linked
+import numpy as np
+
+from gpufs.cuda.arguments import array_at, destination, integer, item_bytes, path_span, source
+from gpufs.cuda.binding import inlined_kernel_call, kernel_call, linked
 from gpufs.device import calls
+from gpufs.device.layout import PROT_READ, PROT_WRITE, View
 
 _open = linked(calls.gopen)
 _close = linked(calls.gclose)
 _read = linked(calls.gread)
+_write = linked(calls.gwrite)
+_append = linked(calls.gappend)
 _size = linked(calls.gfsize)
+_sync = linked(calls.gfsync)
+_truncate = linked(calls.gftruncate)
+_map = linked(calls.gmmap)
+_sync_view = linked(calls.gmsync)
+_unmap = linked(calls.gmunmap)
+_unlink = linked(calls.gunlink)
+_rename = linked(calls.grename)
+_mkdir = linked(calls.gmkdir)
+_list = linked(calls.glistdir)
 
 
 @kernel_call
@@ -29,7 +43,10 @@ def gopen(fs: Any, path: Any, flags: int) -> int:
 
 @kernel_call
 def gclose(fs: Any, fd: int) -> int:
-    """Close a descriptor. The file's pages stay in the cache."""
+    """Close a descriptor. Closing a file's last writable one writes its dirty bytes back first.
+
+    The descriptor is closed even if that fails; the bytes then stay dirty. The file's pages stay in the cache.
+    """
     return _close(fs, integer(fd))
 
 
@@ -45,5 +62,93 @@ def gread(fs: Any, fd: int, buf: Any, offset: int) -> int:
 
 @kernel_call
 def gfsize(fs: Any, fd: int) -> int:
-    """The file's size in bytes."""
+    """The file's size in bytes, this mount's writes counted."""
     return _size(fs, integer(fd))
+
+
+@kernel_call
+def gwrite(fs: Any, fd: int, buf: Any, offset: int) -> int:
+    """Write a contiguous array or a string literal at byte `offset`, and return its size. `buf` may be reused at once."""
+    address, size_bytes = source(buf)
+    return _write(fs, integer(fd), address, size_bytes, integer(offset))
+
+
+@kernel_call
+def gappend(fs: Any, fd: int, buf: Any) -> int:
+    """Write `buf` as one range at the end of the file, apart from this mount's other appends, and return its offset."""
+    address, size_bytes = source(buf)
+    return _append(fs, integer(fd), address, size_bytes)
+
+
+@kernel_call
+def gfsync(fs: Any, fd: int) -> int:
+    """Return once the file's bytes, and its name if it is new, are on stable storage."""
+    return _sync(fs, integer(fd))
+
+
+@kernel_call
+def gftruncate(fs: Any, fd: int, size: int) -> int:
+    """Set the file's size; new bytes read as zeros. It gives EBUSY while the file has a writable view."""
+    return _truncate(fs, integer(fd), integer(size))
+
+
+@inlined_kernel_call
+def gmmap(fs: Any, fd: int, offset: int, nbytes: int, prot: int = PROT_READ, dtype: Any = np.uint8) -> tuple[Any, int]:
+    """Return `(view, status)`: an array of whole elements in the cache itself, and their size in bytes or an errno.
+
+    The view ends with `nbytes`, the page or the file, whichever comes first, and is empty at the end of the file or on
+    an error. A PROT_WRITE view counts as written whole, and never grows the file. The same warp must `gmunmap` a view
+    that is not empty. A warp that has no view waits for room; one that holds a view may get ENOMEM.
+    """
+    result = _map(fs, integer(fd), integer(offset), integer(nbytes), integer(prot), item_bytes(dtype))
+    size_bytes = max(result, 0) & (1 << View.SIZE_BITS) - 1
+    address = fs.pages + (max(result, 0) >> View.SIZE_BITS)
+    view = array_at(address, size_bytes // item_bytes(dtype), dtype, prot & PROT_WRITE != 0)
+    return view, min(result, 0) + size_bytes
+
+
+@kernel_call
+def gmsync(fs: Any, view: Any) -> int:
+    """Write a view's bytes back to the host. It stays mapped."""
+    address, size_bytes = source(view)
+    return _sync_view(fs, address, size_bytes)
+
+
+@kernel_call
+def gmunmap(fs: Any, view: Any) -> int:
+    """Release a view. What was stored in it is written back as a `gwrite`'s bytes are."""
+    address, size_bytes = source(view)
+    return _unmap(fs, address, size_bytes)
+
+
+@kernel_call
+def gunlink(fs: Any, path: Any) -> int:
+    """Remove a file's name. Its descriptors go on working."""
+    address, size_bytes = path_span(path)
+    return _unlink(fs, address, size_bytes)
+
+
+@kernel_call
+def grename(fs: Any, old: Any, new: Any) -> int:
+    """Rename a file or a folder, replacing what `new` names, as POSIX does."""
+    old_address, old_bytes = path_span(old)
+    new_address, new_bytes = path_span(new)
+    return _rename(fs, old_address, old_bytes, new_address, new_bytes)
+
+
+@kernel_call
+def gmkdir(fs: Any, path: Any) -> int:
+    """Make one folder."""
+    address, size_bytes = path_span(path)
+    return _mkdir(fs, address, size_bytes)
+
+
+@kernel_call
+def glistdir(fs: Any, path: Any, index: int, buf: Any) -> int:
+    """Put a folder's name number `index`, in the order of their bytes, in `buf` with a NUL, and return its length.
+
+    It returns 0 past the last name, and ERANGE if `buf` is too small; 256 bytes hold any name.
+    """
+    path_address, path_bytes = path_span(path)
+    address, size_bytes = destination(buf)
+    return _list(fs, path_address, path_bytes, integer(index), address, size_bytes)

@@ -54,12 +54,14 @@ class Engine:
     def control(self, method: str, *arguments: object) -> object:
         return self.server.call(method, *arguments, timeout_s=_CONTROL_TIMEOUT_S)
 
-    def serve(self, call: str, service: Service, first: int = 0, second: int = 0, path: bytes | None = None) -> int:
+    def serve(
+        self, call: str, service: Service, first: int = 0, second: int = 0, path: bytes | None = None, warps: int = 1
+    ) -> int:
         """Have the device library do something, and raise its error as that of `call` on `path`."""
         with self._lock, self.interruptible():
             mailbox = Client.MAILBOX
             self.shared.bytes[mailbox + Mailbox.PATH : mailbox + Mailbox.PATH + len(path or b"")] = path or b""
-            self.backend.serve(self.fs, (service, first, second), 1)
+            self.backend.serve(self.fs, (service, first, second), warps)
             result = self.shared[mailbox + Mailbox.RESULT]
         if result < 0:
             raise to_exception(call, -result, path)
@@ -91,6 +93,9 @@ class Engine:
             self.recover()
             raise
 
+    def has_failed(self) -> bool:
+        return bool(self.backend.read(self.fs.state + State.FAILED, 1)[0])
+
     def _fail(self, code: int) -> None:
         self.shared[Client.ABORT] = code  # Waiting warps see this one even if the copy below has to queue.
         self.backend.write(self.fs.state + State.FAILED, np.array([code], np.int64))
@@ -106,7 +111,7 @@ class Engine:
                 if not halted:
                     self.server.stop(self.settings.timeout_s)
                     self.server = self._start_server(self.shared.fd, self._root_fd, self.settings.geometry)
-                self._start_rings(*reset(self.backend, self.fs, self.settings))
+                self._start_rings(*reset(self.backend, self.fs, self.settings.first_ticket))
             except BaseException:
                 self._fail(errno.ECANCELED)  # No one serves the rings.
                 raise

@@ -15,6 +15,11 @@ _BY_REASON: dict[int, str] = {
     Reason.FLAGS: "these are not valid flags",
     Reason.TRUNCATE: "kernels have no O_TRUNC, because a late block would erase an early one's work; "
     'empty the file on the host first, with fs.open(path, "w")',
+    Reason.NO_VIEW: "that is not a view that this warp has mapped, or it was unmapped already",
+    Reason.ELEMENT: "the offset is not aligned for the dtype, or no whole element fits in nbytes and the page",
+    Reason.STUCK: "the cache has no room for this page among bytes that cannot be written back; see fs.flush()",
+    Reason.MAPPED: "the file has a writable view; gmunmap it first",
+    Reason.ACCESS: "the descriptor is not open for that; a PROT_WRITE view needs O_RDWR",
     Reason.MAX_OPEN: "the mount has max_open descriptors open; close some, or mount with a larger max_open",
 }
 _BY_MOUNT_ERRNO = {
@@ -24,6 +29,7 @@ _BY_MOUNT_ERRNO = {
 }
 _BY_ERRNO = {
     errno.EXDEV: "paths are relative to the mount's root, and cannot be absolute or climb out of it",
+    errno.EROFS: "the mount, or its file system, is read-only",
     errno.EBADF: "the descriptor is not open, or not open for this",
     errno.ESTALE: "the file was replaced or removed while the mount had no server",
     errno.EMFILE: "too many files are open; close some, or raise max_open or `ulimit -n`",
@@ -49,8 +55,9 @@ def read_report(shared: SharedMemory) -> OSError:
     elif report[Report.PATH_LENGTH] != NONE:
         start = Client.REPORT + Report.PATH
         path = shared.bytes[start : start + report[Report.PATH_LENGTH]] or None
-    elif report[Report.RECORD] == NONE:
+    elif report[Report.RECORD] == NONE and call not in ("gmsync", "gmunmap"):
         call = f"{call} on descriptor {report[Report.FD]}"
-    elif (name := shared.names.get(report[Report.RECORD])).first_version <= report[Report.VERSION]:
-        path = name.path
+    elif report[Report.RECORD] != NONE:
+        name = shared.names.get(report[Report.RECORD])
+        path = name.path if name.first_version <= report[Report.VERSION] else None
     return to_exception(call, error, path)

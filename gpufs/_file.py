@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Self
 
+from gpufs._flush import get_ahead
 from gpufs.device.layout import Service
 
 if TYPE_CHECKING:
@@ -43,12 +44,24 @@ class File:
         """In bytes, as `gfsize` gives it."""
         return self._mount._engine.serve("size", Service.SIZE, self.fd, path=self._path)
 
+    def fsync(self) -> None:
+        """Wait for the GPU, then return once the file's bytes, and its name if it is new, are on stable storage."""
+        fd, engine = self.fd, self._mount._engine
+        engine.wait()
+        get_ahead(engine, fd)
+        engine.serve("fsync", Service.SYNC, fd, path=self._path)
+
     def close(self) -> None:
-        """Wait for the GPU, since a running kernel may hold `fd`, then close it. Closing twice does nothing."""
+        """Wait for the GPU, since a running kernel may hold `fd`, then close it as `gclose` does.
+
+        If it raises, the file is closed all the same, and the bytes that could not be written wait for `Mount.flush`.
+        """
         if self.closed:
             return
         engine = self._mount._engine
         engine.wait()
+        if self._mode.replace("b", "") != "r":
+            get_ahead(engine, self.fd)
         fd, self._fd = self.fd, None
         engine.serve("close", Service.CLOSE, fd, path=self._path)
 

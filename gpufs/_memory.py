@@ -9,7 +9,7 @@ import numpy as np
 
 from gpufs._backend import Backend
 from gpufs._settings import Settings, format_size
-from gpufs.device.layout import SET_BYTES, Fs, Record, State
+from gpufs.device.layout import SET_BYTES, Fs, Record, Set, State
 from rpc_server import protocol
 from rpc_server.names import NameTable
 from rpc_server.protocol import SEQUENCE_SHIFT, SLOT_BYTES, Area, Geometry, Header, Slot
@@ -55,8 +55,9 @@ def bookkeeping(settings: Settings) -> dict[str, int]:
     sizes = {
         "state": State.DESCRIPTORS + 8 * settings.max_open,
         "files": settings.geometry.records * Record.BYTES,
-        "sets": settings.set_count * 8,
+        "sets": settings.set_count * Set.BYTES,
         "frames": settings.set_count * SET_BYTES,
+        "masks": 0 if settings.readonly else settings.cache_bytes // 8,
     }
     return {part: -(-size // 512) * 512 for part, size in sizes.items()}
 
@@ -79,7 +80,7 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
         ) from None
     addresses = {}
     for part, size in sizes.items():
-        addresses[part] = address
+        addresses[part] = address if size else 0
         address += size
     fs = Fs(
         **addresses,

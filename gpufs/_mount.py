@@ -1,6 +1,7 @@
 """The mount, as users see it."""
 
 import atexit
+import contextlib
 import math
 import operator
 import os
@@ -12,6 +13,7 @@ from gpufs._devices import choose_device
 from gpufs._engine import Engine
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
+from gpufs._flush import flush_all
 from gpufs._paths import PathName, encode_within_limit
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
@@ -19,9 +21,16 @@ from gpufs.cuda.gpu import Gpu
 from gpufs.device.layout import Fs, Service
 from gpufs.device.linkage import FS_TYPE
 from gpufs.device.primitives import LANES
-from rpc_server.protocol import O_RDONLY
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_RDONLY, O_RDWR, O_WRONLY
 
-_MODES = {"r": O_RDONLY}
+_MODES = {
+    "r": O_RDONLY,
+    "r+": O_RDWR,
+    "w": O_WRONLY | O_CREAT,
+    "w+": O_RDWR | O_CREAT,
+    "x": O_WRONLY | O_CREAT | O_EXCL,
+    "x+": O_RDWR | O_CREAT | O_EXCL,
+}
 
 _open_mounts: set["Mount"] = set()  # Kernels may be using a mount that Python no longer refers to.
 
@@ -93,6 +102,10 @@ class Mount:
         return self._parts.settings.page_bytes
 
     @property
+    def readonly(self) -> bool:
+        return self._parts.settings.readonly
+
+    @property
     def closed(self) -> bool:
         return self._unusable is not None
 
@@ -142,12 +155,34 @@ class Mount:
             raise error
 
     def open(self, path: PathName, mode: str = "r", *, flags: int = 0) -> File:
-        """Open a file for kernels to use by its `fd`."""
-        if mode.replace("b", "", 1) not in _MODES:
+        """Open a file for kernels to use by its `fd`.
+
+        Args:
+            mode: As for Python's `open`: "r", "r+", "w", "w+", "x" or "x+". The "w" modes empty the file.
+            flags: More flags, such as `O_NOCACHE` or `O_NOSYNC`.
+        """
+        plain_mode = mode.replace("b", "", 1)
+        if plain_mode not in _MODES:
             raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
-        name = encode_within_limit(path)
-        flags |= _MODES[mode.replace("b", "", 1)]
-        return File(self, name, mode, self._engine.serve("open", Service.OPEN, flags, len(name), name))
+        if flags & ACCESS_MASK not in (0, _MODES[plain_mode] & ACCESS_MASK):
+            raise ValueError(f'mode {mode!r} sets the access, and flags ask for another; use a mode such as "r+"')
+        engine, name = self._engine, encode_within_limit(path)
+        file = File(self, name, mode, engine.serve("open", Service.OPEN, flags | _MODES[plain_mode], len(name), name))
+        if plain_mode.startswith("w"):
+            with contextlib.ExitStack() as undo:
+                undo.push(file)
+                engine.wait()  # An earlier kernel's writes must not land after the file is emptied.
+                engine.serve("open", Service.TRUNCATE, file.fd, 0, name)
+                undo.pop_all()
+        return file
+
+    def flush(self) -> None:
+        """Wait for the GPU, then write every dirty byte back, or raise OSError and keep those that could not be.
+
+        It does not sync, and leaves scratch files and remembered errors alone.
+        """
+        self._engine.wait()
+        flush_all(self._engine)
 
     def stats(self) -> Stats:
         """The counters now. It does not wait for running kernels."""
@@ -168,21 +203,49 @@ class Mount:
             engine.serve("invalidate", Service.INVALIDATE, record, record + 1, name)
 
     def recover(self) -> None:
-        """Make the mount usable after a lost server or a timeout. Descriptors stay; a remembered error is dropped.
+        """Make the mount usable after a lost server or a timeout. Descriptors and dirty bytes stay.
 
-        It waits for the GPU, and no other thread may launch on the mount meanwhile.
+        It waits for the GPU, and no other thread may launch on the mount meanwhile. Views that kernels left mapped
+        end, and a remembered error is dropped.
         """
         self._engine.recover()
 
-    def close(self) -> None:
-        """Wait for the GPU, raise any remembered error, and free everything. It also runs when Python exits."""
+    def close(self, *, discard: bool = False) -> None:
+        """Flush, free everything, and raise any remembered error. It also runs when Python exits.
+
+        If the flush fails, it raises and the mount stays open, so that nothing is lost: mend the cause and close
+        again, or pass `discard=True` to give the unwritten bytes up.
+        """
         if self.closed:
             return
+        engine = self._engine
         try:
-            self.synchronize()
-        finally:
-            self._retire("the mount is closed")
-            self._parts.close()
+            engine.wait()
+        except OSError:  # A kernel has crashed, and CUDA has lost the cache with everything else.
+            self._free()
+            raise
+        error = engine.take_error()
+        try:
+            self._flush_with_any_server()
+        except OSError:
+            if not discard:
+                raise
+        self._free()
+        if error:
+            raise error
+
+    def _flush_with_any_server(self) -> None:
+        try:
+            flush_all(self._engine)
+        except OSError:
+            if not self._engine.has_failed():
+                raise
+            self._engine.recover()
+            flush_all(self._engine)
+
+    def _free(self) -> None:
+        self._retire("the mount is closed")
+        self._parts.close()
 
     def _retire(self, why: str) -> None:
         self._unusable = why

@@ -1,14 +1,14 @@
 """Bringing a mount's GPU state back to rest, after warps gave up their waits part-way through the protocols.
 
 They let go of every frame and lock as they left, so the cache is whole. What they left behind is slots, places in
-queues, and counts of opens that no descriptor stands for. The descriptors say what is really open.
+queues, views, and counts of opens that no descriptor stands for. The descriptors say what is really open.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpufs._backend import Backend
-from gpufs._settings import Settings
-from gpufs.device.layout import LINE_BYTES, TAKEN, Descriptor, Fs, Record, State
+from gpufs.device.layout import LINE_BYTES, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Fs, Record, Set, State, View
 from rpc_server.protocol import Extent
 
 
@@ -19,19 +19,40 @@ def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
     backend.write(fs.state, state)
 
 
-def reset(backend: Backend, fs: Fs, settings: Settings) -> tuple[list[int], int]:
+def read_records(backend: Backend, fs: Fs) -> dict[Record, NDArray[np.int64]]:
+    """Each field, in order, of the records that were ever used."""
+    count = int(backend.read(fs.state + State.RECORD_END, 1)[0])
+    table = backend.read(fs.files, count * Record.BYTES // 8).reshape(count, Record.BYTES // 8)
+    return {field: table[:, field // 8] for field in Record if field != Record.BYTES}
+
+
+def _end_views(backend: Backend, fs: Fs) -> None:
+    """What a writable one covered stays dirty."""
+    entries = backend.read(fs.state + State.VIEWS, (State.COUNTERS - State.VIEWS) // 8)
+    for set_index in np.unique((entries[entries != 0] >> View.FRAME_SHIFT & View.FRAME_MASK) // WAYS).tolist():
+        words = fs.frames + set_index * SET_BYTES + WAYS * 8
+        backend.write(words, backend.read(words, WAYS) & ~Frame.VIEWS)
+        backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros(1, np.int64))
+
+
+def reset(backend: Backend, fs: Fs, ticket: int) -> tuple[list[int], int]:
     """With no kernel running. Returns the records that the server must hold, and the highest version seen."""
+    _end_views(backend, fs)
     descriptors = backend.read(fs.state + State.DESCRIPTORS, fs.max_open)
     is_open = descriptors & Descriptor.OPEN != 0
     descriptors[~is_open] &= ~TAKEN
     backend.write(fs.state + State.DESCRIPTORS, descriptors)
 
-    count = settings.geometry.records
-    records = backend.read(fs.files, count * Record.BYTES // 8).reshape(count, -1)
-    opens = np.bincount(descriptors[is_open] >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK, minlength=count)
-    records[:, Record.OPENS // 8] = opens
-    records[:, Record.GRANTS // 8] = opens > 0
-    backend.write(fs.files, records)
+    records = read_records(backend, fs)
+    owners = descriptors >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
+    for field, counts in ((Record.OPENS, is_open), (Record.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
+        records[field][:] = np.bincount(owners[counts], minlength=len(records[field]))
+    held = (records[Record.OPENS] > 0) | (records[Record.DIRTY] > 0)
+    records[Record.GRANTS][:] = held
+    records[Record.VIEWS][:] = 0
+    for field in (Record.WRITING, Record.WRITTEN_FROM, Record.WRITTEN_END):
+        records[field][~held] = 0
+    backend.write(fs.files, np.column_stack(list(records.values())))
 
-    reset_rings(backend, fs, settings.first_ticket, int(is_open.sum()))
-    return np.flatnonzero(opens).tolist(), int(records[:, Record.VERSION // 8].max())
+    reset_rings(backend, fs, ticket, int(is_open.sum()))
+    return np.flatnonzero(held).tolist(), int(records[Record.VERSION].max(initial=0))

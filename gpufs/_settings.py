@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufs.device.layout import WAYS
-from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, Geometry
+from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, Geometry, staging_stride
 
 MIN_PAGE_BYTES = 512
 MAX_PAGE_BYTES = 2 << 20
@@ -98,11 +98,12 @@ class Settings:
     @property
     def geometry(self) -> Geometry:
         stage_bytes = max(self.stage_bytes, self.page_bytes)
-        slots = min(self.slots, _MAX_STAGING_BYTES // stage_bytes)
+        slots = min(self.slots, _MAX_STAGING_BYTES // staging_stride(stage_bytes))
         spare = self.spare_records  # For closed files, whose pages stay cached while they have a record.
         if spare is None:
             spare = max(_SPARE_RECORDS, self.cache_bytes // _CACHE_BYTES_A_RECORD)
-        return Geometry(min(self.workers, slots), slots, stage_bytes, min(self.max_open + spare, MAX_RECORDS))
+        records = min(self.max_open + spare, MAX_RECORDS)
+        return Geometry(min(self.workers, slots), slots, stage_bytes, records, self.readonly)
 
 
 def check_settings(

@@ -41,7 +41,7 @@ class Control:
         return self._session.halt(timeout_s)
 
     def find(self, path: bytes) -> int | None:
-        return self._session.records.find(path)
+        return self._session.namespace.find(path)
 
 
 def serve(client: socket.socket) -> None:

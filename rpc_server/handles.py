@@ -32,8 +32,10 @@ class Handles:
         self._workers = workers, worker_count
         self._serials = itertools.count(1)
 
-    def offer(self, record: int, fd: int) -> None:
-        _offer(self.address + record * Handle.BYTES, next(self._serials), fd)
+    def offer(self, record: int, read_fd: int | None, write_fd: int | None) -> None:
+        """A descriptor that was offered stays, until `withdraw`."""
+        fds = (-1 if fd is None else fd for fd in (read_fd, write_fd))
+        _offer(self.address + record * Handle.BYTES, next(self._serials), *fds)
 
     def withdraw(self, record: int, code: int = errno.EBADF) -> None:
         """Have transfers fail with `code`, and wait until none is under way."""
@@ -42,8 +44,9 @@ class Handles:
 
 
 @compiled
-def _offer(handle: Address, serial: int, fd: int) -> None:
-    store(handle + Handle.READ_FD, fd)
+def _offer(handle: Address, serial: int, read_fd: int, write_fd: int) -> None:
+    store(handle + Handle.READ_FD, read_fd)
+    store(handle + Handle.WRITE_FD, write_fd)
     store(handle + Handle.SERIAL, serial)
 
 
@@ -90,8 +93,8 @@ def _forget(own: Address) -> None:
 
 
 @inner
-def borrow(worker: Address, record: int) -> int:
-    """A descriptor to read a record's file by, or a negative errno. Good until the next `borrow` or `give_back`."""
+def borrow(worker: Address, record: int, to_write: bool) -> int:
+    """A descriptor for a record's file, or a negative errno. Good until the next `borrow` or `give_back`."""
     if record >= load(worker + Worker.RECORDS):
         return -errno.EBADF
     if load(worker + Worker.USING) != record + 1:
@@ -100,7 +103,9 @@ def borrow(worker: Address, record: int) -> int:
     serial = load(_handle(worker, record) + Handle.SERIAL)
     if serial < 0:
         return serial
-    fd = load(_handle(worker, record) + Handle.READ_FD)
+    fd = load(_handle(worker, record) + Handle.WRITE_FD if to_write else _handle(worker, record) + Handle.READ_FD)
+    if fd < 0 or to_write:
+        return fd if fd >= 0 else -errno.EBADF
     own = worker + Worker.OWN + record % OWN_DESCRIPTORS * Own.BYTES
     if load(own + Own.SERIAL) != serial:
         _forget(own)

@@ -84,6 +84,12 @@ def store_byte(builder: Any, address: Any, value: Any) -> None:
     builder.store(builder.trunc(value, ir.IntType(8)), _pointer(builder, address, 8))
 
 
+@_operation(_word, _word)
+def lowest_bit(builder: Any, word: Any) -> Any:
+    """64 if there is none."""
+    return builder.cttz(word, ir.Constant(ir.IntType(1), 0))
+
+
 @_operation(_word)
 def last_errno(builder: Any) -> Any:
     locate = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, []), "__errno_location")

@@ -16,7 +16,7 @@ import os
 from dataclasses import dataclass
 from enum import IntEnum
 
-VERSION = 1
+VERSION = 2
 
 MAX_SLOTS = 1024  # Also the entries of a ring, which so has room for every slot.
 SLOW_SLOTS = 64
@@ -32,7 +32,11 @@ RING_BYTES = 8 * MAX_SLOTS
 SLOT_BYTES = 1024
 SLOW_STAGE_BYTES = 2 * PATH_BYTES
 
-O_RDONLY = os.O_RDONLY
+O_RDONLY, O_WRONLY, O_RDWR, O_CREAT, O_EXCL = os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_EXCL
+O_NOCACHE = 1 << 28  # It concerns the client alone.
+O_NOSYNC = 1 << 29
+ACCESS_MASK = O_WRONLY | O_RDWR
+OPEN_FLAGS = ACCESS_MASK | O_CREAT | O_EXCL | O_NOSYNC
 
 
 class Area(IntEnum):
@@ -63,6 +67,7 @@ class Slot(IntEnum):
     # Written by the server.
     DONE = 576
     RESULTS = 640  # A word an extent: its bytes or a negative errno. A slow call has its own meanings.
+    WRITTEN = RESULTS + 8 * MAX_EXTENTS  # After a write: the bytes that reached the file.
 
 
 class Extent(IntEnum):
@@ -81,9 +86,27 @@ MAX_RECORDS = Extent.RECORD_MASK + 1
 class Op(IntEnum):
     """A slow call's first result is a negative errno when it fails."""
 
-    READ = 1  # Extents. What the file does not have is filled with zeros.
-    OPEN = 2  # (flags, length of the path in staging) -> (record, version, size). It counts one grant.
-    CLOSE = 3  # (record, grants)
+    # These take extents.
+    READ = 1  # What the file does not have is filled with zeros.
+    WRITE = 2
+    WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In whole 64s.
+    # A path is at the start of staging, and a second path, or a name in reply, PATH_BYTES further on.
+    OPEN = 4  # (flags, path's length) -> (record, version, size). It counts one grant.
+    CLOSE = 5  # (record, grants) -> (0, version, size), the last two only with WROTE; the size is -1 if not known.
+    SYNC = 6  # (record)
+    TRUNCATE = 7  # (record, size) -> (0, version)
+    UNLINK = 8  # (0, path's length) -> 0, or as OPEN if a scratch file lost its name, whose grant the client gets.
+    RENAME = 9  # (second path's length, path's length) -> as UNLINK
+    MKDIR = 10  # (0, path's length)
+    LIST = 11  # (index, path's length) -> the name's length, or 0
+
+
+class Mark(IntEnum):
+    """Bits above the record in a slow call's first argument or result."""
+
+    SCRATCH = MAX_RECORDS  # In a result: the file is an O_NOSYNC one.
+    WROTE = MAX_RECORDS << 1  # To CLOSE: the client has written, and has now written all back.
+    DISCARD = MAX_RECORDS << 2  # From CLOSE: nothing was returned; drop the scratch file's dirty bytes, and say so.
 
 
 class Status(IntEnum):
@@ -99,6 +122,7 @@ class Geometry:
     slots: int  # For file data.
     stage_bytes: int  # Of each of those.
     records: int
+    readonly: bool = False
 
     def __post_init__(self) -> None:
         limits = {
@@ -113,4 +137,9 @@ class Geometry:
 
     @property
     def pinned_bytes(self) -> int:
-        return -(-(Area.STAGING + self.slots * self.stage_bytes) // 65536) * 65536
+        return -(-(Area.STAGING + self.slots * staging_stride(self.stage_bytes)) // 65536) * 65536
+
+
+def staging_stride(stage_bytes: int) -> int:
+    """A slot's staged bytes are followed by a bit for each."""
+    return stage_bytes + (stage_bytes >> 3)

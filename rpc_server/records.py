@@ -1,33 +1,33 @@
-"""The server owns names: it maps each file to a record, which is what the GPU's cache and descriptors refer to.
+"""The server maps each file to a record, which is what the GPU's cache and descriptors refer to.
 
-A record is *held* while the client has grants on it, one for each OPEN that it has not yet returned; the file is then
-open on the host. A record without grants keeps its number, and so its cached pages, until it is the oldest and a
-number is needed. Its *version* rises whenever its bytes may differ from what the client has cached, and never repeats,
-also across records and servers.
+A record is *held* while there are grants on it: one for each OPEN that the client has not yet returned, and one for the
+name of a scratch file. The file is then open on the host. A record without grants keeps its number, and so its cached
+pages, until it is the oldest and a number is needed. Its *version* rises whenever its bytes may differ from what the
+client has cached, and never repeats, also across records and servers.
 """
 
+import contextlib
 import errno
 import itertools
 import os
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rpc_server.handles import Handles
 from rpc_server.names import Name, NameTable
-from rpc_server.stores.local import LocalStore, Stamp, os_error
-
-_SECOND_NS = 1_000_000_000
-_TICK_NS = 20_000_000  # Linux stamps files by a clock that ticks at least every 10 ms.
-_COARSE_TICK_NS = 2 * _SECOND_NS
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Mark
+from rpc_server.stamps import SECOND_NS, TICK_NS, Stamp
+from rpc_server.stores.local import LocalStore, os_error
 
 
 class Check(NamedTuple):
-    record: int
+    record: int  # With Mark.SCRATCH, if it is one.
     version: int
     size: int
-    wait_s: float  # If not 0, the stamp is too fresh to trust now, and will not be after this long.
+    wait_s: float = 0  # If not 0, the stamp is too fresh to trust now, and will not be after this long.
 
 
 @dataclass(slots=True)
@@ -37,13 +37,27 @@ class _Record:
     version: int
     trusted: Stamp | None = None
     grants: int = 0
-    fd: int | None = None
+    read_fd: int | None = None
+    write_fd: int | None = None  # It may be the same descriptor.
+    scratch_named: bool = False
+    name_synced: bool = True
+    closed_as: Stamp | None = None  # Kept only for a file whose fsync failed.
+    sync_lock: threading.Lock = field(default_factory=threading.Lock)
+    syncs_begun: int = 0
+
+    @property
+    def fd(self) -> int:
+        fd = self.read_fd if self.write_fd is None else self.write_fd
+        if fd is None:
+            raise os_error(errno.ESTALE)
+        return fd
 
 
 class Records:
     """Any thread may call it. Stamps are taken under the lock, so a later version never has an earlier size."""
 
     def __init__(self, count: int, store: LocalStore, handles: Handles, names: NameTable) -> None:
+        self.always_wait = False  # For a fresh stamp, so that what stays cached does not depend on the real clock.
         self._store = store
         self._handles = handles
         self._names = names
@@ -54,41 +68,83 @@ class Records:
         self._by_file: dict[tuple[int, int], _Record] = {}
         self._closed: OrderedDict[int, _Record] = OrderedDict()  # Oldest first.
 
-    def open(self, path: bytes, flags: int) -> Check:
-        """Count a grant on the file's record."""
-        fd = self._store.open(path, flags)
+    def adopt(self, fd: int, path: bytes, flags: int) -> Check:
+        """Take over a descriptor that was opened with these flags, and count a grant on its file's record."""
         record = None
         with self._lock:
             try:
                 stamp = self._store.stamp(fd)
                 record = self._by_file.get(stamp[:2]) or self._new(stamp)
-                if record.name.path != path:
-                    record.name = record.name._replace(path=path)
-                    self._names.put(record.index, record.name)
-                self._hold(record, fd)
+                if not record.grants:
+                    self._wake(record, stamp, flags)
+                self._hold(record, fd, flags, path)
                 record.grants += 1
+                record.name_synced &= not flags & O_CREAT
                 return self._check(record, stamp)
             finally:
-                if record is None or record.fd != fd:
+                if record is None or fd not in (record.read_fd, record.write_fd):
                     self._store.close(fd)
+
+    def grant_scratch(self, index: int, *, unnamed: bool = False) -> Check:
+        """Count a grant on a scratch file, or pass that of its name on to the client."""
+        with self._lock:
+            record = self._held(index)
+            record.grants += not unnamed
+            record.scratch_named = not unnamed
+            return self._check(record, self._store.stamp(record.fd))
 
     def check(self, index: int) -> Check:
         with self._lock:
             record = self._held(index)
-            if record.fd is None:
-                raise os_error(errno.ESTALE)
             return self._check(record, self._store.stamp(record.fd))
 
-    def release(self, index: int, grants: int) -> None:
+    def release(self, index: int, grants: int, marks: int) -> tuple[int, int, int]:
+        """As Op.CLOSE."""
         with self._lock:
             record = self._held(index)
-            if not 0 < grants <= record.grants:
+            if not 0 <= grants <= record.grants - record.scratch_named:
                 raise os_error(errno.EINVAL)
+            if record.name.flags & O_NOSYNC and grants == record.grants and not marks & Mark.DISCARD:
+                return Mark.DISCARD, 0, 0
+            outcome = self._end_writing(record) if marks & Mark.WROTE else (0, 0, 0)
             self._set_grants(record, record.grants - grants)
+            return outcome
 
-    def find(self, path: bytes) -> int | None:
-        record = self._by_file.get(self._store.stamp_of_path(path)[:2])
+    def truncate(self, index: int, size: int) -> int:
+        """Returns a version that is later than any that was given for the old size."""
+        with self._borrowed(index) as (record, fd):
+            self._store.truncate(fd, size)
+        with self._lock:
+            record.trusted = None
+            record.version = next(self._versions)
+            if size == 0 and record.name.sync_errno:
+                self._note(record, sync_errno=0)  # Whatever was lost is no longer wanted.
+            return record.version
+
+    def sync(self, index: int) -> None:
+        """Linux reports a failure to one fsync and may drop the bytes, so syncs take turns and a failure is kept."""
+        with self._borrowed(index) as (record, fd):
+            begun = record.syncs_begun
+            with record.sync_lock:
+                if record.syncs_begun == begun and not record.name.sync_errno:  # Else a later one has done our work.
+                    record.syncs_begun += 1
+                    self._sync_now(record, fd)
+                if record.name.sync_errno:
+                    raise os_error(record.name.sync_errno)
+
+    def find(self, stamp: Stamp) -> int | None:
+        record = self._by_file.get(stamp[:2])
         return None if record is None else record.index
+
+    def moved(self, index: int, path: bytes) -> None:
+        with self._lock:
+            record = self._by_index[index]
+            record.name_synced = False
+            self._note(record, path=path)
+
+    def held_paths(self) -> dict[int, bytes]:
+        with self._lock:
+            return {index: record.name.path for index, record in self._by_index.items() if record.grants}
 
     def reconcile(self, held: list[int], version: int) -> None:
         """Agree with a client that abandoned requests, or had another server: it has one grant on each of `held`.
@@ -98,17 +154,37 @@ class Records:
         with self._lock:
             self._versions = itertools.count(max(version + 1, next(self._versions)))
             wanted = set(held)
-            for record in list(self._by_index.values()):
+            for record in self._by_index.values():
                 if record.grants:
-                    self._set_grants(record, int(record.index in wanted))
+                    self._set_grants(record, (record.index in wanted) + record.scratch_named)
             for index in wanted - self._by_index.keys():
                 self._restore(index)
+
+    def close(self) -> None:
+        for record in self._by_index.values():
+            record.scratch_named = False
+        self.reconcile([], 0)
 
     def _held(self, index: int) -> _Record:
         record = self._by_index.get(index)
         if record is None or not record.grants:
             raise os_error(errno.EBADF)
         return record
+
+    @contextlib.contextmanager
+    def _borrowed(self, index: int) -> Iterator[tuple[_Record, int]]:
+        """A descriptor to use without the lock, whatever the client closes meanwhile."""
+        with self._lock:
+            record = self._held(index)
+            fd = os.dup(record.fd)
+        try:
+            yield record, fd
+        finally:
+            os.close(fd)
+
+    def _note(self, record: _Record, **changes: Any) -> None:
+        record.name = record.name._replace(**changes)
+        self._names.put(record.index, record.name)
 
     def _new(self, stamp: Stamp) -> _Record:
         index = next(self._unused, None)
@@ -119,15 +195,29 @@ class Records:
             if self._by_file.get(oldest.name[:2]) is oldest:
                 del self._by_file[oldest.name[:2]]
         version = next(self._versions)
-        record = _Record(index, Name(stamp.device, stamp.inode, version, 0, b""), version)
+        record = _Record(index, Name(stamp.device, stamp.inode, version, 0, 0, b""), version)
         self._by_index[index] = self._by_file[stamp[:2]] = record
         return record
 
-    def _hold(self, record: _Record, fd: int) -> None:
+    def _wake(self, record: _Record, stamp: Stamp, flags: int) -> None:
+        """A closed record's inode number may since have gone to another file."""
         self._closed.pop(record.index, None)
-        if record.fd is None:
-            record.fd = fd
-            self._handles.offer(record.index, fd)
+        if record.name.sync_errno and stamp != record.closed_as:
+            self._note(record, sync_errno=0)
+        if (flags | record.name.flags) & O_NOSYNC:
+            record.trusted, record.version = None, next(self._versions)
+
+    def _hold(self, record: _Record, fd: int, flags: int, path: bytes) -> None:
+        before = record.read_fd, record.write_fd
+        if record.read_fd is None and flags & ACCESS_MASK != O_WRONLY:
+            record.read_fd = fd
+        if record.write_fd is None and flags & ACCESS_MASK != O_RDONLY:
+            record.write_fd = fd
+        access = O_RDONLY if record.write_fd is None else O_WRONLY if record.read_fd is None else O_RDWR
+        if (record.name.path, record.name.flags) != (path, access | flags & O_NOSYNC):
+            self._note(record, path=path, flags=access | flags & O_NOSYNC)
+        if (record.read_fd, record.write_fd) != before:
+            self._handles.offer(record.index, record.read_fd, record.write_fd)
 
     def _set_grants(self, record: _Record, grants: int) -> None:
         record.grants = grants
@@ -135,37 +225,50 @@ class Records:
             return
         self._closed[record.index] = record
         self._handles.withdraw(record.index)
-        fd, record.fd = record.fd, None
-        if fd is not None:
-            self._store.close(fd)
+        fds, record.read_fd, record.write_fd = (record.read_fd, record.write_fd), None, None
+        for fd in {fd for fd in fds if fd is not None}:
+            with contextlib.suppress(OSError):  # `_end_writing` has reported what there was to report.
+                record.closed_as = self._store.stamp(fd) if record.name.sync_errno else None
+            with contextlib.suppress(OSError):
+                self._store.close(fd)
+
+    def _end_writing(self, record: _Record) -> tuple[int, int, int]:
+        record.trusted = None
+        record.version = next(self._versions)
+        try:
+            self._store.publish(record.fd)
+            return 0, record.version, self._store.stamp(record.fd).size
+        except OSError as error:
+            self._note(record, sync_errno=error.errno or errno.EIO)  # It is the report that an fsync would have got.
+            return -record.name.sync_errno, record.version, -1
+
+    def _sync_now(self, record: _Record, fd: int) -> None:
+        name_synced, record.name_synced = record.name_synced, True
+        try:
+            self._store.sync(fd)
+            if not name_synced:
+                self._store.sync_name(fd)
+        except OSError as error:
+            with self._lock:
+                self._note(record, sync_errno=error.errno or errno.EIO)
 
     def _restore(self, index: int) -> None:
         """Open again what an earlier server held. If its path now leads elsewhere, the record stays, and is stale."""
         name = self._names.get(index)
-        record = self._by_index[index] = _Record(index, name, next(self._versions), grants=1)
+        record = self._by_index[index] = _Record(index, name, next(self._versions), grants=1, name_synced=False)
         self._handles.withdraw(index, errno.ESTALE)
-        try:
-            if self._store.stamp_of_path(name.path)[:2] != name[:2]:
-                return
-            fd = self._store.open(name.path, os.O_RDONLY)
-        except OSError:
-            return
-        self._by_file[name[:2]] = record
-        self._hold(record, fd)
+        with contextlib.suppress(OSError):
+            if not name.flags & O_NOSYNC and self._store.stamp_of_path(name.path)[:2] == name[:2]:
+                self._hold(record, self._store.open(name.path, name.flags), name.flags, name.path)
+                self._by_file[name[:2]] = record
 
     def _check(self, record: _Record, stamp: Stamp) -> Check:
+        if record.name.flags & O_NOSYNC:  # No one else can change it.
+            return Check(record.index | Mark.SCRATCH, record.version, stamp.size)
         wait_ns = 0
         if stamp != record.trusted:
             record.version = next(self._versions)
-            wait_ns = _fresh_for_ns(stamp, self._store.now_ns())
+            wait_ns = stamp.fresh_for_ns(self._store.now_ns())
             record.trusted = None if wait_ns else stamp
-        return Check(record.index, record.version, stamp.size, wait_ns / _SECOND_NS if wait_ns <= _TICK_NS else 0)
-
-
-def _fresh_for_ns(stamp: Stamp, now_ns: int) -> int:
-    """For how long another write might still leave this stamp as it is."""
-    tick_ns = _TICK_NS if stamp.ctime_ns % _SECOND_NS else _COARSE_TICK_NS
-    newest_ns = stamp.ctime_ns
-    if stamp.mtime_ns < now_ns + tick_ns:  # A later one was set by hand, and the next write will change it.
-        newest_ns = max(newest_ns, stamp.mtime_ns)
-    return max(0, newest_ns + tick_ns - now_ns)
+        worth_waiting = wait_ns <= TICK_NS and (record.write_fd is None or self.always_wait)
+        return Check(record.index, record.version, stamp.size, wait_ns / SECOND_NS if worth_waiting else 0)

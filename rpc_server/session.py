@@ -13,7 +13,8 @@ import numpy as np
 
 from rpc_server import handles, rings, transfers
 from rpc_server.names import NameTable
-from rpc_server.protocol import RING_BYTES, SLOW_SLOTS, VERSION, Area, Geometry, Header
+from rpc_server.namespace import Namespace
+from rpc_server.protocol import RING_BYTES, SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.local import LocalStore
@@ -40,7 +41,8 @@ class Session:
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
         table = handles.Handles(geometry.records, self._addresses[0], len(self._workers))
         self.records = Records(geometry.records, store, table, names)
-        self._slow_calls = SlowCalls(self._shared, self._workers[0], self.records, names)
+        self.namespace = Namespace(store, self.records, geometry.readonly)
+        self._slow_calls = SlowCalls(self._shared, self._workers[0], self.namespace, self.records, names)
         self._threads: list[threading.Thread] = []
         for ring, worker in enumerate(self._workers):
             settings = {
@@ -52,6 +54,8 @@ class Session:
                 Worker.HANDLES: table.address,
                 Worker.RECORDS: geometry.records,
                 Worker.PREAD: store.pread_address,
+                Worker.PWRITE: store.pwrite_address,
+                Worker.STAGING_STRIDE: staging_stride(geometry.stage_bytes),
                 Worker.WAKE_FD: os.eventfd(0),
             }
             for field, value in settings.items():
@@ -66,7 +70,7 @@ class Session:
         rings.keep_watch(idle, 0)
         rings.take_when_ready(idle)
         rings.answer(idle, 0, 0, 0, 0)
-        table.offer(0, -1)
+        table.offer(0, None, None)
         table.withdraw(0)
 
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
@@ -83,6 +87,7 @@ class Session:
 
     def step(self) -> bool:
         """Answer at most one request of each ring in this thread, and say whether there was any."""
+        self.records.always_wait = True
         entry = rings.take(self._addresses[0])
         if entry != rings.NONE:
             self._slow_calls.serve(entry, lambda work, *arguments: work(*arguments))
@@ -101,7 +106,7 @@ class Session:
 
     def close(self) -> None:
         """While halted: let go of every file."""
-        self.records.reconcile([], 0)
+        self.records.close()
         for address, worker in zip(self._addresses, self._workers, strict=True):
             handles.close_own(address, True)
             os.close(worker[Worker.WAKE_FD // 8])

@@ -14,8 +14,9 @@ from typing import Any
 
 from rpc_server import rings
 from rpc_server.names import NameTable
+from rpc_server.namespace import Namespace
 from rpc_server.native import Address
-from rpc_server.protocol import LOW_MASK, O_RDONLY, PATH_BYTES, SLOW_STAGE_BYTES, Area, Op
+from rpc_server.protocol import LOW_MASK, PATH_BYTES, SLOW_STAGE_BYTES, Area, Extent, Op
 from rpc_server.records import Records
 from rpc_server.stores.local import os_error
 from rpc_server.worker_state import Worker
@@ -29,15 +30,22 @@ _log = logging.getLogger(__name__)
 
 
 class SlowCalls:
-    def __init__(self, shared: mmap, worker: Any, records: Records, names: NameTable) -> None:
+    def __init__(self, shared: mmap, worker: Any, namespace: Namespace, records: Records, names: NameTable) -> None:
         self._shared = shared
         self._request = memoryview(worker).cast("B")[Worker.REQUEST :]
         self._worker: Address = worker.ctypes.data
+        self._namespace = namespace
         self._records = records
         self._names = names
         self._handlers: dict[int, Callable[[int, int, int, int], Results | Work]] = {
             Op.OPEN: self._open,
             Op.CLOSE: self._close,
+            Op.SYNC: self._sync,
+            Op.TRUNCATE: self._truncate,
+            Op.UNLINK: self._unlink,
+            Op.RENAME: self._rename,
+            Op.MKDIR: self._mkdir,
+            Op.LIST: self._list,
         }
 
     def serve(self, entry: int, run_later: Callable[..., object]) -> None:
@@ -74,9 +82,7 @@ class SlowCalls:
     def _open(self, staging: int, warp: int, flags: int, length: int) -> Results | Work:
         path = self._path(staging, length)
         try:
-            if flags != O_RDONLY:
-                raise os_error(errno.EINVAL)
-            check = self._records.open(path, flags)
+            check = self._namespace.open(path, flags)
         except OSError as error:
             self._names.put_failure(warp, error.errno or errno.EIO, path)
             raise
@@ -93,5 +99,32 @@ class SlowCalls:
         return check_again
 
     def _close(self, staging: int, warp: int, record: int, grants: int) -> Results:
-        self._records.release(record, grants)
+        return self._records.release(record & Extent.RECORD_MASK, grants, record & ~Extent.RECORD_MASK)
+
+    def _sync(self, staging: int, warp: int, record: int, unused: int) -> Work:
+        def sync() -> Results:
+            self._records.sync(record)
+            return _DONE
+
+        return sync
+
+    def _truncate(self, staging: int, warp: int, record: int, size: int) -> Work:
+        return lambda: (0, self._records.truncate(record, size), 0)
+
+    def _unlink(self, staging: int, warp: int, unused: int, length: int) -> Results:
+        dropped = self._namespace.unlink(self._path(staging, length))
+        return dropped[:3] if dropped else _DONE
+
+    def _rename(self, staging: int, warp: int, new_length: int, length: int) -> Results:
+        dropped = self._namespace.rename(self._path(staging, length), self._path(staging + PATH_BYTES, new_length))
+        return dropped[:3] if dropped else _DONE
+
+    def _mkdir(self, staging: int, warp: int, unused: int, length: int) -> Results:
+        self._namespace.mkdir(self._path(staging, length))
         return _DONE
+
+    def _list(self, staging: int, warp: int, index: int, length: int) -> Results:
+        names = self._namespace.list(self._path(staging, length))
+        name = names[index][: PATH_BYTES - 1] if 0 <= index < len(names) else b""
+        self._shared[staging + PATH_BYTES : staging + PATH_BYTES + len(name) + 1] = name + b"\0"
+        return len(name), 0, 0

@@ -4,7 +4,18 @@ import errno
 import os
 
 from rpc_server.handles import borrow, close_own, give_back
-from rpc_server.native import Address, c_lseek, c_memset, call_transfer, compiled, inner, last_errno, load, store
+from rpc_server.native import (
+    Address,
+    c_lseek,
+    c_memset,
+    call_transfer,
+    compiled,
+    inner,
+    last_errno,
+    load,
+    lowest_bit,
+    store,
+)
 from rpc_server.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
 from rpc_server.rings import NONE, complete, park, slot_address, take, take_soon
 from rpc_server.worker_state import Worker
@@ -56,39 +67,93 @@ def _read_fully(worker: Address, fd: int, target: Address, length: int, offset: 
 
 
 @inner
-def _read_run(worker: Address, staging: Address, first: int, length: int) -> tuple[int, int]:
+def _write_fully(worker: Address, fd: int, source: Address, length: int, offset: int) -> tuple[int, int]:
+    """The bytes written, and the errno that cut them short, or 0."""
+    done = 0
+    while done < length:
+        count = call_transfer(load(worker + Worker.PWRITE), fd, source + done, length - done, offset + done)
+        if count > 0:
+            done += count
+            store(worker + Worker.WRITTEN, load(worker + Worker.WRITTEN) + count)
+        elif count == 0 or last_errno() != errno.EINTR:
+            return done, last_errno() if count else errno.EIO
+    return done, 0
+
+
+@inner
+def _next_bit(mask: Address, start: int, end: int, invert: int) -> int:
+    """The first bit from `start` that is set, or clear if `invert` is -1; or `end`, which is a multiple of 64."""
+    while start < end:
+        word = (load(mask + (start >> 6) * 8) ^ invert) & -1 << (start & 63)
+        if word:
+            return (start & -64) + lowest_bit(word)
+        start = (start & -64) + 64
+    return end
+
+
+@inner
+def _write_masked(
+    worker: Address, fd: int, source: Address, mask: Address, length: int, offset: int
+) -> tuple[int, int]:
+    """One `pwrite` for each run of set bits. Returns how far it got, and the errno that stopped it, or 0."""
+    start = _next_bit(mask, 0, length, 0)
+    while start < length:
+        end = _next_bit(mask, start + 1, length, -1)
+        done, code = _write_fully(worker, fd, source + start, end - start, offset + start)
+        if code:
+            return start + done, code
+        start = _next_bit(mask, end, length, 0)
+    return length, 0
+
+
+@inner
+def _move_run(worker: Address, op: int, staging: Address, first: int, length: int) -> tuple[int, int]:
     record, offset, _, place = _extent(worker, first)
-    if not (0 <= offset < _MAX_OFFSET and 0 <= place <= load(worker + Worker.STAGE_BYTES) - length):
+    stage_bytes = load(worker + Worker.STAGE_BYTES)
+    misaligned = op == Op.WRITE_MASKED and (place | length) & 63 != 0
+    if misaligned or not (0 <= offset < _MAX_OFFSET and 0 <= place <= stage_bytes - length):
         return 0, errno.EINVAL
-    fd = borrow(worker, record)
+    fd = borrow(worker, record, op != Op.READ)
     if fd < 0:
         return 0, -fd
-    return _read_fully(worker, fd, staging + place, length, offset)
+    if op == Op.READ:
+        return _read_fully(worker, fd, staging + place, length, offset)
+    if op == Op.WRITE:
+        return _write_fully(worker, fd, staging + place, length, offset)
+    return _write_masked(worker, fd, staging + place, staging + stage_bytes + place // 8, length, offset)
 
 
 @inner
 def _serve(worker: Address, entry: int) -> None:
     results = slot_address(worker, entry) + Slot.RESULTS
+    op = load(worker + Worker.REQUEST + Slot.OP)
     count = load(worker + Worker.REQUEST + Slot.COUNT)
-    if load(worker + Worker.REQUEST + Slot.OP) != Op.READ or not 0 < count <= MAX_EXTENTS:
+    if not (Op.READ <= op <= Op.WRITE_MASKED and 0 < count <= MAX_EXTENTS):
         for index in range(MAX_EXTENTS):
             store(results + 8 * index, -errno.EINVAL)
         complete(worker, entry, Status.SEE_RESULTS + 0)
         return
     staging = load(worker + Worker.SHARED) + Area.STAGING
-    staging += ((entry & LOW_MASK) - SLOW_SLOTS) * load(worker + Worker.STAGE_BYTES)
+    staging += ((entry & LOW_MASK) - SLOW_SLOTS) * load(worker + Worker.STAGING_STRIDE)
+    store(worker + Worker.WRITTEN, 0)
     whole = True
     first = 0
     while first < count:
         end, total = _run(worker, first, count)
-        done, code = _read_run(worker, staging, first, total)
+        done, code = _move_run(worker, op, staging, first, total)
         whole &= done == total and code == 0
         for index in range(first, end):
             length = _extent(worker, index)[2]
-            store(results + 8 * index, -code if code and done < length else max(0, min(done, length)))
+            failed = code != 0 and done < length
+            store(results + 8 * index, -code if failed else max(0, min(done, length)))
             done -= length
+            if failed:
+                end = index + 1  # The pages after a bad one get their own try.
+                break
         first = end
     give_back(worker)
+    if op != Op.READ:
+        store(slot_address(worker, entry) + Slot.WRITTEN, load(worker + Worker.WRITTEN))
     complete(worker, entry, Status.WHOLE + 0 if whole else Status.SEE_RESULTS + 0)
 
 

@@ -26,14 +26,17 @@ class Worker(IntEnum):
     STAGE_BYTES = 32
     HANDLES = 40  # The address of the handle table.
     RECORDS = 48
-    PREAD = 56  # The address of the store's function.
-    WAKE_FD = 64  # An eventfd.
+    PREAD = 56  # The address of the store's function, like the next.
+    PWRITE = 64
+    STAGING_STRIDE = 72
+    WAKE_FD = 80  # An eventfd.
     # Written by the session.
-    STOP = 72
+    STOP = 88
     # Written by the worker.
     HEAD = 128  # The sequence of the last entry taken.
     PARKED = 136
     USING = 144  # One more than the record whose descriptor is in use, or 0.
+    WRITTEN = 152  # By the request in hand.
     SCRATCH = 192
     OWN = SCRATCH + 64
     REQUEST = OWN + OWN_DESCRIPTORS * Own.BYTES  # A copy that the client cannot change.
@@ -47,5 +50,6 @@ class Handle(IntEnum):
     """What workers know of a record. The session writes it."""
 
     SERIAL = 0  # Different for every opening of a file; a negative errno while there is none.
-    READ_FD = 8
-    BYTES = 16
+    READ_FD = 8  # Or -1, like the next.
+    WRITE_FD = 16
+    BYTES = 24

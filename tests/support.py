@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from numba import cuda
 
-from gpufs.device.layout import SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Gate, Pool, Record, State
+from gpufs._reset import read_records
+from gpufs.device.layout import PAGE_BITS, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Gate, Pool, Record, Set, State
 from rpc_server.protocol import MAX_SLOTS
 from rpc_server.stores.local import LocalStore
 
@@ -32,7 +33,7 @@ def make_file(path, size, seed=0):
 
 
 def assert_at_rest(fs):
-    """No slot, pin, lock or gate is held, and the counts of opens match the descriptors."""
+    """No slot, pin, view, lock or gate is held, and every count matches what it counts."""
     engine = fs._engine
     read, device = engine.backend.read, engine.fs
     engine.backend.synchronize()
@@ -41,19 +42,31 @@ def assert_at_rest(fs):
     assert not state[State.SLOTS // 8 :][:MAX_SLOTS].any()
     for pool in (State.SLOW_POOL, State.DATA_POOL):
         assert state[(pool + Pool.ASKED) // 8] == state[(pool + Pool.RELEASED) // 8]
-    assert not (state[State.GATES // 8 : State.COUNTERS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
+    assert not (state[State.GATES // 8 : State.VIEWS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
-    assert not (words[:, 1] & (Frame.PINS | Frame.BUSY)).any()
+    assert not (words[:, 1] & (Frame.PINS | Frame.VIEWS | Frame.BUSY)).any()
+    assert not state[State.VIEWS // 8 : State.COUNTERS // 8].any()
     keys = words[:, 0][words[:, 0] != 0]
     assert len(set(keys)) == len(keys)
-    assert not (read(device.sets, device.set_count) & 0xFFFFFFFF).any()
+    sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, 2)
+    assert not (sets[:, Set.LOCK // 8] & 0xFFFFFFFF).any()
+    assert not sets[:, Set.VIEWS // 8].any()
     descriptors = state[State.DESCRIPTORS // 8 :]
     count = np.count_nonzero(descriptors & Descriptor.OPEN)
     assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]
-    records = read(device.files, engine.settings.geometry.records * Record.BYTES // 8).reshape(-1, Record.BYTES // 8)
-    assert records[:, Record.OPENS // 8].sum() == count
-    assert not records[:, Record.LOCK // 8].any()
-    assert ((records[:, Record.GRANTS // 8] > 0) == (records[:, Record.OPENS // 8] > 0)).all()
+    records = read_records(engine.backend, device)
+    assert records[Record.OPENS].sum() == count
+    assert records[Record.WRITERS].sum() == np.count_nonzero(descriptors[descriptors & TAKEN != 0] & Descriptor.WRITES)
+    assert not records[Record.LOCK].any()
+    assert not records[Record.VIEWS].any()
+    dirty = words[:, 1] & Frame.DIRTY != 0
+    owners = (words[:, 0][dirty] >> PAGE_BITS) - 1
+    assert (np.bincount(owners, minlength=len(records[Record.DIRTY])) == records[Record.DIRTY]).all()
+    assert (records[Record.GRANTS] > 0)[records[Record.OPENS] > 0].all()
+    if not records[Record.FAILURES].any():
+        assert not records[Record.GRANTS][(records[Record.OPENS] == 0) & (records[Record.DIRTY] == 0)].any()
+    if device.masks and fs.cache_size <= 16 << 20:
+        assert not read(device.masks, fs.cache_size // 64).reshape(dirty.size, -1)[~dirty.ravel()].any()
 
 
 def open_descriptors(fs):
@@ -80,11 +93,14 @@ def _intercept(address, hook):
     return transfer, ctypes.cast(transfer, ctypes.c_void_p).value
 
 
-def hooked_store(on_read):
-    class Store(LocalStore):
+def hooked_store(on_read=None, on_write=None, base=LocalStore):
+    class Store(base):
         def __init__(self, root_fd):
             super().__init__(root_fd)
-            Store.keep, self.pread_address = _intercept(self.pread_address, on_read)
+            if on_read:
+                Store.read_hook, self.pread_address = _intercept(self.pread_address, on_read)
+            if on_write:
+                Store.write_hook, self.pwrite_address = _intercept(self.pwrite_address, on_write)
 
     return Store
 

@@ -11,7 +11,9 @@ import numpy as np
 from numba import cuda, types
 from numba.core.errors import TypingError
 from numba.cuda.extending import overload
+from numba.cuda.np.numpy_support import as_dtype, carray
 
+from gpufs.cuda import library
 from gpufs.device.layout import STRIDED
 
 # mypy: disable-error-code="empty-body"
@@ -23,6 +25,18 @@ def integer(value: Any) -> int:
 
 def destination(buf: Any) -> tuple[int, int]:
     """The span of an array that a call writes to."""
+
+
+def source(buf: Any) -> tuple[int, int]:
+    """The span of an array, or of a string literal as UTF-8, that a call only reads."""
+
+
+def item_bytes(dtype: Any) -> int:
+    """The size of one element."""
+
+
+def array_at(address: int, count: int, dtype: Any, writable: bool) -> Any:
+    """An array over the cache's own memory. Only the simulator can enforce `writable`."""
 
 
 def path_span(path: Any) -> tuple[int, int]:
@@ -52,12 +66,35 @@ def _destination(buf: Any) -> Callable[..., Any]:
 @overload(path_span, target="cuda", strict=False, prefer_literal=True)
 def _path_span(path: Any) -> Callable[..., Any]:
     if isinstance(path, types.StringLiteral):
-        size_bytes = len(encode(path.literal_value))
-        text = np.frombuffer(encode(path.literal_value) + b"\0", np.uint8)
-        return lambda path: (np.int64(cuda.const.array_like(text).ctypes.data), size_bytes)
+        return lambda path: source(path)
     if not (isinstance(path, types.Array) and path.dtype == types.uint8):
         raise TypingError(f"gpufs: a path is a string literal or a uint8 array (see gpufs.paths), not {path}")
     return lambda path: _array_span(path)
+
+
+@overload(source, target="cuda", strict=False, prefer_literal=True)
+def _source(buf: Any) -> Callable[..., Any]:
+    if isinstance(buf, types.StringLiteral):
+        size_bytes = len(encode(buf.literal_value))
+        text = np.frombuffer(encode(buf.literal_value) + b"\0", np.uint8)
+        return lambda buf: (np.int64(cuda.const.array_like(text).ctypes.data), size_bytes)
+    if not isinstance(buf, types.Array):
+        raise TypingError(f"gpufs: buf must be an array or a string literal, not {buf}")
+    return lambda buf: _array_span(buf)
+
+
+@overload(item_bytes, target="cuda", strict=False)
+def _item_bytes(dtype: Any) -> Callable[..., Any]:
+    if not isinstance(dtype, types.DTypeSpec):
+        raise TypingError(f"gpufs: dtype must be a NumPy or Numba type such as np.float32, not {dtype}")
+    size_bytes = as_dtype(dtype.dtype).itemsize
+    return lambda dtype: size_bytes
+
+
+@overload(array_at, target="cuda", strict=False, inline="always")
+def _array_at(address: Any, count: Any, dtype: Any, writable: Any) -> Callable[..., Any]:
+    pointer = library.declare_pointer()
+    return lambda address, count, dtype, writable: carray(pointer(address), count, dtype)
 
 
 def _array_span(array: Any) -> tuple[int, int]: ...

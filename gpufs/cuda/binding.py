@@ -1,5 +1,6 @@
 """How a user's kernel reaches the device library."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -9,7 +10,7 @@ from gpufs.cuda import library
 from gpufs.device.linkage import FS_TYPE, Function, stand_in
 
 
-def kernel_call(function: Function) -> Function:
+def kernel_call(function: Function, inline: str = "never") -> Function:
     """A public call. Its body is compiled with the user's kernel, so it does no more than convert arguments."""
 
     def select(fs: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -17,7 +18,13 @@ def kernel_call(function: Function) -> Function:
             raise TypingError(f"gpufs: the first argument of {function.__name__} is the mount, not {fs}")
         return function
 
-    return stand_in(function, select)
+    select.__dict__["__signature__"] = inspect.signature(function)  # Numba finds the defaults by it.
+    return stand_in(function, select, inline)
+
+
+def inlined_kernel_call(function: Function) -> Function:
+    """One that returns an array, which Numba allows only if it never compiles the function by itself."""
+    return kernel_call(function, "always")
 
 
 def linked(entry: Function) -> Function:

@@ -124,6 +124,8 @@ class Gpu:
 
     def _copy(self, copy: Any, target: int, source: int, size_bytes: int) -> None:
         """On a stream of its own, since the service kernel may be the one that is stuck."""
+        if not size_bytes:
+            return
         with self._current():
             stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             try:

@@ -76,3 +76,10 @@ def call_entry(function: Callable[..., Any]) -> Callable[..., Any]:
         return linkage.call_outlined(function, True, (runtime,))
     inlined = _piece(file(compiler.entry_file(function))), _piece(file(compiler.PRIMITIVES))
     return linkage.call_inlined(function, (*inlined, runtime))
+
+
+@functools.cache
+def declare_pointer() -> Any:
+    """The primitive that makes a pointer of an address."""
+    link = [_piece(file(compiler.PRIMITIVES))]
+    return cuda.declare_device("gpufs_pointer", numba.types.voidptr(numba.types.int64), link=link, abi="c")

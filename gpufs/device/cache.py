@@ -3,9 +3,12 @@
 A frame's word holds:
 
 - pins: warps that are copying out of it. While there is one, its key and its VALID bit stay.
+- views: mappings of it. While there is one its key stays, but it may be filled again.
 - VALID and an epoch: its bytes are the file's, for a call that began in that epoch of the file.
 - BUSY: one lane owns it, and may change its key, its bytes and its epoch.
-- DIRTY: it has bytes that the host has not, and cannot be given another key.
+- DIRTY: it has bytes that the host has not, which its mask marks, and cannot be given another key. Readers ignore BUSY,
+  so a write or a write-back delays none of them.
+- STUCK: its write-back failed, so eviction leaves it to the next flush.
 - REF: it was used since the set's CLOCK hand last passed.
 
 A set's lock is held to give a frame a new key, which keeps a key from being in two frames.
@@ -14,7 +17,7 @@ Nothing here waits. Locks and frames are only tried, and a lane that fails gets 
 lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
 """
 
-from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs
+from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs, Set
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
@@ -24,6 +27,7 @@ from gpufs.device.primitives import (
     atomic_and,
     atomic_cas_acquire,
     atomic_or,
+    atomic_or_acquire,
     fence,
     first_bit,
     load,
@@ -33,11 +37,13 @@ from gpufs.device.primitives import (
 from gpufs.device.warp import count
 
 AGAIN = -2
-FULL = -3  # No frame of the set can be taken now.
+FULL = -3  # No frame of the set can be taken now, but one will come free.
+BLOCKED = -4  # None will: they are all mapped or STUCK.
+DIRTY_VICTIM = -5  # The frame to take has to be written back first.
 
 _HASH_BITS = 31
 _HASH_MASK = (1 << _HASH_BITS) - 1
-_PRESENT, _RECENT, _UNAVAILABLE = -1, WAYS, 2 * WAYS  # See `_survey`.
+_PRESENT, _DIRTY, _RECENT, _IN_USE_NOW, _KEPT = -1, WAYS, 2 * WAYS, 3 * WAYS, 4 * WAYS  # See `_survey`.
 _HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
 _IN_USE = Frame.PINS | Frame.BUSY
 _EPOCH = Frame.EPOCH_MASK << Frame.EPOCH_SHIFT
@@ -46,6 +52,16 @@ _EPOCH = Frame.EPOCH_MASK << Frame.EPOCH_SHIFT
 @device
 def key_of(record: int, page: int) -> int:
     return (record + 1) << PAGE_BITS | page
+
+
+@device
+def record_of(key: int) -> int:
+    return (key >> PAGE_BITS) - 1
+
+
+@device
+def page_number(key: int) -> int:
+    return key & (1 << PAGE_BITS) - 1
 
 
 @device
@@ -68,6 +84,27 @@ def _key(fs: Fs, frame: int) -> Address:
 @device
 def _word(fs: Fs, frame: int) -> Address:
     return _key(fs, frame) + WAYS * WORD_BYTES
+
+
+@device
+def set_field(fs: Fs, set_index: int, offset: int) -> Address:
+    return fs.sets + set_index * Set.BYTES + offset
+
+
+@device
+def key_in(fs: Fs, frame: int) -> int:
+    return load(_key(fs, frame))
+
+
+@device
+def state_of(fs: Fs, frame: int) -> int:
+    return load(_word(fs, frame))
+
+
+@device
+def change(fs: Fs, frame: int, amount: int) -> int:
+    """Add to the fields of a frame's word that this lane owns. Returns the old word."""
+    return atomic_add(_word(fs, frame), amount)
 
 
 @device
@@ -96,8 +133,13 @@ def find(fs: Fs, set_index: int, key: int) -> int:
 
 
 @device
+def touch(fs: Fs, frame: int) -> None:
+    atomic_or(_word(fs, frame), Frame.REF)
+
+
+@device
 def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
-    """Pin a frame if it is ready. Pairs with `publish`: its bytes are visible."""
+    """Pin a frame if it is ready. Pairs with `release`: its bytes are visible."""
     word = _word(fs, frame)
     if not _is_ready(load(word), epoch):  # Pins by warps that only poll would starve the one that has to claim it.
         return False
@@ -106,7 +148,7 @@ def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
         atomic_add(word, -Frame.PIN)
         return False
     if not seen & Frame.REF:
-        atomic_or(word, Frame.REF)
+        touch(fs, frame)
     return True
 
 
@@ -118,11 +160,6 @@ def unpin(fs: Fs, frame: int) -> None:
 
 
 @device
-def is_busy(fs: Fs, frame: int) -> bool:
-    return load(_word(fs, frame)) & Frame.BUSY != 0
-
-
-@device
 def _seize(fs: Fs, frame: int, seen: int) -> bool:
     """Make the frame BUSY and not VALID, if its word is still `seen`."""
     seized = seen & ~(Frame.VALID | _EPOCH) | Frame.BUSY | Frame.REF | Frame.KEYED
@@ -131,12 +168,12 @@ def _seize(fs: Fs, frame: int, seen: int) -> bool:
 
 @device
 def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]:
-    """With the set's lock, and in one trip to memory. The best claim to be the victim, its word, and who has REF.
+    """In one trip to memory: the best claim to be the victim, that frame's word, and the ways that have REF.
 
-    A claim is a way's distance from the hand, plus a penalty if it is in use. The lowest one wins.
+    A claim is a way's distance from the hand, plus a penalty if it is dirty or used. The lowest one wins.
     """
     keys = _key(fs, set_index * WAYS)
-    best = _UNAVAILABLE
+    best = _KEPT
     best_word = 0
     used = 0
     for way in range(WAYS):
@@ -146,8 +183,12 @@ def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]
         if word & Frame.REF:
             claim += _RECENT
             used |= 1 << way
-        if word & (_IN_USE | Frame.DIRTY):
-            claim = _UNAVAILABLE
+        elif word & Frame.DIRTY:
+            claim += _DIRTY
+        if word & _IN_USE:
+            claim = _IN_USE_NOW
+        if word & (Frame.VIEWS | Frame.STUCK):
+            claim = _KEPT
         if own_key == key:
             claim = _PRESENT
         if claim < best:
@@ -167,7 +208,7 @@ def _sweep(fs: Fs, set_index: int, hand: int, claim: int, used: int) -> None:
 
 @device
 def _insert(fs: Fs, set_index: int, key: int) -> int:
-    lock = fs.sets + set_index * WORD_BYTES
+    lock = set_field(fs, set_index, Set.LOCK)
     seen = atomic_add_acquire(lock, 1)
     if seen & ((1 << _HAND_SHIFT) - 1):
         return AGAIN
@@ -175,10 +216,12 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
     claim, word, used = _survey(fs, set_index, key, hand)
     way = hand + claim & WAYS - 1
     frame = set_index * WAYS + way
-    if not (_PRESENT < claim < _UNAVAILABLE and _seize(fs, frame, word)):
+    if not (_PRESENT < claim < _IN_USE_NOW and word & Frame.DIRTY == 0 and _seize(fs, frame, word)):
         fence()
         store(lock, hand << _HAND_SHIFT)
-        return FULL if claim == _UNAVAILABLE else AGAIN
+        if claim >= _IN_USE_NOW:
+            return FULL if claim == _IN_USE_NOW else BLOCKED
+        return DIRTY_VICTIM if claim != _PRESENT and word & Frame.DIRTY else AGAIN
     store(_key(fs, frame), key)
     _sweep(fs, set_index, hand, claim, used & ~(1 << way))
     if word & Frame.KEYED:
@@ -190,12 +233,12 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
 def finish_insert(fs: Fs, frame: int) -> None:
     """Unlock the set of a frame that was claimed for a new key, and move its hand past the frame."""
     fence()  # The next holder must see the new key.
-    store(fs.sets + (frame >> WAY_BITS) * WORD_BYTES, (frame + 1 & WAYS - 1) << _HAND_SHIFT)
+    store(set_field(fs, frame >> WAY_BITS, Set.LOCK), (frame + 1 & WAYS - 1) << _HAND_SHIFT)
 
 
 @device
 def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> int:
-    """A BUSY frame with this key and no pins, or AGAIN, or FULL. `frame` is what `find` gave.
+    """A BUSY frame with this key and no pins, or why not. `frame` is what `find` gave.
 
     If that was NONE and a frame is claimed, its set stays locked until `finish_insert`, with no wait in between.
     A stale frame is filled again in place: with the epoch in the key, dirty bytes would be left under an old one.
@@ -206,12 +249,61 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
     if seen & _IN_USE or _is_ready(seen, epoch) or load(_key(fs, frame)) != key or not _seize(fs, frame, seen):
         return AGAIN
     if load(_key(fs, frame)) != key:
-        publish(fs, frame, False, epoch)
+        release(fs, frame, 0)
         return AGAIN
     return frame
 
 
 @device
-def publish(fs: Fs, frame: int, valid: bool, epoch: int) -> None:
-    """End what `claim_to_fill` began. After `warp.settle`: whoever pins the frame must see its key and its bytes."""
-    atomic_add(_word(fs, frame), (_stamp(epoch) if valid else 0) - Frame.BUSY)
+def try_own(fs: Fs, frame: int, key: int, needed: int) -> bool:
+    """Take BUSY on a frame as it is, if it has this key and these bits."""
+    seen = atomic_or_acquire(_word(fs, frame), Frame.BUSY)
+    if seen & Frame.BUSY:
+        return False
+    if seen & needed != needed or load(_key(fs, frame)) != key:
+        release(fs, frame, 0)
+        return False
+    return True
+
+
+@device
+def claim_to_write(fs: Fs, set_index: int, key: int) -> int:
+    """A BUSY frame with this key, or why not."""
+    frame = find(fs, set_index, key)
+    if frame != NONE:
+        return frame if try_own(fs, frame, key, 0) else AGAIN
+    frame = _insert(fs, set_index, key)
+    if frame >= 0:
+        finish_insert(fs, frame)
+    return frame
+
+
+@device
+def dirty_victim(fs: Fs, set_index: int) -> int:
+    """The frame that has to be written back before this set can take a new key, or NONE."""
+    hand = load(set_field(fs, set_index, Set.LOCK)) >> _HAND_SHIFT
+    claim, word, _ = _survey(fs, set_index, NONE, hand)
+    return set_index * WAYS + (hand + claim & WAYS - 1) if claim < _IN_USE_NOW and word & Frame.DIRTY else NONE
+
+
+@device
+def next_dirty(fs: Fs, set_index: int, first_key: int, end_key: int) -> tuple[int, int]:
+    """The set's dirty frame with the lowest key in this range, or NONE; and that key."""
+    frame = NONE
+    for way in range(WAYS):
+        key = key_in(fs, set_index * WAYS + way)
+        if state_of(fs, set_index * WAYS + way) & Frame.DIRTY and first_key <= key < end_key:
+            frame, end_key = set_index * WAYS + way, key
+    return frame, end_key
+
+
+@device
+def validation(word: int, epoch: int) -> int:
+    """What `release` must add to make a frame that has this word good for this epoch."""
+    return _stamp(epoch) - (word & (Frame.VALID | _EPOCH))
+
+
+@device
+def release(fs: Fs, frame: int, amount: int) -> None:
+    """Give up BUSY, and add to the word. After `warp.settle` if anything was changed: the next user must see it all."""
+    change(fs, frame, amount - Frame.BUSY)

@@ -6,23 +6,39 @@ All are per warp. They take `(address, size)` for a buffer or a path, and are co
 import errno
 import os
 
-from gpufs.device import descriptors, files, paths
-from gpufs.device.layout import ERRNO_MASK, NONE, STRIDED, Call, Descriptor, Fs, Reason
+from gpufs.device import cache, descriptors, files, names, paths, records, views
+from gpufs.device.layout import (
+    ERRNO_MASK,
+    MAX_FILE_BYTES,
+    NONE,
+    PENDING,
+    PROT_READ,
+    PROT_WRITE,
+    STRIDED,
+    Call,
+    Descriptor,
+    Fs,
+    Reason,
+    Record,
+    View,
+)
 from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import Address, agree, is_local, shuffle, sync_warp
+from gpufs.device.primitives import VECTOR_BYTES, Address, agree, is_local, shuffle, sync_warp
 from gpufs.device.read import read
 from gpufs.device.report import plain, remember
+from gpufs.device.uncached import read_uncached, write_uncached
 from gpufs.device.wait import failure
 from gpufs.device.warp import leads, share
-from rpc_server.protocol import O_RDONLY
+from gpufs.device.write import write
+from rpc_server.protocol import ACCESS_MASK, O_NOCACHE, OPEN_FLAGS, Op
 
 _DISAGREE = -(errno.EINVAL | Reason.LANES)
 
 
 @device
-def _finish(fs: Fs, call: int, fd: int, result: int) -> int:
-    if result < 0:
-        remember(fs, call, result, fd, 0, NONE)
+def _finish(fs: Fs, call: int, fd: int, record: int, result: int) -> int:
+    if result < 0 and -result & ~ERRNO_MASK != Reason.QUIET:
+        remember(fs, call + 0, result, fd, record, 0, NONE)
     sync_warp()
     return plain(result)
 
@@ -32,22 +48,23 @@ def _finish_path(fs: Fs, call: int, path: Address, length: int, result: int) -> 
     """A path call's failure is only returned, unless it is a misuse or the mount has failed."""
     reason = -result & ~ERRNO_MASK
     if result < 0 and reason != 0 and reason != Reason.MAX_OPEN:
-        remember(fs, call, result, 0, path, max(length, 0))
+        remember(fs, call + 0, result, 0, NONE, path, max(length, 0))
     sync_warp()
     return plain(result)
 
 
 @device
-def view_file(fs: Fs, fd: int) -> tuple[int, int, int]:
-    """A descriptor's record or an error, then the file's size and epoch."""
-    record = size = epoch = 0
+def view_file(fs: Fs, fd: int, needed: int) -> tuple[int, int, int]:
+    """The word of a descriptor that has these bits, or an error; then the file's size and epoch."""
+    word = size = epoch = 0
     if leads():
         error = failure(fs)
         word = descriptors.look_up(fs, fd, Descriptor.OPEN)
-        record = error if error else word if word < 0 else descriptors.record_of(word)
-        if record >= 0:
-            size, epoch = files.snapshot(fs, record)
-    return share(size if size < 0 else record), shuffle(size, 0), shuffle(epoch, 0)
+        if error or (word >= 0 and word & needed != needed):
+            word = error if error else -errno.EBADF
+        if word >= 0:
+            size, epoch = records.snapshot(fs, descriptors.record_of(word))
+    return share(size if size < 0 else word), shuffle(size, 0), shuffle(epoch, 0)
 
 
 @device
@@ -65,7 +82,7 @@ def _check_buffer(address: Address, size_bytes: int, offset: int) -> int:
 def open_checked(fs: Fs, path: Address, length: int, flags: int) -> int:
     if flags & os.O_TRUNC:
         return -(errno.EINVAL | Reason.TRUNCATE)
-    if flags != O_RDONLY:
+    if flags & ~(OPEN_FLAGS | O_NOCACHE) or flags & ACCESS_MASK == ACCESS_MASK:
         return -(errno.EINVAL | Reason.FLAGS)
     error = share(failure(fs) if leads() else 0)
     return error if error else descriptors.open_path(fs, path, length, flags)
@@ -81,7 +98,7 @@ def gopen(fs: Fs, path: Address, size_bytes: int, flags: int) -> int:
 @outlined
 def gclose(fs: Fs, fd: int) -> int:
     result, taken = descriptors.close(fs, fd) if agree(fd, 0, 0, 0) else (_DISAGREE, False)
-    result = _finish(fs, Call.GCLOSE, fd, result)
+    result = _finish(fs, Call.GCLOSE, fd, NONE, result)
     if taken:
         descriptors.free(fs, fd)
     return result
@@ -91,15 +108,159 @@ def gclose(fs: Fs, fd: int) -> int:
 def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int:
     result = _check_buffer(target, size_bytes, offset) if agree(fd, target, size_bytes, offset) else _DISAGREE
     if result == 0:
-        record, size, epoch = view_file(fs, fd)
-        result = record if record < 0 else read(fs, record, size, epoch, target, offset, size_bytes)
-    return _finish(fs, Call.GREAD, fd, result)
+        word, size, epoch = view_file(fs, fd, Descriptor.READS)
+        if word < 0:
+            result = word
+        elif word & Descriptor.UNCACHED:
+            result = read_uncached(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes)
+        else:
+            result = read(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes)
+    return _finish(fs, Call.GREAD, fd, NONE, result)
+
+
+@device
+def _write(fs: Fs, fd: int, source: Address, length: int, offset: int, appends: bool) -> int:
+    """The count, or the offset of an append, or an error."""
+    error = _check_buffer(source, length, offset) if agree(fd, source, length, offset) else _DISAGREE
+    word, size, epoch = view_file(fs, fd, Descriptor.WRITES) if error == 0 else (error, 0, 0)
+    if word < 0 or length == 0:
+        return word if word < 0 else size if appends else 0
+    if (size if appends else offset) > MAX_FILE_BYTES - length:
+        return -errno.EFBIG
+    record = descriptors.record_of(word)
+    if appends:
+        offset = share(records.add(fs, record, Record.SIZE, length) if leads() else 0)
+        size = offset + length
+    if leads():
+        records.note_written(fs, record, offset, offset + length)
+    if word & Descriptor.UNCACHED:
+        done = write_uncached(fs, record, size, epoch, source, offset, length)
+    else:
+        done = write(fs, record, size, epoch, source, offset, length)
+    return offset if appends and done >= 0 else done
+
+
+@device
+def gwrite(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> int:
+    return _finish(fs, Call.GWRITE, fd, NONE, _write(fs, fd, source, size_bytes, offset, False))
+
+
+@outlined
+def gappend(fs: Fs, fd: int, source: Address, size_bytes: int) -> int:
+    return _finish(fs, Call.GAPPEND, fd, NONE, _write(fs, fd, source, size_bytes, 0, True))
 
 
 @device
 def gfsize(fs: Fs, fd: int) -> int:
-    record, size, _ = view_file(fs, fd) if agree(fd, 0, 0, 0) else (_DISAGREE, 0, 0)
-    return _finish(fs, Call.GFSIZE, fd, record if record < 0 else size)
+    word, size, _ = view_file(fs, fd, 0) if agree(fd, 0, 0, 0) else (_DISAGREE, 0, 0)
+    return _finish(fs, Call.GFSIZE, fd, NONE, word if word < 0 else size)
 
 
-INLINED = (gread, gfsize)
+@device
+def sync_checked(fs: Fs, fd: int) -> int:
+    word = view_file(fs, fd, 0)[0]
+    return word if word < 0 else files.sync_file(fs, descriptors.record_of(word))
+
+
+@outlined
+def gfsync(fs: Fs, fd: int) -> int:
+    return _finish(fs, Call.GFSYNC, fd, NONE, sync_checked(fs, fd) if agree(fd, 0, 0, 0) else _DISAGREE)
+
+
+@device
+def truncate_checked(fs: Fs, fd: int, size: int) -> int:
+    word = view_file(fs, fd, 0)[0]
+    if word >= 0 and word & Descriptor.WRITES == 0:
+        return -(errno.EINVAL | Reason.ACCESS)
+    return word if word < 0 else files.truncate_file(fs, descriptors.record_of(word), size)
+
+
+@outlined
+def gftruncate(fs: Fs, fd: int, size: int) -> int:
+    result = truncate_checked(fs, fd, size) if agree(fd, size, 0, 0) else _DISAGREE
+    return _finish(fs, Call.GFTRUNCATE, fd, NONE, result)
+
+
+@device
+def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) -> int:
+    if offset < 0 or length < 0:
+        return -(errno.EINVAL | Reason.NEGATIVE)
+    if prot == 0 or prot & ~(PROT_READ | PROT_WRITE):
+        return -(errno.EINVAL | Reason.FLAGS)
+    word, size, epoch = view_file(fs, fd, 0)
+    needed = Descriptor.READS | Descriptor.WRITES if prot & PROT_WRITE else Descriptor.READS + 0
+    if word < 0 or word & needed != needed:
+        return word if word < 0 else -(errno.EACCES | Reason.ACCESS)
+    if size - offset < item_bytes or length == 0:
+        return 0
+    length = min(length, size - offset, (1 << fs.page_shift) - (offset & (1 << fs.page_shift) - 1))
+    if length < item_bytes or offset & min(item_bytes & -item_bytes, VECTOR_BYTES) - 1:
+        return -(errno.EINVAL | Reason.ELEMENT)
+    writable = View.WRITABLE + 0 if prot & PROT_WRITE else 0
+    return views.map_view(fs, descriptors.record_of(word), size, epoch, offset, length, item_bytes, writable)
+
+
+@outlined
+def gmmap(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) -> int:
+    result = _map(fs, fd, offset, length, prot, item_bytes) if agree(fd, offset, length, prot) else _DISAGREE
+    return _finish(fs, Call.GMMAP, fd, NONE, result)
+
+
+@device
+def _on_view(fs: Fs, call: int, address: Address, size_bytes: int) -> int:
+    result = _DISAGREE if not agree(address, size_bytes, 0, 0) else PENDING if size_bytes else 0
+    record = NONE
+    while result == PENDING:  # A warp of another kernel may have the same number, and take our entry for its own.
+        frame, lane = views.find_view(fs, address)
+        if frame == NONE:
+            result = -(errno.EINVAL | Reason.NO_VIEW)
+        else:
+            record = cache.record_of(cache.key_in(fs, frame))
+            result = views.sync_view(fs, frame) if call == Call.GMSYNC else views.unmap_view(fs, frame, lane)
+    return _finish(fs, call, 0, record, result)
+
+
+@outlined
+def gmsync(fs: Fs, address: Address, size_bytes: int) -> int:
+    return _on_view(fs, Call.GMSYNC, address, size_bytes)
+
+
+@outlined
+def gmunmap(fs: Fs, address: Address, size_bytes: int) -> int:
+    return _on_view(fs, Call.GMUNMAP, address, size_bytes)
+
+
+@device
+def _change_name(fs: Fs, call: int, op: int, path: Address, size_bytes: int, new: Address, new_bytes: int) -> int:
+    length = paths.measure(path, size_bytes) if agree(path, size_bytes, new, new_bytes) else _DISAGREE
+    new_length = paths.measure(new, new_bytes) if length >= 0 and op == Op.RENAME else min(length, 0)
+    result = new_length if new_length < 0 else names.change_name(fs, op + 0, path, length, new, new_length)
+    return _finish_path(fs, call, path, length, result)
+
+
+@outlined
+def gunlink(fs: Fs, path: Address, size_bytes: int) -> int:
+    return _change_name(fs, Call.GUNLINK, Op.UNLINK, path, size_bytes, 0, 0)
+
+
+@outlined
+def grename(fs: Fs, old: Address, old_bytes: int, new: Address, new_bytes: int) -> int:
+    return _change_name(fs, Call.GRENAME, Op.RENAME, old, old_bytes, new, new_bytes)
+
+
+@outlined
+def gmkdir(fs: Fs, path: Address, size_bytes: int) -> int:
+    return _change_name(fs, Call.GMKDIR, Op.MKDIR, path, size_bytes, 0, 0)
+
+
+@outlined
+def glistdir(fs: Fs, path: Address, path_bytes: int, index: int, target: Address, size_bytes: int) -> int:
+    together = agree(path, path_bytes, index, target) and agree(size_bytes, 0, 0, 0)
+    length = paths.measure(path, path_bytes) if together else _DISAGREE
+    result = length if length < 0 else _check_buffer(target, size_bytes, index)
+    if result == 0:
+        result = names.list_folder(fs, path, length, index, target, size_bytes)
+    return _finish_path(fs, Call.GLISTDIR, path, length, result)
+
+
+INLINED = (gread, gwrite, gfsize)

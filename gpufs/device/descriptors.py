@@ -21,7 +21,7 @@ from gpufs.device.primitives import (
 )
 from gpufs.device.wait import claim_any
 from gpufs.device.warp import count, leads, share
-from rpc_server.protocol import Extent
+from rpc_server.protocol import ACCESS_MASK, O_NOCACHE, O_RDONLY, O_WRONLY, Extent
 
 _INDEX_MASK = (1 << Descriptor.INDEX_BITS) - 1
 
@@ -60,11 +60,17 @@ def _reserve(fs: Fs) -> int:
 
 
 @device
-def _publish(fs: Fs, index: int, record: int) -> int:
+def _publish(fs: Fs, index: int, record: int, flags: int) -> int:
     """Per lane. Returns the descriptor."""
     generation = (load(_word(fs, index)) >> Descriptor.GENERATION_SHIFT) % Descriptor.GENERATIONS + 1
     fence()  # A warp that is handed the descriptor must see the record as this open left it.
     word = generation << Descriptor.GENERATION_SHIFT | record << Descriptor.RECORD_SHIFT | Descriptor.OPEN | TAKEN
+    if flags & ACCESS_MASK != O_WRONLY:
+        word |= Descriptor.READS
+    if flags & ACCESS_MASK != O_RDONLY:
+        word |= Descriptor.WRITES
+    if flags & O_NOCACHE:
+        word |= Descriptor.UNCACHED
     store(_word(fs, index), word)
     count(fs, Counter.OPENS, 1)
     return generation << Descriptor.INDEX_BITS | index
@@ -85,11 +91,11 @@ def open_path(fs: Fs, path: Address, length: int, flags: int) -> int:
     index = start if start < 0 else claim_any(fs, fs.state + State.DESCRIPTORS, fs.max_open, start)
     if index < 0:
         return index
-    record = gates.open_record(fs, path, length, flags)
+    record = gates.open_record(fs, path, length, flags & ~O_NOCACHE)
     if record < 0:
         free(fs, index)
         return record
-    return share(_publish(fs, index, record) if leads() else 0)
+    return share(_publish(fs, index, record, flags) if leads() else 0)
 
 
 @device
@@ -107,4 +113,4 @@ def close(fs: Fs, fd: int) -> tuple[int, bool]:
     word = share(_shut(fs, fd) if leads() else 0)
     if word < 0:
         return word, False
-    return files.release_record(fs, record_of(word)), True
+    return files.close_record(fs, record_of(word), word & Descriptor.WRITES), True

@@ -1,16 +1,18 @@
 """Misses: one request for the pages that a warp's lanes lack.
 
-A read never waits for room: when a set has no frame to give, the piece is copied straight from staging. That is safe
+A read waits for no frame that is in use: when a set has none to give, the piece is copied straight from staging. That is safe
 because a page that is in no frame has no bytes that the host lacks.
 """
 
-from gpufs.device import cache, ring
+import errno
+
+from gpufs.device import cache, masks, records, ring
 from gpufs.device.copy import copy_aligned, copy_pieces
-from gpufs.device.layout import NONE, PENDING, Counter, Fs
+from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reason
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, shuffle, sync_warp
 from gpufs.device.warp import count, rank, settle
-from rpc_server.protocol import Op, Status
+from rpc_server.protocol import Op
 
 
 @device
@@ -29,7 +31,7 @@ def _request(fs: Fs, slot: int, record: int, frame: int, inserted: bool, page_st
 
     Returns the exchange's status; then where the own page is staged, and its own bytes, an error, or PENDING.
     """
-    asks = frame != cache.AGAIN
+    asks = frame >= 0 or frame == cache.FULL
     lanes = ballot(asks)
     if lanes == 0:
         return 0, 0, PENDING
@@ -42,9 +44,7 @@ def _request(fs: Fs, slot: int, record: int, frame: int, inserted: bool, page_st
     status = ring.wait(fs, slot, sequence)
     fetched = PENDING
     if asks:
-        fetched = (
-            1 << fs.page_shift if status == Status.WHOLE else status if status < 0 else ring.result(fs, slot, index)
-        )
+        fetched = ring.moved(fs, slot, status, index, 1 << fs.page_shift)
         count(fs, Counter.MISSES, 1)
         count(fs, Counter.BYTES_FETCHED, max(fetched, 0))
         if frame == cache.FULL:
@@ -58,9 +58,10 @@ def fetch(
 ) -> int:
     """Per warp. Try once to read each lane's own piece, if its length is not 0, given the frame that it `found`.
 
-    Returns the lane's own count, an error, or PENDING.
+    Returns the lane's own count, an error, PENDING or NO_ROOM. With a `target` of 0 nothing is copied, and a count
+    above 0 comes with a pin on the page's frame.
     """
-    misses = length != 0 and (found == NONE or not cache.is_busy(fs, found))
+    misses = length != 0 and (found == NONE or cache.state_of(fs, found) & Frame.BUSY == 0)
     missing = ballot(misses)
     if missing == 0:
         return PENDING
@@ -69,23 +70,35 @@ def fetch(
         return slot
     page_bytes = 1 << fs.page_shift
     page_start = offset & -page_bytes
-    frame = cache.AGAIN
-    if misses and rank(missing) < fs.stage_bytes >> fs.page_shift:
-        frame = cache.claim_to_fill(fs, set_index, found, cache.key_of(record, offset >> fs.page_shift), epoch)
+    claim = cache.AGAIN
+    if misses and rank(missing) < ring.pages_a_request(fs):
+        claim = cache.claim_to_fill(fs, set_index, found, cache.key_of(record, offset >> fs.page_shift), epoch)
+    bypasses = target != 0 and cache.BLOCKED <= claim <= cache.FULL
+    frame = claim if claim >= 0 else cache.FULL if bypasses else cache.AGAIN
+    dirty = frame >= 0 and found != NONE and cache.state_of(fs, frame) & Frame.DIRTY != 0
+    has_holes = records.is_being_written(fs, record)
     status, source, fetched = _request(fs, slot, record, frame, found == NONE and frame >= 0, page_start)
+    if fetched >= 0 and has_holes:
+        fetched = page_bytes
 
-    # A page that ends early was truncated by another program. Its zeros were never in the file, so it is not kept.
-    keeps = frame >= 0 and fetched >= 0 and fetched >= min(page_bytes, size - page_start)
+    # A page that ends early was truncated by another program. Its zeros were never in the file, so it is not VALID.
+    valid = fetched >= 0 and fetched >= min(page_bytes, size - page_start)
     done = fetched if fetched < 0 else min(length, max(0, page_start + fetched - offset))
-    at_once = keeps and done == page_bytes and target & VECTOR_BYTES - 1 == 0
-    _fill(fs, ballot(keeps), frame, source, target if at_once else 0)
+    fills = frame >= 0 and done > 0
+    at_once = fills and not dirty and done == page_bytes and target & VECTOR_BYTES - 1 == 0
+    _fill(fs, ballot(fills and not dirty), frame, source, target if at_once else 0)
+    if ballot(fills and dirty):
+        masks.merge(fs, frame if fills and dirty else NONE, source)
     sync_warp()
-    if keeps:
+    if fills:
         source = cache.page_of(fs, frame)
-    copy_pieces(ballot(done > 0 and not at_once), target, source + offset - page_start, done)
+    copy_pieces(ballot(done > 0 and target != 0 and not at_once), target, source + offset - page_start, done)
     settle()
     if frame >= 0:
-        cache.publish(fs, frame, keeps, epoch)
+        pin = Frame.PIN + 0 if fills and target == 0 else 0
+        cache.release(fs, frame, pin + (cache.validation(0, epoch) if valid else 0))
     if status >= 0:
         ring.release_slot(fs, slot)
-    return done
+    if claim == cache.BLOCKED and target == 0:
+        return -(errno.ENOMEM | Reason.STUCK)
+    return NO_ROOM if claim == cache.DIRTY_VICTIM else done

@@ -1,135 +1,203 @@
-"""The records of files: their sizes and epochs, and who holds them open.
-
-A frame serves a call only if it was filled in the call's own epoch, so raising a file's epoch forgets its clean bytes.
-The server gives each OPEN a version, and a new version raises the epoch. Epochs never start again, not even when a
-record passes to another file.
+"""A file's life in a mount: who holds it open, and what its last close, a sync and a truncation do.
 
 The server keeps a file open while it has granted more opens than were returned. The last close returns the grants that
-the record has counted, so an open whose reply is still on its way keeps the file.
+the record has counted, so an open whose reply is still on its way keeps the file. A file with dirty bytes keeps its
+grants until a flush succeeds.
 
-A holder of a record's lock may wait for a slot or a frame, but for no other lock.
+Each reply that gives a size has a version, and one older than the record's is ignored. A new version raises the epoch.
+From a writable open until all is written back, the record is WRITING and a reply can only raise its size. It stops by a
+request of its own, whose version outdates every reply that was made before the host had all the bytes.
 """
 
-from gpufs.device import ring
-from gpufs.device.layout import MAX_FILE_BYTES, Fs, Record
-from gpufs.device.linkage import device, outlined, outlined_for_lanes
-from gpufs.device.primitives import (
-    FOLD_BITS,
-    Address,
-    atomic_add,
-    atomic_cas_acquire,
-    fence,
-    load,
-    load_pair_acquire,
-    store,
-    sync_warp,
-)
-from gpufs.device.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
-from gpufs.device.warp import leads, share
-from rpc_server.protocol import Op
+import errno
 
-_LOCK_PAUSE_NS = 50_000
+from gpufs.device import records, ring
+from gpufs.device.flush import cut_to, flush, has_failed, help_flush
+from gpufs.device.layout import MAX_FILE_BYTES, NONE, Fs, Reason, Record, State
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import atomic_add_acquire, atomic_max, fence, lane_id, shuffle, store
+from gpufs.device.records import add, agreed, field, get
+from gpufs.device.warp import leads, settle, share
+from rpc_server.protocol import Extent, Mark, Op
 
-
-@device
-def field(fs: Fs, record: int, offset: int) -> Address:
-    """Per lane."""
-    return fs.files + record * Record.BYTES + offset
-
-
-@outlined_for_lanes
-def pause_for_resize(fs: Fs, since_ns: int) -> int:
-    """Per lane."""
-    return pause(fs, since_ns, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS, False)
-
-
-@device
-def snapshot(fs: Fs, record: int) -> tuple[int, int]:
-    """Per lane. The file's size, or an error, and the epoch in which it had that size.
-
-    The pair must match, or the zeros after the end of one version of the file could pass for bytes of another. So the
-    epoch is odd while `_resize` runs.
-    """
-    since_ns = 0
-    while since_ns >= 0:
-        epoch = load(field(fs, record, Record.EPOCH))
-        pair = load_pair_acquire(field(fs, record, Record.EPOCH))  # The two loads overlap, and cost one trip.
-        if epoch & 1 == 0 and (pair ^ epoch) & (1 << FOLD_BITS) - 1 == 0:
-            return pair >> FOLD_BITS, epoch
-        since_ns = pause_for_resize(fs, since_ns)
-    return since_ns, 0
-
-
-@device
-def _resize(fs: Fs, record: int, size: int) -> None:
-    """Per lane, with the lock. Begin a new epoch."""
-    atomic_add(field(fs, record, Record.EPOCH), 1)
-    fence()
-    store(field(fs, record, Record.SIZE), size)
-    fence()
-    atomic_add(field(fs, record, Record.EPOCH), 1)
-
-
-@device
-def invalidate(fs: Fs, record: int) -> None:
-    """Per lane. Begin a new epoch at the same size."""
-    atomic_add(field(fs, record, Record.EPOCH), 2)
-
-
-@device
-def _wait_for_lock(fs: Fs, lock: Address) -> int:
-    """Per lane."""
-    since_ns = 0
-    while since_ns >= 0:
-        if load(lock) == 0 and atomic_cas_acquire(lock, 0, 1) == 0:
-            return 0
-        since_ns = pause(fs, since_ns, SHORTEST_PAUSE_NS, _LOCK_PAUSE_NS, False)
-    return since_ns
-
-
-@device
-def lock(fs: Fs, record: int) -> int:
-    """Per warp. Returns 0 with the lock, or an error without it."""
-    return share(_wait_for_lock(fs, field(fs, record, Record.LOCK)) if leads() else 0)
-
-
-@device
-def unlock(fs: Fs, record: int) -> None:
-    """Per warp."""
-    sync_warp()
-    if leads():
-        fence()
-        store(field(fs, record, Record.LOCK), 0)
-
-
-@device
-def hold(fs: Fs, record: int, version: int, size: int, opens: int) -> int:
-    """Per warp. Take in the reply to an OPEN that stands for this many opens. Returns the record, or an error."""
-    error = lock(fs, record)
-    if error:
-        return error
-    if leads():
-        atomic_add(field(fs, record, Record.GRANTS), 1)
-        atomic_add(field(fs, record, Record.OPENS), opens)
-        if version > load(field(fs, record, Record.VERSION)):  # Replies may arrive out of order.
-            store(field(fs, record, Record.VERSION), version)
-            _resize(fs, record, min(size, MAX_FILE_BYTES))
-    unlock(fs, record)
-    return record
+BIG_FLUSH_BYTES = 8 << 20  # One warp alone would take some milliseconds over this.
 
 
 @outlined
-def release_record(fs: Fs, record: int) -> int:
-    """Per warp. End one open. Returns 0 or an error."""
-    if share(atomic_add(field(fs, record, Record.OPENS), -1) if leads() else 0) > 1:
-        return 0
-    error = lock(fs, record)
+def ask(fs: Fs, op: int, first: int, second: int) -> int:
+    """Per warp. A slow call with no path. Returns the first result in lane 0, the second in lane 1, and so on."""
+    results = ring.call(fs, ring.claim_slow_slot(fs), op, first, second)
+    return results[0] if leads() else results[1] if lane_id() == 1 else results[2]
+
+
+@device
+def _ask(fs: Fs, op: int, first: int, second: int) -> tuple[int, int, int]:
+    """Per warp."""
+    own = ask(fs, op + 0, first, second)
+    return shuffle(own, 0), shuffle(own, 1), shuffle(own, 2)
+
+
+@device
+def _take_in(fs: Fs, record: int, version: int, size: int) -> None:
+    """Per lane, with the lock."""
+    known = get(fs, record, Record.VERSION)
+    writing = get(fs, record, Record.WRITING) != 0
+    if version > known or (version == known and not writing and size != get(fs, record, Record.SIZE)):
+        store(field(fs, record, Record.VERSION), version)
+        records.resize(fs, record, size, writing)
+
+
+@device
+def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) -> int:
+    """Per warp. Take in a grant that stands for this many opens. Returns the record, or an error."""
+    record = reply & Extent.RECORD_MASK
+    error = records.lock(fs, record)
     if error:
         return error
-    grants = 0
-    if leads() and load(field(fs, record, Record.OPENS)) == 0:
-        grants = load(field(fs, record, Record.GRANTS))
+    if leads():
+        atomic_max(fs.state + State.RECORD_END, record + 1)
+        add(fs, record, Record.GRANTS, 1)
+        add(fs, record, Record.OPENS, opens)
+        add(fs, record, Record.WRITERS, writers)
+        store(field(fs, record, Record.SCRATCH), reply & Mark.SCRATCH)
+        _take_in(fs, record, version, size)
+        if writers:
+            store(field(fs, record, Record.WRITING), 1)
+    records.unlock(fs, record)
+    return record
+
+
+@device
+def _stop_writing(fs: Fs, record: int) -> None:
+    """Per lane, with the lock."""
+    store(field(fs, record, Record.WRITTEN_FROM), 0)
+    store(field(fs, record, Record.WRITTEN_END), 0)
+    store(field(fs, record, Record.FAILURES_MENDED), get(fs, record, Record.FAILURES))
+    fence()  # A fetch that sees WRITING clear must find all of the bytes on the host.
+    store(field(fs, record, Record.WRITING), 0)
+
+
+@device
+def _retire_scratch(fs: Fs, record: int) -> int:
+    """Per warp, with the lock. Only the server knows whether a name, or an open on its way, still keeps the file."""
+    grants = agreed(fs, record, Record.GRANTS)
+    if grants == 0 or agreed(fs, record, Record.OPENS):
+        return 0
+    result = _ask(fs, Op.CLOSE, record, grants)[0]
+    if result == Mark.DISCARD:
+        result = cut_to(fs, record, 0)
+        if result == 0 and leads():
+            _stop_writing(fs, record)
+        result = result if result else _ask(fs, Op.CLOSE, record | Mark.DISCARD, grants)[0]
+    if result == 0 and leads():
         store(field(fs, record, Record.GRANTS), 0)
-    unlock(fs, record)
-    grants = share(grants)
-    return ring.call(fs, ring.claim_slow_slot(fs), Op.CLOSE, record, grants)[0] if grants else 0
+    return result
+
+
+@device
+def _retire_file(fs: Fs, record: int) -> int:
+    """Per warp, with the lock."""
+    # In this order: only a writable descriptor can make a view, and only either can make a page dirty.
+    if agreed(fs, record, Record.WRITERS) or agreed(fs, record, Record.VIEWS) or agreed(fs, record, Record.DIRTY):
+        return 0
+    wrote = agreed(fs, record, Record.WRITTEN_END) != 0
+    grants = 0 if agreed(fs, record, Record.OPENS) else agreed(fs, record, Record.GRANTS)
+    result = version = size = 0
+    if wrote or grants:
+        result, version, size = _ask(fs, Op.CLOSE, record | Mark.WROTE if wrote else record, grants)
+    if leads():
+        add(fs, record, Record.GRANTS, -grants)
+        _stop_writing(fs, record)
+        if version:
+            _take_in(fs, record, version, size if size >= 0 else get(fs, record, Record.SIZE))
+    return result
+
+
+@outlined
+def retire(fs: Fs, record: int) -> int:
+    """Per warp. End the record's WRITING, and return its grants, as far as nothing needs them. 0 or an error."""
+    result = records.lock(fs, record)
+    if result == 0:
+        result = _retire_scratch(fs, record) if agreed(fs, record, Record.SCRATCH) else _retire_file(fs, record)
+        records.unlock(fs, record)
+    return result
+
+
+@device
+def drop(fs: Fs, record: int, counter: int) -> int:
+    """Per warp. Count one holder less, and return how many are left. Whoever leaves last sees what all have done."""
+    settle()
+    return share(atomic_add_acquire(field(fs, record, counter), -1) - 1 if leads() else 0)
+
+
+@device
+def _let_go(fs: Fs, record: int, flushed: bool, result: int) -> int:
+    """Per warp. Count an open less. Returns `result`, or else 0 or an error of its own."""
+    retired = retire(fs, record) if drop(fs, record, Record.OPENS) == 0 or flushed else 0
+    return result if result else retired
+
+
+@outlined
+def close_record(fs: Fs, record: int, writable: int) -> int:
+    """Per warp. End one open. Returns 0 or an error."""
+    result = 0
+    writers = drop(fs, record, Record.WRITERS) if writable else NONE
+    if writable and not agreed(fs, record, Record.SCRATCH):
+        if writers == 0 or has_failed(fs, record):
+            result = flush(fs, record, writers == 0)
+        elif agreed(fs, record, Record.DIRTY) << fs.page_shift >= BIG_FLUSH_BYTES:
+            help_flush(fs, record, writers + 1)  # The last to close will be alone.
+    return _let_go(fs, record, writers == 0, result)
+
+
+@device
+def end_view(fs: Fs, record: int, writable: int) -> int:
+    """Per warp. A view that outlived the writable descriptors does the work of their last close. 0 or an error."""
+    flushes = False
+    if writable:
+        drop(fs, record, Record.VIEWS)
+        settle()  # With an atomic on WRITERS: we see the last close, or its flush sees that this view is gone.
+        flushes = share(atomic_add_acquire(field(fs, record, Record.WRITERS), 0) if leads() else 0) == 0
+    result = flush(fs, record, 1) if flushes and not agreed(fs, record, Record.SCRATCH) else 0
+    return _let_go(fs, record, flushes, result)
+
+
+@outlined
+def sync_file(fs: Fs, record: int) -> int:
+    """Per warp. Returns 0 or an error."""
+    if agreed(fs, record, Record.SCRATCH):
+        return 0
+    result = flush(fs, record, 0)
+    return result if result else _ask(fs, Op.SYNC, record, 0)[0]
+
+
+@device
+def _truncate(fs: Fs, record: int, size: int) -> int:
+    """Per warp, with the lock. Nothing is dropped unless the host has agreed."""
+    if agreed(fs, record, Record.VIEWS):
+        return -(errno.EBUSY | Reason.MAPPED)
+    was_dirty = agreed(fs, record, Record.DIRTY) != 0
+    result, version, _ = _ask(fs, Op.TRUNCATE, record, size)
+    if result:
+        return result
+    if was_dirty and size < agreed(fs, record, Record.SIZE):
+        result = cut_to(fs, record, size)
+        if result == 0:  # An eviction may have written past the new end meanwhile.
+            result, again, _ = _ask(fs, Op.TRUNCATE, record, size)
+            version = max(version, again)
+    if leads():
+        store(field(fs, record, Record.VERSION), version)
+        records.resize(fs, record, size, False)
+    return result
+
+
+@outlined
+def truncate_file(fs: Fs, record: int, size: int) -> int:
+    """Per warp. Returns 0 or an error."""
+    if size < 0 or size > MAX_FILE_BYTES:
+        return -(errno.EINVAL | Reason.NEGATIVE) if size < 0 else -errno.EFBIG
+    result = records.lock(fs, record)
+    if result == 0:
+        result = _truncate(fs, record, size)
+        records.unlock(fs, record)
+    return result

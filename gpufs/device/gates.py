@@ -28,7 +28,7 @@ from gpufs.device.primitives import (
 )
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.warp import leads, share
-from rpc_server.protocol import Op
+from rpc_server.protocol import ACCESS_MASK, O_EXCL, Op
 
 # A gate's word, from its lowest bits.
 _VISITOR = 1
@@ -118,7 +118,7 @@ def open_record(fs: Fs, path: Address, length: int, flags: int) -> int:
     """Per warp. Count one open on the file's record, and return the record or an error."""
     path_hash = paths.hash_of(path, length, flags)
     gate = fs.state + State.GATES + path_hash % GATE_COUNT * Gate.BYTES
-    role = _approach(fs, gate, path, length, flags, path_hash)
+    role = _ALONE if flags & O_EXCL else _approach(fs, gate, path, length, flags, path_hash)  # Only one may win.
     if role < 0:
         return role
     if role == _RIDER:
@@ -131,7 +131,7 @@ def open_record(fs: Fs, path: Address, length: int, flags: int) -> int:
         paths.put(ring.slow_staging(fs, slot), path, length)
     record, version, size = ring.call(fs, slot, Op.OPEN, flags, length)
     if record >= 0:
-        record = files.hold(fs, record, version, size, opens)
+        record = files.hold(fs, record, version, size, opens, opens if flags & ACCESS_MASK else 0)
     if role == _LEADER and leads():
         store(gate + Gate.RESULT, record)
         fence()  # A rider must see the result, and the record as `hold` left it.

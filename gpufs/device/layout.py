@@ -1,10 +1,11 @@
 """The one definition of a mount's GPU memory, and of the words that its kernels share with its host code.
 
-    state: pools | tickets | counters | gates | descriptors      files: records      sets      frames      pages
+    state: pools | tickets | gates | views | counters | descriptors     files     sets     frames     masks     pages
 
 Every enum of offsets is in bytes, and every field is a word.
 """
 
+import mmap
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from rpc_server.protocol import MAX_SLOTS, MAX_WORKERS, PATH_BYTES, Area
 LINE_BYTES = 128  # Words that many warps change lie this far apart.
 NONE = -1
 PENDING = -(1 << 30)  # Neither a count nor an error: try again.
+NO_ROOM = PENDING - 1  # Try again after `writeback.make_room`.
 STRIDED = -1  # The size of a buffer that is not contiguous.
 
 
@@ -23,6 +25,7 @@ class Fs(NamedTuple):
     files: int
     sets: int
     frames: int
+    masks: int  # A bit for each byte of the pages, set if it is dirty. 0 on a read-only mount.
     pages: int
     host: int  # The memory shared with the server.
     set_count: int
@@ -69,6 +72,21 @@ class Gate(IntEnum):
 
 
 GATE_COUNT = 32
+VIEW_BUCKETS = 2048
+
+
+class View(IntEnum):
+    """The fields of a word that stands for one `gmmap`. It is 0 when free, and lies in the bucket of the view's warp."""
+
+    WRITABLE = 2
+    FRAME_SHIFT = 2
+    FRAME_MASK = (1 << 34) - 1
+    WARP_SHIFT = 36
+    WARP_MASK = (1 << 27) - 1
+    SIZE_BITS = 22  # The entry returns `offset in the pages << SIZE_BITS | size`.
+
+
+PROT_READ, PROT_WRITE = mmap.PROT_READ, mmap.PROT_WRITE
 
 
 class State(IntEnum):
@@ -81,9 +99,11 @@ class State(IntEnum):
     SLOTS = DATA_POOL + Pool.BYTES  # A word each, for `claim_any`.
     TICKETS = SLOTS + 8 * MAX_SLOTS  # A line for each ring.
     GATES = TICKETS + (1 + MAX_WORKERS) * LINE_BYTES
-    COUNTERS = GATES + GATE_COUNT * Gate.BYTES  # A line for each shard.
+    VIEWS = GATES + GATE_COUNT * Gate.BYTES  # A word for each lane, in each bucket.
+    COUNTERS = VIEWS + VIEW_BUCKETS * 32 * 8  # A line for each shard.
     REPORT_TAKEN = COUNTERS + COUNTER_SHARDS * LINE_BYTES  # Set by the warp that reports, cleared by the host.
-    FS = REPORT_TAKEN + LINE_BYTES  # A copy of the `Fs`, which never changes.
+    RECORD_END = REPORT_TAKEN + LINE_BYTES  # No record from here on was ever used.
+    FS = RECORD_END + LINE_BYTES  # A copy of the `Fs`, which never changes.
     NEXT_DESCRIPTOR = FS + 2 * LINE_BYTES
     DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`.
 
@@ -95,6 +115,9 @@ class Descriptor(IntEnum):
     """The fields of a descriptor's word. The number that a kernel holds is `generation << INDEX_BITS | index`."""
 
     OPEN = 2
+    READS = 4
+    WRITES = 8
+    UNCACHED = 16
     RECORD_SHIFT = 8
     GENERATION_SHIFT = 32
     INDEX_BITS = 20
@@ -104,16 +127,34 @@ class Descriptor(IntEnum):
 class Record(IntEnum):
     """A file. The server picks its place in the table."""
 
-    # Read by every call; changed as `files.snapshot` describes.
+    # Read by every call; changed as `records.snapshot` describes.
     EPOCH = 0
     SIZE = 8
+    # The pages that were written since WRITING was set. Both only rise.
+    WRITTEN_FROM = 16  # Counted down from `1 << PAGE_BITS`, so that 0 means none.
+    WRITTEN_END = 24
     # Changed by atomics.
-    OPENS = 32
-    LOCK = 40
+    OPENS = 32  # Descriptors and views.
+    WRITERS = 40  # Writable descriptors.
+    VIEWS = 48  # Writable views.
+    DIRTY = 56  # Frames.
+    CURSOR = 64  # Deals out the work of a flush.
+    FAILURES = 72  # Of write-backs.
+    FAILURES_MENDED = 80  # How many of them a later flush has made good.
+    LOCK = 88
     # Guarded by LOCK.
-    VERSION = 48
-    GRANTS = 56
-    BYTES = 64
+    VERSION = 96
+    GRANTS = 104
+    WRITING = 112  # The host may lack bytes, so its size is not to be believed.
+    SCRATCH = 120
+    BYTES = 128
+
+
+class Set(IntEnum):
+    LOCK = 0  # And the CLOCK hand.
+    VIEWS = 8  # VIEW_BITS for each way: the count of its writable views.
+    BYTES = 16
+    VIEW_BITS = 7
 
 
 WAY_BITS = 3
@@ -128,13 +169,16 @@ class Frame(IntEnum):
 
     PIN = 1
     PINS = (1 << 15) - 1
+    VIEW = 1 << 15
+    VIEWS = ((1 << 14) - 1) * VIEW
     VALID = 1 << 29
     BUSY = 1 << 30
     DIRTY = 1 << 31
     REF = 1 << 32
     KEYED = 1 << 33  # It has had a key.
-    EPOCH_SHIFT = 34
-    EPOCH_MASK = (1 << 29) - 1
+    STUCK = 1 << 34
+    EPOCH_SHIFT = 35
+    EPOCH_MASK = (1 << 28) - 1
 
 
 class Call(IntEnum):
@@ -142,6 +186,17 @@ class Call(IntEnum):
     GCLOSE = 2
     GREAD = 3
     GFSIZE = 4
+    GWRITE = 5
+    GAPPEND = 6
+    GFSYNC = 7
+    GFTRUNCATE = 8
+    GMMAP = 9
+    GMSYNC = 10
+    GMUNMAP = 11
+    GUNLINK = 12
+    GRENAME = 13
+    GMKDIR = 14
+    GLISTDIR = 15
 
 
 ERRNO_MASK = 0xFFF
@@ -159,6 +214,12 @@ class Reason(IntEnum):
     TRUNCATE = 7 << 12
     MAX_OPEN = 8 << 12
     MOUNT = 9 << 12  # The mount as a whole has failed.
+    QUIET = 10 << 12  # Only returned: it is no fault, and the kernel can deal with it.
+    NO_VIEW = 11 << 12
+    ELEMENT = 12 << 12
+    STUCK = 13 << 12
+    MAPPED = 14 << 12
+    ACCESS = 15 << 12
 
 
 class Client(IntEnum):
@@ -188,6 +249,15 @@ class Service(IntEnum):
     CLOSE = 2  # (fd)
     SIZE = 3  # (fd)
     INVALIDATE = 4  # (first record, end)
+    SYNC = 5  # (fd)
+    TRUNCATE = 6  # (fd, size)
+    FLUSH = 7  # (record)
+    # These are for up to SERVICE_WARPS warps, and report nothing.
+    HELP = 8  # (record)
+    FLUSH_MANY = 9  # (end of the records)
+
+
+SERVICE_WARPS = 64  # Enough to keep every worker busy.
 
 
 class Mailbox(IntEnum):

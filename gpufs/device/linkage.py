@@ -45,7 +45,7 @@ def device(function: Function) -> Function:
     return cast(Function, cuda.jit(device=True, forceinline=True)(function))
 
 
-def stand_in(function: Function, select: Callable[..., Callable[..., Any]]) -> Function:
+def stand_in(function: Function, select: Callable[..., Callable[..., Any]], inline: str = "never") -> Function:
     """What device code calls in place of a function. Numba compiles what `select` returns for the arguments' types.
 
     Like a Numba dispatcher it has a `py_func`, which is what the simulator runs.
@@ -56,7 +56,9 @@ def stand_in(function: Function, select: Callable[..., Callable[..., Any]]) -> F
         raise TypeError(f"{function.__name__} can only be called in a kernel; run one with fs.launch(kernel, ...)")
 
     refuse.__dict__["py_func"] = function
-    overload(refuse, target="cuda", strict=False, prefer_literal=True, jit_options={"forceinline": True})(select)
+    overload(
+        refuse, target="cuda", strict=False, prefer_literal=True, inline=inline, jit_options={"forceinline": True}
+    )(select)
     return cast(Function, refuse)
 
 

@@ -51,6 +51,7 @@ ATOMIC(atomic_add, "atom.relaxed.gpu.global.add.u64")
 ATOMIC(atomic_add_acquire, "atom.acquire.gpu.global.add.u64")
 ATOMIC(atomic_and, "atom.relaxed.gpu.global.and.b64")
 ATOMIC(atomic_or, "atom.relaxed.gpu.global.or.b64")
+ATOMIC(atomic_or_acquire, "atom.acquire.gpu.global.or.b64")
 ATOMIC(atomic_max, "atom.relaxed.gpu.global.max.s64")
 
 PRIMITIVE i64 gpufs_atomic_cas_acquire(i64 word, i64 expected, i64 value) {
@@ -137,6 +138,8 @@ PRIMITIVE void gpufs_copy_shifted_vector(i64 target, i64 source) {
   unsigned shift = (source & 7) * 8;  // May be 0, so the left shifts go in two steps: one of 64 is undefined.
   store_vector(target, {first >> shift | second << 1 << (63 - shift), second >> shift | third << 1 << (63 - shift)});
 }
+
+PRIMITIVE void *gpufs_pointer(i64 address) { return (void *)address; }  // For cuda/arguments.py.
 
 PRIMITIVE i64 gpufs_is_local(i64 address) { return __isLocal((void *)address) != 0; }
 

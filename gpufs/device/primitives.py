@@ -143,6 +143,10 @@ def atomic_or(word: Address, value: int) -> int: ...
 
 
 @_primitive
+def atomic_or_acquire(word: Address, value: int) -> int: ...
+
+
+@_primitive
 def atomic_max(word: Address, value: int) -> int: ...
 
 

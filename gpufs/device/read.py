@@ -7,11 +7,21 @@ lanes look their pages up side by side, their misses travel as one request, and 
 from gpufs.device import cache
 from gpufs.device.copy import copy_pieces
 from gpufs.device.fetch import fetch
-from gpufs.device.layout import NONE, PENDING, Counter, Fs
+from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Fs
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import LANES, Address, ballot, count_bits, first_bit, lane_id, shuffle, sync_warp
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.warp import count, leads
+from gpufs.device.writeback import make_room
+
+
+@device
+def cut(fs: Fs, position: int, end: int) -> tuple[int, int, int]:
+    """Per lane. The start and length of its own piece among the next 32 of a range, and where those end."""
+    page = (position >> fs.page_shift) + lane_id()
+    start = max(position, page << fs.page_shift)
+    length = max(0, min(end, page + 1 << fs.page_shift) - start)
+    return start, length, (position >> fs.page_shift) + LANES << fs.page_shift
 
 
 @device
@@ -32,7 +42,7 @@ def _read_hits(fs: Fs, frame: int, key: int, epoch: int, target: Address, offset
 
 @device
 def _try_pieces(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
-    """Per warp. Try once to read each lane's own piece. Returns the lane's own count, an error, or PENDING."""
+    """Per warp. Try once to read each lane's own piece. Returns the lane's own count, an error, PENDING or NO_ROOM."""
     key = cache.key_of(record, offset >> fs.page_shift)
     set_index = cache.set_of(fs, record, offset >> fs.page_shift)
     frame = cache.find(fs, set_index, key) if length else NONE
@@ -51,16 +61,21 @@ def finish_pieces(
     since_ns = 0
     pending = 0
     while since_ns >= 0:
-        failed = ballot(done < 0 and done != PENDING)
+        failed = ballot(PENDING < done < 0)
         if failed:
             return shuffle(done, first_bit(failed))
-        before, pending = pending, ballot(done == PENDING)
+        before, pending = pending, ballot(done < 0)
         if pending == 0:
             return done
+        if ballot(done == NO_ROOM):
+            cleaned = make_room(fs, cache.set_of(fs, record, offset >> fs.page_shift) if done == NO_ROOM else NONE)
+            if cleaned < 0:
+                return cleaned
+            before = 0 if cleaned else before
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS) if pending == before else 0
         if since_ns >= 0:
-            again = _try_pieces(fs, record, size, epoch, target, offset, length if done == PENDING else 0)
-            done = again if done == PENDING else done
+            again = _try_pieces(fs, record, size, epoch, target, offset, length if done < 0 else 0)
+            done = again if done < 0 else done
     return since_ns
 
 
@@ -70,14 +85,11 @@ def read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: in
     end = offset + min(length, size - offset)
     position = offset
     while position < end:
-        page = (position >> fs.page_shift) + lane_id()
-        start = max(position, page << fs.page_shift)
-        own_length = max(0, min(end, page + 1 << fs.page_shift) - start)
+        start, own_length, position = cut(fs, position, end)
         done = _try_pieces(fs, record, size, epoch, target + start - offset, start, own_length)
         if ballot(done != own_length):
             done = finish_pieces(fs, record, size, epoch, target + start - offset, start, own_length, done)
             short = ballot(done != own_length)
             if short:
                 return shuffle(done if done < 0 else start + done - offset, first_bit(short))
-        position = (position >> fs.page_shift) + LANES << fs.page_shift
     return max(0, end - offset)

@@ -1,6 +1,6 @@
 """Remembering an error for the host to raise. The first one stays until the host has taken it."""
 
-from gpufs.device import descriptors, files
+from gpufs.device import descriptors, records
 from gpufs.device.layout import ERRNO_MASK, NONE, TAKEN, Client, Fs, Record, Report, State
 from gpufs.device.linkage import device, outlined_for_lanes
 from gpufs.device.primitives import (
@@ -17,19 +17,20 @@ from gpufs.device.primitives import (
 
 
 @outlined_for_lanes
-def remember(fs: Fs, call: int, error: int, fd: int, path: Address, length: int) -> None:
-    """Per lane, since the warp may be missing some. A call on a descriptor gives NONE for the path's length."""
+def remember(fs: Fs, call: int, error: int, fd: int, record: int, path: Address, length: int) -> None:
+    """Per lane, since the warp may be missing some. Of `record` and `length`, what is not known is NONE."""
     if load(fs.state + State.REPORT_TAKEN) or atomic_cas_acquire(fs.state + State.REPORT_TAKEN, 0, 1):
         return
     report = fs.host + Client.REPORT
-    word = descriptors.look_up(fs, fd, TAKEN) if length == NONE else NONE
-    record = descriptors.record_of(word) if word >= 0 else NONE
+    word = descriptors.look_up(fs, fd, TAKEN)
+    if word >= 0:
+        record = descriptors.record_of(word)
     store_host(report + Report.ERROR, -error)
     store_host(report + Report.CALL, call)
     store_host(report + Report.WARP, warp_id())
     store_host(report + Report.FD, fd)
     store_host(report + Report.RECORD, record)
-    store_host(report + Report.VERSION, load(files.field(fs, record, Record.VERSION)) if word >= 0 else 0)
+    store_host(report + Report.VERSION, records.get(fs, record, Record.VERSION) if record != NONE else 0)
     store_host(report + Report.PATH_LENGTH, length)
     for index in range(length):
         store_byte(report + Report.PATH + index, load_byte(path + index))

@@ -44,8 +44,11 @@ from rpc_server.protocol import (
     Area,
     Extent,
     Slot,
+    Status,
+    staging_stride,
 )
 
+_staging_stride = device(staging_stride)
 _QUEUE_STEP_NS = 64  # No queue moves faster, so a warp that sleeps this long for each one ahead is never late.
 
 
@@ -111,7 +114,13 @@ def _field(fs: Fs, slot: int, field: int) -> Address:
 @device
 def staging(fs: Fs, slot: int) -> Address:
     """Per lane. Of a slot for file data."""
-    return fs.host + Area.STAGING + (slot - SLOW_SLOTS) * fs.stage_bytes
+    return fs.host + Area.STAGING + (slot - SLOW_SLOTS) * _staging_stride(fs.stage_bytes)
+
+
+@device
+def pages_a_request(fs: Fs) -> int:
+    """Per lane. It may exceed the lanes."""
+    return fs.stage_bytes >> fs.page_shift
 
 
 @device
@@ -177,13 +186,29 @@ def wait(fs: Fs, slot: int, sequence: int) -> int:
 
 
 @device
-def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int, int]:
-    """Per warp. Make a slow call and release its slot, which may be the error of a claim. Returns the three results."""
-    if slot < 0:
-        return slot, 0, 0
+def written(fs: Fs, slot: int) -> int:
+    """Per lane, after `wait`."""
+    return load_host(_field(fs, slot, Slot.WRITTEN))
+
+
+@device
+def moved(fs: Fs, slot: int, status: int, index: int, length: int) -> int:
+    """Per lane. The bytes that were moved of an extent of this length, or an error."""
+    return length if status == Status.WHOLE else status if status < 0 else result(fs, slot, index)
+
+
+@device
+def exchange(fs: Fs, slot: int, op: int, first: int, second: int) -> int:
+    """Per warp. Make a slow call. Returns as `wait` does."""
     if leads():
         put_arguments(fs, slot, 0, first, second)
-    status = wait(fs, slot, submit(fs, slot, op, warp_id()))
+    return wait(fs, slot, submit(fs, slot, op, warp_id()))
+
+
+@device
+def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int, int]:
+    """Per warp. Make a slow call and release its slot, which may be the error of a claim. Returns the three results."""
+    status = slot if slot < 0 else exchange(fs, slot, op, first, second)
     if status < 0:
         return status, 0, 0
     own = result(fs, slot, lane_id()) if lane_id() < 3 else 0

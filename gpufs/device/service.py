@@ -1,10 +1,26 @@
 """What the host asks of the library. It goes through the same protocols as a kernel, so it may run beside one."""
 
-from gpufs.device import calls, descriptors, files
-from gpufs.device.layout import Client, Fs, Mailbox, Service
+from gpufs.device import calls, descriptors, files, records
+from gpufs.device.flush import flush, help_flush
+from gpufs.device.layout import SERVICE_WARPS, Client, Fs, Mailbox, Record, Service
 from gpufs.device.linkage import device
 from gpufs.device.primitives import LANES, lane_id, store_host, warp_id
 from gpufs.device.warp import leads
+
+
+@device
+def _flush_many(fs: Fs, end: int) -> None:
+    """Per warp. Flush this warp's share of the files."""
+    for record in range(warp_id(), end, SERVICE_WARPS):
+        if records.agreed(fs, record, Record.DIRTY) and not records.agreed(fs, record, Record.SCRATCH):
+            flush(fs, record, 1)
+
+
+@device
+def _flush_one(fs: Fs, record: int) -> int:
+    """Per warp. Also let go of a file that was held only for its dirty bytes."""
+    error = 0 if records.agreed(fs, record, Record.SCRATCH) else flush(fs, record, 1)
+    return error if error else files.retire(fs, record)
 
 
 @device
@@ -19,11 +35,21 @@ def serve(fs: Fs, service: int, first: int, second: int) -> int:
         if taken:
             descriptors.free(fs, first)
     elif service == Service.SIZE:
-        record, size, _ = calls.view_file(fs, first)
-        result = record if record < 0 else size
+        word, size, _ = calls.view_file(fs, first, 0)
+        result = word if word < 0 else size
     elif service == Service.INVALIDATE:
         for record in range(first + lane_id(), second, LANES):
-            files.invalidate(fs, record)
+            records.invalidate(fs, record)
+    elif service == Service.SYNC:
+        result = calls.sync_checked(fs, first)
+    elif service == Service.TRUNCATE:
+        result = calls.truncate_checked(fs, first, second)
+    elif service == Service.HELP:
+        help_flush(fs, first, 1)
+    elif service == Service.FLUSH:
+        result = _flush_one(fs, first)
+    elif service == Service.FLUSH_MANY:
+        _flush_many(fs, first)
     if warp_id() == 0 and leads():
         store_host(mailbox + Mailbox.RESULT, result)
     return 0

@@ -77,4 +77,5 @@ def load_fs(state: Address) -> Fs:
         load_constant(fields + 88),
         load_constant(fields + 96),
         load_constant(fields + 104),
+        load_constant(fields + 112),
     )

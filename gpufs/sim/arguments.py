@@ -9,7 +9,8 @@ from numba.core.errors import TypingError
 from gpufs.cuda.arguments import encode
 from gpufs.device.layout import STRIDED, Fs
 from gpufs.sim.arrays import Array, constant
-from gpufs.sim.scalars import Int64
+from gpufs.sim.memory import BYTES, Region, Space
+from gpufs.sim.scalars import Int64, NumberType, dtype_of
 
 
 def integer(value: Any) -> int:
@@ -26,6 +27,25 @@ def destination(buf: Any) -> tuple[int, int]:
     if not buf.region.writable:
         raise TypingError("gpufs: buf is read-only, so nothing can be read into it")
     return _array_span(buf)
+
+
+def source(buf: Any) -> tuple[int, int]:
+    if isinstance(buf, str):
+        return _literal_span(buf)
+    if not isinstance(buf, Array):
+        raise TypingError(f"gpufs: buf must be an array or a string literal, not {_type_name(buf)}")
+    return _array_span(buf)
+
+
+def item_bytes(dtype: Any) -> int:
+    if not isinstance(dtype, NumberType | np.dtype):
+        raise TypingError(f"gpufs: dtype must be a NumPy or Numba type such as np.float32, not {_type_name(dtype)}")
+    return Int64(dtype_of(dtype).itemsize)
+
+
+def array_at(address: int, count: int, dtype: Any, writable: bool) -> Array:
+    start, end = int(address), int(address) + int(count) * dtype_of(dtype).itemsize
+    return Array(np.frombuffer(BYTES[start:end], dtype_of(dtype)), Region(start, end, Space.DEVICE, bool(writable)))
 
 
 def path_span(path: Any) -> tuple[int, int]:

@@ -175,6 +175,7 @@ def store_host_pair(vector: int, first: int, second: int) -> None:
 
 load_acquire = load_constant = load
 atomic_add_acquire = atomic_add
+atomic_or_acquire = atomic_or
 load_host_acquire = load_host
 store_host_release = store_host
 

@@ -1,23 +1,16 @@
 """Files under a folder of this machine."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import stat
+import tempfile
 import time
-from typing import NamedTuple
+
+from rpc_server.stamps import Stamp
 
 _libc = ctypes.CDLL(None)
-
-
-class Stamp(NamedTuple):
-    """If it has not changed, neither has the file, unless the stamp was too fresh to tell two writes apart."""
-
-    device: int
-    inode: int
-    size: int
-    mtime_ns: int
-    ctime_ns: int
 
 
 def os_error(code: int) -> OSError:
@@ -30,18 +23,23 @@ def _check_beneath(path: bytes) -> None:
         raise os_error(errno.EXDEV)
 
 
-def _stamp(status: os.stat_result) -> Stamp:
+def _file_stamp(status: os.stat_result) -> Stamp:
     if not stat.S_ISREG(status.st_mode):
         raise os_error(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL)
+    return _stamp(status)
+
+
+def _stamp(status: os.stat_result) -> Stamp:
     return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class LocalStore:
-    """Every method raises OSError. Only regular files have a stamp."""
+    """Every method raises OSError. Only regular files can be open."""
 
     def __init__(self, root_fd: int) -> None:
         self._root_fd = root_fd
-        self.pread_address = ctypes.cast(_libc.pread, ctypes.c_void_p).value or 0  # The workers call it.
+        self.pread_address = ctypes.cast(_libc.pread, ctypes.c_void_p).value or 0  # The workers call these.
+        self.pwrite_address = ctypes.cast(_libc.pwrite, ctypes.c_void_p).value or 0
 
     def open(self, path: bytes, flags: int) -> int:
         _check_beneath(path)
@@ -51,11 +49,84 @@ class LocalStore:
         os.close(fd)
 
     def stamp(self, fd: int) -> Stamp:
-        return _stamp(os.fstat(fd))
+        return _file_stamp(os.fstat(fd))
 
     def stamp_of_path(self, path: bytes) -> Stamp:
         _check_beneath(path)
-        return _stamp(os.stat(path, dir_fd=self._root_fd))
+        return _file_stamp(os.stat(path, dir_fd=self._root_fd))
+
+    def stamp_of_folder(self, path: bytes) -> Stamp:
+        _check_beneath(path)
+        status = os.stat(path, dir_fd=self._root_fd)
+        if not stat.S_ISDIR(status.st_mode):
+            raise os_error(errno.ENOTDIR)
+        return _stamp(status)
+
+    def exists(self, path: bytes) -> bool:
+        """Whether the name is taken, if only by a dangling link."""
+        _check_beneath(path)
+        with contextlib.suppress(FileNotFoundError):
+            return bool(os.lstat(path, dir_fd=self._root_fd))
+        return False
+
+    def open_nameless(self, folder: bytes) -> int:
+        """A new file that no folder lists, on this folder's disk."""
+        _check_beneath(folder)
+        with tempfile.TemporaryFile(dir=b"/proc/self/fd/%d/%s" % (self._root_fd, folder), buffering=0) as file:
+            return os.dup(file.fileno())
+
+    def truncate(self, fd: int, size: int) -> None:
+        os.ftruncate(fd, size)
+
+    def publish(self, fd: int) -> None:
+        """Do what a close does, which is when a network file system sends writes on, and reports their errors."""
+        os.close(os.dup(fd))
+
+    def sync(self, fd: int) -> None:
+        os.fsync(fd)
+
+    def sync_name(self, fd: int) -> None:
+        """Sync the folders from an open file's up to the root, any of which may be new."""
+        root = os.readlink(f"/proc/self/fd/{self._root_fd}")
+        path = os.readlink(f"/proc/self/fd/{fd}")
+        while True:
+            path = os.path.dirname(path)
+            self.sync_folder(path)
+            if path == root or os.path.commonpath([root, path]) != root:
+                return
+
+    def sync_folder(self, path: str) -> None:
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except (FileNotFoundError, PermissionError):
+            return  # The file has no name left; or its folder is a drop box, which only the file's own sync can reach.
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # This file system has no such thing.
+                raise
+        finally:
+            os.close(fd)
+
+    def unlink(self, path: bytes) -> None:
+        _check_beneath(path)
+        os.unlink(path, dir_fd=self._root_fd)
+
+    def rename(self, old: bytes, new: bytes) -> None:
+        _check_beneath(old)
+        _check_beneath(new)
+        os.rename(old, new, src_dir_fd=self._root_fd, dst_dir_fd=self._root_fd)
+
+    def mkdir(self, path: bytes) -> None:
+        _check_beneath(path)
+        os.mkdir(path, dir_fd=self._root_fd)
+
+    def list(self, path: bytes) -> list[bytes]:
+        fd = self.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return [os.fsencode(name) for name in os.listdir(fd)]
+        finally:
+            os.close(fd)
 
     def now_ns(self) -> int:
         """By the clock that stamps are made with."""

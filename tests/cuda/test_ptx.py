@@ -65,14 +65,13 @@ def test_every_request_is_released_to_the_system_and_its_reply_polled_in_a_loop(
 
 
 def test_every_sleep_is_in_a_loop_that_loads_again_and_watches_the_clock(functions):
-    """A close waits in each way that there is: for a lock, a turn, a slot and a reply."""
-    code = functions["release_record"]
-    sleeps = where(code, "nanosleep")
-    assert len(sleeps) >= 4
-    for sleep in sleeps:
-        assert sleep in reachable(code, sleep)
-        assert sleep not in reachable(code, sleep, barrier=("ld.relaxed.", "ld.acquire."))
-        assert sleep not in reachable(code, sleep, barrier=tuple(line for line in code if "%globaltimer" in line))
+    """A slow call waits for a turn, a slot and a reply; and a close for a lock."""
+    for code in (functions["ask"], functions["retire"]):
+        assert where(code, "nanosleep")
+        for sleep in where(code, "nanosleep"):
+            assert sleep in reachable(code, sleep)
+            assert sleep not in reachable(code, sleep, barrier=("ld.relaxed.", "ld.acquire."))
+            assert sleep not in reachable(code, sleep, barrier=tuple(line for line in code if "%globaltimer" in line))
 
 
 def test_no_copy_can_reach_an_unpin_or_a_publish_without_a_warp_sync_and_a_fence(functions, hit_path):

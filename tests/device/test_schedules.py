@@ -67,7 +67,7 @@ def pin_without_checking_the_key(fs, frame, key, epoch):
 def insert_without_looking_again(fs, set_index, frame, key, epoch):
     claim, word, _ = cache._survey(fs, set_index, NONE, 0)
     frame = set_index * WAYS + claim % WAYS
-    if claim == cache._UNAVAILABLE or not cache._seize(fs, frame, word):
+    if claim >= cache._IN_USE_NOW or not cache._seize(fs, frame, word):
         return cache.AGAIN
     store(cache._key(fs, frame), key)
     return frame

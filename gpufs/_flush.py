@@ -1,0 +1,46 @@
+"""Writing dirty bytes back from the host's side, where many warps can share the work."""
+
+import numpy as np
+
+from gpufs._engine import Engine
+from gpufs._reset import read_records
+from gpufs.device.files import BIG_FLUSH_BYTES
+from gpufs.device.layout import SERVICE_WARPS, Descriptor, Record, Service, State
+from rpc_server.protocol import Extent
+
+
+def _help(engine: Engine, record: int, dirty_pages: int) -> None:
+    if dirty_pages * engine.settings.page_bytes >= BIG_FLUSH_BYTES:
+        engine.serve("flush", Service.HELP, record, warps=SERVICE_WARPS)
+
+
+def get_ahead(engine: Engine, fd: int) -> None:
+    """Write most of a large file back, before the one warp of a close or a sync sees to the rest."""
+    fs, read = engine.fs, engine.backend.read
+    word = int(read(fs.state + State.DESCRIPTORS + 8 * (fd % (1 << Descriptor.INDEX_BITS)), 1)[0])
+    record = word >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
+    fields = read(fs.files + record * Record.BYTES, Record.BYTES // 8)
+    if not fields[Record.SCRATCH // 8]:
+        _help(engine, record, int(fields[Record.DIRTY // 8]))
+
+
+def flush_all(engine: Engine) -> None:
+    """Try every file, then raise the first error."""
+    records = read_records(engine.backend, engine.fs)
+    dirty = records[Record.DIRTY] * (records[Record.SCRATCH] == 0)
+    if dirty.any():
+        for record in np.flatnonzero(dirty).tolist():
+            _help(engine, record, int(dirty[record]))
+        engine.serve("flush", Service.FLUSH_MANY, len(dirty), warps=min(len(dirty), SERVICE_WARPS))
+        records = read_records(engine.backend, engine.fs)
+    # What is left takes a launch a file, so that an error can name its own.
+    still_dirty = (records[Record.DIRTY] > 0) & (records[Record.SCRATCH] == 0)
+    unreleased = (records[Record.GRANTS] > 0) & (records[Record.OPENS] == 0)
+    errors = []
+    for record in np.flatnonzero(still_dirty | unreleased).tolist():
+        try:
+            engine.serve("flush", Service.FLUSH, record, path=engine.shared.names.get(record).path)
+        except OSError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

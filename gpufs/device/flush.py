@@ -1,0 +1,147 @@
+"""Finding a file's dirty pages, to write them back or to cut them off.
+
+A *sweep* covers a range of pages in *chunks* of 32 sets, one a lane: the sets of 32 neighbouring pages, or simply all
+sets in turn if the range has more pages than the cache has sets. Either way neighbouring lanes find neighbouring pages,
+so requests are large. A lane takes its set's pages in rising order, so a sweep ends however fast others write.
+
+Warps that flush one file at the same time deal the chunks out through its cursor, skipping what is BUSY. That is only
+help: a flush that must be complete then sweeps by itself, unless nothing is dirty any more.
+"""
+
+from gpufs.device import cache, masks, records, ring
+from gpufs.device.layout import ERRNO_MASK, MAX_FILE_BYTES, NONE, Frame, Fs, Reason, Record
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import LANES, ballot, first_bit, lane_id, shuffle, sync_warp
+from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
+from gpufs.device.warp import leads, rank, share
+from gpufs.device.writeback import STILL_MAPPED, make_clean, write_back
+
+# What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
+_WRITE, _HELP = -1, -2
+
+
+@device
+def _chunks(fs: Fs, first: int, end: int) -> int:
+    """Per lane."""
+    return (max(0, min(end - first, fs.set_count)) + LANES - 1) // LANES
+
+
+@device
+def _worse(outcome: int, other: int) -> int:
+    """Per lane. The first error outranks STILL_MAPPED, which outranks 0."""
+    return outcome if outcome < 0 or other == 0 else other
+
+
+@device
+def _fails_mount(outcome: int) -> bool:
+    """Per lane."""
+    return outcome < 0 and -outcome & ~ERRNO_MASK == Reason.MOUNT
+
+
+@device
+def _cut(fs: Fs, record: int, frame: int, key: int, size: int) -> None:
+    """Per warp. Drop what lies past `size` from each lane's own BUSY frame, unless NONE, and release it."""
+    kept = size - (cache.page_number(key) << fs.page_shift)
+    sync_warp()
+    masks.paint(fs, ballot(frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
+    make_clean(fs, frame, record, frame != NONE and kept <= 0, 0)
+
+
+@outlined
+def sweep_chunk(fs: Fs, record: int, first: int, end: int, chunk: int, mode: int) -> int:
+    """Per warp. Returns 0, STILL_MAPPED or an error."""
+    set_index = chunk * LANES + lane_id()
+    if set_index >= min(end - first, fs.set_count):
+        set_index = NONE
+    elif end - first <= fs.set_count:
+        first, end = first + set_index, first + set_index + 1
+        set_index = cache.set_of(fs, record, first)
+    next_key, end_key = cache.key_of(record, 0) + first, cache.key_of(record, 0) + end
+    outcome = 0
+    since_ns = 0
+    while since_ns >= 0:
+        frame, key = cache.next_dirty(fs, set_index, next_key, end_key) if set_index != NONE else (NONE, 0)
+        if ballot(frame != NONE) == 0:
+            return outcome
+        free = frame != NONE and cache.state_of(fs, frame) & Frame.BUSY == 0
+        passes = frame != NONE and not free and mode == _HELP
+        lanes = ballot(free)
+        slot = ring.claim_slot(fs) if lanes and mode < 0 else 0
+        if slot < 0:
+            return slot
+        owns = free and rank(lanes) < ring.pages_a_request(fs) and cache.try_own(fs, frame, key, Frame.DIRTY)
+        if lanes and mode >= 0:
+            _cut(fs, record, frame if owns else NONE, key, mode)
+        elif lanes:
+            own = write_back(fs, slot, frame if owns else NONE)
+            failed = ballot(own < 0)
+            latest = shuffle(own, first_bit(failed)) if failed else STILL_MAPPED if ballot(own) else 0
+            if _fails_mount(latest):
+                return latest
+            outcome = _worse(outcome, latest)
+        if owns or passes:
+            next_key = key + 1
+        since_ns = 0 if ballot(owns or passes) else back_off(fs, since_ns, LONGEST_PAUSE_NS)
+    return since_ns
+
+
+@outlined
+def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -> int:
+    """Per warp. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
+    if records.agreed(fs, record, Record.DIRTY) == 0:
+        return 0
+    written_first, written_end = records.written_pages(fs, record)
+    first, end = max(first, written_first), min(end, written_end)
+    outcome = 0
+    for chunk in range(_chunks(fs, first, end)):
+        latest = sweep_chunk(fs, record, first, end, chunk, mode)
+        if _fails_mount(latest) or (latest < 0 and not thorough):
+            return latest
+        outcome = _worse(outcome, latest)
+        if records.agreed(fs, record, Record.DIRTY) == 0:
+            break
+    return outcome
+
+
+@device
+def flush_range(fs: Fs, record: int, offset: int, end: int) -> int:
+    """Per warp. Write back the pages of these bytes. Returns 0, STILL_MAPPED or an error."""
+    return sweep(fs, record, offset >> fs.page_shift, (end - 1 >> fs.page_shift) + 1, _WRITE, 0)
+
+
+@device
+def cut_to(fs: Fs, record: int, size: int) -> int:
+    """Per warp. Forget the dirty bytes past `size`, after any write-back of them that is under way. 0 or an error."""
+    return sweep(fs, record, size >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, size, 1)
+
+
+@device
+def has_failed(fs: Fs, record: int) -> bool:
+    """Per warp. Whether a write-back failed, and no flush has succeeded since."""
+    return records.agreed(fs, record, Record.FAILURES) > records.agreed(fs, record, Record.FAILURES_MENDED)
+
+
+@outlined
+def help_flush(fs: Fs, record: int, helpers: int) -> int:
+    """Per warp. Do a share of the work that this many warps could do together. It promises nothing, and returns 0."""
+    first, end = records.written_pages(fs, record)
+    chunks = _chunks(fs, first, end)
+    start = records.agreed(fs, record, Record.CURSOR)
+    for _ in range(chunks // helpers + 1):
+        if records.agreed(fs, record, Record.DIRTY) == 0 or has_failed(fs, record):
+            break
+        turn = share(records.add(fs, record, Record.CURSOR, 1) if leads() else 0)
+        if turn - start >= chunks or sweep_chunk(fs, record, first, end, turn % chunks, _HELP) < 0:
+            break
+    return 0
+
+
+@outlined
+def flush(fs: Fs, record: int, thorough: int) -> int:
+    """Per warp. Write back all that was written to a file before this. Returns 0 or an error."""
+    failures = records.agreed(fs, record, Record.FAILURES)
+    help_flush(fs, record, 1)
+    outcome = sweep(fs, record, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
+    if outcome >= 0 and leads():
+        records.raise_to(fs, record, Record.FAILURES_MENDED, failures)
+    return min(outcome, 0)

@@ -1,0 +1,81 @@
+"""A frame's mask has a bit for each of its bytes, set while the host lacks the byte.
+
+Only the holder of BUSY touches it, and it is all zeros unless the frame is DIRTY.
+"""
+
+from gpufs.device import cache
+from gpufs.device.layout import NONE, Fs
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import (
+    LANES,
+    ROW_BYTES,
+    VECTOR_BYTES,
+    WORD_BYTES,
+    Address,
+    ballot,
+    copy_vectors,
+    first_bit,
+    lane_id,
+    load,
+    load_host,
+    shuffle,
+    store,
+    store_byte,
+)
+
+_WORD_BITS = 64
+_VECTOR_BITS = (1 << VECTOR_BYTES) - 1
+
+
+@device
+def mask_of(fs: Fs, frame: int) -> Address:
+    """Per lane."""
+    return fs.masks + (frame << fs.page_shift - 3)
+
+
+@device
+def _from_bit(bit: int) -> int:
+    """Per lane. A word with this bit and all above it set."""
+    return 0 if bit >= _WORD_BITS else -1 << max(bit, 0)
+
+
+@device
+def paint(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> None:
+    """Per warp. Set or clear the bits of the own range, within its page, of each of these lanes' own frames."""
+    while lanes:
+        lane = first_bit(lanes)
+        lanes &= lanes - 1
+        mask, first, last = mask_of(fs, shuffle(frame, lane)), shuffle(start, lane), shuffle(end, lane)
+        bit = (first & -_WORD_BITS) + lane_id() * _WORD_BITS
+        while bit < last:
+            bits = _from_bit(first - bit) & ~_from_bit(last - bit)
+            others = 0 if bits == -1 else load(mask + (bit >> 3)) & ~bits
+            store(mask + (bit >> 3), others | bits if dirty else others)
+            bit += LANES * _WORD_BITS
+
+
+@device
+def _merge_vector(target: Address, source: Address, dirty_bits: int) -> None:
+    """Per lane. A dirty byte is not even stored again as it was, since a view may be writing it."""
+    if dirty_bits == 0:
+        copy_vectors(target, 0, source, 1)
+    elif dirty_bits != _VECTOR_BITS:
+        low, high = load_host(source), load_host(source + WORD_BYTES)
+        for index in range(VECTOR_BYTES):
+            if dirty_bits >> index & 1 == 0:
+                store_byte(target + index, (low if index < WORD_BYTES else high) >> 8 * (index & WORD_BYTES - 1))
+
+
+@outlined
+def merge(fs: Fs, frame: int, source: Address) -> int:
+    """Per warp. Fill each lane's own frame, unless NONE, from its own staged page, around the dirty bytes."""
+    lanes = ballot(frame != NONE)
+    while lanes:
+        lane = first_bit(lanes)
+        lanes &= lanes - 1
+        its_frame, staged = shuffle(frame, lane), shuffle(source, lane)
+        for offset in range(lane_id() * VECTOR_BYTES, 1 << fs.page_shift, ROW_BYTES):
+            word = load(mask_of(fs, its_frame) + (offset >> 6) * WORD_BYTES)
+            dirty_bits = word >> (offset & _WORD_BITS - 1) & _VECTOR_BITS
+            _merge_vector(cache.page_of(fs, its_frame) + offset, staged + offset, dirty_bits)
+    return 0

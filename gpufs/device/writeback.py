@@ -1,0 +1,134 @@
+"""Dirty frames: making them so, writing them back, and evicting them.
+
+A write-back sends a page with its mask, and holds BUSY until the reply, so a page has at most one request in flight and
+no write can land over a later one. A page that fails stays dirty, and becomes STUCK. One that has a writable view stays
+dirty too, since the view may change it at any time.
+"""
+
+from gpufs.device import cache, masks, records, ring
+from gpufs.device.copy import copy_aligned
+from gpufs.device.layout import NONE, WAY_BITS, WAYS, Counter, Frame, Fs, Record, Set
+from gpufs.device.linkage import device, outlined
+from gpufs.device.primitives import ballot, count_bits, first_bit, lane_id, load_acquire, shuffle, sync_warp
+from gpufs.device.wait import failure
+from gpufs.device.warp import count, leads, rank, settle, share
+from rpc_server.protocol import Op
+
+STILL_MAPPED = 1
+MAX_WRITABLE_VIEWS = (1 << Set.VIEW_BITS) - 1
+
+
+@device
+def view_unit(frame: int) -> int:
+    """Per lane. One writable view of this frame, in its set's VIEWS word."""
+    return 1 << (frame & WAYS - 1) * Set.VIEW_BITS
+
+
+@device
+def writable_views(fs: Fs, frame: int) -> int:
+    """Per lane. With BUSY it can only fall. Pairs with `gmunmap`: the stores of the views that are gone are visible."""
+    word = load_acquire(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS))
+    return word >> (frame & WAYS - 1) * Set.VIEW_BITS & MAX_WRITABLE_VIEWS
+
+
+@device
+def make_dirty(fs: Fs, record: int, frame: int, start: int, length: int, extra: int) -> None:
+    """Per warp. Mark the own range of each lane's own BUSY frame, if it has one, and release it with its own `extra`."""
+    word = cache.state_of(fs, frame) if frame >= 0 else Frame.DIRTY + 0
+    if frame >= 0 and word & Frame.REF == 0:
+        cache.touch(fs, frame)
+    masks.paint(fs, ballot(frame >= 0), frame, start, start + length, True)
+    newly = ballot(word & Frame.DIRTY == 0)
+    if newly and leads():
+        records.add(fs, record, Record.DIRTY, count_bits(newly))
+    settle()
+    if frame >= 0:
+        cache.release(fs, frame, extra + (~word & Frame.DIRTY))
+
+
+@device
+def make_clean(fs: Fs, frame: int, record: int, cleans: bool, extra: int) -> None:
+    """Per warp. Release each lane's own BUSY frame, if it has one: as clean if it `cleans`, else with its `extra`."""
+    masks.paint(fs, ballot(cleans), frame, 0, 1 << fs.page_shift, False)
+    settle()
+    if cleans:
+        cache.release(fs, frame, -(cache.state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK)))
+        records.add(fs, record, Record.DIRTY, -1)
+    elif frame >= 0:
+        cache.release(fs, frame, extra)
+
+
+@device
+def _stage(fs: Fs, slot: int, lanes: int, frame: int) -> None:
+    """Per warp."""
+    staging = ring.staging(fs, slot)
+    place = 0
+    while lanes:
+        its_frame = shuffle(frame, first_bit(lanes))
+        lanes &= lanes - 1
+        copy_aligned(staging + place, 0, cache.page_of(fs, its_frame), 1 << fs.page_shift)
+        copy_aligned(staging + fs.stage_bytes + (place >> 3), 0, masks.mask_of(fs, its_frame), 1 << fs.page_shift - 3)
+        place += 1 << fs.page_shift
+
+
+@outlined
+def write_back(fs: Fs, slot: int, frame: int) -> int:
+    """Per warp. Write each lane's own BUSY and DIRTY frame, unless NONE, and release the frames and the slot.
+
+    Returns the lane's own 0, STILL_MAPPED or error. An error of the mount comes to every lane.
+    """
+    has = frame != NONE
+    lanes = ballot(has)
+    key = cache.key_in(fs, frame) if has else 0
+    record = cache.record_of(key)
+    mapped = has and writable_views(fs, frame) != 0
+    page_bytes = 1 << fs.page_shift
+    # Once the mount has failed, an earlier request for one of these pages may still be on its way.
+    sync_warp()
+    status = share(failure(fs) if leads() else 0)
+    if lanes and status == 0:
+        _stage(fs, slot, lanes, frame)
+        if has:
+            offset = cache.page_number(key) << fs.page_shift
+            ring.put_extent(fs, slot, rank(lanes), record, offset, page_bytes, rank(lanes) << fs.page_shift)
+        status = ring.wait(fs, slot, ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes)))
+    written = ring.moved(fs, slot, status, rank(lanes), page_bytes) if has else min(status, 0)
+    stuck = 0
+    if has and status >= 0:
+        stuck = (Frame.STUCK + 0 if written < 0 else 0) - (cache.state_of(fs, frame) & Frame.STUCK)
+        if written < 0:
+            records.add(fs, record, Record.FAILURES, 1)
+    if lanes and status >= 0 and leads():
+        count(fs, Counter.BYTES_WRITTEN, ring.written(fs, slot))
+    make_clean(fs, frame, record, written > 0 and not mapped, stuck)
+    if status >= 0:
+        ring.release_slot(fs, slot)
+    return written if written < 0 else STILL_MAPPED if mapped else 0
+
+
+@outlined
+def make_room(fs: Fs, set_index: int) -> int:
+    """Per warp. Write back the victim of each lane's own set, unless NONE. Returns how many were sent, or an error.
+
+    Lanes with no set take the pages that follow the first victim in its file, so that small writes, too, leave the
+    cache in large requests. A page that fails is no error here: it is STUCK, and its own file's flush reports it.
+    """
+    slot = ring.claim_slot(fs)
+    if slot < 0:
+        return slot
+    frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
+    key = cache.key_in(fs, frame) if frame != NONE else 0
+    first = first_bit(ballot(frame != NONE))
+    follower = shuffle(key, max(first, 0)) + lane_id() - first
+    if set_index == NONE and 0 <= first < lane_id():
+        key = follower
+        frame = cache.find(fs, cache.set_of(fs, cache.record_of(key), cache.page_number(key)), key)
+        if frame != NONE and cache.state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK | Frame.VIEWS) != Frame.DIRTY:
+            frame = NONE
+    fits = rank(ballot(frame != NONE)) < ring.pages_a_request(fs)
+    if frame != NONE and not (fits and cache.try_own(fs, frame, key, Frame.DIRTY)):
+        frame = NONE
+    sent = count_bits(ballot(frame != NONE))
+    write_back(fs, slot, frame)
+    error = share(failure(fs) if leads() else 0)
+    return error if error else sent

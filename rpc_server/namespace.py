@@ -1,0 +1,146 @@
+"""The names that a mount sees: the store's, and those of its own scratch files.
+
+A scratch file has no name on the host, so nothing is left of it however the mount ends. Its name here is filed under
+its folder's identity, so it moves with the folder. It hides a file that another program later makes under that name.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+from collections import OrderedDict
+
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
+from rpc_server.records import Check, Records
+from rpc_server.stamps import Stamp
+from rpc_server.stores.local import LocalStore, os_error
+
+_Place = tuple[int, int, bytes]  # A folder's device and inode, and a name in it.
+
+_LISTINGS = 16
+
+
+class Namespace:
+    def __init__(self, store: LocalStore, records: Records, readonly: bool) -> None:
+        self._store = store
+        self._records = records
+        self._readonly = readonly
+        self._lock = threading.Lock()
+        self._scratch: dict[_Place, int] = {}
+        self._listings: OrderedDict[Stamp, list[bytes]] = OrderedDict()  # A kernel asks for one name at a time.
+
+    def open(self, path: bytes, flags: int) -> Check:
+        if flags & ~OPEN_FLAGS or flags & ACCESS_MASK == ACCESS_MASK:
+            raise os_error(errno.EINVAL)
+        if flags & (ACCESS_MASK | O_CREAT):
+            self._check_writable()
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                if flags & O_CREAT and flags & O_EXCL:
+                    raise os_error(errno.EEXIST)
+                return self._records.grant_scratch(self._scratch[scratch])
+            if flags & O_NOSYNC:
+                return self._make_scratch(path, flags)
+        return self._records.adopt(self._store.open(path, flags), path, flags)
+
+    def find(self, path: bytes) -> int | None:
+        """The record of the file at a path, if it has one."""
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                return self._scratch[scratch]
+        return self._records.find(self._store.stamp_of_path(path))
+
+    def unlink(self, path: bytes) -> Check | None:
+        """Returns the scratch file that lost its name, if one did."""
+        self._check_writable()
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                return self._drop_scratch(scratch)
+        self._store.unlink(path)
+        return None
+
+    def rename(self, old: bytes, new: bytes) -> Check | None:
+        """Returns the scratch file that lost its name, if one did."""
+        self._check_writable()
+        with self._lock:
+            moving, replaced = self._find_scratch(old), self._find_scratch(new)
+            if moving is None:
+                self._store.rename(old, new)
+                self._follow(old, new)
+            elif moving == replaced:
+                return None
+            elif replaced is None and self._store.exists(new):
+                raise os_error(errno.EEXIST)  # A file that lasts is not given up for one that does not.
+            place = None if moving is None else self._place(new)
+            dropped = None if replaced is None else self._drop_scratch(replaced)
+            if moving is not None and place is not None:
+                self._scratch[place] = self._scratch.pop(moving)
+                self._records.moved(self._scratch[place], new)
+                self._listings.clear()
+            return dropped
+
+    def mkdir(self, path: bytes) -> None:
+        self._check_writable()
+        with self._lock:
+            if self._find_scratch(path.rstrip(b"/")) is not None:
+                raise os_error(errno.EEXIST)
+        self._store.mkdir(path)
+
+    def list(self, path: bytes) -> list[bytes]:
+        """In the order of their bytes."""
+        with self._lock:
+            stamp = self._store.stamp_of_folder(path)
+            if stamp in self._listings:
+                return self._listings[stamp]
+            trusted = not stamp.fresh_for_ns(self._store.now_ns())
+            names = sorted({*self._store.list(path), *(place[2] for place in self._scratch if place[:2] == stamp[:2])})
+            if trusted:
+                self._listings[stamp] = names
+                if len(self._listings) > _LISTINGS:
+                    self._listings.popitem(last=False)
+            return names
+
+    def _check_writable(self) -> None:
+        if self._readonly:
+            raise os_error(errno.EROFS)
+
+    def _place(self, path: bytes) -> _Place:
+        folder, name = os.path.split(path)
+        if not name:
+            raise os_error(errno.EISDIR if folder else errno.ENOENT)
+        return *self._store.stamp_of_folder(folder or b".")[:2], name
+
+    def _find_scratch(self, path: bytes) -> _Place | None:
+        if self._scratch:
+            with contextlib.suppress(OSError):  # The store will give the same error.
+                if (place := self._place(path)) in self._scratch:
+                    return place
+        return None
+
+    def _make_scratch(self, path: bytes, flags: int) -> Check:
+        if self._store.exists(path):
+            raise os_error(errno.EEXIST)
+        if not flags & O_CREAT:
+            raise os_error(errno.ENOENT)
+        place = self._place(path)
+        check = self._records.adopt(self._store.open_nameless(os.path.dirname(path)), path, O_RDWR | O_NOSYNC)
+        self._scratch[place] = check.record & Extent.RECORD_MASK
+        self._listings.clear()
+        return self._records.grant_scratch(self._scratch[place])
+
+    def _drop_scratch(self, place: _Place) -> Check:
+        self._listings.clear()
+        return self._records.grant_scratch(self._scratch.pop(place), unnamed=True)
+
+    def _follow(self, old: bytes, new: bytes) -> None:
+        """Keep the records' paths true, for error messages and for a later server."""
+        try:
+            if (index := self._records.find(self._store.stamp_of_path(new))) is not None:
+                self._records.moved(index, new)
+        except IsADirectoryError:
+            prefix = os.path.normpath(old) + b"/"
+            for index, path in self._records.held_paths().items():
+                if os.path.normpath(path).startswith(prefix):
+                    self._records.moved(index, os.path.join(new, os.path.normpath(path).removeprefix(prefix)))
+        except OSError:
+            pass  # What moved is nothing that can be open, such as a dangling link.
