@@ -68,7 +68,7 @@ def gfsize(fs: Any, fd: int) -> int:
 
 @kernel_call
 def gwrite(fs: Any, fd: int, buf: Any, offset: int) -> int:
-    """Write a contiguous array or a string literal at byte `offset`, and return its size. `buf` may be reused at once."""
+    """Write a contiguous array or a string literal at byte `offset`, and return its size. `buf` is free at once."""
     address, size_bytes = source(buf)
     return _write(fs, integer(fd), address, size_bytes, integer(offset))
 

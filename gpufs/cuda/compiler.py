@@ -21,6 +21,7 @@ RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 SERVICE = "service.cubin"
 SERVICE_KERNEL = "gpufs_service"
 
+_BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
 _REGISTERS = 64  # The most that a thread can have in a block of 1024.
 
 
@@ -59,8 +60,8 @@ def _service_kernel(files: dict[str, bytes], capability: Capability) -> bytes:
 
 def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
     """The outlined functions with the primitives inlined, less the PTX header."""
-    names = [symbol(function) for function in OUTLINED]
-    # The optimiser drops what no kernel refers to, and hides the rest; both are undone below.
+    names = [symbol(function) + _BODY for function in OUTLINED]
+    # The optimiser drops what no kernel refers to.
     declarations = "".join(f'extern "C" __device__ void {name}();' for name in names)
     uses = "".join(f"*out++ = (void *){name};" for name in names)
     keeper = _compile_cpp(f'{declarations} extern "C" __global__ void keep(void **out) {{{uses}}}', capability, "ltoir")
@@ -68,7 +69,8 @@ def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
     ptx = _link([*pieces, primitives_ltoir, keeper], capability, "ptx").decode().rstrip("\0")
     ptx = ptx.split(".address_size 64", 1)[1]
     ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
-    return re.sub(rf"^\.func(?=.*\b({'|'.join(names)})\b)", ".visible .func", ptx, flags=re.MULTILINE)
+    ptx = re.sub(r"^(\.extern )?\.func(?=.* gpufs_)", ".visible .func", ptx, flags=re.MULTILINE)
+    return ptx.replace(_BODY, "")
 
 
 def _assemble(ptx: str, capability: Capability) -> bytes:
@@ -96,7 +98,7 @@ def _compile_outlined(function: Callable[..., Any], capability: Capability) -> b
     def entry(state: int, args: Any) -> Any:
         return body(load_fs(state), *args)
 
-    return _compile_python(entry, symbol(function), outlined_signature(function), capability, inline=False)
+    return _compile_python(entry, symbol(function) + _BODY, outlined_signature(function), capability, inline=False)
 
 
 def _compile_cpp(source: str, capability: Capability, output: str, **options: Any) -> bytes:

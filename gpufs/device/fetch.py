@@ -1,7 +1,7 @@
 """Misses: one request for the pages that a warp's lanes lack.
 
-A read waits for no frame that is in use: when a set has none to give, the piece is copied straight from staging. That is safe
-because a page that is in no frame has no bytes that the host lacks.
+A read waits for no frame that is in use: when a set has none to give, the piece is copied straight from staging.
+That is safe because a page that is in no frame has no bytes that the host lacks.
 """
 
 import errno

@@ -76,7 +76,7 @@ VIEW_BUCKETS = 2048
 
 
 class View(IntEnum):
-    """The fields of a word that stands for one `gmmap`. It is 0 when free, and lies in the bucket of the view's warp."""
+    """The fields of a word that stands for one `gmmap`. It is 0 when free, and lies in its warp's bucket."""
 
     WRITABLE = 2
     FRAME_SHIFT = 2

@@ -102,7 +102,7 @@ def invalidate(fs: Fs, record: int) -> None:
 
 @device
 def is_being_written(fs: Fs, record: int) -> bool:
-    """Per lane. If it is before a request is sent, what the host's file lacks is a hole, and not another's truncation."""
+    """Per lane. If so before a request is sent, what the host's file lacks is a hole, not another's truncation."""
     return get(fs, record, Record.WRITING) != 0
 
 

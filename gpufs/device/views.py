@@ -179,7 +179,7 @@ def _try_to_map(
 def map_view(
     fs: Fs, record: int, size: int, epoch: int, offset: int, length: int, item_bytes: int, writable: int
 ) -> int:
-    """Per warp. Map whole items of one page. `writable` is View.WRITABLE or 0. Returns as View describes, or an error."""
+    """Per warp. Map whole items of one page. `writable` is View.WRITABLE or 0. Returns as View says, or an error."""
     since_ns = 0
     while since_ns >= 0:
         result = _try_to_map(fs, record, size, epoch, offset, length, item_bytes, writable)

@@ -33,7 +33,7 @@ def writable_views(fs: Fs, frame: int) -> int:
 
 @device
 def make_dirty(fs: Fs, record: int, frame: int, start: int, length: int, extra: int) -> None:
-    """Per warp. Mark the own range of each lane's own BUSY frame, if it has one, and release it with its own `extra`."""
+    """Per warp. Mark the own range of each lane's own BUSY frame, if it has one, and release it with its `extra`."""
     word = cache.state_of(fs, frame) if frame >= 0 else Frame.DIRTY + 0
     if frame >= 0 and word & Frame.REF == 0:
         cache.touch(fs, frame)
