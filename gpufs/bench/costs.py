@@ -1,5 +1,6 @@
 """What a mount costs apart from its I/O: time to start, an idle CPU, and memory."""
 
+import dataclasses
 import json
 import statistics
 import subprocess
@@ -38,5 +39,7 @@ def costs(rig: Rig) -> Iterator[Row]:
         yield Row("Idle mount", "% of a core", [(_cpu_seconds(fs.server_pid) - before) / _IDLE_S * 100])
         settings = fs._engine.settings
         yield Row("Pinned host memory", "MiB", [settings.geometry.pinned_bytes / 2**20])
-        yield Row("Bookkeeping, read-only", "% of cache", [sum(bookkeeping(settings).values()) / fs.cache_size * 100])
+        for name, readonly in (("read-only", True), ("writable", False)):
+            size_bytes = sum(bookkeeping(dataclasses.replace(settings, readonly=readonly)).values())
+            yield Row(f"Bookkeeping, {name}", "% of cache", [size_bytes / fs.cache_size * 100])
     yield from _start_up(rig)

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import cuda
 
-from gpufs import O_RDONLY, gclose, gopen, gread
+from gpufs import O_GWRONCE, O_RDONLY, gclose, gopen, gread, gwrite
 
 MULTIPLIER = 0x2545F4914F6CDD1D  # Odd, so multiplying by it modulo 2**64 loses nothing.
 
@@ -26,12 +26,36 @@ def open_and_read(fs: Any, names: Any, out: Any) -> None:
 
 
 @cuda.jit
-def count_wrong(order: Any, out: Any, wrong: Any) -> None:
+def write_rows(fs: Any, fd: int, order: Any, rows: Any) -> None:
+    for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
+        gwrite(fs, fd, rows[row], order[row] * rows.shape[1] * 8)
+
+
+@cuda.jit
+def open_and_write(fs: Any, names: Any, rows: Any, count: int) -> None:
+    """Every warp opens the first name, writes its share of the first `count` rows, and closes it."""
+    fd = gopen(fs, names[0], O_GWRONCE)
+    for row in range(cuda.grid(1) // 32, count, cuda.gridsize(1) // 32):
+        gwrite(fs, fd, rows[row], row * rows.shape[1] * 8)
+    gclose(fs, fd)
+
+
+@cuda.jit
+def fill(order: Any, out: Any, salt: int) -> None:
+    """Make `out` what `count_wrong` expects."""
+    width = out.shape[1]
+    for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
+        for column in range(cuda.laneid, width, 32):
+            out[row, column] = (order[row] * width + column + 1) * MULTIPLIER + salt
+
+
+@cuda.jit
+def count_wrong(order: Any, out: Any, salt: int, wrong: Any) -> None:
     """Check what `read_rows` left, and spoil it for the next run."""
     width = out.shape[1]
     for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
         for column in range(cuda.laneid, width, 32):
-            if out[row, column] != (order[row] * width + column + 1) * MULTIPLIER:
+            if out[row, column] != (order[row] * width + column + 1) * MULTIPLIER + salt:
                 cuda.atomic.add(wrong, 0, 1)
             out[row, column] = 0
 

@@ -74,10 +74,10 @@ class Rig:
     def rows(self, row_bytes: int) -> Any:
         return self.buffer.reshape(self.size_bytes // row_bytes, row_bytes // 8)
 
-    def check(self, order: Any, out: Any) -> None:
+    def check(self, order: Any, out: Any, salt: int = 0) -> None:
         """Every word that a run was to read. It spoils them, so the next run cannot pass on this one's work."""
         wrong = cuda.to_device(np.zeros(1, np.int64))
-        kernels.count_wrong[self.blocks, THREADS](order, out, wrong)
+        kernels.count_wrong[self.blocks, THREADS](order, out, salt, wrong)
         if count := wrong.copy_to_host()[0]:
             raise AssertionError(f"the benchmark read {count} wrong words; please report this")
 

@@ -7,7 +7,7 @@ from support import ON_GPU
 from typer.testing import CliRunner
 
 import gpufs
-from gpufs.bench import kernels, report, start_up
+from gpufs.bench import kernels, peers, report, start_up
 from gpufs.bench.rig import pattern
 from gpufs.cli import app
 
@@ -46,10 +46,21 @@ def test_its_check_passes_the_right_words_once_and_no_others(fs, tmp_path):
     with fs.open("f") as file:
         fs.launch(kernels.read_rows, 1, 64, fs, file.fd, order, out)
     out[1, 9] ^= 1
-    fs.launch(kernels.count_wrong, 1, 64, order, out, wrong)
+    fs.launch(kernels.count_wrong, 1, 64, order, out, 0, wrong)
     assert wrong[0] == 1
-    fs.launch(kernels.count_wrong, 1, 64, order, out, wrong)
+    fs.launch(kernels.count_wrong, 1, 64, order, out, 0, wrong)
     assert wrong[0] == 1 + out.size
+
+
+def test_its_writers_and_their_peers_make_the_same_file(fs, tmp_path):
+    order, rows, words = np.arange(6), np.zeros((6, 64), np.int64), pattern(0, 6 * 512)
+    fs.launch(kernels.fill, 1, 64, order, rows, 0)
+    fs.launch(kernels.open_and_write, 2, 64, fs, gpufs.paths(["0"]), rows, len(rows))
+    with fs.open("1", "w") as file:
+        fs.launch(kernels.write_rows, 1, 64, fs, file.fd, order, rows)
+    for name, write in peers.threaded_pwrites(words).items():
+        write(tmp_path / name, words.size)
+    assert {path.read_bytes() for path in tmp_path.iterdir()} == {words.tobytes()}
 
 
 def test_its_other_kernels_do_their_work(fs, tmp_path):
