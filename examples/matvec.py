@@ -1,0 +1,146 @@
+"""Multiply a float32 matrix that is larger than the GPU's cache by a vector, and check the product against NumPy.
+
+The kernel maps the matrix a page at a time with `gmmap`, so it computes on the cache itself, and writes the product
+to a .npy file with `gwrite`. The vector is `np.random.default_rng(0).standard_normal(columns, np.float32)`.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numpy.lib.format import open_memmap
+from numpy.typing import NDArray
+
+import gpufs
+from gpufs import PROT_READ, gmmap, gmunmap, gwrite
+
+ALL_LANES = 0xFFFFFFFF
+WARPS = 1024
+MIN_CACHE_PAGES = 64
+HOST_ELEMENTS = 1 << 22  # The host works on about this many at once.
+TOLERANCE = 1e-6
+# Rows, columns and the bytes in a page. Rows start and end in the middle of pages.
+GPU_SIZES = 16_384, 33_000, 64 << 10
+SIMULATOR_SIZES = 128, 2_100, 2 << 10
+
+
+@cuda.jit
+def multiply(fs: Any, matrix_fd: int, matrix_at: int, rows: int, vector: Any, out_fd: int, out_at: int) -> None:
+    """A block is one warp, which takes a row at a time. It holds one view at most, so `gmmap` never gives ENOMEM."""
+    lane, columns = cuda.threadIdx.x, len(vector)
+    result = cuda.shared.array(1, np.float32)
+    for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
+        total, column = 0.0, 0
+        while column < columns:
+            offset = matrix_at + 4 * (row * columns + column)
+            view, status = gmmap(fs, matrix_fd, offset, 4 * (columns - column), PROT_READ, np.float32)
+            if status <= 0:
+                return  # `launch` raises an error, and the check notices a file that has shrunk.
+            for index in range(lane, len(view), 32):  # The view ends with the row or the page.
+                total += np.float64(view[index]) * vector[column + index]
+            column += len(view)
+            gmunmap(fs, view)
+        for distance in (16, 8, 4, 2, 1):
+            total += cuda.shfl_xor_sync(ALL_LANES, total, distance)
+        if lane == 0:
+            result[0] = total
+        gwrite(fs, out_fd, result, out_at + 4 * row)
+
+
+def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
+    step = max(1, HOST_ELEMENTS // matrix.shape[1])
+    return (slice(start, start + step) for start in range(0, len(matrix), step))
+
+
+def make_matrix(path: str, rows: int, columns: int) -> str:
+    matrix, generator = open_memmap(path, "w+", np.float32, (rows, columns)), np.random.default_rng(1)
+    for block in row_blocks(matrix):
+        generator.random(dtype=np.float32, out=matrix[block])
+    matrix.flush()
+    return path
+
+
+def map_matrix(path: str) -> np.memmap[Any, Any]:
+    try:
+        matrix = open_memmap(path, "r")
+    except ValueError as error:
+        raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    if matrix.ndim != 2 or matrix.dtype != np.float32 or not matrix.flags.c_contiguous or not matrix.size:
+        found = f"{matrix.dtype} of shape {matrix.shape} in {'C' if matrix.flags.c_contiguous else 'Fortran'} order"
+        raise ValueError(f"{path} must hold a 2-D float32 array in C order that is not empty, and holds {found}")
+    return matrix
+
+
+def largest_error(matrix: NDArray[Any], vector: NDArray[Any], product: NDArray[Any]) -> float:
+    """Each row's error is relative to the sum of its terms' magnitudes, since the terms themselves may cancel."""
+    errors = []
+    for block in row_blocks(matrix):
+        rows, got = matrix[block].astype(np.float64), product[block]
+        with np.errstate(all="ignore"):
+            expected, scale = rows @ vector, abs(rows) @ abs(vector) + np.finfo(np.float32).tiny
+            both_infinite = np.isinf(got) & (got == expected.astype(np.float32))
+            both_nan = np.isnan(got) & np.isnan(expected)
+            errors.append(np.where(both_infinite | both_nan, 0, abs(got - expected) / scale).max())
+    return float(np.max(errors))
+
+
+def run(options: argparse.Namespace, folder: str) -> int:
+    simulated = options.device == "sim" or (options.device is None and not cuda.is_available())
+    rows, columns, page_bytes = SIMULATOR_SIZES if simulated else GPU_SIZES
+    source = options.matrix or make_matrix(f"{folder}/matrix.npy", options.rows or rows, options.columns or columns)
+    output = options.output or f"{folder}/product.npy"
+    matrix = map_matrix(source)
+    if os.path.exists(output) and os.path.samefile(source, output):
+        raise ValueError(f"{output} is the matrix; choose another output")
+    rows, columns = matrix.shape
+    vector = np.random.default_rng(0).standard_normal(columns, np.float32)
+    cache_size = options.cache_size or max(matrix.nbytes // 8, MIN_CACHE_PAGES * page_bytes)
+
+    # Paths are relative to the mount and may not leave it, so mount everything.
+    with gpufs.mount("/", cache_size=cache_size, page_size=page_bytes, device=options.device) as fs:
+        print(f"matrix: {rows:,} x {columns:,}, {matrix.nbytes:,} bytes, through a cache of {fs.cache_size:,} bytes")
+        out_at = open_memmap(output, "w+", np.float32, (rows,)).offset  # NumPy writes the header.
+        began = time.perf_counter()
+        with fs.open(os.path.realpath(source)[1:]) as file, fs.open(os.path.realpath(output)[1:], "r+") as out:
+            fs.launch(multiply, min(rows, WARPS), 32, fs, file.fd, matrix.offset, rows, vector, out.fd, out_at)
+        where = "the simulator" if simulated else f"GPU {fs.device}, compiling included"
+        print(f"time: {time.perf_counter() - began:.2f} s on {where}")
+        stats = fs.stats()
+    print(f"cache: {stats.hits:,} hits, {stats.misses:,} misses, {stats.evictions:,} evictions")
+    print(f"moved: {stats.bytes_fetched:,} bytes fetched, {stats.bytes_written:,} bytes written")
+    error = largest_error(matrix, vector, open_memmap(output, "r"))
+    print(f"error: {error:.1e} against NumPy in float64: {'ok' if error <= TOLERANCE else 'FAILED'}")
+    return 0 if error <= TOLERANCE else 1
+
+
+def device(text: str) -> int | str:
+    return text if text == "sim" else int(text)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("matrix", nargs="?", help="a 2-D float32 .npy in C order (default: a temporary, random one)")
+    parser.add_argument("--rows", type=int, help="of the random matrix (default: to suit the device)")
+    parser.add_argument("--columns", type=int, help="of the random matrix (default: to suit the device)")
+    parser.add_argument("--output", metavar="FILE", help="keep the product in this .npy file")
+    parser.add_argument("--cache-size", metavar="SIZE", help='such as "256MiB" (default: an eighth of the matrix)')
+    parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
+    options = parser.parse_args(argv)
+    if any(size is not None and (size < 1 or options.matrix) for size in (options.rows, options.columns)):
+        parser.error("--rows and --columns must be positive, and are only for the random matrix")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return run(options, folder)
+    except (OSError, ValueError) as error:
+        print(f"matvec: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
