@@ -3,11 +3,13 @@
 Files are cut into *spans*. A warp opens its span's file and reads it into shared memory a *chunk* at a time, and each
 lane scans one *strip* of the chunk, eight bytes at once. A line may cross any of these edges, so the kernel runs twice:
 first to summarize every span, then, told what came before, to locate whole lines in the spans that have a match.
+The host prints those lines, or with --output another kernel appends them to a file, each whole but in any order.
 
 Only regular files are searched, up to the size that they had when they were listed.
 """
 
 import argparse
+import contextlib
 import errno
 import os
 import signal
@@ -23,7 +25,7 @@ from numba import cuda
 from numpy.typing import NDArray
 
 import gpufs
-from gpufs import O_RDONLY, gclose, gopen, gread
+from gpufs import O_RDONLY, gappend, gclose, gopen, gread
 
 ALL_LANES = 0xFFFFFFFF
 STRIP_WORDS = 31  # Odd, so that the lanes read different banks of shared memory.
@@ -33,9 +35,10 @@ SPANS_WANTED = 8192  # Enough to fill a large GPU, yet few enough that opening f
 MAX_PATTERN_BYTES = 32 * 1024  # A chunk and the longest pattern must fit in shared memory together.
 BATCH_LINES = 1 << 22  # A launch takes no more spans once it may locate this many lines.
 GREP_BUFFER_BYTES = 96 * 1024  # GNU grep prints lines until it reads a buffer that holds a NUL.
+NUMBER_BYTES = 20  # Room for any line number and its colon.
 NEVER = 1 << 62
 ONES = 0x0101010101010101
-NEWLINE = ord("\n")
+NEWLINE, COLON, ZERO = b"\n:0"
 NEWLINES = NEWLINE * ONES
 
 
@@ -49,12 +52,15 @@ class Summary(NamedTuple):
     first_nul: int
 
 
+def record(*names: str) -> np.dtype[Any]:
+    return np.dtype([(name, np.int64) for name in names], align=True)
+
+
 NOTHING = Summary(0, 0, -1, -1, NEVER)
-PATTERN = np.dtype(
-    [(name, np.int64) for name in ("length", "first", "first_mask", "second", "second_mask")], align=True
-)
-SPAN = np.dtype([(name, np.int64) for name in ("file", "size", "start", "stop", "slot", "room", "error")], align=True)
-LINE = np.dtype([(name, np.int64) for name in ("number", "start", "end")], align=True)
+PATTERN = record("length", "first", "first_mask", "second", "second_mask")
+SPAN = record("file", "size", "start", "stop", "slot", "room", "error")
+LINE = record("number", "start", "end")
+JOB = record("slot", "count", "line_at", "prefix_end", "error")
 
 
 @cuda.jit(device=True)
@@ -205,6 +211,48 @@ def search(fs: Any, paths: Any, patterns: Any, letters: Any, spans: Any, sums: A
         row[0], row[1], row[2], row[3], row[4] = total
 
 
+@cuda.jit(device=True)
+def put_number(buffer: Any, at: int, number: int) -> int:
+    """Per warp, a digit a lane. Store a positive number and a colon, and return where they end."""
+    lane, rest = cuda.threadIdx.x, number
+    for _ in range(lane):
+        rest //= 10
+    digits = cuda.popc(cuda.ballot_sync(ALL_LANES, rest > 0))
+    if lane < digits:
+        buffer[at + digits - 1 - lane] = ZERO + rest % 10
+    elif lane == digits:
+        buffer[at + digits] = COLON
+    return at + digits + 1
+
+
+@cuda.jit
+def append_lines(fs: Any, out_fd: int, paths: Any, jobs: Any, lines: Any, numbered: bool, scratch: Any) -> None:
+    """A block is one warp, with one span's lines. It builds each after its prefix in `scratch`, and appends it."""
+    lane, job = cuda.threadIdx.x, jobs[cuda.blockIdx.x]
+    fd = gopen(fs, paths[cuda.blockIdx.x], O_RDONLY)
+    if fd < 0:
+        job["error"] = -fd
+        return
+    for slot in range(job["slot"], job["slot"] + job["count"]):
+        line, text_at = lines[slot], job["prefix_end"]
+        if numbered:
+            text_at = put_number(scratch, text_at, line["number"])
+        end = text_at + line["end"] - line["start"]
+        if gread(fs, fd, scratch[text_at:end], line["start"]) != end - text_at:
+            job["error"] = errno.ESTALE  # The file has shrunk. `launch` raises any other failure.
+            break
+        if lane == 0:
+            scratch[end] = NEWLINE
+        if gappend(fs, out_fd, scratch[job["line_at"] : end + 1]) < 0:
+            break
+    gclose(fs, fd)
+
+
+@cuda.jit
+def append_text(fs: Any, out_fd: int, text: Any) -> None:
+    gappend(fs, out_fd, text)
+
+
 @dataclass
 class Target:
     """A file to search, and what is known of it so far."""
@@ -216,6 +264,10 @@ class Target:
     total: Summary = NOTHING
     matches: int = 0
     printed: int = 0
+    prefix: bytes = b""
+
+
+Batch = list[tuple[Target, NDArray[Any]]]  # Lines to print, a span's in each item.
 
 
 def walk(name: bytes, path: bytes | None = None) -> Iterator[Target]:
@@ -256,10 +308,18 @@ def cut_spans(targets: list[Target]) -> NDArray[Any]:
     return np.array(spans, SPAN)
 
 
-def find_lines(
-    fs: gpufs.Mount, strings: list[bytes], targets: list[Target], mode: str
-) -> Iterator[tuple[Target, NDArray[Any]]]:
-    """Fill in the targets. If `mode` is "lines", also yield their matching lines in order, a span's at a time."""
+def printable(target: Target, lines: NDArray[Any]) -> NDArray[Any]:
+    """Those of the lines that come before GNU grep would notice that the file is binary, in order."""
+    if target.total.first_nul < NEVER:
+        with open(target.path, "rb") as file:
+            has_hole = file.seek(0, os.SEEK_HOLE) < target.size  # It notices a hole at once.
+        text_bytes = 0 if has_hole else target.total.first_nul // GREP_BUFFER_BYTES * GREP_BUFFER_BYTES
+        lines = lines[lines["end"] < text_bytes]
+    return lines[lines["number"].argsort()]
+
+
+def find_lines(fs: gpufs.Mount, strings: list[bytes], targets: list[Target], mode: str) -> Iterator[Batch]:
+    """Fill in the targets. If `mode` is "lines", also yield the lines to print in order, a launch's at a time."""
     paths = gpufs.paths([target.path.lstrip(b"/") for target in targets])
     patterns, letters = pack_patterns(strings)
 
@@ -288,26 +348,48 @@ def find_lines(
     for batch, before in zip(np.split(spans, cuts), np.split(sums, cuts), strict=True):
         batch["slot"] = batch["room"].cumsum() - batch["room"]
         lines = np.empty(batch["room"].sum() if mode == "lines" else 1, LINE)
+        located = []
         for span, count in zip(batch, launch(batch, before, lines).tolist(), strict=True):
             target = targets[span["file"]]
             target.matches += count
             if count > span["room"]:  # The file changed between the two launches.
                 target.error = errno.ESTALE
-            elif mode == "lines":
-                located = lines[span["slot"] :][:count]
-                yield target, located[located["number"].argsort()]
+            elif mode == "lines" and len(shown := printable(target, lines[span["slot"] :][:count])):
+                target.printed += len(shown)
+                located.append((target, shown))
+        if located:
+            yield located
 
 
-def print_lines(target: Target, lines: NDArray[Any], prefix: bytes, numbered: bool) -> None:
-    """Print those of the lines that come before GNU grep would notice that the file is binary."""
-    text_bytes = target.total.first_nul // GREP_BUFFER_BYTES * GREP_BUFFER_BYTES
-    with open(target.path, "rb") as file:
-        if target.total.first_nul < NEVER and file.seek(0, os.SEEK_HOLE) < target.size:
-            return  # It notices a hole at once.
-        for number, start, end in lines[lines["end"] < text_bytes].tolist():
-            file.seek(start)
-            sys.stdout.buffer.writelines((prefix, b"%d:" % number if numbered else b"", file.read(end - start), b"\n"))
-            target.printed += 1
+def print_lines(batch: Batch, numbered: bool) -> None:
+    for target, lines in batch:
+        with open(target.path, "rb") as file:
+            for number, start, end in lines.tolist():
+                file.seek(start)
+                label = b"%d:" % number if numbered else b""
+                sys.stdout.buffer.writelines((target.prefix, label, file.read(end - start), b"\n"))
+
+
+def write_lines(fs: gpufs.Mount, out: gpufs.File, batch: Batch, numbered: bool) -> None:
+    """Have a kernel append the lines. Each warp gets scratch space for its prefix and its longest line."""
+    jobs, scratch, slot = np.zeros(len(batch), JOB), bytearray(), 0
+    for index, (target, lines) in enumerate(batch):
+        jobs[index] = slot, len(lines), len(scratch), len(scratch) + len(target.prefix), 0
+        scratch += target.prefix + bytes(NUMBER_BYTES + int((lines["end"] - lines["start"]).max()) + 1)
+        slot += len(lines)
+    paths = gpufs.paths([target.path.lstrip(b"/") for target, _ in batch])
+    lines = np.concatenate([lines for _, lines in batch], dtype=LINE)
+    fs.launch(append_lines, len(jobs), 32, fs, out.fd, paths, jobs, lines, numbered, np.frombuffer(scratch, np.uint8))
+    for (target, _), error in zip(batch, jobs["error"].tolist(), strict=True):
+        target.error = target.error or error
+
+
+def same_file(a: bytes, b: bytes) -> bool:
+    """Whether two names lead to one file, or will once it exists."""
+    try:
+        return os.path.samefile(a, b)
+    except OSError:
+        return os.path.realpath(a) == os.path.realpath(b)
 
 
 def warn(name: bytes, message: str) -> None:
@@ -316,23 +398,42 @@ def warn(name: bytes, message: str) -> None:
     sys.stderr.flush()
 
 
-def grep(fs: gpufs.Mount, strings: list[bytes], names: list[bytes], mode: str, numbered: bool) -> int:
-    """Search and print. Returns the exit status."""
-    targets = [target for name in names for target in walk(name)]
+def grep(
+    fs: gpufs.Mount, strings: list[bytes], names: list[bytes], mode: str, numbered: bool, out: gpufs.File | None
+) -> int:
+    """Search, and print or write to `out`. Returns the exit status."""
     show_names = len(names) > 1 or os.path.isdir(names[0])
-    for target, lines in find_lines(fs, strings, targets, mode):
-        print_lines(target, lines, target.name + b":" if show_names else b"", numbered)
+    targets, skipped = [], False
+    for target in (target for name in names for target in walk(name)):
+        if out and same_file(target.path, b"/" + os.fsencode(out.name)):
+            warn(target.name, "input file is also the output")
+            skipped = True
+        else:
+            target.prefix = target.name + b":" if show_names else b""
+            targets.append(target)
+    for batch in find_lines(fs, strings, targets, mode):
+        if out:
+            write_lines(fs, out, batch, numbered)
+        else:
+            print_lines(batch, numbered)
+
+    report = bytearray()
+    write = report.extend if out else sys.stdout.buffer.write
     for target in targets:
         if target.error:
             warn(target.name, os.strerror(target.error))
         elif mode == "counts":
-            sys.stdout.buffer.write(b"%s%d\n" % (target.name + b":" if show_names else b"", target.matches))
+            write(b"%s%d\n" % (target.prefix, target.matches))
         elif mode == "names" and target.total.hits:
-            sys.stdout.buffer.write(target.name + b"\n")
+            write(target.name + b"\n")
         elif target.printed < target.matches:
             warn(target.name, "binary file matches")
+    if out and report:
+        fs.launch(append_text, 1, 32, fs, out.fd, np.frombuffer(report, np.uint8))
     sys.stdout.flush()
-    return 2 if any(target.error for target in targets) else 0 if any(target.total.hits for target in targets) else 1
+    if skipped or any(target.error for target in targets):
+        return 2
+    return 0 if any(target.total.hits for target in targets) else 1
 
 
 def device(text: str) -> int | str:
@@ -346,6 +447,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("-c", "--count", action="store_true", help="print how many lines match in each file")
     parser.add_argument("-l", "--files-with-matches", action="store_true", help="print the names of matching files")
     parser.add_argument("-n", "--line-number", action="store_true", help="print each line's number")
+    parser.add_argument("--output", metavar="FILE", type=os.fsencode, help="replace FILE with the lines, in any order")
     parser.add_argument("--stats", action="store_true", help="end with the cache's statistics, on stderr")
     parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
     options = parser.parse_args(argv)
@@ -353,12 +455,19 @@ def main(argv: list[str] | None = None) -> int:
     if max(map(len, strings)) > MAX_PATTERN_BYTES:
         parser.error(f"a pattern may have at most {MAX_PATTERN_BYTES} bytes")
     mode = "names" if options.files_with_matches else "counts" if options.count else "lines"
+    output = options.output
+    if output is not None and any(same_file(name, output) for name in options.names):
+        warn(output, "input file is also the output")
+        return 2
 
     try:
-        # Paths in kernels are relative to the mount and may not leave it, so mount everything.
-        with gpufs.mount("/", readonly=True, page_size="16KiB", device=options.device) as fs:
+        with contextlib.ExitStack() as stack:
+            # Paths in kernels are relative to the mount and may not leave it, so mount everything.
+            fs = gpufs.mount("/", readonly=output is None, page_size="16KiB", device=options.device)
+            stack.callback(fs.close, discard=True)  # Closing `out` reports a failed write; do not keep retrying it.
+            out = None if output is None else stack.enter_context(fs.open(os.path.realpath(output)[1:], "w"))
             began = time.perf_counter()
-            status = grep(fs, strings, options.names, mode, options.line_number)
+            status = grep(fs, strings, options.names, mode, options.line_number, out)
             if options.stats:
                 seconds, stats = time.perf_counter() - began, fs.stats()
                 where = "the simulator" if fs.device == "sim" else f"GPU {fs.device}, compiling included"

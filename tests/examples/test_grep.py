@@ -1,5 +1,6 @@
 """The search example prints what GNU grep prints."""
 
+import errno
 import importlib.util
 import os
 import random
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numba import cuda
+from support import hooked_store
 
 import gpufs
 
@@ -31,13 +33,16 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def check(capfdbinary):
-    """Run both programs, compare their status and both outputs, and return the standard output."""
+    """Run both programs, compare their status and both outputs, and return what was printed, or written to a file."""
 
-    def compare(*args, ordered=True):
+    def compare(*args, ordered=True, output=None):
         expected = subprocess.run(["grep", "-rF", *args], capture_output=True, env={**os.environ, "LC_ALL": "C"})
-        status = example.main(list(args))
+        status = example.main(["--output", output, *args] if output else list(args))
         out, err = capfdbinary.readouterr()
-        arrange = list if ordered else sorted
+        if output:
+            assert out == b""
+            out = Path(output).read_bytes()
+        arrange = list if ordered and not output else sorted
         assert sorted(err.split(b"\n")) == sorted(expected.stderr.split(b"\n"))
         assert arrange(out.split(b"\n")) == arrange(expected.stdout.split(b"\n"))
         assert status == expected.returncode
@@ -157,6 +162,68 @@ def test_one_huge_file(check):
             file.seek(offset)
             file.write(b"a needle\n")
     assert check("-c", "needle", "huge") == b"4\n"
+
+
+@pytest.mark.parametrize(
+    "args", [["needle"], ["-n", ""], ["-c", "needle"], ["-l", "hay"], ["absent"], ["-l", "absent"]], ids=ascii
+)
+def test_the_output_file_is_replaced_with_what_would_be_printed(check, tree, args):
+    Path("found").write_bytes(b"stale\n" * 1000)
+    check(*args, "tree", "missing", output="found")
+
+
+def test_lines_of_any_length_are_appended_whole_over_many_launches(check, monkeypatch):
+    monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 1)
+    monkeypatch.setattr(example, "BATCH_LINES", 20_000 if ON_GPU else 30)
+    generator = random.Random(0)
+    lengths = [5 * CHUNK, *generator.choices(range(500), k=50_000 if ON_GPU else 60), 2 * CHUNK]
+    lines = [b"needle" + generator.randbytes(length // 2).hex().encode() + b"\n" * 20 for length in lengths]
+    Path("long").write_bytes(b"".join(lines).rstrip())
+    assert check("-n", "needle", "long", output="found").count(b"\n") == len(lengths)
+
+
+@pytest.mark.parametrize("output", ["tree/plain", "tree/link", "hard", "missing"])
+def test_an_output_that_is_named_as_an_input_is_refused(tree, capfd, output):
+    os.link("tree/plain", "hard")
+    before = Path("hard").read_bytes()
+    assert example.main(["--output", output, "needle", "tree/plain", "./missing"]) == 2
+    assert capfd.readouterr() == ("", f"grep: {output}: input file is also the output\n")
+    assert Path("hard").read_bytes() == before
+    assert not os.path.exists("missing")
+
+
+def test_an_output_inside_a_searched_folder_is_skipped(capfd):
+    Path("plain").write_text("needle\n")
+    for _ in ("new", "existing"):
+        assert example.main(["--output", "found", "needle", "."]) == 2
+        assert capfd.readouterr() == ("", "grep: ./found: input file is also the output\n")
+        assert Path("found").read_text() == "./plain:needle\n"
+
+
+def test_an_output_that_cannot_be_opened(tree, capfd):
+    assert example.main(["--output", "missing/found", "needle", "tree/plain"]) == 2
+    assert "missing/found" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["-n", "-l"])
+def test_a_failed_write_is_reported(tree, capfd, mount, monkeypatch, flag):
+    def full(offset, length):
+        raise OSError(errno.ENOSPC, "")
+
+    fs = mount(root="/", store=hooked_store(on_write=full))
+    monkeypatch.setattr(gpufs, "mount", lambda *args, **options: fs)
+    assert example.main(["--output", "found", flag, "needle", "tree/plain"]) == 2
+    (message,) = capfd.readouterr().err.splitlines()
+    assert "No space left on device" in message
+    assert "found" in message
+    assert fs.closed
+
+
+def test_without_an_output_the_mount_is_read_only(tree, monkeypatch):
+    mounts = []
+    monkeypatch.setattr(example, "grep", lambda fs, *args: mounts.append(fs))
+    example.main(["needle", "tree"])
+    assert mounts[0].readonly
 
 
 def test_statistics_go_to_stderr(tree, capfd):
