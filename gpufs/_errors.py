@@ -40,6 +40,8 @@ def to_exception(call: str, error: int, path: bytes | None) -> OSError:
     """`error` is an errno with its Reason, not negated."""
     code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
     cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
+    if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
+        cause = "not a regular file"
     message = f"{call}: {cause or os.strerror(code)}"
     return OSError(code, message) if path is None else OSError(code, message, os.fsdecode(path))
 

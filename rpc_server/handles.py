@@ -66,6 +66,12 @@ def _handle(worker: Address, record: int) -> Address:
 
 
 @inner
+def serial_of(worker: Address, record: int) -> int:
+    """Different for every opening of a file."""
+    return load(_handle(worker, record) + Handle.SERIAL)
+
+
+@inner
 def _reopen(worker: Address, fd: int) -> int:
     """A new open file description for the same file, or 0."""
     path = worker + Worker.SCRATCH
@@ -100,7 +106,7 @@ def borrow(worker: Address, record: int, to_write: bool) -> int:
     if load(worker + Worker.USING) != record + 1:
         store(worker + Worker.USING, record + 1)
         fence()
-    serial = load(_handle(worker, record) + Handle.SERIAL)
+    serial = serial_of(worker, record)
     if serial < 0:
         return serial
     fd = load(_handle(worker, record) + Handle.WRITE_FD if to_write else _handle(worker, record) + Handle.READ_FD)
@@ -127,5 +133,5 @@ def close_own(worker: Address, all_of_them: bool) -> None:
     """Close the worker's own descriptors of files that were withdrawn: they would keep a deleted file's space."""
     for index in range(OWN_DESCRIPTORS):
         own = worker + Worker.OWN + index * Own.BYTES
-        if all_of_them or load(_handle(worker, load(own + Own.RECORD)) + Handle.SERIAL) != load(own + Own.SERIAL):
+        if all_of_them or serial_of(worker, load(own + Own.RECORD)) != load(own + Own.SERIAL):
             _forget(own)

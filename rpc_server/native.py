@@ -117,6 +117,8 @@ def call_transfer(builder: Any, function: Any, *arguments: Any) -> Any:
 c_open = types.ExternalFunction("open", _int(_word, _int))
 c_close = types.ExternalFunction("close", _int(_int))
 c_lseek = types.ExternalFunction("lseek", _word(_int, _word, _int))
+c_fallocate = types.ExternalFunction("fallocate", _int(_int, _int, _word, _word))
+c_fstatfs = types.ExternalFunction("fstatfs", _int(_int, _word))
 c_memset = types.ExternalFunction("memset", _word(_word, _int, _word))
 c_clock_gettime = types.ExternalFunction("clock_gettime", _int(_int, _word))
 c_eventfd_read = types.ExternalFunction("eventfd_read", _int(_int, _word))

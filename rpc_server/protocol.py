@@ -28,6 +28,8 @@ SEQUENCE_SHIFT = 16
 SEQUENCE_MASK = (1 << 47) - 1
 LOW_MASK = (1 << SEQUENCE_SHIFT) - 1  # The slot of a ring entry, or the status of a DONE word.
 
+DENSE_WINDOW_BYTES = 16 << 20  # Slot.DENSE is such a window of the first extent's file, or less, or empty.
+
 RING_BYTES = 8 * MAX_SLOTS
 SLOT_BYTES = 1024
 SLOW_STAGE_BYTES = 2 * PATH_BYTES
@@ -63,7 +65,8 @@ class Slot(IntEnum):
     OP = 0
     COUNT = 8  # Of extents. A slow call has the warp's id here.
     ARGUMENTS = 16  # Two words an extent, or a slow call's arguments.
-    REQUEST_END = ARGUMENTS + 16 * MAX_EXTENTS
+    DENSE = ARGUMENTS + 16 * MAX_EXTENTS  # For WRITE_MASKED: the start and end of a range that will mostly be written.
+    REQUEST_END = DENSE + 16
     # Written by the server.
     DONE = 576
     RESULTS = 640  # A word an extent: its bytes or a negative errno. A slow call has its own meanings.

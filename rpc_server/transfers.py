@@ -3,9 +3,11 @@
 import errno
 import os
 
-from rpc_server.handles import borrow, close_own, give_back
+from rpc_server.handles import borrow, close_own, give_back, serial_of
 from rpc_server.native import (
     Address,
+    c_fallocate,
+    c_fstatfs,
     c_lseek,
     c_memset,
     call_transfer,
@@ -16,11 +18,13 @@ from rpc_server.native import (
     lowest_bit,
     store,
 )
-from rpc_server.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
+from rpc_server.protocol import DENSE_WINDOW_BYTES, LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
 from rpc_server.rings import NONE, complete, park, slot_address, take, take_soon
-from rpc_server.worker_state import Worker
+from rpc_server.worker_state import RESERVED_WINDOWS, Worker
 
 _MAX_OFFSET = 1 << 62
+_EXT4 = 0xEF53
+_KEEP_SIZE = 1
 _TIDY_EVERY = 1024
 
 
@@ -107,6 +111,20 @@ def _write_masked(
 
 
 @inner
+def _reserve(worker: Address, fd: int, record: int) -> None:
+    """Allocate the request's dense window, once. That spares ext4 a reservation for each block. It may fail."""
+    start, end = load(worker + Worker.REQUEST + Slot.DENSE), load(worker + Worker.REQUEST + Slot.DENSE + 8)
+    if start < 0 or not 0 < end - start <= DENSE_WINDOW_BYTES:
+        return
+    window = (serial_of(worker, record) << 32) + start // DENSE_WINDOW_BYTES
+    reserved = worker + Worker.RESERVED + 8 * (window % RESERVED_WINDOWS)
+    if load(reserved) != window:
+        store(reserved, window)
+        if c_fstatfs(fd, worker + Worker.SCRATCH) == 0 and load(worker + Worker.SCRATCH) == _EXT4:
+            c_fallocate(fd, _KEEP_SIZE, start, end - start)
+
+
+@inner
 def _move_run(worker: Address, op: int, staging: Address, first: int, length: int) -> tuple[int, int]:
     record, offset, _, place = _extent(worker, first)
     stage_bytes = load(worker + Worker.STAGE_BYTES)
@@ -120,6 +138,8 @@ def _move_run(worker: Address, op: int, staging: Address, first: int, length: in
         return _read_fully(worker, fd, staging + place, length, offset)
     if op == Op.WRITE:
         return _write_fully(worker, fd, staging + place, length, offset)
+    if first == 0:
+        _reserve(worker, fd, record)
     return _write_masked(worker, fd, staging + place, staging + stage_bytes + place // 8, length, offset)
 
 

@@ -5,6 +5,7 @@ from enum import IntEnum
 from rpc_server.protocol import PATH_BYTES, Slot
 
 OWN_DESCRIPTORS = 16
+RESERVED_WINDOWS = 509
 
 
 class Own(IntEnum):
@@ -38,8 +39,9 @@ class Worker(IntEnum):
     USING = 144  # One more than the record whose descriptor is in use, or 0.
     WRITTEN = 152  # By the request in hand.
     SCRATCH = 192
-    OWN = SCRATCH + 64
-    REQUEST = OWN + OWN_DESCRIPTORS * Own.BYTES  # A copy that the client cannot change.
+    OWN = SCRATCH + 128
+    RESERVED = OWN + OWN_DESCRIPTORS * Own.BYTES  # A word for each window that it has reserved lately.
+    REQUEST = RESERVED + 8 * RESERVED_WINDOWS  # A copy that the client cannot change.
     BYTES = 2 * PATH_BYTES
 
 

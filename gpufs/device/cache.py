@@ -32,6 +32,7 @@ from gpufs.device.primitives import (
     first_bit,
     load,
     multiply_high,
+    prefetch,
     store,
 )
 from gpufs.device.warp import count
@@ -126,6 +127,7 @@ def _is_ready(word: int, epoch: int) -> bool:
 @device
 def find(fs: Fs, set_index: int, key: int) -> int:
     """The frame that had this key a moment ago, or NONE."""
+    prefetch(_word(fs, set_index * WAYS))  # Whatever we find, the words are needed next.
     matches = 0
     for way in range(WAYS):
         matches |= (1 if load(fs.frames + set_index * SET_BYTES + way * WORD_BYTES) == key else 0) << way
@@ -135,6 +137,14 @@ def find(fs: Fs, set_index: int, key: int) -> int:
 @device
 def touch(fs: Fs, frame: int) -> None:
     atomic_or(_word(fs, frame), Frame.REF)
+
+
+@device
+def find_dirty(fs: Fs, record: int, page: int) -> int:
+    """The frame in which this page was dirty a moment ago, and neither STUCK nor mapped; or NONE."""
+    frame = find(fs, set_of(fs, record, page), key_of(record, page))
+    is_dirty = frame != NONE and state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK | Frame.VIEWS) == Frame.DIRTY
+    return frame if is_dirty else NONE
 
 
 @device

@@ -22,7 +22,7 @@ def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: in
         ring.put_extent(fs, slot, 0, record, offset, length, place)
     if op == Op.WRITE:
         copy(ring.staging(fs, slot) + place, buffer, length)
-    status = ring.wait(fs, slot, ring.submit(fs, slot, op, 1))
+    status = ring.wait(fs, slot, ring.submit(fs, slot, op, 1, record))
     if status < 0:
         return status
     done = 0

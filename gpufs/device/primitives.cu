@@ -74,6 +74,7 @@ PRIMITIVE i64 gpufs_load_constant(i64 word) {
   return value;
 }
 
+PRIMITIVE void gpufs_prefetch(i64 word) { asm volatile("prefetch.global.L2 [%0];" ::"l"(word)); }
 PRIMITIVE void gpufs_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 LOAD(load_host, "ld.relaxed.sys.global.b64")

@@ -117,6 +117,11 @@ def load_constant(word: Address) -> int:
 
 
 @_primitive
+def prefetch(word: Address) -> None:
+    """Start it on its way into the L2 cache."""
+
+
+@_primitive
 def store(word: Address, value: int) -> None: ...
 
 

@@ -43,6 +43,7 @@ from rpc_server.protocol import (
     SLOW_STAGE_BYTES,
     Area,
     Extent,
+    Op,
     Slot,
     Status,
     staging_stride,
@@ -142,20 +143,29 @@ def put_extent(fs: Fs, slot: int, index: int, record: int, offset: int, length: 
 
 
 @device
+def put_dense(fs: Fs, slot: int, start: int, end: int) -> None:
+    """Per lane."""
+    store_host_pair(_field(fs, slot, Slot.DENSE), start, end)
+
+
+@device
 def result(fs: Fs, slot: int, index: int) -> int:
     """Per lane, after `wait`."""
     return load_host(_field(fs, slot, Slot.RESULTS + index * WORD_BYTES))
 
 
 @device
-def submit(fs: Fs, slot: int, op: int, extents: int) -> int:
-    """Per warp. Send the request that the lanes have put in the slot. Returns what the leader needs for `wait`."""
+def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
+    """Per warp. Send the request that the lanes have put in the slot. Returns what the leader needs for `wait`.
+
+    Reads go to all workers. Writes to one `record` go to one, since Linux makes them take turns in any case.
+    """
     if leads():
         store_host_pair(_field(fs, slot, Slot.OP), op, extents)
     sync_warp()
     sequence = 0
     if leads():
-        ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS, fs.workers)
+        ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if op == Op.READ else record, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
         ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
         sequence = (ticket + 1) & SEQUENCE_MASK
@@ -202,7 +212,7 @@ def exchange(fs: Fs, slot: int, op: int, first: int, second: int) -> int:
     """Per warp. Make a slow call. Returns as `wait` does."""
     if leads():
         put_arguments(fs, slot, 0, first, second)
-    return wait(fs, slot, submit(fs, slot, op, warp_id()))
+    return wait(fs, slot, submit(fs, slot, op, warp_id(), 0))
 
 
 @device

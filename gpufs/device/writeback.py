@@ -9,10 +9,10 @@ from gpufs.device import cache, masks, records, ring
 from gpufs.device.copy import copy_aligned
 from gpufs.device.layout import NONE, WAY_BITS, WAYS, Counter, Frame, Fs, Record, Set
 from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import ballot, count_bits, first_bit, lane_id, load_acquire, shuffle, sync_warp
+from gpufs.device.primitives import LANES, ballot, count_bits, first_bit, lane_id, load_acquire, shuffle, sync_warp
 from gpufs.device.wait import failure
 from gpufs.device.warp import count, leads, rank, settle, share
-from rpc_server.protocol import Op
+from rpc_server.protocol import DENSE_WINDOW_BYTES, Op
 
 STILL_MAPPED = 1
 MAX_WRITABLE_VIEWS = (1 << Set.VIEW_BITS) - 1
@@ -71,6 +71,18 @@ def _stage(fs: Fs, slot: int, lanes: int, frame: int) -> None:
         place += 1 << fs.page_shift
 
 
+@device
+def _dense_window(fs: Fs, key: int) -> tuple[int, int]:
+    """Per warp. The window of the file around this page if samples find most of it dirty, or else nothing."""
+    record = cache.record_of(key)
+    start = cache.page_number(key) << fs.page_shift & -DENSE_WINDOW_BYTES
+    stride = DENSE_WINDOW_BYTES // LANES
+    sample = start + lane_id() * (stride + stride // LANES)  # Out of step with any round pattern of writes.
+    if count_bits(ballot(cache.find_dirty(fs, record, sample >> fs.page_shift) != NONE)) < LANES * 3 // 4:
+        return 0, 0
+    return start, min(start + DENSE_WINDOW_BYTES, records.agreed(fs, record, Record.SIZE))
+
+
 @outlined
 def write_back(fs: Fs, slot: int, frame: int) -> int:
     """Per warp. Write each lane's own BUSY and DIRTY frame, unless NONE, and release the frames and the slot.
@@ -91,7 +103,12 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
         if has:
             offset = cache.page_number(key) << fs.page_shift
             ring.put_extent(fs, slot, rank(lanes), record, offset, page_bytes, rank(lanes) << fs.page_shift)
-        status = ring.wait(fs, slot, ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes)))
+        first_key = shuffle(key, first_bit(lanes))
+        dense = _dense_window(fs, first_key) if count_bits(lanes) == min(ring.pages_a_request(fs), LANES) else (0, 0)
+        if leads():
+            ring.put_dense(fs, slot, *dense)
+        sequence = ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes), cache.record_of(first_key))
+        status = ring.wait(fs, slot, sequence)
     written = ring.moved(fs, slot, status, rank(lanes), page_bytes) if has else min(status, 0)
     stuck = 0
     if has and status >= 0:
@@ -108,23 +125,24 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
 
 @outlined
 def make_room(fs: Fs, set_index: int) -> int:
-    """Per warp. Write back the victim of each lane's own set, unless NONE. Returns how many were sent, or an error.
+    """Per warp. Work towards room in each lane's own set, unless NONE. Returns the pages sent, or an error.
 
-    Lanes with no set take the pages that follow the first victim in its file, so that small writes, too, leave the
-    cache in large requests. A page that fails is no error here: it is STUCK, and its own file's flush reports it.
+    It writes the aligned run of pages around the first victim, which is how the host writes fastest, and lanes that
+    have no part in that run write their own victims. A page that fails is no error here: it is STUCK, and its own
+    file's flush reports it.
     """
     slot = ring.claim_slot(fs)
     if slot < 0:
         return slot
     frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
     key = cache.key_in(fs, frame) if frame != NONE else 0
-    first = first_bit(ballot(frame != NONE))
-    follower = shuffle(key, max(first, 0)) + lane_id() - first
-    if set_index == NONE and 0 <= first < lane_id():
-        key = follower
-        frame = cache.find(fs, cache.set_of(fs, cache.record_of(key), cache.page_number(key)), key)
-        if frame != NONE and cache.state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK | Frame.VIEWS) != Frame.DIRTY:
-            frame = NONE
+    victims = ballot(frame != NONE)
+    if victims:
+        run = min(ring.pages_a_request(fs), LANES)
+        neighbour = (shuffle(key, first_bit(victims)) & -run) + lane_id()
+        dirty = cache.find_dirty(fs, cache.record_of(neighbour), cache.page_number(neighbour))
+        if lane_id() < run and dirty != NONE:
+            frame, key = dirty, neighbour
     fits = rank(ballot(frame != NONE)) < ring.pages_a_request(fs)
     if frame != NONE and not (fits and cache.try_own(fs, frame, key, Frame.DIRTY)):
         frame = NONE

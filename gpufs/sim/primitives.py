@@ -87,6 +87,10 @@ def load_pair_acquire(vector: int) -> int:
     return WORDS[(vector >> 3) + 1] << FOLD_BITS | first & (1 << FOLD_BITS) - 1
 
 
+def prefetch(word: int) -> None:
+    """There is no cache to fill."""
+
+
 def _step_to_change(word: int) -> Warp:
     warp = step()
     if word not in warp.grid.device_words:
