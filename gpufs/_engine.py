@@ -7,6 +7,7 @@ import contextlib
 import errno
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -14,9 +15,9 @@ import numpy as np
 from gpufs._backend import Backend
 from gpufs._errors import read_report, to_exception
 from gpufs._memory import SharedMemory, set_up_device
-from gpufs._reset import reset, reset_rings
+from gpufs._reset import read_records, reset, reset_rings
 from gpufs._settings import Settings
-from gpufs.device.layout import Client, Mailbox, Report, Service, State
+from gpufs.device.layout import Client, Mailbox, Record, Report, Service, State
 from rpc_server.client import Server
 from rpc_server.protocol import Geometry
 
@@ -90,7 +91,7 @@ class Engine:
             yield
         except KeyboardInterrupt:
             self._fail(errno.ECANCELED)
-            self.recover()
+            self.recover(promptly=True)
             raise
 
     def has_failed(self) -> bool:
@@ -100,19 +101,37 @@ class Engine:
         self.shared[Client.ABORT] = code  # Waiting warps see this one even if the copy below has to queue.
         self.backend.write(self.fs.state + State.FAILED, np.array([code], np.int64))
 
-    def recover(self) -> None:
+    def recover(self, *, promptly: bool = False) -> None:
+        """Scratch files end with their server. So where there are any, a busy server is given the mount's timeout; or,
+        `promptly`, it is left alone and the mount stays failed."""
         self.backend.synchronize()
         with self._lock:
+            records = read_records(self.backend, self.fs)
+            has_scratch = bool(records[Record.SCRATCH].any())
             try:
-                halted = self.server.call("halt", _HALT_TIMEOUT_S, timeout_s=2 * _HALT_TIMEOUT_S)
-            except OSError:
-                halted = False
-            try:
+                halted = self._halt(self.settings.timeout_s if has_scratch and not promptly else _HALT_TIMEOUT_S)
                 if not halted:
-                    self.server.stop(self.settings.timeout_s)
-                    self.server = self._start_server(self.shared.fd, self._root_fd, self.settings.geometry)
-                self._start_rings(*reset(self.backend, self.fs, self.settings.first_ticket))
+                    if has_scratch and promptly:
+                        return
+                    self._replace_server(has_scratch)
+                self._start_rings(*reset(self.backend, self.fs, self.settings.first_ticket, halted))
             except BaseException:
                 self._fail(errno.ECANCELED)  # No one serves the rings.
                 raise
-            self.take_error()
+            finally:
+                self.take_error()
+            for record in np.flatnonzero(records[Record.TRUNCATING]).tolist():
+                with contextlib.suppress(OSError):  # Its caller has been told that it failed.
+                    self.serve("truncate", Service.TRUNCATE_AGAIN, record, int(records[Record.TRUNCATING][record]) - 1)
+
+    def _halt(self, timeout_s: float) -> bool:
+        try:
+            return bool(self.server.call("halt", timeout_s, timeout_s=timeout_s + _HALT_TIMEOUT_S))
+        except OSError:
+            return False
+
+    def _replace_server(self, has_scratch: bool) -> None:
+        self.server.stop(self.settings.timeout_s)
+        self.server = self._start_server(self.shared.fd, self._root_fd, self.settings.geometry)
+        if has_scratch:
+            warnings.warn("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it", stacklevel=4)

@@ -36,8 +36,9 @@ def flush_all(engine: Engine) -> None:
     # What is left takes a launch a file, so that an error can name its own.
     still_dirty = (records[Record.DIRTY] > 0) & (records[Record.SCRATCH] == 0)
     unreleased = (records[Record.GRANTS] > 0) & (records[Record.OPENS] == 0)
+    unretired = (records[Record.WRITING] > 0) & (records[Record.WRITERS] == 0) & (records[Record.SCRATCH] == 0)
     errors = []
-    for record in np.flatnonzero(still_dirty | unreleased).tolist():
+    for record in np.flatnonzero(still_dirty | unreleased | unretired).tolist():
         try:
             engine.serve("flush", Service.FLUSH, record, path=engine.shared.names.get(record).path)
         except OSError as error:

@@ -17,7 +17,7 @@ from gpufs._flush import flush_all
 from gpufs._paths import PathName, encode_within_limit
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
-from gpufs.cuda.gpu import Gpu
+from gpufs.cuda.gpu import DeviceError, Gpu
 from gpufs.device.layout import Fs, Service
 from gpufs.device.linkage import FS_TYPE
 from gpufs.device.primitives import LANES
@@ -218,18 +218,17 @@ class Mount:
         """
         if self.closed:
             return
-        engine = self._engine
         try:
-            engine.wait()
-        except OSError:  # A kernel has crashed, and CUDA has lost the cache with everything else.
+            self._engine.wait()
+        except DeviceError:  # A kernel has crashed, and CUDA has lost the cache with everything else.
             self._free()
             raise
-        error = engine.take_error()
+        error = self._engine.take_error()
         try:
             self._flush_with_any_server()
-        except OSError:
+        except OSError as failure:
             if not discard:
-                raise
+                raise failure from error
         self._free()
         if error:
             raise error

@@ -4,6 +4,8 @@ They let go of every frame and lock as they left, so the cache is whole. What th
 queues, views, and counts of opens that no descriptor stands for. The descriptors say what is really open.
 """
 
+from typing import cast
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +22,7 @@ def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
 
 
 def read_records(backend: Backend, fs: Fs) -> dict[Record, NDArray[np.int64]]:
-    """Each field, in order, of the records that were ever used."""
+    """Each field of the records that were ever used. They are columns of one table, which is their `base`."""
     count = int(backend.read(fs.state + State.RECORD_END, 1)[0])
     table = backend.read(fs.files, count * Record.BYTES // 8).reshape(count, Record.BYTES // 8)
     return {field: table[:, field // 8] for field in Record if field != Record.BYTES}
@@ -35,7 +37,7 @@ def _end_views(backend: Backend, fs: Fs) -> None:
         backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros(1, np.int64))
 
 
-def reset(backend: Backend, fs: Fs, ticket: int) -> tuple[list[int], int]:
+def reset(backend: Backend, fs: Fs, ticket: int, same_server: bool) -> tuple[list[int], int]:
     """With no kernel running. Returns the records that the server must hold, and the highest version seen."""
     _end_views(backend, fs)
     descriptors = backend.read(fs.state + State.DESCRIPTORS, fs.max_open)
@@ -47,12 +49,16 @@ def reset(backend: Backend, fs: Fs, ticket: int) -> tuple[list[int], int]:
     owners = descriptors >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
     for field, counts in ((Record.OPENS, is_open), (Record.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
         records[field][:] = np.bincount(owners[counts], minlength=len(records[field]))
-    held = (records[Record.OPENS] > 0) | (records[Record.DIRTY] > 0)
+    held = (records[Record.OPENS] > 0) | (records[Record.DIRTY] > 0) | (records[Record.TRUNCATING] > 0)
+    records[Record.EPOCH][records[Record.WRITING] > 0] += 2  # An abandoned write may have landed after a fetch.
+    records[Record.FAILURES][held & (records[Record.WRITING] > 0) & (records[Record.WRITERS] == 0)] += 1  # Its close.
     records[Record.GRANTS][:] = held
     records[Record.VIEWS][:] = 0
+    if not same_server:
+        records[Record.SCRATCH][~held] = 0
     for field in (Record.WRITING, Record.WRITTEN_FROM, Record.WRITTEN_END):
         records[field][~held] = 0
-    backend.write(fs.files, np.column_stack(list(records.values())))
+    backend.write(fs.files, cast(NDArray[np.int64], records[Record.EPOCH].base))
 
     reset_rings(backend, fs, ticket, int(is_open.sum()))
     return np.flatnonzero(held).tolist(), int(records[Record.VERSION].max(initial=0))

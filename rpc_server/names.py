@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rpc_server.protocol import PATH_BYTES, Geometry
 
 _ENTRY_BYTES = 256
-_FIELDS = struct.Struct("<QQqiiH")
+_FIELDS = struct.Struct("<QQqqiiH")
 _INLINE_BYTES = _ENTRY_BYTES - _FIELDS.size
 _ERRNOS = 256
 _WARPS = 16384
@@ -22,6 +22,7 @@ class Name(NamedTuple):
     device: int
     inode: int
     first_version: int  # The record stood for another file before this version.
+    born_ns: int  # Tells the file from a later one with its inode number.
     flags: int  # The access that the file is open for, and O_NOSYNC.
     sync_errno: int  # Of an fsync that failed, or 0.
     path: bytes
@@ -45,14 +46,14 @@ class NameTable:
 
     def get(self, index: int) -> Name:
         entry = os.pread(self._fd, _ENTRY_BYTES, self._entries_at + index * _ENTRY_BYTES)
-        device, inode, first_version, flags, sync_errno, length = _FIELDS.unpack_from(entry)
+        device, inode, first_version, born_ns, flags, sync_errno, length = _FIELDS.unpack_from(entry)
         path = entry[_FIELDS.size :][:length]
         if length > _INLINE_BYTES:
             path = os.pread(self._fd, length, self._overflow_at + index * PATH_BYTES)
-        return Name(device, inode, first_version, flags, sync_errno, path)
+        return Name(device, inode, first_version, born_ns, flags, sync_errno, path)
 
     def put_failure(self, warp: int, code: int, path: bytes) -> None:
-        failure = Name(warp % (1 << 63), code, 0, 0, 0, path)
+        failure = Name(warp % (1 << 63), code, 0, 0, 0, 0, path)
         self.put(self._by_warp + warp % _WARPS, failure)
         self.put(self._by_errno + code % _ERRNOS, failure)
 

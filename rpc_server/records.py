@@ -76,7 +76,7 @@ class Records:
                 stamp = self._store.stamp(fd)
                 record = self._by_file.get(stamp[:2]) or self._new(stamp)
                 if not record.grants:
-                    self._wake(record, stamp, flags)
+                    self._wake(record, fd, stamp, flags)
                 self._hold(record, fd, flags, path)
                 record.grants += 1
                 record.name_synced &= not flags & O_CREAT
@@ -195,13 +195,15 @@ class Records:
             if self._by_file.get(oldest.name[:2]) is oldest:
                 del self._by_file[oldest.name[:2]]
         version = next(self._versions)
-        record = _Record(index, Name(stamp.device, stamp.inode, version, 0, 0, b""), version)
+        record = _Record(index, Name(stamp.device, stamp.inode, version, 0, 0, 0, b""), version)
         self._by_index[index] = self._by_file[stamp[:2]] = record
         return record
 
-    def _wake(self, record: _Record, stamp: Stamp, flags: int) -> None:
+    def _wake(self, record: _Record, fd: int, stamp: Stamp, flags: int) -> None:
         """A closed record's inode number may since have gone to another file."""
         self._closed.pop(record.index, None)
+        if (born_ns := self._store.born_ns(fd)) != record.name.born_ns:
+            record.name = record.name._replace(born_ns=born_ns, path=b"")  # So `_hold` will write the name out.
         if record.name.sync_errno and stamp != record.closed_as:
             self._note(record, sync_errno=0)
         if (flags | record.name.flags) & O_NOSYNC:
@@ -257,9 +259,14 @@ class Records:
         name = self._names.get(index)
         record = self._by_index[index] = _Record(index, name, next(self._versions), grants=1, name_synced=False)
         self._handles.withdraw(index, errno.ESTALE)
-        with contextlib.suppress(OSError):
-            if not name.flags & O_NOSYNC and self._store.stamp_of_path(name.path)[:2] == name[:2]:
-                self._hold(record, self._store.open(name.path, name.flags), name.flags, name.path)
+        if name.flags & O_NOSYNC:
+            return
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            fd = self._store.open(name.path, name.flags)
+            undo.callback(self._store.close, fd)
+            if self._store.stamp(fd)[:2] == name[:2] and self._store.born_ns(fd) == name.born_ns:
+                undo.pop_all()
+                self._hold(record, fd, name.flags, name.path)
                 self._by_file[name[:2]] = record
 
     def _check(self, record: _Record, stamp: Stamp) -> Check:

@@ -27,13 +27,17 @@ _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.001
 
 
+class DeviceError(OSError):
+    """A call of the CUDA driver failed."""
+
+
 def checked(returned: tuple[Any, ...]) -> Any:
     """The value that a driver call returned."""
     status, *values = returned
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("out of memory")
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise OSError(f"CUDA failed with {status.name}")
+        raise DeviceError(f"CUDA failed with {status.name}")
     return values[0] if values else None
 
 

@@ -17,6 +17,7 @@ from gpufs.device.layout import MAX_FILE_BYTES, NONE, Fs, Reason, Record, State
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import atomic_add_acquire, atomic_max, fence, lane_id, shuffle, store
 from gpufs.device.records import add, agreed, field, get
+from gpufs.device.wait import fails_mount
 from gpufs.device.warp import leads, settle, share
 from rpc_server.protocol import Extent, Mark, Op
 
@@ -48,26 +49,6 @@ def _take_in(fs: Fs, record: int, version: int, size: int) -> None:
 
 
 @device
-def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) -> int:
-    """Per warp. Take in a grant that stands for this many opens. Returns the record, or an error."""
-    record = reply & Extent.RECORD_MASK
-    error = records.lock(fs, record)
-    if error:
-        return error
-    if leads():
-        atomic_max(fs.state + State.RECORD_END, record + 1)
-        add(fs, record, Record.GRANTS, 1)
-        add(fs, record, Record.OPENS, opens)
-        add(fs, record, Record.WRITERS, writers)
-        store(field(fs, record, Record.SCRATCH), reply & Mark.SCRATCH)
-        _take_in(fs, record, version, size)
-        if writers:
-            store(field(fs, record, Record.WRITING), 1)
-    records.unlock(fs, record)
-    return record
-
-
-@device
 def _stop_writing(fs: Fs, record: int) -> None:
     """Per lane, with the lock."""
     store(field(fs, record, Record.WRITTEN_FROM), 0)
@@ -88,6 +69,7 @@ def _retire_scratch(fs: Fs, record: int) -> int:
         result = cut_to(fs, record, 0)
         if result == 0 and leads():
             _stop_writing(fs, record)
+            store(field(fs, record, Record.SCRATCH), 0)
         result = result if result else _ask(fs, Op.CLOSE, record | Mark.DISCARD, grants)[0]
     if result == 0 and leads():
         store(field(fs, record, Record.GRANTS), 0)
@@ -121,6 +103,30 @@ def retire(fs: Fs, record: int) -> int:
         result = _retire_scratch(fs, record) if agreed(fs, record, Record.SCRATCH) else _retire_file(fs, record)
         records.unlock(fs, record)
     return result
+
+
+@outlined
+def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) -> int:
+    """Per warp. Take in a grant that stands for this many opens. Returns the record, or an error."""
+    record = reply & Extent.RECORD_MASK
+    error = records.lock(fs, record)
+    if error:
+        return error
+    if leads():
+        atomic_max(fs.state + State.RECORD_END, record + 1)
+        add(fs, record, Record.GRANTS, 1)
+        add(fs, record, Record.OPENS, opens)
+        store(field(fs, record, Record.SCRATCH), reply & Mark.SCRATCH)
+    # A last close that failed left the record WRITING. If its bytes have got through since, the host is to be believed.
+    if reply & Mark.SCRATCH == 0 and agreed(fs, record, Record.FAILURES):
+        _retire_file(fs, record)
+    if leads():
+        add(fs, record, Record.WRITERS, writers)
+        _take_in(fs, record, version, size)
+        if writers:
+            store(field(fs, record, Record.WRITING), 1)
+    records.unlock(fs, record)
+    return record
 
 
 @device
@@ -182,9 +188,10 @@ def _truncate(fs: Fs, record: int, size: int) -> int:
         return result
     if was_dirty and size < agreed(fs, record, Record.SIZE):
         result = cut_to(fs, record, size)
-        if result == 0:  # An eviction may have written past the new end meanwhile.
-            result, again, _ = _ask(fs, Op.TRUNCATE, record, size)
-            version = max(version, again)
+        if result:
+            return result
+        result, again, _ = _ask(fs, Op.TRUNCATE, record, size)  # An eviction may have written past the end meanwhile.
+        version = max(version, again)
     if leads():
         store(field(fs, record, Record.VERSION), version)
         records.resize(fs, record, size, False)
@@ -198,6 +205,10 @@ def truncate_file(fs: Fs, record: int, size: int) -> int:
         return -(errno.EINVAL | Reason.NEGATIVE) if size < 0 else -errno.EFBIG
     result = records.lock(fs, record)
     if result == 0:
+        if leads():
+            store(field(fs, record, Record.TRUNCATING), size + 1)
         result = _truncate(fs, record, size)
+        if leads() and not fails_mount(result):
+            store(field(fs, record, Record.TRUNCATING), 0)
         records.unlock(fs, record)
     return result

@@ -9,10 +9,10 @@ help: a flush that must be complete then sweeps by itself, unless nothing is dir
 """
 
 from gpufs.device import cache, masks, records, ring
-from gpufs.device.layout import ERRNO_MASK, MAX_FILE_BYTES, NONE, Frame, Fs, Reason, Record
+from gpufs.device.layout import MAX_FILE_BYTES, NONE, Frame, Fs, Record
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import LANES, ballot, first_bit, lane_id, shuffle, sync_warp
-from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
+from gpufs.device.wait import LONGEST_PAUSE_NS, back_off, fails_mount
 from gpufs.device.warp import leads, rank, share
 from gpufs.device.writeback import STILL_MAPPED, make_clean, write_back
 
@@ -30,12 +30,6 @@ def _chunks(fs: Fs, first: int, end: int) -> int:
 def _worse(outcome: int, other: int) -> int:
     """Per lane. The first error outranks STILL_MAPPED, which outranks 0."""
     return outcome if outcome < 0 or other == 0 else other
-
-
-@device
-def _fails_mount(outcome: int) -> bool:
-    """Per lane."""
-    return outcome < 0 and -outcome & ~ERRNO_MASK == Reason.MOUNT
 
 
 @device
@@ -76,7 +70,7 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, chunk: int, mode: int
             own = write_back(fs, slot, frame if owns else NONE)
             failed = ballot(own < 0)
             latest = shuffle(own, first_bit(failed)) if failed else STILL_MAPPED if ballot(own) else 0
-            if _fails_mount(latest):
+            if fails_mount(latest):
                 return latest
             outcome = _worse(outcome, latest)
         if owns or passes:
@@ -95,7 +89,7 @@ def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -
     outcome = 0
     for chunk in range(_chunks(fs, first, end)):
         latest = sweep_chunk(fs, record, first, end, chunk, mode)
-        if _fails_mount(latest) or (latest < 0 and not thorough):
+        if fails_mount(latest) or (latest < 0 and not thorough):
             return latest
         outcome = _worse(outcome, latest)
         if records.agreed(fs, record, Record.DIRTY) == 0:

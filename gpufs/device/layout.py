@@ -147,7 +147,8 @@ class Record(IntEnum):
     GRANTS = 104
     WRITING = 112  # The host may lack bytes, so its size is not to be believed.
     SCRATCH = 120
-    BYTES = 128
+    TRUNCATING = 128  # One more than the size of a truncation under way, which recovery does again; or 0.
+    BYTES = 144
 
 
 class Set(IntEnum):
@@ -252,9 +253,10 @@ class Service(IntEnum):
     SYNC = 5  # (fd)
     TRUNCATE = 6  # (fd, size)
     FLUSH = 7  # (record)
+    TRUNCATE_AGAIN = 8  # (record, size)
     # These are for up to SERVICE_WARPS warps, and report nothing.
-    HELP = 8  # (record)
-    FLUSH_MANY = 9  # (end of the records)
+    HELP = 9  # (record)
+    FLUSH_MANY = 10  # (end of the records)
 
 
 SERVICE_WARPS = 64  # Enough to keep every worker busy.

@@ -44,6 +44,8 @@ def serve(fs: Fs, service: int, first: int, second: int) -> int:
         result = calls.sync_checked(fs, first)
     elif service == Service.TRUNCATE:
         result = calls.truncate_checked(fs, first, second)
+    elif service == Service.TRUNCATE_AGAIN:
+        result = files.truncate_file(fs, first, second)
     elif service == Service.HELP:
         help_flush(fs, first, 1)
     elif service == Service.FLUSH:

@@ -125,6 +125,8 @@ def _try_to_view(fs: Fs, record: int, size: int, epoch: int, offset: int, length
     if done == 0:
         done = shuffle(fetch(fs, record, size, epoch, set_index, frame, 0, offset, length if leads() else 0), 0)
         frame = cache.find(fs, set_index, key) if done > 0 and leads() else NONE
+    if done == -(errno.ENOMEM | Reason.STUCK) and not share(_has_room(fs, set_index, NONE, 1) if leads() else False):
+        done = _CROWDED  # Not all of the set is STUCK, and a view will end.
     if done == NO_ROOM:
         cleaned = make_room(fs, set_index if leads() else NONE)
         done = cleaned if cleaned < 0 else PENDING

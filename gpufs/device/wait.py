@@ -9,7 +9,7 @@ A wait's whole state is the time at which it began, 0 before its first pause; th
 
 import errno
 
-from gpufs.device.layout import TAKEN, Client, Fs, Reason, State
+from gpufs.device.layout import ERRNO_MASK, TAKEN, Client, Fs, Reason, State
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     LANES,
@@ -41,6 +41,12 @@ def failure(fs: Fs) -> int:
     """Per lane. The error that has failed the mount, or 0."""
     code = load(fs.state + State.FAILED)
     return -(code | Reason.MOUNT) if code else 0
+
+
+@device
+def fails_mount(result: int) -> bool:
+    """Per lane."""
+    return result < 0 and -result & ~ERRNO_MASK == Reason.MOUNT
 
 
 @device

@@ -50,10 +50,11 @@ def make_dirty(fs: Fs, record: int, frame: int, start: int, length: int, extra: 
 def make_clean(fs: Fs, frame: int, record: int, cleans: bool, extra: int) -> None:
     """Per warp. Release each lane's own BUSY frame, if it has one: as clean if it `cleans`, else with its `extra`."""
     masks.paint(fs, ballot(cleans), frame, 0, 1 << fs.page_shift, False)
+    if cleans:
+        records.add(fs, record, Record.DIRTY, -1)  # First: a close that finds no dirty frame must count none either.
     settle()
     if cleans:
         cache.release(fs, frame, -(cache.state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK)))
-        records.add(fs, record, Record.DIRTY, -1)
     elif frame >= 0:
         cache.release(fs, frame, extra)
 

@@ -5,12 +5,15 @@ import ctypes
 import errno
 import os
 import stat
+import struct
 import tempfile
 import time
 
-from rpc_server.stamps import Stamp
+from rpc_server.stamps import SECOND_NS, Stamp
 
 _libc = ctypes.CDLL(None)
+_AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES = 0x1000, 0x800, 256
+_STATX_BIRTH = struct.Struct("=I76xqI")
 
 
 def os_error(code: int) -> OSError:
@@ -50,6 +53,14 @@ class LocalStore:
 
     def stamp(self, fd: int) -> Stamp:
         return _file_stamp(os.fstat(fd))
+
+    def born_ns(self, fd: int) -> int:
+        """When the file was made, or 0 if its file system does not say."""
+        status = ctypes.create_string_buffer(_STATX_BYTES)
+        if _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
+            return 0
+        answered, seconds, nanoseconds = _STATX_BIRTH.unpack_from(status)
+        return int(seconds * SECOND_NS + nanoseconds) if answered & _STATX_BTIME else 0
 
     def stamp_of_path(self, path: bytes) -> Stamp:
         _check_beneath(path)
