@@ -65,6 +65,7 @@ class Namespace:
         with self._lock:
             moving, replaced = self._find_scratch(old), self._find_scratch(new)
             if moving is None:
+                self._check_folder_may_replace(old, new, replaced)
                 self._store.rename(old, new)
                 self._follow(old, new)
             elif moving == replaced:
@@ -103,6 +104,16 @@ class Namespace:
     def _check_writable(self) -> None:
         if self._readonly:
             raise os_error(errno.EROFS)
+
+    def _check_folder_may_replace(self, old: bytes, new: bytes, replaced: _Place | None) -> None:
+        """The store knows no scratch files, so it would let a folder take the place of one, or of its folder."""
+        if not self._scratch or (folder := self._store.folder_named(old)) is None:
+            return
+        if replaced is not None:
+            raise os_error(errno.ENOTDIR)
+        target = self._store.folder_named(new)
+        if target != folder and any(place[:2] == target for place in self._scratch):
+            raise os_error(errno.ENOTEMPTY)
 
     def _place(self, path: bytes) -> _Place:
         folder, name = os.path.split(path)

@@ -80,6 +80,15 @@ class LocalStore:
             return bool(os.lstat(path, dir_fd=self._root_fd))
         return False
 
+    def folder_named(self, path: bytes) -> tuple[int, int] | None:
+        """The device and inode of the folder that has this name. A link to a folder is none."""
+        _check_beneath(path)
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(path, dir_fd=self._root_fd)
+            if stat.S_ISDIR(status.st_mode):
+                return status.st_dev, status.st_ino
+        return None
+
     def open_nameless(self, folder: bytes) -> int:
         """A new file that no folder lists, on this folder's disk."""
         _check_beneath(folder)
