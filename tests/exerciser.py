@@ -1,0 +1,143 @@
+"""One kernel that runs a script of file operations in each warp, so that a launch does many and a GPU compiles once."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+from support import UNTOUCHED
+
+import gpufs
+from gpufs import gappend, gclose, gfsize, gfsync, gftruncate, gmmap, gmsync, gmunmap, gopen, gread, gwrite
+
+
+class Do(enum.IntEnum):
+    OPEN = 0
+    CLOSE = 1
+    READ = 2
+    WRITE = 3
+    APPEND = 4
+    SIZE = 5
+    TRUNCATE = 6
+    SYNC = 7
+    MAP = 8
+    LOAD = 9  # Copy from the warp's view.
+    STORE = 10  # Copy to it.
+    SYNC_VIEW = 11
+    UNMAP = 12
+
+
+class Step(NamedTuple):
+    do: Do
+    which: int  # Of the warp's two descriptors.
+    offset: int
+    length: int
+    detail: int  # Where the bytes are in `pool` or go in the script's output; or the flags, or the protection.
+    result: int
+
+
+ANY = -1  # As a result: anything but an error.
+LAST_RESULT = -1  # As an offset.
+
+
+@cuda.jit
+def interpret(fs, names, fds, steps, starts, pool, out, results):
+    """A row of `starts` is where a warp's steps begin, and where its output does."""
+    warp = cuda.grid(1) // 32
+    view = out[:0]
+    result = 0
+    for index in range(starts[warp, 0], starts[warp + 1, 0]):
+        do, which, length, detail = steps[index, 0], steps[index, 1], steps[index, 3], steps[index, 4]
+        offset = result if steps[index, 2] == LAST_RESULT else steps[index, 2]
+        fd, place = fds[warp, which], starts[warp, 1] + detail
+        result = 0
+        if do == Do.OPEN:
+            result = gopen(fs, names[warp], detail)
+            fds[warp, which] = result
+        elif do == Do.CLOSE:
+            result = gclose(fs, fd)
+        elif do == Do.READ:
+            result = gread(fs, fd, out[place : place + length], offset)
+        elif do == Do.WRITE:
+            result = gwrite(fs, fd, pool[detail : detail + length], offset)
+        elif do == Do.APPEND:
+            result = gappend(fs, fd, pool[detail : detail + length])
+        elif do == Do.SIZE:
+            result = gfsize(fs, fd)
+        elif do == Do.TRUNCATE:
+            result = gftruncate(fs, fd, offset)
+        elif do == Do.SYNC:
+            result = gfsync(fs, fd)
+        elif do == Do.MAP:
+            view, result = gmmap(fs, fd, offset, length, detail)
+        elif do == Do.LOAD:
+            for at in range(cuda.laneid, min(length, len(view)), 32):
+                out[place + at] = view[at]
+        elif do == Do.STORE:
+            for at in range(cuda.laneid, min(length, len(view) - offset), 32):
+                view[offset + at] = pool[detail + at]
+        elif do == Do.SYNC_VIEW:
+            result = gmsync(fs, view)
+        else:
+            result = gmunmap(fs, view)
+        results[index] = result
+        cuda.syncwarp()
+
+
+class Script:
+    """What one warp is to do in one launch. `run` fills in `results` and `output`."""
+
+    def __init__(self, name):
+        self.name = name
+        self.steps = []
+        self.expected = bytearray()
+        self.results = self.output = None
+
+    def add(self, do, which=0, offset=0, length=0, detail=0, result=0):
+        self.steps.append((do, which, offset, length, detail, result))
+
+    def add_input(self, do, which, offset, length, expected):
+        """A READ or a LOAD. What it does not fill of its buffer, and the byte after, must stay as they are."""
+        self.add(do, which, offset, length, len(self.expected), len(expected) if do == Do.READ else 0)
+        self.expected += expected.ljust(length + 1, bytes([UNTOUCHED]))
+
+    def describe(self, index):
+        return f"{self.name}, operation {index}: {Step(*self.steps[index])}"
+
+    def check_output(self, wrong, where):
+        """`wrong` has a truth value for each byte of the output."""
+        if wrong.any():
+            at = int(wrong.argmax())
+            inputs = [index for index, step in enumerate(self.steps) if step[0] in (Do.READ, Do.LOAD)]
+            index = max(index for index in inputs if self.steps[index][4] <= at)
+            raise AssertionError(f"{where}, {self.describe(index)} gave wrong bytes from {at - self.steps[index][4]}")
+
+
+def run(fs, scripts, fds, pool, where, warps_a_block=1):
+    """Run the scripts side by side, and check what each call returned. `fds` keeps descriptors between launches."""
+    steps = np.array([step for script in scripts for step in script.steps], np.int64).reshape(-1, len(Step._fields))
+    starts = np.cumsum([(0, 0)] + [(len(script.steps), len(script.expected)) for script in scripts], axis=0)
+    out = np.full(starts[-1, 1] + 1, UNTOUCHED, np.uint8)
+    results = np.zeros(len(steps), np.int64)
+    arrays = gpufs.paths([script.name for script in scripts]), fds, steps, starts, pool, out, results
+    try:
+        fs.launch(interpret, len(scripts) // warps_a_block, 32 * warps_a_block, fs, *arrays, check=False)
+    except gpufs.SimulationError as error:
+        error.add_note(where)
+        raise
+    wrong = (results < 0) | (steps[:, -1] != ANY) & (results != steps[:, -1])
+    for script, (first, place), (end, end_place) in zip(scripts, starts, starts[1:], strict=False):
+        script.results, script.output = results[first:end], out[place:end_place]
+        if wrong[first:end].any():
+            index = int(wrong[first:end].argmax())
+            raise AssertionError(f"{where}, {script.describe(index)} returned {script.results[index]}")
+    fs.synchronize()
+    return steps
+
+
+def check_host_file(path, expected, where):
+    actual = path.read_bytes()
+    if actual != expected:
+        at = next((at for at, pair in enumerate(zip(actual, expected, strict=False)) if pair[0] != pair[1]), "its end")
+        sizes = f"{len(actual)} bytes, and should have {len(expected)}"
+        raise AssertionError(f"{where}, the host's {path.name} has wrong bytes from {at}; it has {sizes}")
