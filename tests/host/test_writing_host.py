@@ -109,6 +109,7 @@ def test_dirty_bytes_survive_a_killed_server(mount, tmp_path, recovers):
     assert (tmp_path / "f").read_bytes() == b"\0" + data
 
 
+@pytest.mark.filterwarnings("ignore:gpufs had to replace its server")
 def test_a_scratch_file_that_ended_with_its_server_is_no_obstacle(mount, tmp_path):
     fs = mount(process=True)
     run_on(fs, "s", O_GWRONCE | O_NOSYNC, do.write(b"old"))
