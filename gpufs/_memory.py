@@ -89,7 +89,7 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
         set_count=settings.set_count,
         set_inverse=(1 << 62) // settings.set_count,
         page_shift=settings.page_bytes.bit_length() - 1,
-        slots=geometry.slots,
+        slots=settings.read_slots,
         workers=geometry.workers,
         stage_bytes=geometry.stage_bytes,
         max_open=settings.max_open,

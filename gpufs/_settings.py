@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufs.device.layout import WAYS
-from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, Geometry, staging_stride
+from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, WRITE_SLOTS, Geometry, staging_stride
 
 MIN_PAGE_BYTES = 512
 MAX_PAGE_BYTES = 2 << 20
@@ -96,14 +96,22 @@ class Settings:
         return self.cache_bytes // self.page_bytes // WAYS
 
     @property
+    def slot_bytes(self) -> int:
+        return max(self.stage_bytes, self.page_bytes)
+
+    @property
+    def read_slots(self) -> int:
+        room = _MAX_STAGING_BYTES // staging_stride(self.slot_bytes)
+        return min(self.slots, max(room - WRITE_SLOTS, room // 2))
+
+    @property
     def geometry(self) -> Geometry:
-        stage_bytes = max(self.stage_bytes, self.page_bytes)
-        slots = min(self.slots, _MAX_STAGING_BYTES // staging_stride(stage_bytes))
+        slots = self.read_slots + (0 if self.readonly else min(self.read_slots, WRITE_SLOTS))
         spare = self.spare_records  # For closed files, whose pages stay cached while they have a record.
         if spare is None:
             spare = max(_SPARE_RECORDS, self.cache_bytes // _CACHE_BYTES_A_RECORD)
         records = min(self.max_open + spare, MAX_RECORDS)
-        return Geometry(min(self.workers, slots), slots, stage_bytes, records, self.readonly)
+        return Geometry(min(self.workers, slots), slots, self.slot_bytes, records, self.readonly)
 
 
 def check_settings(

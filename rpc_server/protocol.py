@@ -8,8 +8,8 @@ The rest holds the name table of `names.py`. Each word has one writer, because n
 
 A warp fills a slot, takes the next ticket of the slot's ring, and stores `sequence << 16 | slot` at the ticket's place
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
-`sequence << 16 | status` in its DONE word. Ring 0 carries the slow calls, in the first `SLOW_SLOTS` slots; the others
-carry file data, and each has a worker of its own.
+`sequence << 16 | ring << 1 | status` in its DONE word: a slot may use any ring, and rings count alike. Ring 0 carries
+the slow calls, in the first `SLOW_SLOTS` slots; the others carry file data, and each has a worker of its own.
 """
 
 import os
@@ -26,9 +26,11 @@ PATH_BYTES = 4096  # A path is shorter than this.
 
 SEQUENCE_SHIFT = 16
 SEQUENCE_MASK = (1 << 47) - 1
-LOW_MASK = (1 << SEQUENCE_SHIFT) - 1  # The slot of a ring entry, or the status of a DONE word.
+LOW_MASK = (1 << SEQUENCE_SHIFT) - 1  # The slot of a ring entry.
 
 DENSE_WINDOW_BYTES = 16 << 20  # Slot.DENSE is such a window of the first extent's file, or less, or empty.
+
+WRITE_SLOTS = 32  # At most. Few, so that their bytes are still in the CPU's cache when a worker gets to them.
 
 RING_BYTES = 8 * MAX_SLOTS
 SLOT_BYTES = 1024
@@ -122,7 +124,7 @@ class Geometry:
     """The sizes that vary from mount to mount."""
 
     workers: int
-    slots: int  # For file data.
+    slots: int  # For file data: those for reads, then those for writes.
     stage_bytes: int  # Of each of those.
     records: int
     readonly: bool = False

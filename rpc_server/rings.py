@@ -20,7 +20,7 @@ from rpc_server.native import (
     relax,
     store,
 )
-from rpc_server.protocol import LOW_MASK, MAX_SLOTS, SEQUENCE_MASK, SEQUENCE_SHIFT, SLOT_BYTES, Area, Slot
+from rpc_server.protocol import LOW_MASK, MAX_SLOTS, RING_BYTES, SEQUENCE_MASK, SEQUENCE_SHIFT, SLOT_BYTES, Area, Slot
 from rpc_server.worker_state import Worker
 
 NONE = -1
@@ -42,7 +42,8 @@ def slot_address(worker: Address, entry: int) -> Address:
 def _peek(worker: Address) -> int:
     """The next entry, or NONE. Pairs with the warp's release: the request is visible."""
     head = load(worker + Worker.HEAD)
-    entry = load(load(worker + Worker.RING) + 8 * (head % MAX_SLOTS))
+    ring = load(worker + Worker.SHARED) + Area.RINGS + load(worker + Worker.RING) * RING_BYTES
+    entry = load(ring + 8 * (head % MAX_SLOTS))
     return entry if entry >> SEQUENCE_SHIFT == (head + 1) & SEQUENCE_MASK else NONE
 
 
@@ -106,7 +107,7 @@ def take_when_ready(worker: Address) -> int:
 @inner
 def complete(worker: Address, entry: int, status: int) -> None:
     """Pairs with the warp's acquire: the results and the staged bytes are visible."""
-    store(slot_address(worker, entry) + Slot.DONE, entry & ~LOW_MASK | status)
+    store(slot_address(worker, entry) + Slot.DONE, entry & ~LOW_MASK | load(worker + Worker.RING) << 1 | status)
 
 
 @compiled

@@ -14,7 +14,7 @@ import numpy as np
 from rpc_server import handles, rings, transfers
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
-from rpc_server.protocol import RING_BYTES, SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
+from rpc_server.protocol import SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.local import LocalStore
@@ -47,7 +47,7 @@ class Session:
         for ring, worker in enumerate(self._workers):
             settings = {
                 Worker.SHARED: self.address,
-                Worker.RING: self.address + Area.RINGS + ring * RING_BYTES,
+                Worker.RING: ring,
                 Worker.FIRST_SLOT: SLOW_SLOTS if ring else 0,
                 Worker.END_SLOT: SLOW_SLOTS + (geometry.slots if ring else 0),
                 Worker.STAGE_BYTES: geometry.stage_bytes,

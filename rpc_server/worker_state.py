@@ -21,7 +21,7 @@ class Own(IntEnum):
 class Worker(IntEnum):
     # Set before the thread starts.
     SHARED = 0  # The address of the shared memory.
-    RING = 8  # The address of this worker's ring.
+    RING = 8  # Its number.
     FIRST_SLOT = 16
     END_SLOT = 24
     STAGE_BYTES = 32

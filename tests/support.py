@@ -40,7 +40,7 @@ def assert_at_rest(fs):
     state = read(device.state, State.DESCRIPTORS // 8 + device.max_open)
     assert state[State.FAILED // 8] == 0
     assert not state[State.SLOTS // 8 :][:MAX_SLOTS].any()
-    for pool in (State.SLOW_POOL, State.DATA_POOL):
+    for pool in (State.SLOW_POOL, State.READ_POOL, State.WRITE_POOL):
         assert state[(pool + Pool.ASKED) // 8] == state[(pool + Pool.RELEASED) // 8]
     assert not (state[State.GATES // 8 : State.VIEWS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)

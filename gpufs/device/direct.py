@@ -12,7 +12,7 @@ from rpc_server.protocol import Op
 @device
 def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: int) -> int:
     """Per warp. One request. Returns its count or an error."""
-    slot = ring.claim_slot(fs)
+    slot = ring.claim_write_slot(fs) if op == Op.WRITE else ring.claim_read_slot(fs)
     if slot < 0:
         return slot
     place = buffer & VECTOR_BYTES - 1

@@ -8,9 +8,9 @@ import errno
 
 from gpufs.device import cache, masks, records, ring
 from gpufs.device.copy import copy_aligned, copy_pieces
-from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reason, Set
+from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reason
 from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, prefetch, shuffle, sync_warp
+from gpufs.device.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, shuffle, sync_warp
 from gpufs.device.warp import count, rank, settle
 from rpc_server.protocol import Op
 
@@ -38,10 +38,10 @@ def _request(fs: Fs, slot: int, record: int, frame: int, inserted: bool, page_st
     index = rank(lanes)
     if asks:
         ring.put_extent(fs, slot, index, record, page_start, 1 << fs.page_shift, index << fs.page_shift)
-    sequence = ring.submit(fs, slot, Op.READ, count_bits(lanes), record)
+    receipt = ring.submit(fs, slot, Op.READ, count_bits(lanes), record)
     if inserted:
         cache.finish_insert(fs, frame)  # While the server works, its fence costs nothing.
-    status = ring.wait(fs, slot, sequence)
+    status = ring.wait(fs, slot, receipt)
     fetched = PENDING
     if asks:
         fetched = ring.moved(fs, slot, status, index, 1 << fs.page_shift)
@@ -65,9 +65,7 @@ def fetch(
     missing = ballot(misses)
     if missing == 0:
         return PENDING
-    if misses:
-        prefetch(cache.set_field(fs, set_index, Set.LOCK))
-    slot = ring.claim_slot(fs)
+    slot = ring.claim_read_slot(fs)
     if slot < 0:
         return slot
     page_bytes = 1 << fs.page_shift

@@ -1,8 +1,8 @@
 """Finding a file's dirty pages, to write them back or to cut them off.
 
-A *sweep* covers a range of pages in *chunks* of 32 sets, one a lane: the sets of 32 neighbouring pages, or simply all
-sets in turn if the range has more pages than the cache has sets. Either way neighbouring lanes find neighbouring pages,
-so requests are large. A lane takes its set's pages in rising order, so a sweep ends however fast others write.
+A *sweep* covers a range of pages in *chunks* of 32 sets, one a lane: the sets of an aligned run of 32 pages, or simply
+all sets in turn if the range is far larger than what is dirty in it. Either way neighbouring lanes find neighbouring
+pages, so requests are large. A lane takes its set's pages in rising order, so a sweep ends however fast others write.
 
 Warps that flush one file at the same time deal the chunks out through its cursor, skipping what is BUSY. That is only
 help: a flush that must be complete then sweeps by itself, unless nothing is dirty any more.
@@ -18,12 +18,15 @@ from gpufs.device.writeback import STILL_MAPPED, make_clean, write_back
 
 # What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
 _WRITE, _HELP = -1, -2
+_SPARSEST = 16  # Looking this many pages up takes as long as writing one.
 
 
 @device
-def _chunks(fs: Fs, first: int, end: int) -> int:
-    """Per lane."""
-    return (max(0, min(end - first, fs.set_count)) + LANES - 1) // LANES
+def _plan(fs: Fs, first: int, end: int, dirty_pages: int) -> tuple[int, int]:
+    """Per lane. The chunks of a sweep, and whether they go by pages."""
+    if end - first <= max(fs.set_count, dirty_pages * _SPARSEST):
+        return (end - (first & -LANES) + LANES - 1) // LANES if first < end else 0, 1
+    return (fs.set_count + LANES - 1) // LANES, 0
 
 
 @device
@@ -42,14 +45,15 @@ def _cut(fs: Fs, record: int, frame: int, key: int, size: int) -> None:
 
 
 @outlined
-def sweep_chunk(fs: Fs, record: int, first: int, end: int, chunk: int, mode: int) -> int:
+def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk: int, mode: int) -> int:
     """Per warp. Returns 0, STILL_MAPPED or an error."""
     set_index = chunk * LANES + lane_id()
-    if set_index >= min(end - first, fs.set_count):
+    if by_pages:
+        page = (first & -LANES) + set_index
+        set_index = cache.set_of(fs, record, page) if first <= page < end else NONE
+        first, end = page, page + 1
+    elif set_index >= fs.set_count:
         set_index = NONE
-    elif end - first <= fs.set_count:
-        first, end = first + set_index, first + set_index + 1
-        set_index = cache.set_of(fs, record, first)
     next_key, end_key = cache.key_of(record, 0) + first, cache.key_of(record, 0) + end
     outcome = 0
     since_ns = 0
@@ -60,7 +64,7 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, chunk: int, mode: int
         free = frame != NONE and cache.state_of(fs, frame) & Frame.BUSY == 0
         passes = frame != NONE and not free and mode == _HELP
         lanes = ballot(free)
-        slot = ring.claim_slot(fs) if lanes and mode < 0 else 0
+        slot = ring.claim_write_slot(fs) if lanes and mode < 0 else 0
         if slot < 0:
             return slot
         owns = free and rank(lanes) < ring.pages_a_request(fs) and cache.try_own(fs, frame, key, Frame.DIRTY)
@@ -82,13 +86,15 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, chunk: int, mode: int
 @outlined
 def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -> int:
     """Per warp. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
-    if records.agreed(fs, record, Record.DIRTY) == 0:
+    dirty_pages = records.agreed(fs, record, Record.DIRTY)
+    if dirty_pages == 0:
         return 0
     written_first, written_end = records.written_pages(fs, record)
     first, end = max(first, written_first), min(end, written_end)
     outcome = 0
-    for chunk in range(_chunks(fs, first, end)):
-        latest = sweep_chunk(fs, record, first, end, chunk, mode)
+    chunks, by_pages = _plan(fs, first, end, dirty_pages)
+    for chunk in range(chunks):
+        latest = sweep_chunk(fs, record, first, end, by_pages, chunk, mode)
         if fails_mount(latest) or (latest < 0 and not thorough):
             return latest
         outcome = _worse(outcome, latest)
@@ -119,13 +125,13 @@ def has_failed(fs: Fs, record: int) -> bool:
 def help_flush(fs: Fs, record: int, helpers: int) -> int:
     """Per warp. Do a share of the work that this many warps could do together. It promises nothing, and returns 0."""
     first, end = records.written_pages(fs, record)
-    chunks = _chunks(fs, first, end)
+    chunks, by_pages = _plan(fs, first, end, records.agreed(fs, record, Record.DIRTY))
     start = records.agreed(fs, record, Record.CURSOR)
     for _ in range(chunks // helpers + 1):
         if records.agreed(fs, record, Record.DIRTY) == 0 or has_failed(fs, record):
             break
         turn = share(records.add(fs, record, Record.CURSOR, 1) if leads() else 0)
-        if turn - start >= chunks or sweep_chunk(fs, record, first, end, turn % chunks, _HELP) < 0:
+        if turn - start >= chunks or sweep_chunk(fs, record, first, end, by_pages, turn % chunks, _HELP) < 0:
             break
     return 0
 

@@ -31,7 +31,7 @@ class Fs(NamedTuple):
     set_count: int
     set_inverse: int  # 2**62 // set_count, since a division would be a call.
     page_shift: int
-    slots: int
+    slots: int  # For reads.
     workers: int
     stage_bytes: int
     max_open: int
@@ -95,8 +95,9 @@ class State(IntEnum):
     PROGRESS_NS = LINE_BYTES  # When the server last answered.
     OPEN_COUNT = 2 * LINE_BYTES
     SLOW_POOL = 3 * LINE_BYTES
-    DATA_POOL = SLOW_POOL + Pool.BYTES
-    SLOTS = DATA_POOL + Pool.BYTES  # A word each, for `claim_any`.
+    READ_POOL = SLOW_POOL + Pool.BYTES
+    WRITE_POOL = READ_POOL + Pool.BYTES
+    SLOTS = WRITE_POOL + Pool.BYTES  # A word each, for `claim_any`.
     TICKETS = SLOTS + 8 * MAX_SLOTS  # A line for each ring.
     GATES = TICKETS + (1 + MAX_WORKERS) * LINE_BYTES
     VIEWS = GATES + GATE_COUNT * Gate.BYTES  # A word for each lane, in each bucket.

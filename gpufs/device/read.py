@@ -7,9 +7,9 @@ lanes look their pages up side by side, their misses travel as one request, and 
 from gpufs.device import cache
 from gpufs.device.copy import copy_pieces
 from gpufs.device.fetch import fetch
-from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Fs
+from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Fs, Set
 from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import LANES, Address, ballot, count_bits, first_bit, lane_id, shuffle, sync_warp
+from gpufs.device.primitives import LANES, Address, ballot, count_bits, first_bit, lane_id, prefetch, shuffle, sync_warp
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.warp import count, leads
 from gpufs.device.writeback import make_room
@@ -49,6 +49,8 @@ def _try_pieces(fs: Fs, record: int, size: int, epoch: int, target: Address, off
     missing = 0 if _read_hits(fs, frame, key, epoch, target, offset, length) else length
     if ballot(missing) == 0:
         return length
+    if missing:
+        prefetch(cache.set_field(fs, set_index, Set.LOCK))
     fetched = fetch(fs, record, size, epoch, set_index, frame, target, offset, missing)
     return fetched if missing else length
 

@@ -1,11 +1,12 @@
 """The client's end of the rings that `rpc_server.protocol` lays out.
 
-A warp claims a slot, fills it, submits it, waits, uses what came back, and releases the slot. Slow calls have their own
-slots, so they cannot keep data waiting. Each pool admits as many warps as it has slots, in the order of their arrival,
-and an admitted warp then finds a free one: no warp starves, and a request that takes long delays no other. A holder of
-a slot waits only for the server.
+A warp claims a slot, fills it, submits it, waits, uses what came back, and releases the slot.
 
-After an error from `claim_slot` or `wait` the mount has failed, and the slot must not be released: the server may
+Slow calls, reads and writes each have a pool of slots, so none can take the others'. A pool admits as many warps as it
+has slots, in the order of their arrival, and an admitted warp then finds a free one: no warp starves, and a request
+that takes long delays no other's claim. A holder of a slot waits only for the server.
+
+After an error from a claim or `wait` the mount has failed, and the slot must not be released: the server may
 still write to it. Recovery frees it.
 """
 
@@ -33,7 +34,6 @@ from gpufs.device.primitives import (
 from gpufs.device.wait import LONGEST_PAUSE_NS, claim_any, pause
 from gpufs.device.warp import count, leads, settle, share
 from rpc_server.protocol import (
-    LOW_MASK,
     MAX_SLOTS,
     RING_BYTES,
     SEQUENCE_MASK,
@@ -41,6 +41,7 @@ from rpc_server.protocol import (
     SLOT_BYTES,
     SLOW_SLOTS,
     SLOW_STAGE_BYTES,
+    WRITE_SLOTS,
     Area,
     Extent,
     Op,
@@ -75,7 +76,10 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
     if leads():
         released = load(pool + Pool.RELEASED)
         turn = atomic_add(pool + Pool.ASKED, 1)
-        taken = turn <= released and atomic_cas_acquire(table, 0, TAKEN) == 0  # A lone warp has no need to search.
+        taken = atomic_cas_acquire(table, 0, TAKEN) == 0  # All in one trip: a lone warp has no need to search.
+        if taken and turn - released >= size:
+            atomic_add(table, -TAKEN)  # It is not our turn. An atomic passes the last holder's release on.
+            taken = False
         index = 0 if taken else _admit(fs, pool, size, turn, released)
     if ballot(taken):
         sync_warp()
@@ -87,9 +91,15 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
 
 
 @device
-def claim_slot(fs: Fs) -> int:
-    """Per warp. A slot for file data, or an error."""
-    return _claim(fs, fs.state + State.DATA_POOL, SLOW_SLOTS, fs.slots)
+def claim_read_slot(fs: Fs) -> int:
+    """Per warp. A slot, or an error."""
+    return _claim(fs, fs.state + State.READ_POOL, SLOW_SLOTS, fs.slots)
+
+
+@device
+def claim_write_slot(fs: Fs) -> int:
+    """Per warp. A slot, or an error."""
+    return _claim(fs, fs.state + State.WRITE_POOL, SLOW_SLOTS + fs.slots, min(fs.slots, WRITE_SLOTS))
 
 
 @device
@@ -103,8 +113,14 @@ def release_slot(fs: Fs, slot: int) -> None:
     """Per warp, after `settle`: every lane has read its staging before the next holder lets the server overwrite it."""
     if leads():
         store(fs.state + State.SLOTS + slot * WORD_BYTES, 0)
-        pool = fs.state + State.SLOW_POOL if slot < SLOW_SLOTS else fs.state + State.DATA_POOL
-        atomic_add(pool + Pool.RELEASED, 1)
+        pool = (
+            State.SLOW_POOL
+            if slot < SLOW_SLOTS
+            else State.READ_POOL
+            if slot < SLOW_SLOTS + fs.slots
+            else State.WRITE_POOL
+        )
+        atomic_add(fs.state + pool + Pool.RELEASED, 1)
 
 
 @device
@@ -163,7 +179,7 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
     if leads():
         store_host_pair(_field(fs, slot, Slot.OP), op, extents)
     sync_warp()
-    sequence = 0
+    receipt = 0
     if leads():
         ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if op == Op.READ else record, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
@@ -172,27 +188,28 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
         entry = fs.host + Area.RINGS + ring * RING_BYTES + (ticket & (MAX_SLOTS - 1)) * WORD_BYTES
         store_host_release(entry, sequence << SEQUENCE_SHIFT | slot)  # The server must see the whole request.
         count(fs, Counter.REQUESTS, 1)
-    return sequence
+        receipt = sequence << SEQUENCE_SHIFT | ring << 1
+    return receipt
 
 
 @device
-def _poll(fs: Fs, slot: int, sequence: int) -> int:
+def _poll(fs: Fs, slot: int, receipt: int) -> int:
     """Per lane."""
     since_ns = 0
     while since_ns >= 0:
         done = load_host_acquire(_field(fs, slot, Slot.DONE))  # We must see the results and the staged bytes.
-        if done >> SEQUENCE_SHIFT == sequence:
+        if done & ~1 == receipt:
             store(fs.state + State.PROGRESS_NS, clock_ns())
-            return done & LOW_MASK
+            return done & 1
         since_ns = pause(fs, since_ns, 0, LONGEST_PAUSE_NS, True)
     return since_ns
 
 
 @device
-def wait(fs: Fs, slot: int, sequence: int) -> int:
+def wait(fs: Fs, slot: int, receipt: int) -> int:
     """Per warp. Returns the reply's Status, or an error."""
     sync_warp()  # No lane is left behind with a lock while the leader polls.
-    return share(_poll(fs, slot, sequence) if leads() else 0)
+    return share(_poll(fs, slot, receipt) if leads() else 0)
 
 
 @device

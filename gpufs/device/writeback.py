@@ -108,8 +108,8 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
         dense = _dense_window(fs, first_key) if count_bits(lanes) == min(ring.pages_a_request(fs), LANES) else (0, 0)
         if leads():
             ring.put_dense(fs, slot, *dense)
-        sequence = ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes), cache.record_of(first_key))
-        status = ring.wait(fs, slot, sequence)
+        receipt = ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes), cache.record_of(first_key))
+        status = ring.wait(fs, slot, receipt)
     written = ring.moved(fs, slot, status, rank(lanes), page_bytes) if has else min(status, 0)
     stuck = 0
     if has and status >= 0:
@@ -128,11 +128,11 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
 def make_room(fs: Fs, set_index: int) -> int:
     """Per warp. Work towards room in each lane's own set, unless NONE. Returns the pages sent, or an error.
 
-    It writes the aligned run of pages around the first victim, which is how the host writes fastest, and lanes that
-    have no part in that run write their own victims. A page that fails is no error here: it is STUCK, and its own
-    file's flush reports it.
+    It writes the aligned run of pages around the first victim, which is how the host writes fastest. Only where little
+    of that run is dirty do the other lanes add their own victims, since that breaks other runs up. A page that fails is
+    no error here: it is STUCK, and its own file's flush reports it.
     """
-    slot = ring.claim_slot(fs)
+    slot = ring.claim_write_slot(fs)
     if slot < 0:
         return slot
     frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
@@ -142,8 +142,9 @@ def make_room(fs: Fs, set_index: int) -> int:
         run = min(ring.pages_a_request(fs), LANES)
         neighbour = (shuffle(key, first_bit(victims)) & -run) + lane_id()
         dirty = cache.find_dirty(fs, cache.record_of(neighbour), cache.page_number(neighbour))
-        if lane_id() < run and dirty != NONE:
-            frame, key = dirty, neighbour
+        joins = lane_id() < run and dirty != NONE
+        if count_bits(ballot(joins)) > run // 4 or joins:
+            frame, key = dirty if joins else NONE, neighbour
     fits = rank(ballot(frame != NONE)) < ring.pages_a_request(fs)
     if frame != NONE and not (fits and cache.try_own(fs, frame, key, Frame.DIRTY)):
         frame = NONE

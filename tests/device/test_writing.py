@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 
 import numpy as np
 import pytest
@@ -327,3 +328,17 @@ def test_warps_that_share_pages_keep_their_own_bytes_through_any_mix_of_calls(mo
         expected.append(reads)
     assert [[answer for answer in row if isinstance(answer, bytes)] for row in run_warps(fs, scripts)] == expected
     assert (tmp_path / "f").read_bytes() == model
+
+
+def test_a_reply_from_one_worker_is_not_taken_for_anothers(mount, tmp_path):
+    """Two files' writes go through one slot to two workers, whose sequences start alike."""
+
+    def dawdle(offset, length):
+        time.sleep(0.5)
+        return length
+
+    fs = mount(slots=1, workers=2, store=hooked_store(on_write=dawdle))
+    with fs.open("a", "w", flags=O_NOCACHE) as first, fs.open("b", "w", flags=O_NOCACHE) as second:
+        for file in (first, second):
+            assert run(fs, do.write(b"x", 0, file.fd)) == [1]
+            assert (tmp_path / file.name).read_bytes() == b"x"
