@@ -76,6 +76,7 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk:
             latest = shuffle(own, first_bit(failed)) if failed else STILL_MAPPED if ballot(own) else 0
             if fails_mount(latest):
                 return latest
+            ring.release_slot(fs, slot)
             outcome = _worse(outcome, latest)
         if owns or passes:
             next_key = key + 1

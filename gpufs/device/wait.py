@@ -33,7 +33,7 @@ SHORTEST_PAUSE_NS = 100
 LONGEST_PAUSE_NS = 500_000
 _EAGER_NS = 8000  # A lone request is answered within this, and even the shortest sleep would delay it.
 _CHECK_AFTER_NS = 200_000
-_ASK_HOST_AFTER_NS = 50_000_000  # Thousands of warps may be waiting, and each look crosses the link.
+_ASK_HOST_AFTER_NS = 50_000_000  # Of a stall. Thousands of warps may be waiting, and each look crosses the link.
 
 
 @device
@@ -50,9 +50,9 @@ def fails_mount(result: int) -> bool:
 
 
 @device
-def _check(fs: Fs, waited_ns: int, stalled_ns: int) -> int:
+def _check(fs: Fs, stalled_ns: int) -> int:
     """Per lane. Fail the mount if there is cause, and return `failure`."""
-    if waited_ns > min(_ASK_HOST_AFTER_NS, fs.timeout_ns):
+    if stalled_ns > min(_ASK_HOST_AFTER_NS, fs.timeout_ns):
         code = load_host(fs.host + Client.ABORT)
         if code == 0 and load_host(fs.host + Area.HEADER + Header.ALIVE) & OWNER_MASK == 0:
             code = errno.ECONNRESET
@@ -72,11 +72,11 @@ def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: 
     waited_ns = now_ns - since_ns
     if waited_ns > _CHECK_AFTER_NS:
         stalled_ns = waited_ns if for_server else min(waited_ns, now_ns - load(fs.state + State.PROGRESS_NS))
-        error = _check(fs, waited_ns, stalled_ns)
+        error = _check(fs, stalled_ns)
         if error:
             return error
-    if waited_ns > _ASK_HOST_AFTER_NS:
-        longest_ns = LONGEST_PAUSE_NS
+        if stalled_ns > _ASK_HOST_AFTER_NS:
+            longest_ns = LONGEST_PAUSE_NS
     if shortest_ns or waited_ns > _EAGER_NS:
         sleep_ns(max(shortest_ns, min(waited_ns >> 3, longest_ns)))
     return since_ns

@@ -10,7 +10,7 @@ from gpufs.device.copy import copy_aligned
 from gpufs.device.layout import NONE, WAY_BITS, WAYS, Counter, Frame, Fs, Record, Set
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import LANES, ballot, count_bits, first_bit, lane_id, load_acquire, shuffle, sync_warp
-from gpufs.device.wait import failure
+from gpufs.device.wait import fails_mount, failure
 from gpufs.device.warp import count, leads, rank, settle, share
 from rpc_server.protocol import DENSE_WINDOW_BYTES, Op
 
@@ -86,9 +86,10 @@ def _dense_window(fs: Fs, key: int) -> tuple[int, int]:
 
 @outlined
 def write_back(fs: Fs, slot: int, frame: int) -> int:
-    """Per warp. Write each lane's own BUSY and DIRTY frame, unless NONE, and release the frames and the slot.
+    """Per warp. Write each lane's own BUSY and DIRTY frame, unless NONE, and release the frames.
 
-    Returns the lane's own 0, STILL_MAPPED or error. An error of the mount comes to every lane.
+    Returns the lane's own 0, STILL_MAPPED or error. An error of the mount comes to every lane; after any other
+    result the slot may be used again, and the warp has settled, so it may be released.
     """
     has = frame != NONE
     lanes = ballot(has)
@@ -119,36 +120,50 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
     if lanes and status >= 0 and leads():
         count(fs, Counter.BYTES_WRITTEN, ring.written(fs, slot))
     make_clean(fs, frame, record, written > 0 and not mapped, stuck)
-    if status >= 0:
-        ring.release_slot(fs, slot)
     return written if written < 0 else STILL_MAPPED if mapped else 0
+
+
+@device
+def _own_victims(fs: Fs, set_index: int) -> int:
+    """Per warp. Take BUSY on frames to write back for the lanes' own sets. Returns the lane's own, or NONE.
+
+    They are the aligned run of pages around the first victim, which is what the host writes fastest. Only where little
+    of that run is dirty do the other lanes add their own victims, since that breaks other runs up.
+    """
+    frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
+    key = cache.key_in(fs, frame) if frame != NONE else 0
+    victims = ballot(frame != NONE)
+    if victims == 0:
+        return NONE
+    run = min(ring.pages_a_request(fs), LANES)
+    neighbour = (shuffle(key, first_bit(victims)) & -run) + lane_id()
+    dirty = cache.find_dirty(fs, cache.record_of(neighbour), cache.page_number(neighbour))
+    joins = lane_id() < run and dirty != NONE
+    if count_bits(ballot(joins)) > run // 4 or joins:
+        frame, key = dirty if joins else NONE, neighbour
+    fits = rank(ballot(frame != NONE)) < ring.pages_a_request(fs)
+    return frame if frame != NONE and fits and cache.try_own(fs, frame, key, Frame.DIRTY) else NONE
 
 
 @outlined
 def make_room(fs: Fs, set_index: int) -> int:
-    """Per warp. Work towards room in each lane's own set, unless NONE. Returns the pages sent, or an error.
+    """Per warp. Write back until each lane's own set, unless NONE, has a clean victim, as far as nobody else is at it.
 
-    It writes the aligned run of pages around the first victim, which is how the host writes fastest. Only where little
-    of that run is dirty do the other lanes add their own victims, since that breaks other runs up. A page that fails is
-    no error here: it is STUCK, and its own file's flush reports it.
+    Returns the requests sent, or an error. A page that fails is no error here: it is STUCK, and its own file's flush
+    reports it. The slot is kept throughout, since a queue for the next could outlast the room that was made.
     """
     slot = ring.claim_write_slot(fs)
     if slot < 0:
         return slot
-    frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
-    key = cache.key_in(fs, frame) if frame != NONE else 0
-    victims = ballot(frame != NONE)
-    if victims:
-        run = min(ring.pages_a_request(fs), LANES)
-        neighbour = (shuffle(key, first_bit(victims)) & -run) + lane_id()
-        dirty = cache.find_dirty(fs, cache.record_of(neighbour), cache.page_number(neighbour))
-        joins = lane_id() < run and dirty != NONE
-        if count_bits(ballot(joins)) > run // 4 or joins:
-            frame, key = dirty if joins else NONE, neighbour
-    fits = rank(ballot(frame != NONE)) < ring.pages_a_request(fs)
-    if frame != NONE and not (fits and cache.try_own(fs, frame, key, Frame.DIRTY)):
-        frame = NONE
-    sent = count_bits(ballot(frame != NONE))
-    write_back(fs, slot, frame)
-    error = share(failure(fs) if leads() else 0)
-    return error if error else sent
+    sent = 0
+    while sent < LANES:
+        frame = _own_victims(fs, set_index)
+        if ballot(frame != NONE) == 0:
+            break
+        result = shuffle(write_back(fs, slot, frame), 0)
+        if fails_mount(result):
+            return result
+        sent += 1
+    settle()
+    ring.release_slot(fs, slot)
+    return sent

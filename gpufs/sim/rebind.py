@@ -23,10 +23,11 @@ from gpufs.sim.arrays import constant
 from gpufs.sim.errors import Unsupported
 from gpufs.sim.intrinsics import INTRINSICS, LANE_VALUES
 from gpufs.sim.scalars import Int64, Integer, NumberType, map_tuple, scalar
-from gpufs.sim.standard import BUILTINS, MATH
+from gpufs.sim.standard import BUILTINS, LIBRARY_BUILTINS, MATH
 
 _ARGUMENTS_MODULE = "gpufs.cuda.arguments"
 _KERNEL_BUILTINS = vars(builtins) | BUILTINS
+_LIBRARY_BUILTINS = vars(builtins) | LIBRARY_BUILTINS
 
 # By the `id` of the real object, since not all of them can be hashed.
 _REPLACEMENTS: dict[int, Any] = {
@@ -62,7 +63,10 @@ class Rebinder:
             return self._functions[function]
         library = _in_library(function)
         code = function.__code__.replace() if library else _with_typed_literals(function.__code__)
-        namespace = {"__builtins__": vars(builtins) if library else _KERNEL_BUILTINS, "__name__": function.__module__}
+        namespace = {
+            "__builtins__": _LIBRARY_BUILTINS if library else _KERNEL_BUILTINS,
+            "__name__": function.__module__,
+        }
         cells = tuple(CellType() for _ in code.co_freevars)
         # It is filed before it is filled, since it may reach itself.
         rebuilt = self._functions[function] = FunctionType(code, namespace, function.__name__, None, cells)

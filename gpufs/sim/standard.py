@@ -24,6 +24,11 @@ class _Range:
             yield Int64(value)
 
 
+def _plain_range(*bounds: int) -> range:
+    current_lane().warp.advanced = True  # A scan of the cache is many loads and no store, yet it is no wait.
+    return range(*bounds)
+
+
 def _int(value: Any) -> Any:
     """Numba leaves an integer's type as it is."""
     return value if isinstance(value, Integer) else NumberType(np.dtype(np.int64))(value)
@@ -50,6 +55,7 @@ def _print(*values: Any) -> None:
     print(*(f"{value:f}" if isinstance(value, float | np.floating) else value for value in values))
 
 
+LIBRARY_BUILTINS: dict[str, Any] = {"range": _plain_range}
 BUILTINS: dict[str, Any] = {
     "range": _Range,
     "enumerate": _enumerate,
