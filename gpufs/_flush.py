@@ -4,14 +4,14 @@ import numpy as np
 
 from gpufs._engine import Engine
 from gpufs._reset import read_records
-from gpufs.device.files import BIG_FLUSH_BYTES
-from gpufs.device.layout import SERVICE_WARPS, Descriptor, Record, Service, State
+from gpufs.device.flush import BIG_FLUSH_BYTES
+from gpufs.device.layout import FLUSH_WARPS, Descriptor, Record, Service, State
 from rpc_server.protocol import Extent
 
 
 def _help(engine: Engine, record: int, dirty_pages: int) -> None:
     if dirty_pages * engine.settings.page_bytes >= BIG_FLUSH_BYTES:
-        engine.serve("flush", Service.HELP, record, warps=SERVICE_WARPS)
+        engine.serve("flush", Service.HELP, record, warps=FLUSH_WARPS)
 
 
 def get_ahead(engine: Engine, fd: int) -> None:
@@ -31,7 +31,7 @@ def flush_all(engine: Engine) -> None:
     if dirty.any():
         for record in np.flatnonzero(dirty).tolist():
             _help(engine, record, int(dirty[record]))
-        engine.serve("flush", Service.FLUSH_MANY, len(dirty), warps=min(len(dirty), SERVICE_WARPS))
+        engine.serve("flush", Service.FLUSH_MANY, len(dirty), warps=min(len(dirty), FLUSH_WARPS))
         records = read_records(engine.backend, engine.fs)
     # What is left takes a launch a file, so that an error can name its own.
     still_dirty = (records[Record.DIRTY] > 0) & (records[Record.SCRATCH] == 0)

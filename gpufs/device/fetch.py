@@ -12,7 +12,7 @@ from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reas
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, shuffle, sync_warp
 from gpufs.device.warp import count, rank, settle
-from rpc_server.protocol import Op
+from rpc_server.protocol import Op, Status
 
 
 @device
@@ -39,16 +39,18 @@ def _request(fs: Fs, slot: int, record: int, frame: int, inserted: bool, page_st
     if asks:
         ring.put_extent(fs, slot, index, record, page_start, 1 << fs.page_shift, index << fs.page_shift)
     receipt = ring.submit(fs, slot, Op.READ, count_bits(lanes), record)
+    # While the server works, these cost nothing.
     if inserted:
-        cache.finish_insert(fs, frame)  # While the server works, its fence costs nothing.
-    status = ring.wait(fs, slot, receipt)
-    fetched = PENDING
+        cache.finish_insert(fs, frame)
     if asks:
-        fetched = ring.moved(fs, slot, status, index, 1 << fs.page_shift)
         count(fs, Counter.MISSES, 1)
-        count(fs, Counter.BYTES_FETCHED, max(fetched, 0))
-        if frame == cache.FULL:
-            count(fs, Counter.BYPASSES, 1)
+        count(fs, Counter.BYTES_FETCHED, 1 << fs.page_shift)
+    if frame == cache.FULL:
+        count(fs, Counter.BYPASSES, 1)
+    status = ring.wait(fs, slot, receipt)
+    fetched = ring.moved(fs, slot, status, index, 1 << fs.page_shift) if asks else PENDING
+    if asks and status != Status.WHOLE:
+        count(fs, Counter.BYTES_FETCHED, max(fetched, 0) - (1 << fs.page_shift))
     return status, ring.staging(fs, slot) + (index << fs.page_shift), fetched
 
 
@@ -65,6 +67,7 @@ def fetch(
     missing = ballot(misses)
     if missing == 0:
         return PENDING
+    has_holes = fs.masks != 0 and records.is_being_written(fs, record)
     slot = ring.claim_read_slot(fs)
     if slot < 0:
         return slot
@@ -76,7 +79,6 @@ def fetch(
     bypasses = target != 0 and cache.BLOCKED <= claim <= cache.FULL
     frame = claim if claim >= 0 else cache.FULL if bypasses else cache.AGAIN
     dirty = frame >= 0 and found != NONE and cache.state_of(fs, frame) & Frame.DIRTY != 0
-    has_holes = records.is_being_written(fs, record)
     status, source, fetched = _request(fs, slot, record, frame, found == NONE and frame >= 0, page_start)
     if fetched >= 0 and has_holes:
         fetched = page_bytes

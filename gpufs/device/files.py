@@ -12,7 +12,7 @@ request of its own, whose version outdates every reply that was made before the 
 import errno
 
 from gpufs.device import records, ring
-from gpufs.device.flush import cut_to, flush, has_failed, help_flush
+from gpufs.device.flush import cut_to, flush, has_failed, help_last_close
 from gpufs.device.layout import MAX_FILE_BYTES, NONE, Fs, Reason, Record, State
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import atomic_add_acquire, atomic_max, fence, lane_id, shuffle, store
@@ -20,8 +20,6 @@ from gpufs.device.records import add, agreed, field, get
 from gpufs.device.wait import fails_mount
 from gpufs.device.warp import leads, settle, share
 from rpc_server.protocol import Extent, Mark, Op
-
-BIG_FLUSH_BYTES = 8 << 20  # One warp alone would take some milliseconds over this.
 
 
 @outlined
@@ -151,8 +149,8 @@ def close_record(fs: Fs, record: int, writable: int) -> int:
     if writable and not agreed(fs, record, Record.SCRATCH):
         if writers == 0 or has_failed(fs, record):
             result = flush(fs, record, writers == 0)
-        elif agreed(fs, record, Record.DIRTY) << fs.page_shift >= BIG_FLUSH_BYTES:
-            help_flush(fs, record, writers + 1)  # The last to close will be alone.
+        else:
+            help_last_close(fs, record)
     return _let_go(fs, record, writers == 0, result)
 
 

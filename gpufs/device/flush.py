@@ -9,7 +9,7 @@ help: a flush that must be complete then sweeps by itself, unless nothing is dir
 """
 
 from gpufs.device import cache, masks, records, ring
-from gpufs.device.layout import MAX_FILE_BYTES, NONE, Frame, Fs, Record
+from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Record
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import LANES, ballot, first_bit, lane_id, shuffle, sync_warp
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off, fails_mount
@@ -18,6 +18,7 @@ from gpufs.device.writeback import STILL_MAPPED, make_clean, write_back
 
 # What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
 _WRITE, _HELP = -1, -2
+BIG_FLUSH_BYTES = 8 << 20  # One warp alone would take some milliseconds over this.
 _SPARSEST = 16  # Looking this many pages up takes as long as writing one.
 
 
@@ -123,18 +124,30 @@ def has_failed(fs: Fs, record: int) -> bool:
 
 
 @outlined
-def help_flush(fs: Fs, record: int, helpers: int) -> int:
-    """Per warp. Do a share of the work that this many warps could do together. It promises nothing, and returns 0."""
-    first, end = records.written_pages(fs, record)
-    chunks, by_pages = _plan(fs, first, end, records.agreed(fs, record, Record.DIRTY))
+def help_flush(fs: Fs, record: int, passes: int) -> int:
+    """Per warp. Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
     start = records.agreed(fs, record, Record.CURSOR)
-    for _ in range(chunks // helpers + 1):
-        if records.agreed(fs, record, Record.DIRTY) == 0 or has_failed(fs, record):
+    while not has_failed(fs, record):
+        dirty_pages = records.agreed(fs, record, Record.DIRTY)
+        if dirty_pages == 0:
             break
+        first, end = records.written_pages(fs, record)  # Each time, since other warps may still be writing.
+        chunks, by_pages = _plan(fs, first, end, dirty_pages)
         turn = share(records.add(fs, record, Record.CURSOR, 1) if leads() else 0)
-        if turn - start >= chunks or sweep_chunk(fs, record, first, end, by_pages, turn % chunks, _HELP) < 0:
+        if turn - start >= passes * chunks or sweep_chunk(fs, record, first, end, by_pages, turn % chunks, _HELP) < 0:
             break
     return 0
+
+
+@device
+def help_last_close(fs: Fs, record: int) -> None:
+    """Per warp, in a close that is not the last. That one will be alone, so a few others stay for a big flush."""
+    if records.agreed(fs, record, Record.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
+        return
+    if share(records.add(fs, record, Record.HELPERS, 1) if leads() else 0) < FLUSH_WARPS:
+        help_flush(fs, record, 2)  # The first pass may run ahead of the writers.
+    if leads():
+        records.add(fs, record, Record.HELPERS, -1)
 
 
 @outlined

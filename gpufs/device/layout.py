@@ -142,13 +142,14 @@ class Record(IntEnum):
     CURSOR = 64  # Deals out the work of a flush.
     FAILURES = 72  # Of write-backs.
     FAILURES_MENDED = 80  # How many of them a later flush has made good.
-    LOCK = 88
+    HELPERS = 88  # Closes that have stayed to flush.
+    LOCK = 96
     # Guarded by LOCK.
-    VERSION = 96
-    GRANTS = 104
-    WRITING = 112  # The host may lack bytes, so its size is not to be believed.
-    SCRATCH = 120
-    TRUNCATING = 128  # One more than the size of a truncation under way, which recovery does again; or 0.
+    VERSION = 104
+    GRANTS = 112
+    WRITING = 120  # The host may lack bytes, so its size is not to be believed.
+    SCRATCH = 128
+    TRUNCATING = 136  # One more than the size of a truncation under way, which recovery does again; or 0.
     BYTES = 144
 
 
@@ -255,12 +256,12 @@ class Service(IntEnum):
     TRUNCATE = 6  # (fd, size)
     FLUSH = 7  # (record)
     TRUNCATE_AGAIN = 8  # (record, size)
-    # These are for up to SERVICE_WARPS warps, and report nothing.
+    # These are for up to FLUSH_WARPS warps, and report nothing.
     HELP = 9  # (record)
     FLUSH_MANY = 10  # (end of the records)
 
 
-SERVICE_WARPS = 64  # Enough to keep every worker busy.
+FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes full.
 
 
 class Mailbox(IntEnum):

@@ -2,7 +2,7 @@
 
 from gpufs.device import calls, descriptors, files, records
 from gpufs.device.flush import flush, help_flush
-from gpufs.device.layout import SERVICE_WARPS, Client, Fs, Mailbox, Record, Service
+from gpufs.device.layout import FLUSH_WARPS, Client, Fs, Mailbox, Record, Service
 from gpufs.device.linkage import device
 from gpufs.device.primitives import LANES, lane_id, store_host, warp_id
 from gpufs.device.warp import leads
@@ -11,7 +11,7 @@ from gpufs.device.warp import leads
 @device
 def _flush_many(fs: Fs, end: int) -> None:
     """Per warp. Flush this warp's share of the files."""
-    for record in range(warp_id(), end, SERVICE_WARPS):
+    for record in range(warp_id(), end, FLUSH_WARPS):
         if records.agreed(fs, record, Record.DIRTY) and not records.agreed(fs, record, Record.SCRATCH):
             flush(fs, record, 1)
 

@@ -13,7 +13,7 @@ from exerciser import ANY, LAST_RESULT, Do, Script, Step, check_host_file, run
 from support import SettledStore, assert_at_rest, random_bytes
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
-from gpufs.device import cache, fetch, files, masks, records, ring, write, writeback
+from gpufs.device import cache, fetch, files, masks, records, write, writeback
 from gpufs.device.cache import claim_to_write
 from gpufs.device.layout import NONE, Frame, Record
 from gpufs.device.linkage import device
@@ -222,7 +222,7 @@ def stage_all_of_a_valid_page(fs, slot, lanes, frame):
 def evict_without_writing(fs, slot, frame):
     record = cache.record_of(cache.key_in(fs, frame)) if frame != NONE else NONE
     writeback.make_clean(fs, frame, record, frame != NONE, 0)
-    ring.release_slot(fs, slot)
+    return 0
 
 
 @device

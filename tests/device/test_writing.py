@@ -12,7 +12,7 @@ from script import PAGE, SMALLEST_CACHE, contents, run, run_on, run_warps
 from support import SettledStore, hooked_store, make_file, random_bytes, scaled
 
 from gpufs import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY, PROT_WRITE, gappend, gwrite
-from gpufs.device.files import BIG_FLUSH_BYTES
+from gpufs.device.flush import BIG_FLUSH_BYTES
 
 CACHED_OR_NOT = pytest.mark.parametrize("flag", [0, O_NOCACHE], ids=["cached", "uncached"])
 
