@@ -10,9 +10,10 @@ from gpufs import SimulationError
 from gpufs.device import cache, gates, paths
 from gpufs.device.layout import NONE, WAYS, Frame
 from gpufs.device.linkage import device
-from gpufs.device.primitives import atomic_add, load, store
+from gpufs.device.primitives import atomic_add, load, sleep_ns, store
 
 SEEDS = 60
+STALE_SEEDS = 15
 
 
 def crowd(mount, tmp_path, seed):
@@ -55,6 +56,26 @@ def test_the_schedules_reach_the_rare_paths(mount, tmp_path):
     assert reached == {"hits", "evictions", "bypasses"}
 
 
+find = cache.find
+
+
+@device
+def find_and_doze(fs, set_index, key):
+    """A legal schedule that few seeds draw: the frame may go to another page before it is pinned."""
+    frame = find(fs, set_index, key)
+    if frame != NONE:
+        for _ in range(20):
+            sleep_ns(1_000_000)
+    return frame
+
+
+def test_a_lookup_that_goes_stale_reads_no_other_page(mount, tmp_path, monkeypatch):
+    crowd(mount, tmp_path, 0)
+    monkeypatch.setattr(cache, "find", find_and_doze)
+    for seed in range(STALE_SEEDS):
+        crowd(mount, tmp_path, seed)
+
+
 @device
 def pin_without_checking_the_key(fs, frame, key, epoch):
     if not cache._is_ready(load(cache._word(fs, frame)), epoch):
@@ -75,7 +96,10 @@ def insert_without_looking_again(fs, set_index, frame, key, epoch):
 
 BROKEN_RULES = {
     "a pin keeps a frame": [(cache, "_IN_USE", Frame.BUSY)],
-    "a hit checks the key after its pin": [(cache, "try_pin", pin_without_checking_the_key)],
+    "a hit checks the key after its pin": [
+        (cache, "find", find_and_doze),
+        (cache, "try_pin", pin_without_checking_the_key),
+    ],
     "an insert locks and scans its set": [(cache, "claim_to_fill", insert_without_looking_again)],
     "a rider compares its path": [
         (paths, "hash_of", device(lambda path, length, flags: 0)),
