@@ -12,15 +12,31 @@ from support import SettledStore, hooked_store, wait_until
 
 from gpufs import O_CREAT, O_NOSYNC, O_RDWR, PROT_WRITE
 from gpufs._reset import read_records
+from gpufs.device import cache
 from gpufs.device.layout import Record
+from gpufs.device.linkage import device
+from gpufs.device.primitives import sleep_ns
 from rpc_server.stores.local import LocalStore, os_error
 
+release = cache.release
 
-def test_a_last_close_that_races_another_warps_write_back_still_ends_the_writing(mount, tmp_path):
+
+@device
+def release_and_doze(fs, frame, amount):
+    """A legal schedule that few seeds draw: whatever is left to do after a release comes late."""
+    release(fs, frame, amount)
+    for _ in range(20):
+        sleep_ns(1_000_000)
+
+
+def test_a_last_close_that_races_another_warps_write_back_still_ends_the_writing(mount, tmp_path, monkeypatch):
     (tmp_path / "f").touch()
-    fs = mount(seed=1, store=SettledStore, page_bytes=512, cache_bytes=64 * 512)
+    options = {"seed": 1, "store": SettledStore, "page_bytes": 512, "cache_bytes": 64 * 512}
+    contents(mount(**options), "f")  # The kernel is compiled for a GPU now, while the library is whole.
+    monkeypatch.setattr(cache, "release", release_and_doze)
+    fs = mount(**options)
     with fs.open("f") as reader:
-        for _ in range(250):
+        for _ in range(40):
             fd, _ = run(fs, do.open("f", O_RDWR), do.write(bytes(512)))
             run_warps(fs, [[do.close(fd)], [do.fsync(reader.fd)]])
             assert not read_records(fs._engine.backend, fs._engine.fs)[Record.WRITING].any()
