@@ -6,7 +6,7 @@ It is a sealed memfd. The part up to `Geometry.pinned_bytes` is registered with 
 
 The rest holds the name table of `names.py`. Each word has one writer, because no atomic crosses PCIe.
 
-A warp fills a slot, takes the next ticket of the slot's ring, and stores `sequence << 16 | slot` at the ticket's place
+A warp fills a slot, takes the next ticket of a ring, and stores `sequence << 16 | slot` at the ticket's place
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
 `sequence << 16 | ring << 1 | status` in its DONE word: a slot may use any ring, and rings count alike. Ring 0 carries
 the slow calls, in the first `SLOW_SLOTS` slots; the others carry file data, and each has a worker of its own.

@@ -154,7 +154,7 @@ def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
     if not _is_ready(load(word), epoch):  # Pins by warps that only poll would starve the one that has to claim it.
         return False
     seen = atomic_add_acquire(word, Frame.PIN)
-    if not _is_ready(seen, epoch) or load(_key(fs, frame)) != key:
+    if not _is_ready(seen, epoch) or key_in(fs, frame) != key:
         atomic_add(word, -Frame.PIN)
         return False
     if not seen & Frame.REF:
@@ -255,10 +255,10 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
     """
     if frame == NONE:
         return _insert(fs, set_index, key)
-    seen = load(_word(fs, frame))
-    if seen & _IN_USE or _is_ready(seen, epoch) or load(_key(fs, frame)) != key or not _seize(fs, frame, seen):
+    seen = state_of(fs, frame)
+    if seen & _IN_USE or _is_ready(seen, epoch) or key_in(fs, frame) != key or not _seize(fs, frame, seen):
         return AGAIN
-    if load(_key(fs, frame)) != key:
+    if key_in(fs, frame) != key:
         release(fs, frame, 0)
         return AGAIN
     return frame
@@ -270,7 +270,7 @@ def try_own(fs: Fs, frame: int, key: int, needed: int) -> bool:
     seen = atomic_or_acquire(_word(fs, frame), Frame.BUSY)
     if seen & Frame.BUSY:
         return False
-    if seen & needed != needed or load(_key(fs, frame)) != key:
+    if seen & needed != needed or key_in(fs, frame) != key:
         release(fs, frame, 0)
         return False
     return True

@@ -27,7 +27,7 @@ from gpufs.device.primitives import VECTOR_BYTES, Address, agree, is_local, shuf
 from gpufs.device.read import read
 from gpufs.device.report import plain, remember
 from gpufs.device.uncached import read_uncached, write_uncached
-from gpufs.device.wait import failure
+from gpufs.device.wait import agreed_failure, failure
 from gpufs.device.warp import leads, share
 from gpufs.device.write import write
 from rpc_server.protocol import ACCESS_MASK, O_NOCACHE, OPEN_FLAGS, Op
@@ -84,7 +84,7 @@ def open_checked(fs: Fs, path: Address, length: int, flags: int) -> int:
         return -(errno.EINVAL | Reason.TRUNCATE)
     if flags & ~(OPEN_FLAGS | O_NOCACHE) or flags & ACCESS_MASK == ACCESS_MASK:
         return -(errno.EINVAL | Reason.FLAGS)
-    error = share(failure(fs) if leads() else 0)
+    error = agreed_failure(fs)
     return error if error else descriptors.open_path(fs, path, length, flags)
 
 

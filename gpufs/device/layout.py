@@ -19,7 +19,7 @@ STRIDED = -1  # The size of a buffer that is not contiguous.
 
 
 class Fs(NamedTuple):
-    """What a kernel gets for a mount. It is passed by value, so reading a field costs no load."""
+    """What a kernel gets for a mount. It is passed by value, so inlined code reads a field with no load."""
 
     state: int
     files: int
@@ -61,9 +61,8 @@ COUNTER_SHARDS = 256  # One word takes only 0.4 G atomics a second.
 
 
 class Gate(IntEnum):
-    """Where concurrent opens of one path gather."""
+    """Where concurrent opens of one path gather. Its first word holds its state."""
 
-    WORD = 0
     FLAGS = 8
     LENGTH = 16
     RESULT = 24

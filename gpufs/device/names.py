@@ -6,7 +6,7 @@ from gpufs.device import files, paths, ring
 from gpufs.device.layout import Fs
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import Address
-from gpufs.device.wait import failure
+from gpufs.device.wait import agreed_failure
 from gpufs.device.warp import leads, settle, share
 from rpc_server.protocol import PATH_BYTES, Mark, Op
 
@@ -14,7 +14,7 @@ from rpc_server.protocol import PATH_BYTES, Mark, Op
 @device
 def _stage(fs: Fs, path: Address, length: int) -> int:
     """Per warp. A slot that holds the path, or an error."""
-    error = share(failure(fs) if leads() else 0)
+    error = agreed_failure(fs)
     slot = error if error else ring.claim_slow_slot(fs)
     if slot >= 0:
         paths.put(ring.slow_staging(fs, slot), path, length)

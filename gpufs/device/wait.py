@@ -26,7 +26,7 @@ from gpufs.device.primitives import (
     sleep_ns,
     sync_warp,
 )
-from gpufs.device.warp import leads
+from gpufs.device.warp import leads, share
 from rpc_server.protocol import OWNER_MASK, Area, Header
 
 SHORTEST_PAUSE_NS = 100
@@ -41,6 +41,12 @@ def failure(fs: Fs) -> int:
     """Per lane. The error that has failed the mount, or 0."""
     code = load(fs.state + State.FAILED)
     return -(code | Reason.MOUNT) if code else 0
+
+
+@device
+def agreed_failure(fs: Fs) -> int:
+    """Per warp. `failure`, as the leader sees it."""
+    return share(failure(fs) if leads() else 0)
 
 
 @device

@@ -10,8 +10,8 @@ from gpufs.device.copy import copy_aligned
 from gpufs.device.layout import NONE, WAY_BITS, WAYS, Counter, Frame, Fs, Record, Set
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import LANES, ballot, count_bits, first_bit, lane_id, load_acquire, shuffle, sync_warp
-from gpufs.device.wait import fails_mount, failure
-from gpufs.device.warp import count, leads, rank, settle, share
+from gpufs.device.wait import agreed_failure, fails_mount
+from gpufs.device.warp import count, leads, rank, settle
 from rpc_server.protocol import DENSE_WINDOW_BYTES, Op
 
 STILL_MAPPED = 1
@@ -99,7 +99,7 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
     page_bytes = 1 << fs.page_shift
     # Once the mount has failed, an earlier request for one of these pages may still be on its way.
     sync_warp()
-    status = share(failure(fs) if leads() else 0)
+    status = agreed_failure(fs)
     if lanes and status == 0:
         _stage(fs, slot, lanes, frame)
         if has:

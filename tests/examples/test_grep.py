@@ -10,13 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numba import cuda
-from support import hooked_store
+from support import ON_GPU, hooked_store
 
 import gpufs
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "grep.py"
-ON_GPU = cuda.is_available()
 
 pytestmark = pytest.mark.filterwarnings("ignore:gpufs found no GPU")
 
