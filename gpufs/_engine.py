@@ -114,7 +114,7 @@ class Engine:
                     if has_scratch and promptly:
                         return
                     self._replace_server(has_scratch)
-                self._start_rings(*reset(self.backend, self.fs, self.settings.first_ticket, halted))
+                self._start_rings(*reset(self.backend, self.fs, records, self.settings.first_ticket, halted))
             except BaseException:
                 self._fail(errno.ECANCELED)  # No one serves the rings.
                 raise

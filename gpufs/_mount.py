@@ -15,6 +15,7 @@ from gpufs._errors import to_exception
 from gpufs._file import File, close_after
 from gpufs._flush import flush_all
 from gpufs._paths import PathName, encode_within_limit
+from gpufs._reset import records_used
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
 from gpufs.cuda.gpu import DeviceError, Gpu
@@ -192,7 +193,7 @@ class Mount:
         """Forget the clean cached bytes of a file, or of all files, for the calls that begin after this."""
         engine = self._engine
         if path is None:
-            engine.serve("invalidate", Service.INVALIDATE, 0, engine.settings.geometry.records)
+            engine.serve("invalidate", Service.INVALIDATE, 0, records_used(engine.backend, engine.fs))
             return
         name = encode_within_limit(path)
         try:

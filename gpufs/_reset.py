@@ -13,6 +13,8 @@ from gpufs._backend import Backend
 from gpufs.device.layout import LINE_BYTES, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Fs, Record, Set, State, View
 from rpc_server.protocol import Extent
 
+RecordTable = dict[Record, NDArray[np.int64]]
+
 
 def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
     state = np.zeros(State.COUNTERS // 8, np.int64)
@@ -21,9 +23,14 @@ def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
     backend.write(fs.state, state)
 
 
-def read_records(backend: Backend, fs: Fs) -> dict[Record, NDArray[np.int64]]:
+def records_used(backend: Backend, fs: Fs) -> int:
+    """No record from this one on has ever stood for a file."""
+    return int(backend.read(fs.state + State.RECORD_END, 1)[0])
+
+
+def read_records(backend: Backend, fs: Fs) -> RecordTable:
     """Each field of the records that were ever used. They are columns of one table, which is their `base`."""
-    count = int(backend.read(fs.state + State.RECORD_END, 1)[0])
+    count = records_used(backend, fs)
     table = backend.read(fs.files, count * Record.BYTES // 8).reshape(count, Record.BYTES // 8)
     return {field: table[:, field // 8] for field in Record if field != Record.BYTES}
 
@@ -37,15 +44,14 @@ def _end_views(backend: Backend, fs: Fs) -> None:
         backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros(1, np.int64))
 
 
-def reset(backend: Backend, fs: Fs, ticket: int, same_server: bool) -> tuple[list[int], int]:
-    """With no kernel running. Returns the records that the server must hold, and the highest version seen."""
+def reset(backend: Backend, fs: Fs, records: RecordTable, ticket: int, same_server: bool) -> tuple[list[int], int]:
+    """No kernel may have run since `records` was read. Returns those for the server to hold, and the top version."""
     _end_views(backend, fs)
     descriptors = backend.read(fs.state + State.DESCRIPTORS, fs.max_open)
     is_open = descriptors & Descriptor.OPEN != 0
     descriptors[~is_open] &= ~TAKEN
     backend.write(fs.state + State.DESCRIPTORS, descriptors)
 
-    records = read_records(backend, fs)
     owners = descriptors >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
     for field, counts in ((Record.OPENS, is_open), (Record.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
         records[field][:] = np.bincount(owners[counts], minlength=len(records[field]))
