@@ -46,6 +46,7 @@ def mount(
     workers: int | None = None,
     timeout: float = 30.0,
     max_open: int = 16384,
+    direct_io: bool = False,
 ) -> "Mount":
     """Let kernels use the files under a folder. Use the result in a `with`, and pass it to kernels as `fs`.
 
@@ -58,12 +59,13 @@ def mount(
         workers: The server's threads for file data. By default two fewer than the usable CPUs, and at most 16.
         timeout: The seconds that a call waits for the server before it fails the mount.
         max_open: The descriptors that may be open at once.
+        direct_io: Bypass the host's page cache, where the file system allows it.
     """
     backend, start_server = choose_device(device)
     if cache_size is None:
         cache_size = max(backend.default_cache_bytes(), MIN_PAGES * parse_size("page_size", page_size))
     workers = default_workers() if workers is None else workers
-    settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open)
+    settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open, direct_io)
     return Mount(os.fsdecode(root), Engine(os.fsdecode(root), settings, backend, start_server))
 
 

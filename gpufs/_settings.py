@@ -85,6 +85,7 @@ class Settings:
     workers: int
     timeout_s: float
     max_open: int
+    direct_io: bool = False
     # Only tests and measurements change these.
     slots: int = 384
     stage_bytes: int = 128 << 10
@@ -111,11 +112,17 @@ class Settings:
         if spare is None:
             spare = max(_SPARE_RECORDS, self.cache_bytes // _CACHE_BYTES_A_RECORD)
         records = min(self.max_open + spare, MAX_RECORDS)
-        return Geometry(min(self.workers, slots), slots, self.slot_bytes, records, self.readonly)
+        return Geometry(min(self.workers, slots), slots, self.slot_bytes, records, self.readonly, self.direct_io)
 
 
 def check_settings(
-    cache_size: int | str, page_size: int | str, readonly: bool, workers: int, timeout: float, max_open: int
+    cache_size: int | str,
+    page_size: int | str,
+    readonly: bool,
+    workers: int,
+    timeout: float,
+    max_open: int,
+    direct_io: bool,
 ) -> Settings:
     page_bytes = parse_size("page_size", page_size)
     if not MIN_PAGE_BYTES <= page_bytes <= MAX_PAGE_BYTES or page_bytes & (page_bytes - 1):
@@ -133,4 +140,5 @@ def check_settings(
         workers=_within("workers", workers, MAX_WORKERS),
         timeout_s=float(timeout),
         max_open=_within("max_open", max_open, _MAX_OPEN),
+        direct_io=bool(direct_io),
     )

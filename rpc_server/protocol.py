@@ -2,7 +2,7 @@
 
 It is a sealed memfd. The part up to `Geometry.pinned_bytes` is registered with CUDA:
 
-    header | the client's own area | rings | slots | staging
+    header | the client's own area | rings | hints | slots | staging
 
 The rest holds the name table of `names.py`. Each word has one writer, because no atomic crosses PCIe.
 
@@ -10,13 +10,16 @@ A warp fills a slot, takes the next ticket of a ring, and stores `sequence << 16
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
 `sequence << 16 | ring << 1 | status` in its DONE word: a slot may use any ring, and rings count alike. Ring 0 carries
 the slow calls, in the first `SLOW_SLOTS` slots; the others carry file data, and each has a worker of its own.
+
+Each worker also has a ring of *hints*, which need no slot and get no answer. A hint is two words at its ticket's place:
+`sequence << 16 | units`, and `first unit << 20 | record`. Nothing waits for room, so a worker that is overrun skips.
 """
 
 import os
 from dataclasses import dataclass
 from enum import IntEnum
 
-VERSION = 2
+VERSION = 3
 
 MAX_SLOTS = 1024  # Also the entries of a ring, which so has room for every slot.
 SLOW_SLOTS = 64
@@ -32,7 +35,12 @@ DENSE_WINDOW_BYTES = 16 << 20  # Slot.DENSE is such a window of the first extent
 
 WRITE_SLOTS = 32  # At most. Few, so that their bytes are still in the CPU's cache when a worker gets to them.
 
+HINT_ENTRIES = 256
+HINT_UNIT_SHIFT = 12  # A hint's range is in units of 4 KiB.
+MAX_HINT_UNITS = 2048
+
 RING_BYTES = 8 * MAX_SLOTS
+HINT_RING_BYTES = 16 * HINT_ENTRIES
 SLOT_BYTES = 1024
 SLOW_STAGE_BYTES = 2 * PATH_BYTES
 
@@ -49,7 +57,8 @@ class Area(IntEnum):
     HEADER = 0
     CLIENT = 4096
     RINGS = 32768
-    SLOTS = RINGS + (1 + MAX_WORKERS) * RING_BYTES
+    HINTS = RINGS + (1 + MAX_WORKERS) * RING_BYTES  # By the number of the worker's ring.
+    SLOTS = HINTS + (1 + MAX_WORKERS) * HINT_RING_BYTES
     SLOW_STAGING = SLOTS + MAX_SLOTS * SLOT_BYTES
     STAGING = SLOW_STAGING + SLOW_SLOTS * SLOW_STAGE_BYTES
 
@@ -128,6 +137,7 @@ class Geometry:
     stage_bytes: int  # Of each of those.
     records: int
     readonly: bool = False
+    direct_io: bool = False
 
     def __post_init__(self) -> None:
         limits = {
