@@ -214,6 +214,6 @@ def test_a_containers_quota_limits_the_cpus_that_count(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page_size", ["2KiB", "4KiB", "128KiB", "2MiB"])
 @pytest.mark.parametrize("cache_size", ["256MiB", "64GiB"])
 def test_memory_beside_the_cache_stays_small(cache_size, page_size, readonly, share):
-    settings = check_settings(cache_size, page_size, readonly, 16, 30, 16384)
+    settings = check_settings(cache_size, page_size, readonly, 16, 30, 16384, False)
     assert settings.geometry.pinned_bytes <= 128 << 20
     assert sum(bookkeeping(settings).values()) <= share * settings.cache_bytes
