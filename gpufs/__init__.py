@@ -1,21 +1,27 @@
 """A file system that GPU kernels call. The names here are the whole public interface; every submodule is private."""
 
+from gpufs._array import Array
 from gpufs._calls import (
     gappend,
     gclose,
     gfsize,
     gfsync,
     gftruncate,
+    ggather,
     glistdir,
     gmkdir,
     gmmap,
     gmsync,
     gmunmap,
     gopen,
+    gprefetch,
     gread,
+    gread_row,
     grename,
+    gscatter,
     gunlink,
     gwrite,
+    gwrite_row,
 )
 from gpufs._file import File
 from gpufs._mount import Mount, mount
@@ -39,6 +45,7 @@ __all__ = [
     "O_WRONLY",
     "PROT_READ",
     "PROT_WRITE",
+    "Array",
     "File",
     "Mount",
     "SimulationError",
@@ -48,16 +55,21 @@ __all__ = [
     "gfsize",
     "gfsync",
     "gftruncate",
+    "ggather",
     "glistdir",
     "gmkdir",
     "gmmap",
     "gmsync",
     "gmunmap",
     "gopen",
+    "gprefetch",
     "gread",
+    "gread_row",
     "grename",
+    "gscatter",
     "gunlink",
     "gwrite",
+    "gwrite_row",
     "mount",
     "paths",
 ]

@@ -22,8 +22,11 @@ class Backend(Protocol):
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         """The address of new device memory, aligned to 256 bytes, of which the first `zeroed_bytes` are zero."""
 
-    def share(self, address: int, size_bytes: int) -> int:
+    def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
         """Let kernels reach a range of host memory, and return the address that they use for it."""
+
+    def unshare(self, address: int) -> None:
+        """Undo the `share` of this host address. No kernel may be using it."""
 
     def read(self, address: int, count: int) -> NDArray[np.int64]:
         """A copy of `count` words of device memory. It does not wait for running kernels."""
@@ -41,6 +44,12 @@ class Backend(Protocol):
 
     def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
         """Run `device.service.serve` in `warps` warps, beside other kernels, and wait as `launch` does."""
+
+    def gather(self, fs: Fs, arguments: Sequence[int], items: int, stream: int, arrays: Sequence[Any]) -> None:
+        """Queue `device.gather.gather`, given its arguments up to `items`, and the arrays that they point into."""
+
+    def wait_for(self, stream: int) -> None:
+        """Wait for what is queued on a stream. KeyboardInterrupt may come out of the wait."""
 
     def synchronize(self) -> None:
         """Wait for every kernel on the device. KeyboardInterrupt may come out of the wait."""

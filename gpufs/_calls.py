@@ -1,7 +1,8 @@
 """The calls that kernels make.
 
-All 32 lanes of a warp call together, with the same arguments, and each gets the result: a count, or a negative errno.
-A call acts as `syncwarp` on entry and on return.
+Each returns a count, or a negative errno. All 32 lanes of a warp make a *warp call* together, with the same arguments,
+and it acts as `syncwarp` on entry and on return. Any lanes may make a *lane call*, each with its own arguments and
+result, and those that arrive together share the work.
 """
 
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 
 from gpufs.cuda.arguments import array_at, destination, integer, item_bytes, path_span, source
 from gpufs.cuda.binding import inlined_kernel_call, kernel_call, linked
-from gpufs.device import calls
+from gpufs.device import calls, lane_calls
 from gpufs.device.layout import PROT_READ, PROT_WRITE, View
+from gpufs.device.primitives import arrived
+from gpufs.device.team import with_team
 
 _open = linked(calls.gopen)
 _close = linked(calls.gclose)
@@ -28,6 +31,11 @@ _unlink = linked(calls.gunlink)
 _rename = linked(calls.grename)
 _mkdir = linked(calls.gmkdir)
 _list = linked(calls.glistdir)
+_gather = linked(lane_calls.ggather)
+_scatter = linked(lane_calls.gscatter)
+_read_row = linked(lane_calls.gread_row)
+_write_row = linked(lane_calls.gwrite_row)
+_prefetch = linked(lane_calls.gprefetch)
 
 
 @kernel_call
@@ -152,3 +160,43 @@ def glistdir(fs: Any, path: Any, index: int, buf: Any) -> int:
     path_address, path_bytes = path_span(path)
     address, size_bytes = destination(buf)
     return _list(fs, path_address, path_bytes, integer(index), address, size_bytes)
+
+
+@kernel_call
+def ggather(fs: Any, fd: int, buf: Any, offset: int) -> int:
+    """A lane call: `gread` for this lane. `buf` may also be a local array, though the lane then copies alone."""
+    address, size_bytes = destination(buf)
+    return _gather(with_team(fs, arrived()), integer(fd), address, size_bytes, integer(offset))
+
+
+@kernel_call
+def gscatter(fs: Any, fd: int, buf: Any, offset: int) -> int:
+    """A lane call: `gwrite` for this lane. `buf` may also be a local array."""
+    address, size_bytes = source(buf)
+    return _scatter(with_team(fs, arrived()), integer(fd), address, size_bytes, integer(offset))
+
+
+@kernel_call
+def gread_row(fs: Any, a: Any, i: int, buf: Any) -> int:
+    """A lane call: read row `i` of an `fs.array` into the start of `buf`, and return its size in bytes.
+
+    It gives ERANGE unless `0 <= i < len(a)`, and EINVAL if `buf` is smaller than a row.
+    """
+    address, size_bytes = destination(buf)
+    return _read_row(with_team(fs, arrived()), integer(a), integer(i), address, size_bytes)
+
+
+@kernel_call
+def gwrite_row(fs: Any, a: Any, i: int, buf: Any) -> int:
+    """A lane call: write the start of `buf` as row `i` of an `fs.array`. It returns and fails as `gread_row` does."""
+    address, size_bytes = source(buf)
+    return _write_row(with_team(fs, arrived()), integer(a), integer(i), address, size_bytes)
+
+
+@kernel_call
+def gprefetch(fs: Any, fd: int, offset: int, nbytes: int) -> int:
+    """A lane call: hint that these bytes will be read soon, so that the host reads them from its disk. Returns 0.
+
+    It never waits, and may do nothing.
+    """
+    return _prefetch(fs, integer(fd), integer(offset), integer(nbytes))

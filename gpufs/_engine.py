@@ -6,6 +6,7 @@ The lock keeps host calls, which share one mailbox, apart from each other and fr
 import contextlib
 import errno
 import os
+import queue
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,12 +18,14 @@ from gpufs._errors import read_report, to_exception
 from gpufs._memory import SharedMemory, set_up_device
 from gpufs._reset import read_records, reset, reset_rings
 from gpufs._settings import Settings
-from gpufs.device.layout import Client, Mailbox, Record, Report, Service, State
+from gpufs.device.descriptors import detail_address
+from gpufs.device.layout import MAILBOX_DATA_BYTES, Client, Descriptor, Detail, Mailbox, Record, Report, Service, State
 from rpc_server.client import Server
-from rpc_server.protocol import Geometry
+from rpc_server.protocol import Extent, Geometry
 
 StartServer = Callable[[int, int, Geometry], Server]  # Given the shared memory's descriptor and the root's.
 
+_DATA = Client.MAILBOX + Mailbox.DATA
 _HALT_TIMEOUT_S = 0.15
 _CONTROL_TIMEOUT_S = 30.0
 
@@ -34,13 +37,16 @@ class Engine:
         self._start_server = start_server
         self._lock = threading.RLock()
         self._reports_taken = 0
+        self._outcomes: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for place in range(Client.OUTCOMES, Client.MAILBOX, 16):
+            self._outcomes.put(place)
         with contextlib.ExitStack() as undo:
-            self._root_fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
-            undo.callback(os.close, self._root_fd)
+            self.root_fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
+            undo.callback(os.close, self.root_fd)
             self.shared = SharedMemory(settings.geometry)
             undo.callback(self.shared.close)
             undo.callback(backend.close)
-            self.server = start_server(self.shared.fd, self._root_fd, settings.geometry)  # It starts while we go on.
+            self.server = start_server(self.shared.fd, self.root_fd, settings.geometry)  # It starts while we go on.
             undo.callback(lambda: self.server.stop(_CONTROL_TIMEOUT_S))
             self.fs = set_up_device(backend, settings, self.shared)
             reset_rings(backend, self.fs, settings.first_ticket, 0)
@@ -60,13 +66,63 @@ class Engine:
     ) -> int:
         """Have the device library do something, and raise its error as that of `call` on `path`."""
         with self._lock, self.interruptible():
-            mailbox = Client.MAILBOX
-            self.shared.bytes[mailbox + Mailbox.PATH : mailbox + Mailbox.PATH + len(path or b"")] = path or b""
+            if service == Service.OPEN:
+                self._post(path or b"")
             self.backend.serve(self.fs, (service, first, second), warps)
-            result = self.shared[mailbox + Mailbox.RESULT]
+            result = self.shared[Client.MAILBOX + Mailbox.RESULT]
         if result < 0:
             raise to_exception(call, -result, path)
         return result
+
+    def _post(self, data: bytes) -> None:
+        self.shared.bytes[_DATA : _DATA + len(data)] = data
+
+    def read_bytes(self, fd: int, path: bytes, offset: int, count: int) -> bytes:
+        """`pread` as kernels see the file, for a header or so."""
+        data = bytearray()
+        while len(data) < count:
+            with self._lock:
+                self.shared[Client.MAILBOX + Mailbox.LENGTH] = min(count - len(data), MAILBOX_DATA_BYTES)
+                done = self.serve("read", Service.READ, fd, offset + len(data), path)
+                data += self.shared.bytes[_DATA : _DATA + done]
+            if done == 0:
+                break
+        return bytes(data)
+
+    def write_bytes(self, fd: int, path: bytes, offset: int, data: bytes) -> None:
+        while data:
+            with self._lock:
+                self._post(data[:MAILBOX_DATA_BYTES])
+                self.shared[Client.MAILBOX + Mailbox.LENGTH] = min(len(data), MAILBOX_DATA_BYTES)
+                done = self.serve("write", Service.WRITE, fd, offset, path)
+            offset, data = offset + done, data[done:]
+
+    def descriptor(self, fd: int) -> tuple[int, int]:
+        """The address of an open descriptor's word, and the word."""
+        address = self.fs.state + State.DESCRIPTORS + 8 * (fd % (1 << Descriptor.INDEX_BITS))
+        return address, int(self.backend.read(address, 1)[0])
+
+    def record(self, fd: int) -> tuple[int, dict[Record, int]]:
+        """The number of an open descriptor's record, and its fields."""
+        record = self.descriptor(fd)[1] >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
+        words = self.backend.read(self.fs.files + record * Record.BYTES, Record.BYTES // 8)
+        return record, {field: int(words[field // 8]) for field in Record if field != Record.BYTES}
+
+    def set_detail(self, fd: int, first: Detail, *words: int) -> None:
+        self.backend.write(detail_address(self.fs, fd) + first, np.array(words, np.int64))
+
+    @contextlib.contextmanager
+    def outcome(self, call: str, path: bytes) -> Iterator[int]:
+        """Lend the address at which a kernel, queued and waited for within the block, leaves an error to be raised."""
+        place = self._outcomes.get()
+        try:
+            self.shared[place] = 0
+            with self.interruptible():
+                yield self.fs.host + place
+            if self.shared[place]:
+                raise to_exception(call, self.shared[place], path, self.shared[place + 8])
+        finally:
+            self._outcomes.put(place)
 
     def take_error(self) -> OSError | None:
         """What kernels remembered. It makes no CUDA call unless there is something."""
@@ -132,6 +188,6 @@ class Engine:
 
     def _replace_server(self, has_scratch: bool) -> None:
         self.server.stop(self.settings.timeout_s)
-        self.server = self._start_server(self.shared.fd, self._root_fd, self.settings.geometry)
+        self.server = self._start_server(self.shared.fd, self.root_fd, self.settings.geometry)
         if has_scratch:
             warnings.warn("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it", stacklevel=4)

@@ -21,6 +21,9 @@ _BY_REASON: dict[int, str] = {
     Reason.MAPPED: "the file has a writable view; gmunmap it first",
     Reason.ACCESS: "the descriptor is not open for that; a PROT_WRITE view needs O_RDWR",
     Reason.MAX_OPEN: "the mount has max_open descriptors open; close some, or mount with a larger max_open",
+    Reason.NO_ARRAY: "that is not an open array of this mount; pass what fs.array returned, and keep it open",
+    Reason.SMALL_BUFFER: "the buffer is smaller than one row of the array",
+    Reason.CUT_SHORT: "the file no longer holds this row; it was truncated after the array was opened",
 }
 _BY_MOUNT_ERRNO = {
     errno.ECONNRESET: "the mount's server has ended; call fs.recover() to go on",
@@ -36,14 +39,20 @@ _BY_ERRNO = {
 }
 
 
-def to_exception(call: str, error: int, path: bytes | None) -> OSError:
+class RowError(OSError, IndexError):
+    """A row id outside its array. It is both what an index raises and what `synchronize` does."""
+
+
+def to_exception(call: str, error: int, path: bytes | None, row: int = 0) -> OSError:
     """`error` is an errno with its Reason, not negated."""
     code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
+    name = () if path is None else (os.fsdecode(path),)
+    if reason == Reason.NO_ROW:
+        return RowError(code, f"{call}: the array has no row {row}", *name)
     cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
     if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
         cause = "not a regular file"
-    message = f"{call}: {cause or os.strerror(code)}"
-    return OSError(code, message) if path is None else OSError(code, message, os.fsdecode(path))
+    return OSError(code, f"{call}: {cause or os.strerror(code)}", *name)
 
 
 def read_report(shared: SharedMemory) -> OSError:
@@ -57,9 +66,11 @@ def read_report(shared: SharedMemory) -> OSError:
     elif report[Report.PATH_LENGTH] != NONE:
         start = Client.REPORT + Report.PATH
         path = shared.bytes[start : start + report[Report.PATH_LENGTH]] or None
+    elif error & ~ERRNO_MASK == Reason.NO_ARRAY:
+        pass
     elif report[Report.RECORD] == NONE and call not in ("gmsync", "gmunmap"):
         call = f"{call} on descriptor {report[Report.FD]}"
     elif report[Report.RECORD] != NONE:
         name = shared.names.get(report[Report.RECORD])
         path = name.path if name.first_version <= report[Report.VERSION] else None
-    return to_exception(call, error, path)
+    return to_exception(call, error, path, report[Report.ROW])

@@ -7,6 +7,7 @@ from gpufs._flush import get_ahead
 from gpufs.device.layout import Service
 
 if TYPE_CHECKING:
+    from gpufs._array import Array
     from gpufs._mount import Mount
 
 
@@ -63,6 +64,7 @@ class File:
         if self._mode.replace("b", "") != "r":
             get_ahead(engine, self.fd)
         fd, self._fd = self.fd, None
+        self._mount._pins.remove(fd)
         engine.serve("close", Service.CLOSE, fd, path=self._path)
 
     def __enter__(self) -> Self:
@@ -75,7 +77,7 @@ class File:
         return f"<gpufs.File {self.name!r} mode={self._mode!r} {'closed' if self.closed else f'fd={self._fd}'}>"
 
 
-def close_after(resource: "File | Mount", error: BaseException | None) -> None:
+def close_after(resource: "File | Mount | Array", error: BaseException | None) -> None:
     """Close at the end of a `with`. An error already on its way is the cause, so a new one joins it as a note."""
     try:
         resource.close()

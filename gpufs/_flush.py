@@ -5,8 +5,7 @@ import numpy as np
 from gpufs._engine import Engine
 from gpufs._reset import read_records
 from gpufs.device.flush import BIG_FLUSH_BYTES
-from gpufs.device.layout import FLUSH_WARPS, Descriptor, Record, Service, State
-from rpc_server.protocol import Extent
+from gpufs.device.layout import FLUSH_WARPS, Record, Service
 
 
 def _help(engine: Engine, record: int, dirty_pages: int) -> None:
@@ -16,12 +15,9 @@ def _help(engine: Engine, record: int, dirty_pages: int) -> None:
 
 def get_ahead(engine: Engine, fd: int) -> None:
     """Write most of a large file back, before the one warp of a close or a sync sees to the rest."""
-    fs, read = engine.fs, engine.backend.read
-    word = int(read(fs.state + State.DESCRIPTORS + 8 * (fd % (1 << Descriptor.INDEX_BITS)), 1)[0])
-    record = word >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
-    fields = read(fs.files + record * Record.BYTES, Record.BYTES // 8)
-    if not fields[Record.SCRATCH // 8]:
-        _help(engine, record, int(fields[Record.DIRTY // 8]))
+    record, fields = engine.record(fd)
+    if not fields[Record.SCRATCH]:
+        _help(engine, record, fields[Record.DIRTY])
 
 
 def flush_all(engine: Engine) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpufs._backend import Backend
 from gpufs._settings import Settings, format_size
-from gpufs.device.layout import SET_BYTES, Fs, Record, Set, State
+from gpufs.device.layout import SET_BYTES, WHOLE_WARP, Detail, Fs, Record, Set, State
 from rpc_server import protocol
 from rpc_server.names import NameTable
 from rpc_server.protocol import SEQUENCE_SHIFT, SLOT_BYTES, Area, Geometry, Header, Slot
@@ -53,7 +53,7 @@ class SharedMemory:
 def bookkeeping(settings: Settings) -> dict[str, int]:
     """The bytes of each part of GPU memory but the pages, by its field of `Fs`."""
     sizes = {
-        "state": State.DESCRIPTORS + 8 * settings.max_open,
+        "state": State.DESCRIPTORS + (8 + Detail.BYTES) * settings.max_open,
         "files": settings.geometry.records * Record.BYTES,
         "sets": settings.set_count * Set.BYTES,
         "frames": settings.set_count * SET_BYTES,
@@ -83,6 +83,7 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
         addresses[part] = address if size else 0
         address += size
     fs = Fs(
+        team=WHOLE_WARP,
         **addresses,
         pages=address,
         host=host,

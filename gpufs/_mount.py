@@ -2,19 +2,23 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Self
 
+from gpufs._array import Array
 from gpufs._backend import Shape
 from gpufs._devices import choose_device
 from gpufs._engine import Engine
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
 from gpufs._flush import flush_all
+from gpufs._formats import new_layout, read_layout
 from gpufs._paths import PathName, encode_within_limit
+from gpufs._pins import Pins
 from gpufs._reset import records_used
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
@@ -22,7 +26,7 @@ from gpufs.cuda.gpu import DeviceError, Gpu
 from gpufs.device.layout import Fs, Service
 from gpufs.device.linkage import FS_TYPE
 from gpufs.device.primitives import LANES
-from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_RDONLY, O_RDWR, O_WRONLY
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 
 _MODES = {
     "r": O_RDONLY,
@@ -77,6 +81,7 @@ class Mount:
     def __init__(self, root: str, engine: Engine) -> None:
         self._root = os.path.abspath(root)
         self._parts = engine
+        self._pins = Pins(engine)
         self._unusable: str | None = None
         _open_mounts.add(self)
         atexit.register(self.close)
@@ -157,27 +162,70 @@ class Mount:
         if error := self._engine.take_error():
             raise error
 
-    def open(self, path: PathName, mode: str = "r", *, flags: int = 0) -> File:
+    def open(self, path: PathName, mode: str = "r", *, flags: int = 0, pin: bool = False) -> File:
         """Open a file for kernels to use by its `fd`.
 
         Args:
             mode: As for Python's `open`: "r", "r+", "w", "w+", "x" or "x+". The "w" modes empty the file.
             flags: More flags, such as `O_NOCACHE` or `O_NOSYNC`.
+            pin: Hold the file in host memory, where warps read it with no server. It needs mode "r".
         """
-        plain_mode = mode.replace("b", "", 1)
-        if plain_mode not in _MODES:
-            raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+        plain_mode = _check_mode(mode, _MODES, pin)
         if flags & ACCESS_MASK not in (0, _MODES[plain_mode] & ACCESS_MASK):
             raise ValueError(f'mode {mode!r} sets the access, and flags ask for another; use a mode such as "r+"')
         engine, name = self._engine, encode_within_limit(path)
         file = File(self, name, mode, engine.serve("open", Service.OPEN, flags | _MODES[plain_mode], len(name), name))
-        if plain_mode.startswith("w"):
-            with contextlib.ExitStack() as undo:
-                undo.push(file)
+        with contextlib.ExitStack() as undo:
+            undo.push(file)
+            if plain_mode.startswith("w"):
                 engine.wait()  # An earlier kernel's writes must not land after the file is emptied.
                 engine.serve("open", Service.TRUNCATE, file.fd, 0, name)
-                undo.pop_all()
+            if pin:
+                self._pins.add(file.fd, name, 0, None)
+            undo.pop_all()
         return file
+
+    def array(
+        self,
+        path: PathName,
+        name: str | None = None,
+        *,
+        mode: str = "r",
+        dtype: Any = None,
+        shape: Any = None,
+        offset: int = 0,
+        cache: bool = True,
+        pin: bool = False,
+    ) -> Array:
+        """Open the rows of a .npy, .safetensors, .fbin, .ibin, .u8bin, .i8bin or raw file.
+
+        Args:
+            name: The tensor of a .safetensors file, if it has several.
+            mode: "r" or "r+"; or "w+" or "x+" to make a file of zeros, which needs `dtype` and `shape`.
+            dtype: Of a raw file's elements. A header must agree with it, and with `shape`.
+            shape: Of a raw file; -1 for the rows takes all that it holds.
+            offset: The byte at which the rows begin. If it is not 0, the file is read as raw.
+            cache: If false, each row moves straight from or to the server, and takes no room in the GPU's cache.
+            pin: As for `open`. Only the array's own bytes are held.
+        """
+        makes = _check_mode(mode, ("r", "r+", "w+", "x+"), pin) in ("w+", "x+")
+        engine, encoded = self._engine, encode_within_limit(path)
+        wanted = {"name": name, "dtype": dtype, "shape": shape, "offset": offset}
+        if makes:
+            layout, header = new_layout(os.fsdecode(path), **wanted)  # Before the file is emptied.
+        with contextlib.ExitStack() as undo:
+            file = undo.enter_context(self.open(path, mode, flags=0 if cache else O_NOCACHE))
+            if makes:
+                engine.serve("array", Service.TRUNCATE, file.fd, layout.end, encoded)
+                engine.write_bytes(file.fd, encoded, 0, header)
+            else:
+                read = functools.partial(engine.read_bytes, file.fd, encoded)
+                layout = read_layout(file.name, read, file.size, **wanted)
+            if pin:
+                self._pins.add(file.fd, encoded, layout.offset, layout.end)
+            array = Array(self, file, layout)
+            undo.pop_all()
+        return array
 
     def flush(self) -> None:
         """Wait for the GPU, then write every dirty byte back, or raise OSError and keep those that could not be.
@@ -192,10 +240,14 @@ class Mount:
         return read_stats(self._engine.backend, self._engine.fs)
 
     def invalidate(self, path: PathName | None = None) -> None:
-        """Forget the clean cached bytes of a file, or of all files, for the calls that begin after this."""
+        """Forget the clean cached bytes of a file, or of all files, for the calls that begin after this.
+
+        Those that are pinned are pinned anew, which waits for the GPU.
+        """
         engine = self._engine
         if path is None:
             engine.serve("invalidate", Service.INVALIDATE, 0, records_used(engine.backend, engine.fs))
+            self._pins.renew(None)
             return
         name = encode_within_limit(path)
         try:
@@ -204,6 +256,7 @@ class Mount:
             raise to_exception("invalidate", error.errno or 0, name) from None
         if isinstance(record, int):
             engine.serve("invalidate", Service.INVALIDATE, record, record + 1, name)
+            self._pins.renew(record)
 
     def recover(self) -> None:
         """Make the mount usable after a lost server or a timeout. Descriptors and dirty bytes stay.
@@ -247,6 +300,7 @@ class Mount:
 
     def _free(self) -> None:
         self._retire("the mount is closed")
+        self._pins.close()
         self._parts.close()
 
     def _retire(self, why: str) -> None:
@@ -277,6 +331,16 @@ class Mount:
 
     def _device_view(self) -> Fs:
         return self._engine.fs
+
+
+def _check_mode(mode: str, known: Collection[str], pin: bool) -> str:
+    """Returns it without its "b"."""
+    plain_mode = mode.replace("b", "", 1)
+    if plain_mode not in known:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, known))}, not {mode!r}")
+    if pin and plain_mode != "r":
+        raise ValueError(f'only a file that is opened with mode "r" can be pinned, not with {mode!r}')
+    return plain_mode
 
 
 def _shape(name: str, value: int | Sequence[int]) -> Shape:

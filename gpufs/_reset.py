@@ -18,7 +18,7 @@ RecordTable = dict[Record, NDArray[np.int64]]
 
 def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
     state = np.zeros(State.COUNTERS // 8, np.int64)
-    state[State.TICKETS // 8 : State.GATES // 8 : LINE_BYTES // 8] = ticket
+    state[State.TICKETS // 8 : State.GATES // 8].reshape(-1, LINE_BYTES // 8)[:, :2] = ticket
     state[State.OPEN_COUNT // 8] = open_count
     backend.write(fs.state, state)
 
@@ -37,7 +37,7 @@ def read_records(backend: Backend, fs: Fs) -> RecordTable:
 
 def _end_views(backend: Backend, fs: Fs) -> None:
     """What a writable one covered stays dirty."""
-    entries = backend.read(fs.state + State.VIEWS, (State.COUNTERS - State.VIEWS) // 8)
+    entries = backend.read(fs.state + State.VIEWS, (State.STREAMS - State.VIEWS) // 8)
     for set_index in np.unique((entries[entries != 0] >> View.FRAME_SHIFT & View.FRAME_MASK) // WAYS).tolist():
         words = fs.frames + set_index * SET_BYTES + WAYS * 8
         backend.write(words, backend.read(words, WAYS) & ~Frame.VIEWS)

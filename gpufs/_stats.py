@@ -24,6 +24,8 @@ class Stats:
     bytes_written: int
     """Written back to the host."""
     opens: int
+    read_ahead: int = 0
+    """Pages that were fetched before any call asked for them. They are no `misses`."""
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         changes = zip(fields(self), astuple(self), astuple(earlier), strict=True)

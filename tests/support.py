@@ -45,7 +45,7 @@ def assert_at_rest(fs):
     assert not (state[State.GATES // 8 : State.VIEWS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
     assert not (words[:, 1] & (Frame.PINS | Frame.VIEWS | Frame.BUSY)).any()
-    assert not state[State.VIEWS // 8 : State.COUNTERS // 8].any()
+    assert not state[State.VIEWS // 8 : State.STREAMS // 8].any()
     keys = words[:, 0][words[:, 0] != 0]
     assert len(set(keys)) == len(keys)
     sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, 2)

@@ -6,21 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from cuda import core
-from numba import cuda
+from numba import cuda, types
 
-from gpufs.device import calls, primitives, service
-from gpufs.device.layout import Fs
-from gpufs.device.linkage import OUTLINED, device, outlined_signature, signature, symbol
-from gpufs.device.warp import load_fs
+from gpufs.device import calls, gather, primitives, service
+from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
+from gpufs.device.team import load_fs
 
 Capability = tuple[int, int]
 
 PRIMITIVES = "primitives.ltoir"
 RUNTIME = "runtime.cubin"  # The outlined functions, relocatable.
 RUNTIME_PTX = "runtime.ptx"  # The same, to read.
-SERVICE = "service.cubin"
-SERVICE_KERNEL = "gpufs_service"
+KERNELS = "kernels.cubin"
 
+OWN_KERNELS = (service.serve, gather.gather)
+
+_MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
 _REGISTERS = 64  # The most that a thread can have in a block of 1024.
 
@@ -33,29 +35,36 @@ def entry_file(function: Callable[..., Any]) -> str:
     return f"{function.__name__}.ltoir"
 
 
+def kernel_name(entry: Callable[..., Any]) -> str:
+    return f"{symbol(entry)}_kernel"
+
+
 def compile_library(capability: Capability) -> dict[str, bytes]:
     """Each file's contents by its name."""
     source = Path(primitives.__file__).with_suffix(".cu").read_text()
-    macros = [f"{name}={getattr(primitives, name)}" for name in ("LANES", "ROW_BYTES", "BURST", "FOLD_BITS")]
+    macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
     files = {PRIMITIVES: _compile_cpp(source, capability, "ltoir", define_macro=macros)}
     for entry in calls.INLINED:
         files[entry_file(entry)] = _compile_inlined(entry, capability)
     ptx = _runtime_ptx(files[PRIMITIVES], capability)
     files[RUNTIME_PTX] = ptx.encode()
     files[RUNTIME] = _assemble(ptx, capability)
-    files[SERVICE] = _service_kernel(files, capability)
+    files[KERNELS] = _own_kernels(files, capability)
     return files
 
 
-def _service_kernel(files: dict[str, bytes], capability: Capability) -> bytes:
-    """`service.serve` as a kernel with a plain name, since Numba would compile one anew in every process."""
-    serve = service.serve
-    names = [f"word{index}" for index in range(len(Fs._fields) + len(signature(serve).args) - 1)]
-    parameters = ", ".join(f"long long {name}" for name in names)
-    source = f"""extern "C" __device__ long long {symbol(serve)}({parameters});
-                 extern "C" __global__ void {SERVICE_KERNEL}({parameters}) {{ {symbol(serve)}({", ".join(names)}); }}"""
-    pieces = _compile_cpp(source, capability, "ltoir"), _compile_inlined(serve, capability)
-    return _link([*pieces, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
+def _kernel_source(entry: Any) -> str:
+    names = [f"word{index}" for index in range(len(Fs._fields) + len(signature(entry).args) - 1)]
+    parameters, call = ", ".join(f"long long {name}" for name in names), f"{symbol(entry)}({', '.join(names)})"
+    return f"""extern "C" __device__ long long {symbol(entry)}({parameters});
+               extern "C" __global__ void {kernel_name(entry)}({parameters}) {{ {call}; }}"""
+
+
+def _own_kernels(files: dict[str, bytes], capability: Capability) -> bytes:
+    """With plain names, since Numba would compile them anew in every process."""
+    kernels = _compile_cpp("\n".join(map(_kernel_source, OWN_KERNELS)), capability, "ltoir")
+    bodies = [_compile_inlined(entry, capability) for entry in OWN_KERNELS]
+    return _link([kernels, *bodies, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
 
 
 def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
@@ -83,9 +92,9 @@ def _assemble(ptx: str, capability: Capability) -> bytes:
     return _compile_cpp(source, capability, "cubin", max_register_count=_REGISTERS)
 
 
-def _compile_python(function: Callable[..., Any], name: str, types: Any, capability: Capability, inline: bool) -> bytes:
+def _compile_python(function: Callable[..., Any], name: str, typed: Any, capability: Capability, inline: bool) -> bytes:
     options = {"abi": "c", "abi_info": {"abi_name": name}, "output": "ltoir", "forceinline": inline}
-    return bytes(cuda.compile(function, types, device=True, cc=capability, **options)[0])
+    return bytes(cuda.compile(function, typed, device=True, cc=capability, **options)[0])
 
 
 def _compile_inlined(entry: Any, capability: Capability) -> bytes:
@@ -94,9 +103,12 @@ def _compile_inlined(entry: Any, capability: Capability) -> bytes:
 
 def _compile_outlined(function: Callable[..., Any], capability: Capability) -> bytes:
     body = device(function)
+    by_team = OUTLINED[function] == Callers.TEAM
 
-    def entry(state: int, args: Any) -> Any:
-        return body(load_fs(state), *args)
+    def entry(team: int, state: int, args: Any) -> Any:
+        if by_team and team != WHOLE_WARP:
+            return body(load_fs(types.int64(team), state), *args)
+        return body(load_fs(WHOLE_WARP, state), *args)
 
     return _compile_python(entry, symbol(function) + _BODY, outlined_signature(function), capability, inline=False)
 

@@ -19,10 +19,13 @@ from numpy.typing import NDArray
 
 from gpufs._backend import Shape
 from gpufs.cuda import compiler, library
+from gpufs.device import gather, service
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES
 
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
+_GATHER_BLOCK_WARPS = 2
+_DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.001
 
@@ -75,7 +78,9 @@ class Gpu:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self.number))
         self._undo = contextlib.ExitStack()
         self._stream: Any = None  # Ours alone, and not ordered with the default stream.
-        self._service: Any = None
+        self._kernels: dict[Any, Any] = {}
+        self._gather_blocks = 0  # That the GPU holds at once.
+        self._shared: set[int] = set()
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -89,17 +94,27 @@ class Gpu:
         status, device = driver.cuCtxGetDevice()
         return bool(status == driver.CUresult.CUDA_SUCCESS and int(device) == self.number)
 
+    def check_reach(self, address: int) -> None:
+        with self._current():
+            status, number = driver.cuPointerGetAttribute(_DEVICE_OF_POINTER, address)
+        if status == driver.CUresult.CUDA_SUCCESS and number != self.number:
+            raise ValueError(f"an array is on GPU {number}, and the mount is on GPU {self.number}")
+
     def default_cache_bytes(self) -> int:
         with self._current():
             return int(checked(driver.cuMemGetInfo())) // 4
 
     def _prepare(self) -> None:
-        """Load the service kernel now: loading one later would wait for the kernels that are running."""
+        """Load the library's own kernels now: loading one later would wait for the kernels that are running."""
         self._stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._undo.callback(driver.cuStreamDestroy, self._stream)
-        module = checked(driver.cuModuleLoadData(library.file(compiler.SERVICE).read_bytes()))
+        module = checked(driver.cuModuleLoadData(library.file(compiler.KERNELS).read_bytes()))
         self._undo.callback(driver.cuModuleUnload, module)
-        self._service = checked(driver.cuModuleGetFunction(module, compiler.SERVICE_KERNEL.encode()))
+        for entry in compiler.OWN_KERNELS:
+            self._kernels[entry] = checked(driver.cuModuleGetFunction(module, compiler.kernel_name(entry).encode()))
+        threads = _GATHER_BLOCK_WARPS * LANES
+        blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._kernels[gather.gather], threads, 0))
+        self._gather_blocks = blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         with self._current():
@@ -111,11 +126,17 @@ class Gpu:
             checked(driver.cuStreamSynchronize(self._stream))
             return int(address)
 
-    def share(self, address: int, size_bytes: int) -> int:
+    def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
+        flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP | (driver.CU_MEMHOSTREGISTER_READ_ONLY if readonly else 0)
         with self._current():
-            checked(driver.cuMemHostRegister(address, size_bytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP))
-            self._undo.callback(driver.cuMemHostUnregister, address)
+            checked(driver.cuMemHostRegister(address, size_bytes, flags))
+            self._shared.add(address)
             return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
+
+    def unshare(self, address: int) -> None:
+        self._shared.remove(address)
+        with self._current():
+            driver.cuMemHostUnregister(address)
 
     def read(self, address: int, count: int) -> NDArray[np.int64]:
         words = np.empty(count, np.int64)
@@ -156,12 +177,32 @@ class Gpu:
                 if array.flags.writeable and array.size:
                     _copy_back(array, copy)
 
-    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
-        words = (*fs, *map(int, arguments))
+    def _queue(self, entry: Any, blocks: int, block_warps: int, stream: Any, words: tuple[int, ...]) -> None:
         typed = words, (ctypes.c_int64,) * len(words)
         with self._current():
-            checked(driver.cuLaunchKernel(self._service, warps, 1, 1, LANES, 1, 1, 0, self._stream, typed, 0))
-            _wait_for(self._stream)
+            checked(
+                driver.cuLaunchKernel(
+                    self._kernels[entry], blocks, 1, 1, block_warps * LANES, 1, 1, 0, stream, typed, 0
+                )
+            )
+
+    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
+        self._queue(service.serve, warps, 1, self._stream, (*fs, *map(int, arguments)))
+        self.wait_for(self._stream)
+
+    def gather(self, fs: Fs, arguments: Sequence[int], items: int, stream: int, arrays: Sequence[Any]) -> None:
+        blocks = min(-(-items // (_GATHER_BLOCK_WARPS * LANES)), self._gather_blocks)
+        words = (*fs, *map(int, arguments), items, blocks * _GATHER_BLOCK_WARPS)
+        self._queue(gather.gather, blocks, _GATHER_BLOCK_WARPS, stream, words)
+
+    def wait_for(self, stream: Any) -> None:
+        with self._current():
+            _wait_for(stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self._current():
+            status = checked(driver.cuStreamIsCapturing(stream))
+        return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def synchronize(self) -> None:
         """In another thread, because a context cannot be polled and Ctrl-C cannot end a wait inside the driver."""
@@ -179,6 +220,8 @@ class Gpu:
         checked(done.result())
 
     def close(self) -> None:
+        for address in list(self._shared):
+            self.unshare(address)
         with self._current():
             self._undo.close()
 

@@ -73,7 +73,7 @@ def call_entry(function: Callable[..., Any]) -> Callable[..., Any]:
     """Device code that calls an entry of `device.calls`, and has Numba link it."""
     runtime = _piece(file(compiler.RUNTIME))
     if function in linkage.OUTLINED:
-        return linkage.call_outlined(function, True, (runtime,))
+        return linkage.call_outlined(function, (runtime,))
     inlined = _piece(file(compiler.entry_file(function))), _piece(file(compiler.PRIMITIVES))
     return linkage.call_inlined(function, (*inlined, runtime))
 

@@ -35,7 +35,7 @@ from gpufs.device.primitives import (
     prefetch,
     store,
 )
-from gpufs.device.warp import count
+from gpufs.device.team import count
 
 AGAIN = -2
 FULL = -3  # No frame of the set can be taken now, but one will come free.
@@ -135,6 +135,12 @@ def find(fs: Fs, set_index: int, key: int) -> int:
 
 
 @device
+def has_page(fs: Fs, record: int, page: int) -> bool:
+    """Whether it had a frame a moment ago, ready or not."""
+    return find(fs, set_of(fs, record, page), key_of(record, page)) != NONE
+
+
+@device
 def touch(fs: Fs, frame: int) -> None:
     atomic_or(_word(fs, frame), Frame.REF)
 
@@ -164,7 +170,7 @@ def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
 
 @device
 def unpin(fs: Fs, frame: int) -> None:
-    """After `sync_warp`."""
+    """After `sync`."""
     fence()  # The warp has read the page before the next owner overwrites it.
     atomic_add(_word(fs, frame), -Frame.PIN)
 
@@ -315,5 +321,5 @@ def validation(word: int, epoch: int) -> int:
 
 @device
 def release(fs: Fs, frame: int, amount: int) -> None:
-    """Give up BUSY, and add to the word. After `warp.settle` if anything was changed: the next user must see it all."""
+    """Give up BUSY, and add to the word. After `team.settle` if anything was changed: the next user must see it all."""
     change(fs, frame, amount - Frame.BUSY)

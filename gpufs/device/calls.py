@@ -1,6 +1,7 @@
-"""The entries of the device library: each checks its arguments, does its work, and remembers what went wrong.
+"""The entries of the warp calls: each checks its arguments, does its work, and remembers what went wrong.
 
-All are per warp. They take `(address, size)` for a buffer or a path, and are compiled one by one with the C ABI.
+All are per warp. They take `(address, size)` for a buffer or a path, and are compiled one by one with the C ABI. Those
+that are inlined name their team, so that it is a constant.
 """
 
 import errno
@@ -15,6 +16,7 @@ from gpufs.device.layout import (
     PROT_READ,
     PROT_WRITE,
     STRIDED,
+    WHOLE_WARP,
     Call,
     Descriptor,
     Fs,
@@ -23,12 +25,12 @@ from gpufs.device.layout import (
     View,
 )
 from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import VECTOR_BYTES, Address, agree, is_local, shuffle, sync_warp
+from gpufs.device.primitives import VECTOR_BYTES, Address, agree, is_local, shuffle, sync
+from gpufs.device.ranges import read_ranges, write_ranges
 from gpufs.device.read import read
-from gpufs.device.report import plain, remember
-from gpufs.device.uncached import read_uncached, write_uncached
-from gpufs.device.wait import agreed_failure, failure
-from gpufs.device.warp import leads, share
+from gpufs.device.report import finish, plain, remember
+from gpufs.device.team import leads, share, with_team
+from gpufs.device.wait import agreed_failure
 from gpufs.device.write import write
 from rpc_server.protocol import ACCESS_MASK, O_NOCACHE, OPEN_FLAGS, Op
 
@@ -37,10 +39,7 @@ _DISAGREE = -(errno.EINVAL | Reason.LANES)
 
 @device
 def _finish(fs: Fs, call: int, fd: int, record: int, result: int) -> int:
-    if result < 0 and -result & ~ERRNO_MASK != Reason.QUIET:
-        remember(fs, call + 0, result, fd, record, 0, NONE)
-    sync_warp()
-    return plain(result)
+    return finish(fs, call, fd, record, 0, result)
 
 
 @device
@@ -48,34 +47,30 @@ def _finish_path(fs: Fs, call: int, path: Address, length: int, result: int) -> 
     """A path call's failure is only returned, unless it is a misuse or the mount has failed."""
     reason = -result & ~ERRNO_MASK
     if result < 0 and reason != 0 and reason != Reason.MAX_OPEN:
-        remember(fs, call + 0, result, 0, NONE, path, max(length, 0))
-    sync_warp()
+        remember(fs, call + 0, result, 0, NONE, 0, path, max(length, 0))
+    sync(fs)
     return plain(result)
 
 
 @device
 def view_file(fs: Fs, fd: int, needed: int) -> tuple[int, int, int]:
-    """The word of a descriptor that has these bits, or an error; then the file's size and epoch."""
-    word = size = epoch = 0
-    if leads():
-        error = failure(fs)
-        word = descriptors.look_up(fs, fd, Descriptor.OPEN)
-        if error or (word >= 0 and word & needed != needed):
-            word = error if error else -errno.EBADF
-        if word >= 0:
-            size, epoch = records.snapshot(fs, descriptors.record_of(word))
-    return share(size if size < 0 else word), shuffle(size, 0), shuffle(epoch, 0)
+    """`descriptors.view_file`, as the leader sees it."""
+    word, size, epoch = descriptors.view_file(fs, fd, needed) if leads(fs) else (0, 0, 0)
+    return share(fs, word), shuffle(fs, size, 0), shuffle(fs, epoch, 0)
+
+
+@device
+def check_range(size_bytes: int, offset: int) -> int:
+    """Per lane."""
+    if size_bytes == STRIDED:
+        return -(errno.EINVAL | Reason.STRIDED)
+    return -(errno.EINVAL | Reason.NEGATIVE) if offset < 0 or size_bytes < 0 else 0
 
 
 @device
 def _check_buffer(address: Address, size_bytes: int, offset: int) -> int:
-    if size_bytes == STRIDED:
-        return -(errno.EINVAL | Reason.STRIDED)
-    if offset < 0 or size_bytes < 0:
-        return -(errno.EINVAL | Reason.NEGATIVE)
-    if size_bytes and is_local(address):
-        return -(errno.EFAULT | Reason.LOCAL)
-    return 0
+    error = check_range(size_bytes, offset)
+    return -(errno.EFAULT | Reason.LOCAL) if error == 0 and size_bytes and is_local(address) else error
 
 
 @outlined
@@ -90,14 +85,14 @@ def open_checked(fs: Fs, path: Address, length: int, flags: int) -> int:
 
 @outlined
 def gopen(fs: Fs, path: Address, size_bytes: int, flags: int) -> int:
-    length = paths.measure(path, size_bytes) if agree(path, size_bytes, flags, 0) else _DISAGREE
+    length = paths.measure(fs, path, size_bytes) if agree(fs, path, size_bytes, flags, 0) else _DISAGREE
     result = length if length < 0 else open_checked(fs, path, length, flags)
     return _finish_path(fs, Call.GOPEN, path, length, result)
 
 
 @outlined
 def gclose(fs: Fs, fd: int) -> int:
-    result, taken = descriptors.close(fs, fd) if agree(fd, 0, 0, 0) else (_DISAGREE, False)
+    result, taken = descriptors.close(fs, fd) if agree(fs, fd, 0, 0, 0) else (_DISAGREE, False)
     result = _finish(fs, Call.GCLOSE, fd, NONE, result)
     if taken:
         descriptors.free(fs, fd)
@@ -106,22 +101,25 @@ def gclose(fs: Fs, fd: int) -> int:
 
 @device
 def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int:
-    result = _check_buffer(target, size_bytes, offset) if agree(fd, target, size_bytes, offset) else _DISAGREE
+    fs = with_team(fs, WHOLE_WARP)
+    result = _check_buffer(target, size_bytes, offset) if agree(fs, fd, target, size_bytes, offset) else _DISAGREE
     if result == 0:
         word, size, epoch = view_file(fs, fd, Descriptor.READS)
         if word < 0:
             result = word
-        elif word & Descriptor.UNCACHED:
-            result = read_uncached(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes)
+        elif word & (Descriptor.UNCACHED | Descriptor.PINNED):
+            result = shuffle(
+                fs, read_ranges(fs, fd, word, size, epoch, target, offset, size_bytes if leads(fs) else 0), 0
+            )
         else:
-            result = read(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes)
+            result = read(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes, True)
     return _finish(fs, Call.GREAD, fd, NONE, result)
 
 
 @device
 def _write(fs: Fs, fd: int, source: Address, length: int, offset: int, appends: bool) -> int:
     """The count, or the offset of an append, or an error."""
-    error = _check_buffer(source, length, offset) if agree(fd, source, length, offset) else _DISAGREE
+    error = _check_buffer(source, length, offset) if agree(fs, fd, source, length, offset) else _DISAGREE
     word, size, epoch = view_file(fs, fd, Descriptor.WRITES) if error == 0 else (error, 0, 0)
     if word < 0 or length == 0:
         return word if word < 0 else size if appends else 0
@@ -129,19 +127,20 @@ def _write(fs: Fs, fd: int, source: Address, length: int, offset: int, appends: 
         return -errno.EFBIG
     record = descriptors.record_of(word)
     if appends:
-        offset = share(records.add(fs, record, Record.SIZE, length) if leads() else 0)
+        offset = share(fs, records.add(fs, record, Record.SIZE, length) if leads(fs) else 0)
         size = offset + length
-    if leads():
+    if leads(fs):
         records.note_written(fs, record, offset, offset + length)
     if word & Descriptor.UNCACHED:
-        done = write_uncached(fs, record, size, epoch, source, offset, length)
+        done = shuffle(fs, write_ranges(fs, word, size, epoch, source, offset, length if leads(fs) else 0), 0)
     else:
-        done = write(fs, record, size, epoch, source, offset, length)
+        done = write(fs, record, size, epoch, source, offset, length, not appends)
     return offset if appends and done >= 0 else done
 
 
 @device
 def gwrite(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> int:
+    fs = with_team(fs, WHOLE_WARP)
     return _finish(fs, Call.GWRITE, fd, NONE, _write(fs, fd, source, size_bytes, offset, False))
 
 
@@ -152,7 +151,8 @@ def gappend(fs: Fs, fd: int, source: Address, size_bytes: int) -> int:
 
 @device
 def gfsize(fs: Fs, fd: int) -> int:
-    word, size, _ = view_file(fs, fd, 0) if agree(fd, 0, 0, 0) else (_DISAGREE, 0, 0)
+    fs = with_team(fs, WHOLE_WARP)
+    word, size, _ = view_file(fs, fd, 0) if agree(fs, fd, 0, 0, 0) else (_DISAGREE, 0, 0)
     return _finish(fs, Call.GFSIZE, fd, NONE, word if word < 0 else size)
 
 
@@ -164,7 +164,7 @@ def sync_checked(fs: Fs, fd: int) -> int:
 
 @outlined
 def gfsync(fs: Fs, fd: int) -> int:
-    return _finish(fs, Call.GFSYNC, fd, NONE, sync_checked(fs, fd) if agree(fd, 0, 0, 0) else _DISAGREE)
+    return _finish(fs, Call.GFSYNC, fd, NONE, sync_checked(fs, fd) if agree(fs, fd, 0, 0, 0) else _DISAGREE)
 
 
 @device
@@ -177,7 +177,7 @@ def truncate_checked(fs: Fs, fd: int, size: int) -> int:
 
 @outlined
 def gftruncate(fs: Fs, fd: int, size: int) -> int:
-    result = truncate_checked(fs, fd, size) if agree(fd, size, 0, 0) else _DISAGREE
+    result = truncate_checked(fs, fd, size) if agree(fs, fd, size, 0, 0) else _DISAGREE
     return _finish(fs, Call.GFTRUNCATE, fd, NONE, result)
 
 
@@ -202,13 +202,13 @@ def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) 
 
 @outlined
 def gmmap(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) -> int:
-    result = _map(fs, fd, offset, length, prot, item_bytes) if agree(fd, offset, length, prot) else _DISAGREE
+    result = _map(fs, fd, offset, length, prot, item_bytes) if agree(fs, fd, offset, length, prot) else _DISAGREE
     return _finish(fs, Call.GMMAP, fd, NONE, result)
 
 
 @device
 def _on_view(fs: Fs, call: int, address: Address, size_bytes: int) -> int:
-    result = _DISAGREE if not agree(address, size_bytes, 0, 0) else PENDING if size_bytes else 0
+    result = _DISAGREE if not agree(fs, address, size_bytes, 0, 0) else PENDING if size_bytes else 0
     record = NONE
     while result == PENDING:  # A warp of another kernel may have the same number, and take our entry for its own.
         frame, lane = views.find_view(fs, address)
@@ -232,8 +232,8 @@ def gmunmap(fs: Fs, address: Address, size_bytes: int) -> int:
 
 @device
 def _change_name(fs: Fs, call: int, op: int, path: Address, size_bytes: int, new: Address, new_bytes: int) -> int:
-    length = paths.measure(path, size_bytes) if agree(path, size_bytes, new, new_bytes) else _DISAGREE
-    new_length = paths.measure(new, new_bytes) if length >= 0 and op == Op.RENAME else min(length, 0)
+    length = paths.measure(fs, path, size_bytes) if agree(fs, path, size_bytes, new, new_bytes) else _DISAGREE
+    new_length = paths.measure(fs, new, new_bytes) if length >= 0 and op == Op.RENAME else min(length, 0)
     result = new_length if new_length < 0 else names.change_name(fs, op + 0, path, length, new, new_length)
     return _finish_path(fs, call, path, length, result)
 
@@ -255,8 +255,8 @@ def gmkdir(fs: Fs, path: Address, size_bytes: int) -> int:
 
 @outlined
 def glistdir(fs: Fs, path: Address, path_bytes: int, index: int, target: Address, size_bytes: int) -> int:
-    together = agree(path, path_bytes, index, target) and agree(size_bytes, 0, 0, 0)
-    length = paths.measure(path, path_bytes) if together else _DISAGREE
+    together = agree(fs, path, path_bytes, index, target) and agree(fs, size_bytes, 0, 0, 0)
+    length = paths.measure(fs, path, path_bytes) if together else _DISAGREE
     result = length if length < 0 else _check_buffer(target, size_bytes, index)
     if result == 0:
         result = names.list_folder(fs, path, length, index, target, size_bytes)

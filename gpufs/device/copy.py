@@ -1,25 +1,50 @@
-"""Copies by a whole warp, at any alignment. They order nothing: the caller syncs the warp around them."""
+"""Copies by a team, at any alignment. They order nothing: the caller syncs the team around them."""
 
+from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     BURST,
+    LANES,
     ROW_BYTES,
     ROW_SHIFT,
+    SHORT_BURST,
     VECTOR_BYTES,
     Address,
+    ballot,
+    copy_clipped,
     copy_shifted_vector,
     copy_vectors,
+    count_bits,
     first_bit,
+    is_local,
     lane_id,
     load_byte,
     shuffle,
     store_byte,
 )
+from gpufs.device.team import place, width, with_team, without_first
+
+_GROUP_SHIFT = 3
+_GROUP = 1 << _GROUP_SHIFT  # Lanes that move 128 bytes together, which is one request on the link.
 
 
 @device
-def copy_aligned(target: Address, twin: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. All are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
+def _copy_share(target: Address, source: Address, size_bytes: int, own_place: int, sharers: int) -> None:
+    """Per lane. One lane's share of a range. It loads the aligned vectors around the ends of the source whole."""
+    start = own_place * VECTOR_BYTES - (source & VECTOR_BYTES - 1)
+    while max(start, 0) < size_bytes:
+        copy_clipped(target, source, size_bytes, start, sharers * VECTOR_BYTES)
+        start += SHORT_BURST * sharers * VECTOR_BYTES
+
+
+@device
+def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_bytes: int) -> None:
+    """Per team. All are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
+    if fs.team != WHOLE_WARP:
+        _copy_share(target, source, size_bytes, place(fs), width(fs))
+        if twin:
+            _copy_share(twin, target, size_bytes, place(fs), width(fs))  # Each lane loads what it stored itself.
+        return
     offset = lane_id() * VECTOR_BYTES
     while offset < size_bytes:
         copy_vectors(
@@ -32,34 +57,66 @@ def copy_aligned(target: Address, twin: Address, source: Address, size_bytes: in
 
 
 @device
-def _copy_few(target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. A byte a lane."""
-    if lane_id() < size_bytes:
-        store_byte(target + lane_id(), load_byte(source + lane_id()))
+def _copy_few(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Per team. A byte a lane, of at most 32."""
+    index = place(fs)
+    while index < size_bytes:
+        store_byte(target + index, load_byte(source + index))
+        index = size_bytes if fs.team == WHOLE_WARP else index + width(fs)
 
 
 @device
-def copy(target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
+def copy(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Per team. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
     # A shifted copy loads whole vectors around the bytes that it wants, so it keeps one vector away from each end.
     margin = VECTOR_BYTES if (target ^ source) & (VECTOR_BYTES - 1) else 0
     head = min(size_bytes, (-target & (VECTOR_BYTES - 1)) + margin)
     end = head + (max(0, size_bytes - head - margin) & -VECTOR_BYTES)
-    _copy_few(target, source, head)
+    _copy_few(fs, target, source, head)
     if margin:
-        offset = head + lane_id() * VECTOR_BYTES
+        offset = head + place(fs) * VECTOR_BYTES
         while offset < end:
             copy_shifted_vector(target + offset, source + offset)
-            offset += ROW_BYTES
+            offset += width(fs) * VECTOR_BYTES
     else:
-        copy_aligned(target + head, 0, source + head, end - head)
-    _copy_few(target + end, source + end, size_bytes - end)
+        copy_aligned(fs, target + head, 0, source + head, end - head)
+    _copy_few(fs, target + end, source + end, size_bytes - end)
 
 
 @device
-def copy_pieces(lanes: int, target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. Copy the own range of each of these lanes."""
+def copy_pieces(fs: Fs, lanes: int, target: Address, source: Address, size_bytes: int) -> None:
+    """Per team. Copy the own range of each of these lanes, one after another. None is in local memory."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
-        copy(shuffle(target, lane), shuffle(source, lane), shuffle(size_bytes, lane))
+        copy(fs, shuffle(fs, target, lane), shuffle(fs, source, lane), shuffle(fs, size_bytes, lane))
+
+
+@device
+def collect(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Per team. Copy each lane's own range, which may be empty, from any kind of memory to the library's."""
+    alone = size_bytes != 0 and is_local(source) != 0
+    if alone:
+        copy(with_team(fs, 1 << lane_id()), target, source, size_bytes)
+    copy_pieces(fs, ballot(fs, size_bytes != 0 and not alone), target, source, size_bytes)
+
+
+@device
+def deliver(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Per team. Copy each lane's own range, which may be empty, from the library's memory to any kind.
+
+    A whole warp takes four ranges at a time, so that small ones too keep many loads in flight.
+    """
+    alone = size_bytes != 0 and is_local(target) != 0
+    if alone:
+        _copy_share(target, source, size_bytes, 0, 1)
+    lanes = ballot(fs, size_bytes != 0 and not alone)
+    while lanes:
+        splits = fs.team == WHOLE_WARP and count_bits(lanes) > 2
+        lane = first_bit(without_first(lanes, lane_id() >> _GROUP_SHIFT) if splits else lanes)
+        giver = lane if lane >= 0 else lane_id()
+        its_target, its_source = shuffle(fs, target, giver), shuffle(fs, source, giver)
+        its_bytes = shuffle(fs, size_bytes, giver)
+        own_place, sharers = (lane_id() & _GROUP - 1, _GROUP) if splits else (place(fs), width(fs))
+        _copy_share(its_target, its_source, its_bytes if lane >= 0 else 0, own_place, sharers)
+        lanes = without_first(lanes, LANES >> _GROUP_SHIFT if splits else 1)

@@ -6,8 +6,8 @@ generation changes with each use, and is part of the number that the kernel hold
 
 import errno
 
-from gpufs.device import files, gates
-from gpufs.device.layout import ERRNO_MASK, TAKEN, Counter, Descriptor, Fs, Reason, State
+from gpufs.device import files, gates, records
+from gpufs.device.layout import ERRNO_MASK, TAKEN, Counter, Descriptor, Detail, Fs, Reason, State
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     WORD_BYTES,
@@ -19,8 +19,8 @@ from gpufs.device.primitives import (
     load_acquire,
     store,
 )
-from gpufs.device.wait import claim_any
-from gpufs.device.warp import count, leads, share
+from gpufs.device.team import count, leads, share
+from gpufs.device.wait import claim_any, failure
 from rpc_server.protocol import ACCESS_MASK, O_NOCACHE, O_RDONLY, O_WRONLY, Extent
 
 _INDEX_MASK = (1 << Descriptor.INDEX_BITS) - 1
@@ -29,6 +29,13 @@ _INDEX_MASK = (1 << Descriptor.INDEX_BITS) - 1
 @device
 def _word(fs: Fs, fd: int) -> Address:
     return fs.state + State.DESCRIPTORS + (fd & _INDEX_MASK) * WORD_BYTES
+
+
+def detail_address(fs: Fs, fd: int) -> Address:
+    return fs.state + State.DESCRIPTORS + fs.max_open * WORD_BYTES + (fd & _INDEX_MASK) * Detail.BYTES
+
+
+_detail_address = device(detail_address)
 
 
 @device
@@ -42,12 +49,35 @@ def look_up(fs: Fs, fd: int, state: int) -> int:
     """Per lane. The descriptor's word if it has the bit `state`, or an error."""
     if -ERRNO_MASK <= fd < 0:
         return -(-fd | Reason.FAILED_OPEN)
-    if fd & _INDEX_MASK >= fs.max_open:
+    if not is_in_range(fs, fd):
         return -errno.EBADF
     word = load_acquire(_word(fs, fd))
     if word & state == 0 or word >> Descriptor.GENERATION_SHIFT != fd >> Descriptor.INDEX_BITS:
         return -errno.EBADF
     return word
+
+
+@device
+def detail(fs: Fs, fd: int, field: int) -> int:
+    """Per lane. A field of the Detail of a descriptor whose index is in range."""
+    return load(_detail_address(fs, fd) + field)
+
+
+@device
+def is_in_range(fs: Fs, fd: int) -> bool:
+    """Per lane."""
+    return fd & _INDEX_MASK < fs.max_open
+
+
+@device
+def view_file(fs: Fs, fd: int, needed: int) -> tuple[int, int, int]:
+    """Per lane. The word of a descriptor that has these bits, or an error; then the file's size and epoch."""
+    error = failure(fs)
+    word = look_up(fs, fd, Descriptor.OPEN)
+    if error or word < 0 or word & needed != needed:
+        return error if error else word if word < 0 else -errno.EBADF, 0, 0
+    size, epoch = records.snapshot(fs, record_of(word))
+    return size if size < 0 else word, size, epoch
 
 
 @device
@@ -79,7 +109,7 @@ def _publish(fs: Fs, index: int, record: int, flags: int) -> int:
 @device
 def free(fs: Fs, fd: int) -> None:
     """Per warp. Of a word that is TAKEN and not OPEN."""
-    if leads():
+    if leads(fs):
         atomic_add(_word(fs, fd), -TAKEN)
         atomic_add(fs.state + State.OPEN_COUNT, -1)
 
@@ -87,7 +117,7 @@ def free(fs: Fs, fd: int) -> None:
 @device
 def open_path(fs: Fs, path: Address, length: int, flags: int) -> int:
     """Per warp. A descriptor, or an error."""
-    start = share(_reserve(fs) if leads() else 0)
+    start = share(fs, _reserve(fs) if leads(fs) else 0)
     index = start if start < 0 else claim_any(fs, fs.state + State.DESCRIPTORS, fs.max_open, start)
     if index < 0:
         return index
@@ -95,7 +125,7 @@ def open_path(fs: Fs, path: Address, length: int, flags: int) -> int:
     if record < 0:
         free(fs, index)
         return record
-    return share(_publish(fs, index, record, flags) if leads() else 0)
+    return share(fs, _publish(fs, index, record, flags) if leads(fs) else 0)
 
 
 @device
@@ -110,7 +140,7 @@ def _shut(fs: Fs, fd: int) -> int:
 @device
 def close(fs: Fs, fd: int) -> tuple[int, bool]:
     """Per warp. Returns 0 or an error, and whether the caller is to `free` the descriptor, error or not."""
-    word = share(_shut(fs, fd) if leads() else 0)
+    word = share(fs, _shut(fs, fd) if leads(fs) else 0)
     if word < 0:
         return word, False
     return files.close_record(fs, record_of(word), word & Descriptor.WRITES), True

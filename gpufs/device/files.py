@@ -17,8 +17,8 @@ from gpufs.device.layout import MAX_FILE_BYTES, NONE, Fs, Reason, Record, State
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import atomic_add_acquire, atomic_max, fence, lane_id, shuffle, store
 from gpufs.device.records import add, agreed, field, get
+from gpufs.device.team import leads, settle, share
 from gpufs.device.wait import fails_mount
-from gpufs.device.warp import leads, settle, share
 from rpc_server.protocol import Extent, Mark, Op
 
 
@@ -26,14 +26,14 @@ from rpc_server.protocol import Extent, Mark, Op
 def ask(fs: Fs, op: int, first: int, second: int) -> int:
     """Per warp. A slow call with no path. Returns the first result in lane 0, the second in lane 1, and so on."""
     results = ring.call(fs, ring.claim_slow_slot(fs), op, first, second)
-    return results[0] if leads() else results[1] if lane_id() == 1 else results[2]
+    return results[0] if leads(fs) else results[1] if lane_id() == 1 else results[2]
 
 
 @device
 def _ask(fs: Fs, op: int, first: int, second: int) -> tuple[int, int, int]:
     """Per warp."""
     own = ask(fs, op + 0, first, second)
-    return shuffle(own, 0), shuffle(own, 1), shuffle(own, 2)
+    return shuffle(fs, own, 0), shuffle(fs, own, 1), shuffle(fs, own, 2)
 
 
 @device
@@ -65,11 +65,11 @@ def _retire_scratch(fs: Fs, record: int) -> int:
     result = _ask(fs, Op.CLOSE, record, grants)[0]
     if result == Mark.DISCARD:
         result = cut_to(fs, record, 0)
-        if result == 0 and leads():
+        if result == 0 and leads(fs):
             _stop_writing(fs, record)
             store(field(fs, record, Record.SCRATCH), 0)
         result = result if result else _ask(fs, Op.CLOSE, record | Mark.DISCARD, grants)[0]
-    if result == 0 and leads():
+    if result == 0 and leads(fs):
         store(field(fs, record, Record.GRANTS), 0)
     return result
 
@@ -85,7 +85,7 @@ def _retire_file(fs: Fs, record: int) -> int:
     result = version = size = 0
     if wrote or grants:
         result, version, size = _ask(fs, Op.CLOSE, record | Mark.WROTE if wrote else record, grants)
-    if leads():
+    if leads(fs):
         add(fs, record, Record.GRANTS, -grants)
         _stop_writing(fs, record)
         if version:
@@ -110,7 +110,7 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
     error = records.lock(fs, record)
     if error:
         return error
-    if leads():
+    if leads(fs):
         atomic_max(fs.state + State.RECORD_END, record + 1)
         add(fs, record, Record.GRANTS, 1)
         add(fs, record, Record.OPENS, opens)
@@ -118,10 +118,11 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
     # A last close that failed left the record WRITING. If its bytes have got through since, the host is to be believed.
     if reply & Mark.SCRATCH == 0 and agreed(fs, record, Record.FAILURES):
         _retire_file(fs, record)
-    if leads():
+    if leads(fs):
         add(fs, record, Record.WRITERS, writers)
         _take_in(fs, record, version, size)
         if writers:
+            add(fs, record, Record.CHANGES, 1)
             store(field(fs, record, Record.WRITING), 1)
     records.unlock(fs, record)
     return record
@@ -130,8 +131,8 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
 @device
 def drop(fs: Fs, record: int, counter: int) -> int:
     """Per warp. Count one holder less, and return how many are left. Whoever leaves last sees what all have done."""
-    settle()
-    return share(atomic_add_acquire(field(fs, record, counter), -1) - 1 if leads() else 0)
+    settle(fs)
+    return share(fs, atomic_add_acquire(field(fs, record, counter), -1) - 1 if leads(fs) else 0)
 
 
 @device
@@ -160,8 +161,8 @@ def end_view(fs: Fs, record: int, writable: int) -> int:
     flushes = False
     if writable:
         drop(fs, record, Record.VIEWS)
-        settle()  # With an atomic on WRITERS: we see the last close, or its flush sees that this view is gone.
-        flushes = share(atomic_add_acquire(field(fs, record, Record.WRITERS), 0) if leads() else 0) == 0
+        settle(fs)  # With an atomic on WRITERS: we see the last close, or its flush sees that this view is gone.
+        flushes = share(fs, atomic_add_acquire(field(fs, record, Record.WRITERS), 0) if leads(fs) else 0) == 0
     result = flush(fs, record, 1) if flushes and not agreed(fs, record, Record.SCRATCH) else 0
     return _let_go(fs, record, flushes, result)
 
@@ -190,7 +191,7 @@ def _truncate(fs: Fs, record: int, size: int) -> int:
             return result
         result, again, _ = _ask(fs, Op.TRUNCATE, record, size)  # An eviction may have written past the end meanwhile.
         version = max(version, again)
-    if leads():
+    if leads(fs):
         store(field(fs, record, Record.VERSION), version)
         records.resize(fs, record, size, False)
     return result
@@ -203,10 +204,10 @@ def truncate_file(fs: Fs, record: int, size: int) -> int:
         return -(errno.EINVAL | Reason.NEGATIVE) if size < 0 else -errno.EFBIG
     result = records.lock(fs, record)
     if result == 0:
-        if leads():
+        if leads(fs):
             store(field(fs, record, Record.TRUNCATING), size + 1)
         result = _truncate(fs, record, size)
-        if leads() and not fails_mount(result):
+        if leads(fs) and not fails_mount(result):
             store(field(fs, record, Record.TRUNCATING), 0)
         records.unlock(fs, record)
     return result

@@ -1,6 +1,6 @@
 """Finding a file's dirty pages, to write them back or to cut them off.
 
-A *sweep* covers a range of pages in *chunks* of 32 sets, one a lane: the sets of an aligned run of 32 pages, or simply
+A *sweep* covers a range of pages in *chunks* of a set a lane: the sets of an aligned run of pages, or simply
 all sets in turn if the range is far larger than what is dirty in it. Either way neighbouring lanes find neighbouring
 pages, so requests are large. A lane takes its set's pages in rising order, so a sweep ends however fast others write.
 
@@ -10,10 +10,10 @@ help: a flush that must be complete then sweeps by itself, unless nothing is dir
 
 from gpufs.device import cache, masks, records, ring
 from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Record
-from gpufs.device.linkage import device, outlined
-from gpufs.device.primitives import LANES, ballot, first_bit, lane_id, shuffle, sync_warp
+from gpufs.device.linkage import device, outlined, outlined_for_teams
+from gpufs.device.primitives import LANES, ballot, first_bit, shuffle, sync
+from gpufs.device.team import leads, place, rank, share, width
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off, fails_mount
-from gpufs.device.warp import leads, rank, share
 from gpufs.device.writeback import STILL_MAPPED, make_clean, write_back
 
 # What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
@@ -26,8 +26,8 @@ _SPARSEST = 16  # Looking this many pages up takes as long as writing one.
 def _plan(fs: Fs, first: int, end: int, dirty_pages: int) -> tuple[int, int]:
     """Per lane. The chunks of a sweep, and whether they go by pages."""
     if end - first <= max(fs.set_count, dirty_pages * _SPARSEST):
-        return (end - (first & -LANES) + LANES - 1) // LANES if first < end else 0, 1
-    return (fs.set_count + LANES - 1) // LANES, 0
+        return (end - (first & -LANES) + width(fs) - 1) // width(fs) if first < end else 0, 1
+    return (fs.set_count + width(fs) - 1) // width(fs), 0
 
 
 @device
@@ -38,17 +38,17 @@ def _worse(outcome: int, other: int) -> int:
 
 @device
 def _cut(fs: Fs, record: int, frame: int, key: int, size: int) -> None:
-    """Per warp. Drop what lies past `size` from each lane's own BUSY frame, unless NONE, and release it."""
+    """Per team. Drop what lies past `size` from each lane's own BUSY frame, unless NONE, and release it."""
     kept = size - (cache.page_number(key) << fs.page_shift)
-    sync_warp()
-    masks.paint(fs, ballot(frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
+    sync(fs)
+    masks.paint(fs, ballot(fs, frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
     make_clean(fs, frame, record, frame != NONE and kept <= 0, 0)
 
 
-@outlined
+@outlined_for_teams
 def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk: int, mode: int) -> int:
-    """Per warp. Returns 0, STILL_MAPPED or an error."""
-    set_index = chunk * LANES + lane_id()
+    """Per team. Returns 0, STILL_MAPPED or an error."""
+    set_index = chunk * width(fs) + place(fs)
     if by_pages:
         page = (first & -LANES) + set_index
         set_index = cache.set_of(fs, record, page) if first <= page < end else NONE
@@ -60,11 +60,11 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk:
     since_ns = 0
     while since_ns >= 0:
         frame, key = cache.next_dirty(fs, set_index, next_key, end_key) if set_index != NONE else (NONE, 0)
-        if ballot(frame != NONE) == 0:
+        if ballot(fs, frame != NONE) == 0:
             return outcome
         free = frame != NONE and cache.state_of(fs, frame) & Frame.BUSY == 0
         passes = frame != NONE and not free and mode == _HELP
-        lanes = ballot(free)
+        lanes = ballot(fs, free)
         slot = ring.claim_write_slot(fs) if lanes and mode < 0 else 0
         if slot < 0:
             return slot
@@ -73,21 +73,21 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk:
             _cut(fs, record, frame if owns else NONE, key, mode)
         elif lanes:
             own = write_back(fs, slot, frame if owns else NONE)
-            failed = ballot(own < 0)
-            latest = shuffle(own, first_bit(failed)) if failed else STILL_MAPPED if ballot(own) else 0
+            failed = ballot(fs, own < 0)
+            latest = shuffle(fs, own, first_bit(failed)) if failed else STILL_MAPPED if ballot(fs, own) else 0
             if fails_mount(latest):
                 return latest
             ring.release_slot(fs, slot)
             outcome = _worse(outcome, latest)
         if owns or passes:
             next_key = key + 1
-        since_ns = 0 if ballot(owns or passes) else back_off(fs, since_ns, LONGEST_PAUSE_NS)
+        since_ns = 0 if ballot(fs, owns or passes) else back_off(fs, since_ns, LONGEST_PAUSE_NS)
     return since_ns
 
 
-@outlined
+@outlined_for_teams
 def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -> int:
-    """Per warp. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
+    """Per team. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
     dirty_pages = records.agreed(fs, record, Record.DIRTY)
     if dirty_pages == 0:
         return 0
@@ -107,7 +107,7 @@ def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -
 
 @device
 def flush_range(fs: Fs, record: int, offset: int, end: int) -> int:
-    """Per warp. Write back the pages of these bytes. Returns 0, STILL_MAPPED or an error."""
+    """Per team. Write back the pages of these bytes. Returns 0, STILL_MAPPED or an error."""
     return sweep(fs, record, offset >> fs.page_shift, (end - 1 >> fs.page_shift) + 1, _WRITE, 0)
 
 
@@ -133,7 +133,7 @@ def help_flush(fs: Fs, record: int, passes: int) -> int:
             break
         first, end = records.written_pages(fs, record)  # Each time, since other warps may still be writing.
         chunks, by_pages = _plan(fs, first, end, dirty_pages)
-        turn = share(records.add(fs, record, Record.CURSOR, 1) if leads() else 0)
+        turn = share(fs, records.add(fs, record, Record.CURSOR, 1) if leads(fs) else 0)
         if turn - start >= passes * chunks or sweep_chunk(fs, record, first, end, by_pages, turn % chunks, _HELP) < 0:
             break
     return 0
@@ -144,9 +144,9 @@ def help_last_close(fs: Fs, record: int) -> None:
     """Per warp, in a close that is not the last. That one will be alone, so a few others stay for a big flush."""
     if records.agreed(fs, record, Record.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
         return
-    if share(records.add(fs, record, Record.HELPERS, 1) if leads() else 0) < FLUSH_WARPS:
+    if share(fs, records.add(fs, record, Record.HELPERS, 1) if leads(fs) else 0) < FLUSH_WARPS:
         help_flush(fs, record, 2)  # The first pass may run ahead of the writers.
-    if leads():
+    if leads(fs):
         records.add(fs, record, Record.HELPERS, -1)
 
 
@@ -156,6 +156,6 @@ def flush(fs: Fs, record: int, thorough: int) -> int:
     failures = records.agreed(fs, record, Record.FAILURES)
     help_flush(fs, record, 1)
     outcome = sweep(fs, record, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
-    if outcome >= 0 and leads():
+    if outcome >= 0 and leads(fs):
         records.raise_to(fs, record, Record.FAILURES_MENDED, failures)
     return min(outcome, 0)

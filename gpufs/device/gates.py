@@ -24,10 +24,10 @@ from gpufs.device.primitives import (
     load_acquire,
     sleep_ns,
     store,
-    sync_warp,
+    sync,
 )
+from gpufs.device.team import leads, share
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.warp import leads, share
 from rpc_server.protocol import ACCESS_MASK, O_EXCL, Op
 
 # A gate's word, from its lowest bits.
@@ -44,13 +44,15 @@ _PAUSE_NS = 30_000
 
 
 @device
-def _try_to_lead(gate: Address, seen: int, path: Address, length: int, flags: int, path_hash: int) -> bool:
+def _try_to_lead(fs: Fs, gate: Address, seen: int, path: Address, length: int, flags: int, path_hash: int) -> bool:
     """Per warp."""
-    if not share(atomic_cas_acquire(gate, seen, path_hash << _HASH_SHIFT | _PREPARING) == seen if leads() else False):
+    if not share(
+        fs, atomic_cas_acquire(gate, seen, path_hash << _HASH_SHIFT | _PREPARING) == seen if leads(fs) else False
+    ):
         return False
     paths.put(gate + Gate.PATH, path, length)
-    sync_warp()
-    if leads():
+    sync(fs)
+    if leads(fs):
         store(gate + Gate.FLAGS, flags)
         store(gate + Gate.LENGTH, length)
         fence()  # A visitor must see the path.
@@ -59,25 +61,25 @@ def _try_to_lead(gate: Address, seen: int, path: Address, length: int, flags: in
 
 
 @device
-def _leave(gate: Address) -> None:
+def _leave(fs: Fs, gate: Address) -> None:
     """Per warp."""
-    sync_warp()
-    if leads():
+    sync(fs)
+    if leads(fs):
         fence()  # We have read the path and the result before the next leader overwrites them.
         atomic_add(gate, -_VISITOR)
 
 
 @device
-def _try_to_board(gate: Address, path: Address, length: int, flags: int) -> int:
+def _try_to_board(fs: Fs, gate: Address, path: Address, length: int, flags: int) -> int:
     """Per warp. A rider is still a visitor afterwards."""
     role = _LATE
-    if share(atomic_add_acquire(gate, _VISITOR) if leads() else 0) & _STATE == _BOARDING:
+    if share(fs, atomic_add_acquire(gate, _VISITOR) if leads(fs) else 0) & _STATE == _BOARDING:
         alike = load(gate + Gate.FLAGS) == flags and load(gate + Gate.LENGTH) == length
-        if not (alike and paths.equal(gate + Gate.PATH, path, length)):
+        if not (alike and paths.equal(fs, gate + Gate.PATH, path, length)):
             role = _ALONE
-        elif share(atomic_add(gate, 1 << _RIDER_SHIFT) if leads() else 0) & _STATE == _BOARDING:
+        elif share(fs, atomic_add(gate, 1 << _RIDER_SHIFT) if leads(fs) else 0) & _STATE == _BOARDING:
             return _RIDER
-    _leave(gate)
+    _leave(fs, gate)
     return role
 
 
@@ -86,16 +88,16 @@ def _approach(fs: Fs, gate: Address, path: Address, length: int, flags: int, pat
     """Per warp. This warp's role, or an error."""
     since_ns = 0
     while since_ns >= 0:
-        seen = share(load(gate) if leads() else 0)
+        seen = share(fs, load(gate) if leads(fs) else 0)
         if seen & (_STATE | _VISITORS) == _IDLE:
-            if _try_to_lead(gate, seen, path, length, flags, path_hash):
+            if _try_to_lead(fs, gate, seen, path, length, flags, path_hash):
                 if since_ns:
                     sleep_ns(2 * _PAUSE_NS)  # Others waited too: let them wake and board.
                 return _LEADER
         elif seen >> _HASH_SHIFT != path_hash:
             return _ALONE
         elif seen & _STATE == _BOARDING:
-            role = _try_to_board(gate, path, length, flags)
+            role = _try_to_board(fs, gate, path, length, flags)
             if role != _LATE:
                 return role
         since_ns = back_off(fs, since_ns, _PAUSE_NS)
@@ -106,17 +108,17 @@ def _approach(fs: Fs, gate: Address, path: Address, length: int, flags: int, pat
 def _ride(fs: Fs, gate: Address) -> int:
     """Per warp. The leader's result."""
     since_ns = 0
-    while since_ns >= 0 and share(load_acquire(gate) if leads() else 0) & _STATE != _IDLE:
+    while since_ns >= 0 and share(fs, load_acquire(gate) if leads(fs) else 0) & _STATE != _IDLE:
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
     result = load(gate + Gate.RESULT) if since_ns >= 0 else since_ns
-    _leave(gate)
+    _leave(fs, gate)
     return result
 
 
 @device
 def open_record(fs: Fs, path: Address, length: int, flags: int) -> int:
     """Per warp. Count one open on the file's record, and return the record or an error."""
-    path_hash = paths.hash_of(path, length, flags)
+    path_hash = paths.hash_of(fs, path, length, flags)
     gate = fs.state + State.GATES + path_hash % GATE_COUNT * Gate.BYTES
     role = _ALONE if flags & O_EXCL else _approach(fs, gate, path, length, flags, path_hash)  # Only one may win.
     if role < 0:
@@ -126,13 +128,13 @@ def open_record(fs: Fs, path: Address, length: int, flags: int) -> int:
     slot = ring.claim_slow_slot(fs)
     opens = 1
     if role == _LEADER:
-        opens += share(atomic_add_acquire(gate, _STEP) if leads() else 0) >> _RIDER_SHIFT & _VISITORS
+        opens += share(fs, atomic_add_acquire(gate, _STEP) if leads(fs) else 0) >> _RIDER_SHIFT & _VISITORS
     if slot >= 0:
         paths.put(ring.slow_staging(fs, slot), path, length)
     record, version, size = ring.call(fs, slot, Op.OPEN, flags, length)
     if record >= 0:
         record = files.hold(fs, record, version, size, opens, opens if flags & ACCESS_MASK else 0)
-    if role == _LEADER and leads():
+    if role == _LEADER and leads(fs):
         store(gate + Gate.RESULT, record)
         fence()  # A rider must see the result, and the record as `hold` left it.
         atomic_add(gate, -_SENT)

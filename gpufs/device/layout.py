@@ -1,6 +1,7 @@
 """The one definition of a mount's GPU memory, and of the words that its kernels share with its host code.
 
-    state: pools | tickets | gates | views | counters | descriptors     files     sets     frames     masks     pages
+    state | files | sets | frames | masks | pages
+    state: pools | tickets | gates | views | streams | counters | descriptors | details
 
 Every enum of offsets is in bytes, and every field is a word.
 """
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from rpc_server.protocol import MAX_SLOTS, MAX_WORKERS, PATH_BYTES, Area
 
+WHOLE_WARP = (1 << 32) - 1
 LINE_BYTES = 128  # Words that many warps change lie this far apart.
 NONE = -1
 PENDING = -(1 << 30)  # Neither a count nor an error: try again.
@@ -21,6 +23,7 @@ STRIDED = -1  # The size of a buffer that is not contiguous.
 class Fs(NamedTuple):
     """What a kernel gets for a mount. It is passed by value, so inlined code reads a field with no load."""
 
+    team: int  # A bit for each lane that makes the call in hand.
     state: int
     files: int
     sets: int
@@ -55,6 +58,7 @@ class Counter(IntEnum):
     BYTES_WRITTEN = 40
     OPENS = 48
     BYPASSES = 56
+    READ_AHEAD = 64
 
 
 COUNTER_SHARDS = 256  # One word takes only 0.4 G atomics a second.
@@ -72,6 +76,7 @@ class Gate(IntEnum):
 
 GATE_COUNT = 32
 VIEW_BUCKETS = 2048
+STREAM_COUNT = 8192
 
 
 class View(IntEnum):
@@ -97,15 +102,16 @@ class State(IntEnum):
     READ_POOL = SLOW_POOL + Pool.BYTES
     WRITE_POOL = READ_POOL + Pool.BYTES
     SLOTS = WRITE_POOL + Pool.BYTES  # A word each, for `claim_any`.
-    TICKETS = SLOTS + 8 * MAX_SLOTS  # A line for each ring.
+    TICKETS = SLOTS + 8 * MAX_SLOTS  # A line for each ring: its next ticket, then that of its hints.
     GATES = TICKETS + (1 + MAX_WORKERS) * LINE_BYTES
     VIEWS = GATES + GATE_COUNT * Gate.BYTES  # A word for each lane, in each bucket.
-    COUNTERS = VIEWS + VIEW_BUCKETS * 32 * 8  # A line for each shard.
+    STREAMS = VIEWS + VIEW_BUCKETS * 32 * 8  # A word each, for `readahead`.
+    COUNTERS = STREAMS + STREAM_COUNT * 8  # A line for each shard.
     REPORT_TAKEN = COUNTERS + COUNTER_SHARDS * LINE_BYTES  # Set by the warp that reports, cleared by the host.
     RECORD_END = REPORT_TAKEN + LINE_BYTES  # No record from here on was ever used.
     FS = RECORD_END + LINE_BYTES  # A copy of the `Fs`, which never changes.
     NEXT_DESCRIPTOR = FS + 2 * LINE_BYTES
-    DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`.
+    DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`. Then a Detail each.
 
 
 TAKEN = 1  # The bit of a word that `claim_any` sets.
@@ -118,10 +124,29 @@ class Descriptor(IntEnum):
     READS = 4
     WRITES = 8
     UNCACHED = 16
+    PINNED = 32
     RECORD_SHIFT = 8
     GENERATION_SHIFT = 32
     INDEX_BITS = 20
     GENERATIONS = 2047  # From 1, so that 0 is no descriptor, and up to what an int32 holds.
+
+
+class Detail(IntEnum):
+    """What the host adds to a descriptor that it opened, before any kernel can know of it."""
+
+    # If it is an array's.
+    HANDLE = 0  # What kernels get for the array: a number of this process's above the descriptor.
+    FIRST_ROW = 8  # An offset in the file.
+    ROW_BYTES = 16
+    ROWS = 24
+    # If it is PINNED.
+    PIN_ADDRESS = 32  # That offset 0 would have.
+    PIN_END = 40  # An offset in the file.
+    PIN_CHANGES = 48  # The pinned bytes are the file's while its record's CHANGES is this.
+    BYTES = 56
+
+
+HANDLE_SHIFT = 32
 
 
 class Record(IntEnum):
@@ -149,7 +174,8 @@ class Record(IntEnum):
     WRITING = 120  # The host may lack bytes, so its size is not to be believed.
     SCRATCH = 128
     TRUNCATING = 136  # One more than the size of a truncation under way, which recovery does again; or 0.
-    BYTES = 144
+    CHANGES = 144  # Raised before a new size is set, and by each writable open.
+    BYTES = 160
 
 
 class Set(IntEnum):
@@ -199,6 +225,13 @@ class Call(IntEnum):
     GRENAME = 13
     GMKDIR = 14
     GLISTDIR = 15
+    GGATHER = 16
+    GSCATTER = 17
+    GREAD_ROW = 18
+    GWRITE_ROW = 19
+    GPREFETCH = 20
+    GATHER = 21
+    SCATTER = 22
 
 
 ERRNO_MASK = 0xFFF
@@ -222,6 +255,13 @@ class Reason(IntEnum):
     STUCK = 13 << 12
     MAPPED = 14 << 12
     ACCESS = 15 << 12
+    NO_ARRAY = 16 << 12
+    NO_ROW = 17 << 12
+    SMALL_BUFFER = 18 << 12
+    CUT_SHORT = 19 << 12
+
+
+OUTCOME_COUNT = 64
 
 
 class Client(IntEnum):
@@ -229,7 +269,8 @@ class Client(IntEnum):
 
     ABORT = Area.CLIENT  # Written by the host: an errno that ends every wait, or 0.
     REPORT = ABORT + LINE_BYTES
-    MAILBOX = REPORT + 2 * PATH_BYTES
+    OUTCOMES = REPORT + 2 * PATH_BYTES  # For gathers that the host waits for: an error, and the id of its row.
+    MAILBOX = OUTCOMES + OUTCOME_COUNT * 16
 
 
 class Report(IntEnum):
@@ -243,7 +284,8 @@ class Report(IntEnum):
     RECORD = 40
     VERSION = 48
     PATH_LENGTH = 56  # Or NONE.
-    PATH = 64
+    ROW = 64  # With Reason.NO_ROW.
+    PATH = 72
 
 
 class Service(IntEnum):
@@ -255,9 +297,11 @@ class Service(IntEnum):
     TRUNCATE = 6  # (fd, size)
     FLUSH = 7  # (record)
     TRUNCATE_AGAIN = 8  # (record, size)
+    READ = 9  # (fd, offset), to the mailbox
+    WRITE = 10
     # These are for up to FLUSH_WARPS warps, and report nothing.
-    HELP = 9  # (record)
-    FLUSH_MANY = 10  # (end of the records)
+    HELP = 11  # (record)
+    FLUSH_MANY = 12  # (end of the records)
 
 
 FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes full.
@@ -267,4 +311,18 @@ class Mailbox(IntEnum):
     """What a call by the host cannot pass as an argument."""
 
     RESULT = 0  # Written by the GPU.
-    PATH = LINE_BYTES
+    LENGTH = 8
+    DATA = LINE_BYTES  # A path, or a file's bytes.
+
+
+MAILBOX_DATA_BYTES = 16384
+
+assert Client.MAILBOX + Mailbox.DATA + MAILBOX_DATA_BYTES <= Area.RINGS
+
+
+class Move(IntEnum):
+    """What `gather.gather` does. Negative ids count from the end, unless said otherwise."""
+
+    GATHER = 0
+    SCATTER = 1
+    SCATTER_SOME = 2  # The rows of negative ids are left out.

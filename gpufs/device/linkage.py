@@ -9,6 +9,7 @@ Numba cannot mark a declaration convergent, so the optimiser may copy a call of 
 follows every call that a warp makes together.
 """
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -17,12 +18,20 @@ from typing import Any, TypeVar, cast
 from numba import cuda, types
 from numba.cuda.extending import overload
 
-from gpufs.device.layout import Fs
+from gpufs.device.layout import WHOLE_WARP, Fs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FS_TYPE = types.NamedUniTuple(types.int64, len(Fs._fields), Fs)
-OUTLINED: list[Callable[..., Any]] = []
+
+
+class Callers(enum.Enum):
+    LANE = enum.auto()
+    TEAM = enum.auto()
+    WARP = enum.auto()
+
+
+OUTLINED: dict[Callable[..., Any], Callers] = {}
 
 
 def symbol(function: Callable[..., Any]) -> str:
@@ -63,18 +72,19 @@ def stand_in(function: Function, select: Callable[..., Callable[..., Any]], inli
 
 
 def outlined_signature(function: Callable[..., Any]) -> Any:
-    """The mount goes as the address of the copy at `State.FS`: its fields would take half of the caller's registers."""
+    """The mount goes as its team and the address of the copy at `State.FS`: its fields would take 32 registers."""
     plain = signature(function)
-    return plain.return_type(types.int64, types.UniTuple(types.int64, len(plain.args) - 1))
+    return plain.return_type(types.uint32, types.int64, types.UniTuple(types.int64, len(plain.args) - 1))
 
 
-def call_outlined(function: Callable[..., Any], together: bool, link: tuple[Any, ...] = ()) -> Callable[..., Any]:
+def call_outlined(function: Callable[..., Any], link: tuple[Any, ...] = ()) -> Callable[..., Any]:
     declared = cuda.declare_device(symbol(function), outlined_signature(function), link=list(link), abi="c")
+    by_warp, by_team = OUTLINED[function] == Callers.WARP, OUTLINED[function] == Callers.TEAM
 
     def call(fs: Fs, *args: Any) -> Any:
-        result = declared(fs.state, args)
-        if together:
-            cuda.syncwarp()
+        result = declared(types.uint32(fs.team), fs.state, args)
+        if by_warp or by_team:
+            cuda.syncwarp(fs.team if by_team else WHOLE_WARP)
         return result
 
     return call
@@ -91,15 +101,22 @@ def call_inlined(function: Callable[..., Any], link: tuple[Any, ...]) -> Callabl
     return call
 
 
+def _outline(function: Function, callers: Callers) -> Function:
+    OUTLINED[function] = callers
+    call = call_outlined(function)
+    return stand_in(function, lambda *args: call)
+
+
 def outlined(function: Function) -> Function:
     """Device code that a whole warp calls. Its first argument is the mount, and its name is unique in the library."""
-    OUTLINED.append(function)
-    call = call_outlined(function, together=True)
-    return stand_in(function, lambda *args: call)
+    return _outline(function, Callers.WARP)
+
+
+def outlined_for_teams(function: Function) -> Function:
+    """The same for a team. A whole warp gets a copy of its own, since a collective of unknown lanes is slower."""
+    return _outline(function, Callers.TEAM)
 
 
 def outlined_for_lanes(function: Function) -> Function:
     """The same for code that any lane may call."""
-    OUTLINED.append(function)
-    call = call_outlined(function, together=False)
-    return stand_in(function, lambda *args: call)
+    return _outline(function, Callers.LANE)

@@ -5,23 +5,22 @@ Only the holder of BUSY touches it, and it is all zeros unless the frame is DIRT
 
 from gpufs.device import cache
 from gpufs.device.layout import NONE, Fs
-from gpufs.device.linkage import device, outlined
+from gpufs.device.linkage import device, outlined_for_teams
 from gpufs.device.primitives import (
-    LANES,
-    ROW_BYTES,
     VECTOR_BYTES,
     WORD_BYTES,
     Address,
     ballot,
     copy_vectors,
     first_bit,
-    lane_id,
     load,
     load_host,
     shuffle,
     store,
     store_byte,
+    sync,
 )
+from gpufs.device.team import place, width
 
 _WORD_BITS = 64
 _VECTOR_BITS = (1 << VECTOR_BYTES) - 1
@@ -41,17 +40,18 @@ def _from_bit(bit: int) -> int:
 
 @device
 def paint(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> None:
-    """Per warp. Set or clear the bits of the own range, within its page, of each of these lanes' own frames."""
+    """Per team. Set or clear the bits of the own range, within its page, of each of these lanes' own frames."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
-        mask, first, last = mask_of(fs, shuffle(frame, lane)), shuffle(start, lane), shuffle(end, lane)
-        bit = (first & -_WORD_BITS) + lane_id() * _WORD_BITS
+        mask, first, last = mask_of(fs, shuffle(fs, frame, lane)), shuffle(fs, start, lane), shuffle(fs, end, lane)
+        bit = (first & -_WORD_BITS) + place(fs) * _WORD_BITS
         while bit < last:
             bits = _from_bit(first - bit) & ~_from_bit(last - bit)
             others = 0 if bits == -1 else load(mask + (bit >> 3)) & ~bits
             store(mask + (bit >> 3), others | bits if dirty else others)
-            bit += LANES * _WORD_BITS
+            bit += width(fs) * _WORD_BITS
+        sync(fs)  # The next range may be in the same frame.
 
 
 @device
@@ -66,15 +66,15 @@ def _merge_vector(target: Address, source: Address, dirty_bits: int) -> None:
                 store_byte(target + index, (low if index < WORD_BYTES else high) >> 8 * (index & WORD_BYTES - 1))
 
 
-@outlined
+@outlined_for_teams
 def merge(fs: Fs, frame: int, source: Address) -> int:
-    """Per warp. Fill each lane's own frame, unless NONE, from its own staged page, around the dirty bytes."""
-    lanes = ballot(frame != NONE)
+    """Per team. Fill each lane's own frame, unless NONE, from its own staged page, around the dirty bytes."""
+    lanes = ballot(fs, frame != NONE)
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
-        its_frame, staged = shuffle(frame, lane), shuffle(source, lane)
-        for offset in range(lane_id() * VECTOR_BYTES, 1 << fs.page_shift, ROW_BYTES):
+        its_frame, staged = shuffle(fs, frame, lane), shuffle(fs, source, lane)
+        for offset in range(place(fs) * VECTOR_BYTES, 1 << fs.page_shift, width(fs) * VECTOR_BYTES):
             word = load(mask_of(fs, its_frame) + (offset >> 6) * WORD_BYTES)
             dirty_bits = word >> (offset & _WORD_BITS - 1) & _VECTOR_BITS
             _merge_vector(cache.page_of(fs, its_frame) + offset, staged + offset, dirty_bits)

@@ -6,8 +6,8 @@ from gpufs.device import files, paths, ring
 from gpufs.device.layout import Fs
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import Address
+from gpufs.device.team import leads, settle, share
 from gpufs.device.wait import agreed_failure
-from gpufs.device.warp import leads, settle, share
 from rpc_server.protocol import PATH_BYTES, Mark, Op
 
 
@@ -42,11 +42,11 @@ def list_folder(fs: Fs, path: Address, length: int, index: int, target: Address,
     status = slot if slot < 0 else ring.exchange(fs, slot, Op.LIST, index, length)
     if status < 0:
         return status
-    result = share(ring.result(fs, slot, 0) if leads() else 0)
+    result = share(fs, ring.result(fs, slot, 0) if leads(fs) else 0)
     if result > 0 and result >= size_bytes:
         result = -errno.ERANGE
     if result >= 0:
         paths.put(target, ring.slow_staging(fs, slot) + PATH_BYTES, min(result + 1, size_bytes))
-    settle()
+    settle(fs)
     ring.release_slot(fs, slot)
     return result

@@ -2,7 +2,7 @@
 
 import errno
 
-from gpufs.device.layout import STRIDED, Reason
+from gpufs.device.layout import STRIDED, Fs, Reason
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     LANES,
@@ -15,7 +15,7 @@ from gpufs.device.primitives import (
     load_byte,
     store_byte,
 )
-from gpufs.device.warp import total
+from gpufs.device.team import sums
 from rpc_server.protocol import PATH_BYTES
 
 _HASH_MASK = (1 << 31) - 1
@@ -41,27 +41,27 @@ def _own_hash(path: Address, size_bytes: int) -> int:
 
 
 @device
-def measure(path: Address, size_bytes: int) -> int:
+def measure(fs: Fs, path: Address, size_bytes: int) -> int:
     """Per warp. The path's length, or an error. A local array will do if all lanes have the same path in theirs."""
     if size_bytes == STRIDED:
         return -(errno.EINVAL | Reason.STRIDED)
-    if is_local(path) and not agree(_own_hash(path, size_bytes), 0, 0, 0):
+    if is_local(path) and not agree(fs, _own_hash(path, size_bytes), 0, 0, 0):
         return -(errno.EINVAL | Reason.LANES)
     for start in range(0, PATH_BYTES, LANES):
         index = start + lane_id()
-        ends = ballot(index >= size_bytes or load_byte(path + index) == 0)
+        ends = ballot(fs, index >= size_bytes or load_byte(path + index) == 0)
         if ends:
             return start + first_bit(ends)
     return -errno.ENAMETOOLONG
 
 
 @device
-def hash_of(path: Address, length: int, flags: int) -> int:
+def hash_of(fs: Fs, path: Address, length: int, flags: int) -> int:
     """Per warp. 31 bits."""
     state = _mix(lane_id() << 8, flags & _HASH_MASK)
     for index in range(lane_id(), length, LANES):
         state = _mix(_mix(state, load_byte(path + index)), 0)
-    return _mix(total(state) & _HASH_MASK, 0)
+    return _mix(sums(fs, state)[1] & _HASH_MASK, 0)
 
 
 @device
@@ -72,9 +72,9 @@ def put(target: Address, path: Address, length: int) -> None:
 
 
 @device
-def equal(first: Address, second: Address, length: int) -> bool:
+def equal(fs: Fs, first: Address, second: Address, length: int) -> bool:
     """Per warp."""
     differ = False
     for index in range(lane_id(), length, LANES):
         differ |= load_byte(first + index) != load_byte(second + index)
-    return ballot(differ) == 0
+    return ballot(fs, differ) == 0

@@ -74,6 +74,8 @@ PRIMITIVE i64 gpufs_load_constant(i64 word) {
   return value;
 }
 
+PRIMITIVE i64 gpufs_load_int32(i64 address) { return *(volatile int *)address; }
+
 PRIMITIVE void gpufs_prefetch(i64 word) { asm volatile("prefetch.global.L2 [%0];" ::"l"(word)); }
 PRIMITIVE void gpufs_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
@@ -138,6 +140,33 @@ PRIMITIVE void gpufs_copy_shifted_vector(i64 target, i64 source) {
   u64 first = upper ? a.high : a.low, second = upper ? b.low : a.high, third = upper ? b.high : b.low;
   unsigned shift = (source & 7) * 8;  // May be 0, so the left shifts go in two steps: one of 64 is undefined.
   store_vector(target, {first >> shift | second << 1 << (63 - shift), second >> shift | third << 1 << (63 - shift)});
+}
+
+// The bytes from `first` to `end` of a vector, whose byte 0 would go to `address`.
+static __device__ __forceinline__ void store_part(i64 address, Vector vector, int first, int end) {
+  int alignment = (int)address | first | end;
+  if (!(alignment & 15)) return store_vector(address, vector);
+  if (!(alignment & 3)) {
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      unsigned part = (i < 8 ? vector.low : vector.high) >> 8 * (i & 7);
+      if (first <= i && i < end) asm volatile("st.u32 [%0], %1;" ::"l"(address + i), "r"(part) : "memory");
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int i = first; i < end; i++) gpufs_store_byte(address + i, (i < 8 ? vector.low : vector.high) >> 8 * (i & 7));
+}
+
+PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 start, i64 stride) {
+  Vector vectors[SHORT_BURST] = {};
+  int step = stride, left = min(size_bytes - start, SHORT_BURST * stride), skip = start < 0 ? -start : 0;
+#pragma unroll
+  for (int i = 0; i < SHORT_BURST; i++)
+    if (i * step < left) vectors[i] = load_vector(source + start + i * step);
+#pragma unroll
+  for (int i = 0; i < SHORT_BURST; i++)
+    if (i * step < left) store_part(target + start + i * step, vectors[i], i ? 0 : skip, min(left - i * step, 16));
 }
 
 PRIMITIVE void *gpufs_pointer(i64 address) { return (void *)address; }  // For cuda/arguments.py.

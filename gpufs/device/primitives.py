@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 from numba import cuda
 
+from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.linkage import Function, declare, device
 
 Address = int
@@ -20,8 +21,7 @@ ROW_SHIFT = 9
 ROW_BYTES = 1 << ROW_SHIFT  # What a warp moves with one instruction: a vector a lane.
 FOLD_BITS = 11
 BURST = 8  # The vectors that a lane keeps in flight.
-
-_ALL_LANES = (1 << LANES) - 1
+SHORT_BURST = 4  # The same where each needs an address of its own.
 
 PRIMITIVE_NAMES: dict[int, str] = {}  # By the `id` of the declaration, which is how the simulator recognises one.
 
@@ -53,29 +53,41 @@ def warp_id() -> int:
 
 
 @_collective
-def sync_warp() -> None:
-    """Per warp. Order the lanes' memory accesses; no other collective does."""
-    cuda.syncwarp()
+def arrived() -> int:
+    """Per lane. The lanes that happen to be here together, which are a team from then on."""
+    return int(np.int64(cuda.activemask()) & WHOLE_WARP)
 
 
 @_collective
-def ballot(vote: int) -> int:
-    """Per warp. One bit for each live lane whose own `vote` is not zero. Never negative."""
-    return int(np.int64(cuda.ballot_sync(_ALL_LANES, vote != 0)) & _ALL_LANES)
+def sync(fs: Fs) -> None:
+    """Per team. Order the lanes' memory accesses; no other collective does."""
+    cuda.syncwarp(fs.team)
 
 
 @_collective
-def shuffle(value: int, lane: int) -> int:
-    """Per warp. The own `value` of the lane that each lane names."""
-    return cuda.shfl_sync(_ALL_LANES, np.int64(value), np.int32(lane))
+def ballot(fs: Fs, vote: int) -> int:
+    """Per team. One bit for each live lane whose own `vote` is not zero. Never negative."""
+    return int(np.int64(cuda.ballot_sync(fs.team, vote != 0)) & WHOLE_WARP)
 
 
 @_collective
-def agree(a: int, b: int, c: int, d: int) -> bool:
-    """Per warp, also one with exited lanes. `sync_warp`, then whether all 32 lanes gave the same values."""
-    sync_warp()
-    differ = (a ^ shuffle(a, 0)) | (b ^ shuffle(b, 0)) | (c ^ shuffle(c, 0)) | (d ^ shuffle(d, 0))
-    return ballot(differ == 0) == _ALL_LANES
+def shuffle(fs: Fs, value: int, lane: int) -> int:
+    """Per team. The own `value` of the lane that each lane names."""
+    return cuda.shfl_sync(fs.team, np.int64(value), np.int32(lane))
+
+
+@_collective
+def match(fs: Fs, value: int) -> int:
+    """Per team. One bit for each lane whose own `value` is the same as this lane's."""
+    return int(np.int64(cuda.match_any_sync(fs.team, np.int64(value))) & WHOLE_WARP)
+
+
+@_collective
+def agree(fs: Fs, a: int, b: int, c: int, d: int) -> bool:
+    """Per warp, also one with exited lanes. `sync`, then whether all 32 lanes gave the same values."""
+    sync(fs)
+    differ = (a ^ shuffle(fs, a, 0)) | (b ^ shuffle(fs, b, 0)) | (c ^ shuffle(fs, c, 0)) | (d ^ shuffle(fs, d, 0))
+    return ballot(fs, differ == 0) == WHOLE_WARP
 
 
 @_primitive
@@ -114,6 +126,10 @@ def load_pair_acquire(vector: Address) -> int:
 @_primitive
 def load_constant(word: Address) -> int:
     """Of a word that no one changes while kernels run. The compiler may move or drop it."""
+
+
+@_primitive
+def load_int32(address: Address) -> int: ...
 
 
 @_primitive
@@ -201,6 +217,14 @@ def copy_vectors(target: Address, twin: Address, source: Address, count: int) ->
 @_primitive
 def copy_shifted_vector(target: Address, source: Address) -> None:
     """Copy 16 bytes to an aligned target. The source is not aligned: both vectors that it lies in are loaded."""
+
+
+@_primitive
+def copy_clipped(target: Address, source: Address, size_bytes: int, start: int, stride: int) -> None:
+    """Copy what lies within a range of SHORT_BURST aligned vectors of its source, the first at the offset `start`.
+
+    That may be negative: a vector that holds one byte of the range is loaded whole. The target may have any alignment.
+    """
 
 
 @_primitive

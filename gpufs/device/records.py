@@ -19,10 +19,10 @@ from gpufs.device.primitives import (
     load_acquire,
     load_pair_acquire,
     store,
-    sync_warp,
+    sync,
 )
+from gpufs.device.team import leads, share
 from gpufs.device.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
-from gpufs.device.warp import leads, share
 
 _LOCK_PAUSE_NS = 50_000
 
@@ -41,8 +41,8 @@ def get(fs: Fs, record: int, offset: int) -> int:
 
 @device
 def agreed(fs: Fs, record: int, offset: int) -> int:
-    """Per warp. A field that may be changing, as the leader sees it."""
-    return share(load_acquire(field(fs, record, offset)) if leads() else 0)
+    """Per team. A field that may be changing, as the leader sees it."""
+    return share(fs, load_acquire(field(fs, record, offset)) if leads(fs) else 0)
 
 
 @device
@@ -85,6 +85,7 @@ def snapshot(fs: Fs, record: int) -> tuple[int, int]:
 def resize(fs: Fs, record: int, size: int, grow_only: bool) -> None:
     """Per lane, with the lock. Begin a new epoch."""
     atomic_add(field(fs, record, Record.EPOCH), 1)
+    atomic_add(field(fs, record, Record.CHANGES), 1)
     fence()
     if grow_only:
         atomic_max(field(fs, record, Record.SIZE), min(size, MAX_FILE_BYTES))
@@ -115,7 +116,7 @@ def note_written(fs: Fs, record: int, offset: int, end: int) -> None:
 
 @device
 def written_pages(fs: Fs, record: int) -> tuple[int, int]:
-    """Per warp. A range that holds every dirty page."""
+    """Per team. A range that holds every dirty page."""
     return (1 << PAGE_BITS) - agreed(fs, record, Record.WRITTEN_FROM), agreed(fs, record, Record.WRITTEN_END)
 
 
@@ -133,13 +134,13 @@ def _wait_for_lock(fs: Fs, lock: Address) -> int:
 @device
 def lock(fs: Fs, record: int) -> int:
     """Per warp. Returns 0 with the lock, or an error without it."""
-    return share(_wait_for_lock(fs, field(fs, record, Record.LOCK)) if leads() else 0)
+    return share(fs, _wait_for_lock(fs, field(fs, record, Record.LOCK)) if leads(fs) else 0)
 
 
 @device
 def unlock(fs: Fs, record: int) -> None:
     """Per warp."""
-    sync_warp()
-    if leads():
+    sync(fs)
+    if leads(fs):
         fence()
         store(field(fs, record, Record.LOCK), 0)

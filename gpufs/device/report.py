@@ -1,7 +1,7 @@
 """Remembering an error for the host to raise. The first one stays until the host has taken it."""
 
 from gpufs.device import descriptors, records
-from gpufs.device.layout import ERRNO_MASK, NONE, TAKEN, Client, Fs, Record, Report, State
+from gpufs.device.layout import ERRNO_MASK, NONE, TAKEN, Client, Fs, Reason, Record, Report, State
 from gpufs.device.linkage import device, outlined_for_lanes
 from gpufs.device.primitives import (
     Address,
@@ -12,12 +12,13 @@ from gpufs.device.primitives import (
     store_byte,
     store_host,
     store_host_release,
+    sync,
     warp_id,
 )
 
 
 @outlined_for_lanes
-def remember(fs: Fs, call: int, error: int, fd: int, record: int, path: Address, length: int) -> None:
+def remember(fs: Fs, call: int, error: int, fd: int, record: int, row: int, path: Address, length: int) -> None:
     """Per lane, since the warp may be missing some. Of `record` and `length`, what is not known is NONE."""
     if load(fs.state + State.REPORT_TAKEN) or atomic_cas_acquire(fs.state + State.REPORT_TAKEN, 0, 1):
         return
@@ -31,10 +32,20 @@ def remember(fs: Fs, call: int, error: int, fd: int, record: int, path: Address,
     store_host(report + Report.FD, fd)
     store_host(report + Report.RECORD, record)
     store_host(report + Report.VERSION, records.get(fs, record, Record.VERSION) if record != NONE else 0)
+    store_host(report + Report.ROW, row)
     store_host(report + Report.PATH_LENGTH, length)
     for index in range(length):
         store_byte(report + Report.PATH + index, load_byte(path + index))
     store_host_release(report + Report.SERIAL, load_host(report + Report.SERIAL) + 1)
+
+
+@device
+def finish(fs: Fs, call: int, fd: int, record: int, row: int, result: int) -> int:
+    """Per team. End a call on a descriptor or a view: remember each lane's own error, and return its `plain` result."""
+    if result < 0 and -result & ~ERRNO_MASK != Reason.QUIET:
+        remember(fs, call + 0, result, fd, record, row, 0, NONE)
+    sync(fs)
+    return plain(result)
 
 
 @device

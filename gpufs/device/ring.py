@@ -1,6 +1,6 @@
 """The client's end of the rings that `rpc_server.protocol` lays out.
 
-A warp claims a slot, fills it, submits it, waits, uses what came back, and releases the slot.
+A team claims a slot, fills it, submits it, waits, uses what came back, and releases the slot.
 
 Slow calls, reads and writes each have a pool of slots, so none can take the others'. A pool admits as many warps as it
 has slots, in the order of their arrival, and an admitted warp then finds a free one: no warp starves, and a request
@@ -28,12 +28,16 @@ from gpufs.device.primitives import (
     store,
     store_host_pair,
     store_host_release,
-    sync_warp,
+    sync,
     warp_id,
 )
+from gpufs.device.team import count, leader, leads, settle, share
 from gpufs.device.wait import LONGEST_PAUSE_NS, claim_any, pause
-from gpufs.device.warp import count, leads, settle, share
 from rpc_server.protocol import (
+    HINT_ENTRIES,
+    HINT_RING_BYTES,
+    HINT_UNIT_SHIFT,
+    MAX_HINT_UNITS,
     MAX_SLOTS,
     RING_BYTES,
     SEQUENCE_MASK,
@@ -73,7 +77,7 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
     table = fs.state + State.SLOTS + first * WORD_BYTES
     index = 0
     taken = False
-    if leads():
+    if leads(fs):
         released = load(pool + Pool.RELEASED)
         turn = atomic_add(pool + Pool.ASKED, 1)
         taken = atomic_cas_acquire(table, 0, TAKEN) == 0  # All in one trip: a lone warp has no need to search.
@@ -81,10 +85,10 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
             atomic_add(table, -TAKEN)  # It is not our turn. An atomic passes the last holder's release on.
             taken = False
         index = 0 if taken else _admit(fs, pool, size, turn, released)
-    if ballot(taken):
-        sync_warp()
+    if ballot(fs, taken):
+        sync(fs)
         return first
-    index = shuffle(index, 0)
+    index = shuffle(fs, index, leader(fs))
     if index >= 0:
         index = claim_any(fs, table, size, index)
     return index if index < 0 else first + index
@@ -92,13 +96,13 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
 
 @device
 def claim_read_slot(fs: Fs) -> int:
-    """Per warp. A slot, or an error."""
+    """Per team. A slot, or an error."""
     return _claim(fs, fs.state + State.READ_POOL, SLOW_SLOTS, fs.slots)
 
 
 @device
 def claim_write_slot(fs: Fs) -> int:
-    """Per warp. A slot, or an error."""
+    """Per team. A slot, or an error."""
     return _claim(fs, fs.state + State.WRITE_POOL, SLOW_SLOTS + fs.slots, min(fs.slots, WRITE_SLOTS))
 
 
@@ -110,8 +114,8 @@ def claim_slow_slot(fs: Fs) -> int:
 
 @device
 def release_slot(fs: Fs, slot: int) -> None:
-    """Per warp, after `settle`: every lane has read its staging before the next holder lets the server overwrite it."""
-    if leads():
+    """Per team, after `settle`: every lane has read its staging before the next holder lets the server overwrite it."""
+    if leads(fs):
         store(fs.state + State.SLOTS + slot * WORD_BYTES, 0)
         pool = (
             State.SLOW_POOL
@@ -172,15 +176,15 @@ def result(fs: Fs, slot: int, index: int) -> int:
 
 @device
 def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
-    """Per warp. Send the request that the lanes have put in the slot. Returns what the leader needs for `wait`.
+    """Per team. Send the request that the lanes have put in the slot. Returns what the leader needs for `wait`.
 
     Reads go to all workers. Writes to one `record` go to one, since Linux makes them take turns in any case.
     """
-    if leads():
+    if leads(fs):
         store_host_pair(_field(fs, slot, Slot.OP), op, extents)
-    sync_warp()
+    sync(fs)
     receipt = 0
-    if leads():
+    if leads(fs):
         ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if op == Op.READ else record, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
         ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
@@ -190,6 +194,19 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
         count(fs, Counter.REQUESTS, 1)
         receipt = sequence << SEQUENCE_SHIFT | ring << 1
     return receipt
+
+
+@device
+def hint(fs: Fs, record: int, offset: int, end: int) -> None:
+    """Per lane. Tell the server that these bytes will be read. It takes no slot, and the hint may be overwritten."""
+    ring = 1 + remainder(warp_id() + lane_id(), fs.workers)
+    ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES + WORD_BYTES, 1)
+    first = offset >> HINT_UNIT_SHIFT
+    units = min((end - 1 >> HINT_UNIT_SHIFT) + 1 - first, MAX_HINT_UNITS)
+    entry = fs.host + Area.HINTS + ring * HINT_RING_BYTES + (ticket & HINT_ENTRIES - 1) * 2 * WORD_BYTES
+    store_host_pair(
+        entry, (ticket + 1 & SEQUENCE_MASK) << SEQUENCE_SHIFT | units, first << Extent.LENGTH_SHIFT | record
+    )
 
 
 @device
@@ -207,9 +224,9 @@ def _poll(fs: Fs, slot: int, receipt: int) -> int:
 
 @device
 def wait(fs: Fs, slot: int, receipt: int) -> int:
-    """Per warp. Returns the reply's Status, or an error."""
-    sync_warp()  # No lane is left behind with a lock while the leader polls.
-    return share(_poll(fs, slot, receipt) if leads() else 0)
+    """Per team. Returns the reply's Status, or an error."""
+    sync(fs)  # No lane is left behind with a lock while the leader polls.
+    return share(fs, _poll(fs, slot, receipt) if leads(fs) else 0)
 
 
 @device
@@ -227,7 +244,7 @@ def moved(fs: Fs, slot: int, status: int, index: int, length: int) -> int:
 @device
 def exchange(fs: Fs, slot: int, op: int, first: int, second: int) -> int:
     """Per warp. Make a slow call. Returns as `wait` does."""
-    if leads():
+    if leads(fs):
         put_arguments(fs, slot, 0, first, second)
     return wait(fs, slot, submit(fs, slot, op, warp_id(), 0))
 
@@ -239,6 +256,6 @@ def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int,
     if status < 0:
         return status, 0, 0
     own = result(fs, slot, lane_id()) if lane_id() < 3 else 0
-    settle()
+    settle(fs)
     release_slot(fs, slot)
-    return shuffle(own, 0), shuffle(own, 1), shuffle(own, 2)
+    return shuffle(fs, own, 0), shuffle(fs, own, 1), shuffle(fs, own, 2)

@@ -1,11 +1,11 @@
 """What the host asks of the library. It goes through the same protocols as a kernel, so it may run beside one."""
 
-from gpufs.device import calls, descriptors, files, records
+from gpufs.device import calls, descriptors, files, lane_calls, records
 from gpufs.device.flush import flush, help_flush
-from gpufs.device.layout import FLUSH_WARPS, Client, Fs, Mailbox, Record, Service
+from gpufs.device.layout import FLUSH_WARPS, WHOLE_WARP, Client, Fs, Mailbox, Record, Service
 from gpufs.device.linkage import device
-from gpufs.device.primitives import LANES, lane_id, store_host, warp_id
-from gpufs.device.warp import leads
+from gpufs.device.primitives import LANES, Address, lane_id, load_host, store_host, warp_id
+from gpufs.device.team import leads, with_team
 
 
 @device
@@ -24,12 +24,19 @@ def _flush_one(fs: Fs, record: int) -> int:
 
 
 @device
+def _own_length(fs: Fs, mailbox: Address) -> int:
+    """Per lane. The leader has the mailbox's data for its range, and the others none."""
+    return load_host(mailbox + Mailbox.LENGTH) if leads(fs) else 0
+
+
+@device
 def serve(fs: Fs, service: int, first: int, second: int) -> int:
     """Per warp. An error is left in the mailbox with its Reason, and is not remembered."""
+    fs = with_team(fs, WHOLE_WARP)
     mailbox = fs.host + Client.MAILBOX
     result = 0
     if service == Service.OPEN:
-        result = calls.open_checked(fs, mailbox + Mailbox.PATH, second, first)
+        result = calls.open_checked(fs, mailbox + Mailbox.DATA, second, first)
     elif service == Service.CLOSE:
         result, taken = descriptors.close(fs, first)
         if taken:
@@ -46,12 +53,16 @@ def serve(fs: Fs, service: int, first: int, second: int) -> int:
         result = calls.truncate_checked(fs, first, second)
     elif service == Service.TRUNCATE_AGAIN:
         result = files.truncate_file(fs, first, second)
+    elif service == Service.READ:
+        result = lane_calls.read_checked(fs, first, mailbox + Mailbox.DATA, second, _own_length(fs, mailbox), 0)
+    elif service == Service.WRITE:
+        result = lane_calls.write_checked(fs, first, mailbox + Mailbox.DATA, second, _own_length(fs, mailbox), 0)
     elif service == Service.HELP:
         help_flush(fs, first, 1)
     elif service == Service.FLUSH:
         result = _flush_one(fs, first)
     elif service == Service.FLUSH_MANY:
         _flush_many(fs, first)
-    if warp_id() == 0 and leads():
+    if warp_id() == 0 and leads(fs):
         store_host(mailbox + Mailbox.RESULT, result)
     return 0

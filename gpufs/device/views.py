@@ -46,8 +46,8 @@ from gpufs.device.primitives import (
     store,
     warp_id,
 )
+from gpufs.device.team import count, leads, settle, share
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.warp import count, leads, settle, share
 from gpufs.device.writeback import MAX_WRITABLE_VIEWS, make_dirty, make_room, view_unit, writable_views
 
 _CROWDED = NO_ROOM - 1  # Only the end of another view can help.
@@ -70,16 +70,16 @@ def _entry(frame: int) -> int:
 def _holds_a_view(fs: Fs) -> bool:
     """Per warp."""
     word = load(_own_entry(fs))
-    return ballot(word != 0 and word >> View.WARP_SHIFT == warp_id() & View.WARP_MASK) != 0
+    return ballot(fs, word != 0 and word >> View.WARP_SHIFT == warp_id() & View.WARP_MASK) != 0
 
 
 @device
 def _enter(fs: Fs, entry: int) -> int:
     """Per warp. The lane whose word of the bucket now holds the entry, or NONE if the bucket is full."""
-    free = ballot(load(_own_entry(fs)) == 0)
+    free = ballot(fs, load(_own_entry(fs)) == 0)
     while free:
         lane = first_bit(free)
-        if ballot(lane == lane_id() and atomic_cas_acquire(_own_entry(fs), 0, entry) == 0):
+        if ballot(fs, lane == lane_id() and atomic_cas_acquire(_own_entry(fs), 0, entry) == 0):
             return lane
         free &= free - 1
     return NONE
@@ -114,44 +114,48 @@ def _try_to_view(fs: Fs, record: int, size: int, epoch: int, offset: int, length
     set_index = cache.set_of(fs, record, offset >> fs.page_shift)
     frame = NONE
     done = 0
-    if leads():
+    if leads(fs):
         frame = cache.find(fs, set_index, key)
         if not _has_room(fs, set_index, frame, WAYS // 2):
             done = _CROWDED
         elif frame != NONE and cache.try_pin(fs, frame, key, epoch):
             done = length
             count(fs, Counter.HITS, 1)
-    done = share(done)
+    done = share(fs, done)
     if done == 0:
-        done = shuffle(fetch(fs, record, size, epoch, set_index, frame, 0, offset, length if leads() else 0), 0)
-        frame = cache.find(fs, set_index, key) if done > 0 and leads() else NONE
-    if done == -(errno.ENOMEM | Reason.STUCK) and not share(_has_room(fs, set_index, NONE, 1) if leads() else False):
+        done = shuffle(
+            fs, fetch(fs, record, size, epoch, set_index, frame, 0, offset, length if leads(fs) else 0, 1), 0
+        )
+        frame = cache.find(fs, set_index, key) if done > 0 and leads(fs) else NONE
+    if done == -(errno.ENOMEM | Reason.STUCK) and not share(
+        fs, _has_room(fs, set_index, NONE, 1) if leads(fs) else False
+    ):
         done = _CROWDED  # Not all of the set is STUCK, and a view will end.
     if done == NO_ROOM:
-        cleaned = make_room(fs, set_index if leads() else NONE)
+        cleaned = make_room(fs, set_index if leads(fs) else NONE)
         done = cleaned if cleaned < 0 else PENDING
-    if done > 0 and not share(_pin_to_view(fs, frame) if leads() else False):
+    if done > 0 and not share(fs, _pin_to_view(fs, frame) if leads(fs) else False):
         done = _CROWDED
-    return done, shuffle(frame, 0)
+    return done, shuffle(fs, frame, 0)
 
 
 @device
 def _make_writable(fs: Fs, record: int, frame: int, offset: int, length: int) -> int:
     """Per warp. Returns 0, an error or _CROWDED."""
     since_ns = 0
-    while not share(cache.try_own(fs, frame, cache.key_in(fs, frame), 0) if leads() else False):
+    while not share(fs, cache.try_own(fs, frame, cache.key_in(fs, frame), 0) if leads(fs) else False):
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
         if since_ns < 0:
             return since_ns
-    if share(writable_views(fs, frame) if leads() else 0) == MAX_WRITABLE_VIEWS:
-        if leads():
+    if share(fs, writable_views(fs, frame) if leads(fs) else 0) == MAX_WRITABLE_VIEWS:
+        if leads(fs):
             cache.release(fs, frame, 0)
         return _CROWDED
-    if leads():
+    if leads(fs):
         atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), view_unit(frame))
         records.add(fs, record, Record.VIEWS, 1)
         records.note_written(fs, record, offset, offset + length)
-    make_dirty(fs, record, frame if leads() else NONE, offset & (1 << fs.page_shift) - 1, length, 0)
+    make_dirty(fs, record, frame if leads(fs) else NONE, leads(fs), offset & (1 << fs.page_shift) - 1, length, 0)
     return 0
 
 
@@ -169,10 +173,10 @@ def _try_to_map(
     if lane == NONE or error:
         if lane == lane_id():
             store(_own_entry(fs), 0)
-        if leads():
+        if leads(fs):
             cache.change(fs, frame, -Frame.VIEW)
         return _CROWDED if length and lane == NONE else error
-    if leads():
+    if leads(fs):
         records.add(fs, record, Record.OPENS, 1)
     return (frame << fs.page_shift) + (offset & (1 << fs.page_shift) - 1) << View.SIZE_BITS | length
 
@@ -200,9 +204,9 @@ def find_view(fs: Fs, address: Address) -> tuple[int, int]:
     word = load(_own_entry(fs))
     entry = _entry(frame) if 0 <= frame < fs.set_count * WAYS else NONE
     # Of two views of one page we cannot tell which is meant, so the writable one is kept for as long as either is.
-    lanes = ballot(word == entry)
+    lanes = ballot(fs, word == entry)
     if lanes == 0:
-        lanes = ballot(word == entry | View.WRITABLE)
+        lanes = ballot(fs, word == entry | View.WRITABLE)
     return frame if lanes else NONE, first_bit(lanes)
 
 
@@ -225,11 +229,11 @@ def unmap_view(fs: Fs, frame: int, lane: int) -> int:
         word = load(_own_entry(fs))
         if word & ~View.WRITABLE != _entry(frame) or atomic_cas_acquire(_own_entry(fs), word, 0) != word:
             word = 0
-    word = shuffle(word, lane)
+    word = shuffle(fs, word, lane)
     if word == 0:
         return PENDING
-    settle()  # The view's loads and stores come before any write-back that finds it gone, and the frame's next use.
-    if leads():
+    settle(fs)  # The view's loads and stores come before any write-back that finds it gone, and the frame's next use.
+    if leads(fs):
         if word & View.WRITABLE:
             atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), -view_unit(frame))
         cache.change(fs, frame, -Frame.VIEW)

@@ -12,7 +12,6 @@ import errno
 from gpufs.device.layout import ERRNO_MASK, TAKEN, Client, Fs, Reason, State
 from gpufs.device.linkage import device
 from gpufs.device.primitives import (
-    LANES,
     WORD_BYTES,
     Address,
     atomic_cas_acquire,
@@ -24,9 +23,9 @@ from gpufs.device.primitives import (
     load_host,
     shuffle,
     sleep_ns,
-    sync_warp,
+    sync,
 )
-from gpufs.device.warp import leads, share
+from gpufs.device.team import leader, leads, place, share, width
 from rpc_server.protocol import OWNER_MASK, Area, Header
 
 SHORTEST_PAUSE_NS = 100
@@ -45,8 +44,8 @@ def failure(fs: Fs) -> int:
 
 @device
 def agreed_failure(fs: Fs) -> int:
-    """Per warp. `failure`, as the leader sees it."""
-    return share(failure(fs) if leads() else 0)
+    """Per team. `failure`, as the leader sees it."""
+    return share(fs, failure(fs) if leads(fs) else 0)
 
 
 @device
@@ -90,24 +89,24 @@ def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: 
 
 @device
 def back_off(fs: Fs, since_ns: int, longest_ns: int) -> int:
-    """Per warp. Pause in a wait for other warps."""
-    return shuffle(pause(fs, since_ns, SHORTEST_PAUSE_NS, longest_ns, False) if leads() else 0, 0)
+    """Per team. Pause in a wait for other warps."""
+    return shuffle(fs, pause(fs, since_ns, SHORTEST_PAUSE_NS, longest_ns, False) if leads(fs) else 0, leader(fs))
 
 
 @device
 def claim_any(fs: Fs, table: Address, count: int, start: int) -> int:
-    """Per warp. Set TAKEN in a word of a table that has one free for this warp, and return its index or an error."""
+    """Per team. Set TAKEN in a word of a table that has one free for this team, and return its index or an error."""
     since_ns = 0
     while since_ns >= 0:
-        index = min(start + lane_id(), count - 1)
+        index = min(start + place(fs), count - 1)
         word = load(table + index * WORD_BYTES)
-        lane = first_bit(ballot(word & TAKEN == 0))
+        lane = first_bit(ballot(fs, word & TAKEN == 0))
         won = lane == lane_id() and atomic_cas_acquire(table + index * WORD_BYTES, word, word | TAKEN) == word
-        if ballot(won):
-            sync_warp()
-            return shuffle(index, lane)
-        start += LANES
+        if ballot(fs, won):
+            sync(fs)
+            return shuffle(fs, index, lane)
+        start += width(fs)
         if start >= count:
             start = 0
-            since_ns = shuffle(pause(fs, since_ns, 0, LONGEST_PAUSE_NS, False) if leads() else 0, 0)
+            since_ns = shuffle(fs, pause(fs, since_ns, 0, LONGEST_PAUSE_NS, False) if leads(fs) else 0, leader(fs))
     return since_ns

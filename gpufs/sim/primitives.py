@@ -4,7 +4,12 @@ Memory is sequentially consistent here, so the ordered variants are the relaxed 
 its load and its store, so Python cannot run another thread's `Simulator.write` between them.
 """
 
-from gpufs.device.primitives import BURST, FOLD_BITS, LANES, ROW_BYTES, VECTOR_BYTES, WORD_BYTES
+import functools
+import sys
+import traceback
+
+from gpufs.device.layout import Fs
+from gpufs.device.primitives import BURST, FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
 from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
 from gpufs.sim.warps import ALL_LANES, Collective, Warp, current_lane, meet, sleep, step
 
@@ -22,9 +27,20 @@ def _all_agree(values: dict[int, object]) -> int:
     return int(len(values) == LANES and len(set(values.values())) == 1)
 
 
-_SYNC = Collective("sync_warp", lambda values: None, one_line=True)
-_BALLOT = Collective("ballot", lanes_voting, one_line=True)
-_SHUFFLE = Collective("shuffle", lambda values: values, one_line=True)
+def _by_lane(values: dict[int, object]) -> dict[int, object]:
+    return values
+
+
+@functools.cache
+def _collective(name: str, team: int) -> Collective:
+    return Collective(name, lanes_voting if name == "ballot" else _by_lane, team, one_line=True)
+
+
+@functools.cache
+def _arrival(stack: object) -> Collective:
+    return Collective("a lane call", lanes_voting, mask=0)
+
+
 _AGREE = Collective("a warp call", _all_agree, one_stack=True)
 
 
@@ -36,19 +52,29 @@ def warp_id() -> int:
     return current_lane().warp.number
 
 
-def sync_warp() -> None:
-    meet(_SYNC, None)
+def arrived() -> int:
+    """Lanes that came by different calls are apart on a GPU too, where those are inlined."""
+    stack = tuple((frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return meet(_arrival(stack), True)
 
 
-def ballot(vote: int) -> int:
-    return meet(_BALLOT, vote)
+def sync(fs: Fs) -> None:
+    meet(_collective("sync", fs.team), None)
 
 
-def shuffle(value: int, lane: int) -> int:
-    return meet(_SHUFFLE, value).get(lane % LANES, JUNK_WORD)
+def ballot(fs: Fs, vote: int) -> int:
+    return meet(_collective("ballot", fs.team), vote)
 
 
-def agree(a: int, b: int, c: int, d: int) -> int:
+def shuffle(fs: Fs, value: int, lane: int) -> int:
+    return meet(_collective("shuffle", fs.team), value).get(lane % LANES, JUNK_WORD)
+
+
+def match(fs: Fs, value: int) -> int:
+    return sum([1 << lane for lane, other in meet(_collective("match", fs.team), value).items() if other == value])
+
+
+def agree(fs: Fs, a: int, b: int, c: int, d: int) -> int:
     return meet(_AGREE, (a, b, c, d))
 
 
@@ -205,6 +231,12 @@ def load_byte(address: int) -> int:
     return BYTES[_source(step(), address, 1)]
 
 
+def load_int32(address: int) -> int:
+    check_alignment(address, 4)
+    start = _source(step(), address, 4)
+    return int.from_bytes(BYTES[start : start + 4], sys.byteorder, signed=True)
+
+
 def store_byte(address: int, value: int) -> None:
     BYTES[_target(step(), address, 1)] = value & 0xFF
 
@@ -233,6 +265,16 @@ def copy_shifted_vector(target: int, source: int) -> None:
     start = _source(warp, source, VECTOR_BYTES if source % VECTOR_BYTES else VECTOR_BYTES + 1)
     to = _target(warp, target, VECTOR_BYTES)
     BYTES[to : to + VECTOR_BYTES] = BYTES[start : start + VECTOR_BYTES]
+
+
+def copy_clipped(target: int, source: int, size_bytes: int, start: int, stride: int) -> None:
+    check_alignment(source + start, VECTOR_BYTES)
+    warp = step()
+    for offset in range(start, min(size_bytes, start + SHORT_BURST * stride), stride):
+        first = max(offset, 0)
+        length = min(offset + VECTOR_BYTES, size_bytes) - first
+        to, at = _target(warp, target + first, length), _source(warp, source + first, length)
+        BYTES[to : to + length] = BYTES[at : at + length]
 
 
 def is_local(address: int) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs._backend import Shape
-from gpufs.device import service
+from gpufs.device import gather, service
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
@@ -72,9 +72,13 @@ class Simulator:
         self._regions.append(region)
         return region.start
 
-    def share(self, address: int, size_bytes: int) -> int:
-        self._regions.append(Region(address, address + size_bytes, Space.HOST))
+    def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
+        self._regions.append(Region(address, address + size_bytes, Space.HOST, not readonly))
         return address
+
+    def unshare(self, address: int) -> None:
+        with self._own_turn():
+            self._regions[:] = [region for region in self._regions if region.start != address]
 
     def read(self, address: int, count: int) -> NDArray[np.int64]:
         return np.array(self._words(address, count, storing=False), np.int64)
@@ -103,6 +107,14 @@ class Simulator:
 
     def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
         self._start(service.serve, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments)], [], 0)
+
+    def gather(self, fs: Fs, arguments: Sequence[int], items: int, stream: int, arrays: Sequence[Any]) -> None:
+        warps = min(-(-items // LANES), self._resident_blocks)
+        regions = [region_of(array, Space.DEVICE) for array in arrays]
+        self._start(gather.gather, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments), items, warps], regions, 0)
+
+    def wait_for(self, stream: int) -> None:
+        self.synchronize()
 
     def synchronize(self) -> None:
         with self._own_turn():
@@ -196,7 +208,8 @@ def _dim3(shape: Shape) -> Shape:
 def _argument(value: Any, arrays: list[Region]) -> Any:
     """What the kernel gets for a host value. The regions of arrays are added to `arrays`."""
     if hasattr(type(value), "_device_view"):
-        return value._device_view()
+        view = value._device_view()
+        return view if isinstance(view, Fs) else scalar(view)
     if isinstance(value, np.ndarray) and value.dtype.isnative and not value.dtype.hasobject:
         arrays.append(region_of(value, Space.DEVICE))
         return Array(np.asarray(value), arrays[-1])
@@ -207,4 +220,6 @@ def _argument(value: Any, arrays: list[Region]) -> Any:
         return map_tuple(lambda item: _argument(item, arrays), value)
     if value is None or isinstance(value, int | float | complex | np.number | np.bool_):
         return scalar(value)
-    raise TypeError(f"a simulated kernel takes NumPy arrays, numbers, tuples and mounts, not {type(value).__name__}")
+    raise TypeError(
+        f"a simulated kernel takes NumPy arrays, numbers, tuples, mounts and their arrays, not {type(value).__name__}"
+    )

@@ -102,8 +102,8 @@ BROKEN_RULES = {
     ],
     "an insert locks and scans its set": [(cache, "claim_to_fill", insert_without_looking_again)],
     "a rider compares its path": [
-        (paths, "hash_of", device(lambda path, length, flags: 0)),
-        (paths, "equal", device(lambda first, second, length: True)),
+        (paths, "hash_of", device(lambda fs, path, length, flags: 0)),
+        (paths, "equal", device(lambda fs, first, second, length: True)),
     ],
     "a leader counts its riders": [(gates, "_RIDER_SHIFT", 62)],
 }
@@ -121,6 +121,6 @@ def test_the_schedules_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch
 
 def test_paths_that_hash_alike_open_their_own_files(mount, tmp_path, monkeypatch):
     crowd(mount, tmp_path, 0)
-    monkeypatch.setattr(paths, "hash_of", device(lambda path, length, flags: 0))
+    monkeypatch.setattr(paths, "hash_of", device(lambda fs, path, length, flags: 0))
     for seed in range(5):
         crowd(mount, tmp_path, seed)

@@ -205,7 +205,7 @@ def test_a_full_grid_of_writers_never_undo_each_other(mount, tmp_path, grows):
 
 @device
 def fill_over_dirty_bytes(fs, frame, source):
-    fetch._fill(fs, ballot(frame != NONE), frame, source, 0)
+    fetch._fill(fs, ballot(fs, frame != NONE), frame, source, 0)
 
 
 @device
@@ -214,7 +214,7 @@ def stage_all_of_a_valid_page(fs, slot, lanes, frame):
     if whole:  # Not the last page, whose excess would give the fault away by the file's size alone.
         key = cache.key_in(fs, frame)
         whole = (cache.page_number(key) + 1) * PAGE <= records.get(fs, cache.record_of(key), Record.SIZE)
-    masks.paint(fs, ballot(whole), frame, 0, PAGE, True)
+    masks.paint(fs, ballot(fs, whole), frame, 0, PAGE, True)
     _stage(fs, slot, lanes, frame)
 
 
@@ -235,7 +235,7 @@ def claim_only_a_pin(fs, set_index, key):
 
 @device
 def make_dirty_with_only_a_pin(fs, record, frame, start, length, extra):
-    masks.paint(fs, ballot(frame >= 0), frame, start, start + length, True)
+    masks.paint(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     if frame >= 0:
         if atomic_or(cache._word(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
             records.add(fs, record, Record.DIRTY, 1)

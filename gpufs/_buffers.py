@@ -1,0 +1,153 @@
+"""The arrays that users give to host calls: NumPy's, CuPy's, PyTorch's, Numba's, or any with their interfaces."""
+
+import contextlib
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpufs._backend import Backend
+from gpufs.cuda.gpu import Gpu, stream_handle
+
+Shape = tuple[int, ...]
+
+
+class Buffer(NamedTuple):
+    """Where an array's elements are, whichever library owns them."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    writable: bool
+    on_gpu: bool
+    owner: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, _c_strides(self.shape, self.dtype.itemsize), strict=True)
+        return self.size == 0 or all(length == 1 or stride == wanted for length, stride, wanted in steps)
+
+
+def _c_strides(shape: Shape, item_bytes: int) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape)))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+@functools.cache
+def _tensor_dtype(name: str) -> np.dtype:
+    if not hasattr(np, name):
+        importlib.import_module("ml_dtypes")  # It teaches NumPy the names of bfloat16 and the 8-bit floats.
+    return np.dtype(name)
+
+
+def describe(value: Any) -> Buffer:
+    """Anything that is no array is made a NumPy one."""
+    if _is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
+        dtype = _tensor_dtype(str(value.dtype).removeprefix("torch."))
+        strides = tuple(step * dtype.itemsize for step in value.stride())
+        return Buffer(value.data_ptr(), tuple(value.shape), strides, dtype, True, value.is_cuda, value)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        array = np.asarray(value)
+        return Buffer(array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable, False, array)
+    dtype = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
+    shape, (address, readonly) = tuple(interface["shape"]), interface["data"]
+    strides = interface.get("strides") or _c_strides(shape, dtype.itemsize)
+    return Buffer(address or 0, shape, tuple(strides), dtype, not readonly, True, value)
+
+
+def on_host(buffer: Buffer) -> np.ndarray:
+    """A NumPy view of a buffer that is not on a GPU."""
+    if isinstance(buffer.owner, np.ndarray):
+        return buffer.owner
+    if buffer.size == 0:
+        return np.empty(buffer.shape, buffer.dtype)
+    interface = {"data": (buffer.address, False), "shape": buffer.shape, "strides": buffer.strides, "version": 3}
+    holder = SimpleNamespace(__array_interface__=interface | {"typestr": f"V{buffer.dtype.itemsize}"}, of=buffer.owner)
+    return np.asarray(holder).view(buffer.dtype)
+
+
+class Workspace:
+    """Where one call's arrays have to be for a kernel: on the mount's GPU in a stream's order, or on the host.
+
+    With no stream given it takes the current one of PyTorch, if an array is a tensor on the GPU, or else of CuPy.
+    """
+
+    def __init__(self, backend: Backend, stream: Any, *buffers: Buffer) -> None:
+        self._gpu = backend if isinstance(backend, Gpu) else None
+        self.stream = stream_handle(stream)
+        on_gpu = [buffer for buffer in buffers if buffer.on_gpu and buffer.size]
+        if self._gpu is None:
+            if on_gpu:
+                raise TypeError("this mount is on the simulator, which takes NumPy arrays and none on a GPU")
+            return
+        for buffer in on_gpu:
+            self._gpu.check_reach(buffer.address)
+        if stream is None and any(_is_tensor(buffer.owner) for buffer in on_gpu):
+            self.stream = sys.modules["torch"].cuda.current_stream(self._gpu.number).cuda_stream
+        elif stream is None and "cupy" in sys.modules:
+            self.stream = sys.modules["cupy"].cuda.get_current_stream(self._gpu.number).ptr
+
+    @property
+    def capturing(self) -> bool:
+        return self._gpu is not None and self._gpu.is_capturing(self.stream)
+
+    def holds(self, buffer: Buffer) -> bool:
+        """Whether a kernel can use it as it is."""
+        return buffer.on_gpu == (self._gpu is not None) and buffer.contiguous
+
+    @contextlib.contextmanager
+    def arrays(self, why: str) -> Iterator[ModuleType]:
+        """CuPy, set to this device and stream, or NumPy. `why` says what keeps the call out of a CUDA graph."""
+        if self._gpu is None:
+            yield np
+            return
+        if self.capturing:
+            raise ValueError(f"this call cannot be captured in a CUDA graph, because {why}")
+        cupy = _cupy()
+        with cupy.cuda.Device(self._gpu.number), self._cupy_stream(cupy):
+            yield cupy
+
+    def _cupy_stream(self, cupy: ModuleType) -> Any:
+        if cupy.cuda.get_current_stream().ptr == self.stream:
+            return contextlib.nullcontext()
+        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, self.stream)))
+
+
+def bytes_of(xp: ModuleType, buffer: Buffer) -> Any:
+    """A buffer as an array of `xp`, with a last axis for the bytes of an element, since CuPy lacks some dtypes."""
+    shape = (*buffer.shape, buffer.dtype.itemsize)
+    if buffer.size * buffer.dtype.itemsize == 0:
+        return xp.empty(shape, np.uint8)
+    if not buffer.on_gpu:
+        return xp.asarray(np.ascontiguousarray(on_host(buffer)).reshape(-1).view(np.uint8).reshape(shape))
+    memory = xp.cuda.UnownedMemory(buffer.address, 0, buffer.owner)
+    return xp.ndarray(shape, np.uint8, xp.cuda.MemoryPointer(memory, 0), (*buffer.strides, 1))
+
+
+def empty(xp: ModuleType, shape: Shape, dtype: np.dtype) -> Any:
+    """Where CuPy lacks the dtype, its bytes: along one more axis if an element has several."""
+    try:
+        return xp.empty(shape, dtype)
+    except (TypeError, ValueError):
+        return xp.empty(shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.uint8)
+
+
+def _cupy() -> ModuleType:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        raise ImportError('this call needs CuPy, which comes with "gpufs[cu12]" or "gpufs[cu13]"') from error

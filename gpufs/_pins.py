@@ -1,0 +1,149 @@
+"""Holding files in host memory, where warps read them with no server.
+
+A pin is a read-only mapping of the file, registered with CUDA, so its bytes are the host's page cache itself. Where the
+driver refuses that, it is a copy; so it is on the simulator, whose process would die of a truncated mapping.
+
+A pin serves one descriptor until the mount sees the file change (`ranges.is_pinned`). The descriptor then reads as any
+other does. Memory is given back only after the GPU has been waited for.
+"""
+
+import contextlib
+import errno
+import mmap
+import os
+import re
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gpufs._engine import Engine
+from gpufs._settings import format_size
+from gpufs.cuda.gpu import Gpu
+from gpufs.device.layout import NONE, Descriptor, Detail, Record
+
+_COPY_STEP_BYTES = 1 << 30
+
+
+@dataclass
+class _Pin:
+    fd: int
+    path: bytes
+    start: int
+    end: int | None  # None for the end of the file.
+    memory: mmap.mmap | None = None
+
+
+class Pins:
+    """A mount's pins. Any thread may call it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._by_fd: dict[int, _Pin] = {}
+
+    def add(self, fd: int, path: bytes, start: int, end: int | None) -> None:
+        """For a descriptor that no kernel knows of yet, and that is to read nothing before `start`."""
+        with self._lock:
+            pin = self._by_fd[fd] = _Pin(fd, path, start - start % mmap.PAGESIZE, end)
+            self._engine.set_detail(fd, Detail.PIN_CHANGES, NONE)
+            self._hold(pin)
+            address, word = self._engine.descriptor(fd)
+            self._engine.backend.write(address, np.array([word | Descriptor.PINNED], np.int64))
+
+    def remove(self, fd: int) -> None:
+        with self._lock:
+            if fd in self._by_fd:
+                self._withdraw(self._by_fd.pop(fd))
+
+    def renew(self, record: int | None) -> None:
+        """Pin this file, or every file, as it now is. One that no longer can be is read through the server."""
+        with self._lock:
+            for pin in self._by_fd.values():
+                if record in (None, self._engine.record(pin.fd)[0]):
+                    self._withdraw(pin)
+                    with contextlib.suppress(OSError):
+                        if self._is_open(pin):
+                            self._hold(pin)
+
+    def close(self) -> None:
+        """With the GPU at rest."""
+        for pin in self._by_fd.values():
+            self._release(pin)
+
+    def _is_open(self, pin: _Pin) -> bool:
+        """A kernel may have closed the descriptor, and its Detail may be another's by now."""
+        word = self._engine.descriptor(pin.fd)[1]
+        return bool(word & Descriptor.OPEN) and word >> Descriptor.GENERATION_SHIFT == pin.fd >> Descriptor.INDEX_BITS
+
+    def _withdraw(self, pin: _Pin) -> None:
+        if self._is_open(pin):
+            self._engine.set_detail(pin.fd, Detail.PIN_CHANGES, NONE)
+        self._engine.wait()
+        self._release(pin)
+
+    def _release(self, pin: _Pin) -> None:
+        memory, pin.memory = pin.memory, None
+        if memory is not None:
+            self._engine.backend.unshare(_address(memory))
+            memory.close()
+
+    def _hold(self, pin: _Pin) -> None:
+        engine, name = self._engine, os.fsdecode(pin.path)
+        record, fields = engine.record(pin.fd)
+        if fields[Record.WRITING] or fields[Record.SCRATCH]:
+            raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", name)
+        end = fields[Record.SIZE] if pin.end is None else pin.end
+        if end <= pin.start:
+            return
+        with open(os.open(pin.path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=engine.root_fd), "rb", buffering=0) as file:
+            status, known = os.fstat(file.fileno()), engine.shared.names.get(record)
+            if (status.st_dev, status.st_ino) != (known.device, known.inode) or status.st_size < end:
+                raise OSError(errno.ESTALE, "pin: the file was replaced or truncated just after it was opened", name)
+            try:
+                pin.memory, address = self._share(file.fileno(), pin.start, end - pin.start)
+            except (MemoryError, OSError) as error:
+                cause = f"cannot hold {format_size(end - pin.start)} in host memory ({error})"
+                raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", name) from None
+        engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
+        engine.set_detail(pin.fd, Detail.PIN_CHANGES, fields[Record.CHANGES])  # Last: kernels may be running.
+
+    def _share(self, fd: int, start: int, size_bytes: int) -> tuple[mmap.mmap, int]:
+        """The memory, and the address at which kernels see it."""
+        if size_bytes > (available := _available_bytes()):
+            raise MemoryError(f"only {format_size(available)} is available")
+        if isinstance(self._engine.backend, Gpu):
+            with contextlib.suppress(MemoryError, OSError):
+                return self._register(mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=start), readonly=True)
+        return self._register(_copy(fd, start, size_bytes), readonly=False)  # Not every driver has read-only memory.
+
+    def _register(self, memory: mmap.mmap, readonly: bool) -> tuple[mmap.mmap, int]:
+        memory.madvise(mmap.MADV_DONTFORK)
+        return memory, self._engine.backend.share(_address(memory), len(memory), readonly)
+
+
+def _address(memory: mmap.mmap) -> int:
+    return int(np.frombuffer(memory, np.uint8).ctypes.data)
+
+
+def _copy(fd: int, start: int, size_bytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    done = 0
+    while done < size_bytes:
+        with memoryview(memory)[done : done + _COPY_STEP_BYTES] as rest:
+            count = os.preadv(fd, [rest], start + done)
+        if count == 0:
+            raise OSError("the file was truncated meanwhile")
+        done += count
+    return memory
+
+
+def _available_bytes(meminfo: Path = Path("/proc/meminfo"), cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Pinning more would have Linux kill some process. The page cache counts as available."""
+    limits = [float("inf")]
+    with contextlib.suppress(OSError):
+        limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", meminfo.read_text())]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int((cgroup / "memory.max").read_text()))
+    return min(limits)
