@@ -8,7 +8,21 @@ from numba import cuda
 from support import UNTOUCHED
 
 import gpufs
-from gpufs import gappend, gclose, gfsize, gfsync, gftruncate, gmmap, gmsync, gmunmap, gopen, gread, gwrite
+from gpufs import (
+    gappend,
+    gclose,
+    gfsize,
+    gfsync,
+    gftruncate,
+    ggather,
+    gmmap,
+    gmsync,
+    gmunmap,
+    gopen,
+    gread,
+    gscatter,
+    gwrite,
+)
 
 
 class Do(enum.IntEnum):
@@ -25,6 +39,8 @@ class Do(enum.IntEnum):
     STORE = 10  # Copy to it.
     SYNC_VIEW = 11
     UNMAP = 12
+    GATHER = 13  # A READ by some lanes, a part each.
+    SCATTER = 14
 
 
 class Step(NamedTuple):
@@ -33,11 +49,33 @@ class Step(NamedTuple):
     offset: int
     length: int
     detail: int  # Where the bytes are in `pool` or go in the script's output; or the flags, or the protection.
+    lanes: int
     result: int
 
 
 ANY = -1  # As a result: anything but an error.
 LAST_RESULT = -1  # As an offset.
+
+LOCAL_BYTES = 48
+FAILED = -(1 << 40)
+
+
+@cuda.jit(device=True)
+def _move_own_part(fs, fd, writes, buf, offset, lanes):
+    """The last lane takes the first part. Every third lane has a call of its own, by a local array if its part fits."""
+    share = -(-len(buf) // cuda.popc(lanes))
+    start = min(len(buf), share * cuda.popc(lanes >> cuda.laneid + 1))
+    part, local = buf[start : start + share], cuda.local.array(LOCAL_BYTES, np.uint8)
+    if cuda.laneid % 3 or len(part) > LOCAL_BYTES:
+        return gscatter(fs, fd, part, offset + start) if writes else ggather(fs, fd, part, offset + start)
+    if writes:
+        for at in range(len(part)):
+            local[at] = part[at]
+        return gscatter(fs, fd, local[: len(part)], offset + start)
+    done = ggather(fs, fd, local[: len(part)], offset + start)
+    for at in range(done):
+        part[at] = local[at]
+    return done
 
 
 @cuda.jit
@@ -78,9 +116,16 @@ def interpret(fs, names, fds, steps, starts, pool, out, results):
                 view[offset + at] = pool[detail + at]
         elif do == Do.SYNC_VIEW:
             result = gmsync(fs, view)
-        else:
+        elif do == Do.UNMAP:
             result = gmunmap(fs, view)
-        results[index] = result
+        elif steps[index, 5] >> cuda.laneid & 1:
+            if do == Do.SCATTER:
+                done = _move_own_part(fs, fd, True, pool[detail : detail + length], offset, steps[index, 5])
+            else:
+                done = _move_own_part(fs, fd, False, out[place : place + length], offset, steps[index, 5])
+            cuda.atomic.add(results, index, done if done >= 0 else FAILED)
+        if do < Do.GATHER:
+            results[index] = result
         cuda.syncwarp()
 
 
@@ -94,7 +139,16 @@ class Script:
         self.results = self.output = None
 
     def add(self, do, which=0, offset=0, length=0, detail=0, result=0):
-        self.steps.append((do, which, offset, length, detail, result))
+        self.steps.append((do, which, offset, length, detail, 0, result))
+
+    def share_among_lanes(self, chance, share):
+        """Make lane calls of this share of the reads and writes."""
+        for index, step in enumerate(map(Step._make, self.steps)):
+            if step.do in (Do.READ, Do.WRITE) and chance.random() < share:
+                some = chance.getrandbits(32)
+                lanes = chance.choice([2**32 - 1, some, some & chance.getrandbits(32) & some >> 1, 0, some >> 20])
+                do = Do.GATHER if step.do == Do.READ else Do.SCATTER
+                self.steps[index] = tuple(step._replace(do=do, lanes=lanes | 1 << chance.randrange(32)))
 
     def add_input(self, do, which, offset, length, expected):
         """A READ or a LOAD. What it does not fill of its buffer, and the byte after, must stay as they are."""
@@ -108,7 +162,7 @@ class Script:
         """`wrong` has a truth value for each byte of the output."""
         if wrong.any():
             at = int(wrong.argmax())
-            inputs = [index for index, step in enumerate(self.steps) if step[0] in (Do.READ, Do.LOAD)]
+            inputs = [index for index, step in enumerate(self.steps) if step[0] in (Do.READ, Do.LOAD, Do.GATHER)]
             index = max(index for index in inputs if self.steps[index][4] <= at)
             raise AssertionError(f"{where}, {self.describe(index)} gave wrong bytes from {at - self.steps[index][4]}")
 

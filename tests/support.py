@@ -10,12 +10,27 @@ import numpy as np
 from numba import cuda
 
 from gpufs._reset import read_records
-from gpufs.device.layout import PAGE_BITS, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Gate, Pool, Record, Set, State
+from gpufs.device.layout import (
+    PAGE_BITS,
+    SET_BYTES,
+    TAKEN,
+    WAYS,
+    WHOLE_WARP,
+    Descriptor,
+    Frame,
+    Fs,
+    Gate,
+    Pool,
+    Record,
+    Set,
+    State,
+)
 from rpc_server.protocol import MAX_SLOTS
 from rpc_server.stores.local import LocalStore
 
 ON_GPU = cuda.is_available()
 UNTOUCHED = 0xEE
+WARP_FS = Fs(WHOLE_WARP, *[0] * (len(Fs._fields) - 1))  # For a collective outside any mount.
 
 
 def scaled(simulator, gpu):
@@ -137,3 +152,8 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def to_numpy(array):
+    """A result on either device."""
+    return array.get() if hasattr(array, "get") else array

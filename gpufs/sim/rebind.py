@@ -17,6 +17,7 @@ import numpy as np
 from numba import cuda
 from numba.np.numpy_support import as_dtype
 
+from gpufs.device.layout import Fs
 from gpufs.device.primitives import PRIMITIVE_NAMES
 from gpufs.sim import arguments, primitives
 from gpufs.sim.arrays import constant
@@ -162,7 +163,7 @@ def _plain(value: Any) -> Any:
 def _typed(value: Any) -> Any:
     if type(value) is int:
         return Int64(value)
-    return map_tuple(_typed, value) if isinstance(value, tuple) else value
+    return map_tuple(_typed, value) if isinstance(value, tuple) and type(value) is not Fs else value
 
 
 def _into_library(function: Callable[..., Any]) -> Callable[..., Any]:

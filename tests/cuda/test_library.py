@@ -15,7 +15,7 @@ import types
 from numba.cuda import dispatcher
 dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
 from gpufs.cuda import compiler, library
-print(library.file(compiler.SERVICE).stat().st_size)
+print(library.file(compiler.KERNELS).stat().st_size)
 """
 
 

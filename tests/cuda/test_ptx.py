@@ -53,7 +53,9 @@ def reachable(code, start, barrier=None):
 
 
 def test_every_request_is_released_to_the_system_and_its_reply_polled_in_a_loop(functions):
-    senders = [code for code in functions.values() if where(code, "st.relaxed.sys.global.v2")]
+    unanswered = {"gprefetch", "move_items", "move_rows"}  # A hint, and an error for the host.
+    storers = {name for name, code in functions.items() if where(code, "st.relaxed.sys.global.v2")}
+    senders = [functions[name] for name in storers - unanswered]
     assert len(senders) >= 3
     for code in senders:
         polls = where(code, "ld.acquire.sys")
@@ -91,15 +93,15 @@ def test_nothing_reads_through_the_stale_cache_computes_in_floats_or_sends_an_at
 
 
 @cuda.jit
-def shuffle_between_two_branches(out):
+def shuffle_between_two_branches(fs, out):
     first = cuda.laneid == 0
-    value = shuffle(cuda.atomic.add(out, 0, 1) if first else 0, 0)
+    value = shuffle(fs, cuda.atomic.add(out, 0, 1) if first else 0, 0)
     if first:
         out[1] = value
 
 
 def test_a_shuffle_is_not_copied_into_the_arms_of_a_branch(compile_kernel):
-    ptx = compile_kernel(shuffle_between_two_branches, np.zeros(2, np.int64))
+    ptx = compile_kernel(shuffle_between_two_branches, "fs", np.zeros(2, np.int64))
     assert len(where(instructions(ptx), "shfl.sync")) == 2  # One for each half of the word.
 
 

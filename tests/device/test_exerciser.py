@@ -10,7 +10,7 @@ from exerciser import ANY, Do, Script, check_host_file, run
 from support import CoarseStore, SettledStore, assert_at_rest, random_bytes
 
 from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
-from gpufs.device import files, records, uncached
+from gpufs.device import files, ranges, records
 from gpufs.device.linkage import device
 from rpc_server.stores.local import LocalStore
 
@@ -187,6 +187,7 @@ class Model:
             self.settled = True
         if self.view:
             self.unmap()
+        self.script.share_among_lanes(self.chance, 0.3)
         return self.script
 
     def close(self):
@@ -288,7 +289,7 @@ def test_files_that_evict_each_other_stay_exact(mount, tmp_path):
 
 BROKEN_RULES = {
     "a truncation drops the dirty bytes past it": (files, "cut_to", device(lambda fs, record, size: 0)),
-    "an uncached call flushes its range": (uncached, "flush_range", device(lambda fs, record, offset, end: 0)),
+    "an uncached call flushes its range": (ranges, "flush_range", device(lambda fs, record, offset, end: 0)),
     "an uncached write outdates the cache": (records, "invalidate", device(lambda fs, record: None)),
 }
 

@@ -127,6 +127,7 @@ class Crowd:
         if not self.is_open[warp]:
             script.add(Do.CLOSE, MAIN)
         script.size = size
+        script.share_among_lanes(chance, 0.25)
         return script
 
     def check(self, script, where):
@@ -234,9 +235,9 @@ def claim_only_a_pin(fs, set_index, key):
 
 
 @device
-def make_dirty_with_only_a_pin(fs, record, frame, start, length, extra):
+def make_dirty_with_only_a_pin(fs, record, frame, owns, start, length, extra):
     masks.paint(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
-    if frame >= 0:
+    if owns:
         if atomic_or(cache._word(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
             records.add(fs, record, Record.DIRTY, 1)
         cache.unpin(fs, frame)

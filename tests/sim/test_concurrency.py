@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numba import cuda
+from support import WARP_FS
 
 from gpufs.device.linkage import device
 from gpufs.device.primitives import agree, ballot, clock_ns, load, load_host, sleep_ns, store, store_host
@@ -30,7 +31,7 @@ def count_without_atomics(word):
 
 @cuda.jit
 def wait_for_word(word, out):
-    while not ballot(load(word)):
+    while not ballot(WARP_FS, load(word)):
         clock_ns()
         sleep_ns(1000)
     out[cuda.grid(1)] = 1
@@ -38,7 +39,7 @@ def wait_for_word(word, out):
 
 @device
 def warp_call(value):
-    return agree(value, 0, 0, 0)
+    return agree(WARP_FS, value, 0, 0, 0)
 
 
 def race(seed):
@@ -128,8 +129,8 @@ def test_lanes_that_meet_in_different_warp_calls_are_named(run):
     @cuda.jit
     def kernel():
         if cuda.laneid == 3:
-            agree(0, 0, 0, 0)
-        agree(0, 0, 0, 0)
+            agree(WARP_FS, 0, 0, 0, 0)
+        agree(WARP_FS, 0, 0, 0, 0)
 
     with pytest.raises(SimulationError, match=f"(?s)lanes 0-2,4-31 .*{line_of(kernel, 4)}.*lanes 3 "):
         run(kernel)
@@ -171,7 +172,7 @@ def test_a_long_virtual_timeout_takes_few_polls(run):
     @cuda.jit
     def kernel(polls):
         deadline_ns = clock_ns() + 30_000_000_000
-        while not ballot(clock_ns() > deadline_ns):
+        while not ballot(WARP_FS, clock_ns() > deadline_ns):
             polls[cuda.laneid] += 1
             sleep_ns(1_000_000)
 

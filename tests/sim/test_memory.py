@@ -5,6 +5,7 @@ import mmap
 import numpy as np
 import pytest
 from numba import cuda
+from support import WARP_FS
 
 from gpufs.device import primitives
 from gpufs.device.primitives import BURST, ROW_BYTES, load, load_byte, load_host, store, store_byte
@@ -83,7 +84,7 @@ def test_a_local_array_has_one_address_and_a_copy_for_each_lane(run):
         address = own[1:].ctypes.data
         own[1] = lane
         store_byte(address + 1, lane + 0x140)
-        out[lane, 0] = primitives.agree(address, 0, 0, 0)
+        out[lane, 0] = primitives.agree(WARP_FS, address, 0, 0, 0)
         out[lane, 1:] = primitives.is_local(address), primitives.is_local(out.ctypes.data), load_byte(address), own[2]
 
     out = np.zeros((32, 5), np.int64)
