@@ -26,7 +26,7 @@ _MAX_MESSAGE_BYTES = 8 << 20
 class Control:
     """The methods that a client may call."""
 
-    METHODS = ("start", "halt", "find")
+    METHODS = ("start", "halt", "find", "totals")
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -43,6 +43,9 @@ class Control:
     def find(self, path: bytes) -> int | None:
         return self._session.namespace.find(path)
 
+    def totals(self) -> dict[str, int | str]:
+        return self._session.totals()
+
 
 def serve(client: socket.socket) -> None:
     """Serve the mount at the other end of the socket until it hangs up. The process is to end when this returns."""
@@ -55,6 +58,7 @@ def serve(client: socket.socket) -> None:
     except ValueError as error:
         client.send(msgpack.packb([errno.EPROTO, str(error)]))
         return
+    session.compile_threads()
     _hold_until_death(session.address + Area.HEADER + Header.ALIVE)
     control = Control(session)
     address, secret = f"ipc://@gpufs-{secrets.token_hex(12)}", secrets.token_bytes(16)

@@ -1,7 +1,8 @@
 """The host descriptors that workers use, by record.
 
 A worker names the record in its USING word before it looks the descriptor up, and `Handles.withdraw` waits for that
-word to change, so a descriptor is never closed, and its number never reused, under a transfer.
+word to change, so a descriptor is never closed, and its number never reused, under a transfer. The same goes
+for the file's mapping.
 
 Threads that share one descriptor also share its reference count, which halves the rate of small reads. So a worker
 opens a file again for itself once it has read it a few times.
@@ -14,7 +15,20 @@ import time
 
 import numpy as np
 
-from rpc_server.native import Address, c_close, c_open, compiled, fence, inner, load, store, store_byte
+from rpc_server.native import (
+    Address,
+    c_close,
+    c_munmap,
+    c_open,
+    compiled,
+    fence,
+    get,
+    inner,
+    load,
+    put,
+    store,
+    store_byte,
+)
 from rpc_server.worker_state import OWN_DESCRIPTORS, Handle, Own, Worker
 
 _USES_UNTIL_OWN = 16
@@ -57,18 +71,23 @@ def _withdraw(handle: Address, record: int, code: int, workers: Address, count: 
     used = False
     for index in range(count):
         used |= load(workers + index * Worker.BYTES + Worker.USING) == record + 1
-    return not used
+    if used:
+        return False
+    if load(handle + Handle.MAPPING) > 0:
+        c_munmap(load(handle + Handle.MAPPING), load(handle + Handle.MAPPED_BYTES))
+    store(handle + Handle.MAPPING, 0)
+    return True
 
 
 @inner
-def _handle(worker: Address, record: int) -> Address:
-    return load(worker + Worker.HANDLES) + record * Handle.BYTES
+def handle_of(worker: Address, record: int) -> Address:
+    return get(worker + Worker.HANDLES) + record * Handle.BYTES
 
 
 @inner
-def serial_of(worker: Address, record: int) -> int:
+def _serial_of(worker: Address, record: int) -> int:
     """Different for every opening of a file."""
-    return load(_handle(worker, record) + Handle.SERIAL)
+    return load(handle_of(worker, record) + Handle.SERIAL)
 
 
 @inner
@@ -92,35 +111,36 @@ def _reopen(worker: Address, fd: int) -> int:
 
 @inner
 def _forget(own: Address) -> None:
-    if load(own + Own.FD):
-        c_close(load(own + Own.FD))
-    store(own + Own.FD, 0)
-    store(own + Own.USES, 0)
+    if get(own + Own.FD):
+        c_close(get(own + Own.FD))
+    put(own + Own.FD, 0)
+    put(own + Own.USES, 0)
 
 
 @inner
 def borrow(worker: Address, record: int, to_write: bool) -> int:
     """A descriptor for a record's file, or a negative errno. Good until the next `borrow` or `give_back`."""
-    if record >= load(worker + Worker.RECORDS):
+    if record >= get(worker + Worker.RECORDS):
         return -errno.EBADF
-    if load(worker + Worker.USING) != record + 1:
+    if get(worker + Worker.USING) != record + 1:
         store(worker + Worker.USING, record + 1)
         fence()
-    serial = serial_of(worker, record)
+    serial = _serial_of(worker, record)
     if serial < 0:
         return serial
-    fd = load(_handle(worker, record) + Handle.WRITE_FD if to_write else _handle(worker, record) + Handle.READ_FD)
+    put(worker + Worker.SERIAL, serial)
+    fd = load(handle_of(worker, record) + Handle.WRITE_FD if to_write else handle_of(worker, record) + Handle.READ_FD)
     if fd < 0 or to_write:
         return fd if fd >= 0 else -errno.EBADF
     own = worker + Worker.OWN + record % OWN_DESCRIPTORS * Own.BYTES
-    if load(own + Own.SERIAL) != serial:
+    if get(own + Own.SERIAL) != serial:
         _forget(own)
-        store(own + Own.SERIAL, serial)
-        store(own + Own.RECORD, record)
-    store(own + Own.USES, load(own + Own.USES) + 1)
-    if load(own + Own.USES) == _USES_UNTIL_OWN:
-        store(own + Own.FD, _reopen(worker, fd))
-    return load(own + Own.FD) or fd
+        put(own + Own.SERIAL, serial)
+        put(own + Own.RECORD, record)
+    put(own + Own.USES, get(own + Own.USES) + 1)
+    if get(own + Own.USES) == _USES_UNTIL_OWN:
+        put(own + Own.FD, _reopen(worker, fd))
+    return get(own + Own.FD) or fd
 
 
 @inner
@@ -133,5 +153,5 @@ def close_own(worker: Address, all_of_them: bool) -> None:
     """Close the worker's own descriptors of files that were withdrawn: they would keep a deleted file's space."""
     for index in range(OWN_DESCRIPTORS):
         own = worker + Worker.OWN + index * Own.BYTES
-        if all_of_them or serial_of(worker, load(own + Own.RECORD)) != load(own + Own.SERIAL):
+        if all_of_them or _serial_of(worker, get(own + Own.RECORD)) != get(own + Own.SERIAL):
             _forget(own)

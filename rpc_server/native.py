@@ -1,7 +1,10 @@
 """What the compiled loops stand on: ordered loads and stores at addresses, libc, and a cache that sees every edit."""
 
+import contextlib
+import ctypes
+import mmap
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,20 +19,44 @@ from rpc_server.caches import cache_folder
 Address = int
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+LINE_BYTES = 64
+
 _WORD = ir.IntType(64)
+_INT = ir.IntType(32)
 _int, _word = types.int32, types.int64
 
 # Numba's own key covers a function's file alone, not the constants and functions that it imports.
 _CACHE = cache_folder("server", Path(__file__).parent.glob("*.py"), numba.__version__)
 
 
-def compiled(function: Function) -> Function:
-    """Compile a function that Python calls. It runs without the GIL."""
+@contextlib.contextmanager
+def _own_cache() -> Iterator[None]:
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
-        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        yield
     finally:
         numba.config.CACHE_DIR = usual
+
+
+def compiled(function: Function) -> Function:
+    """Compile a function that Python calls. It runs without the GIL."""
+    with _own_cache():
+        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
+    """Compile a function for `sigaction`, now. The result has its `address`, and must be kept."""
+    with _own_cache():
+        return numba.cfunc(types.void(_int, _word, _word), cache=True, error_model="numpy")(function)
+
+
+def address_of(memory: mmap.mmap) -> Address:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def private_memory(size_bytes: int) -> mmap.mmap:
+    """Zeros that start at a page's edge, and cost nothing until they are touched."""
+    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
 
 
 def inner(function: Function) -> Function:
@@ -50,6 +77,7 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
             0: lambda context: typed,
             1: lambda context, a: typed,
             2: lambda context, a, b: typed,
+            3: lambda context, a, b, c: typed,
             5: lambda context, a, b, c, d, e: typed,
         }
         return intrinsic(typers[len(arguments)])
@@ -73,6 +101,37 @@ def store(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, _pointer(builder, address), "release", 8)
 
 
+@_operation(_word, _word)
+def get(builder: Any, address: Any) -> Any:
+    """A load that the compiler may move or drop: for a word that no other thread is writing."""
+    return builder.load(_pointer(builder, address), typ=_WORD)
+
+
+@_operation(types.void, _word, _word)
+def put(builder: Any, address: Any, value: Any) -> None:
+    """The store that goes with `get`."""
+    builder.store(value, _pointer(builder, address))
+
+
+@_operation(types.void, _word, _word)
+def add(builder: Any, address: Any, amount: Any) -> None:
+    """A `get` and a `put`."""
+    pointer = _pointer(builder, address)
+    builder.store(builder.add(builder.load(pointer, typ=_WORD), amount), pointer)
+
+
+@_operation(types.boolean, _word, _word, _word)
+def replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
+    """Compare and swap, and say whether it swapped."""
+    return builder.extract_value(builder.cmpxchg(_pointer(builder, address), old, new, "acq_rel", "acquire"), 1)
+
+
+@_operation(types.void)
+def finish_loads(builder: Any) -> None:
+    """Keeps plain loads ahead of later ones."""
+    builder.fence("acquire")
+
+
 @_operation(types.void)
 def fence(builder: Any) -> None:
     """Keeps a store ahead of a later load, which neither an acquire nor a release does."""
@@ -93,7 +152,7 @@ def lowest_bit(builder: Any, word: Any) -> Any:
 @_operation(_word)
 def last_errno(builder: Any) -> Any:
     locate = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, []), "__errno_location")
-    return builder.sext(builder.load(_pointer(builder, builder.call(locate, []), 32), typ=ir.IntType(32)), _WORD)
+    return builder.sext(builder.load(_pointer(builder, builder.call(locate, []), 32), typ=_INT), _WORD)
 
 
 @_operation(types.void)
@@ -104,6 +163,33 @@ def relax(builder: Any) -> None:
             builder.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"
         )
         builder.call(pause, [])
+
+
+def _prefetch(builder: Any, address: Any, to_write: bool) -> None:
+    pointer = _pointer(builder, address, 8)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+    nearest_cache, data = _INT(3), _INT(1)
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, _INT(int(to_write)), nearest_cache, data])
+
+
+@_operation(types.void, _word)
+def prefetch(builder: Any, address: Any) -> None:
+    """It never faults, like the next."""
+    _prefetch(builder, address, False)
+
+
+@_operation(types.void, _word)
+def prefetch_to_write(builder: Any, address: Any) -> None:
+    _prefetch(builder, address, True)
+
+
+@_operation(_int, _word)
+def set_jump(builder: Any, buffer: Any) -> Any:
+    """0; and then 1, if `c_longjmp` is given the buffer before the caller has returned."""
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT, [_WORD]), "_setjmp")
+    function.attributes.add("returns_twice")
+    return builder.call(function, [buffer])
 
 
 @_operation(_word, _word, _int, _word, _word, _word)
@@ -125,3 +211,25 @@ c_eventfd_read = types.ExternalFunction("eventfd_read", _int(_int, _word))
 c_eventfd_write = types.ExternalFunction("eventfd_write", _int(_int, _word))
 c_sched_yield = types.ExternalFunction("sched_yield", _int())
 c_usleep = types.ExternalFunction("usleep", _int(_int))
+c_memcpy = types.ExternalFunction("memcpy", _word(_word, _word, _word))
+c_preadv2 = types.ExternalFunction("preadv2", _word(_int, _word, _int, _word, _int))
+c_mmap = types.ExternalFunction("mmap", _word(_word, _word, _int, _int, _int, _word))
+c_munmap = types.ExternalFunction("munmap", _int(_word, _word))
+c_madvise = types.ExternalFunction("madvise", _int(_word, _word, _int))
+c_getrusage = types.ExternalFunction("getrusage", _int(_int, _word))
+c_longjmp = types.ExternalFunction("_longjmp", types.void(_word, _int))
+c_signal = types.ExternalFunction("signal", _word(_int, _word))
+c_raise = types.ExternalFunction("raise", _int(_int))
+c_syscall = types.ExternalFunction("syscall", _word(*[_word] * 7))
+
+
+@inner
+def clock_ns(clock: int, scratch: Address) -> int:
+    c_clock_gettime(clock, scratch)
+    return get(scratch) * 1_000_000_000 + get(scratch + 8)
+
+
+@inner
+def file_system(fd: int, scratch: Address) -> int:
+    """Its magic number, or 0."""
+    return get(scratch) if c_fstatfs(fd, scratch) == 0 else 0

@@ -8,19 +8,36 @@ lost, and an idle mount costs one timer however many workers it has.
 import time
 
 from rpc_server.native import (
+    LINE_BYTES,
     Address,
-    c_clock_gettime,
     c_eventfd_read,
     c_eventfd_write,
+    c_memcpy,
     c_sched_yield,
     c_usleep,
+    clock_ns,
     compiled,
+    get,
     inner,
     load,
+    prefetch,
+    put,
     relax,
     store,
 )
-from rpc_server.protocol import LOW_MASK, MAX_SLOTS, RING_BYTES, SEQUENCE_MASK, SEQUENCE_SHIFT, SLOT_BYTES, Area, Slot
+from rpc_server.protocol import (
+    LOW_MASK,
+    MAX_EXTENTS,
+    MAX_SLOTS,
+    RING_BYTES,
+    SEQUENCE_MASK,
+    SEQUENCE_SHIFT,
+    SLOT_BYTES,
+    Area,
+    Extent,
+    Op,
+    Slot,
+)
 from rpc_server.worker_state import Worker
 
 NONE = -1
@@ -35,16 +52,22 @@ _MONOTONIC = time.CLOCK_MONOTONIC
 
 @inner
 def slot_address(worker: Address, entry: int) -> Address:
-    return load(worker + Worker.SHARED) + Area.SLOTS + (entry & LOW_MASK) * SLOT_BYTES
+    return get(worker + Worker.SHARED) + Area.SLOTS + (entry & LOW_MASK) * SLOT_BYTES
 
 
 @inner
 def _peek(worker: Address) -> int:
     """The next entry, or NONE. Pairs with the warp's release: the request is visible."""
     head = load(worker + Worker.HEAD)
-    ring = load(worker + Worker.SHARED) + Area.RINGS + load(worker + Worker.RING) * RING_BYTES
+    ring = get(worker + Worker.SHARED) + Area.RINGS + get(worker + Worker.RING) * RING_BYTES
     entry = load(ring + 8 * (head % MAX_SLOTS))
     return entry if entry >> SEQUENCE_SHIFT == (head + 1) & SEQUENCE_MASK else NONE
+
+
+@inner
+def _prefetch_request(slot: Address) -> None:
+    for offset in range(0, Slot.REQUEST_END + 0, LINE_BYTES):
+        prefetch(slot + offset)
 
 
 @compiled
@@ -54,35 +77,32 @@ def take(worker: Address) -> int:
     if entry == NONE:
         return NONE
     store(worker + Worker.HEAD, entry >> SEQUENCE_SHIFT)
-    if not load(worker + Worker.FIRST_SLOT) <= entry & LOW_MASK < load(worker + Worker.END_SLOT):
+    if not get(worker + Worker.FIRST_SLOT) <= entry & LOW_MASK < get(worker + Worker.END_SLOT):
         return NONE
-    slot = slot_address(worker, entry)
-    for offset in range(0, Slot.REQUEST_END + 0, 8):
-        store(worker + Worker.REQUEST + offset, load(slot + offset))
+    slot, request = slot_address(worker, entry), worker + Worker.REQUEST
+    _prefetch_request(slot)
+    op, count = load(slot + Slot.OP), load(slot + Slot.COUNT)
+    put(request + Slot.OP, op)
+    put(request + Slot.COUNT, count)
+    used = count * Extent.BYTES if op == Op.READ and 0 < count <= MAX_EXTENTS else Slot.REQUEST_END - Slot.ARGUMENTS
+    c_memcpy(request + Slot.ARGUMENTS, slot + Slot.ARGUMENTS, used)
+    following = _peek(worker)
+    if following != NONE:
+        _prefetch_request(slot_address(worker, following))
     return entry
 
 
 @inner
-def _now_ns(worker: Address) -> int:
-    c_clock_gettime(_MONOTONIC, worker + Worker.SCRATCH)
-    return load(worker + Worker.SCRATCH) * 1_000_000_000 + load(worker + Worker.SCRATCH + 8)
-
-
-@inner
-def take_soon(worker: Address) -> int:
-    """`take`, tried until the ring has been quiet for a while or the worker is told to stop."""
-    give_up_ns = 0
-    while not load(worker + Worker.STOP):
-        for _ in range(_POLLS_A_ROUND):
-            if _peek(worker) != NONE:
-                return take(worker)
-            relax()
-        if give_up_ns == 0:
-            give_up_ns = _now_ns(worker) + _SPIN_NS
-        elif _now_ns(worker) > give_up_ns:
-            break
-        c_sched_yield()
-    return NONE
+def linger(worker: Address, polls: int) -> bool:
+    """Pause after this many polls in a row have found nothing. False means that it is time to park."""
+    relax()
+    if polls % _POLLS_A_ROUND:
+        return True
+    now_ns = clock_ns(_MONOTONIC, worker + Worker.SCRATCH)
+    if polls == _POLLS_A_ROUND:
+        put(worker + Worker.GIVE_UP_NS, now_ns + _SPIN_NS)
+    c_sched_yield()
+    return now_ns < get(worker + Worker.GIVE_UP_NS)
 
 
 @inner
@@ -96,18 +116,22 @@ def park(worker: Address) -> None:
 @compiled
 def take_when_ready(worker: Address) -> int:
     """`take`, waiting for an entry. NONE means that the worker is to stop."""
+    polls = 0
     while not load(worker + Worker.STOP):
-        entry = take_soon(worker)
+        entry = take(worker)
         if entry != NONE:
             return entry
-        park(worker)
+        polls += 1
+        if not linger(worker, polls):
+            park(worker)
+            polls = 0
     return NONE
 
 
 @inner
 def complete(worker: Address, entry: int, status: int) -> None:
     """Pairs with the warp's acquire: the results and the staged bytes are visible."""
-    store(slot_address(worker, entry) + Slot.DONE, entry & ~LOW_MASK | load(worker + Worker.RING) << 1 | status)
+    store(slot_address(worker, entry) + Slot.DONE, entry & ~LOW_MASK | get(worker + Worker.RING) << 1 | status)
 
 
 @compiled

@@ -1,6 +1,5 @@
 """All that the server keeps for one mount: its memory, its files, and the threads that serve its rings."""
 
-import ctypes
 import fcntl
 import mmap
 import os
@@ -11,14 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rpc_server import handles, rings, transfers
+from rpc_server import guard, handles, rings, workers
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
+from rpc_server.native import Address, address_of
 from rpc_server.protocol import SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.local import LocalStore
-from rpc_server.worker_state import Worker
+from rpc_server.worker_state import Total, Worker
 
 
 class Session:
@@ -36,7 +36,8 @@ class Session:
         if version != VERSION:
             raise ValueError(f"the client speaks version {version} of the protocol, and the server version {VERSION}")
         self._shared = mmap.mmap(memory_fd, geometry.pinned_bytes)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._shared))
+        self.address = address_of(self._shared)
+        self._store = store
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
         table = handles.Handles(geometry.records, self._addresses[0], len(self._workers))
@@ -63,15 +64,19 @@ class Session:
         self._compile(table)
 
     def _compile(self, table: handles.Handles) -> None:
-        """Run every compiled function once, to no effect, so that no request waits for the compiler."""
+        """Run compiled functions once, to no effect, so that no request waits for the compiler."""
         self._workers[:, Worker.STOP // 8] = 1
-        idle = self._addresses[0]
-        transfers.serve_until_stopped(idle)
-        rings.keep_watch(idle, 0)
-        rings.take_when_ready(idle)
-        rings.answer(idle, 0, 0, 0, 0)
+        rings.answer(self._addresses[0], 0, 0, 0, 0)
         table.offer(0, None, None)
         table.withdraw(0)
+
+    def compile_threads(self) -> None:
+        """While halted: the same for what only threads run, which takes a while if it is not cached."""
+        idle = self._addresses[0]
+        workers.serve_until_stopped(idle)
+        rings.keep_watch(idle, 0)
+        rings.take_when_ready(idle)
+        guard.handler()
 
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
         """While halted: expect `ticket` next on every ring, and hold just these records (see `Records.reconcile`)."""
@@ -79,11 +84,13 @@ class Session:
         self._workers[:, Worker.HEAD // 8] = ticket
 
     def start(self) -> None:
+        self.compile_threads()
         self._workers[:, Worker.STOP // 8] = 0
+        self._workers[:, Worker.FAST // 8] = self._store.is_plain and guard.KNOWN_MACHINE
         self._spawn(self._serve_slow_calls)
         self._spawn(rings.keep_watch, self._addresses[0], len(self._addresses))
         for worker in self._addresses[1:]:
-            self._spawn(transfers.serve_until_stopped, worker)
+            self._spawn(self._serve_data, worker)
 
     def step(self) -> bool:
         """Answer at most one request of each ring in this thread, and say whether there was any."""
@@ -91,7 +98,7 @@ class Session:
         entry = rings.take(self._addresses[0])
         if entry != rings.NONE:
             self._slow_calls.serve(entry, lambda work, *arguments: work(*arguments))
-        return any([entry != rings.NONE, *map(transfers.serve_one, self._addresses[1:])])
+        return any([entry != rings.NONE, *map(workers.serve_one, self._addresses[1:])])
 
     def halt(self, timeout_s: float) -> bool:
         """Take no more requests, and say whether those under way ended in time."""
@@ -104,6 +111,9 @@ class Session:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
+    def totals(self) -> dict[str, int | str]:
+        return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}
+
     def close(self) -> None:
         """While halted: let go of every file."""
         self.records.close()
@@ -115,6 +125,10 @@ class Session:
     def _spawn(self, target: Callable[..., None], *arguments: int) -> None:
         self._threads.append(threading.Thread(target=target, args=arguments, daemon=True))
         self._threads[-1].start()
+
+    def _serve_data(self, worker: Address) -> None:
+        with guard.guarding(worker):
+            workers.serve_until_stopped(worker)
 
     def _serve_slow_calls(self) -> None:
         with ThreadPoolExecutor(SLOW_SLOTS) as pool:

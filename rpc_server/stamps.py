@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 SECOND_NS = 1_000_000_000
 TICK_NS = 20_000_000  # Linux stamps files by a clock that ticks at least every 10 ms.
-_COARSE_TICK_NS = 2 * SECOND_NS
+COARSE_TICK_NS = 2 * SECOND_NS
 
 
 class Stamp(NamedTuple):
@@ -18,7 +18,7 @@ class Stamp(NamedTuple):
 
     def fresh_for_ns(self, now_ns: int) -> int:
         """For how long another write might still leave it as it is."""
-        tick_ns = TICK_NS if self.ctime_ns % SECOND_NS else _COARSE_TICK_NS
+        tick_ns = TICK_NS if self.ctime_ns % SECOND_NS else COARSE_TICK_NS
         newest_ns = self.ctime_ns
         if self.mtime_ns < now_ns + tick_ns:  # A later one was set by hand, and the next write will change it.
             newest_ns = max(newest_ns, self.mtime_ns)

@@ -2,9 +2,10 @@
 
 from enum import IntEnum
 
-from rpc_server.protocol import PATH_BYTES, Slot
+from rpc_server.protocol import MAX_EXTENTS, Slot
 
 OWN_DESCRIPTORS = 16
+KNOWN_FILES = 256
 RESERVED_WINDOWS = 509
 
 
@@ -16,6 +17,38 @@ class Own(IntEnum):
     USES = 16
     FD = 24  # 0 until the file has proved busy. The server's descriptor 0 is never a file of the mount.
     BYTES = 32
+
+
+class Known(IntEnum):
+    """What a worker has learnt about reading a file. Unlike its own descriptor, this outlasts parking."""
+
+    SERIAL = 0  # Of the file's handle.
+    WAITS = 8  # The file system refuses RWF_NOWAIT.
+    HITS = 16  # Reads in a row that did not wait for the disk.
+    SETBACKS = 24  # Times that the mapping proved cold, or could not be had.
+    USABLE_BYTES = 32  # Of the mapping. 0 while the worker does not use it.
+    SIZE = 40  # The baseline, with the next.
+    CTIME_NS = 48
+    BYTES = 64
+
+
+class Request(IntEnum):
+    """A request in hand. It starts with a copy of the slot's words, which the client cannot change."""
+
+    ENTRY = Slot.REQUEST_END
+    STAGING = ENTRY + 8  # Its address.
+    STATUS = STAGING + 8
+    RESULTS = STATUS + 8
+    BYTES = RESULTS + 8 * MAX_EXTENTS
+
+
+class Total(IntEnum):
+    """A worker's running totals."""
+
+    MAPPED_REQUESTS = 0  # Answered from a mapping.
+    MAPPED_REDONE = 8  # Copied from one, and then read again because the file had changed.
+    MAPPED_FAULTS = 16  # Those of them that raised SIGBUS.
+    MAPPED_COLD = 24  # Times that a mapping was left because it waited for the disk.
 
 
 class Worker(IntEnum):
@@ -31,27 +64,43 @@ class Worker(IntEnum):
     PWRITE = 64
     STAGING_STRIDE = 72
     WAKE_FD = 80  # An eventfd.
+    GUARD = 88  # The address of the thread's `guard.Guard`.
+    FAST = 96  # It may do more than call the store's functions.
     # Written by the session.
-    STOP = 88
+    STOP = 120
     # Written by the worker.
     HEAD = 128  # The sequence of the last entry taken.
     PARKED = 136
     USING = 144  # One more than the record whose descriptor is in use, or 0.
     WRITTEN = 152  # By the request in hand.
-    SCRATCH = 192
-    OWN = SCRATCH + 128
-    RESERVED = OWN + OWN_DESCRIPTORS * Own.BYTES  # A word for each window that it has reserved lately.
-    REQUEST = RESERVED + 8 * RESERVED_WINDOWS  # A copy that the client cannot change.
-    BYTES = 2 * PATH_BYTES
+    SERIAL = 160  # Of the handle that was last borrowed.
+    GIVE_UP_NS = 168  # When to stop spinning.
+    MAJOR_FAULTS = 176  # The thread's, when it last looked.
+    TOTALS = 256
+    SCRATCH = TOTALS + 128
+    REQUEST = SCRATCH + 256
+    OWN = REQUEST + 1024
+    KNOWN = OWN + OWN_DESCRIPTORS * Own.BYTES
+    RESERVED = KNOWN + KNOWN_FILES * Known.BYTES  # A word for each window that it has reserved lately.
+    BYTES = 24 << 10
 
 
-assert Worker.REQUEST + Slot.REQUEST_END <= Worker.BYTES
+assert Worker.REQUEST + Request.BYTES <= Worker.OWN
+assert Worker.RESERVED + 8 * RESERVED_WINDOWS <= Worker.BYTES
 
 
 class Handle(IntEnum):
-    """What workers know of a record. The session writes it."""
+    """What workers know of a record."""
 
+    # Written by the session.
     SERIAL = 0  # Different for every opening of a file; a negative errno while there is none.
     READ_FD = 8  # Or -1, like the next.
     WRITE_FD = 16
-    BYTES = 24
+    # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the record.
+    MAPPING = 24  # Its address; or 0 before any worker has tried, or NO_MAPPING.
+    MAPPED_BYTES = 32
+    MAPPED_CTIME_NS = 40  # If not 0, the mapping shows the file only for as long as this is its ctime.
+    BYTES = 48
+
+
+NO_MAPPING = -1  # It is being made, or cannot be. This is also what a failed `mmap` returns.

@@ -12,6 +12,7 @@ import time
 from rpc_server.stamps import SECOND_NS, Stamp
 
 _libc = ctypes.CDLL(None)
+_PREAD, _PWRITE = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.pread, _libc.pwrite))
 _AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES = 0x1000, 0x800, 256
 _STATX_BIRTH = struct.Struct("=I76xqI")
 
@@ -41,8 +42,13 @@ class LocalStore:
 
     def __init__(self, root_fd: int) -> None:
         self._root_fd = root_fd
-        self.pread_address = ctypes.cast(_libc.pread, ctypes.c_void_p).value or 0  # The workers call these.
-        self.pwrite_address = ctypes.cast(_libc.pwrite, ctypes.c_void_p).value or 0
+        self.pread_address = _PREAD  # The workers call these.
+        self.pwrite_address = _PWRITE
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether those are still libc's own, so that workers may reach the files by other means too."""
+        return (self.pread_address, self.pwrite_address) == (_PREAD, _PWRITE)
 
     def open(self, path: bytes, flags: int) -> int:
         _check_beneath(path)

@@ -1,0 +1,69 @@
+"""The compiled workers, which move file data. They trust nothing in a request."""
+
+import errno
+
+from rpc_server.handles import close_own, give_back
+from rpc_server.native import Address, compiled, get, inner, load, put
+from rpc_server.protocol import MAX_EXTENTS, Op, Slot
+from rpc_server.reads import read
+from rpc_server.requests import begin, refuse, reply
+from rpc_server.rings import NONE, linger, park, slot_address, take
+from rpc_server.transfers import move
+from rpc_server.worker_state import Request, Worker
+
+_TIDY_EVERY = 1024
+
+
+@inner
+def _is_well_formed(request: Address) -> bool:
+    return Op.READ <= get(request + Slot.OP) <= Op.WRITE_MASKED and 0 < get(request + Slot.COUNT) <= MAX_EXTENTS
+
+
+@inner
+def _serve_blocking(worker: Address, request: Address) -> None:
+    put(worker + Worker.WRITTEN, 0)
+    if _is_well_formed(request):
+        move(worker, request, 0, get(request + Slot.COUNT))
+    else:
+        refuse(request, errno.EINVAL)
+    give_back(worker)
+    if get(request + Slot.OP) != Op.READ:
+        put(slot_address(worker, get(request + Request.ENTRY)) + Slot.WRITTEN, get(worker + Worker.WRITTEN))
+    reply(worker, request)
+
+
+@compiled
+def serve_one(worker: Address) -> bool:
+    """Answer the next request, if there is one, before returning."""
+    entry = take(worker)
+    if entry != NONE:
+        _serve_blocking(worker, begin(worker, entry))
+    return entry != NONE
+
+
+@inner
+def _serve_next(worker: Address) -> bool:
+    entry = take(worker)
+    if entry == NONE:
+        return False
+    request = begin(worker, entry)
+    if get(worker + Worker.FAST) and get(request + Slot.OP) == Op.READ and _is_well_formed(request):
+        read(worker, request)
+        give_back(worker)
+        reply(worker, request)
+    else:
+        _serve_blocking(worker, request)
+    if get(worker + Worker.HEAD) % _TIDY_EVERY == 0:
+        close_own(worker, False)
+    return True
+
+
+@compiled
+def serve_until_stopped(worker: Address) -> None:
+    polls = 0
+    while not load(worker + Worker.STOP):
+        polls = 0 if _serve_next(worker) else polls + 1
+        if polls and not linger(worker, polls):
+            close_own(worker, True)  # A parked worker would not notice a withdrawal.
+            park(worker)
+            polls = 0

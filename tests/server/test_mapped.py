@@ -1,0 +1,148 @@
+"""Small warm rows come from a mapping of the file, whatever others do to that file."""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from server.by_hand import expected, scattered
+from support import hooked_store, make_file
+
+SIZE = 1 << 20
+
+
+def read_until(client, done, record, data, start=0):
+    """Read and check rows from `start` on, until `done(totals)`."""
+    rng, deadline = random.Random(0), time.monotonic() + 60
+    while not done(client.call("totals")):
+        assert time.monotonic() < deadline, client.call("totals")
+        extents = [(record, start + at, length) for _, at, length in scattered(rng, record, len(data) - start)]
+        assert client.read(extents) == expected(data, extents)
+
+
+def read_mapped(client, record, data, requests=1, start=0):
+    enough = client.total("mapped_requests") + requests
+    read_until(client, lambda totals: totals["mapped_requests"] >= enough, record, data, start)
+
+
+@pytest.fixture(params=["disk", "tmpfs"])
+def folder(request, tmp_path):
+    if request.param == "disk":
+        yield tmp_path
+    else:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+            yield Path(name)
+
+
+def test_mapped_rows_are_the_files_bytes_at_any_alignment(connect, folder):
+    data = make_file(folder / "f", SIZE + 77)
+    client = connect(folder)
+    record = client.open(b"f")
+    read_mapped(client, record, data, 300)
+    ends = [(record, len(data) - 5, 5), (record, len(data) - 5, 100), (record, len(data), 1), (record, 1 << 40, 9)]
+    for extents in (ends[:1], ends):
+        assert client.read(extents) == expected(data, extents)
+
+
+def test_a_parked_worker_still_uses_the_mapping(connect, tmp_path):
+    data = make_file(tmp_path / "f", SIZE)
+    client = connect()
+    record = client.open(b"f")
+    read_mapped(client, record, data)
+    before = client.total("mapped_requests")
+    time.sleep(0.1)
+    assert client.read([(record, 7, 9)]) == [bytes(data[7:16])]
+    assert client.total("mapped_requests") == before + 1
+
+
+def test_bytes_added_after_the_mapping_was_made_are_read_and_then_mapped(connect, folder):
+    data = bytes(make_file(folder / "f", SIZE))
+    client = connect(folder)
+    record = client.open(b"f")
+    read_mapped(client, record, data)
+    data += data[::-1]
+    with open(folder / "f", "ab") as file:
+        file.write(data[SIZE:])
+    assert client.read([(record, SIZE - 3, 10)]) == [data[SIZE - 3 : SIZE + 7]]
+    read_mapped(client, record, data, 10, start=SIZE)
+
+
+@pytest.mark.parametrize(("offset", "faults"), [(5000, 0), (SIZE // 2, 1)])
+def test_a_row_past_a_new_end_is_short_and_not_zeros(connect, folder, offset, faults):
+    data = make_file(folder / "f", SIZE)
+    client = connect(folder, process=True)
+    record = client.open(b"f")
+    for round in range(1, 3):
+        read_mapped(client, record, data)
+        os.truncate(folder / "f", 5010)
+        assert client.read([(record, offset, 100)]) == [bytes(data[:5010][offset:])]
+        assert (client.total("mapped_redone"), client.total("mapped_faults")) == (round, round * faults)
+        data.tofile(folder / "f")
+
+
+TRUNCATOR = """
+import os, random, sys, time
+fd = os.open(sys.argv[1], os.O_RDWR)
+data = os.read(fd, 1 << 20)
+while True:
+    time.sleep(0.03)
+    cut = random.randrange(len(data))
+    os.ftruncate(fd, cut)
+    time.sleep(random.choice([0, 0.002]))
+    os.pwrite(fd, data[cut:], cut)
+"""
+
+
+def test_rows_are_short_or_right_while_another_process_truncates_and_regrows_the_file(connect, folder):
+    data = bytes(make_file(folder / "f", 32 << 10) | 1)
+    (folder / "f").write_bytes(data)
+    client = connect(folder, process=True)
+    record = client.open(b"f")
+    rng, deadline = random.Random(0), time.monotonic() + 120
+    with subprocess.Popen([sys.executable, "-c", TRUNCATOR, folder / "f"]) as truncator:
+        try:
+            while client.total("mapped_redone") < 40 or client.total("mapped_faults") < 5:
+                assert time.monotonic() < deadline
+                requests = [scattered(rng, record, len(data)) for _ in range(client.geometry.slots)]
+                for _ in range(10):
+                    for index, extents in enumerate(requests):
+                        client.send(extents, index)
+                    for index, extents in enumerate(requests):
+                        assert all(map(bytes.startswith, expected(data, extents), client.receive(extents, index)))
+        finally:
+            truncator.kill()
+
+
+def test_a_close_unmaps_the_file_and_the_next_file_gets_its_own_bytes(connect, tmp_path):
+    client = connect()
+    for seed in range(10):
+        data = make_file(tmp_path / f"f{seed}", SIZE, seed)
+        record = client.open(b"f%d" % seed)
+        read_mapped(client, record, data, 3)
+        assert str(tmp_path) in Path("/proc/self/maps").read_text()
+        client.release(record)
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+def test_long_runs_are_not_mapped(connect, tmp_path):
+    data = make_file(tmp_path / "f", SIZE)
+    client = connect()
+    record = client.open(b"f")
+    read_mapped(client, record, data)
+    before = client.total("mapped_requests")
+    extents = [(record, 1 + 4096 * page, 4096) for page in range(32)]
+    assert client.read(extents) == expected(data, extents)
+    assert client.total("mapped_requests") == before
+
+
+def test_a_store_with_hooks_sees_every_read(connect, tmp_path):
+    data, offsets = make_file(tmp_path / "f", SIZE), []
+    client = connect(store=hooked_store(on_read=lambda offset, length: offsets.append(offset) or length))
+    extents = [(client.open(b"f"), 1000 * row, 10) for row in range(32)]
+    for _ in range(50):
+        assert client.read(extents) == expected(data, extents)
+    assert len(offsets) == 50 * 32
