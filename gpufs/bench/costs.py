@@ -2,16 +2,15 @@
 
 import dataclasses
 import json
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from gpufs._memory import bookkeeping
-from gpufs.bench.report import Row
+from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import Rig
+from gpufs.bench.timing import cpu_seconds
 
 _STARTS = 3
 _IDLE_S = 2
@@ -19,27 +18,26 @@ _IDLE_S = 2
 
 def _cpu_seconds(server_pid: int) -> float:
     """Of every thread of the server and of this process."""
-    threads = Path(f"/proc/{server_pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9 + time.process_time()
+    return cpu_seconds(server_pid) + time.process_time()
 
 
 def _start_up(rig: Rig) -> Iterator[Row]:
-    command = [sys.executable, "-m", "gpufs.bench.start_up", str(rig.folder), rig.file]
+    command = [sys.executable, "-m", "gpufs.bench.start_up", str(rig.folder), rig.warm_file()]
     runs = [json.loads(subprocess.check_output(command, timeout=600)) for _ in range(min(_STARTS, rig.repeats))]
     mounts, contexts, links, plain = zip(*runs, strict=True)
-    yield Row("mount, in a new process", "s", mounts, statistics.median(contexts), "creating the CUDA context")
-    yield Row("Added to a kernel's first launch", "s", links, statistics.median(plain), "a first launch without gpufs")
+    yield Row("mount, in a new process", "s", Figure(mounts), Figure(contexts, "creating the CUDA context"))
+    yield Row("Added to a kernel's first launch", "s", Figure(links), Figure(plain, "a first launch without gpufs"))
 
 
 def costs(rig: Rig) -> Iterator[Row]:
-    with rig.mount(rig.size_bytes // 8) as fs:
+    with rig.mount() as fs:
         time.sleep(1)  # The workers spin for a moment after a start.
         before = _cpu_seconds(fs.server_pid)
         time.sleep(_IDLE_S)
-        yield Row("Idle mount", "% of a core", [(_cpu_seconds(fs.server_pid) - before) / _IDLE_S * 100])
+        yield Row("Idle mount", "% of a core", Figure([(_cpu_seconds(fs.server_pid) - before) / _IDLE_S * 100]))
         settings = fs._engine.settings
-        yield Row("Pinned host memory", "MiB", [settings.geometry.pinned_bytes / 2**20])
+        yield Row("Pinned host memory", "MiB", Figure([settings.geometry.pinned_bytes / 2**20]))
         for name, readonly in (("read-only", True), ("writable", False)):
             size_bytes = sum(bookkeeping(dataclasses.replace(settings, readonly=readonly)).values())
-            yield Row(f"Bookkeeping, {name}", "% of cache", [size_bytes / fs.cache_size * 100])
+            yield Row(f"Bookkeeping, {name}", "% of cache", Figure([size_bytes / fs.cache_size * 100]))
     yield from _start_up(rig)

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import cuda
 
-from gpufs import O_GWRONCE, O_RDONLY, gclose, gopen, gread, gwrite
+from gpufs import O_GWRONCE, O_RDONLY, gclose, gopen, gread, gread_row, gwrite
 
 MULTIPLIER = 0x2545F4914F6CDD1D  # Odd, so multiplying by it modulo 2**64 loses nothing.
 
@@ -14,6 +14,31 @@ def read_rows(fs: Any, fd: int, order: Any, out: Any) -> None:
     """Each row of `out` gets the row of the file that `order` names."""
     for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
         gread(fs, fd, out[row], order[row] * out.shape[1] * 8)
+
+
+@cuda.jit
+def read_a_row_each(fs: Any, table: Any, ids: Any, out: Any) -> None:
+    """A gather, as a user would write it."""
+    i = cuda.grid(1)
+    if i < ids.size:
+        gread_row(fs, table, ids[i], out[i])
+
+
+@cuda.jit(device=True)
+def chain_modulus(rows: int, step: Any, lane: Any) -> Any:
+    """A lane's next id is its row's last word modulo this. It varies, so that chains neither meet nor loop."""
+    return rows - 1 - 2 * (step + lane)
+
+
+@cuda.jit
+def follow_chain(fs: Any, table: Any, rows: int, first_ids: Any, out: Any) -> None:
+    """One warp fills `out`, a row a lane at each step. What a step reads decides what the next one reads."""
+    lane = cuda.laneid
+    row = first_ids[lane]
+    for step in range(out.shape[0] // 32):
+        gread_row(fs, table, row, out[step * 32 + lane])
+        cuda.syncwarp()
+        row = out[step * 32 + lane, out.shape[1] - 1] % chain_modulus(rows, step, lane)
 
 
 @cuda.jit

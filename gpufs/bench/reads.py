@@ -1,86 +1,106 @@
-"""Reads of a file that is in the host's page cache."""
+"""Warps' reads of a file that is in the host's page cache."""
 
-import statistics
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numba import cuda
 
 import gpufs
-from gpufs.bench import kernels
-from gpufs.bench.report import Row
-from gpufs.bench.rig import PAGE_BYTES, THREADS, Rig, seconds
+from gpufs.bench import kernels, sampling
+from gpufs.bench.data import Words
+from gpufs.bench.peers import kvik
+from gpufs.bench.results import Figure, Row
+from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, THREADS, Rig
+from gpufs.bench.timing import Timing, timed
 
-_STREAM_BYTES = 128 << 10
 _LONE_READS = 10_000
 
 
-def _read(rig: Rig, fs: gpufs.Mount, fd: int, order: Any, row_bytes: int, lone: bool = False) -> tuple[float, int]:
-    """Time one checked pass. Returns its seconds and its misses."""
-    out = rig.rows(row_bytes)
+def _read(
+    rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: int, lone: bool = False
+) -> tuple[Timing, gpufs.Stats]:
+    """Time one checked pass, and count what it did."""
+    on_gpu, out = cuda.to_device(order), rig.rows(row_bytes)
     shape = (1, 32) if lone else (rig.blocks, THREADS)
     before = fs.stats()
-    elapsed = seconds(lambda: fs.launch(kernels.read_rows, *shape, fs, fd, order, out))
-    rig.check(order, out)
-    return elapsed, (fs.stats() - before).misses
+    timing = timed(lambda: fs.launch(kernels.read_rows, *shape, fs, fd, on_gpu, out), fs)
+    rig.check(on_gpu, out)
+    return timing, fs.stats() - before
 
 
-def _cold(
-    rig: Rig, fs: gpufs.Mount, fd: int, rows: Callable[[], Any], row_bytes: int, lone: bool = False
-) -> list[float]:
-    """The seconds of passes in which every page misses."""
-
-    def run() -> float:
-        order = cuda.to_device(rows())
-        fs.invalidate()
-        elapsed, missed = _read(rig, fs, fd, order, row_bytes, lone)
-        if missed * PAGE_BYTES != order.size * row_bytes:
-            raise AssertionError(f"a cold pass over {order.size * row_bytes} bytes had {missed} misses")
-        return elapsed
-
-    return rig.repeat(run)
+def missing_pass(rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: int, lone: bool = False) -> Timing:
+    """One in which every byte comes from the server."""
+    fs.invalidate()
+    timing, counts = _read(rig, fs, fd, order, row_bytes, lone)
+    if counts.bytes_fetched < order.size * row_bytes:
+        raise AssertionError(f"a cold pass over {order.size * row_bytes} bytes fetched {counts.bytes_fetched}")
+    return timing
 
 
-def _link_latency_us(rig: Rig) -> float:
+def _link_latency_us(rig: Rig) -> Figure:
     pages = cuda.mapped_array((1024, PAGE_BYTES // 8), np.int64)
     pages[:] = np.roll(np.arange(len(pages)), -1)[:, None]
     out = cuda.device_array(1, np.int64)
     with warnings.catch_warnings(action="ignore"):  # Of a small grid.
         chase = kernels.chase_pinned[1, 32]
-    times = rig.repeat(lambda: seconds(lambda: chase(pages, len(pages), out)))
-    return statistics.median(times) / len(pages) * 1e6
+    seconds = rig.measure(lambda: timed(lambda: chase(pages, len(pages), out)), "a warp's load of pinned memory")
+    return replace(seconds.times(1e6 / len(pages)), cpu=None)
+
+
+def _kvikio_seconds(rig: Rig) -> Figure:
+    if why := kvik.why_absent():
+        return Figure(name=kvik.NAME, detail=why)
+
+    def run(reader: kvik.Reader, count: int) -> Timing:
+        out = rig.rows(STREAM_BYTES, count)
+        timing = timed(reader(out))
+        rig.check(cuda.to_device(np.arange(count)), out)
+        return timing
+
+    rig.data.warm()
+    with kvik.readers(rig.data.path) as readers:
+        runs = {setting: partial(run, reader) for setting, reader in readers.items()}
+        return sampling.best(runs, rig.size_bytes // STREAM_BYTES, rig.repeats, kvik.NAME)
+
+
+def sequential(rig: Rig) -> Iterator[Row]:
+    """Through a cache of an eighth of the file."""
+    gigabytes, order = rig.size_bytes / 1e9, np.arange(rig.size_bytes // STREAM_BYTES)
+    peer = _kvikio_seconds(rig).rate(gigabytes)
+    with rig.mount() as fs, fs.open(rig.warm_file()) as file:
+        ours = rig.measure(partial(missing_pass, rig, fs, file.fd, order, STREAM_BYTES)).rate(gigabytes)
+    yield Row("Sequential read, cold cache", "GB/s", ours, rig.link_rate.times(1e-9), [peer])
 
 
 def misses(rig: Rig) -> Iterator[Row]:
     """Through a cache of an eighth of the file."""
     pages = rig.size_bytes // PAGE_BYTES
-    with rig.mount(rig.size_bytes // 8) as fs, fs.open(rig.file) as file:
-        times = _cold(rig, fs, file.fd, lambda: np.arange(rig.size_bytes // _STREAM_BYTES), _STREAM_BYTES)
-        rates = [rig.size_bytes / time / 1e9 for time in times]
-        yield Row("Sequential read, cold cache", "GB/s", rates, rig.link_rate / 1e9, "pinned cudaMemcpy")
+    with rig.mount() as fs, fs.open(rig.warm_file()) as file:
 
-        times = _cold(rig, fs, file.fd, lambda: rig.random.permutation(pages), PAGE_BYTES)
-        ceiling = rig.link_rate / PAGE_BYTES / 1e6
-        yield Row("Random 4 KiB misses", "M/s", [pages / time / 1e6 for time in times], ceiling, "pinned cudaMemcpy")
+        def run(count: int, lone: bool) -> Timing:
+            return missing_pass(rig, fs, file.fd, rig.random.permutation(pages)[:count], PAGE_BYTES, lone)
 
-        times = _cold(rig, fs, file.fd, lambda: rig.random.permutation(pages)[:_LONE_READS], PAGE_BYTES, lone=True)
-        times = [time / _LONE_READS * 1e6 for time in times]
-        yield Row("One lone 4 KiB miss", "us", times, _link_latency_us(rig), "a warp's load of pinned memory")
+        rate = rig.measure(partial(run, pages, lone=False)).rate(pages / 1e6)
+        yield Row("Random 4 KiB misses", "M/s", rate, rig.link_rate.times(1e-6 / PAGE_BYTES))
+        latency = rig.measure(partial(run, _LONE_READS, lone=True)).times(1e6 / _LONE_READS)
+        yield Row("One lone 4 KiB miss", "us", latency, _link_latency_us(rig))
 
 
 def hits(rig: Rig) -> Iterator[Row]:
     """Through a cache of just the file's size."""
-    ceiling = rig.memory_rate / 1e9
-    with rig.mount(rig.size_bytes) as fs, fs.open(rig.file) as file:
-        pages = cuda.to_device(rig.random.permutation(rig.size_bytes // PAGE_BYTES))
-        _read(rig, fs, file.fd, pages, PAGE_BYTES)
-        yield Row("Second pass, file fits the cache", "misses", [_read(rig, fs, file.fd, pages, PAGE_BYTES)[1]])
+    ceiling = rig.memory_rate.times(1e-9)
+    with rig.mount(rig.size_bytes) as fs, fs.open(rig.warm_file()) as file:
 
-        def rates(row_bytes: int) -> list[float]:
-            order = cuda.to_device(rig.random.permutation(rig.size_bytes // row_bytes))
-            return rig.repeat(lambda: rig.size_bytes / _read(rig, fs, file.fd, order, row_bytes)[0] / 1e9)
+        def read_all(row_bytes: int) -> tuple[Timing, gpufs.Stats]:
+            return _read(rig, fs, file.fd, rig.random.permutation(rig.size_bytes // row_bytes), row_bytes)
 
+        def rate(row_bytes: int) -> Figure:
+            return rig.measure(lambda: read_all(row_bytes)[0]).rate(rig.size_bytes / 1e9)
+
+        read_all(PAGE_BYTES)
+        yield Row("Second pass, file fits the cache", "misses", Figure([read_all(PAGE_BYTES)[1].misses]))
         for size_kib in (4, 64):
-            yield Row(f"Random {size_kib} KiB hits", "GB/s", rates(size_kib << 10), ceiling, "device-to-device copy")
+            yield Row(f"Random {size_kib} KiB hits", "GB/s", rate(size_kib << 10), ceiling)

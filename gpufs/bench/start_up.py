@@ -10,7 +10,8 @@ from numba import cuda
 
 import gpufs
 from gpufs.bench import kernels
-from gpufs.bench.rig import pattern, seconds
+from gpufs.bench.data import pattern
+from gpufs.bench.timing import timed
 
 
 def _plain(names: Any, out: Any) -> None:
@@ -27,8 +28,8 @@ def main(folder: str, name: str) -> None:
         mount_s = time.perf_counter() - started
         names, out = gpufs.paths([name]), np.zeros((1, 512), np.int64)
         fs.launch(cuda.jit(_plain), 1, 32, names, out)  # Numba's own start-up is no part of either figure.
-        plain_s = seconds(lambda: fs.launch(cuda.jit(_plain), 1, 32, names, out))
-        linked_s = seconds(lambda: fs.launch(kernels.open_and_read, 1, 32, fs, names, out))
+        plain_s = timed(lambda: fs.launch(cuda.jit(_plain), 1, 32, names, out)).seconds
+        linked_s = timed(lambda: fs.launch(kernels.open_and_read, 1, 32, fs, names, out)).seconds
     np.testing.assert_array_equal(out[0], pattern(0, out.nbytes))
     print(json.dumps([mount_s, context_s, linked_s - plain_s, plain_s]))
 

@@ -1,32 +1,33 @@
 """Writes, of half the size of the file that the reads use; and many opens."""
 
 import os
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numba import cuda
-from numpy.typing import NDArray
 
 import gpufs
 from gpufs._settings import usable_cpus
-from gpufs.bench import kernels, peers
-from gpufs.bench.report import Row
-from gpufs.bench.rig import PAGE_BYTES, THREADS, Rig, pattern, seconds
+from gpufs.bench import kernels, sampling
+from gpufs.bench.data import Words, pattern
+from gpufs.bench.peers import host, kvik
+from gpufs.bench.results import Figure, Row
+from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, THREADS, Rig
+from gpufs.bench.timing import Timing, Work, timed
 
 _OUTPUT = "written.bin"
-_STREAM_BYTES = 128 << 10
 _CHECK_WORDS = 1 << 19
 _CROWD = 100_000
 _SMALL_FILES = 10_000
 
 
-def _write_new_file(path: Path, words: NDArray[np.int64], write: Callable[[], object]) -> float:
+def _write_new_file(path: Path, words: Words, write: Work, fs: gpufs.Mount | None = None) -> Timing:
     """Time the making of a file, check that it holds these words, and remove it."""
-    elapsed = seconds(write)
+    path.unlink(missing_ok=True)  # A run that failed may have left it.
+    timing = timed(write, fs)
     with path.open("rb", buffering=0) as file, ThreadPoolExecutor(usable_cpus()) as pool:
 
         def is_right(start: int) -> bool:
@@ -36,57 +37,63 @@ def _write_new_file(path: Path, words: NDArray[np.int64], write: Callable[[], ob
         if not all(pool.map(is_right, range(0, words.size + 1, _CHECK_WORDS))):
             raise AssertionError("the benchmark wrote a wrong file; please report this")
     path.unlink()
-    return elapsed
+    return timing
 
 
-def _best(rig: Rig, writers: dict[str, peers.Writer], words: NDArray[np.int64]) -> tuple[float, str]:
-    """GB/s of the fastest, and its name. All are tried on an eighth of the words, and the best two on all."""
+def _best(rig: Rig, writers: dict[str, host.Writer], words: Words, name: str) -> Figure:
+    """The seconds of the fastest."""
     path = rig.folder / _OUTPUT
 
-    def time(name: str, count: int) -> float:
-        return _write_new_file(path, words[:count], partial(writers[name], path, count))
+    def run(writer: host.Writer, count: int) -> Timing:
+        return _write_new_file(path, words[:count], partial(writer, path, count))
 
-    time(next(iter(writers)), words.size // 8)
-    finalists = sorted(writers, key=lambda name: time(name, words.size // 8))[:2]
-    name = min(finalists, key=lambda name: time(name, words.size))
-    return words.nbytes / statistics.median(time(name, words.size) for _ in range(rig.repeats)) / 1e9, name
+    runs = {setting: partial(run, writer) for setting, writer in writers.items()}
+    return sampling.best(runs, words.size, rig.repeats, name, trial_share=8)
 
 
-def _fill(rig: Rig, order: NDArray[np.int64], row_bytes: int, salt: int = 0) -> None:
-    kernels.fill[rig.blocks, THREADS](cuda.to_device(order), rig.rows(row_bytes), salt)
+def _pwrite_seconds(rig: Rig, words: Words) -> Figure:
+    return _best(rig, host.threaded_pwrites(words), words, "pwrite")
+
+
+def _kvikio_seconds(rig: Rig, words: Words) -> Figure:
+    if why := kvik.why_absent():
+        return Figure(name=kvik.NAME, detail=why)
+    return _best(rig, kvik.writers(rig.buffer), words, kvik.NAME)
+
+
+def _fill(rig: Rig, order: Words, row_bytes: int, salt: int = 0) -> None:
+    rig.fill(cuda.to_device(order), rig.rows(row_bytes), salt)
 
 
 def new_file(rig: Rig) -> Iterator[Row]:
     """Every warp opens the file, writes its rows and closes it."""
     size_bytes = rig.size_bytes // 2
-    rows = size_bytes // _STREAM_BYTES
-    _fill(rig, np.arange(rows), _STREAM_BYTES)
+    rows = size_bytes // STREAM_BYTES
+    _fill(rig, np.arange(rows), STREAM_BYTES)
     words = rig.buffer[: size_bytes // 8].copy_to_host()
     names = cuda.to_device(gpufs.paths([_OUTPUT]))
 
-    def rates(cache_bytes: int) -> list[float]:
+    def rate(cache_bytes: int) -> Figure:
         with rig.mount(cache_bytes, readonly=False) as fs:
             launch = partial(
-                fs.launch, kernels.open_and_write, rig.blocks, THREADS, fs, names, rig.rows(_STREAM_BYTES), rows
+                fs.launch, kernels.open_and_write, rig.blocks, THREADS, fs, names, rig.rows(STREAM_BYTES), rows
             )
-            return rig.repeat(lambda: size_bytes / _write_new_file(rig.folder / _OUTPUT, words, launch) / 1e9)
+            return rig.measure(lambda: _write_new_file(rig.folder / _OUTPUT, words, launch, fs)).rate(size_bytes / 1e9)
 
-    evicting, fitting = rates(size_bytes // 4), rates(2 * size_bytes)
-    host = _best(rig, peers.threaded_pwrites(words), words)
-    yield Row("New file, cache of a quarter", "GB/s", evicting, *host)
-    yield Row("New file, cache of twice its size", "GB/s", fitting, *host)
-    kvikio = peers.kvikio_writes(rig.buffer)
-    peer = _best(rig, kvikio, words) if kvikio else (None, "KvikIO is not installed")
-    yield Row("New file, cache of a quarter, again", "GB/s", evicting, *peer)
+    evicting, fitting = rate(size_bytes // 4), rate(2 * size_bytes)
+    ceiling, peer = (seconds(rig, words).rate(size_bytes / 1e9) for seconds in (_pwrite_seconds, _kvikio_seconds))
+    yield Row("New file, cache of a quarter", "GB/s", evicting, ceiling)
+    yield Row("New file, cache of twice its size", "GB/s", fitting, ceiling)
+    yield Row("New file, cache of a quarter, again", "GB/s", evicting, peer)
 
 
 def write_hits(rig: Rig) -> Iterator[Row]:
     """Over dirty pages of a file that fits the cache. Each run writes other words, and reads them back."""
     size_bytes = rig.size_bytes // 2
-    ceiling = rig.memory_rate / 1e9
+    ceiling = rig.memory_rate.times(1e-9)
     with rig.mount(size_bytes, readonly=False) as fs, fs.open(_OUTPUT, "w+") as file:
 
-        def run(row_bytes: int) -> float:
+        def run(row_bytes: int) -> Timing:
             salt, order, rows = (
                 int(rig.random.integers(1, 1 << 62)),
                 rig.random.permutation(size_bytes // row_bytes),
@@ -94,15 +101,15 @@ def write_hits(rig: Rig) -> Iterator[Row]:
             )
             _fill(rig, order, row_bytes, salt)
             on_gpu = cuda.to_device(order)
-            elapsed = seconds(lambda: fs.launch(kernels.write_rows, rig.blocks, THREADS, fs, file.fd, on_gpu, rows))
+            timing = timed(lambda: fs.launch(kernels.write_rows, rig.blocks, THREADS, fs, file.fd, on_gpu, rows), fs)
             rig.check(on_gpu, rows, salt)
             fs.launch(kernels.read_rows, rig.blocks, THREADS, fs, file.fd, on_gpu, rows)
             rig.check(on_gpu, rows, salt)
-            return size_bytes / elapsed / 1e9
+            return timing
 
         for size_kib in (4, 64):
-            rates = rig.repeat(partial(run, size_kib << 10))
-            yield Row(f"Random {size_kib} KiB write hits", "GB/s", rates, ceiling, "device-to-device copy")
+            rate = rig.measure(partial(run, size_kib << 10)).rate(size_bytes / 1e9)
+            yield Row(f"Random {size_kib} KiB write hits", "GB/s", rate, ceiling)
         fs.open(_OUTPUT, "w").close()  # There is no need to write it all back.
     (rig.folder / _OUTPUT).unlink()
 
@@ -113,9 +120,23 @@ def _crowd(rig: Rig, fs: gpufs.Mount) -> Row:
     words, path = pattern(0, warps * PAGE_BYTES), rig.folder / _OUTPUT
     arguments = fs, cuda.to_device(gpufs.paths([_OUTPUT])), rig.rows(PAGE_BYTES), warps
     launch = partial(fs.launch, kernels.open_and_write, warps * 32 // THREADS, THREADS, *arguments)
-    times = rig.repeat(lambda: _write_new_file(path, words, launch))
-    rate, name = _best(rig, peers.threaded_pwrites(words), words)
-    return Row(f"{warps:,} warps open, write 4 KiB, close", "s", times, words.nbytes / rate / 1e9, name)
+    seconds = rig.measure(lambda: _write_new_file(path, words, launch, fs))
+    return Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, _pwrite_seconds(rig, words))
+
+
+def _read_on_host(paths: list[str]) -> Timing:
+    words = host.aligned_words(len(paths) * PAGE_BYTES)
+    targets = [[page.data] for page in words.reshape(len(paths), -1)]
+
+    def work() -> None:
+        for path, target in zip(paths, targets, strict=True):
+            fd = os.open(path, os.O_RDONLY)
+            os.readv(fd, target)
+            os.close(fd)
+
+    timing = timed(work)
+    np.testing.assert_array_equal(words, pattern(0, words.nbytes))
+    return timing
 
 
 def _small_files(rig: Rig, fs: gpufs.Mount) -> Row:
@@ -125,23 +146,19 @@ def _small_files(rig: Rig, fs: gpufs.Mount) -> Row:
         pattern(index * PAGE_BYTES, PAGE_BYTES).tofile(rig.folder / name)
     on_gpu, order, out = cuda.to_device(gpufs.paths(names)), cuda.to_device(np.arange(len(names))), rig.rows(PAGE_BYTES)
 
-    def run() -> float:
+    def run() -> Timing:
         fs.invalidate()
-        elapsed = seconds(lambda: fs.launch(kernels.open_and_read, rig.blocks, THREADS, fs, on_gpu, out))
+        timing = timed(lambda: fs.launch(kernels.open_and_read, rig.blocks, THREADS, fs, on_gpu, out), fs)
         rig.check(order, out)
-        return len(names) / elapsed
+        return timing
 
-    def on_host() -> None:
-        for name in names:
-            fd = os.open(f"{rig.folder}/{name}", os.O_RDONLY)
-            os.read(fd, PAGE_BYTES)
-            os.close(fd)
-
-    ceiling = len(names) / statistics.median(rig.repeat(lambda: seconds(on_host)))
-    return Row("Small files: open, read, close", "files/s", rig.repeat(run), ceiling, "one Python thread, no GPU")
+    ceiling = rig.measure(
+        partial(_read_on_host, [f"{rig.folder}/{name}" for name in names]), "one Python thread, no GPU"
+    ).rate(len(names))
+    return Row("Small files: open, read, close", "files/s", rig.measure(run).rate(len(names)), ceiling)
 
 
 def opens(rig: Rig) -> Iterator[Row]:
-    with rig.mount(rig.size_bytes // 8, readonly=False) as fs:
+    with rig.mount(readonly=False) as fs:
         yield _crowd(rig, fs)
         yield _small_files(rig, fs)

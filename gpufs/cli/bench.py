@@ -1,18 +1,24 @@
 """`gpufs bench`."""
 
+import contextlib
 import json
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from numba import cuda
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from gpufs._settings import format_size, parse_size, usable_cpus
-from gpufs.bench import GROUPS, Rig, report
+from gpufs.bench import GROUPS, Rig, chart, plan, report, runner
+from gpufs.bench.results import Row
 
+_JSON, _CHART = "gpufs-bench.json", "gpufs-bench.png"
 _STEP_BYTES = 64 << 20
 
 
@@ -40,6 +46,61 @@ def _checked_size(size: str, folder: Path) -> int:
     return size_bytes
 
 
+def _gpu_name() -> str:
+    name = cuda.get_current_device().name
+    return name.decode() if isinstance(name, bytes) else name
+
+
+def _measure(make_rig: Callable[[], Rig], groups: Sequence[str], timeout_s: float, failed: list[str]) -> Iterator[Row]:
+    """Show each row as it comes. A benchmark that fails is shown and noted, and does not cost the others."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    benchmarks = plan(groups)
+    with (
+        contextlib.closing(runner.run(make_rig, list(benchmarks), timeout_s)) as events,
+        Progress(
+            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        ) as bar,
+    ):
+        task = bar.add_task("", total=len(benchmarks))
+        for done, group in enumerate(benchmarks.values()):
+            bar.update(task, description=f"Measuring {group}", completed=done)
+            if not console.is_terminal:
+                console.print(f"Measuring {group} ({done + 1} of {len(benchmarks)}, at {bar.tasks[0].elapsed:.0f} s)")
+            while isinstance(event := next(events), Row):
+                console.print(report.lines(event))
+                yield event
+            if event.error:
+                console.print(event.error)
+                failed.append(group)
+
+
+def _document(machine: dict[str, Any], rows: Sequence[Row]) -> str:
+    return json.dumps(machine | {"rows": [row.as_dict() for row in rows]}, indent=2)
+
+
+def _save_json(output: Path, document: str) -> None:
+    output.mkdir(parents=True, exist_ok=True)
+    (output / _JSON).write_text(document + "\n")
+
+
+def _present(machine: dict[str, Any], rows: Sequence[Row], as_json: bool, output: Path) -> None:
+    """The figures are printed first, so a folder that cannot be written is no failure."""
+    document = _document(machine, rows)
+    title = f"{machine['gpu']}, {machine['cpus']} CPUs, a file of {format_size(machine['file_bytes'])}"
+    if as_json:
+        typer.echo(document)
+    else:
+        Console(width=None if Console().is_terminal else 160).print(report.table(title, rows))
+    try:
+        _save_json(output, document)
+        chart.draw(title, rows, output / _CHART)
+    except OSError as error:
+        typer.echo(f"gpufs bench: cannot save the results ({error}); choose another --output", err=True)
+    else:
+        typer.echo(f"Wrote {output / _JSON} and {output / _CHART}", err=True)
+
+
 def bench(
     folder: Annotated[
         Path, typer.Argument(exists=True, file_okay=False, writable=True, help="Where to put the temporary files.")
@@ -48,20 +109,21 @@ def bench(
     only: Annotated[list[str] | None, typer.Option(help=f"Run just these groups: {', '.join(GROUPS)}.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    output: Annotated[Path, typer.Option(file_okay=False, help=f"The folder for {_JSON} and {_CHART}.")] = Path("."),
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for a row before giving it up.")] = 600,
 ) -> None:
-    """Measure gpufs on this machine, each figure beside its ceiling. Every byte that is moved is checked."""
+    """Measure gpufs on this machine, beside its ceilings and its peers. Every byte that is moved is checked."""
     if unknown := set(only or ()) - GROUPS.keys():
         _refuse(f"there is no group {unknown.pop()!r}; there are {', '.join(GROUPS)}")
     size_bytes = _checked_size(size, folder)
-    rows: list[report.Row] = []
+    machine = {"gpu": _gpu_name(), "cpus": usable_cpus(), "file_bytes": size_bytes}
+    rows: list[Row] = []
+    failed: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpufs-bench-", dir=folder) as scratch:
-        rig = Rig(Path(scratch), size_bytes, repeats)
-        for name in only or GROUPS:
-            with Console(stderr=True).status(f"Measuring {name}"):
-                rows.extend(GROUPS[name](rig))
-    if as_json:
-        machine = {"gpu": rig.gpu_name, "cpus": usable_cpus(), "file_bytes": size_bytes}
-        typer.echo(json.dumps(machine | {"rows": [row.as_dict() for row in rows]}, indent=2))
-    else:
-        title = f"{rig.gpu_name}, {usable_cpus()} CPUs, a file of {format_size(size_bytes)}"
-        Console(width=None if Console().is_terminal else 160).print(report.table(title, rows))
+        for row in _measure(partial(Rig, Path(scratch), size_bytes, repeats), only or list(GROUPS), timeout, failed):
+            rows.append(row)
+            with contextlib.suppress(OSError):  # For a run that is cut short. The last save reports any error.
+                _save_json(output, _document(machine, rows))
+    _present(machine, rows, as_json, output)
+    if failed:
+        _refuse(f"figures are missing, because of the errors above in: {', '.join(dict.fromkeys(failed))}")

@@ -1,28 +1,102 @@
+import importlib
 import json
+import multiprocessing
+import os
+import signal
+import time
 
-import numpy as np
 import pytest
-from rich.console import Console
 from support import ON_GPU
 from typer.testing import CliRunner
 
-import gpufs
-from gpufs.bench import kernels, peers, report, start_up
-from gpufs.bench.rig import pattern
+from gpufs.bench import GROUPS, plan, reads, runner
+from gpufs.bench.results import Cpu, Figure, Row
 from gpufs.cli import app
+
+command = importlib.import_module("gpufs.cli.bench")  # In its package the function hides it.
+
+READS = Row(
+    "Reads",
+    "GB/s",
+    Figure([30, 50, 40], cpu=Cpu(2.5, 13.5)),
+    Figure([80, 79, 82], "the link"),
+    [Figure([20, 10, 21], "Fast", "8 x 4 MiB", Cpu(3, 7.5)), Figure(name="Gone", detail="not installed")],
+    hit_rate=0.9,
+)
+SKIPPED = Row("Cold", "us", Figure(detail="no disk"), Figure(name="reader", detail="no disk"))
+
+
+# Benchmarks that need no GPU. The child process imports them from this module.
+
+
+def no_rig(*arguments):
+    return None
+
+
+def good(rig):
+    yield from (READS, SKIPPED)
+
+
+def process_id(rig):
+    yield Row("Process", "id", Figure([os.getpid()]))
+
+
+def with_a_bad_peer(rig):
+    yield Row("Peered", "id", Figure([os.getpid()]), peers=[Figure(name="Bad", error="wrong words")])
+    yield SKIPPED
+
+
+def raises(rig):
+    yield SKIPPED
+    raise OSError("no mount")
+
+
+def dies(rig):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hangs(rig):
+    time.sleep(200)
 
 
 def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
+@pytest.fixture
+def canned(monkeypatch, tmp_path):
+    """Those benchmarks as groups, run from an empty folder."""
+    monkeypatch.setattr(command, "Rig", no_rig)
+    monkeypatch.setattr(command, "_gpu_name", lambda: "A card")
+    monkeypatch.setattr(command, "_checked_size", lambda size, folder: 1 << 30)
+    for benchmark in (good, process_id, with_a_bad_peer, raises, dies):
+        monkeypatch.setitem(GROUPS, benchmark.__name__, (benchmark,))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def with_no_child(canned, monkeypatch):
+    """It saves the start of a process, where the results are what is tested."""
+
+    def run(make_rig, benchmarks, timeout_s):
+        for benchmark in benchmarks:
+            yield from benchmark(None)
+            yield runner.Ended()
+
+    monkeypatch.setattr(runner, "run", run)
+
+
 @pytest.mark.gpu
-def test_it_measures_every_row_and_leaves_nothing_behind(tmp_path):
-    result = bench(tmp_path, "--size", "64MiB", "--repeats", 1, "--json")
+def test_it_measures_every_row_and_leaves_only_its_results(tmp_path):
+    result = bench(tmp_path, "--size", "64MiB", "--repeats", 1, "--json", "--output", tmp_path)
+    assert result.exit_code == 0, result.stderr
     rows = {row["work"]: row for row in json.loads(result.stdout)["rows"]}
     assert rows["Second pass, file fits the cache"]["median"] == 0
     assert rows["Sequential read, cold cache"]["ratio"] > 0
-    assert not list(tmp_path.iterdir())
+    assert rows["Random 512 B rows, all cached"]["hit_rate"] == 1
+    assert 0.5 < rows["Skewed 512 B rows, cache of a tenth"]["hit_rate"] < 1
+    assert all(row["samples"] or work.startswith("Cold disk") for work, row in rows.items())
+    assert {path.name for path in tmp_path.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}
 
 
 @pytest.mark.parametrize(
@@ -40,41 +114,76 @@ def test_it_says_why_it_cannot_run(arguments, words):
     assert words in result.stderr
 
 
-def test_its_check_passes_the_right_words_once_and_no_others(fs, tmp_path):
-    pattern(0, 8 * 512).tofile(tmp_path / "f")
-    order, out, wrong = np.array([5, 0, 7]), np.zeros((3, 64), np.int64), np.zeros(1, np.int64)
-    with fs.open("f") as file:
-        fs.launch(kernels.read_rows, 1, 64, fs, file.fd, order, out)
-    out[1, 9] ^= 1
-    fs.launch(kernels.count_wrong, 1, 64, order, out, 0, wrong)
-    assert wrong[0] == 1
-    fs.launch(kernels.count_wrong, 1, 64, order, out, 0, wrong)
-    assert wrong[0] == 1 + out.size
+def test_a_benchmark_in_two_groups_runs_once():
+    assert plan(["misses"]) == {reads.sequential: "misses", reads.misses: "misses"}
+    assert list(plan(["sequential", "misses"])) == [reads.sequential, reads.misses]
 
 
-def test_its_writers_and_their_peers_make_the_same_file(fs, tmp_path):
-    order, rows, words = np.arange(6), np.zeros((6, 64), np.int64), pattern(0, 6 * 512)
-    fs.launch(kernels.fill, 1, 64, order, rows, 0)
-    fs.launch(kernels.open_and_write, 2, 64, fs, gpufs.paths(["0"]), rows, len(rows))
-    with fs.open("1", "w") as file:
-        fs.launch(kernels.write_rows, 1, 64, fs, file.fd, order, rows)
-    for name, write in peers.threaded_pwrites(words).items():
-        write(tmp_path / name, words.size)
-    assert {path.read_bytes() for path in tmp_path.iterdir()} == {words.tobytes()}
+def test_the_table_shows_each_figure_with_its_range_ratio_and_cpu_time(with_no_child):
+    result = bench("--only", "good")
+    table = " ".join(result.stdout.split())
+    assert "Reads gpufs, 90.0% hits 40 GB/s 30 - 50 2.500 13.5 the link 80 GB/s 79 - 82 0.50" in table
+    assert "Fast, 8 x 4 MiB 20 GB/s 10 - 21 2.00 3.000 7.5 Gone, not installed absent" in table
+    assert "Cold gpufs, no disk skipped reader, no disk absent" in table
+    assert "Measuring good (1 of 1" in result.stderr
 
 
-def test_its_other_kernels_do_their_work(fs, tmp_path):
-    pattern(0, 512).tofile(tmp_path / "f")
-    names, out = gpufs.paths(["f"]), np.zeros((1, 64), np.int64)
-    fs.launch(kernels.open_and_read, 1, 32, fs, names, out)
-    assert (out[0] == pattern(0, 512)).all()
-    fs.launch(start_up.cuda.jit(start_up._plain), 1, 32, names, out)
-    assert out[0, 31] == ord("f")
-    fs.launch(kernels.chase_pinned, 1, 32, np.repeat([[2], [0], [1]], 512, axis=1), 2, out[0])
-    assert out[0, 0] == 1
+def test_the_json_is_alone_on_stdout_and_keeps_its_first_keys(with_no_child, tmp_path):
+    found = json.loads(bench("--only", "good", "--json").stdout)
+    assert found == json.loads((tmp_path / "gpufs-bench.json").read_text())
+    assert found.keys() == {"gpu", "cpus", "file_bytes", "rows"}
+    row, skipped = found["rows"]
+    first = {"work": "Reads", "unit": "GB/s", "samples": [30, 50, 40], "median": 40, "ratio": 0.5, "ceiling": 80}
+    assert row.items() >= (first | {"ceiling_name": "the link", "server_cpu_seconds": 2.5}).items()
+    assert [(peer["name"], peer["ratio"], peer["cores"]) for peer in row["peers"]] == [
+        ("Fast", 2, 7.5),
+        ("Gone", None, None),
+    ]
+    assert (skipped["median"], skipped["detail"]) == (None, "no disk")
 
 
-def test_the_table_shows_the_median_its_range_and_the_ratio():
-    console = Console(record=True, width=120)
-    console.print(report.table("A card", [report.Row("Reads", "GB/s", [30, 50, 40], 80, "the link")]))
-    assert "Reads 40 GB/s 30 - 50 80 the link 0.50" in " ".join(console.export_text().split())
+@pytest.mark.parametrize("group", ["good", "process_id"], ids=["with bars", "with nothing to compare"])
+def test_it_says_where_it_saved_the_json_and_the_chart(with_no_child, tmp_path, group):
+    result = bench("--only", group, "--output", "new/folder")
+    assert "Wrote new/folder/gpufs-bench.json and new/folder/gpufs-bench.png" in result.stderr
+    assert (tmp_path / "new/folder/gpufs-bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_results_that_cannot_be_saved_are_still_printed(with_no_child, tmp_path):
+    (tmp_path / "gpufs-bench.json").mkdir()
+    result = bench("--only", "good")
+    assert result.exit_code == 0
+    assert "40 GB/s" in result.stdout
+    assert "cannot save" in result.stderr
+
+
+def test_a_run_that_is_cut_short_has_shown_and_saved_its_figures(with_no_child, monkeypatch, tmp_path):
+    def interrupted(rig):
+        yield READS
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(GROUPS, "good", (interrupted,))
+    result = bench("--only", "good")
+    assert result.exit_code
+    assert "Fast, 8 x 4 MiB: 20 GB/s, range 10 - 21, ratio 2.00, 3.000 CPU s, 7.5 cores" in result.stderr
+    [saved] = tmp_path.iterdir()
+    assert [row["median"] for row in json.loads(saved.read_text())["rows"]] == [40]
+
+
+def test_a_failure_is_shown_and_the_other_rows_go_on_in_a_new_process(canned):
+    result = bench(*(f"--only={group}" for group in ("with_a_bad_peer", "process_id", "raises", "dies", "good")))
+    assert result.exit_code == 1
+    for words in ("Peered: Bad failed.\nwrong words", "no mount", "status -9", "in: with_a_bad_peer, raises, dies\n"):
+        assert words in result.stderr
+    assert "Bad failed" in " ".join(result.stdout.split())
+    with open("gpufs-bench.json") as file:
+        rows = json.load(file)["rows"]
+    assert [row["work"] for row in rows] == ["Peered", "Cold", "Process", "Cold", "Reads", "Cold"]
+    assert rows[0]["peers"][0]["error"] == "wrong words"
+    assert rows[0]["median"] != rows[2]["median"]
+
+
+def test_a_benchmark_that_hangs_is_given_up_and_its_process_ended():
+    [ended] = runner.run(no_rig, [hangs], timeout_s=1)
+    assert "raise --timeout" in ended.error
+    assert not multiprocessing.active_children()

@@ -1,0 +1,87 @@
+"""The file that the benchmarks read, and its place in the host's page cache."""
+
+import ctypes
+import mmap
+import os
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpufs._settings import usable_cpus
+from gpufs.bench.kernels import MULTIPLIER
+
+Words = NDArray[np.int64]
+
+_CHUNK_BYTES = 4 << 20
+_STRAY_SHARE = 0.002  # Of the pages of a file that counts as warm or as cold.
+_EVICTIONS = 10
+_READ_AHEAD_S = 0.05
+
+
+def words_at(indices: Words) -> Words:
+    return (indices + 1) * np.int64(MULTIPLIER)
+
+
+def pattern(offset: int, size_bytes: int) -> Words:
+    """The words that belong at this place in a file."""
+    return words_at(np.arange(offset // 8, (offset + size_bytes) // 8, dtype=np.int64))
+
+
+class DataFile:
+    def __init__(self, path: Path, size_bytes: int) -> None:
+        """Write it, unless an earlier process of this run has."""
+        self.path = path
+        self._offsets = range(0, size_bytes, _CHUNK_BYTES)
+        if not path.exists():
+            self._write(path.with_suffix(".part"), size_bytes)
+
+    def _write(self, draft: Path, size_bytes: int) -> None:
+        """It is synced, so that the disk is idle and the pages can be evicted."""
+        with draft.open("wb", buffering=0) as file, ThreadPoolExecutor(usable_cpus()) as pool:
+
+            def write_chunk(at: int) -> int:
+                return os.pwrite(file.fileno(), pattern(at, min(_CHUNK_BYTES, size_bytes - at)).data, at)
+
+            if sum(pool.map(write_chunk, self._offsets)) != size_bytes:
+                raise OSError(f"{draft.parent} has no room for the benchmark's file")
+            os.fsync(file.fileno())
+        draft.rename(self.path)
+
+    def _map(self, flags: int = 0) -> Words:
+        with self.path.open("rb") as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | flags, mmap.PROT_READ), np.int64)
+
+    def mapped(self) -> Words:
+        """A warm mapping, on which no read faults. Its pages cannot be evicted while anything refers to it."""
+        self.warm()
+        return self._map(mmap.MAP_POPULATE)
+
+    def cached_share(self) -> float:
+        words = self._map()
+        pages = np.zeros(words.nbytes // mmap.PAGESIZE, np.uint8)
+        libc = ctypes.CDLL(None, use_errno=True)
+        if libc.mincore(words.ctypes, ctypes.c_size_t(words.nbytes), pages.ctypes):
+            raise OSError(ctypes.get_errno(), "mincore failed", str(self.path))
+        return float(np.count_nonzero(pages & 1) / pages.size)
+
+    def warm(self) -> None:
+        if self.cached_share() == 1:
+            return
+        with self.path.open("rb", buffering=0) as file, ThreadPoolExecutor(usable_cpus()) as pool:
+            sum(pool.map(lambda at: len(os.pread(file.fileno(), _CHUNK_BYTES, at)), self._offsets))
+        if self.cached_share() < 1 - _STRAY_SHARE:
+            warnings.warn("the file does not stay in the host's page cache; lower --size", stacklevel=1)
+
+    def evict(self) -> bool:
+        """Says whether it could. Pages that are still being read ahead stay, so it tries a few times."""
+        with self.path.open("rb") as file:
+            for _ in range(_EVICTIONS):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                if self.cached_share() <= _STRAY_SHARE:
+                    return True
+                time.sleep(_READ_AHEAD_S)
+        return False

@@ -1,0 +1,52 @@
+"""From single timed runs to a figure, in seconds. A run that raises costs only its figure, which keeps the error."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from gpufs.bench.results import OURS, Cpu, Figure
+from gpufs.bench.timing import Timing
+
+Run = Callable[[int], Timing]  # Does so many units of some work, and checks them.
+
+_WARM_UP_SHARE = 64
+_FINALISTS = 3
+
+
+def measure(run: Callable[[], Timing], repeats: int, name: str = OURS, warm_ups: int = 1) -> Figure:
+    """The runs that come first, to compile and warm up, are not counted."""
+    try:
+        timings = [run() for _ in range(warm_ups + repeats)][warm_ups:]
+    except Exception:
+        return Figure(name=name, error=traceback.format_exc())
+    seconds, cpu_seconds = zip(*timings, strict=True)
+    return Figure(seconds, name, cpu=Cpu(sum(cpu_seconds) / repeats, sum(cpu_seconds) / sum(seconds)))
+
+
+def best(runs: Mapping[str, Run], count: int, repeats: int, name: str, trial_share: int = 4) -> Figure:
+    """The fastest of several settings. All are tried on a share of the work, and the best few on all of it.
+
+    The winner is then timed anew, since the run that made it win may have been a lucky one. A setting that fails is
+    left out, and the figure says so.
+    """
+    errors: list[str] = []
+
+    def ranked(settings: list[str], *shares: int) -> list[str]:
+        """By the run of the last share."""
+        seconds = {}
+        for setting in settings:
+            try:
+                seconds[setting] = [runs[setting](max(1, count // share)) for share in shares][-1].seconds
+            except Exception:
+                errors.append(f"With {setting}: {traceback.format_exc()}")
+        return sorted(seconds, key=seconds.__getitem__)
+
+    finalists = ranked(ranked(list(runs), _WARM_UP_SHARE, trial_share)[:_FINALISTS], 1)
+    if not finalists:
+        return Figure(name=name, error=errors[0])
+    winner = measure(partial(runs[finalists[0]], count), repeats, name, warm_ups=0)
+    if not errors:
+        return replace(winner, detail=finalists[0])
+    detail = f"{finalists[0]} ({len(errors)} of {len(runs)} settings failed)"
+    return replace(winner, detail=detail, error=winner.error or errors[0])

@@ -1,0 +1,118 @@
+"""The parts of the benchmarks that need no GPU: their data, sweeps, and peers on the host."""
+
+import errno
+import os
+import sys
+import time
+import types
+
+import numpy as np
+import pytest
+
+from gpufs.bench import rows, sampling, steps
+from gpufs.bench.data import DataFile, pattern
+from gpufs.bench.peers import host, kvik, pytorch
+from gpufs.bench.timing import Timing, cpu_seconds
+
+SIZE_BYTES = 4 << 20
+
+
+@pytest.fixture
+def data(tmp_path):
+    return DataFile(tmp_path / "f", SIZE_BYTES)
+
+
+def test_no_two_words_of_the_file_are_alike(data):
+    words = data.mapped()
+    assert (words == pattern(0, SIZE_BYTES)).all()
+    assert len(np.unique(words)) == len(words)
+
+
+def test_the_file_can_be_made_cold_and_warm_again(data):
+    if not data.evict():
+        pytest.skip("this file system keeps files in memory")
+    assert data.cached_share() < 0.01
+    words = data.mapped()
+    assert data.cached_share() == 1
+    assert not data.evict()
+    del words
+    assert data.evict()
+
+
+def test_nine_skewed_ids_in_ten_are_of_the_hot_twentieth():
+    random = np.random.default_rng(0)
+    order = random.permutation(2000)
+    ids = rows.skewed_ids(random, order, 200_000)
+    assert np.isin(ids, order[:100]).mean() == pytest.approx(0.9, abs=0.003)
+    assert len(np.unique(ids)) == len(order)
+
+
+def test_a_chain_does_not_settle_on_a_few_rows():
+    ids = steps.chain(np.random.default_rng(0), 1 << 24, 4096)
+    assert len(np.unique(ids)) > 0.99 * len(ids)
+
+
+def test_a_sweep_reports_the_setting_that_is_best_in_full():
+    def setting(start_s, unit_s):
+        return lambda count: Timing(start_s + unit_s * count, 2 * (start_s + unit_s * count))
+
+    runs = {"slow": setting(0, 9), "quick to start": setting(0, 2), "best": setting(50, 1), "slower": setting(0, 10)}
+    found = sampling.best(runs, 100, 2, "peer")
+    assert (found.label, list(found.samples), found.cpu) == ("peer, best", [150, 150], (300, 2))
+
+
+def test_the_first_run_is_not_counted():
+    timings = iter([Timing(9, 0), Timing(1, 3), Timing(3, 5)])
+    found = sampling.measure(lambda: next(timings), 2)
+    assert (list(found.rate(6).samples), found.cpu) == ([6, 2], (4, 2))
+
+
+@pytest.mark.parametrize("most", [0, 50], ids=["in its trial", "as a finalist"])
+def test_a_sweep_goes_on_without_a_setting_that_fails(most):
+    def wrong(count):
+        assert count <= most, "wrong words"
+        return Timing(1, 1)
+
+    found = sampling.best({"wrong": wrong, "right": lambda count: Timing(5, 1)}, 100, 1, "peer")
+    assert (found.label, found.median) == ("peer, right (1 of 2 settings failed)", 5)
+    alone = sampling.best({"wrong": wrong}, 100, 1, "peer")
+    assert alone.median is None
+    assert all(figure.error.startswith("With wrong:") and "wrong words" in figure.error for figure in (found, alone))
+
+
+@pytest.mark.parametrize("pid", [0, os.getpid()], ids=["ourselves", "by its id"])
+def test_a_process_has_one_cpu_clock(pid):
+    assert time.process_time() <= cpu_seconds(pid) <= time.process_time()
+
+
+def test_the_direct_reader_reads_the_blocks_asked_for_or_raises(data):
+    if why := host.why_not_direct(data.path):
+        pytest.skip(why)
+    ids, out = np.array([9, 0, 1023, 4, 77]), host.aligned_words(5 * 4096).reshape(5, -1)
+    with host.direct_reader(data.path, 3, ids, out) as work:
+        assert not out.any()
+        work()
+    assert (out == data.mapped().reshape(-1, 512)[ids]).all()
+    with host.direct_reader(data.path, 3, ids + 1, out) as work, pytest.raises(OSError, match="short"):
+        work()
+
+
+def test_a_file_system_that_refuses_o_direct_gives_the_reason(data, monkeypatch):
+    def refuse(path, flags):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refuse)
+        assert host.why_not_direct(data.path) == "O_DIRECT is refused here: Invalid argument"
+
+
+@pytest.mark.parametrize(("peer", "module"), [(kvik, "kvikio"), (pytorch, "torch")])
+def test_a_peer_that_is_not_installed_is_absent(monkeypatch, peer, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert peer.why_absent() == "not installed"
+
+
+def test_pytorch_without_cuda_is_absent(monkeypatch):
+    torch = types.SimpleNamespace(cuda=types.SimpleNamespace(is_available=lambda: False))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert pytorch.why_absent() == "installed without CUDA"
