@@ -12,7 +12,7 @@ from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, on_host
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
 from gpufs._formats import Layout
-from gpufs.device.gather import ITEM_BYTES
+from gpufs.device.gather import ITEM_BYTES, windows_of
 from gpufs.device.lane_calls import NO_ROW
 from gpufs.device.layout import HANDLE_SHIFT, NONE, Detail, Move
 
@@ -33,10 +33,11 @@ class Array:
 
     _numba_type_ = types.int64
 
-    def __init__(self, mount: "Mount", file: File, layout: Layout) -> None:
+    def __init__(self, mount: "Mount", file: File, layout: Layout, pinned: bool) -> None:
         self._mount = mount
         self._file = file
         self._layout = layout
+        self._windows = windows_of(self.nbytes) if pinned else (0, 1)
         self._handle = next(_numbers) << HANDLE_SHIFT | file.fd
         mount._engine.set_detail(file.fd, Detail.HANDLE, self._handle, layout.offset, layout.row_bytes, len(self))
 
@@ -217,12 +218,13 @@ class Array:
         if items == 0:
             return
         arrays = [on_host(buffer) for buffer in (ids, rows) if not buffer.on_gpu]
+        window_shift, windows = self._windows
         if not wait:
             with engine.interruptible():
-                engine.backend.gather(engine.fs, (*arguments, 0), items, space.stream, arrays)
+                engine.backend.gather(engine.fs, (*arguments, 0, window_shift), items, windows, space.stream, arrays)
             return
         with engine.outcome("gather" if move == Move.GATHER else "scatter", self._file._path) as outcome:
-            engine.backend.gather(engine.fs, (*arguments, outcome), items, space.stream, arrays)
+            engine.backend.gather(engine.fs, (*arguments, outcome, window_shift), items, windows, space.stream, arrays)
             engine.backend.wait_for(space.stream)
 
 

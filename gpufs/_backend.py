@@ -45,7 +45,9 @@ class Backend(Protocol):
     def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
         """Run `device.service.serve` in `warps` warps, beside other kernels, and wait as `launch` does."""
 
-    def gather(self, fs: Fs, arguments: Sequence[int], items: int, stream: int, arrays: Sequence[Any]) -> None:
+    def gather(
+        self, fs: Fs, arguments: Sequence[int], items: int, windows: int, stream: int, arrays: Sequence[Any]
+    ) -> None:
         """Queue `device.gather.gather`, given its arguments up to `items`, and the arrays that they point into."""
 
     def wait_for(self, stream: int) -> None:

@@ -223,7 +223,7 @@ class Mount:
                 layout = read_layout(file.name, read, file.size, **wanted)
             if pin:
                 self._pins.add(file.fd, encoded, layout.offset, layout.end)
-            array = Array(self, file, layout)
+            array = Array(self, file, layout, pin)
             undo.pop_all()
         return array
 

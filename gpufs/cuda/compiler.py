@@ -89,7 +89,7 @@ def _assemble(ptx: str, capability: Capability) -> bytes:
     so the assembly closes the function around it, defines ours, and opens another for the rest of that function.
     """
     source = f'extern "C" __device__ void gpufs_before() {{ asm volatile(R"ptx(ret; }} {ptx} .func after() {{)ptx"); }}'
-    return _compile_cpp(source, capability, "cubin", max_register_count=_REGISTERS)
+    return _compile_cpp(source, capability, "cubin", max_register_count=_REGISTERS, split_compile=0)
 
 
 def _compile_python(function: Callable[..., Any], name: str, typed: Any, capability: Capability, inline: bool) -> bytes:

@@ -190,10 +190,12 @@ class Gpu:
         self._queue(service.serve, warps, 1, self._stream, (*fs, *map(int, arguments)))
         self.wait_for(self._stream)
 
-    def gather(self, fs: Fs, arguments: Sequence[int], items: int, stream: int, arrays: Sequence[Any]) -> None:
+    def gather(
+        self, fs: Fs, arguments: Sequence[int], items: int, windows: int, stream: int, arrays: Sequence[Any]
+    ) -> None:
         blocks = min(-(-items // (_GATHER_BLOCK_WARPS * LANES)), self._gather_blocks)
         words = (*fs, *map(int, arguments), items, blocks * _GATHER_BLOCK_WARPS)
-        self._queue(gather.gather, blocks, _GATHER_BLOCK_WARPS, stream, words)
+        self._queue(gather.gather, windows * blocks, _GATHER_BLOCK_WARPS, stream, words)
 
     def wait_for(self, stream: Any) -> None:
         with self._current():

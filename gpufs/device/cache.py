@@ -31,6 +31,7 @@ from gpufs.device.primitives import (
     fence,
     first_bit,
     load,
+    match_pair,
     multiply_high,
     prefetch,
     store,
@@ -129,8 +130,8 @@ def find(fs: Fs, set_index: int, key: int) -> int:
     """The frame that had this key a moment ago, or NONE."""
     prefetch(_word(fs, set_index * WAYS))  # Whatever we find, the words are needed next.
     matches = 0
-    for way in range(WAYS):
-        matches |= (1 if load(fs.frames + set_index * SET_BYTES + way * WORD_BYTES) == key else 0) << way
+    for pair in range(WAYS // 2):
+        matches |= match_pair(fs.frames + set_index * SET_BYTES + pair * 2 * WORD_BYTES, key) << 2 * pair
     return set_index * WAYS + first_bit(matches) if matches else NONE
 
 

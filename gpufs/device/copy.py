@@ -8,10 +8,12 @@ from gpufs.device.primitives import (
     ROW_BYTES,
     ROW_SHIFT,
     SHORT_BURST,
+    SHORT_RANGE_BYTES,
     VECTOR_BYTES,
     Address,
     ballot,
     copy_clipped,
+    copy_ranges,
     copy_shifted_vector,
     copy_vectors,
     count_bits,
@@ -21,11 +23,13 @@ from gpufs.device.primitives import (
     load_byte,
     shuffle,
     store_byte,
+    sync,
 )
 from gpufs.device.team import place, width, with_team, without_first
 
 _GROUP_SHIFT = 3
 _GROUP = 1 << _GROUP_SHIFT  # Lanes that move 128 bytes together, which is one request on the link.
+_MANY_RANGES = 12
 
 
 @device
@@ -105,12 +109,18 @@ def collect(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
 def deliver(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
     """Per team. Copy each lane's own range, which may be empty, from the library's memory to any kind.
 
-    A whole warp takes four ranges at a time, so that small ones too keep many loads in flight.
+    A whole warp takes many ranges at a time, so that small ones too keep many loads in flight.
     """
     alone = size_bytes != 0 and is_local(target) != 0
     if alone:
         _copy_share(target, source, size_bytes, 0, 1)
     lanes = ballot(fs, size_bytes != 0 and not alone)
+    if fs.team == WHOLE_WARP and count_bits(lanes) >= _MANY_RANGES:
+        is_odd = size_bytes > SHORT_RANGE_BYTES or (target | source | size_bytes) & VECTOR_BYTES - 1 != 0
+        if ballot(fs, is_odd) & lanes == 0:
+            copy_ranges(target, source, 0 if alone else size_bytes)
+            sync(fs)
+            return
     while lanes:
         splits = fs.team == WHOLE_WARP and count_bits(lanes) > 2
         lane = first_bit(without_first(lanes, lane_id() >> _GROUP_SHIFT) if splits else lanes)

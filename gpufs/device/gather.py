@@ -3,6 +3,10 @@
 Rows are cut into *items* of at most ITEM_BYTES, so that long ones spread over many warps. A warp takes 32 items at a
 time, one a lane. In a cached gather it first reads only what hits, and keeps the items that miss, one a lane, until it
 has a request's worth: so a few misses among many hits cost few requests.
+
+A pinned array is gathered a *window* of the file at a time, because the host translates addresses quickly only within
+about 1 GiB. Each window has warps of its own, which look at every id and keep theirs. A GPU starts warps roughly in
+order, so the windows follow one another; only speed depends on that.
 """
 
 from gpufs.device import descriptors
@@ -29,8 +33,16 @@ from gpufs.device.report import finish
 from gpufs.device.team import rank, without_first
 
 ITEM_BYTES = 4096
+WINDOW_SHIFT = 28
 
 _ITEM_SHIFT = ITEM_BYTES.bit_length() - 1
+_MOST_WINDOWS_SHIFT = 8
+
+
+def windows_of(size_bytes: int) -> tuple[int, int]:
+    """For the host. The shift of a pinned array's windows, and their count."""
+    shift = max(WINDOW_SHIFT, size_bytes.bit_length() - _MOST_WINDOWS_SHIFT)
+    return shift, (max(size_bytes - 1, 0) >> shift) + 1
 
 
 @device
@@ -86,6 +98,13 @@ def _read_hits(fs: Fs, fd: int, ids: Address, id_bytes: int, buffer: Address, it
     return done if done < length or offset == NONE else NONE
 
 
+@device
+def _window_of(fs: Fs, fd: int, ids: Address, id_bytes: int, item: int, window_shift: int) -> int:
+    """Per lane. A row that does not exist belongs to the first."""
+    offset = _locate(fs, fd, Move.GATHER + 0, ids, id_bytes, item)[1]
+    return max(0, offset - descriptors.detail(fs, fd, Detail.FIRST_ROW)) >> window_shift
+
+
 @outlined
 def move_rows(
     fs: Fs,
@@ -95,6 +114,7 @@ def move_rows(
     id_bytes: int,
     buffer: Address,
     outcome: Address,
+    window_shift: int,
     items: int,
     warps: int,
 ) -> int:
@@ -104,9 +124,12 @@ def move_rows(
         return _finish(fs, 0, move, outcome, 0, NO_ARRAY)
     sorts = move == Move.GATHER and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
     kept, kept_done = NONE, 0
-    first = warp_id() * LANES
+    window = warp_id() // warps if window_shift else 0
+    first = (warp_id() - window * warps) * LANES
     while first < items:
         item = first + lane_id() if first + lane_id() < items else NONE
+        if window_shift and _window_of(fs, fd, ids, id_bytes, item, window_shift) != window:
+            item = NONE
         done = _read_hits(fs, fd, ids, id_bytes, buffer, item) if sorts else NONE if item == NONE else 0
         missed, free = ballot(fs, done != NONE), ballot(fs, kept == NONE)
         if count_bits(missed) > count_bits(free):
@@ -129,8 +152,9 @@ def gather(
     id_bytes: int,
     buffer: Address,
     outcome: Address,
+    window_shift: int,
     items: int,
     warps: int,
 ) -> int:
-    """The kernel, for this many warps. `items` counts at least one for each id."""
-    return move_rows(fs, array, move, ids, id_bytes, buffer, outcome, items, warps)
+    """The kernel, with this many warps for each window. A shift of 0 means one window. Each id has an item at least."""
+    return move_rows(fs, array, move, ids, id_bytes, buffer, outcome, window_shift, items, warps)

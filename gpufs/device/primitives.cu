@@ -68,6 +68,12 @@ PRIMITIVE i64 gpufs_load_pair_acquire(i64 vector) {
   return second << FOLD_BITS | (first & (1 << FOLD_BITS) - 1);
 }
 
+PRIMITIVE i64 gpufs_match_pair(i64 vector, i64 value) {
+  i64 first, second;
+  asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(vector) : "memory");
+  return (first == value) | (second == value) << 1;
+}
+
 PRIMITIVE i64 gpufs_load_constant(i64 word) {
   i64 value;
   asm("ld.global.b64 %0, [%1];" : "=l"(value) : "l"(word));
@@ -167,6 +173,32 @@ PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 st
 #pragma unroll
   for (int i = 0; i < SHORT_BURST; i++)
     if (i * step < left) store_part(target + start + i * step, vectors[i], i ? 0 : skip, min(left - i * step, 16));
+}
+
+PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
+  const unsigned all = ~0u, count = size_bytes / 16;
+  unsigned pitch = max(count, 1);
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) pitch = max(pitch, __shfl_xor_sync(all, pitch, distance));
+  const unsigned inverse = (1 << 20) / pitch + 1;  // Exact for every index below, as the ranges are short.
+#pragma unroll 1
+  for (unsigned first = 0; first < LANES * pitch; first += BURST * LANES) {
+    Vector vectors[BURST] = {};
+    unsigned own = first + gpufs_lane_id(), held = 0;
+#pragma unroll
+    for (int i = 0; i < BURST; i++) {
+      unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
+      i64 start = __shfl_sync(all, source, lane);
+      if (place < __shfl_sync(all, count, lane) && lane < LANES) vectors[i] = load_vector(start + place * 16), held |= 1 << i;
+    }
+    asm volatile("" : "+r"(own));  // The places are worked out again: there are no registers to keep them in.
+#pragma unroll
+    for (int i = 0; i < BURST; i++) {
+      unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
+      i64 start = __shfl_sync(all, target, lane);
+      if (held >> i & 1) store_vector(start + place * 16, vectors[i]);
+    }
+  }
 }
 
 PRIMITIVE void *gpufs_pointer(i64 address) { return (void *)address; }  // For cuda/arguments.py.

@@ -22,6 +22,7 @@ ROW_BYTES = 1 << ROW_SHIFT  # What a warp moves with one instruction: a vector a
 FOLD_BITS = 11
 BURST = 8  # The vectors that a lane keeps in flight.
 SHORT_BURST = 4  # The same where each needs an address of its own.
+SHORT_RANGE_BYTES = 1024
 
 PRIMITIVE_NAMES: dict[int, str] = {}  # By the `id` of the declaration, which is how the simulator recognises one.
 
@@ -121,6 +122,11 @@ def load_acquire(word: Address) -> int: ...
 @_primitive
 def load_pair_acquire(vector: Address) -> int:
     """Two words as they were at one instant, folded into `second << FOLD_BITS | the low bits of the first`."""
+
+
+@_primitive
+def match_pair(vector: Address, value: int) -> int:
+    """Load two words, and set bit 0 if the first is `value` and bit 1 if the second is."""
 
 
 @_primitive
@@ -224,6 +230,14 @@ def copy_clipped(target: Address, source: Address, size_bytes: int, start: int, 
     """Copy what lies within a range of SHORT_BURST aligned vectors of its source, the first at the offset `start`.
 
     That may be negative: a vector that holds one byte of the range is loaded whole. The target may have any alignment.
+    """
+
+
+@_primitive
+def copy_ranges(target: Address, source: Address, size_bytes: int) -> None:
+    """Per warp, before a `sync`. Copy each lane's own range of aligned vectors, up to SHORT_RANGE_BYTES and not local.
+
+    The lanes deal the vectors of all ranges out among them, and each keeps BURST in flight.
     """
 
 

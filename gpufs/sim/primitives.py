@@ -113,6 +113,11 @@ def load_pair_acquire(vector: int) -> int:
     return WORDS[(vector >> 3) + 1] << FOLD_BITS | first & (1 << FOLD_BITS) - 1
 
 
+def match_pair(vector: int, value: int) -> int:
+    check_alignment(vector, VECTOR_BYTES)
+    return (load(vector) == value) | (load(vector + WORD_BYTES) == value) << 1
+
+
 def prefetch(word: int) -> None:
     """There is no cache to fill."""
 
@@ -275,6 +280,15 @@ def copy_clipped(target: int, source: int, size_bytes: int, start: int, stride: 
         length = min(offset + VECTOR_BYTES, size_bytes) - first
         to, at = _target(warp, target + first, length), _source(warp, source + first, length)
         BYTES[to : to + length] = BYTES[at : at + length]
+
+
+def copy_ranges(target: int, source: int, size_bytes: int) -> None:
+    if size_bytes:
+        for number in (target, source, size_bytes):
+            check_alignment(number, VECTOR_BYTES)
+        warp = step()
+        to, at = _target(warp, target, size_bytes), _source(warp, source, size_bytes)
+        BYTES[to : to + size_bytes] = BYTES[at : at + size_bytes]
 
 
 def is_local(address: int) -> int:

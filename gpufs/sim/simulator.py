@@ -108,10 +108,13 @@ class Simulator:
     def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
         self._start(service.serve, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments)], [], 0)
 
-    def gather(self, fs: Fs, arguments: Sequence[int], items: int, stream: int, arrays: Sequence[Any]) -> None:
+    def gather(
+        self, fs: Fs, arguments: Sequence[int], items: int, windows: int, stream: int, arrays: Sequence[Any]
+    ) -> None:
         warps = min(-(-items // LANES), self._resident_blocks)
         regions = [region_of(array, Space.DEVICE) for array in arrays]
-        self._start(gather.gather, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments), items, warps], regions, 0)
+        words = [fs, *map(int, arguments), items, warps]
+        self._start(gather.gather, (windows * warps, 1, 1), (LANES, 1, 1), words, regions, 0)
 
     def wait_for(self, stream: int) -> None:
         self.synchronize()

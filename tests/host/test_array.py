@@ -11,6 +11,8 @@ import pytest
 import safetensors.numpy
 from support import make_file, open_descriptors, random_bytes, scaled, to_numpy
 
+from gpufs.device import gather
+
 WAYS_TO_READ = {"cached": {}, "uncached": {"cache": False}, "pinned": {"pin": True}}
 any_way = pytest.mark.parametrize("way", WAYS_TO_READ.values(), ids=WAYS_TO_READ)
 cached_or_not = pytest.mark.parametrize("cache", [True, False])
@@ -61,13 +63,25 @@ def test_ids_select_as_numpy_does(fs, table, way):
 
 
 @any_way
-@pytest.mark.parametrize("row_bytes", [1, 7, 160, 512, 4096, 9001])
+@pytest.mark.parametrize("row_bytes", [1, 7, 16, 160, 512, 1024, 4096, 9001])
 def test_rows_of_any_size_come_right_from_a_cache_too_small_for_them(fs, tmp_path, way, row_bytes):
     rows = min(5000, 400_000 // row_bytes)
-    table = make_file(tmp_path / "raw", 3 + rows * row_bytes)[3:].reshape(rows, row_bytes)
+    table = make_file(tmp_path / "raw", 48 + rows * row_bytes)[48:].reshape(rows, row_bytes)
     ids = np.random.default_rng(0).zipf(1.2, scaled(min(300, rows), 30 * rows)) % rows
-    with fs.array("raw", dtype=np.uint8, shape=(-1, row_bytes), offset=3, **way) as array:
+    with fs.array("raw", dtype=np.uint8, shape=(-1, row_bytes), offset=48, **way) as array:
         assert_same(array[ids], table[ids])
+
+
+@pytest.mark.parametrize("row_bytes", [160, 9001])
+def test_a_pinned_array_of_many_windows_gives_each_row_once(fs, tmp_path, monkeypatch, row_bytes):
+    monkeypatch.setattr(gather, "WINDOW_SHIFT", 14)
+    table = make_file(tmp_path / "raw", 100 + 100_000 // row_bytes * row_bytes)[100:].reshape(-1, row_bytes)
+    ids = np.random.default_rng(0).integers(-len(table), len(table), scaled(150_000, 10**8) // row_bytes)
+    with fs.array("raw", dtype=np.uint8, shape=table.shape, offset=100, pin=True) as array:
+        assert_same(array[ids], table[ids])
+        assert fs.stats().bytes_fetched == len(ids) * row_bytes
+        with pytest.raises(IndexError):
+            array[len(table)]
 
 
 @any_way

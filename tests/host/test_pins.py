@@ -55,10 +55,14 @@ def test_a_change_that_an_open_finds_ends_a_pin_and_invalidate_renews_it(fs, tmp
         assert read_all(fs, file) == (new, True)
 
 
-def test_anothers_truncation_crashes_nothing(fs, tmp_path, data):
+def test_anothers_truncation_leaves_a_pin_its_old_bytes_or_zeros_past_the_cut(fs, tmp_path, data):
     with fs.open("f", pin=True) as file:
         os.truncate(tmp_path / "f", 8192)
-        assert read_all(fs, file)[0] in (data, data[:8192])
+        seen = read_all(fs, file)[0]
+        assert seen[:8192] == data[:8192]
+        assert all(now in (0, old) for now, old in zip(seen, data, strict=True))
+        fs.open("f").close()
+        assert read_all(fs, file)[0] == data[:8192]
 
 
 def test_an_empty_file_can_be_pinned(fs, tmp_path):
