@@ -26,6 +26,7 @@ from rpc_server.native import (
     private_memory,
     signal_handler,
     store,
+    word_at,
 )
 from rpc_server.worker_state import Worker
 
@@ -79,7 +80,7 @@ def handler() -> Any:
 @contextlib.contextmanager
 def guarding(worker: Address) -> Iterator[None]:
     """Give the calling thread, which runs this worker, a guard. If that is refused, the worker's GUARD stays 0."""
-    field = ctypes.c_int64.from_address(worker + Worker.GUARD)
+    field = word_at(worker + Worker.GUARD)
     # The jump restores no signal mask, so the signal must not be blocked while it is handled.
     action = _ACTION.pack(handler().address, _SA_SIGINFO | _SA_ONSTACK | _SA_NODEFER, 0)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SIGBUS])

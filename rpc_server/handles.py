@@ -2,12 +2,13 @@
 
 A worker names the record in its USING word before it looks the descriptor up, and `Handles.withdraw` waits for that
 word to change, so a descriptor is never closed, and its number never reused, under a transfer. The same goes
-for the file's mapping.
+for the file's mapping. A job outlasts the borrowing, so it is counted in the handle, and `withdraw` waits for that too.
 
 Threads that share one descriptor also share its reference count, which halves the rate of small reads. So a worker
 opens a file again for itself once it has read it a few times.
 """
 
+import contextlib
 import errno
 import itertools
 import os
@@ -15,9 +16,11 @@ import time
 
 import numpy as np
 
+from rpc_server import direct
 from rpc_server.native import (
     Address,
     c_close,
+    c_memset,
     c_munmap,
     c_open,
     compiled,
@@ -29,7 +32,7 @@ from rpc_server.native import (
     store,
     store_byte,
 )
-from rpc_server.worker_state import OWN_DESCRIPTORS, Handle, Own, Worker
+from rpc_server.worker_state import KNOWN_FILES, OWN_DESCRIPTORS, Handle, Known, Own, Worker
 
 _USES_UNTIL_OWN = 16
 _PREFIX = tuple(b"/proc/self/fd/")
@@ -39,28 +42,38 @@ _REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 class Handles:
     """The session's side. One thread at a time may call it."""
 
-    def __init__(self, records: int, workers: Address, worker_count: int) -> None:
+    def __init__(self, records: int, workers: Address, worker_count: int, direct_io: bool) -> None:
         self._table = np.zeros((records, Handle.BYTES // 8), np.int64)
         self._table[:, Handle.SERIAL // 8] = -errno.EBADF
         self.address = self._table.ctypes.data
         self._workers = workers, worker_count
         self._serials = itertools.count(1)
+        self._direct_io = direct_io
+        self._direct_fds: dict[int, int] = {}
 
     def offer(self, record: int, read_fd: int | None, write_fd: int | None) -> None:
         """A descriptor that was offered stays, until `withdraw`."""
-        fds = (-1 if fd is None else fd for fd in (read_fd, write_fd))
+        if read_fd is not None:
+            os.set_blocking(read_fd, True)  # Or io_uring may answer EAGAIN where it should wait.
+            if self._direct_io and record not in self._direct_fds and (fd := direct.reopen(read_fd)) is not None:
+                self._direct_fds[record] = fd
+        fds = (-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record)))
         _offer(self.address + record * Handle.BYTES, next(self._serials), *fds)
 
     def withdraw(self, record: int, code: int = errno.EBADF) -> None:
         """Have transfers fail with `code`, and wait until none is under way."""
         while not _withdraw(self.address + record * Handle.BYTES, record, code, *self._workers):
             time.sleep(0.001)
+        if record in self._direct_fds:
+            with contextlib.suppress(OSError):  # Nothing was written through it.
+                os.close(self._direct_fds.pop(record))
 
 
 @compiled
-def _offer(handle: Address, serial: int, read_fd: int, write_fd: int) -> None:
+def _offer(handle: Address, serial: int, read_fd: int, write_fd: int, direct_fd: int) -> None:
     store(handle + Handle.READ_FD, read_fd)
     store(handle + Handle.WRITE_FD, write_fd)
+    store(handle + Handle.DIRECT_FD, direct_fd)
     store(handle + Handle.SERIAL, serial)
 
 
@@ -71,7 +84,7 @@ def _withdraw(handle: Address, record: int, code: int, workers: Address, count: 
     used = False
     for index in range(count):
         used |= load(workers + index * Worker.BYTES + Worker.USING) == record + 1
-    if used:
+    if used or load(handle + Handle.JOBS):  # In this order: a worker counts a job before it gives the record back.
         return False
     if load(handle + Handle.MAPPING) > 0:
         c_munmap(load(handle + Handle.MAPPING), load(handle + Handle.MAPPED_BYTES))
@@ -141,6 +154,16 @@ def borrow(worker: Address, record: int, to_write: bool) -> int:
     if get(own + Own.USES) == _USES_UNTIL_OWN:
         put(own + Own.FD, _reopen(worker, fd))
     return get(own + Own.FD) or fd
+
+
+@inner
+def known_of(worker: Address, record: int) -> Address:
+    """The `Known` entry for the record that the worker has just borrowed."""
+    known = worker + Worker.KNOWN + record % KNOWN_FILES * Known.BYTES
+    if get(known + Known.SERIAL) != get(worker + Worker.SERIAL):
+        c_memset(known, 0, Known.BYTES + 0)
+        put(known + Known.SERIAL, get(worker + Worker.SERIAL))
+    return known
 
 
 @inner

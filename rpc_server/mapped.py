@@ -15,22 +15,21 @@ copy that saw such zeros never passes.
 """
 
 import mmap
-import platform
-import resource
 import time
-from enum import IntEnum
 
 from rpc_server.guard import Guard, arm, disarm
 from rpc_server.native import (
     LINE_BYTES,
+    OVERLAYFS,
+    TMPFS,
     Address,
+    Usage,
     add,
-    c_getrusage,
     c_madvise,
     c_memcpy,
     c_mmap,
-    c_syscall,
     clock_ns,
+    file_status,
     file_system,
     finish_loads,
     get,
@@ -42,6 +41,7 @@ from rpc_server.native import (
     replace,
     set_jump,
     store,
+    thread_usage,
 )
 from rpc_server.protocol import Slot
 from rpc_server.requests import extent
@@ -57,34 +57,12 @@ _AHEAD_BYTES = 2048  # How far the prefetches run ahead of the copy.
 _PREFETCHED_ROW_BYTES = 1024  # The processor's own prefetcher follows the rest of a longer row.
 _SLOW_NS = 20_000  # With the next: a copy that took longer may have waited for the disk.
 _SLOW_BYTES_A_NS = 4
-_TMPFS, _OVERLAYFS = 0x01021994, 0x794C7630
-_FSTAT = 80 if platform.machine() == "aarch64" else 5  # libc's is a slower call, or in old versions no symbol at all.
-_USAGE_MAJOR_FAULTS = 72  # In struct rusage.
-_SECTOR_BYTES = 512
-
-
-class _Stat(IntEnum):
-    SIZE = 48
-    SECTORS = 64
-    CTIME_S = 104
-    CTIME_NS = 112
-
-
-@inner
-def _stamp(worker: Address, fd: int) -> tuple[int, int, int]:
-    """The file's size, or -1; its ctime; and the bytes allocated to it."""
-    status = worker + Worker.SCRATCH
-    if c_syscall(_FSTAT, fd, status, 0, 0, 0, 0):
-        return -1, 0, 0
-    ctime_ns = get(status + _Stat.CTIME_S) * SECOND_NS + get(status + _Stat.CTIME_NS)
-    return get(status + _Stat.SIZE), ctime_ns, get(status + _Stat.SECTORS) * _SECTOR_BYTES
 
 
 @inner
 def _has_new_major_faults(worker: Address) -> bool:
     before = get(worker + Worker.MAJOR_FAULTS)
-    c_getrusage(resource.RUSAGE_THREAD, worker + Worker.SCRATCH)
-    put(worker + Worker.MAJOR_FAULTS, get(worker + Worker.SCRATCH + _USAGE_MAJOR_FAULTS))
+    put(worker + Worker.MAJOR_FAULTS, thread_usage(Usage.MAJOR_FAULTS, worker + Worker.SCRATCH))
     return get(worker + Worker.MAJOR_FAULTS) != before
 
 
@@ -115,16 +93,16 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
     put(known + Known.HITS, 0)
     put(known + Known.USABLE_BYTES, 0)
     now_ns = clock_ns(time.CLOCK_REALTIME, worker + Worker.SCRATCH)
-    size, ctime_ns, allocated = _stamp(worker, fd)
+    size, ctime_ns, allocated = file_status(fd, worker + Worker.SCRATCH)
     if size <= 0 or now_ns < ctime_ns + (TICK_NS if ctime_ns % SECOND_NS else COARSE_TICK_NS):
         return
     kind = file_system(fd, worker + Worker.SCRATCH)
-    unknown = get(known + Known.WAITS) and kind != _TMPFS and kind != _OVERLAYFS
-    if unknown or (kind == _TMPFS and allocated < size):  # tmpfs fills every hole that a mapping reads.
+    unknown = get(known + Known.WAITS) and kind != TMPFS and kind != OVERLAYFS
+    if unknown or (kind == TMPFS and allocated < size):  # tmpfs fills every hole that a mapping reads.
         _set_back(known)
         return
     # The first write to a file of an overlay's lower layer makes a copy, which descriptors follow and mappings do not.
-    _map(handle, fd, size, ctime_ns if kind == _OVERLAYFS else 0)
+    _map(handle, fd, size, ctime_ns if kind == OVERLAYFS else 0)
     if load(handle + Handle.MAPPING) == NO_MAPPING or get(handle + Handle.MAPPED_CTIME_NS) not in (0, ctime_ns):
         _set_back(known)
         return
@@ -177,7 +155,7 @@ def read_mapped(worker: Address, request: Address, handle: Address, known: Addre
     copied = _copy_unless_fault(guard, request, mapping)
     disarm(guard)
     finish_loads()
-    size, ctime_ns, _ = _stamp(worker, fd)
+    size, ctime_ns, _ = file_status(fd, worker + Worker.SCRATCH)
     if not copied or size != get(known + Known.SIZE) or ctime_ns != get(known + Known.CTIME_NS):
         put(known + Known.USABLE_BYTES, 0)
         add(worker + Worker.TOTALS + Total.MAPPED_REDONE, 1)

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import mmap
 import platform
+import resource
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -15,18 +17,36 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rpc_server.caches import cache_folder
+from rpc_server.stamps import SECOND_NS
 
 Address = int
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LINE_BYTES = 64
+EXT4, TMPFS, OVERLAYFS = 0xEF53, 0x01021994, 0x794C7630  # As `file_system` names them.
 
+_FSTAT = 80 if platform.machine() == "aarch64" else 5  # libc's is a slower call, or in old versions no symbol at all.
+_SECTOR_BYTES = 512
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
 _int, _word = types.int32, types.int64
 
 # Numba's own key covers a function's file alone, not the constants and functions that it imports.
 _CACHE = cache_folder("server", Path(__file__).parent.glob("*.py"), numba.__version__)
+
+
+class _Stat(IntEnum):
+    SIZE = 48
+    SECTORS = 64
+    CTIME_S = 104
+    CTIME_NS = 112
+
+
+class Usage(IntEnum):
+    """In struct rusage."""
+
+    MAJOR_FAULTS = 72
+    WAITS = 128  # Voluntary context switches.
 
 
 @contextlib.contextmanager
@@ -52,6 +72,10 @@ def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
 
 def address_of(memory: mmap.mmap) -> Address:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def word_at(address: Address) -> ctypes.c_int64:
+    return ctypes.c_int64.from_address(address)
 
 
 def private_memory(size_bytes: int) -> mmap.mmap:
@@ -120,6 +144,22 @@ def add(builder: Any, address: Any, amount: Any) -> None:
     builder.store(builder.add(builder.load(pointer, typ=_WORD), amount), pointer)
 
 
+@_operation(types.void, _word, _word)
+def add_atomically(builder: Any, address: Any, amount: Any) -> None:
+    builder.atomic_rmw("add", _pointer(builder, address), amount, "acq_rel")
+
+
+@_operation(_word, _word)
+def load_32(builder: Any, address: Any) -> Any:
+    """As `load`, of an unsigned 32-bit word."""
+    return builder.zext(builder.load_atomic(_pointer(builder, address, 32), "acquire", 4, typ=_INT), _WORD)
+
+
+@_operation(types.void, _word, _word)
+def store_32(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(builder.trunc(value, _INT), _pointer(builder, address, 32), "release", 4)
+
+
 @_operation(types.boolean, _word, _word, _word)
 def replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
     """Compare and swap, and say whether it swapped."""
@@ -147,6 +187,12 @@ def store_byte(builder: Any, address: Any, value: Any) -> None:
 def lowest_bit(builder: Any, word: Any) -> Any:
     """64 if there is none."""
     return builder.cttz(word, ir.Constant(ir.IntType(1), 0))
+
+
+@_operation(_word)
+def stack_word(builder: Any) -> Any:
+    """The address of a word that lasts until the caller returns."""
+    return builder.ptrtoint(cgutils.alloca_once(builder, _WORD), _WORD)
 
 
 @_operation(_word)
@@ -213,6 +259,9 @@ c_sched_yield = types.ExternalFunction("sched_yield", _int())
 c_usleep = types.ExternalFunction("usleep", _int(_int))
 c_memcpy = types.ExternalFunction("memcpy", _word(_word, _word, _word))
 c_preadv2 = types.ExternalFunction("preadv2", _word(_int, _word, _int, _word, _int))
+c_read = types.ExternalFunction("read", _word(_int, _word, _word))
+c_write = types.ExternalFunction("write", _word(_int, _word, _word))
+c_fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _word, _word, _int))
 c_mmap = types.ExternalFunction("mmap", _word(_word, _word, _int, _int, _int, _word))
 c_munmap = types.ExternalFunction("munmap", _int(_word, _word))
 c_madvise = types.ExternalFunction("madvise", _int(_word, _word, _int))
@@ -226,10 +275,25 @@ c_syscall = types.ExternalFunction("syscall", _word(*[_word] * 7))
 @inner
 def clock_ns(clock: int, scratch: Address) -> int:
     c_clock_gettime(clock, scratch)
-    return get(scratch) * 1_000_000_000 + get(scratch + 8)
+    return get(scratch) * SECOND_NS + get(scratch + 8)
 
 
 @inner
 def file_system(fd: int, scratch: Address) -> int:
     """Its magic number, or 0."""
     return get(scratch) if c_fstatfs(fd, scratch) == 0 else 0
+
+
+@inner
+def file_status(fd: int, scratch: Address) -> tuple[int, int, int]:
+    """The file's size, or -1; its ctime; and the bytes allocated to it."""
+    if c_syscall(_FSTAT, fd, scratch, 0, 0, 0, 0):
+        return -1, 0, 0
+    ctime_ns = get(scratch + _Stat.CTIME_S) * SECOND_NS + get(scratch + _Stat.CTIME_NS)
+    return get(scratch + _Stat.SIZE), ctime_ns, get(scratch + _Stat.SECTORS) * _SECTOR_BYTES
+
+
+@inner
+def thread_usage(field: Usage, scratch: Address) -> int:
+    c_getrusage(resource.RUSAGE_THREAD, scratch)
+    return get(scratch + field)

@@ -1,73 +1,118 @@
-"""Choosing the quickest way to read a request that cannot give a wrong byte."""
+"""Choosing the quickest way to read a request that cannot give a wrong byte.
+
+The whole request comes from the file's mapping if it can. Otherwise each run is read at once if the host's page cache
+has it, and becomes a job if not, or if that cache is to be bypassed.
+"""
 
 import errno
 import os
 
-from rpc_server.handles import borrow, handle_of
+from rpc_server import jobs
+from rpc_server.cold import keep, queue_run, release, wait_for_jobs
+from rpc_server.handles import borrow, give_back, handle_of, known_of
 from rpc_server.mapped import MAX_RUN_BYTES, consider, read_mapped
-from rpc_server.native import Address, add, c_memset, c_preadv2, get, inner, last_errno, put
+from rpc_server.native import Address, Usage, add, c_memset, c_preadv2, get, inner, last_errno, load, put, thread_usage
 from rpc_server.protocol import Slot
-from rpc_server.requests import extent, note_results, run, survey
+from rpc_server.requests import extent, in_bounds, note_results, reply, run, survey
 from rpc_server.transfers import bytes_left, move
-from rpc_server.worker_state import KNOWN_FILES, Known, Request, Worker
+from rpc_server.worker_state import Handle, Known, Request, Runner, Total, Worker
+
+PRESUMED_COLD_READS = 256  # Where RWF_NOWAIT is refused: those that are queued after one has waited.
 
 
 @inner
-def _known(worker: Address, record: int) -> Address:
-    """The entry for the record that the worker has just borrowed."""
-    known = worker + Worker.KNOWN + record % KNOWN_FILES * Known.BYTES
-    if get(known + Known.SERIAL) != get(worker + Worker.SERIAL):
-        c_memset(known, 0, Known.BYTES + 0)
-        put(known + Known.SERIAL, get(worker + Worker.SERIAL))
-    return known
+def reads_directly(handle: Address, known: Address) -> bool:
+    return load(handle + Handle.DIRECT_FD) >= 0 and not get(known + Known.REFUSES_DIRECT)
 
 
 @inner
-def _read_warm(worker: Address, request: Address, known: Address, fd: int) -> int:
-    """Read runs for as long as the host's page cache has them. Returns the first extent that is left."""
-    first, count = 0, get(request + Slot.COUNT)
-    vector = worker + Worker.SCRATCH
+def _read_if_cached(
+    worker: Address, request: Address, first: int, end: int, length: int, known: Address, fd: int
+) -> bool:
+    _, offset, _, place = extent(request, first)
+    vector, target = worker + Worker.SCRATCH, get(request + Request.STAGING) + place
+    put(vector, target)
+    put(vector + 8, length)
+    done = c_preadv2(fd, vector, 1, offset, os.RWF_NOWAIT)
+    if done < 0:
+        put(known + Known.WAITS, 1 if last_errno() == errno.EOPNOTSUPP else 0)
+        return False
+    left = bytes_left(fd, offset, length)
+    if done < left:
+        return False
+    c_memset(target + left, 0, length - left)
+    note_results(request, first, end, left, 0)
+    add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
+    return True
+
+
+@inner
+def _read_unless_cold(
+    worker: Address, request: Address, first: int, end: int, length: int, known: Address, fd: int
+) -> bool:
+    """Where the file system will not say whether a read would wait, it goes by whether the last one did."""
+    if not get(known + Known.WAITS) and _read_if_cached(worker, request, first, end, length, known, fd):
+        return True
+    if not get(known + Known.WAITS):
+        return False
+    if get(known + Known.PRESUMED_COLD):
+        add(known + Known.PRESUMED_COLD, -1)
+        return False
+    waits = thread_usage(Usage.WAITS, worker + Worker.SCRATCH) if first == 0 else -1
+    move(worker, request, first, end)
+    if first == 0 and thread_usage(Usage.WAITS, worker + Worker.SCRATCH) != waits:
+        put(known + Known.PRESUMED_COLD, PRESUMED_COLD_READS)
+    return True
+
+
+@inner
+def _read_runs(worker: Address, request: Address, mappable: bool) -> None:
+    first, count, kept = 0, get(request + Slot.COUNT), False
     while first < count:
         end, length = run(request, first, count)
-        _, offset, _, place = extent(request, first)
-        target = get(request + Request.STAGING) + place
-        put(vector, target)
-        put(vector + 8, length)
-        done = c_preadv2(fd, vector, 1, offset, os.RWF_NOWAIT)
-        if done < 0:
-            put(known + Known.WAITS, 1 if last_errno() == errno.EOPNOTSUPP else 0)
-            break
-        left = bytes_left(fd, offset, length)
-        if done < left:
-            break
-        c_memset(target + left, 0, length - left)
-        first = note_results(request, first, end, left, 0)
-    return first
+        record, offset, _, place = extent(request, first)
+        fd = borrow(worker, record, False)
+        if fd < 0 or length == 0 or not in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
+            move(worker, request, first, end)
+            first = end
+            continue
+        handle, known = handle_of(worker, record), known_of(worker, record)
+        direct = reads_directly(handle, known)
+        # After one cold run the rest are likely cold, and io_uring tries the cache first by itself.
+        skip = direct or (kept and get(worker + Worker.RUNNER) == Runner.URING and not get(known + Known.WAITS))
+        if not skip and _read_unless_cold(worker, request, first, end, length, known, fd):
+            add(known + Known.HITS, 1 if mappable else 0)
+            if mappable and end == count and not get(known + Known.PRESUMED_COLD):
+                consider(worker, handle, known, fd)
+        elif get(worker + Worker.FREE_JOBS):
+            put(known + Known.HITS, 0)
+            put(known + Known.USABLE_BYTES, 0)
+            request, kept = request if kept else keep(worker, request), True
+            queue_run(worker, request, first, length, handle, direct)
+        else:
+            wait_for_jobs(worker)
+            continue
+        first = end
+    give_back(worker)
+    if kept:
+        jobs.submit(worker)
+        release(worker, request)
+    else:
+        reply(worker, request)
 
 
 @inner
 def read(worker: Address, request: Address) -> None:
-    """The caller gives back what this borrows."""
-    count, record = get(request + Slot.COUNT), extent(request, 0)[0]
+    """Answer a well-formed request, now or when its jobs have ended."""
+    record = extent(request, 0)[0]
     runs, total, reach = survey(request, get(worker + Worker.STAGE_BYTES))
-    fd = borrow(worker, record, False) if runs else -1
-    if fd < 0:
-        move(worker, request, 0, count)
-        return
-    handle, known = handle_of(worker, record), _known(worker, record)
-    small = total <= runs * MAX_RUN_BYTES
-    if (
-        small
-        and 0 < reach <= get(known + Known.USABLE_BYTES)
-        and read_mapped(worker, request, handle, known, fd, total)
-    ):
-        return
-    first = 0 if get(known + Known.WAITS) else _read_warm(worker, request, known, fd)
-    if first == count or get(known + Known.WAITS):
-        if small:
-            add(known + Known.HITS, runs)
-            consider(worker, handle, known, fd)
-    else:
-        put(known + Known.HITS, 0)
-        put(known + Known.USABLE_BYTES, 0)
-    move(worker, request, first, count)
+    mappable = runs > 0 and total <= runs * MAX_RUN_BYTES
+    fd = borrow(worker, record, False) if mappable else -1
+    if fd >= 0:
+        handle, known = handle_of(worker, record), known_of(worker, record)
+        if 0 < reach <= get(known + Known.USABLE_BYTES) and read_mapped(worker, request, handle, known, fd, total):
+            give_back(worker)
+            add(worker + Worker.TOTALS + Total.MAPPED_READS, runs)
+            reply(worker, request)
+            return
+    _read_runs(worker, request, mappable)

@@ -26,6 +26,8 @@ from rpc_server.native import (
     store,
 )
 from rpc_server.protocol import (
+    HINT_ENTRIES,
+    HINT_RING_BYTES,
     LOW_MASK,
     MAX_EXTENTS,
     MAX_SLOTS,
@@ -62,6 +64,17 @@ def _peek(worker: Address) -> int:
     ring = get(worker + Worker.SHARED) + Area.RINGS + get(worker + Worker.RING) * RING_BYTES
     entry = load(ring + 8 * (head % MAX_SLOTS))
     return entry if entry >> SEQUENCE_SHIFT == (head + 1) & SEQUENCE_MASK else NONE
+
+
+@inner
+def peek_hint(worker: Address) -> tuple[Address, int]:
+    """The place of the next hint, and its first word or NONE. It is from a later lap if the worker was overrun."""
+    head = load(worker + Worker.HINT_HEAD)
+    ring = get(worker + Worker.SHARED) + Area.HINTS + get(worker + Worker.RING) * HINT_RING_BYTES
+    place = ring + 16 * (head & HINT_ENTRIES - 1)
+    word = load(place)
+    ahead = (word >> SEQUENCE_SHIFT) - (head + 1) & SEQUENCE_MASK
+    return place, word if word >= 0 and ahead <= SEQUENCE_MASK >> 1 and ahead % HINT_ENTRIES == 0 else NONE
 
 
 @inner
@@ -154,5 +167,5 @@ def keep_watch(workers: Address, count: int) -> None:
         for worker in range(workers, workers + count * Worker.BYTES, Worker.BYTES + 0):
             if not load(worker + Worker.PARKED):
                 quiet_naps = 0
-            elif _peek(worker) != NONE:
+            elif _peek(worker) != NONE or (load(worker + Worker.RUNNER) and peek_hint(worker)[1] != NONE):
                 c_eventfd_write(load(worker + Worker.WAKE_FD), 1)

@@ -1,5 +1,6 @@
 """All that the server keeps for one mount: its memory, its files, and the threads that serve its rings."""
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rpc_server import guard, handles, rings, workers
+from rpc_server import direct, guard, handles, job_threads, jobs, rings, workers
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
 from rpc_server.native import Address, address_of
@@ -37,10 +38,13 @@ class Session:
             raise ValueError(f"the client speaks version {version} of the protocol, and the server version {VERSION}")
         self._shared = mmap.mmap(memory_fd, geometry.pinned_bytes)
         self.address = address_of(self._shared)
-        self._store = store
+        self._fast = store.is_plain and guard.KNOWN_MACHINE
+        self._direct_io = geometry.direct_io and self._fast
+        self._staging_lock = direct.StagingLock(memory_fd) if self._direct_io else None
+        self._geometry = geometry
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
-        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers))
+        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), self._direct_io)
         self.records = Records(geometry.records, store, table, names)
         self.namespace = Namespace(store, self.records, geometry.readonly)
         self._slow_calls = SlowCalls(self._shared, self._workers[0], self.namespace, self.records, names)
@@ -77,16 +81,19 @@ class Session:
         rings.keep_watch(idle, 0)
         rings.take_when_ready(idle)
         guard.handler()
+        job_threads.serve(idle, -1)
 
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
         """While halted: expect `ticket` next on every ring, and hold just these records (see `Records.reconcile`)."""
         self.records.reconcile(held, version)
-        self._workers[:, Worker.HEAD // 8] = ticket
+        self._workers[:, Worker.HEAD // 8] = self._workers[:, Worker.HINT_HEAD // 8] = ticket
+        self._workers[:, Worker.HINT_END // 8] = 0
 
     def start(self) -> None:
         self.compile_threads()
+        if self._staging_lock:
+            self._staging_lock.acquire()
         self._workers[:, Worker.STOP // 8] = 0
-        self._workers[:, Worker.FAST // 8] = self._store.is_plain and guard.KNOWN_MACHINE
         self._spawn(self._serve_slow_calls)
         self._spawn(rings.keep_watch, self._addresses[0], len(self._addresses))
         for worker in self._addresses[1:]:
@@ -120,6 +127,8 @@ class Session:
         for address, worker in zip(self._addresses, self._workers, strict=True):
             handles.close_own(address, True)
             os.close(worker[Worker.WAKE_FD // 8])
+        if self._staging_lock:
+            self._staging_lock.close()
         self._shared.close()
 
     def _spawn(self, target: Callable[..., None], *arguments: int) -> None:
@@ -127,7 +136,10 @@ class Session:
         self._threads[-1].start()
 
     def _serve_data(self, worker: Address) -> None:
-        with guard.guarding(worker):
+        with contextlib.ExitStack() as stack:
+            if self._fast:
+                stack.enter_context(guard.guarding(worker))
+                stack.enter_context(jobs.running(worker, self._geometry, self._staging_lock))
             workers.serve_until_stopped(worker)
 
     def _serve_slow_calls(self) -> None:

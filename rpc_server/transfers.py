@@ -8,6 +8,7 @@ import os
 
 from rpc_server.handles import borrow
 from rpc_server.native import (
+    EXT4,
     Address,
     add,
     c_fallocate,
@@ -24,9 +25,8 @@ from rpc_server.native import (
 )
 from rpc_server.protocol import DENSE_WINDOW_BYTES, Op, Slot
 from rpc_server.requests import extent, in_bounds, note_results, run
-from rpc_server.worker_state import RESERVED_WINDOWS, Request, Worker
+from rpc_server.worker_state import RESERVED_WINDOWS, Request, Total, Worker
 
-_EXT4 = 0xEF53
 _KEEP_SIZE = 1
 
 
@@ -43,6 +43,7 @@ def bytes_left(fd: int, offset: int, length: int) -> int:
 @inner
 def _read_fully(worker: Address, fd: int, target: Address, length: int, offset: int) -> tuple[int, int]:
     """The bytes read, and the errno that cut them short, or 0."""
+    add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
     done = code = 0
     while done < length and code == 0:
         count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done)
@@ -108,7 +109,7 @@ def _reserve(worker: Address, request: Address, fd: int) -> None:
     reserved = worker + Worker.RESERVED + 8 * (window % RESERVED_WINDOWS)
     if get(reserved) != window:
         put(reserved, window)
-        if file_system(fd, worker + Worker.SCRATCH) == _EXT4:
+        if file_system(fd, worker + Worker.SCRATCH) == EXT4:
             c_fallocate(fd, _KEEP_SIZE, start, end - start)
 
 

@@ -29,7 +29,9 @@ class Known(IntEnum):
     USABLE_BYTES = 32  # Of the mapping. 0 while the worker does not use it.
     SIZE = 40  # The baseline, with the next.
     CTIME_NS = 48
-    BYTES = 64
+    PRESUMED_COLD = 56  # With WAITS: the reads to queue before it looks again whether reads wait.
+    REFUSES_DIRECT = 64  # The file could be opened with O_DIRECT, but not read.
+    BYTES = 72
 
 
 class Request(IntEnum):
@@ -38,17 +40,70 @@ class Request(IntEnum):
     ENTRY = Slot.REQUEST_END
     STAGING = ENTRY + 8  # Its address.
     STATUS = STAGING + 8
-    RESULTS = STATUS + 8
+    UNFINISHED = STATUS + 8  # Of a kept request: its jobs, and one more until the last of them has been queued.
+    RESULTS = UNFINISHED + 8
     BYTES = RESULTS + 8 * MAX_EXTENTS
 
 
+class Job(IntEnum):
+    """One call that may wait for the disk: the read of a run, or a piece of a hint."""
+
+    NEXT = 0  # In the list of free jobs, or of finished ones.
+    # The call.
+    FD = 8
+    OFFSET = 16
+    LENGTH = 24
+    BUFFER = 32  # 0 for a hint.
+    RESULT = 40  # A count or a negative errno. This and NEXT are all that another thread writes.
+    # What the worker needs afterwards.
+    HANDLE = 48
+    REQUEST = 56
+    FIRST = 64  # The run's first extent.
+    SIZE = 72  # The file's before the read, like the next.
+    CTIME_NS = 80
+    BOUNCE = 88  # The job's own aligned buffer, in a session with direct I/O.
+    BYTES = 128
+
+
+class Uring(IntEnum):
+    """A worker's io_uring. All but the first two are addresses in the memory that it shares with Linux."""
+
+    FD = 0
+    ENTRIES = 8  # Of the submission queue, a power of two. The completion queue has twice as many.
+    SUBMISSIONS = 16
+    SUBMISSION_HEAD = 24
+    SUBMISSION_TAIL = 32
+    COMPLETIONS = 40
+    COMPLETION_HEAD = 48
+    COMPLETION_TAIL = 56
+    BYTES = 64
+
+
+class Runner(IntEnum):
+    """What runs a worker's jobs."""
+
+    NONE = 0  # So it makes none, and calls only the store's functions.
+    URING = 1
+    THREADS = 2
+
+
 class Total(IntEnum):
-    """A worker's running totals."""
+    """A worker's running totals. A *read* is one run: extents that continue each other in the file and in staging."""
 
     MAPPED_REQUESTS = 0  # Answered from a mapping.
     MAPPED_REDONE = 8  # Copied from one, and then read again because the file had changed.
     MAPPED_FAULTS = 16  # Those of them that raised SIGBUS.
     MAPPED_COLD = 24  # Times that a mapping was left because it waited for the disk.
+    # Reads, by the path that gave their bytes.
+    MAPPED_READS = 32
+    PREAD_READS = 40
+    URING_READS = 48
+    THREAD_READS = 56
+    DIRECT_READS = 64  # Those of the last two that bypassed the host's page cache.
+    BOUNCED_READS = 72  # Those of them that were not aligned.
+    QUEUED_REDONE = 80  # Reads that were queued, and then done again by `pread`.
+    HINTS = 88  # Passed on to Linux.
+    HINTS_DROPPED = 96  # Overwritten, malformed, or of no use.
 
 
 class Worker(IntEnum):
@@ -65,7 +120,8 @@ class Worker(IntEnum):
     STAGING_STRIDE = 72
     WAKE_FD = 80  # An eventfd.
     GUARD = 88  # The address of the thread's `guard.Guard`.
-    FAST = 96  # It may do more than call the store's functions.
+    RUNNER = 96
+    JOB_PIPE = 104  # To its threads.
     # Written by the session.
     STOP = 120
     # Written by the worker.
@@ -76,13 +132,25 @@ class Worker(IntEnum):
     SERIAL = 160  # Of the handle that was last borrowed.
     GIVE_UP_NS = 168  # When to stop spinning.
     MAJOR_FAULTS = 176  # The thread's, when it last looked.
-    TOTALS = 256
+    FREE_JOBS = 184  # The head of a list, like the next.
+    FREE_REQUESTS = 192
+    JOBS = 200  # Those that are not free.
+    HINT_JOBS = 208  # Those of them that are for hints.
+    HINT_HEAD = 216  # The sequence of the last hint taken.
+    HINT_RECORD = 224  # With the next two: what is left of that hint.
+    HINT_OFFSET = 232
+    HINT_END = 240
+    # Changed by compare and swap, by the worker and its threads.
+    FINISHED_JOBS = 256
+    # The worker's alone.
+    URING = 320
+    TOTALS = URING + Uring.BYTES
     SCRATCH = TOTALS + 128
     REQUEST = SCRATCH + 256
     OWN = REQUEST + 1024
     KNOWN = OWN + OWN_DESCRIPTORS * Own.BYTES
     RESERVED = KNOWN + KNOWN_FILES * Known.BYTES  # A word for each window that it has reserved lately.
-    BYTES = 24 << 10
+    BYTES = 28 << 10
 
 
 assert Worker.REQUEST + Request.BYTES <= Worker.OWN
@@ -94,13 +162,16 @@ class Handle(IntEnum):
 
     # Written by the session.
     SERIAL = 0  # Different for every opening of a file; a negative errno while there is none.
-    READ_FD = 8  # Or -1, like the next.
+    READ_FD = 8  # Or -1, like the next two.
     WRITE_FD = 16
+    DIRECT_FD = 24  # For reads with O_DIRECT.
     # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the record.
-    MAPPING = 24  # Its address; or 0 before any worker has tried, or NO_MAPPING.
-    MAPPED_BYTES = 32
-    MAPPED_CTIME_NS = 40  # If not 0, the mapping shows the file only for as long as this is its ctime.
-    BYTES = 48
+    MAPPING = 32  # Its address; or 0 before any worker has tried, or NO_MAPPING.
+    MAPPED_BYTES = 40
+    MAPPED_CTIME_NS = 48  # If not 0, the mapping shows the file only for as long as this is its ctime.
+    # Added to atomically, by any worker.
+    JOBS = 56  # Those that use one of its descriptors.
+    BYTES = 64
 
 
 NO_MAPPING = -1  # It is being made, or cannot be. This is also what a failed `mmap` returns.

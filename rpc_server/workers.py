@@ -2,7 +2,9 @@
 
 import errno
 
+from rpc_server.cold import finish_jobs, wait_for_jobs
 from rpc_server.handles import close_own, give_back
+from rpc_server.hints import follow_hints
 from rpc_server.native import Address, compiled, get, inner, load, put
 from rpc_server.protocol import MAX_EXTENTS, Op, Slot
 from rpc_server.reads import read
@@ -47,10 +49,8 @@ def _serve_next(worker: Address) -> bool:
     if entry == NONE:
         return False
     request = begin(worker, entry)
-    if get(worker + Worker.FAST) and get(request + Slot.OP) == Op.READ and _is_well_formed(request):
+    if get(worker + Worker.RUNNER) and get(request + Slot.OP) == Op.READ and _is_well_formed(request):
         read(worker, request)
-        give_back(worker)
-        reply(worker, request)
     else:
         _serve_blocking(worker, request)
     if get(worker + Worker.HEAD) % _TIDY_EVERY == 0:
@@ -60,10 +60,18 @@ def _serve_next(worker: Address) -> bool:
 
 @compiled
 def serve_until_stopped(worker: Address) -> None:
+    """When it returns, nothing that it started can still write to staging."""
     polls = 0
     while not load(worker + Worker.STOP):
-        polls = 0 if _serve_next(worker) else polls + 1
+        busy = _serve_next(worker)
+        if get(worker + Worker.JOBS):
+            busy |= finish_jobs(worker)
+        if get(worker + Worker.RUNNER):
+            busy |= follow_hints(worker)
+        polls = 0 if busy else polls + 1
         if polls and not linger(worker, polls):
             close_own(worker, True)  # A parked worker would not notice a withdrawal.
-            park(worker)
+            park(worker)  # A job that ends also wakes it.
             polls = 0
+    while get(worker + Worker.JOBS):
+        wait_for_jobs(worker)

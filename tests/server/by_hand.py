@@ -11,6 +11,7 @@ from rpc_server.protocol import (
     HINT_RING_BYTES,
     MAX_SLOTS,
     RING_BYTES,
+    SEQUENCE_MASK,
     SEQUENCE_SHIFT,
     SLOT_BYTES,
     SLOW_SLOTS,
@@ -59,6 +60,15 @@ class Client:
     def total(self, name):
         return self.call("totals")[name]
 
+    @property
+    def worker(self):
+        """The words of the worker, if the server is in this process."""
+        return self.server._session._workers[1]
+
+    def replace_server(self):
+        self.server.stop(10)
+        self.server = PrivateServer(self.shared.fd, self._root_fd, self.geometry)
+
     def close(self):
         self.server.stop(10)
         self.shared.close()
@@ -66,7 +76,7 @@ class Client:
 
     def post(self, ring, slot):
         entry = Area.RINGS + ring * RING_BYTES + 8 * (self._tickets[ring] % MAX_SLOTS)
-        self._tickets[ring] += 1
+        self._tickets[ring] = self._tickets[ring] + 1 & SEQUENCE_MASK
         self.shared[entry] = self._tickets[ring] << SEQUENCE_SHIFT | slot
         self._sent[slot] = self._tickets[ring]
 
@@ -125,9 +135,9 @@ class Client:
             place += length
         return rows
 
-    def read(self, extents):
-        self.send(extents)
-        return self.receive(extents)
+    def read(self, extents, index=0):
+        self.send(extents, index)
+        return self.receive(extents, index)
 
     def write(self, record, offset, data):
         self.shared.bytes[self.staging(0) : self.staging(0) + len(data)] = data
@@ -136,7 +146,7 @@ class Client:
 
     def hint(self, record, first_unit, units):
         place = Area.HINTS + HINT_RING_BYTES + 16 * (self._hints % HINT_ENTRIES)
-        self._hints += 1
+        self._hints = self._hints + 1 & SEQUENCE_MASK
         self.shared[place + 8] = first_unit << 20 | record
         self.shared[place] = self._hints << SEQUENCE_SHIFT | units
 
