@@ -41,15 +41,13 @@ def _choose_runner(stack: contextlib.ExitStack, worker: Address, count: int, thr
         with contextlib.suppress(OSError):
             stack.enter_context(uring.opened(worker, count, fd))
             return Runner.URING
-    with contextlib.suppress(OSError):
-        stack.enter_context(job_threads.started(worker, threads))
-        return Runner.THREADS
-    return Runner.NONE
+    stack.enter_context(job_threads.started(worker, threads))
+    return Runner.THREADS
 
 
 @contextlib.contextmanager
 def running(worker: Address, geometry: Geometry, staging_lock: direct.StagingLock | None) -> Iterator[None]:
-    """Give the worker its jobs and something to run them. It must have retired them all before the end."""
+    """Give the worker its jobs and something to run them, or raise OSError. It must retire them all before the end."""
     bounce_bytes = direct.bounce_bytes(geometry.stage_bytes)
     count = min(JOBS_A_WORKER, BOUNCE_BYTES_A_WORKER // bounce_bytes) if geometry.direct_io else JOBS_A_WORKER
     threads = min(-(-THREADS // geometry.workers), MOST_THREADS_A_WORKER, count)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import mmap
 import os
 import threading
@@ -20,6 +21,8 @@ from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.local import LocalStore
 from rpc_server.worker_state import Total, Worker
+
+_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -139,7 +142,10 @@ class Session:
         with contextlib.ExitStack() as stack:
             if self._fast:
                 stack.enter_context(guard.guarding(worker))
-                stack.enter_context(jobs.running(worker, self._geometry, self._staging_lock))
+                try:
+                    stack.enter_context(jobs.running(worker, self._geometry, self._staging_lock))
+                except OSError as error:
+                    _log.warning("a gpufs worker will read by pread alone, through the host's page cache: %s", error)
             workers.serve_until_stopped(worker)
 
     def _serve_slow_calls(self) -> None:

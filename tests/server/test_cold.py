@@ -8,6 +8,7 @@ import time
 import pytest
 from server.by_hand import expected
 from server.disk import check_requests, check_scattered, evict, make_cold_file
+from server.truncating import read_amid_truncations
 from support import make_file, wait_until
 
 from rpc_server import direct, jobs, uring
@@ -83,6 +84,15 @@ def test_threads_take_over_where_io_uring_is_forbidden(connect, tmp_path, monkey
     read_cold_until(client, "thread_reads", 50, client.open(b"f"), tmp_path / "f", data)
 
 
+def test_a_worker_with_neither_io_uring_nor_threads_says_so_and_reads(connect, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(uring, "_SETUP", -1)
+    monkeypatch.setattr(jobs, "THREADS", 0)
+    data = make_cold_file(tmp_path / "f", SIZE)
+    client = connect(direct_io=True)
+    check_scattered(client, client.open(b"f"), data)
+    assert "pread alone" in caplog.text
+
+
 def test_reads_that_io_uring_will_not_take_are_done_by_pread(connect, tmp_path, with_uring):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect(slots=32)
@@ -129,6 +139,34 @@ def test_a_read_that_a_truncation_overtakes_is_done_again(connect, tmp_path, gat
     gate.set()
     assert client.receive(extents) == expected(data[:size], extents)
     assert client.total("queued_redone") == 1
+
+
+def test_a_read_is_done_again_even_if_the_file_has_grown_back(connect, tmp_path, gate):
+    data = make_cold_file(tmp_path / "f", SIZE)
+    made_ns = (tmp_path / "f").stat().st_ctime_ns
+    client = connect()
+    extents = send_cold(client, client.open(b"f"), tmp_path / "f", 1 << 20, 100_000)
+    while (tmp_path / "f").stat().st_ctime_ns == made_ns:
+        data.tofile(tmp_path / "f")
+    gate.set()
+    assert client.receive(extents) == expected(data, extents)
+    assert client.total("queued_redone") == 1
+
+
+@pytest.mark.parametrize("direct_io", [False, True])
+def test_rows_are_short_or_right_while_another_process_truncates_the_file(connect, tmp_path, queued, direct_io):
+    data = bytes(make_cold_file(tmp_path / "f", 256 << 10) | 1)
+    (tmp_path / "f").write_bytes(data)
+    client = connect(process=True, direct_io=direct_io)
+    record = client.open(b"f")
+    read_amid_truncations(
+        client,
+        record,
+        tmp_path / "f",
+        data,
+        lambda totals: totals["queued_redone"] >= 20 and totals[queued] >= 2000,
+        cold=True,
+    )
 
 
 def test_a_close_waits_for_the_files_reads(connect, tmp_path, gate):

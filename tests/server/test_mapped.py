@@ -2,15 +2,19 @@
 
 import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from server.by_hand import expected, scattered
+from server.disk import make_cold_file
+from server.truncating import read_amid_truncations
 from support import hooked_store, make_file
+
+from rpc_server.mapped import HITS_UNTIL_MAPPED
+from rpc_server.stamps import TICK_NS
 
 SIZE = 1 << 20
 
@@ -84,37 +88,70 @@ def test_a_row_past_a_new_end_is_short_and_not_zeros(connect, folder, offset, fa
         data.tofile(folder / "f")
 
 
-TRUNCATOR = """
-import os, random, sys, time
-fd = os.open(sys.argv[1], os.O_RDWR)
-data = os.read(fd, 1 << 20)
-while True:
-    time.sleep(0.03)
-    cut = random.randrange(len(data))
-    os.ftruncate(fd, cut)
-    time.sleep(random.choice([0, 0.002]))
-    os.pwrite(fd, data[cut:], cut)
-"""
-
-
 def test_rows_are_short_or_right_while_another_process_truncates_and_regrows_the_file(connect, folder):
     data = bytes(make_file(folder / "f", 32 << 10) | 1)
     (folder / "f").write_bytes(data)
     client = connect(folder, process=True)
     record = client.open(b"f")
-    rng, deadline = random.Random(0), time.monotonic() + 120
-    with subprocess.Popen([sys.executable, "-c", TRUNCATOR, folder / "f"]) as truncator:
-        try:
-            while client.total("mapped_redone") < 40 or client.total("mapped_faults") < 5:
-                assert time.monotonic() < deadline
-                requests = [scattered(rng, record, len(data)) for _ in range(client.geometry.slots)]
-                for _ in range(10):
-                    for index, extents in enumerate(requests):
-                        client.send(extents, index)
-                    for index, extents in enumerate(requests):
-                        assert all(map(bytes.startswith, expected(data, extents), client.receive(extents, index)))
-        finally:
-            truncator.kill()
+    read_amid_truncations(
+        client,
+        record,
+        folder / "f",
+        data,
+        lambda totals: totals["mapped_redone"] >= 40 and totals["mapped_faults"] >= 5,
+    )
+
+
+def test_a_change_that_leaves_the_size_as_it_was_is_noticed(connect, folder):
+    data = make_file(folder / "f", SIZE)
+    client = connect(folder)
+    record = client.open(b"f")
+    read_mapped(client, record, data)
+    data.tofile(folder / "f")
+    assert client.read([(record, 7, 9)]) == [bytes(data[7:16])]
+    assert client.total("mapped_redone") == 1
+
+
+def test_a_file_is_not_mapped_while_its_ctime_is_too_fresh_to_show_a_change(connect, tmp_path):
+    data = make_file(tmp_path / "f", SIZE)
+    client = connect()
+    extents = [(client.open(b"f"), 0, 1)] * 32
+    for _ in range(1000):
+        os.utime(tmp_path / "f")
+        trusted_ns, before = (tmp_path / "f").stat().st_ctime_ns + TICK_NS, client.total("mapped_requests")
+        for _ in range(2 * HITS_UNTIL_MAPPED // 32):
+            assert client.read(extents) == expected(data, extents)
+        if time.time_ns() < trusted_ns:
+            break
+    else:
+        pytest.skip("this machine is too busy to read within a tick")
+    assert client.total("mapped_requests") == before
+
+
+def test_a_mapping_that_waits_for_the_disk_is_left(connect, tmp_path):
+    data = make_cold_file(tmp_path / "f", 64 * SIZE)
+    client = connect()
+    record = client.open(b"f")
+    read_mapped(client, record, data[:8192])
+    read_until(
+        client,
+        lambda totals: totals["mapped_cold"] and totals["uring_reads"] + totals["thread_reads"] > 200,
+        record,
+        data,
+    )
+
+
+def test_the_totals_count_each_read_by_its_path(connect, tmp_path):
+    data = make_file(tmp_path / "f", SIZE)
+    client = connect()
+    record = client.open(b"f")
+    extents = [(record, 0, 10), (record, 10, 10), (record, 5000, 10)]
+    client.read(extents)
+    assert {name: count for name, count in client.call("totals").items() if count} == {"pread_reads": 2}
+    read_mapped(client, record, data)
+    before = client.call("totals")
+    client.read(extents)
+    assert Counter(client.call("totals")) - Counter(before) == {"mapped_reads": 2, "mapped_requests": 1}
 
 
 def test_a_close_unmaps_the_file_and_the_next_file_gets_its_own_bytes(connect, tmp_path):
