@@ -37,6 +37,7 @@ class Array:
         self._mount = mount
         self._file = file
         self._layout = layout
+        self._items_a_row = max(1, -(-layout.row_bytes // ITEM_BYTES))
         self._windows = windows_of(self.nbytes) if pinned else (0, 1)
         self._handle = next(_numbers) << HANDLE_SHIFT | file.fd
         mount._engine.set_detail(file.fd, Detail.HANDLE, self._handle, layout.offset, layout.row_bytes, len(self))
@@ -214,7 +215,7 @@ class Array:
 
     def _move(self, space: Workspace, move: Move, ids: Buffer, rows: Buffer, *, wait: bool) -> None:
         engine, arguments = self._mount._engine, (self.__index__(), move, ids.address, ids.dtype.itemsize, rows.address)
-        items = ids.size * max(1, -(-self._layout.row_bytes // ITEM_BYTES))
+        items = ids.size * self._items_a_row
         if items == 0:
             return
         arrays = [on_host(buffer) for buffer in (ids, rows) if not buffer.on_gpu]

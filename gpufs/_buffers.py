@@ -26,20 +26,22 @@ class Buffer(NamedTuple):
     dtype: np.dtype
     writable: bool
     on_gpu: bool
+    contiguous: bool  # In C order.
     owner: Any
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def contiguous(self) -> bool:
-        steps = zip(self.shape, self.strides, _c_strides(self.shape, self.dtype.itemsize), strict=True)
-        return self.size == 0 or all(length == 1 or stride == wanted for length, stride, wanted in steps)
 
-
+@functools.lru_cache(maxsize=256)
 def _c_strides(shape: Shape, item_bytes: int) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape)))
+
+
+def _is_contiguous(shape: Shape, strides: Shape, item_bytes: int) -> bool:
+    steps = zip(shape, strides, _c_strides(shape, item_bytes), strict=True)
+    return 0 in shape or all(length == 1 or stride == wanted for length, stride, wanted in steps)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -58,15 +60,19 @@ def describe(value: Any) -> Buffer:
     if _is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
         dtype = _tensor_dtype(str(value.dtype).removeprefix("torch."))
         strides = tuple(step * dtype.itemsize for step in value.stride())
-        return Buffer(value.data_ptr(), tuple(value.shape), strides, dtype, True, value.is_cuda, value)
+        shape = tuple(value.shape)
+        return Buffer(value.data_ptr(), shape, strides, dtype, True, value.is_cuda, value.is_contiguous(), value)
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         array = np.asarray(value)
-        return Buffer(array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable, False, array)
+        writable, contiguous = array.flags.writeable, array.flags.c_contiguous
+        return Buffer(array.ctypes.data, array.shape, array.strides, array.dtype, writable, False, contiguous, array)
     dtype = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
     shape, (address, readonly) = tuple(interface["shape"]), interface["data"]
-    strides = interface.get("strides") or _c_strides(shape, dtype.itemsize)
-    return Buffer(address or 0, shape, tuple(strides), dtype, not readonly, True, value)
+    strides = tuple(interface.get("strides") or ())
+    contiguous = not strides or _is_contiguous(shape, strides, dtype.itemsize)
+    strides = strides or _c_strides(shape, dtype.itemsize)
+    return Buffer(address or 0, shape, strides, dtype, not readonly, True, contiguous, value)
 
 
 def on_host(buffer: Buffer) -> np.ndarray:

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -37,11 +37,11 @@ class DeviceError(OSError):
 def checked(returned: tuple[Any, ...]) -> Any:
     """The value that a driver call returned."""
     status, *values = returned
+    if not status:
+        return values[0] if values else None
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("out of memory")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"CUDA failed with {status.name}")
-    return values[0] if values else None
+    raise DeviceError(f"CUDA failed with {status.name}")
 
 
 def stream_handle(stream: Any) -> int:
@@ -65,6 +65,19 @@ def _wait_for(stream: Any) -> None:
     checked(status)
 
 
+class _Current:
+    """Makes a context the thread's own for the length of a `with`."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *error: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
 class Gpu:
     def __init__(self, number: int | None) -> None:
         count = len(cuda.gpus) if cuda.is_available() else 0
@@ -76,32 +89,28 @@ class Gpu:
         self.number: int = device.id
         self.name: str = checked(driver.cuDeviceGetName(256, self.number)).split(b"\0")[0].decode()
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self.number))
+        self._current = _Current(self._context)
+        self._is_alone = count == 1
         self._undo = contextlib.ExitStack()
         self._stream: Any = None  # Ours alone, and not ordered with the default stream.
         self._kernels: dict[Any, Any] = {}
         self._gather_blocks = 0  # That the GPU holds at once.
         self._shared: set[int] = set()
 
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
-
     def is_current(self) -> bool:
         status, device = driver.cuCtxGetDevice()
         return bool(status == driver.CUresult.CUDA_SUCCESS and int(device) == self.number)
 
     def check_reach(self, address: int) -> None:
-        with self._current():
+        if self._is_alone:
+            return
+        with self._current:
             status, number = driver.cuPointerGetAttribute(_DEVICE_OF_POINTER, address)
         if status == driver.CUresult.CUDA_SUCCESS and number != self.number:
             raise ValueError(f"an array is on GPU {number}, and the mount is on GPU {self.number}")
 
     def default_cache_bytes(self) -> int:
-        with self._current():
+        with self._current:
             return int(checked(driver.cuMemGetInfo())) // 4
 
     def _prepare(self) -> None:
@@ -117,7 +126,7 @@ class Gpu:
         self._gather_blocks = blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
-        with self._current():
+        with self._current:
             if self._stream is None:
                 self._prepare()
             address = checked(driver.cuMemAlloc(size_bytes))
@@ -128,14 +137,14 @@ class Gpu:
 
     def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
         flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP | (driver.CU_MEMHOSTREGISTER_READ_ONLY if readonly else 0)
-        with self._current():
+        with self._current:
             checked(driver.cuMemHostRegister(address, size_bytes, flags))
             self._shared.add(address)
             return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
 
     def unshare(self, address: int) -> None:
         self._shared.remove(address)
-        with self._current():
+        with self._current:
             driver.cuMemHostUnregister(address)
 
     def read(self, address: int, count: int) -> NDArray[np.int64]:
@@ -151,7 +160,7 @@ class Gpu:
         """On a stream of its own, since the service kernel may be the one that is stuck."""
         if not size_bytes:
             return
-        with self._current():
+        with self._current:
             stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             try:
                 checked(copy(target, source, size_bytes, stream))
@@ -163,7 +172,7 @@ class Gpu:
         self, kernel: Any, grid: Shape, block: Shape, args: Sequence[Any], stream: Any, shared_bytes: int, wait: bool
     ) -> None:
         handle = stream_handle(stream)
-        with self._current():
+        with self._current:
             queue = cuda.external_stream(handle) if handle else 0
             copies: dict[int, tuple[NDArray[Any], Any]] = {}
             converted = [_to_device(value, queue, copies) for value in args]
@@ -179,7 +188,7 @@ class Gpu:
 
     def _queue(self, entry: Any, blocks: int, block_warps: int, stream: Any, words: tuple[int, ...]) -> None:
         typed = words, (ctypes.c_int64,) * len(words)
-        with self._current():
+        with self._current:
             checked(
                 driver.cuLaunchKernel(
                     self._kernels[entry], blocks, 1, 1, block_warps * LANES, 1, 1, 0, stream, typed, 0
@@ -198,11 +207,11 @@ class Gpu:
         self._queue(gather.gather, windows * blocks, _GATHER_BLOCK_WARPS, stream, words)
 
     def wait_for(self, stream: Any) -> None:
-        with self._current():
+        with self._current:
             _wait_for(stream)
 
     def is_capturing(self, stream: int) -> bool:
-        with self._current():
+        with self._current:
             status = checked(driver.cuStreamIsCapturing(stream))
         return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
@@ -224,7 +233,7 @@ class Gpu:
     def close(self) -> None:
         for address in list(self._shared):
             self.unshare(address)
-        with self._current():
+        with self._current:
             self._undo.close()
 
 
