@@ -1,7 +1,7 @@
 """Copies by a team, at any alignment. They order nothing: the caller syncs the team around them."""
 
 from gpufs.device.layout import WHOLE_WARP, Fs
-from gpufs.device.linkage import device
+from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import (
     BURST,
     LANES,
@@ -23,7 +23,6 @@ from gpufs.device.primitives import (
     load_byte,
     shuffle,
     store_byte,
-    sync,
 )
 from gpufs.device.team import place, width, with_team, without_first
 
@@ -105,22 +104,34 @@ def collect(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
     copy_pieces(fs, ballot(fs, size_bytes != 0 and not alone), target, source, size_bytes)
 
 
+@outlined
+def copy_short_ranges(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Per warp. A call, so that it has all the registers: reloading one would wait behind the loads in flight."""
+    copy_ranges(target, source, size_bytes)
+
+
+@device
+def are_many_and_short(fs: Fs, target: Address, source: Address, size_bytes: int) -> bool:
+    """Per team. Whether `deliver` moves all the lanes' own ranges side by side, as quickly as if they were one."""
+    if fs.team != WHOLE_WARP or count_bits(ballot(fs, size_bytes)) < _MANY_RANGES:
+        return False
+    is_odd = (target | source | size_bytes) & VECTOR_BYTES - 1 | is_local(target) != 0
+    return ballot(fs, size_bytes != 0 and (is_odd or size_bytes > SHORT_RANGE_BYTES)) == 0
+
+
 @device
 def deliver(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
     """Per team. Copy each lane's own range, which may be empty, from the library's memory to any kind.
 
-    A whole warp takes many ranges at a time, so that small ones too keep many loads in flight.
+    A whole warp takes at least four ranges at a time, so that small ones too keep many loads in flight.
     """
+    if are_many_and_short(fs, target, source, size_bytes):
+        copy_short_ranges(fs, target, source, size_bytes)
+        return
     alone = size_bytes != 0 and is_local(target) != 0
     if alone:
         _copy_share(target, source, size_bytes, 0, 1)
     lanes = ballot(fs, size_bytes != 0 and not alone)
-    if fs.team == WHOLE_WARP and count_bits(lanes) >= _MANY_RANGES:
-        is_odd = size_bytes > SHORT_RANGE_BYTES or (target | source | size_bytes) & VECTOR_BYTES - 1 != 0
-        if ballot(fs, is_odd) & lanes == 0:
-            copy_ranges(target, source, 0 if alone else size_bytes)
-            sync(fs)
-            return
     while lanes:
         splits = fs.team == WHOLE_WARP and count_bits(lanes) > 2
         lane = first_bit(without_first(lanes, lane_id() >> _GROUP_SHIFT) if splits else lanes)

@@ -5,7 +5,7 @@ the buffers follow one another, as the rows of an array do, so do the staged byt
 """
 
 from gpufs.device import records, ring
-from gpufs.device.copy import collect, copy, deliver
+from gpufs.device.copy import are_many_and_short, collect, copy, deliver
 from gpufs.device.layout import Counter, Fs
 from gpufs.device.linkage import device, outlined_for_teams
 from gpufs.device.primitives import (
@@ -69,7 +69,7 @@ def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: in
         return length, done
     if op == Op.READ:
         done = length if has_holes and done >= 0 else done
-        if span_bytes and status == Status.WHOLE:
+        if span_bytes and status == Status.WHOLE and not are_many_and_short(fs, buffer, staging + place, length):
             copy(fs, span, staging + (span & _MISALIGNED), span_bytes)
         else:
             deliver(fs, buffer, staging + place, max(done, 0))

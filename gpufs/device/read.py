@@ -126,7 +126,7 @@ def read_scattered(fs: Fs, record: int, size: int, epoch: int, target: Address, 
     return error if error else position - offset
 
 
-@outlined_for_teams
+@device
 def read_if_cached(fs: Fs, record: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Per team. Read each lane's own range up to its first page that is not ready. Returns its own count."""
     position, end = offset, offset + length
