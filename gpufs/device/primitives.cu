@@ -20,6 +20,10 @@ PRIMITIVE i64 gpufs_warp_id() {
   return block * ((blockDim.x * blockDim.y * blockDim.z + LANES - 1) / LANES) + thread / LANES;
 }
 
+PRIMITIVE i64 gpufs_grid_threads() {
+  return (u64)gridDim.x * gridDim.y * gridDim.z * (blockDim.x * blockDim.y * blockDim.z);
+}
+
 PRIMITIVE i64 gpufs_multiply_high(i64 a, i64 b) { return __umul64hi(a, b); }
 PRIMITIVE i64 gpufs_remainder(i64 a, i64 b) { return (unsigned)a % (unsigned)b; }
 PRIMITIVE i64 gpufs_count_bits(i64 lanes) { return __popc((unsigned)lanes); }
@@ -175,6 +179,19 @@ PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 st
     if (i * step < left) store_part(target + start + i * step, vectors[i], i ? 0 : skip, min(left - i * step, 16));
 }
 
+// With a branch or a default value, the assembler waits for each load in order to move its result.
+static __device__ __forceinline__ uint4 load_if(bool wanted, i64 address) {
+  uint4 v;
+  asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p ld.volatile.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address), "r"((unsigned)wanted) : "memory");
+  return v;
+}
+
+static __device__ __forceinline__ void store_if(bool wanted, i64 address, uint4 v) {
+  asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p st.v4.b32 [%4], {%0, %1, %2, %3}; }"
+               ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(address), "r"((unsigned)wanted) : "memory");
+}
+
 PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
   const unsigned all = ~0u, count = size_bytes / 16;
   unsigned pitch = max(count, 1);
@@ -183,20 +200,21 @@ PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
   const unsigned inverse = (1 << 20) / pitch + 1;  // Exact for every index below, as the ranges are short.
 #pragma unroll 1
   for (unsigned first = 0; first < LANES * pitch; first += BURST * LANES) {
-    Vector vectors[BURST] = {};
+    uint4 vectors[BURST];
     unsigned own = first + gpufs_lane_id(), held = 0;
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
       i64 start = __shfl_sync(all, source, lane);
-      if (place < __shfl_sync(all, count, lane) && lane < LANES) vectors[i] = load_vector(start + place * 16), held |= 1 << i;
+      bool wanted = (place < __shfl_sync(all, count, lane)) & (lane < LANES);
+      vectors[i] = load_if(wanted, start + place * 16);
+      held |= wanted << i;
     }
-    asm volatile("" : "+r"(own));  // The places are worked out again: there are no registers to keep them in.
+    own = __shfl_sync(all, own, gpufs_lane_id());  // Has the places worked out again: no registers can keep them.
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
-      i64 start = __shfl_sync(all, target, lane);
-      if (held >> i & 1) store_vector(start + place * 16, vectors[i]);
+      store_if(held >> i & 1, __shfl_sync(all, target, lane) + place * 16, vectors[i]);
     }
   }
 }

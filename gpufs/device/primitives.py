@@ -53,6 +53,10 @@ def warp_id() -> int:
     """This warp's place in the grid."""
 
 
+@_primitive
+def grid_threads() -> int: ...
+
+
 @_collective
 def arrived() -> int:
     """Per lane. The lanes that happen to be here together, which are a team from then on."""

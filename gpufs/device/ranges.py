@@ -13,11 +13,23 @@ from gpufs.device.copy import deliver
 from gpufs.device.flush import flush_range
 from gpufs.device.layout import Counter, Descriptor, Detail, Fs, Record
 from gpufs.device.linkage import device, outlined_for_teams
-from gpufs.device.primitives import Address, ballot, first_bit, lane_id, load_acquire, shuffle, sync
+from gpufs.device.primitives import (
+    Address,
+    ballot,
+    first_bit,
+    grid_threads,
+    lane_id,
+    load_acquire,
+    prefetch,
+    shuffle,
+    sync,
+)
 from gpufs.device.read import read_scattered
 from gpufs.device.team import count, leads, sums
 from gpufs.device.write import grow, write_scattered
 from rpc_server.protocol import Op
+
+_FEW_THREADS = 512  # More keep the host busy translating, and a second look at each row would halve their speed.
 
 
 @device
@@ -54,7 +66,10 @@ def read_ranges(fs: Fs, fd: int, word: int, size: int, epoch: int, target: Addre
     pinned = length != 0 and is_pinned(fs, fd, word, offset + length)
     if ballot(fs, pinned):
         done, length = (length, 0) if pinned else (0, length)
-        deliver(fs, target, descriptors.detail(fs, fd, Detail.PIN_ADDRESS) + offset if pinned else 0, done)
+        source = descriptors.detail(fs, fd, Detail.PIN_ADDRESS) + offset if pinned else 0
+        if pinned and grid_threads() <= _FEW_THREADS:
+            prefetch(source)  # The host translates all the rows' addresses at once, not a burst at a time.
+        deliver(fs, target, source, done)
         fetched = sums(fs, done)[1]
         if leads(fs):
             count(fs, Counter.BYTES_FETCHED, fetched)

@@ -5,6 +5,7 @@ its load and its store, so Python cannot run another thread's `Simulator.write` 
 """
 
 import functools
+import math
 import sys
 import traceback
 
@@ -46,6 +47,11 @@ _AGREE = Collective("a warp call", _all_agree, one_stack=True)
 
 def lane_id() -> int:
     return current_lane().index
+
+
+def grid_threads() -> int:
+    grid = current_lane().warp.grid
+    return math.prod(map(int, (*grid.shape, *grid.block_shape)))
 
 
 def warp_id() -> int:
