@@ -104,7 +104,7 @@ def _serial_of(worker: Address, record: int) -> int:
 
 
 @inner
-def _reopen(worker: Address, fd: int) -> int:
+def reopen(worker: Address, fd: int) -> int:
     """A new open file description for the same file, or 0."""
     path = worker + Worker.SCRATCH
     end = path
@@ -152,7 +152,7 @@ def borrow(worker: Address, record: int, to_write: bool) -> int:
         put(own + Own.RECORD, record)
     put(own + Own.USES, get(own + Own.USES) + 1)
     if get(own + Own.USES) == _USES_UNTIL_OWN:
-        put(own + Own.FD, _reopen(worker, fd))
+        put(own + Own.FD, reopen(worker, fd))
     return get(own + Own.FD) or fd
 
 

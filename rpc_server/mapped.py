@@ -18,6 +18,7 @@ import mmap
 import time
 
 from rpc_server.guard import Guard, arm, disarm
+from rpc_server.handles import reopen
 from rpc_server.native import (
     LINE_BYTES,
     OVERLAYFS,
@@ -25,6 +26,7 @@ from rpc_server.native import (
     Address,
     Usage,
     add,
+    c_close,
     c_madvise,
     c_memcpy,
     c_mmap,
@@ -101,8 +103,16 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
     if unknown or (kind == TMPFS and allocated < size):  # tmpfs fills every hole that a mapping reads.
         _set_back(known)
         return
-    # The first write to a file of an overlay's lower layer makes a copy, which descriptors follow and mappings do not.
-    _map(handle, fd, size, ctime_ns if kind == OVERLAYFS else 0)
+    if kind != OVERLAYFS:
+        _map(handle, fd, size, 0)
+    elif not load(handle + Handle.MAPPING):
+        # The first write to a file of the lower layer makes a copy. Reads follow it, but a mapping shows whichever
+        # file its descriptor was opened on. So that is opened after the stamp, and serves only while the stamp holds.
+        new_fd = reopen(worker, fd)
+        if not new_fd:
+            return
+        _map(handle, new_fd, size, ctime_ns)
+        c_close(new_fd)
     if load(handle + Handle.MAPPING) == NO_MAPPING or get(handle + Handle.MAPPED_CTIME_NS) not in (0, ctime_ns):
         _set_back(known)
         return

@@ -12,8 +12,9 @@ from server.truncating import read_amid_truncations
 from support import make_file, wait_until
 
 from rpc_server import direct, jobs, uring
+from rpc_server.native import word_at
 from rpc_server.protocol import SLOW_SLOTS, Op
-from rpc_server.worker_state import Known, Uring, Worker
+from rpc_server.worker_state import Handle, Known, Uring, Worker
 
 SIZE = (8 << 20) + 77
 
@@ -112,9 +113,9 @@ def test_cold_reads_are_queued_where_the_file_system_will_not_say_what_is_cold(c
     (tmp_path / "f").read_bytes()
     for seed in range(10):
         check_scattered(client, record, data, seed)
-    before = client.total("pread_reads")
+    before = client.total("pread_reads") + client.total("mapped_reads")
     check_scattered(client, record, data)
-    assert client.total("pread_reads") > before
+    assert client.total("pread_reads") + client.total("mapped_reads") > before
 
 
 def test_a_warm_read_passes_one_that_waits(connect, tmp_path, gate):
@@ -175,7 +176,7 @@ def test_a_close_waits_for_the_files_reads(connect, tmp_path, gate):
     record = client.open(b"f")
     extents = send_cold(client, record, tmp_path / "f", 1 << 20, 100_000)
     client.submit(0, Op.CLOSE, 0, record, 1)
-    wait_until(lambda: client.read([(record, SIZE, 1)], 1) == [-errno.EBADF])
+    wait_until(lambda: word_at(int(client.worker[Worker.HANDLES // 8]) + record * Handle.BYTES).value == -errno.EBADF)
     time.sleep(0.05)
     assert not client.is_done(0)
     gate.set()

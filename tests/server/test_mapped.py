@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import tempfile
 import time
 from collections import Counter
@@ -11,10 +12,11 @@ import pytest
 from server.by_hand import expected, scattered
 from server.disk import make_cold_file
 from server.truncating import read_amid_truncations
-from support import hooked_store, make_file
+from support import hooked_store, make_file, wait_until
 
 from rpc_server.mapped import HITS_UNTIL_MAPPED
 from rpc_server.stamps import TICK_NS
+from rpc_server.worker_state import Worker
 
 SIZE = 1 << 20
 
@@ -42,6 +44,42 @@ def folder(request, tmp_path):
             yield Path(name)
 
 
+@pytest.fixture
+def remappable(folder):
+    if subprocess.check_output(["stat", "-f", "-c", "%T", folder]).startswith(b"overlay"):
+        pytest.skip("on overlayfs, a file that has changed is not mapped again")
+
+
+@pytest.fixture
+def overlay(tmp_path):
+    """The lower layer and the merged folder of an overlay that a child mounts in namespaces of its own."""
+    layers = "mount -t tmpfs none . && cd $PWD && mkdir l u w m"
+    script = f"{layers} && mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none m"
+    command = ["sh", "-c", f"unshare -Urm sh -c '{script} && echo $$ && cat'"]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        pid = child.stdout.readline()
+        if not pid:
+            pytest.skip("an overlay cannot be mounted here")
+        yield Path(f"/proc/{int(pid)}/cwd/l"), Path(f"/proc/{int(pid)}/cwd/m")
+
+
+@pytest.mark.parametrize("mapped_first", [False, True])
+def test_a_write_that_copies_a_file_up_from_an_overlays_lower_layer_is_seen(connect, overlay, mapped_first):
+    lower, merged = overlay
+    data = make_file(lower / "f", SIZE)
+    client = connect(merged)
+    record = client.open(b"f")
+    if mapped_first:
+        read_mapped(client, record, data)
+    data = make_file(merged / "f", SIZE, 1)
+    time.sleep(2 * TICK_NS / 1e9)
+    for row in range(HITS_UNTIL_MAPPED + 10):
+        if row == HITS_UNTIL_MAPPED - 2:  # So that it is back on the descriptor from before the copy.
+            wait_until(lambda: client.worker[Worker.PARKED // 8])
+        assert client.read([(record, row, 100)]) == [bytes(data[row:][:100])]
+    assert client.total("mapped_requests") > 0
+
+
 def test_mapped_rows_are_the_files_bytes_at_any_alignment(connect, folder):
     data = make_file(folder / "f", SIZE + 77)
     client = connect(folder)
@@ -63,6 +101,7 @@ def test_a_parked_worker_still_uses_the_mapping(connect, tmp_path):
     assert client.total("mapped_requests") == before + 1
 
 
+@pytest.mark.usefixtures("remappable")
 def test_bytes_added_after_the_mapping_was_made_are_read_and_then_mapped(connect, folder):
     data = bytes(make_file(folder / "f", SIZE))
     client = connect(folder)
@@ -76,6 +115,7 @@ def test_bytes_added_after_the_mapping_was_made_are_read_and_then_mapped(connect
 
 
 @pytest.mark.parametrize(("offset", "faults"), [(5000, 0), (SIZE // 2, 1)])
+@pytest.mark.usefixtures("remappable")
 def test_a_row_past_a_new_end_is_short_and_not_zeros(connect, folder, offset, faults):
     data = make_file(folder / "f", SIZE)
     client = connect(folder, process=True)
@@ -88,6 +128,7 @@ def test_a_row_past_a_new_end_is_short_and_not_zeros(connect, folder, offset, fa
         data.tofile(folder / "f")
 
 
+@pytest.mark.usefixtures("remappable")
 def test_rows_are_short_or_right_while_another_process_truncates_and_regrows_the_file(connect, folder):
     data = bytes(make_file(folder / "f", 32 << 10) | 1)
     (folder / "f").write_bytes(data)
