@@ -179,42 +179,39 @@ PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 st
     if (i * step < left) store_part(target + start + i * step, vectors[i], i ? 0 : skip, min(left - i * step, 16));
 }
 
-// With a branch or a default value, the assembler waits for each load in order to move its result.
-static __device__ __forceinline__ uint4 load_if(bool wanted, i64 address) {
-  uint4 v;
-  asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p ld.volatile.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address), "r"((unsigned)wanted) : "memory");
-  return v;
-}
-
-static __device__ __forceinline__ void store_if(bool wanted, i64 address, uint4 v) {
-  asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p st.v4.b32 [%4], {%0, %1, %2, %3}; }"
-               ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(address), "r"((unsigned)wanted) : "memory");
-}
-
+// The assembler keeps a burst in flight only if its loads stand together and none has a condition. So the addresses come
+// first, and a lane that has no vector to move loads one that is at hand.
 PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
   const unsigned all = ~0u, count = size_bytes / 16;
-  unsigned pitch = max(count, 1);
+  const i64 at_hand = __shfl_sync(all, target, __ffs(__ballot_sync(all, count)) - 1);
+  unsigned pitch = count;
 #pragma unroll
   for (int distance = 1; distance < LANES; distance *= 2) pitch = max(pitch, __shfl_xor_sync(all, pitch, distance));
   const unsigned inverse = (1 << 20) / pitch + 1;  // Exact for every index below, as the ranges are short.
 #pragma unroll 1
   for (unsigned first = 0; first < LANES * pitch; first += BURST * LANES) {
-    uint4 vectors[BURST];
+    i64 sources[BURST];
+    uint4 v[BURST];
     unsigned own = first + gpufs_lane_id(), held = 0;
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
       i64 start = __shfl_sync(all, source, lane);
       bool wanted = (place < __shfl_sync(all, count, lane)) & (lane < LANES);
-      vectors[i] = load_if(wanted, start + place * 16);
+      sources[i] = wanted ? start + place * 16 : at_hand;
       held |= wanted << i;
     }
+#pragma unroll
+    for (int i = 0; i < BURST; i++)
+      asm volatile("ld.volatile.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory");
     own = __shfl_sync(all, own, gpufs_lane_id());  // Has the places worked out again: no registers can keep them.
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
-      store_if(held >> i & 1, __shfl_sync(all, target, lane) + place * 16, vectors[i]);
+      i64 address = __shfl_sync(all, target, lane) + place * 16;
+      asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p st.v4.b32 [%4], {%0, %1, %2, %3}; }"
+                   ::"r"(v[i].x), "r"(v[i].y), "r"(v[i].z), "r"(v[i].w), "l"(address), "r"(held >> i & 1) : "memory");
     }
   }
 }

@@ -241,7 +241,7 @@ def copy_clipped(target: Address, source: Address, size_bytes: int, start: int, 
 def copy_ranges(target: Address, source: Address, size_bytes: int) -> None:
     """Per warp, before a `sync`. Copy each lane's own range of aligned vectors, up to SHORT_RANGE_BYTES and not local.
 
-    The lanes deal the vectors of all ranges out among them, and each keeps BURST in flight.
+    One at least is not empty. The lanes deal the vectors of all ranges out among them, and each keeps BURST in flight.
     """
 
 
