@@ -63,7 +63,7 @@ def mount(
         workers: The server's threads for file data. By default two fewer than the usable CPUs, and at most 16.
         timeout: The seconds that a call waits for the server before it fails the mount.
         max_open: The descriptors that may be open at once.
-        direct_io: Bypass the host's page cache, where the file system allows it.
+        direct_io: Read past the host's page cache, where the file system allows it.
     """
     backend, start_server = choose_device(device)
     if cache_size is None:

@@ -30,7 +30,7 @@ from rpc_server.protocol import OWNER_MASK, Area, Header
 
 SHORTEST_PAUSE_NS = 100
 LONGEST_PAUSE_NS = 500_000
-_EAGER_NS = 8000  # A lone request is answered within this, and even the shortest sleep would delay it.
+_EAGER_NS = 14000  # A lone request is answered within this, and even the shortest sleep would delay it.
 _CHECK_AFTER_NS = 200_000
 _ASK_HOST_AFTER_NS = 50_000_000  # Of a stall. Thousands of warps may be waiting, and each look crosses the link.
 
