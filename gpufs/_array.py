@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numba import types
 
-from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, on_host
+from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, on_host
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
 from gpufs._formats import Layout
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from gpufs._mount import Mount
 
 _ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
+_PIECE_BYTES = 256 << 20
+_SORT_BYTES = 48  # For each id of a scatter.
 
 _numbers = itertools.count(1)  # So that no array is taken for one that was closed, or for another mount's.
 
@@ -95,6 +98,9 @@ class Array:
             return out
         self._check_out(out, target, shape)
         if space.holds(target):
+            if target.overlaps(given):
+                with space.arrays("`out` overlaps the ids") as xp:
+                    given = describe(self._as_int64(xp, given).copy())
             self._move(space, Move.GATHER, given, target, wait=False)
             return out
         with space.arrays("`out` is not on the GPU") as xp:
@@ -114,7 +120,23 @@ class Array:
         """
         if self._file.mode.replace("b", "") == "r":
             raise ValueError(f'{self._file.name!r} is open for reading; open it with mode="r+" to write rows')
-        given, source = self._describe_ids(ids), self._describe_rows(rows)
+        for some_ids, some_rows in self._pieces(ids, rows):
+            self._scatter(self._describe_ids(some_ids), self._describe_rows(some_rows), stream)
+
+    def _pieces(self, ids: Any, rows: Any) -> Iterator[tuple[Any, Any]]:
+        """A long slice goes a piece at a time, since its rows may not fit in GPU memory."""
+        numbers = range(len(self))[ids] if isinstance(ids, slice) else range(len(self) if ids is Ellipsis else 0)
+        step = max(1, _PIECE_BYTES // (self._layout.row_bytes + _SORT_BYTES))
+        shape = describe(rows).shape if len(numbers) > step else None
+        if shape is None or len(shape) > self.ndim or not _broadcasts(shape, (len(numbers), *self.shape[1:])):
+            yield ids, rows
+            return
+        for start in range(0, len(numbers), step):
+            piece = numbers[start : start + step]
+            is_shared = len(shape) < self.ndim or shape[0] == 1
+            yield np.arange(piece.start, piece.stop, piece.step), rows if is_shared else rows[start : start + step]
+
+    def _scatter(self, given: Buffer, source: Buffer, stream: Any) -> None:
         space = Workspace(self._mount._engine.backend, stream, given, source)
         is_plain = given.dtype in _ID_DTYPES and source.shape == given.shape + self.shape[1:]
         if is_plain and space.holds(given) and space.holds(source) and space.capturing:
@@ -123,6 +145,8 @@ class Array:
         with space.arrays("the ids and the rows are not contiguous arrays on the GPU, with a row for each id") as xp:
             numbers = self._as_int64(xp, given)
             shape = numbers.shape + self.shape[1:]
+            while len(source.shape) > len(shape) and source.shape[0] == 1:
+                source = source._replace(shape=source.shape[1:], strides=source.strides[1:])
             if not _broadcasts(source.shape, shape):
                 raise ValueError(f"rows of the shape {source.shape} do not fit {shape}, which is what these ids select")
             data = xp.ascontiguousarray(xp.broadcast_to(bytes_of(xp, source), (*shape, self.dtype.itemsize)))
@@ -200,6 +224,8 @@ class Array:
         source = describe(rows)
         if not source.on_gpu:
             return describe(np.asarray(on_host(source) if hasattr(rows, "dtype") else rows, self.dtype))
+        if source.dtype == np.uint8 != self.dtype and not has_dtype(self.dtype):
+            source = from_bytes(source, self.dtype)
         if source.dtype != self.dtype:
             raise TypeError(f"the rows are {source.dtype}, and the array is {self.dtype}; convert them first")
         return source

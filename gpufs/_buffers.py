@@ -33,6 +33,11 @@ class Buffer(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def overlaps(self, other: "Buffer") -> bool:
+        """Of two that are contiguous."""
+        ends = (buffer.address + buffer.size * buffer.dtype.itemsize for buffer in (self, other))
+        return max(self.address, other.address) < min(ends)
+
 
 @functools.lru_cache(maxsize=256)
 def _c_strides(shape: Shape, item_bytes: int) -> Shape:
@@ -58,10 +63,12 @@ def _tensor_dtype(name: str) -> np.dtype:
 def describe(value: Any) -> Buffer:
     """Anything that is no array is made a NumPy one."""
     if _is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
+        writable = not (value.is_conj() or value.is_neg())  # Such a view's memory has the other sign.
+        value = value if writable else value.resolve_conj().resolve_neg()
         dtype = _tensor_dtype(str(value.dtype).removeprefix("torch."))
         strides = tuple(step * dtype.itemsize for step in value.stride())
         shape = tuple(value.shape)
-        return Buffer(value.data_ptr(), shape, strides, dtype, True, value.is_cuda, value.is_contiguous(), value)
+        return Buffer(value.data_ptr(), shape, strides, dtype, writable, value.is_cuda, value.is_contiguous(), value)
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         array = np.asarray(value)
@@ -146,10 +153,28 @@ def bytes_of(xp: ModuleType, buffer: Buffer) -> Any:
 
 def empty(xp: ModuleType, shape: Shape, dtype: np.dtype) -> Any:
     """Where CuPy lacks the dtype, its bytes: along one more axis if an element has several."""
-    try:
+    if xp is np or has_dtype(dtype):
         return xp.empty(shape, dtype)
+    return xp.empty(shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.uint8)
+
+
+def from_bytes(buffer: Buffer, dtype: np.dtype) -> Buffer:
+    """The elements that `empty` holds as bytes, if the buffer has that form."""
+    if dtype.itemsize == 1:
+        return buffer._replace(dtype=dtype)
+    if buffer.shape[-1:] == (dtype.itemsize,) and buffer.strides[-1] == 1:
+        return buffer._replace(dtype=dtype, shape=buffer.shape[:-1], strides=buffer.strides[:-1])
+    return buffer
+
+
+@functools.cache
+def has_dtype(dtype: np.dtype) -> bool:
+    """Whether CuPy does."""
+    try:
+        _cupy().empty(0, dtype)
     except (TypeError, ValueError):
-        return xp.empty(shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.uint8)
+        return False
+    return True
 
 
 def _cupy() -> ModuleType:

@@ -13,8 +13,7 @@ from gpufs.cuda.arguments import array_at, destination, integer, item_bytes, pat
 from gpufs.cuda.binding import inlined_kernel_call, kernel_call, linked
 from gpufs.device import calls, lane_calls
 from gpufs.device.layout import PROT_READ, PROT_WRITE, View
-from gpufs.device.primitives import arrived
-from gpufs.device.team import with_team
+from gpufs.device.team import with_own_team
 
 _open = linked(calls.gopen)
 _close = linked(calls.gclose)
@@ -166,14 +165,14 @@ def glistdir(fs: Any, path: Any, index: int, buf: Any) -> int:
 def ggather(fs: Any, fd: int, buf: Any, offset: int) -> int:
     """A lane call: `gread` for this lane. `buf` may also be a local array, though the lane then copies alone."""
     address, size_bytes = destination(buf)
-    return _gather(with_team(fs, arrived()), integer(fd), address, size_bytes, integer(offset))
+    return _gather(with_own_team(fs), integer(fd), address, size_bytes, integer(offset))
 
 
 @kernel_call
 def gscatter(fs: Any, fd: int, buf: Any, offset: int) -> int:
     """A lane call: `gwrite` for this lane. `buf` may also be a local array."""
     address, size_bytes = source(buf)
-    return _scatter(with_team(fs, arrived()), integer(fd), address, size_bytes, integer(offset))
+    return _scatter(with_own_team(fs), integer(fd), address, size_bytes, integer(offset))
 
 
 @kernel_call
@@ -183,14 +182,14 @@ def gread_row(fs: Any, a: Any, i: int, buf: Any) -> int:
     It gives ERANGE unless `0 <= i < len(a)`, and EINVAL if `buf` is smaller than a row.
     """
     address, size_bytes = destination(buf)
-    return _read_row(with_team(fs, arrived()), integer(a), integer(i), address, size_bytes)
+    return _read_row(with_own_team(fs), integer(a), integer(i), address, size_bytes)
 
 
 @kernel_call
 def gwrite_row(fs: Any, a: Any, i: int, buf: Any) -> int:
     """A lane call: write the start of `buf` as row `i` of an `fs.array`. It returns and fails as `gread_row` does."""
     address, size_bytes = source(buf)
-    return _write_row(with_team(fs, arrived()), integer(a), integer(i), address, size_bytes)
+    return _write_row(with_own_team(fs), integer(a), integer(i), address, size_bytes)
 
 
 @kernel_call

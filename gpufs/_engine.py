@@ -57,6 +57,7 @@ class Engine:
         self.shared.rewind(self.settings.first_ticket)
         self.shared[Client.ABORT] = 0
         self.control("start", self.settings.first_ticket, held, version)
+        self.backend.write(self.fs.state + State.FAILED, np.zeros(1, np.int64))
 
     def control(self, method: str, *arguments: object) -> object:
         return self.server.call(method, *arguments, timeout_s=_CONTROL_TIMEOUT_S)

@@ -55,7 +55,8 @@ class Pins:
     def remove(self, fd: int) -> None:
         with self._lock:
             if fd in self._by_fd:
-                self._withdraw(self._by_fd.pop(fd))
+                self._withdraw(self._by_fd[fd])
+                del self._by_fd[fd]
 
     def renew(self, record: int | None) -> None:
         """Pin this file, or every file, as it now is. One that no longer can be is read through the server."""
@@ -91,6 +92,7 @@ class Pins:
 
     def _hold(self, pin: _Pin) -> None:
         engine, name = self._engine, os.fsdecode(pin.path)
+        changes = engine.record(pin.fd)[1][Record.CHANGES]  # Before WRITING, which an open sets the other way round.
         record, fields = engine.record(pin.fd)
         if fields[Record.WRITING] or fields[Record.SCRATCH]:
             raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", name)
@@ -102,25 +104,32 @@ class Pins:
             if (status.st_dev, status.st_ino) != (known.device, known.inode) or status.st_size < end:
                 raise OSError(errno.ESTALE, "pin: the file was replaced or truncated just after it was opened", name)
             try:
-                pin.memory, address = self._share(file.fileno(), pin.start, end - pin.start)
+                address = self._share(pin, file.fileno(), end - pin.start)
             except (MemoryError, OSError) as error:
                 cause = f"cannot hold {format_size(end - pin.start)} in host memory ({error})"
                 raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", name) from None
         engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
-        engine.set_detail(pin.fd, Detail.PIN_CHANGES, fields[Record.CHANGES])  # Last: kernels may be running.
+        engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
 
-    def _share(self, fd: int, start: int, size_bytes: int) -> tuple[mmap.mmap, int]:
-        """The memory, and the address at which kernels see it."""
-        if size_bytes > (available := _available_bytes()):
+    def _share(self, pin: _Pin, fd: int, size_bytes: int) -> int:
+        """Give the pin its memory, and return the address at which kernels see it."""
+        pinned = sum(len(other.memory) for other in self._by_fd.values() if other.memory)
+        if size_bytes > (available := _available_bytes(pinned)):
             raise MemoryError(f"only {format_size(available)} is available")
         if isinstance(self._engine.backend, Gpu):
-            with contextlib.suppress(MemoryError, OSError):
-                return self._register(mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=start), readonly=True)
-        return self._register(_copy(fd, start, size_bytes), readonly=False)  # Not every driver has read-only memory.
+            with contextlib.suppress(MemoryError, OSError):  # Not every driver has read-only memory.
+                mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
+                return self._register(pin, mapping, readonly=True)
+        return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
 
-    def _register(self, memory: mmap.mmap, readonly: bool) -> tuple[mmap.mmap, int]:
-        memory.madvise(mmap.MADV_DONTFORK)
-        return memory, self._engine.backend.share(_address(memory), len(memory), readonly)
+    def _register(self, pin: _Pin, memory: mmap.mmap, readonly: bool) -> int:
+        pin.memory = memory
+        try:
+            memory.madvise(mmap.MADV_DONTFORK)
+            return self._engine.backend.share(_address(memory), len(memory), readonly)
+        except BaseException:
+            self._release(pin)
+            raise
 
 
 def _address(memory: mmap.mmap) -> int:
@@ -139,11 +148,13 @@ def _copy(fd: int, start: int, size_bytes: int) -> mmap.mmap:
     return memory
 
 
-def _available_bytes(meminfo: Path = Path("/proc/meminfo"), cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+def _available_bytes(
+    pinned: int, meminfo: Path = Path("/proc/meminfo"), cgroup: Path = Path("/sys/fs/cgroup")
+) -> float:
     """Pinning more would have Linux kill some process. The page cache counts as available."""
     limits = [float("inf")]
     with contextlib.suppress(OSError):
         limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", meminfo.read_text())]
     with contextlib.suppress(OSError, ValueError):
-        limits.append(int((cgroup / "memory.max").read_text()))
+        limits.append(int((cgroup / "memory.max").read_text()) - pinned)
     return min(limits)

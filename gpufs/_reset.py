@@ -17,10 +17,11 @@ RecordTable = dict[Record, NDArray[np.int64]]
 
 
 def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
+    """It leaves State.FAILED, which keeps other threads' calls out until the server is ready too."""
     state = np.zeros(State.COUNTERS // 8, np.int64)
     state[State.TICKETS // 8 : State.GATES // 8].reshape(-1, LINE_BYTES // 8)[:, :2] = ticket
     state[State.OPEN_COUNT // 8] = open_count
-    backend.write(fs.state, state)
+    backend.write(fs.state + State.PROGRESS_NS, state[State.PROGRESS_NS // 8 :])
 
 
 def records_used(backend: Backend, fs: Fs) -> int:

@@ -138,12 +138,12 @@ class Gpu:
     def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
         flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP | (driver.CU_MEMHOSTREGISTER_READ_ONLY if readonly else 0)
         with self._current:
+            self._shared.add(address)  # First, since Ctrl-C would strike just as the driver returns.
             checked(driver.cuMemHostRegister(address, size_bytes, flags))
-            self._shared.add(address)
             return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
 
     def unshare(self, address: int) -> None:
-        self._shared.remove(address)
+        self._shared.discard(address)
         with self._current:
             driver.cuMemHostUnregister(address)
 

@@ -122,8 +122,9 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
         add(fs, record, Record.WRITERS, writers)
         _take_in(fs, record, version, size)
         if writers:
-            add(fs, record, Record.CHANGES, 1)
             store(field(fs, record, Record.WRITING), 1)
+            fence()  # A host that pins the file and has seen the new CHANGES must see WRITING.
+            add(fs, record, Record.CHANGES, 1)
     records.unlock(fs, record)
     return record
 

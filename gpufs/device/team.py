@@ -9,12 +9,14 @@ from gpufs.device.linkage import device
 from gpufs.device.primitives import (
     LANES,
     Address,
+    arrived,
     atomic_add,
     count_bits,
     fence,
     first_bit,
     lane_id,
     load_constant,
+    match,
     shuffle,
     sync,
     warp_id,
@@ -25,6 +27,12 @@ from gpufs.device.primitives import (
 def with_team(fs: Fs, team: int) -> Fs:
     """Per lane."""
     return Fs(team, *fs[1:])
+
+
+@device
+def with_own_team(fs: Fs) -> Fs:
+    """Per lane. The team of a lane call: those that arrive together with the same mount."""
+    return with_team(fs, match(with_team(fs, arrived()), fs.state))
 
 
 @device

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from lanes import GLOBAL, IDLE, LOCAL, SHARED, gather, prefetch, read_row, run, scatter, write_row
 from numba import cuda
-from support import SettledStore, hooked_store, make_file, random_bytes, scaled
+from support import ON_GPU, SettledStore, hooked_store, make_file, random_bytes, scaled
 
 from gpufs import O_NOCACHE, ggather, gread_row, gwrite_row
 from gpufs.device import read, write
@@ -99,6 +99,22 @@ def test_uncached_rows_move_only_their_own_bytes(fs, tmp_path):
     data = make_file(tmp_path / "f", 100_000)
     with fs.open("f", flags=O_NOCACHE) as file:
         assert costs(fs, file, data, range(5, 96_000, 3000), 160) == (1, 0, 32 * 160)
+
+
+@cuda.jit
+def gather_from_two_mounts(first, second, first_fd, second_fd, out):
+    fs, fd = (first, first_fd) if cuda.laneid % 2 else (second, second_fd)
+    ggather(fs, fd, out[cuda.laneid], cuda.laneid * 64)
+
+
+def test_lanes_may_name_different_mounts(mount, tmp_path):
+    contents = [make_file(tmp_path / name, 2048, seed).reshape(32, 64) for seed, name in enumerate("ab")]
+    first, second, out = mount(), mount(), np.zeros((32, 64), np.uint8)
+    if not ON_GPU:  # One GPU holds the memory of both.
+        first._engine.backend._regions += second._engine.backend._regions
+    with first.open("a") as a, second.open("b") as b:
+        first.launch(gather_from_two_mounts, 1, 32, first, second, a.fd, b.fd, out)
+    assert (out[1::2] == contents[0][1::2]).all() and (out[::2] == contents[1][::2]).all()
 
 
 def test_one_lanes_error_is_its_own(fs, tmp_path):

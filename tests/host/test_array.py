@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import make_file, open_descriptors, random_bytes, scaled, to_numpy
+from support import ON_GPU, make_file, open_descriptors, random_bytes, scaled, to_numpy
 
+from gpufs import _array
 from gpufs.device import gather
 
 WAYS_TO_READ = {"cached": {}, "uncached": {"cache": False}, "pinned": {"pin": True}}
@@ -118,10 +119,31 @@ def test_rows_are_assigned_as_numpy_does(fs, tmp_path, table, cache):
     with fs.array("t.npy", mode="r+", cache=cache) as array:
         for ids in [*IDS[:-1], [3, -297, 3]]:
             table[ids] = array[ids] = chance.random(table[ids].shape, np.float32)
-        for rows in (2.5, [1, 2, 3, 4, 5], chance.random((5, 2, 2)).T):
+        for rows in (2.5, [1, 2, 3, 4, 5], np.ones((1, 1, 2, 1)), chance.random((5, 2, 2)).T):
             table[[9, 4]] = array[[9, 4]] = rows
             assert_same(array[[4, 9]], table[[4, 9]])
     assert_same(np.load(tmp_path / "t.npy"), table)
+
+
+def test_a_long_slice_is_assigned_in_pieces(fs, tmp_path, table, monkeypatch):
+    monkeypatch.setattr(_array, "_PIECE_BYTES", 5000)
+    with fs.array("t.npy", mode="r+") as array:
+        for ids, rows in [(..., 3), (slice(None, None, -2), table[:150].copy()), (slice(200), table[:1].copy())]:
+            array[ids] = table[ids] = rows
+        with pytest.raises(ValueError, match="do not fit"):
+            array[:] = table[1:]
+    assert_same(np.load(tmp_path / "t.npy"), table)
+
+
+@any_way
+def test_the_ids_may_be_their_own_out(fs, tmp_path, monkeypatch, way):
+    monkeypatch.setattr(gather, "WINDOW_SHIFT", 14)
+    links = np.random.default_rng(0).permutation(10_000)
+    np.save(tmp_path / "links.npy", links)
+    ids = (pytest.importorskip("cupy") if ON_GPU else np).arange(0, 10_000, 50)
+    with fs.array("links.npy", **way) as array:
+        array.gather(ids, ids)
+    assert_same(ids, links[::50])
 
 
 def test_a_refused_scatter_writes_nothing(fs, tmp_path, table):
@@ -172,7 +194,8 @@ def test_dtypes_that_cupy_may_lack_keep_their_bytes(fs, tmp_path, dtype):
     table = make_file(tmp_path / "raw", 600).view(dtype).reshape(-1, 5)
     with fs.array("raw", mode="r+", dtype=dtype, shape=(-1, 5)) as array:
         array[0] = table[0] = table[7]
-        assert to_numpy(array[[0, -1]]).tobytes() == table[[0, -1]].tobytes()
+        array[1], table[1] = array[8], table[8]
+        assert to_numpy(array[[0, 1, -1]]).tobytes() == table[[0, 1, -1]].tobytes()
 
 
 @pytest.mark.parametrize(("suffix", "dtype"), [("fbin", "f4"), ("ibin", "i4"), ("u8bin", "u1"), ("i8bin", "i1")])

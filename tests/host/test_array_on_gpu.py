@@ -59,6 +59,15 @@ def test_rows_on_the_gpu_are_written_in_logical_order(fs, tmp_path, table, cupy,
     assert (np.load(tmp_path / "t.npy") == table).all()
 
 
+def test_a_conjugate_view_is_written_with_its_sign(fs, tmp_path, torch):
+    numbers = torch.tensor([1 + 2j, 3 - 4j], device="cuda")
+    with fs.array("z.npy", mode="w+", dtype=np.complex64, shape=(2,)) as array:
+        array[:] = numbers.conj()
+        with pytest.raises(ValueError, match="writable"):
+            array.gather([0, 1], numbers.conj())
+    assert np.load(tmp_path / "z.npy").tolist() == [1 - 2j, 3 + 4j]
+
+
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
 def test_tensors_of_small_floats_keep_their_bytes(fs, tmp_path, torch, name):
     import safetensors.torch

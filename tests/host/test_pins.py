@@ -88,7 +88,23 @@ def test_only_a_file_that_is_not_being_written_is_pinned(fs, tmp_path, data):
 
 
 def test_a_file_too_large_to_pin_names_its_size_and_the_way_out(fs, data, monkeypatch):
-    monkeypatch.setattr(_pins, "_available_bytes", lambda: 1024)
+    monkeypatch.setattr(_pins, "_available_bytes", lambda pinned: 1024)
     with pytest.raises(OSError, match=r"cannot hold 48.* KiB .*only 1 KiB is available.* without pin=True"):
         fs.open("f", pin=True)
     assert open_descriptors(fs) == 0
+
+
+def test_ctrl_c_while_pinning_leaves_nothing_registered(fs, data, monkeypatch):
+    backend, shared, unshared = fs._engine.backend, [], []
+    share, unshare = backend.share, backend.unshare
+
+    def interrupted(address, *rest):
+        share(address, *rest)
+        shared.append(address)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(backend, "share", interrupted)
+    monkeypatch.setattr(backend, "unshare", lambda address: (unshare(address), unshared.append(address)))
+    with pytest.raises(KeyboardInterrupt):
+        fs.open("f", pin=True)
+    assert (len(shared), unshared, open_descriptors(fs)) == (1, shared, 0)

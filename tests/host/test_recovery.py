@@ -117,3 +117,12 @@ def test_recovery_ends_the_views_that_a_kernel_left_and_keeps_their_bytes(fs, tm
         fs.recover()
         assert run(fs, do.truncate(3, file.fd)) == [0]
     assert (tmp_path / "f").read_bytes() == b"ab."
+
+
+def test_other_threads_calls_fail_until_the_server_is_ready_again(mount, tmp_path, monkeypatch):
+    fs, failed = mount(), []
+    engine, rewind = fs._engine, fs._engine.shared.rewind
+    monkeypatch.setattr(engine.shared, "rewind", lambda ticket: (failed.append(engine.has_failed()), rewind(ticket)))
+    with pytest.raises(KeyboardInterrupt), engine.interruptible():
+        raise KeyboardInterrupt
+    assert [*failed, engine.has_failed()] == [True, False]
