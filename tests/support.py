@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numba import cuda
 
 from gpufs._reset import read_records
@@ -30,6 +31,7 @@ from rpc_server.stores.local import LocalStore
 
 ON_GPU = cuda.is_available()
 UNTOUCHED = 0xEE
+any_way = pytest.mark.parametrize("way", [{}, {"cache": False}, {"pin": True}], ids=["cached", "uncached", "pinned"])
 WARP_FS = Fs(WHOLE_WARP, *[0] * (len(Fs._fields) - 1))  # For a collective outside any mount.
 
 

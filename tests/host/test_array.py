@@ -9,13 +9,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import ON_GPU, make_file, open_descriptors, random_bytes, scaled, to_numpy
+from support import ON_GPU, any_way, make_file, open_descriptors, random_bytes, scaled, to_numpy
 
 from gpufs import _array
 from gpufs.device import gather
 
-WAYS_TO_READ = {"cached": {}, "uncached": {"cache": False}, "pinned": {"pin": True}}
-any_way = pytest.mark.parametrize("way", WAYS_TO_READ.values(), ids=WAYS_TO_READ)
 cached_or_not = pytest.mark.parametrize("cache", [True, False])
 ROWS = 300
 

@@ -3,15 +3,13 @@
 import numpy as np
 import pytest
 from numba import cuda
-from support import make_file
+from support import any_way, make_file
 
 from gpufs import gread_row
 
 pytestmark = pytest.mark.gpu
 
 ROWS, WIDTH = 50_000, 40
-WAYS_TO_READ = {"cached": {}, "uncached": {"cache": False}, "pinned": {"pin": True}}
-any_way = pytest.mark.parametrize("way", WAYS_TO_READ.values(), ids=WAYS_TO_READ)
 
 
 @pytest.fixture
