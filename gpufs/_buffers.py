@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpufs._backend import Backend
+from gpufs._formats import Shape, to_dtype
 from gpufs.cuda.gpu import Gpu, stream_handle
 
-Shape = tuple[int, ...]
+_tensor_dtype = functools.cache(to_dtype)
 
 
 class Buffer(NamedTuple):
@@ -53,19 +54,12 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-@functools.cache
-def _tensor_dtype(name: str) -> np.dtype:
-    if not hasattr(np, name):
-        importlib.import_module("ml_dtypes")  # It teaches NumPy the names of bfloat16 and the 8-bit floats.
-    return np.dtype(name)
-
-
 def describe(value: Any) -> Buffer:
     """Anything that is no array is made a NumPy one."""
     if _is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
         writable = not (value.is_conj() or value.is_neg())  # Such a view's memory has the other sign.
         value = value if writable else value.resolve_conj().resolve_neg()
-        dtype = _tensor_dtype(str(value.dtype).removeprefix("torch."))
+        dtype = _tensor_dtype(value.dtype)
         strides = tuple(step * dtype.itemsize for step in value.stride())
         shape = tuple(value.shape)
         return Buffer(value.data_ptr(), shape, strides, dtype, writable, value.is_cuda, value.is_contiguous(), value)

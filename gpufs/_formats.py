@@ -144,10 +144,10 @@ def _arguments(name: Any, dtype: Any, shape: Any, offset: Any) -> tuple[np.dtype
         shape = tuple(_integer("each axis of shape", axis) for axis in (shape if np.iterable(shape) else [shape]))
         if not shape or shape[0] < -1 or any(axis < 0 for axis in shape[1:]):
             raise ValueError(f"shape needs at least one axis, and none negative but -1 for the first, not {shape}")
-    return None if dtype is None else _dtype(dtype), shape, int(offset)
+    return None if dtype is None else to_dtype(dtype), shape, int(offset)
 
 
-def _dtype(dtype: Any) -> np.dtype:
+def to_dtype(dtype: Any) -> np.dtype:
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     with contextlib.suppress(TypeError, SyntaxError, OverflowError):
@@ -331,7 +331,7 @@ def _read_safetensors(header: _Header, name: str | None) -> Layout:
         ):
             if kind not in _SAFETENSORS_DTYPES:
                 raise ValueError(f"{tensor} is of dtype {_brief(kind)}, which is unknown or no whole number of bytes")
-            layout = _layout(_dtype(_SAFETENSORS_DTYPES[kind]), tuple(shape), 8 + len(body) + start)
+            layout = _layout(to_dtype(_SAFETENSORS_DTYPES[kind]), tuple(shape), 8 + len(body) + start)
             if (needed := layout.end - layout.offset) != end - start:
                 raise ValueError(f"{tensor} is damaged: its shape needs {needed} bytes, its offsets span {end - start}")
             return layout

@@ -148,13 +148,11 @@ def _copy(fd: int, start: int, size_bytes: int) -> mmap.mmap:
     return memory
 
 
-def _available_bytes(
-    pinned: int, meminfo: Path = Path("/proc/meminfo"), cgroup: Path = Path("/sys/fs/cgroup")
-) -> float:
+def _available_bytes(pinned: int) -> float:
     """Pinning more would have Linux kill some process. The page cache counts as available."""
     limits = [float("inf")]
     with contextlib.suppress(OSError):
-        limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", meminfo.read_text())]
+        limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())]
     with contextlib.suppress(OSError, ValueError):
-        limits.append(int((cgroup / "memory.max").read_text()) - pinned)
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - pinned)
     return min(limits)

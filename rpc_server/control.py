@@ -43,7 +43,7 @@ class Control:
     def find(self, path: bytes) -> int | None:
         return self._session.namespace.find(path)
 
-    def totals(self) -> dict[str, int | str]:
+    def totals(self) -> dict[str, int]:
         return self._session.totals()
 
 

@@ -121,7 +121,7 @@ class Session:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
-    def totals(self) -> dict[str, int | str]:
+    def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}
 
     def close(self) -> None:

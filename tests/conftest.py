@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from numba.cuda import codegen, dispatcher
 from numba.cuda.typing.typeof import typeof
-from support import ON_GPU, assert_at_rest
+from support import ON_GPU, ThreadedServer, assert_at_rest
 
 import gpufs
 from gpufs._devices import choose_device, replayable
 from gpufs._engine import Engine
 from gpufs._settings import Settings
 from gpufs.device.linkage import FS_TYPE
-from rpc_server.client import SteppedServer
 from rpc_server.stores.local import LocalStore
 
 
@@ -24,17 +23,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-
-
-class ThreadedServer(SteppedServer):
-    """The real workers, but in this process, where a test can give them a store that misbehaves."""
-
-    def call(self, method, *arguments, timeout_s):
-        return getattr(self._control, method)(*arguments)
-
-    def stop(self, timeout_s):
-        assert self._session.halt(timeout_s)
-        super().stop(timeout_s)
 
 
 @pytest.fixture

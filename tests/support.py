@@ -26,6 +26,7 @@ from gpufs.device.layout import (
     Set,
     State,
 )
+from rpc_server.client import SteppedServer
 from rpc_server.protocol import MAX_SLOTS
 from rpc_server.stores.local import LocalStore
 
@@ -120,6 +121,17 @@ def hooked_store(on_read=None, on_write=None, base=LocalStore):
                 Store.write_hook, self.pwrite_address = _intercept(self.pwrite_address, on_write)
 
     return Store
+
+
+class ThreadedServer(SteppedServer):
+    """The real workers, but in this process, where a test can give them a store that misbehaves."""
+
+    def call(self, method, *arguments, timeout_s):
+        return getattr(self._control, method)(*arguments)
+
+    def stop(self, timeout_s):
+        assert self._session.halt(timeout_s)
+        super().stop(timeout_s)
 
 
 class CoarseStore(LocalStore):

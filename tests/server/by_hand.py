@@ -4,8 +4,10 @@ import os
 import struct
 import time
 
+from support import ThreadedServer
+
 from gpufs._memory import SharedMemory
-from rpc_server.client import PrivateServer, SteppedServer
+from rpc_server.client import PrivateServer
 from rpc_server.protocol import (
     HINT_ENTRIES,
     HINT_RING_BYTES,
@@ -25,17 +27,6 @@ from rpc_server.protocol import (
 )
 
 
-class ServerHere(SteppedServer):
-    """The real workers in this process, where a test can change what they stand on."""
-
-    def call(self, method, *arguments, timeout_s):
-        return getattr(self._control, method)(*arguments)
-
-    def stop(self, timeout_s):
-        assert self._session.halt(timeout_s)
-        super().stop(timeout_s)
-
-
 class Client:
     """It uses one worker. An extent is a record, an offset and a length; those of a request are staged end to end."""
 
@@ -44,7 +35,7 @@ class Client:
         self.shared = SharedMemory(self.geometry)
         self._root_fd = os.open(root, os.O_PATH)
         arguments = self.shared.fd, self._root_fd, self.geometry
-        self.server = PrivateServer(*arguments) if process else ServerHere(*arguments, store)
+        self.server = PrivateServer(*arguments) if process else ThreadedServer(*arguments, store)
         self._tickets = [0, 0]
         self._hints = 0
         self._sent = {}
