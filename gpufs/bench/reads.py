@@ -35,8 +35,9 @@ def missing_pass(rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: in
     """One in which every byte comes from the server."""
     fs.invalidate()
     timing, counts = _read(rig, fs, fd, order, row_bytes, lone)
-    if counts.bytes_fetched < order.size * row_bytes:
-        raise AssertionError(f"a cold pass over {order.size * row_bytes} bytes fetched {counts.bytes_fetched}")
+    pages = order.size * row_bytes // PAGE_BYTES
+    if counts.bytes_fetched < pages * PAGE_BYTES or not counts.misses <= pages <= counts.misses + counts.read_ahead:
+        raise AssertionError(f"a cold pass over {pages} pages had {counts}")
     return timing
 
 
