@@ -1,6 +1,7 @@
 """A file system that GPU kernels call. The names here are the whole public interface; every submodule is private."""
 
 from gpufs._array import Array
+from gpufs._background import Future
 from gpufs._calls import (
     gappend,
     gclose,
@@ -26,13 +27,11 @@ from gpufs._calls import (
 from gpufs._file import File
 from gpufs._mount import Mount, mount
 from gpufs._paths import paths
+from gpufs._raw import RawKernel, RawModule
 from gpufs._stats import Stats
 from gpufs.device.layout import PROT_READ, PROT_WRITE
 from gpufs.sim import SimulationError
-from rpc_server.protocol import O_CREAT, O_EXCL, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY
-
-O_GWRONCE = O_WRONLY | O_CREAT
-"""GPUfs's write-once hint. It needs no bit of its own, since no write here fetches first."""
+from rpc_server.protocol import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY
 
 __all__ = [
     "O_CREAT",
@@ -47,7 +46,10 @@ __all__ = [
     "PROT_WRITE",
     "Array",
     "File",
+    "Future",
     "Mount",
+    "RawKernel",
+    "RawModule",
     "SimulationError",
     "Stats",
     "gappend",

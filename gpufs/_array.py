@@ -10,12 +10,16 @@ import numpy as np
 from numba import types
 
 from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, on_host
+from gpufs._engine import outcome_place
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
 from gpufs._formats import Layout
-from gpufs.device.gather import ITEM_BYTES, windows_of
+from gpufs._tracing import traced
+from gpufs.cuda.header import ArrayArgument
+from gpufs.device.gather import ITEM_BYTES, gather, windows_of
 from gpufs.device.lane_calls import NO_ROW
 from gpufs.device.layout import HANDLE_SHIFT, NONE, Detail, Move
+from gpufs.device.primitives import LANES
 
 if TYPE_CHECKING:
     from gpufs._mount import Mount
@@ -74,6 +78,7 @@ class Array:
     def __setitem__(self, ids: Any, rows: Any) -> None:
         self.scatter(_single_index(ids), rows)
 
+    @traced
     def gather(self, ids: Any, out: Any = None, *, stream: Any = None) -> Any:
         """Return the rows with these ids, in an array of the shape `ids.shape + self.shape[1:]`.
 
@@ -84,8 +89,8 @@ class Array:
         Args:
             stream: By default PyTorch's current one if an array is a tensor, or else CuPy's.
         """
-        given = self._describe_ids(ids)
-        target = None if out is None else describe(out)
+        given = self._describe_ids(ids, stream)
+        target = None if out is None else describe(out, stream)
         space = Workspace(self._mount._engine.backend, stream, *([given] if target is None else [given, target]))
         if not (space.holds(given) and given.dtype in _ID_DTYPES):
             with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
@@ -111,6 +116,7 @@ class Array:
             on_host(target).reshape(-1).view(np.uint8)[:] = staged.get()
         return out
 
+    @traced
     def scatter(self, ids: Any, rows: Any, *, stream: Any = None) -> None:
         """Write rows, which are broadcast as in `a[ids] = rows`. Of ids that repeat the last wins.
 
@@ -118,10 +124,10 @@ class Array:
         written. While a CUDA graph is captured it takes only what `gather` then does, rows whose ids repeat may mix,
         and a bad id is left out and raised by `Mount.synchronize`.
         """
-        if self._file.mode.replace("b", "") == "r":
+        if not self._file._writable:
             raise ValueError(f'{self._file.name!r} is open for reading; open it with mode="r+" to write rows')
         for some_ids, some_rows in self._pieces(ids, rows):
-            self._scatter(self._describe_ids(some_ids), self._describe_rows(some_rows), stream)
+            self._scatter(self._describe_ids(some_ids, stream), self._describe_rows(some_rows, stream), stream)
 
     def _pieces(self, ids: Any, rows: Any) -> Iterator[tuple[Any, Any]]:
         """A long slice goes a piece at a time, since its rows may not fit in GPU memory."""
@@ -188,9 +194,14 @@ class Array:
 
     _device_view = __index__
 
-    def _describe_ids(self, ids: Any) -> Buffer:
+    def _cpp_words(self) -> tuple[int, ...]:
+        layout = self._layout
+        fields = ArrayArgument(self.__index__(), self._file.fd, layout.offset, self.nbytes, len(self))
+        return *fields, *self._mount._cpp_words()
+
+    def _describe_ids(self, ids: Any, stream: Any) -> Buffer:
         ids = slice(None) if ids is Ellipsis else ids
-        given = describe(np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else ids)
+        given = describe(np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else ids, stream)
         if given.dtype.kind == "b" and given.shape != (len(self),):
             raise IndexError(f"a mask needs a value for each of the {len(self)} rows, and has the shape {given.shape}")
         if given.dtype.kind not in "biu" and given.size:
@@ -220,8 +231,8 @@ class Array:
         ids[order[:-1]] = xp.where(ordered[:-1] == ordered[1:], NONE, ordered[:-1])
         return ids
 
-    def _describe_rows(self, rows: Any) -> Buffer:
-        source = describe(rows)
+    def _describe_rows(self, rows: Any, stream: Any) -> Buffer:
+        source = describe(rows, stream)
         if not source.on_gpu:
             return describe(np.asarray(on_host(source) if hasattr(rows, "dtype") else rows, self.dtype))
         if source.dtype == np.uint8 != self.dtype and not has_dtype(self.dtype):
@@ -246,12 +257,17 @@ class Array:
             return
         arrays = [on_host(buffer) for buffer in (ids, rows) if not buffer.on_gpu]
         window_shift, windows = self._windows
+
+        def queue(outcome: int) -> None:
+            words = (*arguments, outcome, window_shift, items)
+            engine.backend.spread(gather, engine.fs, words, -(-items // LANES), windows, space.stream, arrays)
+
         if not wait:
             with engine.interruptible():
-                engine.backend.gather(engine.fs, (*arguments, 0, window_shift), items, windows, space.stream, arrays)
+                queue(0)
             return
-        with engine.outcome("gather" if move == Move.GATHER else "scatter", self._file._path) as outcome:
-            engine.backend.gather(engine.fs, (*arguments, outcome, window_shift), items, windows, space.stream, arrays)
+        with engine.outcome("gather" if move == Move.GATHER else "scatter", self._file._path) as number:
+            queue(engine.fs.host + outcome_place(number))
             engine.backend.wait_for(space.stream)
 
 

@@ -1,6 +1,6 @@
 """What a mount needs from the thing that runs its kernels: a GPU, or the simulator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,10 +45,16 @@ class Backend(Protocol):
     def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
         """Run `device.service.serve` in `warps` warps, beside other kernels, and wait as `launch` does."""
 
-    def gather(
-        self, fs: Fs, arguments: Sequence[int], items: int, windows: int, stream: int, arrays: Sequence[Any]
+    def spread(
+        self, entry: Any, fs: Fs, arguments: Sequence[int], warps: int, crews: int, stream: int, arrays: Sequence[Any]
     ) -> None:
-        """Queue `device.gather.gather`, given its arguments up to `items`, and the arrays that they point into."""
+        """Queue a kernel of the library in `crews` crews of about `warps` warps, or as many as are resident at once.
+
+        A crew's size is added as the last argument. `arrays` are those on the host that the arguments point into.
+        """
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        """A function that waits for what is now queued on a stream. Call it once; Ctrl-C does not end it."""
 
     def wait_for(self, stream: int) -> None:
         """Wait for what is queued on a stream. KeyboardInterrupt may come out of the wait."""

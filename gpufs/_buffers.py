@@ -10,10 +10,14 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from cuda.core.utils import StridedMemoryView
 
 from gpufs._backend import Backend
 from gpufs._formats import Shape, to_dtype
 from gpufs.cuda.gpu import Gpu, stream_handle
+
+_DLPACK_GPU_KINDS = (2, 13)  # CUDA's own memory, and managed memory.
+_NO_STREAM, _LEGACY_STREAM = -1, 1  # As DLPack and the CUDA array interface number them.
 
 _tensor_dtype = functools.cache(to_dtype)
 
@@ -29,6 +33,7 @@ class Buffer(NamedTuple):
     on_gpu: bool
     contiguous: bool  # In C order.
     owner: Any
+    stream: int | None = None  # That its owner says it is ready on.
 
     @property
     def size(self) -> int:
@@ -50,13 +55,13 @@ def _is_contiguous(shape: Shape, strides: Shape, item_bytes: int) -> bool:
     return 0 in shape or all(length == 1 or stride == wanted for length, stride, wanted in steps)
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def describe(value: Any) -> Buffer:
-    """Anything that is no array is made a NumPy one."""
-    if _is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
+def describe(value: Any, stream: Any = None) -> Buffer:
+    """Anything that is no array is made a NumPy one. A DLPack producer is told of the stream that will use it."""
+    if is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
         writable = not (value.is_conj() or value.is_neg())  # Such a view's memory has the other sign.
         value = value if writable else value.resolve_conj().resolve_neg()
         dtype = _tensor_dtype(value.dtype)
@@ -64,6 +69,8 @@ def describe(value: Any) -> Buffer:
         shape = tuple(value.shape)
         return Buffer(value.data_ptr(), shape, strides, dtype, writable, value.is_cuda, value.is_contiguous(), value)
     interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None and _offers_dlpack(value) and (_is_on_gpu(value) or not hasattr(value, "__array__")):
+        return _from_dlpack(value, stream)
     if interface is None:
         array = np.asarray(value)
         writable, contiguous = array.flags.writeable, array.flags.c_contiguous
@@ -73,7 +80,52 @@ def describe(value: Any) -> Buffer:
     strides = tuple(interface.get("strides") or ())
     contiguous = not strides or _is_contiguous(shape, strides, dtype.itemsize)
     strides = strides or _c_strides(shape, dtype.itemsize)
-    return Buffer(address or 0, shape, strides, dtype, not readonly, True, contiguous, value)
+    return Buffer(address or 0, shape, strides, dtype, not readonly, True, contiguous, value, interface.get("stream"))
+
+
+def describe_memory(value: Any, stream: Any) -> Buffer:
+    """As `describe`, but it is always the object's own memory, and so no list will do."""
+    if is_tensor(value):
+        if value.is_conj() or value.is_neg():
+            raise ValueError("this tensor's memory has the other sign; call its resolve_conj() or resolve_neg() first")
+        if value.device.type not in ("cpu", "cuda") or value.layout != sys.modules["torch"].strided:
+            raise TypeError(f"a tensor must be dense, on the CPU or a GPU, not {value.layout} on {value.device}")
+    elif not (isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")):
+        if _offers_dlpack(value):
+            return _from_dlpack(value, stream)
+        try:
+            value = np.asarray(memoryview(value))
+        except TypeError:
+            kinds = "an array of CuPy, PyTorch, Numba or NumPy, or an object with DLPack or the buffer protocol"
+            raise TypeError(f"the array must be {kinds}, not {type(value).__name__}") from None
+    buffer = describe(value, stream)
+    if buffer.dtype.hasobject:
+        raise TypeError("an array of Python objects holds their addresses, and no bytes that a file could")
+    return buffer
+
+
+def _offers_dlpack(value: Any) -> bool:
+    return not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
+
+
+def _is_on_gpu(producer: Any) -> bool:
+    return producer.__dlpack_device__()[0] in _DLPACK_GPU_KINDS
+
+
+def _from_dlpack(producer: Any, stream: Any) -> Buffer:
+    on_gpu, handle = _is_on_gpu(producer), stream_handle(stream) or _LEGACY_STREAM
+    view = StridedMemoryView.from_dlpack(producer, handle if on_gpu else _NO_STREAM)
+    shape, dtype = tuple(view.shape), np.dtype(view.dtype)
+    strides = tuple(step * dtype.itemsize for step in view.strides or ()) or _c_strides(shape, dtype.itemsize)
+    contiguous = _is_contiguous(shape, strides, dtype.itemsize)
+    return Buffer(view.ptr, shape, strides, dtype, not view.readonly, on_gpu, contiguous, view, handle)
+
+
+def host_bytes(buffer: Buffer) -> np.ndarray:
+    """A flat view of a contiguous buffer that is not on a GPU."""
+    size_bytes = buffer.size * buffer.dtype.itemsize
+    interface = {"data": (buffer.address, not buffer.writable), "shape": (size_bytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, of=buffer.owner))
 
 
 def on_host(buffer: Buffer) -> np.ndarray:
@@ -90,7 +142,8 @@ def on_host(buffer: Buffer) -> np.ndarray:
 class Workspace:
     """Where one call's arrays have to be for a kernel: on the mount's GPU in a stream's order, or on the host.
 
-    With no stream given it takes the current one of PyTorch, if an array is a tensor on the GPU, or else of CuPy.
+    With no stream given it takes the current one of PyTorch, if an array is a tensor on the GPU; or else the one that
+    the arrays name, or the current one of CuPy.
     """
 
     def __init__(self, backend: Backend, stream: Any, *buffers: Buffer) -> None:
@@ -103,8 +156,10 @@ class Workspace:
             return
         for buffer in on_gpu:
             self._gpu.check_reach(buffer.address)
-        if stream is None and any(_is_tensor(buffer.owner) for buffer in on_gpu):
+        if stream is None and any(is_tensor(buffer.owner) for buffer in on_gpu):
             self.stream = sys.modules["torch"].cuda.current_stream(self._gpu.number).cuda_stream
+        elif stream is None and len(named := {buffer.stream for buffer in on_gpu}) == 1 and (own := named.pop()):
+            self.stream = 0 if own == _LEGACY_STREAM else own
         elif stream is None and "cupy" in sys.modules:
             self.stream = sys.modules["cupy"].cuda.get_current_stream(self._gpu.number).ptr
 
@@ -124,14 +179,16 @@ class Workspace:
             return
         if self.capturing:
             raise ValueError(f"this call cannot be captured in a CUDA graph, because {why}")
-        cupy = _cupy()
-        with cupy.cuda.Device(self._gpu.number), self._cupy_stream(cupy):
+        cupy = load_cupy()
+        with cupy.cuda.Device(self._gpu.number), on_cupy_stream(cupy, self.stream):
             yield cupy
 
-    def _cupy_stream(self, cupy: ModuleType) -> Any:
-        if cupy.cuda.get_current_stream().ptr == self.stream:
-            return contextlib.nullcontext()
-        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, self.stream)))
+
+def on_cupy_stream(cupy: ModuleType, stream: int) -> Any:
+    """A context manager that makes a stream CuPy's current one."""
+    if cupy.cuda.get_current_stream().ptr == stream:
+        return contextlib.nullcontext()
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
 def bytes_of(xp: ModuleType, buffer: Buffer) -> Any:
@@ -165,13 +222,13 @@ def from_bytes(buffer: Buffer, dtype: np.dtype) -> Buffer:
 def has_dtype(dtype: np.dtype) -> bool:
     """Whether CuPy does."""
     try:
-        _cupy().empty(0, dtype)
+        load_cupy().empty(0, dtype)
     except (TypeError, ValueError):
         return False
     return True
 
 
-def _cupy() -> ModuleType:
+def load_cupy() -> ModuleType:
     try:
         return importlib.import_module("cupy")
     except ImportError as error:

@@ -5,6 +5,7 @@ The lock keeps host calls, which share one mailbox, apart from each other and fr
 
 import contextlib
 import errno
+import logging
 import os
 import queue
 import threading
@@ -14,12 +15,25 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gpufs._backend import Backend
+from gpufs._background import Background
 from gpufs._errors import read_report, to_exception
 from gpufs._memory import SharedMemory, set_up_device
 from gpufs._reset import read_records, reset, reset_rings
 from gpufs._settings import Settings
 from gpufs.device.descriptors import detail_address
-from gpufs.device.layout import MAILBOX_DATA_BYTES, Client, Descriptor, Detail, Mailbox, Record, Report, Service, State
+from gpufs.device.layout import (
+    MAILBOX_DATA_BYTES,
+    OUTCOME_COUNT,
+    Client,
+    Descriptor,
+    Detail,
+    Mailbox,
+    Outcome,
+    Record,
+    Report,
+    Service,
+    State,
+)
 from rpc_server.client import Server
 from rpc_server.protocol import Extent, Geometry
 
@@ -30,6 +44,14 @@ _HALT_TIMEOUT_S = 0.15
 _CONTROL_TIMEOUT_S = 30.0
 
 
+_log = logging.getLogger("gpufs")
+
+
+def outcome_place(number: int) -> int:
+    """In the shared memory."""
+    return Client.OUTCOMES + number * Outcome.BYTES
+
+
 class Engine:
     def __init__(self, root: str, settings: Settings, backend: Backend, start_server: StartServer) -> None:
         self.settings = settings
@@ -38,8 +60,8 @@ class Engine:
         self._lock = threading.RLock()
         self._reports_taken = 0
         self._outcomes: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for place in range(Client.OUTCOMES, Client.MAILBOX, 16):
-            self._outcomes.put(place)
+        for number in range(OUTCOME_COUNT):
+            self._outcomes.put(number)
         with contextlib.ExitStack() as undo:
             self.root_fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
             undo.callback(os.close, self.root_fd)
@@ -51,6 +73,7 @@ class Engine:
             self.fs = set_up_device(backend, settings, self.shared)
             reset_rings(backend, self.fs, settings.first_ticket, 0)
             self._start_rings([], 0)
+            self.background = undo.enter_context(Background())
             self.close = undo.pop_all().close
 
     def _start_rings(self, held: list[int], version: int) -> None:
@@ -114,16 +137,31 @@ class Engine:
 
     @contextlib.contextmanager
     def outcome(self, call: str, path: bytes) -> Iterator[int]:
-        """Lend the address at which a kernel, queued and waited for within the block, leaves an error to be raised."""
-        place = self._outcomes.get()
+        """Lend the number of an Outcome to a kernel that is queued and waited for in the block, and raise its error."""
+        number = self._outcomes.get()
+        place = outcome_place(number)
         try:
-            self.shared[place] = 0
+            if self.shared[place + Outcome.IS_SHORT]:
+                self.backend.write(self.fs.state + State.SHORTFALLS + 8 * number, np.zeros(1, np.int64))
+            self.shared[place + Outcome.ERROR] = self.shared[place + Outcome.IS_SHORT] = 0
             with self.interruptible():
-                yield self.fs.host + place
-            if self.shared[place]:
-                raise to_exception(call, self.shared[place], path, self.shared[place + 8])
+                yield number
+            if error := self.shared[place + Outcome.ERROR]:
+                raise to_exception(call, error, path, self.shared[place + Outcome.ROW])
         finally:
-            self._outcomes.put(place)
+            self._outcomes.put(number)
+
+    def shortfall(self, number: int) -> int:
+        """The bytes that the transfer with this Outcome did not move."""
+        is_short = self.shared[outcome_place(number) + Outcome.IS_SHORT]
+        return int(self.backend.read(self.fs.state + State.SHORTFALLS + 8 * number, 1)[0]) if is_short else 0
+
+    def ask(self, call: str, service: Service, fd: int, offset: int, length: int, path: bytes) -> dict[Mailbox, int]:
+        """`serve` for a range, with all that it leaves in the mailbox."""
+        with self._lock:
+            self.shared[Client.MAILBOX + Mailbox.LENGTH] = length
+            self.serve(call, service, fd, offset, path)
+            return {field: self.shared[Client.MAILBOX + field] for field in Mailbox}
 
     def take_error(self) -> OSError | None:
         """What kernels remembered. It makes no CUDA call unless there is something."""
@@ -138,7 +176,9 @@ class Engine:
             return error
 
     def wait(self) -> None:
+        """For the GPU, and for the transfers that have futures."""
         with self.interruptible():
+            self.background.drain()
             self.backend.synchronize()
 
     @contextlib.contextmanager
@@ -162,6 +202,7 @@ class Engine:
         """Scratch files end with their server. So where there are any, a busy server is given the mount's timeout; or,
         `promptly`, it is left alone and the mount stays failed."""
         self.backend.synchronize()
+        _log.info("recovering the mount of server %d", self.server.pid)
         with self._lock:
             records = read_records(self.backend, self.fs)
             has_scratch = bool(records[Record.SCRATCH].any())
@@ -188,7 +229,9 @@ class Engine:
             return False
 
     def _replace_server(self, has_scratch: bool) -> None:
+        lost = self.server.pid
         self.server.stop(self.settings.timeout_s)
         self.server = self._start_server(self.shared.fd, self.root_fd, self.settings.geometry)
+        _log.info("server %d takes the place of server %d", self.server.pid, lost)
         if has_scratch:
             warnings.warn("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it", stacklevel=4)

@@ -6,6 +6,7 @@ import os
 from gpufs._memory import SharedMemory
 from gpufs.device.layout import ERRNO_MASK, NONE, Call, Client, Reason, Report
 
+_ELEMENT = "gpufs::Array"
 _BY_REASON: dict[int, str] = {
     Reason.LANES: "all 32 lanes of a warp must make this call together, with the same arguments, and none may have "
     "returned; index by cuda.grid(1) // 32, and launch blocks of a multiple of 32 threads",
@@ -48,7 +49,7 @@ def to_exception(call: str, error: int, path: bytes | None, row: int = 0) -> OSE
     code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
     name = () if path is None else (os.fsdecode(path),)
     if reason == Reason.NO_ROW:
-        return RowError(code, f"{call}: the array has no row {row}", *name)
+        return RowError(code, f"{call}: the array has no {'element' if call == _ELEMENT else 'row'} {row}", *name)
     cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
     if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
         cause = "not a regular file"
@@ -59,6 +60,7 @@ def read_report(shared: SharedMemory) -> OSError:
     """The error that a kernel left for the host."""
     report = {field: shared[Client.REPORT + field] for field in Report}
     error, call = report[Report.ERROR], Call(report[Report.CALL]).name.lower()
+    call = _ELEMENT if report[Report.CALL] == Call.ELEMENT else call
     path = None
     if error & ~ERRNO_MASK == Reason.FAILED_OPEN:
         call = f"{call} was given the result of a failed gopen"

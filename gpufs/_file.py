@@ -1,9 +1,14 @@
-"""A file that the host opened for its kernels."""
+"""A file that the host opened, for its kernels or for itself."""
 
+import errno
+import io
 import os
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from gpufs._background import Future
 from gpufs._flush import get_ahead
+from gpufs._tracing import traced
+from gpufs._transfers import Transfer
 from gpufs.device.layout import Service
 
 if TYPE_CHECKING:
@@ -12,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class File:
-    """What `Mount.open` returns. Pass `fd` to kernels."""
+    """What `Mount.open` returns. Pass `fd` to kernels, or move whole arrays with `read` and `write`."""
 
     def __init__(self, mount: "Mount", path: bytes, mode: str, fd: int) -> None:
         self._mount = mount
@@ -45,13 +50,68 @@ class File:
         """In bytes, as `gfsize` gives it."""
         return self._mount._engine.serve("size", Service.SIZE, self.fd, path=self._path)
 
+    @traced
+    def read(self, array: Any, offset: int = 0, *, stream: Any = None) -> int:
+        """Fill an array from a byte offset, and return the bytes read, which are fewer only at the end of the file.
+
+        It follows the work that is queued on the stream, sees all that the mount has written, and waits until the bytes
+        are in the array. It adds nothing to the GPU's cache.
+
+        Args:
+            array: Contiguous in C order, of any dtype, on the GPU or the host: CuPy's, PyTorch's, Numba's or NumPy's,
+                or any with the CUDA array interface, DLPack or the buffer protocol.
+            stream: By default the current one of the array's library.
+        """
+        return self._transfer(False, array, offset, stream).run()
+
+    @traced
+    def write(self, array: Any, offset: int = 0, *, stream: Any = None) -> int:
+        """Write all of an array at a byte offset, and return its size. It takes what `read` does.
+
+        When it returns the bytes are in the host's file, though not yet on stable storage, and kernels see them.
+        """
+        return self._transfer(True, array, offset, stream).run()
+
+    @traced
+    def pread(self, array: Any, offset: int = 0, *, stream: Any = None) -> Future:
+        """Begin a `read`, and return a future that keeps the array alive.
+
+        Later work on the stream may use an array on the GPU at once. For one on the host, wait for the future.
+        """
+        return self._transfer(False, array, offset, stream).start()
+
+    @traced
+    def pwrite(self, array: Any, offset: int = 0, *, stream: Any = None) -> Future:
+        """Begin a `write`, as `pread` does a `read`. `fsync` and `close` raise an error that no one asked it for."""
+        future = self._transfer(True, array, offset, stream).start()
+        self._mount._engine.background.watch(future, self)
+        return future
+
+    def _transfer(self, writes: bool, array: Any, offset: int, stream: Any) -> Transfer:
+        fd = self.fd
+        if not (self._writable if writes else self._readable):
+            message = f'it is not open for {"writing" if writes else "reading"}; open it with mode "r+" or "w+"'
+            raise io.UnsupportedOperation(errno.EBADF, message, self.name)
+        return Transfer(self._mount._engine, fd, self._path, writes, array, offset, stream)
+
+    @property
+    def _readable(self) -> bool:
+        return "r" in self._mode or "+" in self._mode
+
+    @property
+    def _writable(self) -> bool:
+        return "r" not in self._mode or "+" in self._mode
+
+    @traced
     def fsync(self) -> None:
         """Wait for the GPU, then return once the file's bytes, and its name if it is new, are on stable storage."""
         fd, engine = self.fd, self._mount._engine
         engine.wait()
         get_ahead(engine, fd)
         engine.serve("fsync", Service.SYNC, fd, path=self._path)
+        engine.background.raise_unseen(self)
 
+    @traced
     def close(self) -> None:
         """Wait for the GPU, since a running kernel may hold `fd`, then close it as `gclose` does.
 
@@ -61,11 +121,12 @@ class File:
             return
         engine = self._mount._engine
         engine.wait()
-        if self._mode.replace("b", "") != "r":
+        if self._writable:
             get_ahead(engine, self.fd)
         fd, self._fd = self.fd, None
         self._mount._pins.remove(fd)
         engine.serve("close", Service.CLOSE, fd, path=self._path)
+        engine.background.raise_unseen(self)
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import logging
 import math
 import operator
 import os
@@ -19,9 +20,11 @@ from gpufs._flush import flush_all
 from gpufs._formats import new_layout, read_layout
 from gpufs._paths import PathName, encode_within_limit
 from gpufs._pins import Pins
+from gpufs._raw import NEEDS_GPU, RawKernel
 from gpufs._reset import records_used
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
+from gpufs._tracing import traced
 from gpufs.cuda.gpu import DeviceError, Gpu
 from gpufs.device.layout import Fs, Service
 from gpufs.device.linkage import FS_TYPE
@@ -37,9 +40,11 @@ _MODES = {
     "x+": O_RDWR | O_CREAT | O_EXCL,
 }
 
+_log = logging.getLogger("gpufs")
 _open_mounts: set["Mount"] = set()  # Kernels may be using a mount that Python no longer refers to.
 
 
+@traced
 def mount(
     root: PathName = ".",
     *,
@@ -85,6 +90,7 @@ class Mount:
         self._unusable: str | None = None
         _open_mounts.add(self)
         atexit.register(self.close)
+        _log.info("mounted %r with %d workers in server %d", self, engine.settings.geometry.workers, engine.server.pid)
 
     @property
     def _engine(self) -> Engine:
@@ -121,6 +127,7 @@ class Mount:
     def server_pid(self) -> int:
         return self._engine.server.pid
 
+    @traced
     def launch(
         self,
         kernel: Any,
@@ -132,7 +139,7 @@ class Mount:
         wait: bool = True,
         check: bool = True,
     ) -> None:
-        """Run a `@cuda.jit` kernel on the mount's device, and raise any OSError that its calls remembered.
+        """Run a `@cuda.jit` kernel or a `RawKernel` on the mount's device, and raise what its calls remembered.
 
         NumPy arrays are copied to the GPU and back, so a launch with one always waits. Ctrl-C during the wait fails
         the kernel's calls with ECANCELED and leaves the mount usable.
@@ -148,20 +155,26 @@ class Mount:
         blocks, threads = _shape("grid", grid), _shape("block", block)
         if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
             raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
-        if not hasattr(kernel, "py_func"):
-            raise TypeError(f"launch takes a kernel made by @cuda.jit, without [grid, block], not {kernel!r}")
+        if isinstance(kernel, RawKernel):
+            if self.device == "sim":
+                raise RuntimeError(NEEDS_GPU)
+        elif not hasattr(kernel, "py_func"):
+            kinds = "a kernel made by @cuda.jit, without [grid, block], or a gpufs.RawKernel"
+            raise TypeError(f"launch takes {kinds}, not {kernel!r}")
         if math.prod(blocks):
             with engine.interruptible():
                 engine.backend.launch(kernel, blocks, threads, args, stream, shared_mem, wait)
         if check and (error := engine.take_error()):
             raise error
 
+    @traced
     def synchronize(self) -> None:
         """Wait for every kernel on the GPU, and raise the first error that this mount's calls remembered."""
         self._engine.wait()
         if error := self._engine.take_error():
             raise error
 
+    @traced
     def open(self, path: PathName, mode: str = "r", *, flags: int = 0, pin: bool = False) -> File:
         """Open a file for kernels to use by its `fd`.
 
@@ -183,8 +196,10 @@ class Mount:
             if pin:
                 self._pins.add(file.fd, name, 0, None)
             undo.pop_all()
+        _log.debug("opened %r", file)
         return file
 
+    @traced
     def array(
         self,
         path: PathName,
@@ -227,6 +242,7 @@ class Mount:
             undo.pop_all()
         return array
 
+    @traced
     def flush(self) -> None:
         """Wait for the GPU, then write every dirty byte back, or raise OSError and keep those that could not be.
 
@@ -234,11 +250,13 @@ class Mount:
         """
         self._engine.wait()
         flush_all(self._engine)
+        self._engine.background.raise_unseen()
 
     def stats(self) -> Stats:
         """The counters now. It does not wait for running kernels."""
         return read_stats(self._engine.backend, self._engine.fs)
 
+    @traced
     def invalidate(self, path: PathName | None = None) -> None:
         """Forget the clean cached bytes of a file, or of all files, for the calls that begin after this.
 
@@ -258,6 +276,7 @@ class Mount:
             engine.serve("invalidate", Service.INVALIDATE, record, record + 1, name)
             self._pins.renew(record)
 
+    @traced
     def recover(self) -> None:
         """Make the mount usable after a lost server or a timeout. Descriptors and dirty bytes stay.
 
@@ -266,6 +285,7 @@ class Mount:
         """
         self._engine.recover()
 
+    @traced
     def close(self, *, discard: bool = False) -> None:
         """Flush, free everything, and raise any remembered error. It also runs when Python exits.
 
@@ -288,6 +308,8 @@ class Mount:
         self._free()
         if error:
             raise error
+        if not discard:
+            self._parts.background.raise_unseen()
 
     def _flush_with_any_server(self) -> None:
         try:
@@ -302,6 +324,7 @@ class Mount:
         self._retire("the mount is closed")
         self._pins.close()
         self._parts.close()
+        _log.info("closed %r", self)
 
     def _retire(self, why: str) -> None:
         self._unusable = why
@@ -331,6 +354,9 @@ class Mount:
 
     def _device_view(self) -> Fs:
         return self._engine.fs
+
+    def _cpp_words(self) -> tuple[int, ...]:
+        return tuple(self)
 
 
 def _check_mode(mode: str, known: Collection[str], pin: bool) -> str:

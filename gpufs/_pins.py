@@ -9,6 +9,7 @@ other does. Memory is given back only after the GPU has been waited for.
 
 import contextlib
 import errno
+import logging
 import mmap
 import os
 import re
@@ -24,6 +25,7 @@ from gpufs.cuda.gpu import Gpu
 from gpufs.device.layout import NONE, Descriptor, Detail, Record
 
 _COPY_STEP_BYTES = 1 << 30
+_log = logging.getLogger("gpufs")
 
 
 @dataclass
@@ -117,9 +119,11 @@ class Pins:
         if size_bytes > (available := _available_bytes(pinned)):
             raise MemoryError(f"only {format_size(available)} is available")
         if isinstance(self._engine.backend, Gpu):
-            with contextlib.suppress(MemoryError, OSError):  # Not every driver has read-only memory.
+            try:
                 mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
                 return self._register(pin, mapping, readonly=True)
+            except (MemoryError, OSError) as error:  # Not every driver has read-only memory.
+                _log.info("pinning a copy of %r, since its mapping cannot be: %s", os.fsdecode(pin.path), error)
         return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
 
     def _register(self, pin: _Pin, memory: mmap.mmap, readonly: bool) -> int:

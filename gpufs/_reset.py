@@ -42,7 +42,7 @@ def _end_views(backend: Backend, fs: Fs) -> None:
     for set_index in np.unique((entries[entries != 0] >> View.FRAME_SHIFT & View.FRAME_MASK) // WAYS).tolist():
         words = fs.frames + set_index * SET_BYTES + WAYS * 8
         backend.write(words, backend.read(words, WAYS) & ~Frame.VIEWS)
-        backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros(1, np.int64))
+        backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros((Set.BYTES - Set.VIEWS) // 8, np.int64))
 
 
 def reset(backend: Backend, fs: Fs, records: RecordTable, ticket: int, same_server: bool) -> tuple[list[int], int]:

@@ -26,6 +26,9 @@ class Server(Protocol):
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         """A method of `control.Control`. Raises OSError."""
 
+    def borrow(self, record: int, writes: bool, timeout_s: float) -> int | None:
+        """As `Session.lend`. The caller closes the descriptor."""
+
     def stop(self, timeout_s: float) -> None:
         """End the server. It touches neither the shared memory nor a file after this returns."""
 
@@ -63,7 +66,26 @@ class PrivateServer:
             ready = dict(poller.poll(int(timeout_s * 1000)))
             if requests in ready:
                 return _result(requests.recv())
-            raise _lost() if ready else TimeoutError(errno.ETIMEDOUT, "the gpufs server does not answer")
+            raise _lost() if ready else _silent()
+
+    def borrow(self, record: int, writes: bool, timeout_s: float) -> int | None:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours:
+            ours.settimeout(timeout_s)
+            try:
+                with theirs:
+                    socket.send_fds(self._socket, [msgpack.packb([record, writes])], [theirs.fileno()])
+                reply, fds, _, _ = socket.recv_fds(ours, 4096, 1)
+            except TimeoutError:
+                raise _silent() from None
+            except OSError:
+                raise _lost() from None
+        if not reply:
+            raise _lost()
+        _result(reply)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return fds[0] if fds else None
 
     def _connect(self) -> "zmq.Socket[bytes]":
         self._socket.settimeout(_START_TIMEOUT_S)
@@ -117,11 +139,18 @@ class SteppedServer:
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         return (self._session.rewind if method == "start" else getattr(self._control, method))(*arguments)
 
+    def borrow(self, record: int, writes: bool, timeout_s: float) -> int | None:
+        return self._session.lend(record, writes)
+
     def stop(self, timeout_s: float) -> None:
         self._session.close()
 
     def disown(self) -> None:
         """Nothing here keeps another process alive."""
+
+
+def _silent() -> OSError:
+    return TimeoutError(errno.ETIMEDOUT, "the gpufs server does not answer")
 
 
 def _lost() -> OSError:

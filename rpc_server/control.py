@@ -5,10 +5,14 @@ the control address with a secret the other. Its hang-up tells the server that t
 abstract socket, which leaves no file behind; any local user could connect to it, so every message carries the secret.
 
 A request is `[secret, method, arguments]`. A reply is `[errno, result]`, or `[errno, message]` when errno is not 0.
+
+A request for a file's descriptor goes by the Unix socket, as `[record, writes]` with a new socket for its reply.
 """
 
+import contextlib
 import ctypes
 import errno
+import os
 import secrets
 import socket
 from typing import Any
@@ -69,8 +73,29 @@ def serve(client: socket.socket) -> None:
     poller = zmq.Poller()
     poller.register(requests, zmq.POLLIN)
     poller.register(client.fileno(), zmq.POLLIN)
-    while client.fileno() not in dict(poller.poll()):
-        requests.send(msgpack.packb(_answer(control, secret, requests.recv_multipart()[0])))
+    while True:
+        ready = dict(poller.poll())
+        if client.fileno() in ready and not _lend(session, client):
+            return
+        if requests in ready:
+            requests.send(msgpack.packb(_answer(control, secret, requests.recv_multipart()[0])))
+
+
+def _lend(session: Session, client: socket.socket) -> bool:
+    """Answer a request for a descriptor. Returns False if the client has hung up instead."""
+    message, fds, _, _ = socket.recv_fds(client, 4096, 1)
+    for fd in fds:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # The client may have given up.
+            reply = stack.enter_context(socket.socket(fileno=fd))
+            try:
+                lent = session.lend(*msgpack.unpackb(message))
+            except OSError as error:
+                reply.send(msgpack.packb([error.errno, error.strerror]))
+                continue
+            if lent is not None:
+                stack.callback(os.close, lent)
+            socket.send_fds(reply, [msgpack.packb([0, None])], [] if lent is None else [lent])
+    return bool(message)
 
 
 def _answer(control: Control, secret: bytes, message: bytes) -> list[Any]:

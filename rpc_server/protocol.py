@@ -47,6 +47,7 @@ SLOW_STAGE_BYTES = 2 * PATH_BYTES
 O_RDONLY, O_WRONLY, O_RDWR, O_CREAT, O_EXCL = os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_EXCL
 O_NOCACHE = 1 << 28  # It concerns the client alone.
 O_NOSYNC = 1 << 29
+O_GWRONCE = O_WRONLY | O_CREAT  # GPUfs's write-once hint needs no bit of its own, since no write here fetches first.
 ACCESS_MASK = O_WRONLY | O_RDWR
 OPEN_FLAGS = ACCESS_MASK | O_CREAT | O_EXCL | O_NOSYNC
 

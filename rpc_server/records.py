@@ -132,6 +132,15 @@ class Records:
                 if record.name.sync_errno:
                     raise os_error(record.name.sync_errno)
 
+    def lend(self, index: int, writes: bool) -> int:
+        """A new descriptor of the file, with which the client's host code reads or writes it by itself."""
+        with self._lock:
+            record = self._held(index)
+            fd = record.write_fd if writes else record.read_fd
+            if fd is None:
+                raise os_error(errno.ESTALE if record.read_fd is record.write_fd else errno.EBADF)
+            return os.dup(fd)
+
     def find(self, stamp: Stamp) -> int | None:
         record = self._by_file.get(stamp[:2])
         return None if record is None else record.index

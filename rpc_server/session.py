@@ -41,6 +41,7 @@ class Session:
             raise ValueError(f"the client speaks version {version} of the protocol, and the server version {VERSION}")
         self._shared = mmap.mmap(memory_fd, geometry.pinned_bytes)
         self.address = address_of(self._shared)
+        self._is_plain = store.is_plain
         self._fast = store.is_plain and guard.KNOWN_MACHINE
         self._direct_io = geometry.direct_io and self._fast
         self._staging_lock = direct.StagingLock(memory_fd) if self._direct_io else None
@@ -120,6 +121,10 @@ class Session:
             thread.join(max(0, deadline - time.monotonic()))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
+
+    def lend(self, record: int, writes: bool) -> int | None:
+        """As `Records.lend`, or None if the store's files must be reached through the store."""
+        return self.records.lend(record, writes) if self._is_plain else None
 
     def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}

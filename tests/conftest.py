@@ -65,6 +65,16 @@ def fs(mount):
     return mount()
 
 
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
 @contextlib.contextmanager
 def for_sm_90():
     """Let Numba compile and link for an H100, whether or not there is one."""

@@ -66,9 +66,9 @@ def assert_at_rest(fs):
     assert not state[State.VIEWS // 8 : State.STREAMS // 8].any()
     keys = words[:, 0][words[:, 0] != 0]
     assert len(set(keys)) == len(keys)
-    sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, 2)
+    sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, Set.BYTES // 8)
     assert not (sets[:, Set.LOCK // 8] & 0xFFFFFFFF).any()
-    assert not sets[:, Set.VIEWS // 8].any()
+    assert not sets[:, Set.VIEWS // 8 :].any()
     descriptors = state[State.DESCRIPTORS // 8 :]
     count = np.count_nonzero(descriptors & Descriptor.OPEN)
     assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]
@@ -171,3 +171,10 @@ def is_running(pid):
 def to_numpy(array):
     """A result on either device."""
     return array.get() if hasattr(array, "get") else array
+
+
+class OnlyDlpack:
+    """An array that offers no other protocol."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gpufs.bench import cold, costs, reads, rows, steps, writes
+from gpufs.bench import cold, costs, cpp, host_reads, reads, rows, steps, writes
 from gpufs.bench.results import Row
 from gpufs.bench.rig import Rig
 
@@ -10,8 +10,10 @@ Benchmark = Callable[[Rig], Iterator[Row]]
 
 GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "sequential": (reads.sequential,),
+    "host-reads": (host_reads.to_gpu, host_reads.to_host),
     "misses": (reads.sequential, reads.misses),
     "hits": (reads.hits,),
+    "cpp": (cpp.same_speed, cpp.cursor),
     "rows": (rows.uncached,),
     "pinned-rows": (rows.pinned,),
     "cached-rows": (rows.skewed, rows.all_cached),

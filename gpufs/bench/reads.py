@@ -51,7 +51,8 @@ def _link_latency_us(rig: Rig) -> Figure:
     return replace(seconds.times(1e6 / len(pages)), cpu=None)
 
 
-def _kvikio_seconds(rig: Rig) -> Figure:
+def kvikio_seconds(rig: Rig, size_bytes: int) -> Figure:
+    """Of its best way to read the start of the file to the GPU."""
     if why := kvik.why_absent():
         return Figure(name=kvik.NAME, detail=why)
 
@@ -64,13 +65,13 @@ def _kvikio_seconds(rig: Rig) -> Figure:
     rig.data.warm()
     with kvik.readers(rig.data.path) as readers:
         runs = {setting: partial(run, reader) for setting, reader in readers.items()}
-        return sampling.best(runs, rig.size_bytes // STREAM_BYTES, rig.repeats, kvik.NAME)
+        return sampling.best(runs, size_bytes // STREAM_BYTES, rig.repeats, kvik.NAME)
 
 
 def sequential(rig: Rig) -> Iterator[Row]:
     """Through a cache of an eighth of the file."""
     gigabytes, order = rig.size_bytes / 1e9, np.arange(rig.size_bytes // STREAM_BYTES)
-    peer = _kvikio_seconds(rig).rate(gigabytes)
+    peer = kvikio_seconds(rig, rig.size_bytes).rate(gigabytes)
     with rig.mount() as fs, fs.open(rig.warm_file()) as file:
         ours = rig.measure(partial(missing_pass, rig, fs, file.fd, order, STREAM_BYTES)).rate(gigabytes)
     yield Row("Sequential read, cold cache", "GB/s", ours, rig.link_rate.times(1e-9), [peer])

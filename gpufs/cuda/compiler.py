@@ -8,7 +8,7 @@ from typing import Any
 from cuda import core
 from numba import cuda, types
 
-from gpufs.device import calls, gather, primitives, service
+from gpufs.device import bulk, calls, cursors, gather, primitives, service
 from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
 from gpufs.device.team import load_fs
@@ -20,11 +20,12 @@ RUNTIME = "runtime.cubin"  # The outlined functions, relocatable.
 RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 KERNELS = "kernels.cubin"
 
-OWN_KERNELS = (service.serve, gather.gather)
+CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
+OWN_KERNELS = (service.serve, gather.gather, bulk.transfer)
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
-_REGISTERS = 64  # The most that a thread can have in a block of 1024.
+REGISTERS = 64  # The most that a thread can have in a block of 1024.
 
 
 def architecture(capability: Capability) -> str:
@@ -64,7 +65,7 @@ def _own_kernels(files: dict[str, bytes], capability: Capability) -> bytes:
     """With plain names, since Numba would compile them anew in every process."""
     kernels = _compile_cpp("\n".join(map(_kernel_source, OWN_KERNELS)), capability, "ltoir")
     bodies = [_compile_inlined(entry, capability) for entry in OWN_KERNELS]
-    return _link([kernels, *bodies, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
+    return link([kernels, *bodies, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
 
 
 def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
@@ -75,7 +76,7 @@ def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
     uses = "".join(f"*out++ = (void *){name};" for name in names)
     keeper = _compile_cpp(f'{declarations} extern "C" __global__ void keep(void **out) {{{uses}}}', capability, "ltoir")
     pieces = [_compile_outlined(function, capability) for function in OUTLINED]
-    ptx = _link([*pieces, primitives_ltoir, keeper], capability, "ptx").decode().rstrip("\0")
+    ptx = link([*pieces, primitives_ltoir, keeper], capability, "ptx").decode().rstrip("\0")
     ptx = ptx.split(".address_size 64", 1)[1]
     ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
     ptx = re.sub(r"^(\.extern )?\.func(?=.* gpufs_)", ".visible .func", ptx, flags=re.MULTILINE)
@@ -89,7 +90,7 @@ def _assemble(ptx: str, capability: Capability) -> bytes:
     so the assembly closes the function around it, defines ours, and opens another for the rest of that function.
     """
     source = f'extern "C" __device__ void gpufs_before() {{ asm volatile(R"ptx(ret; }} {ptx} .func after() {{)ptx"); }}'
-    return _compile_cpp(source, capability, "cubin", max_register_count=_REGISTERS, split_compile=0)
+    return _compile_cpp(source, capability, "cubin", max_register_count=REGISTERS, split_compile=0)
 
 
 def _compile_python(function: Callable[..., Any], name: str, typed: Any, capability: Capability, inline: bool) -> bytes:
@@ -119,7 +120,7 @@ def _compile_cpp(source: str, capability: Capability, output: str, **options: An
     return bytes(program.compile(output).code)
 
 
-def _link(pieces: Iterable[bytes], capability: Capability, output: str, *cubins: bytes) -> bytes:
-    options = core.LinkerOptions(arch=architecture(capability), link_time_optimization=True, ptx=output == "ptx")
+def link(pieces: Iterable[bytes], capability: Capability, output: str, *cubins: bytes, **options: Any) -> bytes:
+    options |= {"arch": architecture(capability), "link_time_optimization": True, "ptx": output == "ptx"}
     objects = [*map(core.ObjectCode.from_ltoir, pieces), *map(core.ObjectCode.from_cubin, cubins)]
-    return bytes(core.Linker(*objects, options=options).link(output).code)
+    return bytes(core.Linker(*objects, options=core.LinkerOptions(**options)).link(output).code)

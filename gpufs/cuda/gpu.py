@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,8 +24,9 @@ from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES
 
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
-_GATHER_BLOCK_WARPS = 2
+_SPREAD_BLOCK_WARPS = 2
 _DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_SLEEPING_EVENT = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
 _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.001
 
@@ -94,7 +95,7 @@ class Gpu:
         self._undo = contextlib.ExitStack()
         self._stream: Any = None  # Ours alone, and not ordered with the default stream.
         self._kernels: dict[Any, Any] = {}
-        self._gather_blocks = 0  # That the GPU holds at once.
+        self._resident_blocks = 0  # Of `spread`.
         self._shared: set[int] = set()
 
     def is_current(self) -> bool:
@@ -121,9 +122,9 @@ class Gpu:
         self._undo.callback(driver.cuModuleUnload, module)
         for entry in compiler.OWN_KERNELS:
             self._kernels[entry] = checked(driver.cuModuleGetFunction(module, compiler.kernel_name(entry).encode()))
-        threads = _GATHER_BLOCK_WARPS * LANES
+        threads = _SPREAD_BLOCK_WARPS * LANES
         blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._kernels[gather.gather], threads, 0))
-        self._gather_blocks = blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT
+        self._resident_blocks = blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         with self._current:
@@ -176,10 +177,13 @@ class Gpu:
             queue = cuda.external_stream(handle) if handle else 0
             copies: dict[int, tuple[NDArray[Any], Any]] = {}
             converted = [_to_device(value, queue, copies) for value in args]
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", NumbaPerformanceWarning)  # A few warps can keep the link busy.
-                configured = _fitted(kernel, math.prod(block))[grid, block, queue, shared_bytes]
-            configured(*converted)
+            if hasattr(kernel, "py_func"):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", NumbaPerformanceWarning)  # A few warps can keep the link busy.
+                    configured = _fitted(kernel, math.prod(block))[grid, block, queue, shared_bytes]
+                configured(*converted)
+            else:
+                kernel._launch_on(self.number, grid, block, converted, shared_bytes, handle)
             if wait or copies:
                 _wait_for(handle)
             for array, copy in copies.values():
@@ -199,12 +203,25 @@ class Gpu:
         self._queue(service.serve, warps, 1, self._stream, (*fs, *map(int, arguments)))
         self.wait_for(self._stream)
 
-    def gather(
-        self, fs: Fs, arguments: Sequence[int], items: int, windows: int, stream: int, arrays: Sequence[Any]
+    def spread(
+        self, entry: Any, fs: Fs, arguments: Sequence[int], warps: int, crews: int, stream: int, arrays: Sequence[Any]
     ) -> None:
-        blocks = min(-(-items // (_GATHER_BLOCK_WARPS * LANES)), self._gather_blocks)
-        words = (*fs, *map(int, arguments), items, blocks * _GATHER_BLOCK_WARPS)
-        self._queue(gather.gather, windows * blocks, _GATHER_BLOCK_WARPS, stream, words)
+        blocks = min(-(-warps // _SPREAD_BLOCK_WARPS), self._resident_blocks)
+        words = (*fs, *map(int, arguments), blocks * _SPREAD_BLOCK_WARPS)
+        self._queue(entry, crews * blocks, _SPREAD_BLOCK_WARPS, stream, words)
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        with self._current:
+            event = checked(driver.cuEventCreate(_SLEEPING_EVENT))
+            checked(driver.cuEventRecord(event, stream))
+
+        def wait() -> None:
+            with self._current:
+                status = driver.cuEventSynchronize(event)
+                driver.cuEventDestroy(event)
+            checked(status)
+
+        return wait
 
     def wait_for(self, stream: Any) -> None:
         with self._current:

@@ -57,9 +57,15 @@ def _folder(capability: compiler.Capability) -> Path:
     return folder
 
 
+def capability() -> compiler.Capability:
+    """The current GPU's."""
+    major, minor = dispatcher.get_current_device().compute_capability
+    return major, minor
+
+
 def file(name: str) -> Path:
     """One of the library's files, for the current GPU."""
-    return _folder(tuple(dispatcher.get_current_device().compute_capability)) / name
+    return _folder(capability()) / name
 
 
 @functools.cache

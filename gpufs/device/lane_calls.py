@@ -30,6 +30,12 @@ def read_checked(fs: Fs, fd: int, target: Address, offset: int, length: int, err
 def write_checked(fs: Fs, fd: int, source: Address, offset: int, length: int, error: int) -> int:
     """As `read_checked`."""
     word, size, epoch = (error, 0, 0) if error else descriptors.view_file(fs, fd, Descriptor.WRITES)
+    return write_viewed(fs, word, size, epoch, source, offset, length)
+
+
+@device
+def write_viewed(fs: Fs, word: int, size: int, epoch: int, source: Address, offset: int, length: int) -> int:
+    """The same, given what `view_file` returned."""
     if word >= 0 and length and offset > MAX_FILE_BYTES - length:
         word = -errno.EFBIG
     if word < 0 or length == 0:

@@ -77,6 +77,7 @@ class Gate(IntEnum):
 GATE_COUNT = 32
 VIEW_BUCKETS = 2048
 STREAM_COUNT = 8192
+OUTCOME_COUNT = 64
 
 
 class View(IntEnum):
@@ -110,7 +111,8 @@ class State(IntEnum):
     REPORT_TAKEN = COUNTERS + COUNTER_SHARDS * LINE_BYTES  # Set by the warp that reports, cleared by the host.
     RECORD_END = REPORT_TAKEN + LINE_BYTES  # No record from here on was ever used.
     FS = RECORD_END + LINE_BYTES  # A copy of the `Fs`, which never changes.
-    NEXT_DESCRIPTOR = FS + 2 * LINE_BYTES
+    SHORTFALLS = FS + 2 * LINE_BYTES  # A word for each Outcome, since no atomic crosses PCIe.
+    NEXT_DESCRIPTOR = SHORTFALLS + 8 * OUTCOME_COUNT
     DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`. Then a Detail each.
 
 
@@ -178,15 +180,19 @@ class Record(IntEnum):
     BYTES = 160
 
 
+WAY_BITS = 3
+WAYS = 1 << WAY_BITS
+
+
 class Set(IntEnum):
     LOCK = 0  # And the CLOCK hand.
     VIEWS = 8  # VIEW_BITS for each way: the count of its writable views.
-    BYTES = 16
+    HOLDERS = 16  # HOLDER_BITS for each way, two to a word: the count of its cursors.
+    BYTES = HOLDERS + 4 * WAYS
     VIEW_BITS = 7
+    HOLDER_BITS = 31
 
 
-WAY_BITS = 3
-WAYS = 1 << WAY_BITS
 SET_BYTES = 16 * WAYS  # The keys of its frames, then their words.
 PAGE_BITS = 42  # A key is `(record + 1) << PAGE_BITS | page`, or 0 for a frame that was never used.
 MAX_FILE_BYTES = 512 << PAGE_BITS  # 2 PiB. Bytes past it do not exist for a mount.
@@ -232,6 +238,7 @@ class Call(IntEnum):
     GPREFETCH = 20
     GATHER = 21
     SCATTER = 22
+    ELEMENT = 23  # Of a gpufs::Array.
 
 
 ERRNO_MASK = 0xFFF
@@ -261,7 +268,13 @@ class Reason(IntEnum):
     CUT_SHORT = 19 << 12
 
 
-OUTCOME_COUNT = 64
+class Outcome(IntEnum):
+    """How a gather or a transfer went that the host waits for."""
+
+    ERROR = 0
+    ROW = 8  # With Reason.NO_ROW.
+    IS_SHORT = 16  # Its word of State.SHORTFALLS has the bytes that were not moved.
+    BYTES = 32
 
 
 class Client(IntEnum):
@@ -269,8 +282,8 @@ class Client(IntEnum):
 
     ABORT = Area.CLIENT  # Written by the host: an errno that ends every wait, or 0.
     REPORT = ABORT + LINE_BYTES
-    OUTCOMES = REPORT + 2 * PATH_BYTES  # For gathers that the host waits for: an error, and the id of its row.
-    MAILBOX = OUTCOMES + OUTCOME_COUNT * 16
+    OUTCOMES = REPORT + 2 * PATH_BYTES
+    MAILBOX = OUTCOMES + OUTCOME_COUNT * Outcome.BYTES
 
 
 class Report(IntEnum):
@@ -299,9 +312,12 @@ class Service(IntEnum):
     TRUNCATE_AGAIN = 8  # (record, size)
     READ = 9  # (fd, offset), to the mailbox
     WRITE = 10
+    BEGIN_READ = 11  # (fd, offset), for an array on the host
+    BEGIN_WRITE = 12
+    END_WRITE = 13  # (fd, end)
     # These are for up to FLUSH_WARPS warps, and report nothing.
-    HELP = 11  # (record)
-    FLUSH_MANY = 12  # (end of the records)
+    HELP = 14  # (record)
+    FLUSH_MANY = 15  # (end of the records)
 
 
 FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes full.
@@ -310,8 +326,13 @@ FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes
 class Mailbox(IntEnum):
     """What a call by the host cannot pass as an argument."""
 
-    RESULT = 0  # Written by the GPU.
-    LENGTH = 8
+    LENGTH = 0
+    # Written by the GPU.
+    RESULT = 8
+    RECORD = 16
+    IS_CURRENT = 24  # No byte of the range is dirty.
+    HAS_HOLES = 32  # What the host's file lacks reads as zeros.
+    # Written by either.
     DATA = LINE_BYTES  # A path, or a file's bytes.
 
 

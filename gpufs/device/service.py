@@ -1,6 +1,6 @@
 """What the host asks of the library. It goes through the same protocols as a kernel, so it may run beside one."""
 
-from gpufs.device import calls, descriptors, files, lane_calls, records
+from gpufs.device import bulk, calls, descriptors, files, lane_calls, records
 from gpufs.device.flush import flush, help_flush
 from gpufs.device.layout import FLUSH_WARPS, WHOLE_WARP, Client, Fs, Mailbox, Record, Service
 from gpufs.device.linkage import device
@@ -57,6 +57,10 @@ def serve(fs: Fs, service: int, first: int, second: int) -> int:
         result = lane_calls.read_checked(fs, first, mailbox + Mailbox.DATA, second, _own_length(fs, mailbox), 0)
     elif service == Service.WRITE:
         result = lane_calls.write_checked(fs, first, mailbox + Mailbox.DATA, second, _own_length(fs, mailbox), 0)
+    elif service == Service.BEGIN_READ or service == Service.BEGIN_WRITE:
+        result = bulk.begin_on_host(fs, first, second, service == Service.BEGIN_WRITE)
+    elif service == Service.END_WRITE:
+        result = bulk.end_on_host(fs, first, second)
     elif service == Service.HELP:
         help_flush(fs, first, 1)
     elif service == Service.FLUSH:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs._backend import Shape
-from gpufs.device import gather, service
+from gpufs.device import service
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
@@ -108,13 +108,15 @@ class Simulator:
     def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
         self._start(service.serve, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments)], [], 0)
 
-    def gather(
-        self, fs: Fs, arguments: Sequence[int], items: int, windows: int, stream: int, arrays: Sequence[Any]
+    def spread(
+        self, entry: Any, fs: Fs, arguments: Sequence[int], warps: int, crews: int, stream: int, arrays: Sequence[Any]
     ) -> None:
-        warps = min(-(-items // LANES), self._resident_blocks)
+        warps = min(warps, self._resident_blocks)
         regions = [region_of(array, Space.DEVICE) for array in arrays]
-        words = [fs, *map(int, arguments), items, warps]
-        self._start(gather.gather, (windows * warps, 1, 1), (LANES, 1, 1), words, regions, 0)
+        self._start(entry, (crews * warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments), warps], regions, 0)
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        return self.synchronize
 
     def wait_for(self, stream: int) -> None:
         self.synchronize()

@@ -13,16 +13,6 @@ ROWS, WIDTH = 50_000, 40
 
 
 @pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
 def table(tmp_path):
     table = np.random.default_rng(0).random((ROWS, WIDTH), np.float32)
     np.save(tmp_path / "t.npy", table)

@@ -1,0 +1,124 @@
+"""Compiling a user's CUDA C++ as CuPy would, and linking it to the device library."""
+
+import contextlib
+import importlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cuda import pathfinder
+from cuda.bindings import nvrtc
+
+from gpufs.cuda import compiler, header, library
+from gpufs.device import calls
+from rpc_server.caches import cache_folder
+
+_SOURCE_NAME = "kernel.cu"
+_CUPY_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
+_CUPY_INCLUDES = ("cupy/_cccl/cub", "cupy/_cccl/thrust", "cupy/_cccl/libcudacxx", "")
+_LINKER_SWITCHES = {"ftz": "ftz", "fmad": "fma", "prec-div": "prec_div", "prec-sqrt": "prec_sqrt"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """Compiled for the current GPU, and not yet linked."""
+
+    ltoir: bytes
+    lowered_names: dict[str, str]
+    log: str
+    link_options: dict[str, Any]
+
+    def cubin(self, registers: int | None = None) -> Path:
+        """The link is slow, so its result is kept."""
+        options = self.link_options | ({"max_register_count": registers} if registers else {})
+        runtime = library.file(compiler.RUNTIME)
+        path = cache_folder("kernel", [], self.ltoir, runtime.parent.name, options).with_suffix(".cubin")
+        if not path.exists():
+            linked = self._link("cubin", runtime.read_bytes(), **options)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+                draft.write(linked)
+            os.replace(draft.name, path)
+        return path
+
+    def ptx(self) -> str:
+        """Less what it calls."""
+        return self._link("ptx", **self.link_options).decode()
+
+    def has_variables(self) -> bool:
+        """Whether it has any outside its functions, of which a second link would make second copies."""
+        return bool(re.search(r"^(\.\w+ )?\.(global|const) (?!.*(\$str|__const|gpufs))", self.ptx(), re.MULTILINE))
+
+    def _link(self, output: str, *cubins: bytes, **options: Any) -> bytes:
+        names = [*map(compiler.entry_file, calls.INLINED), compiler.PRIMITIVES]
+        pieces = [self.ltoir, *(library.file(name).read_bytes() for name in names)]
+        return compiler.link(pieces, library.capability(), output, *cubins, **options)
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    status, *values = returned
+    if status:
+        raise RuntimeError(f"NVRTC failed with {status.name}")
+    return values[0] if values else None
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    data = bytearray(_checked(get_size(program)))
+    _checked(get(program, data))
+    return bytes(data)
+
+
+def _by_name(options: Sequence[str]) -> dict[str, str]:
+    return dict(re.findall(r"^-*([^= \n]+)[= ]?(.*)$", "\n".join(options), re.MULTILINE))
+
+
+def _link_options(options: Sequence[str]) -> dict[str, Any]:
+    """The linker makes the machine code, and has to be told again what bears on that."""
+    given = _by_name(options)
+    found: dict[str, Any] = {"prec_div": False, "prec_sqrt": False} if "use_fast_math" in given else {}
+    found |= {switch: given[name] == "true" for name, switch in _LINKER_SWITCHES.items() if name in given}
+    if given.keys() & {"lineinfo", "generate-line-info"}:
+        found["lineinfo"] = True
+    if "maxrregcount" in given:
+        found["max_register_count"] = int(given["maxrregcount"])
+        if found["max_register_count"] < compiler.REGISTERS:
+            raise ValueError(f"gpufs's own functions take {compiler.REGISTERS} registers; maxrregcount cannot be less")
+    return found
+
+
+def _all_options(options: Sequence[str], cupy: Any) -> list[str]:
+    """The user's, with CuPy's defaults for what they leave unsaid."""
+    defaults = [option for option in _CUPY_OPTIONS if _by_name([option]).keys().isdisjoint(_by_name(options))]
+    folders = [Path(cupy.__file__).parent / "_core" / "include" / folder for folder in _CUPY_INCLUDES]
+    with contextlib.suppress(RuntimeError):
+        folders += filter(None, [pathfinder.find_nvidia_header_directory("cudart")])
+    target = compiler.architecture(library.capability())
+    return [*options, *defaults, *(f"-I{folder}" for folder in folders), f"-arch={target}", "-dlto", "-rdc=true"]
+
+
+def compile_program(code: str, options: Sequence[str] = (), name_expressions: Sequence[str] = ()) -> Program:
+    """It raises CuPy's CompileException."""
+    cupy = importlib.import_module("cupy")
+    library.file(compiler.RUNTIME)  # It says what to install if there is no compiler.
+    headers = header.headers()
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    all_options = _all_options(options, cupy)
+    program = _checked(nvrtc.nvrtcCreateProgram(code.encode(), _SOURCE_NAME.encode(), len(headers), texts, names))
+    try:
+        for expression in name_expressions:
+            _checked(nvrtc.nvrtcAddNameExpression(program, expression.encode()))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(all_options), [option.encode() for option in all_options])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status:
+            raise cupy.cuda.compiler.CompileException(log or status.name, code, _SOURCE_NAME, tuple(all_options))
+        lowered = {
+            expression: _checked(nvrtc.nvrtcGetLoweredName(program, expression.encode())).decode()
+            for expression in name_expressions
+        }
+        ltoir = _fetch(program, nvrtc.nvrtcGetLTOIRSize, nvrtc.nvrtcGetLTOIR)
+        return Program(ltoir, lowered, log, _link_options(all_options))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
