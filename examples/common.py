@@ -196,7 +196,7 @@ def compare(
     best = min(settings, key=lambda setting: by_host(setting, 1)[0]) if runs else settings[0]
     theirs, ours = by_host(best, runs), measure(fs, with_gpufs, runs, cold=way == "cache")
     peer = f"host gather by {'PyTorch' if pytorch() else 'NumPy'}"
-    peer += f", {best[0]} threads, chunks of {best[1] >> 20} MiB" if runs else ""
+    peer += f", {best[0]} of {CPUS} cores, chunks of {best[1] / 2**20:g} MiB" if runs else ""
     status = 0
     for name, (seconds, results) in ((f"gpufs, {way}", ours), (peer, theirs)):
         right = all(map(is_right, results))
