@@ -1,0 +1,163 @@
+"""A PyTorch embedding whose table stays in a .safetensors file, captured in a CUDA graph with a little model after it.
+
+Each replay reads new ids, and its misses go to the file with no call from the host. Every run starts with a cold cache.
+The simulator has no graphs, so there the same modules are simply called. It needs PyTorch and safetensors.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import common
+import numpy as np
+
+import gpufs
+
+try:
+    import torch
+    from safetensors import SafetensorError, safe_open
+    from safetensors.torch import save_file
+except ModuleNotFoundError as error:
+    print(f"embedding: {error}; run `pip install torch safetensors`", file=sys.stderr)
+    sys.exit(2)
+
+DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+HIDDEN, CLASSES = 128, 8
+TOLERANCE = 1e-3
+
+
+class FileEmbedding(torch.nn.Module):
+    """A frozen `nn.Embedding` over `fs.array(...)`. A bad id gives zeros, and `fs.synchronize()` raises IndexError."""
+
+    def __init__(self, table: gpufs.Array) -> None:
+        super().__init__()
+        self.table, self.dtype = table, DTYPES[table.dtype.name]
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        out = torch.empty((*ids.shape, self.table.shape[1]), dtype=self.dtype, device=ids.device)
+        return self.table.gather(ids.contiguous(), out)  # On PyTorch's current stream, with no wait.
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = torch.nn.Linear(width, HIDDEN, bias=False)
+        self.second = torch.nn.Linear(HIDDEN, CLASSES, bias=False)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.second(self.first(rows.float()).relu())
+
+
+def captured(module: torch.nn.Module, argument: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """A function that gives `module` of what `argument` then holds. The next call overwrites its result."""
+    if not argument.is_cuda:
+        return lambda: module(argument)
+    module(argument)  # Libraries set themselves up at their first call, which a graph cannot hold.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = module(argument)
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def make_table(path: str, rows: int, width: int, dtype: str) -> str:
+    table = torch.randn(rows, width, dtype=DTYPES[dtype], device="cuda" if torch.cuda.is_available() else "cpu")
+    save_file({"weight": table.cpu()}, path)
+    return path
+
+
+def load_table(path: str, name: str | None) -> torch.Tensor:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            if name not in names and (name or len(names) != 1):
+                raise ValueError(f"--name must pick one of the {len(names)} tensors of {path}, such as {names[:5]}")
+            table = file.get_tensor(name or names[0])
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole .safetensors file: {error}") from None
+    if table.ndim != 2 or table.dtype not in DTYPES.values() or not table.numel():
+        found = f"{table.dtype} of shape {tuple(table.shape)}"
+        raise ValueError(f"{path} must hold a 2-D {' or '.join(DTYPES)} tensor that is not empty, and holds {found}")
+    return table
+
+
+def load_ids(options: argparse.Namespace, rows: int) -> torch.Tensor:
+    if not options.ids:
+        return torch.randint(rows, (options.steps, options.batch))
+    ids = common.map_npy(options.ids, 2, "int32", "int64")
+    if not ids.size:
+        raise ValueError(f"{options.ids} is empty")
+    common.check_ids(options.ids, ids, 0, rows)
+    return torch.from_numpy(ids.astype(np.int64))
+
+
+def run(options: argparse.Namespace, folder: str) -> int:
+    torch.manual_seed(0)
+    path = options.table or make_table(f"{folder}/table.safetensors", options.rows, options.width, options.dtype)
+    weight = load_table(path, options.name)
+    host_ids, host_bytes = load_ids(options, len(weight)), weight.view(torch.uint8).numpy()
+    (steps, batch), width = host_ids.shape, weight.shape[1]
+    print(f"table: {len(weight):,} x {width:,} of {weight.dtype}, {weight.nbytes:,} bytes")
+    print(f"work: {steps:,} steps of {batch:,} ids")
+
+    with (
+        common.mount(options, host_bytes) as fs,
+        fs.array(common.in_mount(path), options.name, **common.WAYS[options.way]) as table,
+    ):
+        xp, device = common.array_module(fs), "cpu" if fs.device == "sim" else f"cuda:{fs.device}"
+        if device != "cpu" and not torch.cuda.is_available():
+            raise ValueError("this PyTorch was built without CUDA; install another, or give --device sim")
+        model = Classifier(width).requires_grad_(False).to(device)
+        expected = torch.stack([model(torch.nn.functional.embedding(ids, weight).to(device)) for ids in host_ids])
+        allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().mean().item()
+
+        all_ids = host_ids.to(device)
+        ids, rows = torch.zeros_like(all_ids[0]), torch.zeros(batch, width, dtype=weight.dtype, device=device)
+        whole, model_alone = captured(torch.nn.Sequential(FileEmbedding(table), model), ids), captured(model, rows)
+        id_arrays, row_bytes = list(xp.asarray(all_ids)), xp.asarray(rows.view(torch.uint8))  # The same memory.
+
+        def in_the_graph() -> torch.Tensor:
+            scores = torch.zeros_like(expected)
+            for new_ids, out in zip(all_ids, scores, strict=True):
+                ids.copy_(new_ids)
+                out.copy_(whole())
+            return scores
+
+        def by_the_host(gather: common.Gather) -> torch.Tensor:
+            scores = torch.zeros_like(expected)
+            for new_ids, out in zip(id_arrays, scores, strict=True):
+                gather(new_ids, row_bytes)
+                out.copy_(model_alone())
+            return scores
+
+        def is_right(scores: Any) -> bool:
+            return torch.allclose(scores, expected, TOLERANCE, allowed, equal_nan=True)
+
+        return common.compare(fs, options.way, host_bytes, in_the_graph, by_the_host, is_right)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("embedding", description=__doc__)
+    parser.add_argument("table", nargs="?", help="a .safetensors file (default: a temporary, random one)")
+    parser.add_argument("--name", help="the tensor, if the file has several")
+    parser.add_argument("--ids", metavar="FILE", help="a 2-D .npy with a row of ids for each step (default: random)")
+    parser.add_argument("--dtype", choices=DTYPES, default="float16", help="of the random table (default: float16)")
+    parser.set_defaults(way="cache")
+    return common.main(
+        run,
+        parser,
+        argv,
+        rows=(500, 2_000_000, "rows of the random table"),
+        width=(32, 512, "columns of the random table"),
+        steps=(3, 200, "batches of random ids in a run"),
+        batch=(16, 1024, "ids in each"),
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
