@@ -50,7 +50,9 @@ def main(
         parser.add_argument(f"--{name}", type=positive, help=f"{text} (default: {large:,}; simulated: {small:,})")
     way_help = "how gpufs reads rows (default: %(default)s)"
     parser.add_argument("--way", choices=WAYS, default=parser.get_default("way") or "pin", help=way_help)
-    parser.add_argument("--cache-size", metavar="SIZE", help='such as "256MiB" (default: a quarter of the table)')
+    parser.add_argument(
+        "--cache-size", metavar="SIZE", help='such as "256MiB" (default: a quarter of the table, or the mount\'s)'
+    )
     parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
     options = parser.parse_args(argv)
     simulated = options.device == "sim" or (options.device is None and not cuda.is_available())
@@ -78,6 +80,17 @@ def map_npy(path: str, ndim: int, *dtypes: str) -> NDArray[Any]:
 def check_ids(path: str, ids: NDArray[Any], low: int, end: int) -> None:
     if ids.size and not low <= ids.min() <= ids.max() < end:
         raise ValueError(f"{path} must hold ids from {low} to {end - 1}, and holds {ids.min()} to {ids.max()}")
+
+
+def load_graph(paths: list[str], nodes: int | None = None) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The offsets and the neighbours of a CSR graph, checked."""
+    indptr_path, indices_path = paths
+    indptr, indices = (map_npy(path, 1, "int32", "int64") for path in paths)
+    nodes = max(len(indptr) - 1, 0) if nodes is None else nodes
+    if len(indptr) != nodes + 1 or indptr[0] != 0 or indptr[-1] != len(indices) or (indptr[1:] < indptr[:-1]).any():
+        raise ValueError(f"{indptr_path} must hold {nodes + 1} offsets that go from 0 to {len(indices)} and never fall")
+    check_ids(indices_path, indices, 0, nodes)
+    return indptr, indices
 
 
 def row_blocks(table: NDArray[Any]) -> list[NDArray[Any]]:

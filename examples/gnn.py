@@ -55,22 +55,13 @@ def make_graph(nodes: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return indptr, generator.permutation(nodes)[ranks]
 
 
-def load_graph(paths: list[str], nodes: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    indptr_path, indices_path = paths
-    indptr, indices = (common.map_npy(path, 1, "int32", "int64") for path in paths)
-    if len(indptr) != nodes + 1 or indptr[0] != 0 or indptr[-1] != len(indices) or (indptr[1:] < indptr[:-1]).any():
-        raise ValueError(f"{indptr_path} must hold {nodes + 1} offsets that go from 0 to {len(indices)} and never fall")
-    common.check_ids(indices_path, indices, 0, nodes)
-    return indptr, indices
-
-
 def run(options: argparse.Namespace, folder: str) -> int:
     path = options.features or make_features(f"{folder}/features.npy", options.nodes, options.width)
     features = common.map_npy(path, 2, "float16", "float32")
     if not features.size:
         raise ValueError(f"{path} is empty")
     nodes, width = features.shape
-    indptr, indices = load_graph(options.graph, nodes) if options.graph else make_graph(nodes)
+    indptr, indices = common.load_graph(options.graph, nodes) if options.graph else make_graph(nodes)
     print(f"graph: {nodes:,} nodes, {len(indices):,} edges, {features.nbytes:,} bytes of features")
     print(f"work: {options.batches:,} batches of {options.batch:,} nodes, {options.fanout} neighbours each")
 

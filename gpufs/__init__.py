@@ -29,6 +29,7 @@ from gpufs._mount import Mount, mount
 from gpufs._paths import paths
 from gpufs._raw import RawKernel, RawModule
 from gpufs._stats import Stats
+from gpufs._version import __version__ as __version__
 from gpufs.device.layout import PROT_READ, PROT_WRITE
 from gpufs.sim import SimulationError
 from rpc_server.protocol import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY

@@ -10,6 +10,7 @@ from numba import cuda
 
 from gpufs._backend import Backend
 from gpufs._engine import StartServer
+from gpufs._tracing import IS_TRACING
 from gpufs.cuda.gpu import Gpu
 from gpufs.sim import Simulator
 from rpc_server.client import PrivateServer, Server, SteppedServer
@@ -33,8 +34,9 @@ def replayable(
 @functools.cache
 def _warn_of_simulator() -> None:
     warnings.warn(
-        'gpufs found no GPU, so kernels run on its simulator, which is far slower; device="sim" asks for it quietly',
-        stacklevel=4,
+        'gpufs found no GPU, so kernels run on its simulator, which is far slower; `gpufs doctor` says why, and '
+        'device="sim" asks for it quietly',
+        stacklevel=4 + IS_TRACING,
     )
 
 

@@ -1,7 +1,6 @@
 """Setting up a mount's two memories: the one it shares with its server, and the GPU's."""
 
 import errno
-import fcntl
 import mmap
 import os
 
@@ -11,6 +10,7 @@ from gpufs._backend import Backend
 from gpufs._settings import Settings, format_size
 from gpufs.device.layout import SET_BYTES, WHOLE_WARP, Detail, Fs, Record, Set, State
 from rpc_server import protocol
+from rpc_server.linux import sealed_memory
 from rpc_server.names import NameTable
 from rpc_server.protocol import SEQUENCE_SHIFT, SLOT_BYTES, Area, Geometry, Header, Slot
 
@@ -19,11 +19,9 @@ class SharedMemory:
     """A sealed memfd, which needs neither /dev/shm nor a name. `rpc_server.protocol` lays it out."""
 
     def __init__(self, geometry: Geometry) -> None:
-        self.fd = os.memfd_create("gpufs", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = sealed_memory(NameTable(-1, geometry).end)
         try:
             self.names = NameTable(self.fd, geometry)
-            os.ftruncate(self.fd, self.names.end)
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
             self.bytes = mmap.mmap(self.fd, geometry.pinned_bytes)
         except BaseException:
             os.close(self.fd)

@@ -136,7 +136,7 @@ class Transfer:
         with self._space.arrays("it waits") as xp:
             for start in range(0, len(data), _STAGED_BYTES):
                 piece = data[start : start + _STAGED_BYTES]
-                staged = piece if xp is np else xp.asarray(piece) if self._writes else xp.empty(len(piece), np.uint8)
+                staged = xp.asarray(piece) if self._writes or xp is np else xp.empty(len(piece), np.uint8)
                 count = self._by_kernel(describe(staged).address, self._offset + start, len(piece), [piece])
                 if staged is not piece and not self._writes:
                     piece[:count] = staged[:count].get()

@@ -5,11 +5,11 @@ has it, and becomes a job if not, or if that cache is to be bypassed.
 """
 
 import errno
-import os
 
 from rpc_server import jobs
 from rpc_server.cold import keep, queue_run, release, wait_for_jobs
 from rpc_server.handles import borrow, give_back, handle_of, known_of
+from rpc_server.linux import RWF_NOWAIT
 from rpc_server.mapped import MAX_RUN_BYTES, consider, read_mapped
 from rpc_server.native import Address, Usage, add, c_memset, c_preadv2, get, inner, last_errno, load, put, thread_usage
 from rpc_server.protocol import Slot
@@ -33,7 +33,7 @@ def _read_if_cached(
     vector, target = worker + Worker.SCRATCH, get(request + Request.STAGING) + place
     put(vector, target)
     put(vector + 8, length)
-    done = c_preadv2(fd, vector, 1, offset, os.RWF_NOWAIT)
+    done = c_preadv2(fd, vector, 1, offset, RWF_NOWAIT)
     if done < 0:
         put(known + Known.WAITS, 1 if last_errno() == errno.EOPNOTSUPP else 0)
         return False

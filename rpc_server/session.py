@@ -1,7 +1,6 @@
 """All that the server keeps for one mount: its memory, its files, and the threads that serve its rings."""
 
 import contextlib
-import fcntl
 import logging
 import mmap
 import os
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from rpc_server import direct, guard, handles, job_threads, jobs, rings, workers
+from rpc_server.linux import cannot_shrink
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
 from rpc_server.native import Address, address_of
@@ -31,10 +31,7 @@ class Session:
     def __init__(self, memory_fd: int, store: LocalStore, geometry: Geometry) -> None:
         names = NameTable(memory_fd, geometry)
         # A memfd that could shrink would let a client end the server with SIGBUS.
-        if (
-            not fcntl.fcntl(memory_fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-            or os.fstat(memory_fd).st_size < names.end
-        ):
+        if not cannot_shrink(memory_fd) or os.fstat(memory_fd).st_size < names.end:
             raise ValueError("the shared memory is not sealed, or is too small")
         version = int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little")
         if version != VERSION:

@@ -83,7 +83,7 @@ class Gpu:
     def __init__(self, number: int | None) -> None:
         count = len(cuda.gpus) if cuda.is_available() else 0
         if number is not None and not 0 <= number < count:
-            raise ValueError(f'there is no GPU {number}: CUDA sees {count}; device="sim" needs none')
+            raise ValueError(f'there is no GPU {number}: CUDA sees {count}; see `gpufs doctor`, or use device="sim"')
         device = cuda.get_current_device() if number is None else cuda.gpus[number]
         if device.compute_capability < (7, 0):
             raise ValueError(f"gpufs needs compute capability 7.0 or later, and GPU {device.id} is older")

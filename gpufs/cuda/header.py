@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpufs.cuda.compiler import CPP_ENTRIES
 from gpufs.device import calls, lane_calls
@@ -35,7 +35,7 @@ def constants() -> dict[str, int]:
 def _entries() -> list[Callable[..., Any]]:
     names = [call.name.lower() for call in Call]
     found = [vars(module)[name] for module in (calls, lane_calls) for name in names if name in vars(module)]
-    return [entry.py_func for entry in (*found, *CPP_ENTRIES)]
+    return [cast(Any, entry).py_func for entry in (*found, *CPP_ENTRIES)]
 
 
 def _words(names: Iterable[str]) -> list[str]:

@@ -53,7 +53,7 @@ class Program:
         return bool(re.search(r"^(\.\w+ )?\.(global|const) (?!.*(\$str|__const|gpufs))", self.ptx(), re.MULTILINE))
 
     def _link(self, output: str, *cubins: bytes, **options: Any) -> bytes:
-        names = [*map(compiler.entry_file, calls.INLINED), compiler.PRIMITIVES]
+        names = [*(compiler.entry_file(entry) for entry in calls.INLINED), compiler.PRIMITIVES]
         pieces = [self.ltoir, *(library.file(name).read_bytes() for name in names)]
         return compiler.link(pieces, library.capability(), output, *cubins, **options)
 

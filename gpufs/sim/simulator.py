@@ -225,6 +225,5 @@ def _argument(value: Any, arrays: list[Region]) -> Any:
         return map_tuple(lambda item: _argument(item, arrays), value)
     if value is None or isinstance(value, int | float | complex | np.number | np.bool_):
         return scalar(value)
-    raise TypeError(
-        f"a simulated kernel takes NumPy arrays, numbers, tuples, mounts and their arrays, not {type(value).__name__}"
-    )
+    kind = type(value).__name__ + "; pass its fd" * hasattr(type(value), "fd")
+    raise TypeError(f"a simulated kernel takes NumPy arrays, numbers, tuples, mounts and their arrays, not {kind}")

@@ -13,6 +13,7 @@ from server.disk import cached_pages, check_requests, check_scattered, make_cold
 from support import hooked_store, make_file
 
 from rpc_server import direct, uring
+from rpc_server.linux import sealed_memory
 from rpc_server.worker_state import Worker
 
 SIZE = (2 << 20) + 777
@@ -116,7 +117,7 @@ def test_a_ring_keeps_the_staging_lock_after_its_descriptor_is_closed(with_uring
     monkeypatch.setattr(direct, "_LOCK_TIMEOUT_S", 0)
     worker = np.zeros(Worker.BYTES // 8, np.int64)
     worker[Worker.WAKE_FD // 8] = wake_fd = os.eventfd(0)
-    memory_fd = os.memfd_create("staging")
+    memory_fd = sealed_memory(0)
     dead, successor = direct.StagingLock(memory_fd), direct.StagingLock(memory_fd)
     dead.acquire()
     with uring.opened(worker.ctypes.data, 1, dead.fd):
