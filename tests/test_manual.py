@@ -1,0 +1,79 @@
+"""The manual's programs run as written and print what it says, and its links lead somewhere."""
+
+import re
+from urllib.parse import unquote
+
+import numpy as np
+import pytest
+from manual import FENCE, ROOT, examples, make_first_programs_file
+
+import gpufs
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "notes").glob("*.md"))]
+
+
+@pytest.fixture
+def session(tmp_path, monkeypatch, capsys):
+    """Runs examples as one Python session in an empty folder. Being in this process, each simulated kernel is also
+    compiled for a GPU."""
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+
+    def run(page, example):
+        script = tmp_path / f"{page.stem}_line_{example.line}.py"  # Numba quotes a kernel's source in its errors.
+        script.write_text(example.code)
+        exec(compile(example.code, script, "exec"), names)
+        assert capsys.readouterr().out == example.output, f"{page.name}, line {example.line}"
+        return names
+
+    yield run
+    for value in names.values():
+        if isinstance(value, gpufs.Mount):
+            value.close(discard=True)
+
+
+def test_the_readmes_programs_run_and_the_first_reads_its_file(session, tmp_path):
+    data = make_first_programs_file(tmp_path)
+    first, *others = examples(ROOT / "README.md")
+    assert np.array_equal(session(ROOT / "README.md", first)["out"], data)
+    for example in others:
+        session(ROOT / "README.md", example)
+
+
+def test_the_tutorial_runs_in_order_and_prints_what_it_shows(session):
+    page = ROOT / "notes/tutorial.md"
+    for example in examples(page):
+        names = session(page, example)
+    assert names["fs"].closed
+    assert sum(bool(example.output) for example in examples(page)) == page.read_text().count("```text")
+
+
+def anchors(page):
+    """As GitHub makes them of headings, numbering those that repeat."""
+    headings = re.findall(r"^#+ +(.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    plain = [re.sub(r"[^\w\- ]", "", heading.strip().lower()).replace(" ", "-") for heading in headings]
+    return {f"{name}-{count}" if (count := plain[:i].count(name)) else name for i, name in enumerate(plain)}
+
+
+def broken_links(page):
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", page.read_text()))
+    for link in re.findall(r"\]\(([^)\s]+)", prose):
+        if not re.match(r"\w+:", link):
+            path, _, anchor = unquote(link).partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+                yield link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_relative_link_and_anchor_resolves(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_broken_link_is_noticed_and_code_is_no_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `call`, twice\n# A `call`, twice\n```sh\n# Comment\nkernel[1, 32](fs)\n```\n`kernel[1, 32](fs)`\n"
+        "[a](#a-call-twice) [`b`](page.md#a-call-twice-1) [c](https://example.org) [d](#comment) [e](gone.md)\n"
+    )
+    assert list(broken_links(page)) == ["#comment", "gone.md"]
