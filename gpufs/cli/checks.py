@@ -180,7 +180,7 @@ def check_gpu(machine: Machine) -> str:
 def _lacks(machine: Machine, status: Status, detail: str, fix: str) -> Unmet:
     """It matters only to a GPU."""
     if machine.gpu is None:
-        return Unmet(Status.SKIPPED, f"{detail}; the simulator does without", f"For a GPU: {fix}")
+        return Unmet(Status.SKIPPED, f"{detail}; the simulator does without", f"Only for a GPU. {fix}")
     return Unmet(status, detail, fix)
 
 
@@ -222,6 +222,7 @@ def _compile_and_link(capability: Capability) -> None:
 
 def check_toolchain(machine: Machine) -> str:
     """A newer minor version than the driver's is fine, since the driver is only ever given machine code."""
+    _skip_for_simulator(machine)  # Compiling starts the driver.
     if machine.compilers.keys() != {"NVVM", "NVRTC", "nvJitLink"}:
         raise Unmet(Status.SKIPPED, "it needs all three compilers", "See `nvvm`, `nvrtc` and `nvjitlink`.")
     compiler, linker, target = machine.compilers["NVRTC"], machine.compilers["nvJitLink"], machine.capability
@@ -253,9 +254,8 @@ def check_cupy(machine: Machine) -> str:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"does not load ({describe(error)})"
-        raise _lacks(
-            machine, Status.WARNING, f"CuPy {cause}" + (f"; {loss}" * (machine.gpu is not None)), afresh
-        ) from None
+        detail = f"CuPy {cause}" if machine.gpu is None else f"CuPy {cause}; {loss}"
+        raise _lacks(machine, Status.WARNING, detail, afresh) from None
     if machine.gpu is None:
         return f"CuPy {cupy.__version__}"
     try:
@@ -406,7 +406,7 @@ CHECKS = (
     Check("nvvm", check_nvvm, _REINSTALL),
     Check("nvrtc", check_nvrtc, _REINSTALL),
     Check("nvjitlink", check_nvjitlink, _REINSTALL),
-    Check("toolchain", check_toolchain, _REINSTALL),
+    Check("toolchain", check_toolchain, f"If `driver` failed, mend that first. {_REINSTALL}"),
     Check("cupy", check_cupy, _REINSTALL),
     Check("compile-cache", check_compile_cache, "Set GPUFS_CACHE_DIR to a folder on a local disk."),
     Check("pinned-memory", check_pinned_memory, _MEND_DRIVER),

@@ -1,5 +1,6 @@
 """Each failure is faked at its cause, so these tests say the same with a GPU and without."""
 
+import contextlib
 import dataclasses
 import errno
 import importlib
@@ -276,10 +277,13 @@ def test_a_missing_or_broken_cupy_is_a_warning(monkeypatch, with_gpu):
     assert_says(run(with_gpu, "cupy"), "warning", "old driver", "no other CuPy")
 
 
-def test_a_compile_cache_that_cannot_be_written_is_a_warning(monkeypatch, machine, tmp_path):
+def test_a_compile_cache_that_cannot_be_written_is_a_warning(monkeypatch, tmp_path):
+    """In a real child, since an import there could use up the process's one warning."""
     (tmp_path / "file").touch()
     monkeypatch.setenv("GPUFS_CACHE_DIR", str(tmp_path / "file/below"))
-    assert_says(run(machine, "compile-cache"), "warning", "file/below (Not a directory)", "GPUFS_CACHE_DIR")
+    with contextlib.closing(checkup.Checkup(tmp_path, "sim")) as fresh:
+        result = fresh.run(BY_NAME["compile-cache"], 120)
+    assert_says(result, "warning", "file/below (Not a directory)", "GPUFS_CACHE_DIR")
 
 
 @pytest.mark.parametrize("refuses", [False, True])
