@@ -34,7 +34,7 @@ def replayable(
 @functools.cache
 def _warn_of_simulator() -> None:
     warnings.warn(
-        'gpufs found no GPU, so kernels run on its simulator, which is far slower; `gpufs doctor` says why, and '
+        "gpufs found no GPU, so kernels run on its simulator, which is far slower; `gpufs doctor` says why, and "
         'device="sim" asks for it quietly',
         stacklevel=4 + IS_TRACING,
     )
