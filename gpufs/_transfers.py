@@ -92,7 +92,7 @@ class Transfer:
         engine, warps = self._engine, min(length // bulk.STEP_BYTES + 1, _WARPS)
         with engine.outcome(self._call, self._path) as number:
             words = self._fd, self._writes, address, offset, length, number
-            engine.backend.spread(bulk.transfer, engine.fs, words, warps, 1, self._space.stream, arrays)
+            engine.backend.spread(bulk.move_array, engine.fs, words, warps, 1, self._space.stream, arrays)
             yield number
 
     def _by_kernel(self, address: int, offset: int, length: int, arrays: list[Bytes]) -> int:

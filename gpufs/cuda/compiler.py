@@ -1,11 +1,13 @@
 """From the device library's source to the files that kernels link."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from cuda import core
+from cuda.bindings import nvjitlink
 from numba import cuda, types
 
 from gpufs.device import bulk, calls, cursors, gather, primitives, service
@@ -21,7 +23,7 @@ RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
-OWN_KERNELS = (service.serve, gather.gather, bulk.transfer)
+OWN_KERNELS = (service.serve, gather.gather, bulk.move_array)
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
@@ -42,6 +44,10 @@ def kernel_name(entry: Callable[..., Any]) -> str:
 
 def compile_library(capability: Capability) -> dict[str, bytes]:
     """Each file's contents by its name."""
+    symbols = Counter(map(symbol, (*OUTLINED, *calls.INLINED, *OWN_KERNELS)))
+    symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
+    if shared := [name for name, count in symbols.items() if count > 1]:
+        raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")
     source = Path(primitives.__file__).with_suffix(".cu").read_text()
     macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
     files = {PRIMITIVES: _compile_cpp(source, capability, "ltoir", define_macro=macros)}
@@ -120,7 +126,27 @@ def _compile_cpp(source: str, capability: Capability, output: str, **options: An
     return bytes(program.compile(output).code)
 
 
-def link(pieces: Iterable[bytes], capability: Capability, output: str, *cubins: bytes, **options: Any) -> bytes:
-    options |= {"arch": architecture(capability), "link_time_optimization": True, "ptx": output == "ptx"}
-    objects = [*map(core.ObjectCode.from_ltoir, pieces), *map(core.ObjectCode.from_cubin, cubins)]
-    return bytes(core.Linker(*objects, options=core.LinkerOptions(**options)).link(output).code)
+def link(
+    pieces: Iterable[bytes], capability: Capability, output: str, *cubins: bytes, options: Sequence[str] = ()
+) -> bytes:
+    """Not by `cuda.core`, which spells some options as nvJitLink 13.0 does not take them."""
+    flags = [f"-arch={architecture(capability)}", "-lto", *["-ptx"] * (output == "ptx"), *options]
+    inputs = [(nvjitlink.InputType.LTOIR, piece) for piece in pieces]
+    inputs += [(nvjitlink.InputType.CUBIN, cubin) for cubin in cubins]
+    linker = nvjitlink.create(len(flags), flags)
+
+    def fetch(what: str) -> bytes:
+        data = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+        getattr(nvjitlink, f"get_{what}")(linker, data)
+        return bytes(data)
+
+    try:
+        for number, (kind, data) in enumerate(inputs):
+            nvjitlink.add_data(linker, kind, data, len(data), f"piece{number}")
+        nvjitlink.complete(linker)
+        return fetch(f"linked_{output}")
+    except nvjitlink.nvJitLinkError as error:
+        error.add_note(fetch("error_log").decode(errors="replace").rstrip("\0"))
+        raise
+    finally:
+        nvjitlink.destroy(linker)

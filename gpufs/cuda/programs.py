@@ -20,7 +20,7 @@ from rpc_server.caches import cache_folder
 _SOURCE_NAME = "kernel.cu"
 _CUPY_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
 _CUPY_INCLUDES = ("cupy/_cccl/cub", "cupy/_cccl/thrust", "cupy/_cccl/libcudacxx", "")
-_LINKER_SWITCHES = {"ftz": "ftz", "fmad": "fma", "prec-div": "prec_div", "prec-sqrt": "prec_sqrt"}
+_LINKER_SWITCHES = {"ftz": "ftz", "fmad": "fma", "prec-div": "prec-div", "prec-sqrt": "prec-sqrt"}
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ class Program:
     ltoir: bytes
     lowered_names: dict[str, str]
     log: str
-    link_options: dict[str, Any]
+    link_options: dict[str, int]
 
     def cubin(self, registers: int | None = None) -> Path:
         """The link is slow, so its result is kept."""
-        options = self.link_options | ({"max_register_count": registers} if registers else {})
+        options = self.link_options | ({"maxrregcount": registers} if registers else {})
         runtime = library.file(compiler.RUNTIME)
         path = cache_folder("kernel", [], self.ltoir, runtime.parent.name, options).with_suffix(".cubin")
         if not path.exists():
-            linked = self._link("cubin", runtime.read_bytes(), **options)
+            linked = self._link(options, "cubin", runtime.read_bytes())
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
                 draft.write(linked)
             os.replace(draft.name, path)
@@ -46,16 +46,17 @@ class Program:
 
     def ptx(self) -> str:
         """Less what it calls."""
-        return self._link("ptx", **self.link_options).decode()
+        return self._link(self.link_options, "ptx").decode()
 
     def has_variables(self) -> bool:
         """Whether it has any outside its functions, of which a second link would make second copies."""
         return bool(re.search(r"^(\.\w+ )?\.(global|const) (?!.*(\$str|__const|gpufs))", self.ptx(), re.MULTILINE))
 
-    def _link(self, output: str, *cubins: bytes, **options: Any) -> bytes:
+    def _link(self, options: dict[str, int], output: str, *cubins: bytes) -> bytes:
         names = [*(compiler.entry_file(entry) for entry in calls.INLINED), compiler.PRIMITIVES]
         pieces = [self.ltoir, *(library.file(name).read_bytes() for name in names)]
-        return compiler.link(pieces, library.capability(), output, *cubins, **options)
+        flags = [f"-{name}" if name == "lineinfo" else f"-{name}={value}" for name, value in options.items()]
+        return compiler.link(pieces, library.capability(), output, *cubins, options=flags)
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -75,16 +76,16 @@ def _by_name(options: Sequence[str]) -> dict[str, str]:
     return dict(re.findall(r"^-*([^= \n]+)[= ]?(.*)$", "\n".join(options), re.MULTILINE))
 
 
-def _link_options(options: Sequence[str]) -> dict[str, Any]:
+def _link_options(options: Sequence[str]) -> dict[str, int]:
     """The linker makes the machine code, and has to be told again what bears on that."""
     given = _by_name(options)
-    found: dict[str, Any] = {"prec_div": False, "prec_sqrt": False} if "use_fast_math" in given else {}
-    found |= {switch: given[name] == "true" for name, switch in _LINKER_SWITCHES.items() if name in given}
+    found = {"prec-div": 0, "prec-sqrt": 0} if "use_fast_math" in given else {}
+    found |= {switch: int(given[name] == "true") for name, switch in _LINKER_SWITCHES.items() if name in given}
     if given.keys() & {"lineinfo", "generate-line-info"}:
-        found["lineinfo"] = True
+        found["lineinfo"] = 1
     if "maxrregcount" in given:
-        found["max_register_count"] = int(given["maxrregcount"])
-        if found["max_register_count"] < compiler.REGISTERS:
+        found["maxrregcount"] = int(given["maxrregcount"])
+        if found["maxrregcount"] < compiler.REGISTERS:
             raise ValueError(f"gpufs's own functions take {compiler.REGISTERS} registers; maxrregcount cannot be less")
     return found
 

@@ -1,7 +1,7 @@
 """The device's part in `File.read` and `File.write`. All of it is per warp.
 
 Both act as O_NOCACHE does, so a long transfer evicts nothing and a write is in the file when it ends; but a read takes
-the pages that are cached from the cache. `transfer` moves the bytes of an array on the GPU. Those of an array on the
+the pages that are cached from the cache. `move_array` moves the bytes of an array on the GPU. Those of an array on the
 host are moved by the host, between `begin_on_host` and, for a write, `end_on_host`.
 """
 
@@ -64,7 +64,7 @@ def move_bytes(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, lengt
 
 
 @device
-def transfer(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, length: int, number: int, warps: int) -> int:
+def move_array(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, length: int, number: int, warps: int) -> int:
     """The kernel, which tells the Outcome of this number how it went."""
     return move_bytes(fs, fd, writes, buffer, offset, length, number, warps)
 

@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from cuda.bindings import driver
 from numba import cuda
 from support import OnlyDlpack, make_file, random_bytes
 
@@ -95,7 +96,7 @@ def test_a_pread_returns_at_once_and_later_work_on_its_stream_sees_the_bytes(fs,
     with fs.open("f") as file, torch.cuda.stream(side := torch.cuda.Stream()):
         copy = out.clone()
         side.synchronize()
-        cuda.cudadrv.driver.binding.cuStreamWaitValue64(side.cuda_stream, gate.ctypes.data, 1, 0)
+        driver.cuStreamWaitValue64(side.cuda_stream, gate.ctypes.data, 1, 0)
         try:
             future = file.pread(out)
             copy.copy_(out)
