@@ -15,6 +15,7 @@ class Backend(Protocol):
     """One mount's share of a device. Any thread may call it."""
 
     name: str
+    side_stream: int  # For the mount's own long work, once it has memory.
 
     def default_cache_bytes(self) -> int:
         """A cache size that leaves the user's own arrays room."""

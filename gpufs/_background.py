@@ -6,6 +6,8 @@ and threads take work in that order, so the oldest can always go on.
 """
 
 import concurrent.futures
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +22,24 @@ class Future(concurrent.futures.Future[int]):
     It is running from the start, so it cannot be cancelled.
     """
 
-    _was_asked = False
+    def __init__(self, callbacks: concurrent.futures.Executor) -> None:
+        super().__init__()
+        self._callbacks = callbacks
+        self._claim = threading.Lock()  # Taken for good by the thread that does its work.
+        self._was_asked = False
+        self.set_running_or_notify_cancel()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """Callbacks have a thread of their own, so they may wait for other transfers, as `close` does."""
+        call = functools.partial(super().add_done_callback, fn)
+
+        def hand_over(_: object) -> None:
+            try:
+                self._callbacks.submit(call)
+            except RuntimeError:  # The mount is closed, or Python is exiting.
+                call()
+
+        super().add_done_callback(fn if self.done() else hand_over)
 
     def result(self, timeout: float | None = None) -> int:
         self.exception(timeout)
@@ -35,6 +54,12 @@ class Future(concurrent.futures.Future[int]):
         """`result`, by KvikIO's name for it."""
         return self.result()
 
+    def __repr__(self) -> str:
+        if not self.done():
+            return "<gpufs.Future running>"
+        error = super().exception()
+        return f"<gpufs.Future {f'failed: {error}' if error else f'moved {self.result()} bytes'}>"
+
 
 @dataclass
 class _Order:
@@ -43,23 +68,35 @@ class _Order:
 
 
 class Background:
-    """Any thread may call it."""
+    """Any thread may call it. It keeps the error of a future that no one asked, for `raise_unseen`."""
 
     def __init__(self) -> None:
         self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "gpufs")
+        self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "gpufs-callbacks")
         self._lock = threading.Lock()
         self._running: set[Future] = set()
         self._orders: dict[int, _Order] = {}
-        self._watched: dict[Future, object] = {}  # Under way or failed, each with its owner.
+        self._failed: dict[Future, int] = {}  # Each with its descriptor.
 
-    def submit(self, work: Callable[[], int]) -> Future:
-        return self._start(work, None, False)
-
-    def submit_in_order(self, work: Callable[[], int], stream: int, writes: bool) -> Future:
-        return self._start(work, stream, writes)
+    def submit(self, work: Callable[[], int], fd: int, stream: int | None = None, writes: bool = False) -> Future:
+        """With a stream, in the order of its transfers."""
+        future = Future(self._callbacks)
+        with self._lock:
+            run = functools.partial(self._run, future, work, fd, self._earlier(stream, writes), stream)
+            queued = None
+            with contextlib.suppress(RuntimeError):  # No thread can start, as when Python is exiting.
+                queued = self._pool.submit(run)
+            self._running.add(future)
+            if stream is not None and writes:
+                self._orders[stream] = _Order([future])
+            elif stream is not None:
+                self._orders.setdefault(stream, _Order()).reads.add(future)
+        if queued is None:
+            run()
+        return future
 
     def take_turn(self, stream: int, writes: bool) -> None:
-        """Wait for all that a transfer must follow which does not go through `submit_in_order`."""
+        """Wait for all that a transfer must follow, which is not itself submitted with its stream."""
         with self._lock:
             earlier = self._earlier(stream, writes)
         if earlier:
@@ -70,57 +107,32 @@ class Background:
             running = list(self._running)
         concurrent.futures.wait(running)
 
-    def watch(self, write: Future, owner: object) -> None:
-        """See that its error is not lost if no one asks for its result."""
+    def raise_unseen(self, fd: int | None = None) -> None:
+        """Raise the first error of this descriptor's futures, or of any, that no one asked for. Forget the others."""
         with self._lock:
-            self._watched[write] = owner
-        write.add_done_callback(self._forget_success)
-
-    def raise_unseen(self, owner: object = None) -> None:
-        """Raise the first such error of this owner's, or of anyone's, and forget the others."""
-        with self._lock:
-            ended = [write for write, own in self._watched.items() if write.done() and owner in (None, own)]
-            for write in ended:
-                del self._watched[write]
-        for write in ended:
-            if not write._was_asked:
-                write.result()
-
-    def _forget_success(self, write: Any) -> None:
-        if concurrent.futures.Future.exception(write) is None:
-            with self._lock:
-                self._watched.pop(write, None)
+            failed = [future for future, own in self._failed.items() if fd in (None, own)]
+            for future in failed:
+                del self._failed[future]
+        for future in failed:
+            if not future._was_asked:
+                future.result()
 
     def _earlier(self, stream: int | None, writes: bool) -> list[Future]:
         order = None if stream is None else self._orders.get(stream)
         return [] if order is None else [*order.write, *(order.reads if writes else ())]
 
-    def _start(self, work: Callable[[], int], stream: int | None, writes: bool) -> Future:
-        future = Future()
-        future.set_running_or_notify_cancel()
-        with self._lock:
-            earlier = self._earlier(stream, writes)
-            try:
-                self._pool.submit(self._run, future, work, earlier, stream)
-            except RuntimeError:  # Python is exiting, and starts no more threads.
-                pass
-            else:
-                self._running.add(future)
-                if stream is not None and writes:
-                    self._orders[stream] = _Order([future])
-                elif stream is not None:
-                    self._orders.setdefault(stream, _Order()).reads.add(future)
-                return future
-        self._run(future, work, earlier, stream)
-        return future
-
-    def _run(self, future: Future, work: Callable[[], int], earlier: list[Future], stream: int | None) -> None:
+    def _run(self, future: Future, work: Callable[[], int], fd: int, earlier: list[Future], stream: int | None) -> None:
+        if not future._claim.acquire(blocking=False):  # A pool that could not start a thread has still queued it.
+            return
         concurrent.futures.wait(earlier)
         try:
-            future.set_result(work())
+            count = work()
         except BaseException as error:
-            if not future.done():
-                future.set_exception(error)
+            with self._lock:
+                self._failed[future] = fd
+            future.set_exception(error)
+        else:
+            future.set_result(count)
         with self._lock:
             self._running.discard(future)
             if stream is not None and (order := self._orders.get(stream)):
@@ -132,4 +144,5 @@ class Background:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._pool.shutdown(wait=False)  # A future's callback may be what closes the mount.
+        for pool in (self._pool, self._callbacks):
+            pool.shutdown(wait=False)  # A future's callback may be what closes the mount.

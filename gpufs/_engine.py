@@ -60,6 +60,8 @@ class Engine:
         self._lock = threading.RLock()
         self._reports_taken = 0
         self._outcomes: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # Those of futures come back only through the background's threads, whose own work may need one first.
+        self.outcomes_for_futures = threading.Semaphore(OUTCOME_COUNT * 3 // 4)
         for number in range(OUTCOME_COUNT):
             self._outcomes.put(number)
         with contextlib.ExitStack() as undo:
@@ -120,6 +122,14 @@ class Engine:
                 self.shared[Client.MAILBOX + Mailbox.LENGTH] = min(len(data), MAILBOX_DATA_BYTES)
                 done = self.serve("write", Service.WRITE, fd, offset, path)
             offset, data = offset + done, data[done:]
+
+    def borrow(self, record: int, writes: bool) -> int | None:
+        """As `Server.borrow`. A lost server fails the mount, as it would for a warp, so later calls do not wait."""
+        try:
+            return self.server.borrow(record, writes, self.settings.timeout_s)
+        except (TimeoutError, ConnectionResetError) as error:
+            self._fail(error.errno or errno.EIO)
+            raise
 
     def descriptor(self, fd: int) -> tuple[int, int]:
         """The address of an open descriptor's word, and the word."""

@@ -60,6 +60,7 @@ class File:
         Args:
             array: Contiguous in C order, of any dtype, on the GPU or the host: CuPy's, PyTorch's, Numba's or NumPy's,
                 or any with the CUDA array interface, DLPack or the buffer protocol.
+            offset: In the file. It comes second, where KvikIO has a size; for part of an array, pass a slice.
             stream: By default the current one of the array's library.
         """
         return self._transfer(False, array, offset, stream).run()
@@ -76,16 +77,15 @@ class File:
     def pread(self, array: Any, offset: int = 0, *, stream: Any = None) -> Future:
         """Begin a `read`, and return a future that keeps the array alive.
 
-        Later work on the stream may use an array on the GPU at once. For one on the host, wait for the future.
+        Later work on the stream may use an array on the GPU at once. For one on the host, wait for the future. An
+        error that no one asks the future for is raised by the next `fsync`, `close`, `Mount.flush` or `synchronize`.
         """
         return self._transfer(False, array, offset, stream).start()
 
     @traced
     def pwrite(self, array: Any, offset: int = 0, *, stream: Any = None) -> Future:
-        """Begin a `write`, as `pread` does a `read`. `fsync` and `close` raise an error that no one asked it for."""
-        future = self._transfer(True, array, offset, stream).start()
-        self._mount._engine.background.watch(future, self)
-        return future
+        """Begin a `write`, as `pread` does a `read`."""
+        return self._transfer(True, array, offset, stream).start()
 
     def _transfer(self, writes: bool, array: Any, offset: int, stream: Any) -> Transfer:
         fd = self.fd
@@ -109,7 +109,7 @@ class File:
         engine.wait()
         get_ahead(engine, fd)
         engine.serve("fsync", Service.SYNC, fd, path=self._path)
-        engine.background.raise_unseen(self)
+        engine.background.raise_unseen(fd)
 
     @traced
     def close(self) -> None:
@@ -126,7 +126,7 @@ class File:
         fd, self._fd = self.fd, None
         self._mount._pins.remove(fd)
         engine.serve("close", Service.CLOSE, fd, path=self._path)
-        engine.background.raise_unseen(self)
+        engine.background.raise_unseen(fd)
 
     def __enter__(self) -> Self:
         return self

@@ -173,6 +173,7 @@ class Mount:
         self._engine.wait()
         if error := self._engine.take_error():
             raise error
+        self._engine.background.raise_unseen()
 
     @traced
     def open(self, path: PathName, mode: str = "r", *, flags: int = 0, pin: bool = False) -> File:
@@ -283,6 +284,7 @@ class Mount:
         It waits for the GPU, and no other thread may launch on the mount meanwhile. Views that kernels left mapped
         end, and a remembered error is dropped.
         """
+        self._engine.background.drain()
         self._engine.recover()
 
     @traced

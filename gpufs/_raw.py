@@ -72,6 +72,12 @@ class RawModule:
         """A `cupy.cuda.MemoryPointer` to a `__device__` or `__constant__` variable."""
         return self._module().get_global(name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        RawModule.__init__(self, **state)
+
     def __repr__(self) -> str:
         return f"<gpufs.RawModule of {len(self.code.splitlines())} lines{' compiled' * bool(self._loaded)}>"
 
@@ -159,6 +165,9 @@ class RawKernel:
             setattr(function, name, value)
         self._settings[name] = value
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_functions": {}}
+
     def __repr__(self) -> str:
         return f"<gpufs.RawKernel {self.name!r}>"
 
@@ -203,6 +212,8 @@ def _argument(value: Any) -> Any:
     if hasattr(type(value), "_cpp_words"):
         words = np.array(value._cpp_words(), np.int64)
         return words.view([("words", np.int64, len(words))])
+    if isinstance(value, np.void):
+        return np.array([value])
     if is_tensor(value) or (not isinstance(value, load_cupy().ndarray) and hasattr(value, "__cuda_array_interface__")):
         buffer = describe(value)
         if not buffer.on_gpu:

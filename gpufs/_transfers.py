@@ -4,6 +4,7 @@ import contextlib
 import errno
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs._background import Future
-from gpufs._buffers import Workspace, describe, describe_memory, host_bytes
+from gpufs._buffers import Workspace, describe, describe_memory, host_bytes, is_tensor
 from gpufs._engine import Engine
 from gpufs._errors import to_exception
 from gpufs._flush import get_ahead
 from gpufs._settings import usable_cpus
+from gpufs.cuda.gpu import Gpu
 from gpufs.device import bulk
 from gpufs.device.flush import BIG_FLUSH_BYTES
 from gpufs.device.layout import MAX_FILE_BYTES, Mailbox, Service
@@ -53,6 +55,13 @@ class Transfer:
         if writes and self._length and self._offset + self._length > MAX_FILE_BYTES:
             raise to_exception("write", errno.EFBIG, path)
         self._length = max(0, min(self._length, MAX_FILE_BYTES - self._offset))
+        if (
+            stream is None
+            and isinstance(engine.backend, Gpu)
+            and is_tensor(array)
+            and sys.modules["torch"].cuda.is_initialized()
+        ):
+            stream = sys.modules["torch"].cuda.current_stream(engine.backend.number)  # It may be filling a pinned one.
         self._space = Workspace(engine.backend, stream, buffer)
         if self._space.capturing:
             raise ValueError(f"{self._call} cannot be captured in a CUDA graph; Array.gather and kernels' calls can")
@@ -63,7 +72,7 @@ class Transfer:
             return 0
         engine.background.take_turn(stream, self._writes)
         if self._buffer.on_gpu:
-            return self._by_kernel(self._buffer.address, self._offset, self._length, [])
+            return self._by_kernel(stream, self._buffer.address, self._offset, self._length, [])
         with engine.interruptible():
             engine.backend.wait_for(stream)
         return self._on_host()
@@ -71,13 +80,14 @@ class Transfer:
     def start(self) -> Future:
         engine, stream = self._engine, self._space.stream
         if self._length == 0:
-            return engine.background.submit(lambda: 0)
+            return engine.background.submit(lambda: 0, self._fd)
         if not self._buffer.on_gpu:
             wait = engine.backend.mark(stream)
-            return engine.background.submit_in_order(lambda: _after(wait, self._on_host), stream, self._writes)
+            return engine.background.submit(lambda: _after(wait, self._on_host), self._fd, stream, self._writes)
         engine.background.take_turn(stream, self._writes)
         with contextlib.ExitStack() as stack:
-            number = stack.enter_context(self._queued(self._buffer.address, self._offset, self._length, []))
+            stack.enter_context(engine.outcomes_for_futures)
+            number = stack.enter_context(self._queued(stream, self._buffer.address, self._offset, self._length, []))
             wait = engine.backend.mark(stream)
             outcome = stack.pop_all()
 
@@ -85,19 +95,19 @@ class Transfer:
             with outcome:
                 return _after(wait, lambda: self._length - engine.shortfall(number))
 
-        return engine.background.submit(finish)
+        return engine.background.submit(finish, self._fd)
 
     @contextlib.contextmanager
-    def _queued(self, address: int, offset: int, length: int, arrays: list[Bytes]) -> Iterator[int]:
+    def _queued(self, stream: int, address: int, offset: int, length: int, arrays: list[Bytes]) -> Iterator[int]:
         engine, warps = self._engine, min(length // bulk.STEP_BYTES + 1, _WARPS)
         with engine.outcome(self._call, self._path) as number:
             words = self._fd, self._writes, address, offset, length, number
-            engine.backend.spread(bulk.move_array, engine.fs, words, warps, 1, self._space.stream, arrays)
+            engine.backend.spread(bulk.move_array, engine.fs, words, warps, 1, stream, arrays)
             yield number
 
-    def _by_kernel(self, address: int, offset: int, length: int, arrays: list[Bytes]) -> int:
-        with self._queued(address, offset, length, arrays) as number:
-            self._engine.backend.wait_for(self._space.stream)
+    def _by_kernel(self, stream: int, address: int, offset: int, length: int, arrays: list[Bytes]) -> int:
+        with self._queued(stream, address, offset, length, arrays) as number:
+            self._engine.backend.wait_for(stream)
             return length - self._engine.shortfall(number)
 
     def _on_host(self) -> int:
@@ -107,8 +117,7 @@ class Transfer:
         service = Service.BEGIN_WRITE if self._writes else Service.BEGIN_READ
         answer = engine.ask(self._call, service, self._fd, self._offset, self._length, self._path)
         with self._naming_errors():
-            record, timeout_s = answer[Mailbox.RECORD], engine.settings.timeout_s
-            fd = engine.server.borrow(record, self._writes, timeout_s) if answer[Mailbox.IS_CURRENT] else None
+            fd = engine.borrow(answer[Mailbox.RECORD], self._writes) if answer[Mailbox.IS_CURRENT] else None
         if fd is None:
             return self._staged(data)
         try:
@@ -127,17 +136,20 @@ class Transfer:
                 while done < len(data):
                     done += os.pwrite(fd, data[done : done + _HOST_STEP_BYTES].data, self._offset + done)
         finally:
-            self._engine.serve("write", Service.END_WRITE, self._fd, self._offset + done if done else 0, self._path)
+            end = self._offset + len(data)
+            if done < len(data):  # Ctrl-C may have struck before a step was counted.
+                end = min(end, os.fstat(fd).st_size)
+            self._engine.serve("write", Service.END_WRITE, self._fd, end, self._path)
         return done
 
     def _staged(self, data: Bytes) -> int:
         """By way of the GPU, where the cache has bytes that the host cannot be given, or the file is no plain one."""
-        done = 0
-        with self._space.arrays("it waits") as xp:
+        done, stream = 0, self._engine.backend.side_stream  # The user's may be gone by now.
+        with Workspace(self._engine.backend, stream).arrays("it waits") as xp:
             for start in range(0, len(data), _STAGED_BYTES):
                 piece = data[start : start + _STAGED_BYTES]
                 staged = xp.asarray(piece) if self._writes or xp is np else xp.empty(len(piece), np.uint8)
-                count = self._by_kernel(describe(staged).address, self._offset + start, len(piece), [piece])
+                count = self._by_kernel(stream, describe(staged).address, self._offset + start, len(piece), [piece])
                 if staged is not piece and not self._writes:
                     piece[:count] = staged[:count].get()
                 done += count

@@ -150,7 +150,7 @@ class SteppedServer:
 
 
 def _silent() -> OSError:
-    return TimeoutError(errno.ETIMEDOUT, "the gpufs server does not answer")
+    return TimeoutError(errno.ETIMEDOUT, "the gpufs server does not answer; fs.recover() goes on with it, or another")
 
 
 def _lost() -> OSError:

@@ -26,6 +26,7 @@ from gpufs.device.primitives import LANES
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
 _SPREAD_BLOCK_WARPS = 2
 _DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
 _SLEEPING_EVENT = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
 _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.001
@@ -94,6 +95,7 @@ class Gpu:
         self._is_alone = count == 1
         self._undo = contextlib.ExitStack()
         self._stream: Any = None  # Ours alone, and not ordered with the default stream.
+        self.side_stream = 0
         self._kernels: dict[Any, Any] = {}
         self._resident_blocks = 0  # Of `spread`.
         self._shared: set[int] = set()
@@ -116,8 +118,10 @@ class Gpu:
 
     def _prepare(self) -> None:
         """Load the library's own kernels now: loading one later would wait for the kernels that are running."""
-        self._stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._undo.callback(driver.cuStreamDestroy, self._stream)
+        self._stream, side = (checked(driver.cuStreamCreate(_NON_BLOCKING)) for _ in range(2))
+        self.side_stream = int(side)
+        for stream in (self._stream, side):
+            self._undo.callback(driver.cuStreamDestroy, stream)
         module = checked(driver.cuModuleLoadData(library.file(compiler.KERNELS).read_bytes()))
         self._undo.callback(driver.cuModuleUnload, module)
         for entry in compiler.OWN_KERNELS:
@@ -162,7 +166,7 @@ class Gpu:
         if not size_bytes:
             return
         with self._current:
-            stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            stream = checked(driver.cuStreamCreate(_NON_BLOCKING))
             try:
                 checked(copy(target, source, size_bytes, stream))
                 checked(driver.cuStreamSynchronize(stream))
@@ -176,8 +180,12 @@ class Gpu:
         with self._current:
             queue = cuda.external_stream(handle) if handle else 0
             copies: dict[int, tuple[NDArray[Any], Any]] = {}
-            converted = [_to_device(value, queue, copies) for value in args]
-            if hasattr(kernel, "py_func"):
+            is_numbas = hasattr(kernel, "py_func")
+            converted = [
+                _to_device(value, queue, copies) if is_numbas or isinstance(value, np.ndarray) else value
+                for value in args
+            ]
+            if is_numbas:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", NumbaPerformanceWarning)  # A few warps can keep the link busy.
                     configured = _fitted(kernel, math.prod(block))[grid, block, queue, shared_bytes]

@@ -39,6 +39,7 @@ class Simulator:
     """
 
     name = "simulator"
+    side_stream = 0
 
     def __init__(self, seed: int = 0, resident_blocks: int = 4, actor: Callable[[], bool] | None = None) -> None:
         if resident_blocks < 1:

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import pickle
 import re
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def test_the_simulator_refuses_clearly(mount):
     for attempt in attempts:
         with pytest.raises(RuntimeError, match=r"C\+\+ kernels need a GPU"):
             attempt()
-    assert (kernel.code, kernel.name) == (READ, "load")
+    copy = pickle.loads(pickle.dumps(kernel))
+    assert (copy.code, copy.name) == (READ, "load")
 
 
 @pytest.mark.gpu

@@ -155,6 +155,43 @@ def test_a_read_waits_for_an_earlier_write_that_is_held_up(mount, monkeypatch):
         assert (reading.result(20), out) == (3, b"new")
 
 
+def test_callbacks_may_wait_for_the_transfers_behind_theirs(mount, tmp_path, monkeypatch):
+    make_file(tmp_path / "f", 8)
+    fs, go, preadv, closed = mount(), threading.Event(), os.preadv, threading.Semaphore(0)
+    files = [fs.open("f") for _ in range(20)]
+    monkeypatch.setattr(os, "preadv", lambda *args: go.wait(20) and preadv(*args))
+    for file in files:
+        file.pread(bytearray(8)).add_done_callback(lambda _, file=file: (file.close(), closed.release()))
+    go.set()
+    assert all(closed.acquire(timeout=20) for _ in files)
+
+
+def test_work_is_done_once_if_no_thread_can_start(mount, tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with mount().open("f", "w+") as file:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            assert file.pwrite(b"old").result() == 3
+        file.write(b"new")
+        file.pread(bytearray(3)).result()
+    assert (tmp_path / "f").read_bytes() == b"new"
+
+
+def test_a_stalled_server_costs_queued_writes_one_timeout(mount, monkeypatch):
+    def stall(*arguments):
+        asked.append(arguments)
+        raise TimeoutError(errno.ETIMEDOUT, "stalled")
+
+    fs, asked = mount(), []
+    with fs.open("f", "w") as file:
+        monkeypatch.setattr(fs._engine.server, "borrow", stall)
+        assert all(isinstance(write.exception(), TimeoutError) for write in [file.pwrite(b"x") for _ in range(4)])
+        assert len(asked) == 1
+        fs.recover()
+
+
 def test_an_io_error_names_the_file_and_leaves_the_mount_usable(mount, tmp_path):
     def fail_early(offset, length):
         if offset < 8192:
@@ -170,11 +207,11 @@ def test_an_io_error_names_the_file_and_leaves_the_mount_usable(mount, tmp_path)
                 call(out)
         assert file.read(out, 9000) == 100
         assert (to_numpy(out) == data[9000:9100]).all()
-    for ask in (lambda file: file.close(), lambda file: file.fsync(), lambda file: fs.flush(), lambda file: fs.close()):
+    for turn, name in enumerate(["fsync", "close", "synchronize", "flush", "close"]):
         file = fs.open("f", "r+")
-        file.pwrite(out)
-        with pytest.raises(OSError, match="write: Input/output"):
-            ask(file)
+        (file.pwrite if turn % 2 else file.pread)(out)
+        with pytest.raises(OSError, match="Input/output"):
+            getattr(file if turn < 2 else fs, name)()
         file.close()
 
 
@@ -208,7 +245,7 @@ def test_the_host_moves_its_own_arrays_in_steps_and_follows_a_renamed_file(mount
         fs.recover()
         with pytest.raises(OSError, match="Stale"):
             file.write(data)
-        with pytest.raises(OSError, match=r"Stale|replaced"):
+        with pytest.raises(OSError, match="replaced"):
             file.close()
 
 

@@ -64,10 +64,10 @@ def test_strided_arrays_and_captures_are_refused(fs, cupy, torch):
 
 
 @pytest.mark.parametrize("call", ["write", "pwrite"])
-@pytest.mark.parametrize("way", ["given", "current", "cupy", "numba", "dlpack", "pinned"])
+@pytest.mark.parametrize("way", ["given", "current", "cupy", "numba", "dlpack", "pinned", "pinned, current"])
 def test_a_write_follows_a_slow_kernel_on_a_side_stream(fs, tmp_path, cupy, torch, call, way):
     final = torch.from_numpy(random_bytes(SIZE)).cuda()
-    array = torch.zeros(SIZE, dtype=torch.uint8, pin_memory=True) if way == "pinned" else torch.zeros_like(final)
+    array = torch.zeros(SIZE, dtype=torch.uint8, pin_memory=True) if "pinned" in way else torch.zeros_like(final)
     side = torch.cuda.Stream()
     by_numba = cuda.external_stream(side.cuda_stream)
     torch.cuda.synchronize()
@@ -76,8 +76,8 @@ def test_a_write_follows_a_slow_kernel_on_a_side_stream(fs, tmp_path, cupy, torc
         with torch.cuda.stream(side):
             torch.cuda._sleep(SLOW_CYCLES)
             array.copy_(final, non_blocking=True)
-            if way in ("current", "dlpack"):
-                write(array if way == "current" else OnlyDlpack(array))
+            if way in ("current", "dlpack", "pinned, current"):
+                write(OnlyDlpack(array) if way == "dlpack" else array)
         if way in ("given", "pinned"):
             write(array, stream=side)
         elif way == "cupy":

@@ -159,7 +159,8 @@ class Array {
     return element.unless_failed(move(detail::NONE, false, index, element));
   }
 
-  GPUFS_CALL Cursor<T> cursor() const { return Cursor<T>(*this); }
+  GPUFS_CALL Cursor<T> cursor() const & { return Cursor<T>(*this); }
+  void cursor() const && = delete;  // It would outlive its Array.
 
  private:
   friend class Cursor<T>;
