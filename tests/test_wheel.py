@@ -16,6 +16,7 @@ from gpufs._version import __version__
 from rpc_server import native
 
 BUILD = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+LIST = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
 INSTALL = "-m", "pip", "--isolated", "install", "--no-deps", "--no-index", "--no-compile", "--disable-pip-version-check"
 
 
@@ -29,7 +30,7 @@ def tracked_files():
     """In an exported tree, which has no git: all that a build could see, less Python's bytecode."""
     names = []
     if shutil.which("git"):
-        names = subprocess.run(["git", "ls-files", "-z"], capture_output=True, text=True, cwd=ROOT).stdout.split("\0")
+        names = subprocess.run(LIST, capture_output=True, text=True, cwd=ROOT).stdout.split("\0")
     if "setup.cfg" not in names:
         folders = "gpufs", "rpc_server", "examples", "tests"
         paths = [*ROOT.iterdir(), *(path for folder in folders for path in (ROOT / folder).rglob("*"))]

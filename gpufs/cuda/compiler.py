@@ -44,7 +44,8 @@ def kernel_name(entry: Callable[..., Any]) -> str:
 
 def compile_library(capability: Capability) -> dict[str, bytes]:
     """Each file's contents by its name."""
-    symbols = Counter(symbol(function) for function in (*OUTLINED, *calls.INLINED, *OWN_KERNELS))
+    functions: list[Any] = [*OUTLINED, *calls.INLINED, *OWN_KERNELS]
+    symbols = Counter(map(symbol, functions))
     symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
     if shared := [name for name, count in symbols.items() if count > 1]:
         raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")

@@ -26,6 +26,7 @@ from gpufs.device.primitives import LANES
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
 _SPREAD_BLOCK_WARPS = 2
 _DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_STACK_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
 _NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
 _SLEEPING_EVENT = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
 _SPIN_S = 0.002
@@ -117,7 +118,7 @@ class Gpu:
             return int(checked(driver.cuMemGetInfo())) // 4
 
     def _prepare(self) -> None:
-        """Load the library's own kernels now: loading one later would wait for the kernels that are running."""
+        """Load the library's own kernels, and make room for their stacks. Later, either would wait for the GPU."""
         self._stream, side = (checked(driver.cuStreamCreate(_NON_BLOCKING)) for _ in range(2))
         self.side_stream = int(side)
         for stream in (self._stream, side):
@@ -126,6 +127,9 @@ class Gpu:
         self._undo.callback(driver.cuModuleUnload, module)
         for entry in compiler.OWN_KERNELS:
             self._kernels[entry] = checked(driver.cuModuleGetFunction(module, compiler.kernel_name(entry).encode()))
+        stack_bytes = max(checked(driver.cuFuncGetAttribute(_STACK_BYTES, kernel)) for kernel in self._kernels.values())
+        if stack_bytes > checked(driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)):
+            checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, stack_bytes))
         threads = _SPREAD_BLOCK_WARPS * LANES
         blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._kernels[gather.gather], threads, 0))
         self._resident_blocks = blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT

@@ -23,6 +23,7 @@ from gpufs.device.primitives import (
     lane_id,
     match,
     shuffle,
+    store_byte,
     sync,
 )
 from gpufs.device.report import finish
@@ -101,7 +102,7 @@ def move_cursor(
     """Let go of the frame that is `held`, and go to an item of those that begin at the offset `first`.
 
     Returns `frame << View.SIZE_BITS | the file's bytes in that page` if the lane now holds the item's page, which it
-    tries if `holds`; else 0, with the item in `target`; or an error.
+    tries if `holds`; else 0, with the item in `target`; or an error, with zeros there.
     """
     end_cursor(fs, held)
     error = 0 if 0 <= index < items and first >= 0 else NO_ROW
@@ -117,6 +118,8 @@ def move_cursor(
     if ballot(fs, frame == NONE):
         length = item_bytes if frame == NONE else 0
         result = whole(read_checked(fs, fd, target, offset, length, error), length)
+        for place in range(length if result < 0 else 0):
+            store_byte(target + place, 0)
         fetched = _try_to_hold(fs, record, epoch, offset, wanted if result > 0 else 0)
         frame = fetched if frame == NONE else frame
     page_start = offset >> fs.page_shift << fs.page_shift

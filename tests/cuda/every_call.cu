@@ -39,7 +39,8 @@ extern "C" __global__ void every_call(gpufs::Fs fs, gpufs::Array<int> table, con
   }
 }
 
-// Lane `i` adds up `lengths[i]` elements from `starts[i]`.
+// Lane `i` adds up `lengths[i]` elements from `starts[i]`. Keep the `abs` in the loop's condition: CUDA 13's assembler
+// moves it above its load if the cursor's slow path has one branch more.
 template <class T>
 __device__ void add_up(const gpufs::Array<T> &array, const long long *starts, const int *lengths, long long *sums) {
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;

@@ -1,6 +1,7 @@
 """`File.read` and `write` with the arrays and streams of CuPy, PyTorch and Numba."""
 
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -97,11 +98,14 @@ def test_a_pread_returns_at_once_and_later_work_on_its_stream_sees_the_bytes(fs,
         copy = out.clone()
         side.synchronize()
         driver.cuStreamWaitValue64(side.cuda_stream, gate.ctypes.data, 1, 0)
+        opener = threading.Timer(20, gate.fill, [1])  # In case the call waits after all.
+        opener.start()
         try:
             future = file.pread(out)
             copy.copy_(out)
             assert not future.done()
         finally:
+            opener.cancel()
             gate[0] = 1
         assert (copy.cpu().numpy() == data).all()
         assert future.get() == SIZE

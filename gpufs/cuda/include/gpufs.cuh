@@ -156,7 +156,8 @@ class Array {
   // One element, looked up anew. After an error, which the host raises, it is all zeros.
   GPUFS_CALL const T operator[](Integer index) const {
     Element element;
-    return element.unless_failed(move(detail::NONE, false, index, element));
+    move(detail::NONE, false, index, element);
+    return element.value;
   }
 
   GPUFS_CALL Cursor<T> cursor() const & { return Cursor<T>(*this); }
@@ -170,10 +171,6 @@ class Array {
     unsigned char bytes[sizeof(T)];
 
     GPUFS_CALL Element() {}
-    GPUFS_CALL T unless_failed(long long result) {
-      if (result < 0) memset(bytes, 0, sizeof(T));
-      return value;
-    }
   };
 
   GPUFS_CALL long long move(long long held, bool holds, long long index, Element &element) const {
@@ -202,7 +199,7 @@ class Cursor {
       typename Array<T>::Element element;
       const long long result = array_.move(frame_, array_.of_.offset % alignof(T) == 0, index, element);
       frame_ = detail::NONE, count_ = 0;
-      if (result <= 0) return element.unless_failed(result);
+      if (result <= 0) return element.value;
       hold(result >> detail::SIZE_BITS, result & detail::SIZE_MASK, index);
     }
     return elements_[index - first_];
