@@ -31,7 +31,7 @@ demo: $(DEMO)
 		"race condition" $(DEMO_PATHS)
 
 test: $(DEV)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
