@@ -33,6 +33,14 @@ def device(text: str) -> int | str:
     return text if text == "sim" else int(text)
 
 
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
+
+
+def is_simulated(options: argparse.Namespace) -> bool:
+    return bool(options.device == "sim" or (options.device is None and not cuda.is_available()))
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be positive")
@@ -53,16 +61,21 @@ def main(
     parser.add_argument(
         "--cache-size", metavar="SIZE", help='such as "256MiB" (default: a quarter of the table, or the mount\'s)'
     )
-    parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
+    add_device_flag(parser)
     options = parser.parse_args(argv)
-    simulated = options.device == "sim" or (options.device is None and not cuda.is_available())
+    simulated = is_simulated(options)
     for name, (small, large, _) in sizes.items():
         setattr(options, name, getattr(options, name) or (small if simulated else large))
+    return run_in_folder(run, options, parser.prog)
+
+
+def run_in_folder(run: Callable[[argparse.Namespace, str], int], options: argparse.Namespace, name: str) -> int:
+    """A temporary one. Bad input gives a message and the status 2."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             return run(options, folder)
     except (OSError, ValueError) as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
+        print(f"{name}: {error}", file=sys.stderr)
         return 2
 
 

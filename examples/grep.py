@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import common
 import numpy as np
 from grep_kernels import (
     CHUNK_BYTES,
@@ -228,10 +229,6 @@ def grep(
     return 0 if any(target.total.hits for target in targets) else 1
 
 
-def device(text: str) -> int | str:
-    return text if text == "sim" else int(text)
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Search files and folders for fixed strings on a GPU, like grep -rF.")
     parser.add_argument("pattern", metavar="PATTERN", type=os.fsencode, help="a string, or several, one a line")
@@ -241,7 +238,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("-n", "--line-number", action="store_true", help="print each line's number")
     parser.add_argument("--output", metavar="FILE", type=os.fsencode, help="replace FILE with the lines, in any order")
     parser.add_argument("--stats", action="store_true", help="end with the cache's statistics, on stderr")
-    parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
+    common.add_device_flag(parser)
     options = parser.parse_args(argv)
     strings = options.pattern.split(b"\n")
     if max(map(len, strings)) > MAX_PATTERN_BYTES:

@@ -7,11 +7,11 @@ to a .npy file with `gwrite`. The vector is `np.random.default_rng(0).standard_n
 import argparse
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import common
 import numpy as np
 from numba import cuda
 from numpy.lib.format import open_memmap
@@ -91,7 +91,7 @@ def largest_error(matrix: NDArray[Any], vector: NDArray[Any], product: NDArray[A
 
 
 def run(options: argparse.Namespace, folder: str) -> int:
-    simulated = options.device == "sim" or (options.device is None and not cuda.is_available())
+    simulated = common.is_simulated(options)
     rows, columns, page_bytes = SIMULATOR_SIZES if simulated else GPU_SIZES
     source = options.matrix or make_matrix(f"{folder}/matrix.npy", options.rows or rows, options.columns or columns)
     output = options.output or f"{folder}/product.npy"
@@ -107,7 +107,7 @@ def run(options: argparse.Namespace, folder: str) -> int:
         print(f"matrix: {rows:,} x {columns:,}, {matrix.nbytes:,} bytes, through a cache of {fs.cache_size:,} bytes")
         out_at = open_memmap(output, "w+", np.float32, (rows,)).offset  # NumPy writes the header.
         began = time.perf_counter()
-        with fs.open(os.path.realpath(source)[1:]) as file, fs.open(os.path.realpath(output)[1:], "r+") as out:
+        with fs.open(common.in_mount(source)) as file, fs.open(common.in_mount(output), "r+") as out:
             fs.launch(multiply, min(rows, WARPS), 32, fs, file.fd, matrix.offset, rows, vector, out.fd, out_at)
         where = "the simulator" if simulated else f"GPU {fs.device}, compiling included"
         print(f"time: {time.perf_counter() - began:.2f} s on {where}")
@@ -119,10 +119,6 @@ def run(options: argparse.Namespace, folder: str) -> int:
     return 0 if error <= TOLERANCE else 1
 
 
-def device(text: str) -> int | str:
-    return text if text == "sim" else int(text)
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("matrix", nargs="?", help="a 2-D float32 .npy in C order (default: a temporary, random one)")
@@ -130,16 +126,11 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--columns", type=int, help="of the random matrix (default: to suit the device)")
     parser.add_argument("--output", metavar="FILE", help="keep the product in this .npy file")
     parser.add_argument("--cache-size", metavar="SIZE", help='such as "256MiB" (default: an eighth of the matrix)')
-    parser.add_argument("--device", type=device, help='a GPU\'s number or "sim" (default: a GPU if there is one)')
+    common.add_device_flag(parser)
     options = parser.parse_args(argv)
     if any(size is not None and (size < 1 or options.matrix) for size in (options.rows, options.columns)):
         parser.error("--rows and --columns must be positive, and are only for the random matrix")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            return run(options, folder)
-    except (OSError, ValueError) as error:
-        print(f"matvec: {error}", file=sys.stderr)
-        return 2
+    return common.run_in_folder(run, options, "matvec")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 from numba import types
 
-from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, on_host
+from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, host_bytes, on_host
 from gpufs._engine import outcome_place
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
@@ -87,7 +87,7 @@ class Array:
         a bad id zeroes its row, and `Mount.synchronize` raises the error.
 
         Args:
-            stream: By default PyTorch's current one if an array is a tensor, or else CuPy's.
+            stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
         """
         given = self._describe_ids(ids, stream)
         target = None if out is None else describe(out, stream)
@@ -113,7 +113,7 @@ class Array:
             self._move(space, Move.GATHER, given, describe(staged), wait=False)
             with self._mount._engine.interruptible():
                 self._mount._engine.backend.wait_for(space.stream)
-            on_host(target).reshape(-1).view(np.uint8)[:] = staged.get()
+            host_bytes(target)[:] = staged.get()
         return out
 
     @traced

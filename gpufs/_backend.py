@@ -38,7 +38,7 @@ class Backend(Protocol):
     def launch(
         self, kernel: Any, grid: Shape, block: Shape, args: Sequence[Any], stream: Any, shared_bytes: int, wait: bool
     ) -> None:
-        """Run a `@cuda.jit` kernel. NumPy arguments hold its results once it has been waited for.
+        """Run a kernel. NumPy arguments hold its results once it has been waited for.
 
         KeyboardInterrupt may come out of the wait, and leaves the kernel running: `synchronize` sees it to its end.
         """

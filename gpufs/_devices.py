@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from numba import cuda
 
 from gpufs._backend import Backend
 from gpufs._engine import StartServer
-from gpufs._tracing import IS_TRACING
+from gpufs._errors import warn_user
 from gpufs.cuda.gpu import Gpu
 from gpufs.sim import Simulator
 from rpc_server.client import PrivateServer, Server, SteppedServer
@@ -33,10 +32,9 @@ def replayable(
 
 @functools.cache
 def _warn_of_simulator() -> None:
-    warnings.warn(
+    warn_user(
         "gpufs found no GPU, so kernels run on its simulator, which is far slower; `gpufs doctor` says why, and "
-        'device="sim" asks for it quietly',
-        stacklevel=4 + IS_TRACING,
+        'device="sim" asks for it quietly'
     )
 
 

@@ -9,14 +9,13 @@ import logging
 import os
 import queue
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from gpufs._backend import Backend
 from gpufs._background import Background
-from gpufs._errors import read_report, to_exception
+from gpufs._errors import read_report, to_exception, warn_user
 from gpufs._memory import SharedMemory, set_up_device
 from gpufs._reset import read_records, reset, reset_rings
 from gpufs._settings import Settings
@@ -244,4 +243,4 @@ class Engine:
         self.server = self._start_server(self.shared.fd, self.root_fd, self.settings.geometry)
         _log.info("server %d takes the place of server %d", self.server.pid, lost)
         if has_scratch:
-            warnings.warn("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it", stacklevel=4)
+            warn_user("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it")

@@ -2,6 +2,9 @@
 
 import errno
 import os
+import sys
+import traceback
+import warnings
 
 from gpufs._memory import SharedMemory
 from gpufs.device.layout import ERRNO_MASK, NONE, Call, Client, Reason, Report
@@ -38,6 +41,14 @@ _BY_ERRNO = {
     errno.ESTALE: "the file was replaced or removed while the mount had no server",
     errno.EMFILE: "too many files are open; close some, or raise max_open or `ulimit -n`",
 }
+
+
+def warn_user(message: str) -> None:
+    """The warning names the line that called gpufs, however deep the call."""
+    own = os.path.dirname(__file__) + os.sep
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    level = next((level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(own)), 1)
+    warnings.warn(message, stacklevel=level)
 
 
 class RowError(OSError, IndexError):

@@ -1,5 +1,6 @@
 """CuPy's RawKernel and RawModule, for code that includes <gpufs.cuh>."""
 
+import functools
 import math
 import threading
 from collections.abc import Iterable, Sequence
@@ -145,7 +146,7 @@ class RawKernel:
     def _launch_on(
         self, gpu: int, grid: Sequence[int], block: Sequence[int], args: Sequence[Any], shared_bytes: int, stream: int
     ) -> None:
-        with load_cupy().cuda.Device(gpu):
+        with _cupy_with_gpu().cuda.Device(gpu):
             self(grid, block, args, shared_mem=shared_bytes, stream=stream)
 
     def __getattr__(self, name: str) -> Any:
@@ -201,6 +202,7 @@ class RawKernel:
         return function
 
 
+@functools.cache
 def _cupy_with_gpu() -> ModuleType:
     if not cuda.is_available():
         raise RuntimeError(NEEDS_GPU)
@@ -214,7 +216,9 @@ def _argument(value: Any) -> Any:
         return words.view([("words", np.int64, len(words))])
     if isinstance(value, np.void):
         return np.array([value])
-    if is_tensor(value) or (not isinstance(value, load_cupy().ndarray) and hasattr(value, "__cuda_array_interface__")):
+    if is_tensor(value) or (
+        not isinstance(value, _cupy_with_gpu().ndarray) and hasattr(value, "__cuda_array_interface__")
+    ):
         buffer = describe(value)
         if not buffer.on_gpu:
             raise TypeError("a kernel cannot take a tensor that is on the CPU")

@@ -9,8 +9,6 @@ try:
 except ImportError:
     nvtx = None
 
-IS_TRACING = nvtx is not None
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

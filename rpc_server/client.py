@@ -20,6 +20,12 @@ _COMMAND = (sys.executable, "-P", "-m", "rpc_server")
 _START_TIMEOUT_S = 300  # The first start compiles the workers.
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python that is to import this very copy of the packages, and what this process can."""
+    search_path = [str(Path(__file__).parent.parent), *filter(None, sys.path)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+
+
 class Server(Protocol):
     pid: int
 
@@ -44,8 +50,7 @@ class PrivateServer:
         self._lock = threading.Lock()
         self._requests: zmq.Socket[bytes] | None = None
         self._secret = b""
-        search_path = [str(Path(__file__).parent.parent), *filter(None, sys.path)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"}
+        environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
         with theirs:
             socket.send_fds(self._socket, [msgpack.packb(dataclasses.asdict(geometry))], [memory_fd, root_fd])
             # A session of its own keeps the terminal's Ctrl-C from it: the client still needs it to tidy up.

@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from cuda import bindings, core
+from cuda import bindings
 from cuda.bindings import driver, nvjitlink, nvrtc, nvvm
 from numba import cuda, types
 
 from gpufs import O_CREAT, O_RDONLY, O_WRONLY, gclose, gopen, gread, gwrite, mount
 from gpufs._memory import SharedMemory
 from gpufs._settings import Settings, format_size
-from gpufs.cuda.compiler import Capability, architecture
+from gpufs.cuda.compiler import Capability, architecture, compile_cpp, compile_python, link
 from gpufs.cuda.gpu import Gpu, checked
 from gpufs.device.primitives import LANES
 from rpc_server.caches import cache_folder
@@ -211,13 +211,10 @@ def _successor(value: int) -> int:
 
 def _compile_and_link(capability: Capability) -> None:
     """Python and C++ into one kernel, as the device library is made."""
-    options = {"abi": "c", "abi_info": {"abi_name": "successor"}, "output": "ltoir"}
-    python = cuda.compile(_successor, types.int64(types.int64), device=True, cc=capability, **options)[0]
+    python = compile_python(_successor, "successor", types.int64(types.int64), capability, inline=False)
     source = """extern "C" __device__ long long successor(long long);
                 extern "C" __global__ void step(long long *word) { *word = successor(*word); }"""
-    target = {"arch": architecture(capability), "link_time_optimization": True}
-    cpp = core.Program(source, "c++", core.ProgramOptions(relocatable_device_code=True, **target)).compile("ltoir")
-    core.Linker(core.ObjectCode.from_ltoir(bytes(python)), cpp, options=core.LinkerOptions(**target)).link("cubin")
+    link([python, compile_cpp(source, capability, "ltoir")], capability, "cubin")
 
 
 def check_toolchain(machine: Machine) -> str:

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from gpufs.cli.checks import Check, Machine, Result, Status, Unmet, describe
+from rpc_server.client import child_environment
 
 _COMMAND = (sys.executable, "-P", "-c", "from gpufs.cli.checkup import serve; serve()")
 _EXIT_S = 10
@@ -45,13 +46,12 @@ def serve() -> None:
 class _Child:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
-        search_path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
         with theirs:
             self._process = subprocess.Popen(
                 _COMMAND,
                 stdin=theirs.fileno(),
                 stdout=_STDERR,  # Whatever a library prints must stay out of the JSON.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C is for the parent, which ends the child.
             )
 

@@ -51,7 +51,7 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
         raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")
     source = Path(primitives.__file__).with_suffix(".cu").read_text()
     macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
-    files = {PRIMITIVES: _compile_cpp(source, capability, "ltoir", define_macro=macros)}
+    files = {PRIMITIVES: compile_cpp(source, capability, "ltoir", define_macro=macros)}
     for entry in calls.INLINED:
         files[entry_file(entry)] = _compile_inlined(entry, capability)
     ptx = _runtime_ptx(files[PRIMITIVES], capability)
@@ -70,7 +70,7 @@ def _kernel_source(entry: Any) -> str:
 
 def _own_kernels(files: dict[str, bytes], capability: Capability) -> bytes:
     """With plain names, since Numba would compile them anew in every process."""
-    kernels = _compile_cpp("\n".join(map(_kernel_source, OWN_KERNELS)), capability, "ltoir")
+    kernels = compile_cpp("\n".join(map(_kernel_source, OWN_KERNELS)), capability, "ltoir")
     bodies = [_compile_inlined(entry, capability) for entry in OWN_KERNELS]
     return link([kernels, *bodies, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
 
@@ -81,7 +81,7 @@ def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
     # The optimiser drops what no kernel refers to.
     declarations = "".join(f'extern "C" __device__ void {name}();' for name in names)
     uses = "".join(f"*out++ = (void *){name};" for name in names)
-    keeper = _compile_cpp(f'{declarations} extern "C" __global__ void keep(void **out) {{{uses}}}', capability, "ltoir")
+    keeper = compile_cpp(f'{declarations} extern "C" __global__ void keep(void **out) {{{uses}}}', capability, "ltoir")
     pieces = [_compile_outlined(function, capability) for function in OUTLINED]
     ptx = link([*pieces, primitives_ltoir, keeper], capability, "ptx").decode().rstrip("\0")
     ptx = ptx.split(".address_size 64", 1)[1]
@@ -97,16 +97,16 @@ def _assemble(ptx: str, capability: Capability) -> bytes:
     so the assembly closes the function around it, defines ours, and opens another for the rest of that function.
     """
     source = f'extern "C" __device__ void gpufs_before() {{ asm volatile(R"ptx(ret; }} {ptx} .func after() {{)ptx"); }}'
-    return _compile_cpp(source, capability, "cubin", max_register_count=REGISTERS, split_compile=0)
+    return compile_cpp(source, capability, "cubin", max_register_count=REGISTERS, split_compile=0)
 
 
-def _compile_python(function: Callable[..., Any], name: str, typed: Any, capability: Capability, inline: bool) -> bytes:
+def compile_python(function: Callable[..., Any], name: str, typed: Any, capability: Capability, inline: bool) -> bytes:
     options = {"abi": "c", "abi_info": {"abi_name": name}, "output": "ltoir", "forceinline": inline}
     return bytes(cuda.compile(function, typed, device=True, cc=capability, **options)[0])
 
 
 def _compile_inlined(entry: Any, capability: Capability) -> bytes:
-    return _compile_python(entry.py_func, symbol(entry), signature(entry.py_func), capability, inline=True)
+    return compile_python(entry.py_func, symbol(entry), signature(entry.py_func), capability, inline=True)
 
 
 def _compile_outlined(function: Callable[..., Any], capability: Capability) -> bytes:
@@ -118,10 +118,10 @@ def _compile_outlined(function: Callable[..., Any], capability: Capability) -> b
             return body(load_fs(types.int64(team), state), *args)
         return body(load_fs(WHOLE_WARP, state), *args)
 
-    return _compile_python(entry, symbol(function) + _BODY, outlined_signature(function), capability, inline=False)
+    return compile_python(entry, symbol(function) + _BODY, outlined_signature(function), capability, inline=False)
 
 
-def _compile_cpp(source: str, capability: Capability, output: str, **options: Any) -> bytes:
+def compile_cpp(source: str, capability: Capability, output: str, **options: Any) -> bytes:
     options |= {"relocatable_device_code": True, "link_time_optimization": output == "ltoir" or None}
     program = core.Program(source, "c++", core.ProgramOptions(arch=architecture(capability), **options))
     return bytes(program.compile(output).code)

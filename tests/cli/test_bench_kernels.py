@@ -68,6 +68,6 @@ def test_a_warp_follows_the_chain_that_the_host_works_out(fs, tmp_path):
 
 
 def test_the_plain_gather_compiles_to_wide_loads():
-    ltoir = compiler._compile_cpp(resident.SOURCE, (9, 0), "ltoir", define_macro=("ROWS", "4"))
+    ltoir = compiler.compile_cpp(resident.SOURCE, (9, 0), "ltoir", define_macro=("ROWS", "4"))
     ptx = compiler.link([ltoir], (9, 0), "ptx").decode()
     assert len(re.findall(r"ld\.global\S*\.(?:v4\.[ub]32|v2\.[ub]64)", ptx)) == 4

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def test_zeros_infinities_and_nans_pass_the_check():
 
 
 def test_it_makes_its_own_matrix_and_leaves_nothing(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(example.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert example.main(["--rows", "5", "--columns", "700"]) == 0
     assert "5 x 700" in capsys.readouterr().out
     assert not os.listdir()
