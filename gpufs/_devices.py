@@ -1,5 +1,6 @@
 """Choosing what runs a mount's kernels, and the server that goes with it."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -10,9 +11,12 @@ from numba import cuda
 from gpufs._backend import Backend
 from gpufs._engine import StartServer
 from gpufs._errors import warn_user
+from gpufs._paths import PathName
+from gpufs._settings import Settings
 from gpufs.cuda.gpu import Gpu
 from gpufs.sim import Simulator
-from rpc_server.client import PrivateServer, Server, SteppedServer
+from rpc_server import addresses
+from rpc_server.client import PrivateServer, Server, SharedServer, SteppedServer, inquire
 from rpc_server.protocol import Geometry
 
 
@@ -38,7 +42,7 @@ def _warn_of_simulator() -> None:
     )
 
 
-def choose_device(device: int | str | None) -> tuple[Backend, StartServer]:
+def choose_device(device: int | str | None, is_shared: bool = False) -> tuple[Backend, StartServer]:
     if device is None and not cuda.is_available():
         _warn_of_simulator()
         device = "sim"
@@ -47,8 +51,19 @@ def choose_device(device: int | str | None) -> tuple[Backend, StartServer]:
     if device != "sim":
         raise ValueError(f'device must be a GPU\'s number, "sim" or None, not {device!r}')
     seed = os.environ.get("GPUFS_SIM_SEED")
-    if not seed:
+    if not seed or is_shared:  # No seed can replay what another process does.
         return Simulator(), PrivateServer
     if not seed.isdecimal():
         raise ValueError(f"GPUFS_SIM_SEED must be a whole number, not {seed!r}")
     return replayable(int(seed))
+
+
+def find_server(server: PathName, root: str, settings: Settings) -> tuple[str, Settings, StartServer]:
+    """Ask a shared server what it serves. Returns the root and the settings that a mount of it has."""
+    address = addresses.parse(server)
+    offer = inquire(address, "describe", settings.timeout_s)
+    return (
+        os.fsdecode(offer["root"]) if root == "." else root,
+        dataclasses.replace(settings, server=address, readonly=settings.readonly or offer["readonly"]),
+        functools.partial(SharedServer, address, settings.timeout_s),
+    )

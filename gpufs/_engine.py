@@ -33,7 +33,7 @@ from gpufs.device.layout import (
     Service,
     State,
 )
-from rpc_server.client import Server
+from rpc_server.client import PrivateServer, Server
 from rpc_server.protocol import Extent, Geometry
 
 StartServer = Callable[[int, int, Geometry], Server]  # Given the shared memory's descriptor and the root's.
@@ -41,7 +41,7 @@ StartServer = Callable[[int, int, Geometry], Server]  # Given the shared memory'
 _DATA = Client.MAILBOX + Mailbox.DATA
 _HALT_TIMEOUT_S = 0.15
 _CONTROL_TIMEOUT_S = 30.0
-
+_FAILURES: dict[type, int] = {TimeoutError: errno.ETIMEDOUT, ConnectionRefusedError: errno.ECONNRESET}
 
 _log = logging.getLogger("gpufs")
 
@@ -207,23 +207,24 @@ class Engine:
         self.shared[Client.ABORT] = code  # Waiting warps see this one even if the copy below has to queue.
         self.backend.write(self.fs.state + State.FAILED, np.array([code], np.int64))
 
-    def recover(self, *, promptly: bool = False) -> None:
-        """Scratch files end with their server. So where there are any, a busy server is given the mount's timeout; or,
-        `promptly`, it is left alone and the mount stays failed."""
+    def recover(self, *, promptly: bool = False, start_server: StartServer | None = None) -> None:
+        """A stalled private server is killed. But scratch files end with it, and a shared one is not ours to kill.
+        Those are given the mount's timeout; or, `promptly`, they are left alone and the mount stays failed."""
         self.backend.synchronize()
         _log.info("recovering the mount of server %d", self.server.pid)
         with self._lock:
             records = read_records(self.backend, self.fs)
             has_scratch = bool(records[Record.SCRATCH].any())
+            is_worth_waiting = has_scratch or self.settings.server is not None
             try:
-                halted = self._halt(self.settings.timeout_s if has_scratch and not promptly else _HALT_TIMEOUT_S)
+                halted = self._halt(self.settings.timeout_s if is_worth_waiting and not promptly else _HALT_TIMEOUT_S)
                 if not halted:
-                    if has_scratch and promptly:
+                    if is_worth_waiting and promptly:
                         return
-                    self._replace_server(has_scratch)
+                    self._replace_server(has_scratch, start_server or self._start_server)
                 self._start_rings(*reset(self.backend, self.fs, records, self.settings.first_ticket, halted))
-            except BaseException:
-                self._fail(errno.ECANCELED)  # No one serves the rings.
+            except BaseException as error:  # No one serves the rings.
+                self._fail(_FAILURES.get(type(error), errno.ECANCELED))
                 raise
             finally:
                 self.take_error()
@@ -231,16 +232,31 @@ class Engine:
                 with contextlib.suppress(OSError):  # Its caller has been told that it failed.
                     self.serve("truncate", Service.TRUNCATE_AGAIN, record, int(records[Record.TRUNCATING][record]) - 1)
 
+    @contextlib.contextmanager
+    def recovered_to_close(self) -> Iterator[None]:
+        """If a shared server has ended, a private one stands in for the last flush, and for nothing else."""
+        try:
+            self.recover(start_server=PrivateServer)
+            yield
+        except BaseException:
+            if self.settings.server is not None and isinstance(self.server, PrivateServer):
+                self._fail(errno.ECONNRESET)
+                self.server.stop(self.settings.timeout_s)
+            raise
+
     def _halt(self, timeout_s: float) -> bool:
         try:
             return bool(self.server.call("halt", timeout_s, timeout_s=timeout_s + _HALT_TIMEOUT_S))
         except OSError:
             return False
 
-    def _replace_server(self, has_scratch: bool) -> None:
+    def _replace_server(self, has_scratch: bool, start_server: StartServer) -> None:
         lost = self.server.pid
+        if not self.server.can_be_stopped():
+            advice = "call fs.recover() again once it goes on, or has been killed and started anew"
+            raise OSError(errno.ETIMEDOUT, f"the shared gpufs server (process {lost}) is stalled; {advice}")
         self.server.stop(self.settings.timeout_s)
-        self.server = self._start_server(self.shared.fd, self.root_fd, self.settings.geometry)
+        self.server = start_server(self.shared.fd, self.root_fd, self.settings.geometry)
         _log.info("server %d takes the place of server %d", self.server.pid, lost)
         if has_scratch:
             warn_user("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it")

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from gpufs._array import Array
 from gpufs._backend import Shape
-from gpufs._devices import choose_device
+from gpufs._devices import choose_device, find_server
 from gpufs._engine import Engine
 from gpufs._errors import to_exception
 from gpufs._file import File, close_after
@@ -52,6 +52,7 @@ def mount(
     page_size: int | str = 4096,
     readonly: bool = False,
     device: int | str | None = None,
+    server: PathName | None = None,
     workers: int | None = None,
     timeout: float = 30.0,
     max_open: int = 16384,
@@ -60,22 +61,27 @@ def mount(
     """Let kernels use the files under a folder. Use the result in a `with`, and pass it to kernels as `fs`.
 
     Args:
-        root: The folder that paths are relative to.
+        root: The folder that paths are relative to. With `server`, "." is the server's root, and any other folder must
+            be inside that.
         cache_size: GPU memory for pages, in bytes or as text such as "4GiB". Default: a quarter of what is free.
         page_size: The unit of caching, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
         device: A GPU's number, or "sim". By default the current GPU, or the simulator where there is none.
-        workers: The server's threads for file data. By default two fewer than the usable CPUs, and at most 16.
+        server: The address of a running `gpufs serve`. By default the mount starts a server of its own.
+        workers: The server's threads for its file data. By default two fewer than the usable CPUs, and at most 16.
         timeout: The seconds that a call waits for the server before it fails the mount.
         max_open: The descriptors that may be open at once.
         direct_io: Read past the host's page cache, where the file system allows it.
     """
-    backend, start_server = choose_device(device)
+    backend, start_server = choose_device(device, is_shared=server is not None)
     if cache_size is None:
         cache_size = max(backend.default_cache_bytes(), MIN_PAGES * parse_size("page_size", page_size))
     workers = default_workers() if workers is None else workers
     settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open, direct_io)
-    return Mount(os.fsdecode(root), Engine(os.fsdecode(root), settings, backend, start_server))
+    folder = os.fsdecode(root)
+    if server is not None:
+        folder, settings, start_server = find_server(server, folder, settings)
+    return Mount(folder, Engine(folder, settings, backend, start_server))
 
 
 class Mount:
@@ -283,6 +289,9 @@ class Mount:
 
         It waits for the GPU, and no other thread may launch on the mount meanwhile. Views that kernels left mapped
         end, and a remembered error is dropped.
+
+        A private server is replaced if need be. For a shared one to go on, or a new one to come to its address, it
+        waits up to the mount's timeout; if it then raises, nothing is lost, and it may be called again.
         """
         self._engine.background.drain()
         self._engine.recover()
@@ -319,8 +328,8 @@ class Mount:
         except OSError:
             if not self._engine.has_failed():
                 raise
-            self._engine.recover()
-            flush_all(self._engine)
+            with self._engine.recovered_to_close():
+                flush_all(self._engine)
 
     def _free(self) -> None:
         self._retire("the mount is closed")

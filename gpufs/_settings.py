@@ -86,6 +86,7 @@ class Settings:
     timeout_s: float
     max_open: int
     direct_io: bool = False
+    server: str | None = None  # The address of a shared one.
     # Only tests and measurements change these.
     slots: int = 384
     stage_bytes: int = 128 << 10

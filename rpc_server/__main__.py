@@ -1,30 +1,65 @@
-"""A private server. `client.PrivateServer` starts it, with a socket to the mount as its standard input."""
+"""The command line of a shared server. `gpufs serve` becomes this process, so that none of CUDA is loaded in it."""
 
-import contextlib
+import argparse
+import logging
 import os
-import resource
-import socket
-import stat
 import sys
-import traceback
+from collections.abc import Callable
+
+from rpc_server import addresses
+from rpc_server.linux import prepare_process
+
+_MOST_CLIENTS = 512  # A report on them all fits one message.
+
+
+def _up_to(most: float, kind: Callable[[str], float], least: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"it must be from {least} to {most}, not {text}")
+        return kind(text)
+
+    return number
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "gpufs serve",
+        description="Serve a folder to this user's mounts, which attach by gpufs.mount(server=ADDRESS). "
+        "It prints the address once it is ready. SIGTERM or Ctrl-C drains it; a second one ends it at once.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("root", metavar="ROOT", help="the folder; no path or symbolic link leads out of it")
+    add("--address", default=addresses.default(), help="a Unix socket's path, or @NAME for one with no file")
+    add("--readonly", action="store_true", help="make every mount read-only")
+    add("--max-clients", type=_up_to(_MOST_CLIENTS, int, 1), default=64, metavar="N", help="mounts at once")
+    add("--max-open", type=_up_to(1 << 20, int, 1), default=16384, metavar="N", help="open files of each mount")
+    add("--drain", type=_up_to(86400, float, 0), default=10, metavar="SECONDS", help="how long busy mounts may go on")
+    options = parser.parse_args()
+    try:
+        options.address = addresses.parse(options.address)
+    except ValueError as error:
+        parser.error(f"argument --address: {error}")
+    return options
 
 
 def main() -> None:
-    if not stat.S_ISSOCK(os.fstat(0).st_mode):
-        sys.exit("rpc_server is started by gpufs.mount(), and not by hand")
-    sys.modules["scipy"] = None  # type: ignore[assignment]  # Numba would spend a third of the start importing it.
-    from rpc_server.control import serve
-
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    options = _parse()
+    logging.basicConfig(format="%(asctime)s gpufs serve: %(message)s")
+    logging.getLogger("rpc_server").setLevel(logging.INFO)
+    prepare_process()
     try:
-        with contextlib.suppress(ConnectionError):  # The client left while the server was starting.
-            serve(socket.socket(fileno=0))
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)  # A thread may be stuck in a read, and nothing here is worth waiting for it.
+        root_fd = os.open(options.root, os.O_PATH | os.O_DIRECTORY)
+        addresses.check_free(options.address)  # Before the compile, which may be long.
+        from rpc_server.shared import Limits, run
+
+        limits = Limits(options.max_clients, options.max_open)
+        run(root_fd, options.address, options.readonly, limits, options.drain)
+    except OSError as error:
+        sys.exit(f"gpufs serve: {f'{error.filename}: ' if error.filename else ''}{error.strerror}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    os._exit(0)  # A thread may be stuck in a read.
 
 
 if __name__ == "__main__":

@@ -1,34 +1,43 @@
-"""The control plane: msgpack over ZeroMQ, for what a mount's host code asks of its server.
+"""The control plane of one mount: what its host code asks of the server, from the attach to the hang-up.
 
-ZeroMQ cannot pass a descriptor, so a plain Unix socket beside it carries the shared memory and the root one way, and
-the control address with a secret the other. Its hang-up tells the server that the client is gone. The address is an
-abstract socket, which leaves no file behind; any local user could connect to it, so every message carries the secret.
+Calls go by ZeroMQ, as `[secret, method, arguments]`, to an abstract socket, which leaves no file behind. Other users
+are refused as they connect, and the secret keeps other mounts out.
 
-A request is `[secret, method, arguments]`. A reply is `[errno, result]`, or `[errno, message]` when errno is not 0.
-
-A request for a file's descriptor goes by the Unix socket, as `[record, writes]` with a new socket for its reply.
+ZeroMQ cannot pass a descriptor, so the Unix socket of the attach stays open beside it. A request for a file's
+descriptor goes that way, as `[record, writes]` with a new socket for its reply. Its hang-up tells the server that the
+client is gone, and the client that the server will never again touch its memory or files.
 """
 
 import contextlib
-import ctypes
 import errno
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
 import zmq
 
-from rpc_server.protocol import Area, Geometry, Header
+from rpc_server import messages
+from rpc_server.linux import marked_alive
+from rpc_server.messages import MAX_CONTROL_BYTES, MAX_SOCKET_BYTES
+from rpc_server.protocol import PATH_BYTES, SEQUENCE_MASK, Area, Header
 from rpc_server.session import Session
-from rpc_server.stores.local import LocalStore
+from rpc_server.stores.local import os_error
 
-_MAX_MESSAGE_BYTES = 8 << 20
+_MAX_VERSION = 1 << 62
+_MAX_HALT_S = 1e9
+_QUEUED_MESSAGES = 4
+
+
+def _check_below(name: str, value: Any, end: float, kind: type | tuple[type, ...] = int) -> None:
+    if not (isinstance(value, kind) and 0 <= value < end):  # type: ignore[operator]
+        raise ValueError(f"{value!r:.40} is no {name}")
 
 
 class Control:
-    """The methods that a client may call."""
+    """The methods that a client may call. They trust none of their arguments."""
 
     METHODS = ("start", "halt", "find", "totals")
 
@@ -36,93 +45,87 @@ class Control:
         self._session = session
 
     def start(self, ticket: int, held: list[int], version: int) -> None:
-        if not self._session.halt(0):
+        _check_below("ticket", ticket, SEQUENCE_MASK + 1)
+        _check_below("version", version, _MAX_VERSION)
+        for record in held:
+            _check_below("record", record, self._session.geometry.records)
+        if self._session.is_started:
             raise ValueError("the rings are being served already")
         self._session.rewind(ticket, held, version)
         self._session.start()
 
     def halt(self, timeout_s: float) -> bool:
+        _check_below("timeout", timeout_s, _MAX_HALT_S + 1, (int, float))
         return self._session.halt(timeout_s)
 
     def find(self, path: bytes) -> int | None:
+        if not isinstance(path, bytes) or len(path) >= PATH_BYTES:
+            raise os_error(errno.ENAMETOOLONG if isinstance(path, bytes) else errno.EINVAL)
         return self._session.namespace.find(path)
 
     def totals(self) -> dict[str, int]:
         return self._session.totals()
 
 
-def serve(client: socket.socket) -> None:
-    """Serve the mount at the other end of the socket until it hangs up. The process is to end when this returns."""
-    message, fds, _, _ = socket.recv_fds(client, 4096, 2)
-    if not message:
-        return
-    memory_fd, root_fd = fds
-    try:
-        session = Session(memory_fd, LocalStore(root_fd), Geometry(**msgpack.unpackb(message)))
-    except ValueError as error:
-        client.send(msgpack.packb([errno.EPROTO, str(error)]))
-        return
-    session.compile_threads()
-    _hold_until_death(session.address + Area.HEADER + Header.ALIVE)
+def attend(client: socket.socket, session: Session, stay: Callable[[], bool] | None = None) -> None:
+    """Answer an attach, and then the client's calls until it hangs up, or `stay`, which is asked often, says no.
+
+    It leaves the session as it is, running or not.
+    """
     control = Control(session)
     address, secret = f"ipc://@gpufs-{secrets.token_hex(12)}", secrets.token_bytes(16)
-    requests = zmq.Context().socket(zmq.REP)
-    requests.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
-    requests.bind(address)
-    client.send(msgpack.packb([0, [address, secret]]))
-    poller = zmq.Poller()
-    poller.register(requests, zmq.POLLIN)
-    poller.register(client.fileno(), zmq.POLLIN)
-    while True:
-        ready = dict(poller.poll())
-        if client.fileno() in ready and not _lend(session, client):
-            return
-        if requests in ready:
-            requests.send(msgpack.packb(_answer(control, secret, requests.recv_multipart()[0])))
+    with marked_alive(session.address + Area.HEADER + Header.ALIVE), _bound(address) as requests:
+        messages.send(client, [0, [address, secret]])
+        poller = zmq.Poller()
+        poller.register(requests, zmq.POLLIN)
+        poller.register(client.fileno(), zmq.POLLIN)
+        while stay is None or stay():
+            ready = dict(poller.poll(None if stay is None else 100))
+            if client.fileno() in ready and not _lend(session, client):
+                return
+            with contextlib.suppress(zmq.Again):  # Also after a poll, if what came was no request.
+                message = requests.recv_multipart(zmq.NOBLOCK)[0]
+                requests.send(msgpack.packb(_answer(control, secret, message)))
+
+
+def _bound(address: str) -> "zmq.Socket[bytes]":
+    try:
+        with contextlib.ExitStack() as undo:
+            requests: zmq.Socket[bytes] = undo.enter_context(zmq.Context.instance().socket(zmq.REP))
+            requests.setsockopt(zmq.LINGER, 0)
+            requests.setsockopt(zmq.RCVHWM, _QUEUED_MESSAGES)
+            requests.setsockopt(zmq.MAXMSGSIZE, 2 * MAX_CONTROL_BYTES)  # Past this, ZeroMQ hangs up with no reply.
+            requests.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+            requests.bind(address)
+            undo.pop_all()
+    except zmq.ZMQError as error:
+        raise OSError(error.errno, f"the gpufs server cannot make a control socket: {error}") from None
+    return requests
+
+
+def _answer(control: Control, secret: bytes, message: bytes) -> list[Any]:
+    def call() -> Any:
+        given, method, arguments = messages.decode(message, MAX_CONTROL_BYTES)
+        if not secrets.compare_digest(given, secret):
+            raise OSError(errno.EACCES, "that is not this mount's secret")
+        if method not in Control.METHODS:
+            raise ValueError(f"there is no method {method!r:.40}")
+        return getattr(control, method)(*arguments)
+
+    return messages.reply_to(call)
 
 
 def _lend(session: Session, client: socket.socket) -> bool:
     """Answer a request for a descriptor. Returns False if the client has hung up instead."""
-    message, fds, _, _ = socket.recv_fds(client, 4096, 1)
-    for fd in fds:
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # The client may have given up.
-            reply = stack.enter_context(socket.socket(fileno=fd))
-            try:
-                lent = session.lend(*msgpack.unpackb(message))
-            except OSError as error:
-                reply.send(msgpack.packb([error.errno, error.strerror]))
-                continue
-            if lent is not None:
-                stack.callback(os.close, lent)
-            socket.send_fds(reply, [msgpack.packb([0, None])], [] if lent is None else [lent])
-    return bool(message)
-
-
-def _answer(control: Control, secret: bytes, message: bytes) -> list[Any]:
-    try:
-        given, method, arguments = msgpack.unpackb(message)
-        if not secrets.compare_digest(given, secret):
-            return [errno.EACCES, "that is not this mount's secret"]
-        if method not in Control.METHODS:
-            return [errno.EINVAL, f"there is no method {method!r}"]
-        return [0, getattr(control, method)(*arguments)]
-    except OSError as error:
-        return [error.errno or errno.EIO, error.strerror]
-    except (ValueError, TypeError, OverflowError) as error:
-        return [errno.EINVAL, str(error)]
-
-
-def _hold_until_death(mutex: int) -> None:
-    """Lock a robust mutex for good. Waiting warps then see this process die, with no help from any host thread."""
-    libc = ctypes.CDLL(None)
-    attributes = ctypes.create_string_buffer(64)
-    process_shared = robust = 1
-    failed = (
-        libc.pthread_mutexattr_init(attributes)
-        or libc.pthread_mutexattr_setpshared(attributes, process_shared)
-        or libc.pthread_mutexattr_setrobust(attributes, robust)
-        or libc.pthread_mutex_init(ctypes.c_void_p(mutex), attributes)
-        or libc.pthread_mutex_lock(ctypes.c_void_p(mutex))
-    )
-    if failed:
-        raise OSError(failed, "this system has no robust mutexes")
+    with messages.received(client, MAX_SOCKET_BYTES) as (message, fds):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # What it sent may be no socket.
+            for fd in fds[:1]:
+                asker = socket.socket(fileno=fd)
+                stack.callback(asker.detach)
+                code, result = messages.reply_to(lambda: session.lend(*messages.decode(message, MAX_SOCKET_BYTES)))
+                if code or result is None:
+                    messages.send(asker, [code, result])
+                else:
+                    stack.callback(os.close, result)
+                    messages.send(asker, [0, None], [result])
+        return bool(message)

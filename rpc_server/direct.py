@@ -21,11 +21,15 @@ def _is_in_memory(fd: int, scratch: int) -> bool:
     return file_system(fd, scratch) == TMPFS
 
 
+def is_in_memory(fd: int) -> bool:
+    with private_memory(4096) as scratch:
+        return _is_in_memory(fd, address_of(scratch))
+
+
 def reopen(fd: int) -> int | None:
     """A descriptor that reads the same file with O_DIRECT, unless that is refused or there is no cache to bypass."""
-    with private_memory(4096) as scratch:
-        if _is_in_memory(fd, address_of(scratch)):
-            return None
+    if is_in_memory(fd):
+        return None
     try:
         direct_fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK)
     except OSError:

@@ -1,14 +1,21 @@
-"""What Linux has and some builds of Python lack: conda's are made against the headers of a very old Linux."""
+"""What Linux has and Python lacks, or some builds of it: conda's are made against the headers of a very old Linux."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
+import platform
+import resource
+import sys
+import threading
+from collections.abc import Iterator
 
 RWF_NOWAIT = 8
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_SET_ROBUST_LIST = 273 if platform.machine() == "x86_64" else 99
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -29,3 +36,34 @@ def sealed_memory(size_bytes: int) -> int:
 
 def cannot_shrink(memory_fd: int) -> bool:
     return bool(fcntl.fcntl(memory_fd, _F_GET_SEALS) & _F_SEAL_SHRINK)
+
+
+def prepare_process() -> None:
+    """Of a server, before it imports NumPy and Numba."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]  # Numba would spend a third of the start on it.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@contextlib.contextmanager
+def marked_alive(address: int) -> Iterator[None]:
+    """Keep this thread's id in a word, which Linux clears if the process dies. That needs no thread of anyone's.
+
+    The word is a robust futex. A pthread mutex would do the same, but keeps pointers beside it, where a client could
+    spoil them. The thread can hold no robust mutex of libc's afterwards.
+    """
+    words = (ctypes.c_int64 * 4)()  # struct robust_list_head, then the list's one entry.
+    head = ctypes.addressof(words)
+    entry = head + 24
+    words[:] = [entry, address - entry, 0, head]
+    if _libc.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, head, 24))):
+        raise OSError(ctypes.get_errno(), "this system has no robust futexes")
+    owner = ctypes.c_uint32.from_address(address)
+    owner.value = threading.get_native_id()
+    try:
+        yield
+    finally:
+        owner.value = 0
+        _libc.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, 0, 24)))

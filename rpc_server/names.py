@@ -1,4 +1,4 @@
-"""The name table: which file each record stands for, and which paths failed to open.
+"""The name table: which file each record stands for, which paths failed to open, and the latest rename.
 
 The server writes it, in the unpinned end of the shared memfd, so it outlives the server. The client reads it to name
 the file in an error, and a new server to find the open files again. The memfd is sparse: an entry costs 256 bytes,
@@ -33,7 +33,8 @@ class NameTable:
         self._fd = memory_fd
         self._by_errno = geometry.records
         self._by_warp = self._by_errno + _ERRNOS
-        entries = self._by_warp + _WARPS
+        self._rename = self._by_warp + _WARPS
+        entries = self._rename + 2
         self._entries_at = geometry.pinned_bytes
         self._overflow_at = self._entries_at + entries * _ENTRY_BYTES
         self.end = self._overflow_at + entries * PATH_BYTES
@@ -49,8 +50,16 @@ class NameTable:
         device, inode, first_version, born_ns, flags, sync_errno, length = _FIELDS.unpack_from(entry)
         path = entry[_FIELDS.size :][:length]
         if length > _INLINE_BYTES:
-            path = os.pread(self._fd, length, self._overflow_at + index * PATH_BYTES)
+            path = os.pread(self._fd, min(length, PATH_BYTES), self._overflow_at + index * PATH_BYTES)
         return Name(device, inode, first_version, born_ns, flags, sync_errno, path)
+
+    def put_rename(self, old: bytes, new: bytes) -> None:
+        """Before it is made: the server may die before it has brought the records' paths up to date."""
+        for index, path in enumerate((old, new), self._rename):
+            self.put(index, Name(0, 0, 0, 0, 0, 0, path))
+
+    def get_rename(self) -> tuple[bytes, bytes]:
+        return self.get(self._rename).path, self.get(self._rename + 1).path
 
     def put_failure(self, warp: int, code: int, path: bytes) -> None:
         failure = Name(warp % (1 << 63), code, 0, 0, 0, 0, path)
@@ -64,3 +73,9 @@ class NameTable:
             return own.path
         latest = self.get(self._by_errno + code % _ERRNOS)
         return latest.path if latest[1] == code else None
+
+
+def after_rename(path: bytes, old: bytes, new: bytes) -> bytes | None:
+    """Where a file is once the folder `old` is called `new`, if it is in there."""
+    path, prefix = os.path.normpath(path), os.path.normpath(old) + b"/"
+    return os.path.join(new, path.removeprefix(prefix)) if path.startswith(prefix) else None

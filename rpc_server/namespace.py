@@ -10,6 +10,7 @@ import os
 import threading
 from collections import OrderedDict
 
+from rpc_server.names import NameTable, after_rename
 from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
 from rpc_server.records import Check, Records
 from rpc_server.stamps import Stamp
@@ -21,9 +22,10 @@ _LISTINGS = 16
 
 
 class Namespace:
-    def __init__(self, store: LocalStore, records: Records, readonly: bool) -> None:
+    def __init__(self, store: LocalStore, records: Records, names: NameTable, readonly: bool) -> None:
         self._store = store
         self._records = records
+        self._names = names
         self._readonly = readonly
         self._lock = threading.Lock()
         self._scratch: dict[_Place, int] = {}
@@ -66,6 +68,7 @@ class Namespace:
             moving, replaced = self._find_scratch(old), self._find_scratch(new)
             if moving is None:
                 self._check_folder_may_replace(old, new, replaced)
+                self._names.put_rename(old, new)
                 self._store.rename(old, new)
                 self._follow(old, new)
             elif moving == replaced:
@@ -149,9 +152,8 @@ class Namespace:
             if (index := self._records.find(self._store.stamp_of_path(new))) is not None:
                 self._records.moved(index, new)
         except IsADirectoryError:
-            prefix = os.path.normpath(old) + b"/"
             for index, path in self._records.held_paths().items():
-                if os.path.normpath(path).startswith(prefix):
-                    self._records.moved(index, os.path.join(new, os.path.normpath(path).removeprefix(prefix)))
+                if moved := after_rename(path, old, new):
+                    self._records.moved(index, moved)
         except OSError:
             pass  # What moved is nothing that can be open, such as a dangling link.

@@ -189,6 +189,12 @@ def lowest_bit(builder: Any, word: Any) -> Any:
     return builder.cttz(word, ir.Constant(ir.IntType(1), 0))
 
 
+@_operation(_word, _word)
+def highest_bit(builder: Any, word: Any) -> Any:
+    """-1 if there is none."""
+    return builder.sub(_WORD(63), builder.ctlz(word, ir.Constant(ir.IntType(1), 0)))
+
+
 @_operation(_word)
 def stack_word(builder: Any) -> Any:
     """The address of a word that lasts until the caller returns."""

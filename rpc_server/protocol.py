@@ -19,7 +19,7 @@ import os
 from dataclasses import dataclass
 from enum import IntEnum
 
-VERSION = 3
+VERSION = 4  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the entries of a ring, which so has room for every slot.
 SLOW_SLOTS = 64
@@ -66,7 +66,7 @@ class Area(IntEnum):
 
 class Header(IntEnum):
     VERSION = 0  # Written by the client.
-    ALIVE = 64  # A robust mutex that the server holds. Linux clears the owner's bits of this word when it dies.
+    ALIVE = 64  # A robust futex that the server holds. Linux clears the owner's bits of this word when it dies.
 
 
 OWNER_MASK = 0x3FFFFFFF
@@ -148,8 +148,10 @@ class Geometry:
             "records": MAX_RECORDS,
         }
         for name, limit in limits.items():
-            if not 1 <= getattr(self, name) <= limit:
-                raise ValueError(f"{name} must be from 1 to {limit}, not {getattr(self, name)}")
+            if not (isinstance(value := getattr(self, name), int) and 1 <= value <= limit):
+                raise ValueError(f"{name} must be from 1 to {limit}, not {value!r}")
+        if self.stage_bytes % 64:
+            raise ValueError(f"stage_bytes must be a multiple of 64, not {self.stage_bytes}")
 
     @property
     def pinned_bytes(self) -> int:

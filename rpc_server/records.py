@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rpc_server.handles import Handles
-from rpc_server.names import Name, NameTable
-from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Mark
+from rpc_server.names import Name, NameTable, after_rename
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Geometry, Mark
 from rpc_server.stamps import SECOND_NS, TICK_NS, Stamp
 from rpc_server.stores.local import LocalStore, os_error
 
@@ -56,17 +56,25 @@ class _Record:
 class Records:
     """Any thread may call it. Stamps are taken under the lock, so a later version never has an earlier size."""
 
-    def __init__(self, count: int, store: LocalStore, handles: Handles, names: NameTable) -> None:
+    def __init__(
+        self, geometry: Geometry, max_held: int, store: LocalStore, handles: Handles, names: NameTable
+    ) -> None:
         self.always_wait = False  # For a fresh stamp, so that what stays cached does not depend on the real clock.
+        self._readonly = geometry.readonly
+        self._max_held = max_held
         self._store = store
         self._handles = handles
         self._names = names
         self._lock = threading.Lock()
         self._versions = itertools.count(1)
-        self._unused = (index for index in range(count) if index not in self._by_index)
+        self._unused = (index for index in range(geometry.records) if index not in self._by_index)
         self._by_index: dict[int, _Record] = {}
         self._by_file: dict[tuple[int, int], _Record] = {}
         self._closed: OrderedDict[int, _Record] = OrderedDict()  # Oldest first.
+
+    @property
+    def held_count(self) -> int:
+        return len(self._by_index) - len(self._closed)
 
     def adopt(self, fd: int, path: bytes, flags: int) -> Check:
         """Take over a descriptor that was opened with these flags, and count a grant on its file's record."""
@@ -74,9 +82,13 @@ class Records:
         with self._lock:
             try:
                 stamp = self._store.stamp(fd)
-                record = self._by_file.get(stamp[:2]) or self._new(stamp)
-                if not record.grants:
-                    self._wake(record, fd, stamp, flags)
+                record = self._by_file.get(stamp[:2])
+                if record is None or not record.grants:
+                    if self.held_count >= self._max_held:
+                        raise os_error(errno.EMFILE)
+                    born_ns = self._store.born_ns(fd)
+                    record = record or self._new(stamp)
+                    self._wake(record, born_ns, stamp, flags)
                 self._hold(record, fd, flags, path)
                 record.grants += 1
                 record.name_synced &= not flags & O_CREAT
@@ -160,14 +172,20 @@ class Records:
 
         `version` is the highest that it has seen.
         """
+        wanted = set(held)
+        if len(wanted) > self._max_held:
+            raise OSError(
+                errno.EMFILE, f"the mount has {len(wanted)} files open, which is over the server's --max-open"
+            )
         with self._lock:
             self._versions = itertools.count(max(version + 1, next(self._versions)))
-            wanted = set(held)
             for record in self._by_index.values():
                 if record.grants:
                     self._set_grants(record, (record.index in wanted) + record.scratch_named)
-            for index in wanted - self._by_index.keys():
-                self._restore(index)
+            for index in wanted:
+                known = self._by_index.get(index)
+                if known is None or (known.grants and known.read_fd is known.write_fd is None):
+                    self._restore(index)
 
     def close(self) -> None:
         for record in self._by_index.values():
@@ -208,10 +226,10 @@ class Records:
         self._by_index[index] = self._by_file[stamp[:2]] = record
         return record
 
-    def _wake(self, record: _Record, fd: int, stamp: Stamp, flags: int) -> None:
+    def _wake(self, record: _Record, born_ns: int, stamp: Stamp, flags: int) -> None:
         """A closed record's inode number may since have gone to another file."""
         self._closed.pop(record.index, None)
-        if (born_ns := self._store.born_ns(fd)) != record.name.born_ns:
+        if born_ns != record.name.born_ns:
             record.name = record.name._replace(born_ns=born_ns, path=b"")  # So `_hold` will write the name out.
         if record.name.sync_errno and stamp != record.closed_as:
             self._note(record, sync_errno=0)
@@ -264,19 +282,25 @@ class Records:
                 self._note(record, sync_errno=error.errno or errno.EIO)
 
     def _restore(self, index: int) -> None:
-        """Open again what an earlier server held. If its path now leads elsewhere, the record stays, and is stale."""
+        """Open again what an earlier server held. If it is not found, the record is stale until the next try.
+
+        The client can write to the name table, so nothing in it is believed that an OPEN could not ask for.
+        """
         name = self._names.get(index)
         record = self._by_index[index] = _Record(index, name, next(self._versions), grants=1, name_synced=False)
         self._handles.withdraw(index, errno.ESTALE)
-        if name.flags & O_NOSYNC:
-            return
-        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
-            fd = self._store.open(name.path, name.flags)
-            undo.callback(self._store.close, fd)
-            if self._store.stamp(fd)[:2] == name[:2] and self._store.born_ns(fd) == name.born_ns:
-                undo.pop_all()
-                self._hold(record, fd, name.flags, name.path)
-                self._by_file[name[:2]] = record
+        if name.flags not in ((O_RDONLY,) if self._readonly else (O_RDONLY, O_WRONLY, O_RDWR)):
+            return  # As for a scratch file.
+        old, new = self._names.get_rename()
+        for path in filter(None, (name.path, after_rename(name.path, old, new), new)):
+            with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as undo:
+                fd = self._store.open(path, name.flags)
+                undo.callback(self._store.close, fd)
+                if self._store.stamp(fd)[:2] == name[:2] and self._store.born_ns(fd) == name.born_ns:
+                    undo.pop_all()
+                    self._hold(record, fd, name.flags, path)
+                    self._by_file.setdefault(name[:2], record)
+                    return
 
     def _check(self, record: _Record, stamp: Stamp) -> Check:
         if record.name.flags & O_NOSYNC:  # No one else can change it.

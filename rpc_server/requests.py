@@ -1,9 +1,12 @@
 """A request for file data, once a worker has copied it: its extents, its results and its reply."""
 
-from rpc_server.native import Address, c_memcpy, get, inner, put
-from rpc_server.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Slot, Status
+import time
+
+from rpc_server.native import Address, add, c_memcpy, clock_ns, get, inner, put
+from rpc_server.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
 from rpc_server.rings import complete, slot_address
-from rpc_server.worker_state import Request, Worker
+from rpc_server.tally import count_reply
+from rpc_server.worker_state import Request, Tally, Worker
 
 _MAX_OFFSET = 1 << 62
 
@@ -16,6 +19,7 @@ def begin(worker: Address, entry: int) -> Address:
     put(request + Request.ENTRY, entry)
     put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
     put(request + Request.STATUS, Status.WHOLE + 0)
+    put(request + Request.TAKEN_NS, clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))
     return request
 
 
@@ -88,8 +92,24 @@ def refuse(request: Address, code: int) -> None:
 
 
 @inner
+def _count(worker: Address, request: Address) -> None:
+    is_whole, moved, code = get(request + Request.STATUS) == Status.WHOLE, 0, 0
+    for index in range(max(1, min(get(request + Slot.COUNT), MAX_EXTENTS))):
+        result = extent(request, index)[2] if is_whole else get(request + Request.RESULTS + 8 * index)
+        moved += max(result, 0)
+        code = max(code, -result)
+    if get(request + Slot.OP) == Op.READ:
+        add(worker + Worker.TALLY + Tally.BYTES_READ, moved)
+    else:
+        add(worker + Worker.TALLY + Tally.BYTES_WRITTEN, get(worker + Worker.WRITTEN))
+    now_ns = clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH)
+    count_reply(worker, now_ns - get(request + Request.TAKEN_NS), code)
+
+
+@inner
 def reply(worker: Address, request: Address) -> None:
     entry, status = get(request + Request.ENTRY), get(request + Request.STATUS)
     if status != Status.WHOLE:
         c_memcpy(slot_address(worker, entry) + Slot.RESULTS, request + Request.RESULTS, 8 * MAX_EXTENTS)
     complete(worker, entry, status)
+    _count(worker, request)  # While the reply crosses the link.

@@ -40,6 +40,7 @@ from rpc_server.protocol import (
     Op,
     Slot,
 )
+from rpc_server.tally import count_reply
 from rpc_server.worker_state import Worker
 
 NONE = -1
@@ -148,13 +149,14 @@ def complete(worker: Address, entry: int, status: int) -> None:
 
 
 @compiled
-def answer(worker: Address, entry: int, first: int, second: int, third: int) -> None:
-    """Complete a slow call. Any thread may."""
+def answer(worker: Address, entry: int, first: int, second: int, third: int, elapsed_ns: int) -> None:
+    """Complete a slow call, and count it. One thread at a time may."""
     results = slot_address(worker, entry) + Slot.RESULTS
     store(results, first)
     store(results + 8, second)
     store(results + 16, third)
     complete(worker, entry, 0)
+    count_reply(worker, elapsed_ns, max(-first, 0))
 
 
 @compiled

@@ -1,6 +1,7 @@
 """All that the server keeps for one mount: its memory, its files, and the threads that serve its rings."""
 
 import contextlib
+import errno
 import logging
 import mmap
 import os
@@ -11,16 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rpc_server import direct, guard, handles, job_threads, jobs, rings, workers
-from rpc_server.linux import cannot_shrink
+from rpc_server import direct, guard, handles, job_threads, jobs, messages, rings, workers
+from rpc_server.linux import cannot_shrink, sealed_memory
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
 from rpc_server.native import Address, address_of
-from rpc_server.protocol import SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
+from rpc_server.protocol import MAX_RECORDS, SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.local import LocalStore
-from rpc_server.worker_state import Total, Worker
+from rpc_server.tally import Counts
+from rpc_server.worker_state import Tally, Total, Worker
 
 _log = logging.getLogger(__name__)
 
@@ -28,50 +30,57 @@ _log = logging.getLogger(__name__)
 class Session:
     """It is halted at first. Either `start` gives it threads, or its owner calls `step`."""
 
-    def __init__(self, memory_fd: int, store: LocalStore, geometry: Geometry) -> None:
+    def __init__(self, memory_fd: int, store: LocalStore, geometry: Geometry, max_open: int = MAX_RECORDS) -> None:
         names = NameTable(memory_fd, geometry)
         # A memfd that could shrink would let a client end the server with SIGBUS.
         if not cannot_shrink(memory_fd) or os.fstat(memory_fd).st_size < names.end:
-            raise ValueError("the shared memory is not sealed, or is too small")
-        version = int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little")
-        if version != VERSION:
-            raise ValueError(f"the client speaks version {version} of the protocol, and the server version {VERSION}")
-        self._shared = mmap.mmap(memory_fd, geometry.pinned_bytes)
-        self.address = address_of(self._shared)
+            raise OSError(errno.EPROTO, "the shared memory is not sealed, or is too small")
+        messages.check_version(int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little"))
+        self.geometry = geometry
         self._is_plain = store.is_plain
         self._fast = store.is_plain and guard.KNOWN_MACHINE
-        self._direct_io = geometry.direct_io and self._fast
-        self._staging_lock = direct.StagingLock(memory_fd) if self._direct_io else None
-        self._geometry = geometry
+        direct_io = bool(geometry.direct_io) and self._fast
+        self._threads: list[threading.Thread] = []
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
-        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), self._direct_io)
-        self.records = Records(geometry.records, store, table, names)
-        self.namespace = Namespace(store, self.records, geometry.readonly)
-        self._slow_calls = SlowCalls(self._shared, self._workers[0], self.namespace, self.records, names)
-        self._threads: list[threading.Thread] = []
-        for ring, worker in enumerate(self._workers):
-            settings = {
-                Worker.SHARED: self.address,
-                Worker.RING: ring,
-                Worker.FIRST_SLOT: SLOW_SLOTS if ring else 0,
-                Worker.END_SLOT: SLOW_SLOTS + (geometry.slots if ring else 0),
-                Worker.STAGE_BYTES: geometry.stage_bytes,
-                Worker.HANDLES: table.address,
-                Worker.RECORDS: geometry.records,
-                Worker.PREAD: store.pread_address,
-                Worker.PWRITE: store.pwrite_address,
-                Worker.STAGING_STRIDE: staging_stride(geometry.stage_bytes),
-                Worker.WAKE_FD: os.eventfd(0),
-            }
-            for field, value in settings.items():
-                worker[field // 8] = value
-        self._compile(table)
+        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), direct_io)
+        self.records = Records(geometry, max_open, store, table, names)
+        self.namespace = Namespace(store, self.records, names, geometry.readonly)
+        with contextlib.ExitStack() as undo:
+            shared = undo.enter_context(mmap.mmap(memory_fd, geometry.pinned_bytes))
+            self.address = address_of(shared)
+            self._staging_lock = None
+            if direct_io:
+                self._staging_lock = undo.enter_context(contextlib.closing(direct.StagingLock(memory_fd)))
+            self._slow_calls = SlowCalls(shared, self._workers[0], self.namespace, self.records, names)
+            for ring in range(len(self._workers)):
+                undo.callback(os.close, wake_fd := os.eventfd(0))
+                self._set_up(ring, store, table, wake_fd)
+            self._compile(table)
+            self._undo = undo.pop_all()
+
+    def _set_up(self, ring: int, store: LocalStore, table: handles.Handles, wake_fd: int) -> None:
+        settings = {
+            Worker.SHARED: self.address,
+            Worker.RING: ring,
+            Worker.FIRST_SLOT: SLOW_SLOTS if ring else 0,
+            Worker.END_SLOT: SLOW_SLOTS + (self.geometry.slots if ring else 0),
+            Worker.STAGE_BYTES: self.geometry.stage_bytes,
+            Worker.HANDLES: table.address,
+            Worker.RECORDS: self.geometry.records,
+            Worker.PREAD: store.pread_address,
+            Worker.PWRITE: store.pwrite_address,
+            Worker.STAGING_STRIDE: staging_stride(self.geometry.stage_bytes),
+            Worker.WAKE_FD: wake_fd,
+        }
+        for field, value in settings.items():
+            self._workers[ring, field // 8] = value
 
     def _compile(self, table: handles.Handles) -> None:
         """Run compiled functions once, to no effect, so that no request waits for the compiler."""
         self._workers[:, Worker.STOP // 8] = 1
-        rings.answer(self._addresses[0], 0, 0, 0, 0)
+        rings.answer(self._addresses[0], 0, 0, 0, 0, 0)
+        self._tallies[:] = 0
         table.offer(0, None, None)
         table.withdraw(0)
 
@@ -100,6 +109,16 @@ class Session:
         for worker in self._addresses[1:]:
             self._spawn(self._serve_data, worker)
 
+    @property
+    def is_started(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
+
+    @property
+    def is_working(self) -> bool:
+        """Whether a request is under way, or a worker still expects one."""
+        parked, queued = self._workers[:, Worker.PARKED // 8], self._workers[:, Worker.JOBS // 8]
+        return self.is_started and bool(self._slow_calls.under_way or queued.any() or not parked.all())
+
     def step(self) -> bool:
         """Answer at most one request of each ring in this thread, and say whether there was any."""
         self.records.always_wait = True
@@ -115,7 +134,7 @@ class Session:
             os.eventfd_write(int(worker[Worker.WAKE_FD // 8]), 1)
         deadline = time.monotonic() + timeout_s
         for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
+            thread.join(max(0, min(deadline - time.monotonic(), threading.TIMEOUT_MAX)))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
@@ -126,26 +145,32 @@ class Session:
     def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}
 
+    @property
+    def _tallies(self) -> Counts:
+        return self._workers[:, Worker.TALLY // 8 : (Worker.TALLY + Tally.BYTES) // 8]
+
+    def tally(self) -> Counts:
+        """Any thread may ask, even after `close`."""
+        return self._tallies.sum(axis=0)
+
     def close(self) -> None:
         """While halted: let go of every file."""
         self.records.close()
-        for address, worker in zip(self._addresses, self._workers, strict=True):
-            handles.close_own(address, True)
-            os.close(worker[Worker.WAKE_FD // 8])
-        if self._staging_lock:
-            self._staging_lock.close()
-        self._shared.close()
+        for worker in self._addresses:
+            handles.close_own(worker, True)
+        self._undo.close()
 
     def _spawn(self, target: Callable[..., None], *arguments: int) -> None:
-        self._threads.append(threading.Thread(target=target, args=arguments, daemon=True))
-        self._threads[-1].start()
+        thread = threading.Thread(target=target, args=arguments, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _serve_data(self, worker: Address) -> None:
         with contextlib.ExitStack() as stack:
             if self._fast:
                 stack.enter_context(guard.guarding(worker))
                 try:
-                    stack.enter_context(jobs.running(worker, self._geometry, self._staging_lock))
+                    stack.enter_context(jobs.running(worker, self.geometry, self._staging_lock))
                 except OSError as error:
                     _log.warning("a gpufs worker will read by pread alone, through the host's page cache: %s", error)
             workers.serve_until_stopped(worker)
@@ -154,3 +179,13 @@ class Session:
         with ThreadPoolExecutor(SLOW_SLOTS) as pool:
             while (entry := rings.take_when_ready(self._addresses[0])) != rings.NONE:
                 self._slow_calls.serve(entry, pool.submit)
+
+
+def compile_all() -> None:
+    """Have every compiled function ready, so that no session waits for the compiler."""
+    geometry = Geometry(workers=1, slots=1, stage_bytes=4096, records=1)
+    with open(sealed_memory(NameTable(-1, geometry).end), "wb", buffering=0) as memory:
+        os.pwrite(memory.fileno(), VERSION.to_bytes(8, "little"), Area.HEADER + Header.VERSION)
+        with contextlib.closing(Session(memory.fileno(), LocalStore(-1), geometry)) as session:
+            session.compile_threads()
+        direct.is_in_memory(memory.fileno())

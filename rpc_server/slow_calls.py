@@ -7,6 +7,7 @@ has to wait returns the rest of its work as a function, for a pool to run.
 import errno
 import logging
 import struct
+import threading
 import time
 from collections.abc import Callable
 from mmap import mmap
@@ -37,6 +38,8 @@ class SlowCalls:
         self._namespace = namespace
         self._records = records
         self._names = names
+        self._answering = threading.Lock()
+        self.under_way: set[int] = set()  # Their slots.
         self._handlers: dict[int, Callable[[int, int, int, int], Results | Work]] = {
             Op.OPEN: self._open,
             Op.CLOSE: self._close,
@@ -50,12 +53,15 @@ class SlowCalls:
 
     def serve(self, entry: int, run_later: Callable[..., object]) -> None:
         """Answer the request that the worker has just taken."""
+        if entry & LOW_MASK in self.under_way:  # No sound client asks so, and the pool's queue must stay bounded.
+            return
+        self.under_way.add(entry & LOW_MASK)
         op, warp, first, second = _REQUEST.unpack_from(self._request)
         handler = self._handlers.get(op, self._refuse)
         staging = Area.SLOW_STAGING + (entry & LOW_MASK) * SLOW_STAGE_BYTES
-        self._finish(entry, lambda: handler(staging, warp, first, second), run_later)
+        self._finish(entry, time.monotonic_ns(), lambda: handler(staging, warp, first, second), run_later)
 
-    def _finish(self, entry: int, work: Work, run_later: Callable[..., object]) -> None:
+    def _finish(self, entry: int, taken_ns: int, work: Work, run_later: Callable[..., object]) -> None:
         try:
             outcome = work()
         except OSError as error:
@@ -64,9 +70,11 @@ class SlowCalls:
             _log.exception("a call failed unexpectedly")  # The warp still gets an answer.
             outcome = (-errno.EIO, 0, 0)
         if callable(outcome):
-            run_later(self._finish, entry, outcome, run_later)
-        else:
-            rings.answer(self._worker, entry, *outcome)
+            run_later(self._finish, entry, taken_ns, outcome, run_later)
+            return
+        self.under_way.discard(entry & LOW_MASK)
+        with self._answering:
+            rings.answer(self._worker, entry, *outcome, time.monotonic_ns() - taken_ns)
 
     def _path(self, staging: int, length: int) -> bytes:
         if not 0 <= length < PATH_BYTES:

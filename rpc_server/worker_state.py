@@ -7,6 +7,8 @@ from rpc_server.protocol import MAX_EXTENTS, Slot
 OWN_DESCRIPTORS = 16
 KNOWN_FILES = 256
 RESERVED_WINDOWS = 509
+LATENCY_BUCKETS = 256
+ERRNOS = 144
 
 
 class Own(IntEnum):
@@ -41,7 +43,8 @@ class Request(IntEnum):
     STAGING = ENTRY + 8  # Its address.
     STATUS = STAGING + 8
     UNFINISHED = STATUS + 8  # Of a kept request: its jobs, and one more until the last of them has been queued.
-    RESULTS = UNFINISHED + 8
+    TAKEN_NS = UNFINISHED + 8
+    RESULTS = TAKEN_NS + 8
     BYTES = RESULTS + 8 * MAX_EXTENTS
 
 
@@ -106,6 +109,16 @@ class Total(IntEnum):
     HINTS_DROPPED = 96  # Overwritten, malformed, or of no use.
 
 
+class Tally(IntEnum):
+    """What `tally.py` counts."""
+
+    BYTES_READ = 0
+    BYTES_WRITTEN = 8
+    LATENCIES = 16  # A word a bucket.
+    ERRORS = LATENCIES + 8 * LATENCY_BUCKETS  # A word an errno.
+    BYTES = ERRORS + 8 * ERRNOS
+
+
 class Worker(IntEnum):
     # Set before the thread starts.
     SHARED = 0  # The address of the shared memory.
@@ -150,11 +163,12 @@ class Worker(IntEnum):
     OWN = REQUEST + 1024
     KNOWN = OWN + OWN_DESCRIPTORS * Own.BYTES
     RESERVED = KNOWN + KNOWN_FILES * Known.BYTES  # A word for each window that it has reserved lately.
+    TALLY = RESERVED + 8 * RESERVED_WINDOWS
     BYTES = 28 << 10
 
 
 assert Worker.REQUEST + Request.BYTES <= Worker.OWN
-assert Worker.RESERVED + 8 * RESERVED_WINDOWS <= Worker.BYTES
+assert Worker.TALLY + Tally.BYTES <= Worker.BYTES
 
 
 class Handle(IntEnum):

@@ -84,6 +84,6 @@ def test_the_wheel_holds_every_tracked_file_and_runs_the_first_program_elsewhere
     assert np.array_equal(np.load(home / "out.npy"), data)
     assert run(site / "bin/gpufs", "--version", cwd=home, env=installed) == f"gpufs {__version__}\n"
 
-    # Python leaves bytecode beside what it runs, and only the server's own process runs `rpc_server.__main__`.
-    for package, module in (("gpufs", "_mount"), ("gpufs/cli", "__init__"), ("rpc_server", "__main__")):
+    # Python leaves bytecode beside what it runs, and only the server's own process runs `rpc_server.private`.
+    for package, module in (("gpufs", "_mount"), ("gpufs/cli", "__init__"), ("rpc_server", "private")):
         assert list((site / package / "__pycache__").glob(f"{module}.*.pyc")), f"another copy of {package} ran"

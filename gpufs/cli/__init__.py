@@ -1,5 +1,6 @@
 """The `gpufs` command."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -7,10 +8,20 @@ import typer
 from gpufs._version import __version__
 from gpufs.cli.bench import bench
 from gpufs.cli.doctor import doctor
+from gpufs.cli.stat import stat
+from rpc_server.client import child_environment, server_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
 app.command()(doctor)
+app.command()(stat)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def serve(context: typer.Context) -> None:
+    """Serve a folder to many mounts, which attach by gpufs.mount(server=ADDRESS)."""
+    command = server_command("rpc_server")
+    os.execve(command[0], [*command, *context.args], child_environment())
 
 
 def _show_version(wanted: bool) -> None:

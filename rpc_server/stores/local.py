@@ -8,6 +8,7 @@ import stat
 import struct
 import tempfile
 import time
+from collections.abc import Iterator
 
 from rpc_server.stamps import SECOND_NS, Stamp
 
@@ -21,8 +22,13 @@ def os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-def _check_beneath(path: bytes) -> None:
-    """Symbolic links are followed wherever they lead, but a path may not itself be absolute or climb out."""
+def path_of(fd: int) -> bytes:
+    """Where the open file or folder is now."""
+    return os.readlink(b"/proc/self/fd/%d" % fd)
+
+
+def check_relative(path: bytes) -> None:
+    """A path may not itself be absolute or climb out."""
     if path.startswith(b"/") or (b".." in path and os.path.normpath(path).split(b"/")[0] == b".."):
         raise os_error(errno.EXDEV)
 
@@ -38,7 +44,7 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 
 class LocalStore:
-    """Every method raises OSError. Only regular files can be open."""
+    """Every method raises OSError. Only regular files can be open. Symbolic links are followed wherever they lead."""
 
     def __init__(self, root_fd: int) -> None:
         self._root_fd = root_fd
@@ -50,9 +56,36 @@ class LocalStore:
         """Whether those are still libc's own, so that workers may reach the files by other means too."""
         return (self.pread_address, self.pwrite_address) == (_PREAD, _PWRITE)
 
+    # Every path is resolved by one of these four.
+
+    def _open(self, path: bytes, flags: int) -> int:
+        check_relative(path)
+        return os.open(path, flags, 0o666, dir_fd=self._root_fd)
+
+    def _status(self, path: bytes, follow: bool = True) -> os.stat_result:
+        check_relative(path)
+        return os.stat(path, dir_fd=self._root_fd, follow_symlinks=follow)
+
+    @contextlib.contextmanager
+    def _named(self, path: bytes) -> Iterator[tuple[int, bytes]]:
+        """A folder's descriptor and a path from there, for a call that makes or removes a name."""
+        check_relative(path)
+        yield self._root_fd, path
+
+    def _open_to_sync(self, path: bytes) -> int:
+        """A folder, by its absolute path."""
+        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+    @contextlib.contextmanager
+    def _opened(self, path: bytes, flags: int) -> Iterator[int]:
+        fd = self._open(path, flags)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
     def open(self, path: bytes, flags: int) -> int:
-        _check_beneath(path)
-        return os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666, dir_fd=self._root_fd)  # A FIFO would block.
+        return self._open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO would block.
 
     def close(self, fd: int) -> None:
         os.close(fd)
@@ -69,36 +102,34 @@ class LocalStore:
         return int(seconds * SECOND_NS + nanoseconds) if answered & _STATX_BTIME else 0
 
     def stamp_of_path(self, path: bytes) -> Stamp:
-        _check_beneath(path)
-        return _file_stamp(os.stat(path, dir_fd=self._root_fd))
+        return _file_stamp(self._status(path))
 
     def stamp_of_folder(self, path: bytes) -> Stamp:
-        _check_beneath(path)
-        status = os.stat(path, dir_fd=self._root_fd)
+        status = self._status(path)
         if not stat.S_ISDIR(status.st_mode):
             raise os_error(errno.ENOTDIR)
         return _stamp(status)
 
     def exists(self, path: bytes) -> bool:
         """Whether the name is taken, if only by a dangling link."""
-        _check_beneath(path)
         with contextlib.suppress(FileNotFoundError):
-            return bool(os.lstat(path, dir_fd=self._root_fd))
+            return bool(self._status(path, follow=False))
         return False
 
     def folder_named(self, path: bytes) -> tuple[int, int] | None:
         """The device and inode of the folder that has this name. A link to a folder is none."""
-        _check_beneath(path)
         with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(path, dir_fd=self._root_fd)
+            status = self._status(path, follow=False)
             if stat.S_ISDIR(status.st_mode):
                 return status.st_dev, status.st_ino
         return None
 
     def open_nameless(self, folder: bytes) -> int:
         """A new file that no folder lists, on this folder's disk."""
-        _check_beneath(folder)
-        with tempfile.TemporaryFile(dir=b"/proc/self/fd/%d/%s" % (self._root_fd, folder), buffering=0) as file:
+        with (
+            self._opened(folder or b".", os.O_PATH | os.O_DIRECTORY) as folder_fd,
+            tempfile.TemporaryFile(dir=f"/proc/self/fd/{folder_fd}/.", buffering=0) as file,
+        ):
             return os.dup(file.fileno())
 
     def truncate(self, fd: int, size: int) -> None:
@@ -113,19 +144,21 @@ class LocalStore:
 
     def sync_name(self, fd: int) -> None:
         """Sync the folders from an open file's up to the root, any of which may be new."""
-        root = os.readlink(f"/proc/self/fd/{self._root_fd}")
-        path = os.readlink(f"/proc/self/fd/{fd}")
+        root, path = path_of(self._root_fd), path_of(fd)
         while True:
             path = os.path.dirname(path)
             self.sync_folder(path)
             if path == root or os.path.commonpath([root, path]) != root:
                 return
 
-    def sync_folder(self, path: str) -> None:
+    def sync_folder(self, path: bytes) -> None:
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        except (FileNotFoundError, PermissionError):
-            return  # The file has no name left; or its folder is a drop box, which only the file's own sync can reach.
+            fd = self._open_to_sync(path)
+        except OSError as error:
+            # The file has no name left, or none in the root; or its folder is a drop box, which cannot be opened.
+            if error.errno in (errno.ENOENT, errno.EXDEV, errno.EACCES, errno.EPERM):
+                return
+            raise
         try:
             os.fsync(fd)
         except OSError as error:
@@ -135,24 +168,20 @@ class LocalStore:
             os.close(fd)
 
     def unlink(self, path: bytes) -> None:
-        _check_beneath(path)
-        os.unlink(path, dir_fd=self._root_fd)
+        with self._named(path) as (folder_fd, name):
+            os.unlink(name, dir_fd=folder_fd)
 
     def rename(self, old: bytes, new: bytes) -> None:
-        _check_beneath(old)
-        _check_beneath(new)
-        os.rename(old, new, src_dir_fd=self._root_fd, dst_dir_fd=self._root_fd)
+        with self._named(old) as (old_fd, old_name), self._named(new) as (new_fd, new_name):
+            os.rename(old_name, new_name, src_dir_fd=old_fd, dst_dir_fd=new_fd)
 
     def mkdir(self, path: bytes) -> None:
-        _check_beneath(path)
-        os.mkdir(path, dir_fd=self._root_fd)
+        with self._named(path) as (folder_fd, name):
+            os.mkdir(name, dir_fd=folder_fd)
 
     def list(self, path: bytes) -> list[bytes]:
-        fd = self.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
             return [os.fsencode(name) for name in os.listdir(fd)]
-        finally:
-            os.close(fd)
 
     def now_ns(self) -> int:
         """By the clock that stamps are made with."""

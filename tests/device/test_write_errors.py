@@ -180,7 +180,7 @@ def test_gfsync_syncs_the_written_bytes_and_the_folders_of_a_new_name(mount, tmp
             synced.append(os.pread(fd, 9, 0))
 
         def sync_folder(self, path):
-            synced.append(os.path.relpath(path, tmp_path.resolve()))
+            synced.append(os.path.relpath(os.fsdecode(path), tmp_path.resolve()))
 
     fs = mount(store=Store)
     run(fs, do.mkdir("new"))

@@ -1,0 +1,50 @@
+"""A private server. `client.PrivateServer` starts it, with a socket to the mount as its standard input."""
+
+import os
+import socket
+import stat
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from rpc_server import messages
+from rpc_server.linux import prepare_process
+from rpc_server.protocol import Geometry
+from rpc_server.stores.local import LocalStore
+
+
+def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
+    from rpc_server.control import attend  # After `prepare_process`.
+    from rpc_server.session import Session
+
+    with messages.received(client, messages.MAX_SOCKET_BYTES) as (message, fds):
+        if not message:  # The client left while the server was starting.
+            return
+        try:
+            geometry = Geometry(**messages.read_greeting(message)[1])
+            memory_fd, root_fd = fds
+            session = Session(memory_fd, make_store(root_fd), geometry)
+        except (OSError, ValueError) as error:
+            messages.send(client, messages.refusal(error))
+            return
+        session.compile_threads()
+        attend(client, session)
+        os._exit(0)  # A thread may be stuck in a read, and nothing here is worth waiting for it.
+
+
+def serve(client: socket.socket, make_store: Callable[[int], Any] = LocalStore) -> NoReturn:
+    """Serve the mount at the other end of the socket, and end the process when it hangs up."""
+    try:
+        prepare_process()
+        _serve(client, make_store)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    if not stat.S_ISSOCK(os.fstat(0).st_mode):
+        sys.exit("a private server is started by gpufs.mount(); to share one, run `gpufs serve ROOT`")
+    serve(socket.socket(fileno=0))

@@ -1,0 +1,97 @@
+"""Local files for a shared server: no path leads out of its root.
+
+Linux resolves every path, in one `openat2` with RESOLVE_BENEATH from the server's own root, so no symbolic link and no
+rename can come between a check and its use. A call that takes a name acts on that one name, in a folder found so.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Iterator
+
+from rpc_server.stores.local import LocalStore, check_relative, os_error, path_of
+
+_OPENAT2 = 437
+_RESOLVE_NO_MAGICLINKS, _RESOLVE_BENEATH = 2, 8
+_HOW = struct.Struct("QQQ")  # struct open_how: the flags, the mode, the way to resolve.
+_TRIES = 1000  # Linux gives a ".." up whenever anything on the machine is renamed meanwhile.
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Root:
+    """A shared server's folder. No file gets a descriptor from `fd_ceiling` up: those are for mounts to attach with."""
+
+    def __init__(self, fd: int, fd_ceiling: int) -> None:
+        self.fd = fd
+        self.fd_ceiling = fd_ceiling
+        try:
+            os.close(self.open(b".", os.O_PATH))
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.EPERM):
+                raise
+            needs = "a shared server needs openat2, of Linux 5.6, which this system lacks or forbids"
+            raise OSError(errno.ENOSYS, f"{needs}; mount without server= to use a private one") from None
+
+    def path(self) -> bytes:
+        return path_of(self.fd)
+
+    def open(self, path: bytes, flags: int) -> int:
+        if b"\0" in path:
+            raise os_error(errno.EINVAL)
+        how = _HOW.pack(
+            flags | os.O_CLOEXEC, 0o666 if flags & os.O_CREAT else 0, _RESOLVE_BENEATH | _RESOLVE_NO_MAGICLINKS
+        )
+        for _ in range(_TRIES):
+            fd: int = _libc.syscall(ctypes.c_long(_OPENAT2), ctypes.c_long(self.fd), path, how, ctypes.c_long(len(how)))
+            if fd >= 0:
+                return fd
+            if ctypes.get_errno() not in (errno.EAGAIN, errno.EINTR):
+                break
+        raise os_error(ctypes.get_errno())
+
+
+class BeneathStore(LocalStore):
+    """For one mount, whose own root is the server's or a folder in it."""
+
+    def __init__(self, root: Root, folder_fd: int) -> None:
+        super().__init__(root.fd)
+        self._root = root
+        folder = path_of(folder_fd)
+        with contextlib.suppress(OSError):
+            relative = os.path.relpath(folder, root.path())
+            self._prefix = b"" if relative == b"." else relative + b"/"
+            if os.path.samestat(self._status(b"."), os.fstat(folder_fd)):
+                return
+        roots = f"{os.fsdecode(folder)}, which is not inside the server's, {os.fsdecode(root.path())}"
+        raise OSError(errno.EXDEV, f"the mount's root is {roots}; leave it out to mount all that the server has")
+
+    def _open(self, path: bytes, flags: int) -> int:
+        check_relative(path)
+        fd = self._root.open(self._prefix + path if path else path, flags)
+        return fd if flags & os.O_PATH else self._below_ceiling(fd)
+
+    def _below_ceiling(self, fd: int) -> int:
+        if fd >= self._root.fd_ceiling:  # Linux gives the lowest that is free, so all below are taken.
+            os.close(fd)
+            raise os_error(errno.EMFILE)
+        return fd
+
+    def _status(self, path: bytes, follow: bool = True) -> os.stat_result:
+        with self._opened(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW) as fd:
+            return os.fstat(fd)
+
+    @contextlib.contextmanager
+    def _named(self, path: bytes) -> Iterator[tuple[int, bytes]]:
+        check_relative(path)
+        folder, name = os.path.split(path.rstrip(b"/"))
+        with self._opened(folder or b".", os.O_PATH | os.O_DIRECTORY) as fd:
+            yield fd, name + b"/" * path.endswith(b"/")  # These calls follow no link in a last name, even so.
+
+    def open_nameless(self, folder: bytes) -> int:
+        return self._below_ceiling(super().open_nameless(folder))
+
+    def _open_to_sync(self, path: bytes) -> int:
+        return self._root.open(os.path.relpath(path, self._root.path()), os.O_RDONLY | os.O_DIRECTORY)
