@@ -1,6 +1,7 @@
 """Choosing what runs a mount's kernels, and the server that goes with it."""
 
 import dataclasses
+import errno
 import functools
 import os
 from collections.abc import Callable
@@ -62,8 +63,12 @@ def find_server(server: PathName, root: str, settings: Settings) -> tuple[str, S
     """Ask a shared server what it serves. Returns the root and the settings that a mount of it has."""
     address = addresses.parse(server)
     offer = inquire(address, "describe", settings.timeout_s)
+    served = os.fsdecode(offer["root"])
+    if root != "." and not os.path.exists(root):
+        message = f"a mount's root is a path of this process, to a folder inside the server's root, {served}"
+        raise FileNotFoundError(errno.ENOENT, message, root)
     return (
-        os.fsdecode(offer["root"]) if root == "." else root,
+        served if root == "." else root,
         dataclasses.replace(settings, server=address, readonly=settings.readonly or offer["readonly"]),
         functools.partial(SharedServer, address, settings.timeout_s),
     )

@@ -41,7 +41,6 @@ StartServer = Callable[[int, int, Geometry], Server]  # Given the shared memory'
 _DATA = Client.MAILBOX + Mailbox.DATA
 _HALT_TIMEOUT_S = 0.15
 _CONTROL_TIMEOUT_S = 30.0
-_FAILURES: dict[type, int] = {TimeoutError: errno.ETIMEDOUT, ConnectionRefusedError: errno.ECONNRESET}
 
 _log = logging.getLogger("gpufs")
 
@@ -71,6 +70,7 @@ class Engine:
             undo.callback(backend.close)
             self.server = start_server(self.shared.fd, self.root_fd, settings.geometry)  # It starts while we go on.
             undo.callback(lambda: self.server.stop(_CONTROL_TIMEOUT_S))
+            undo.callback(self.shared.rewind, settings.first_ticket)  # A stalled server must find no request left.
             self.fs = set_up_device(backend, settings, self.shared)
             reset_rings(backend, self.fs, settings.first_ticket, 0)
             self._start_rings([], 0)
@@ -224,7 +224,8 @@ class Engine:
                     self._replace_server(has_scratch, start_server or self._start_server)
                 self._start_rings(*reset(self.backend, self.fs, records, self.settings.first_ticket, halted))
             except BaseException as error:  # No one serves the rings.
-                self._fail(_FAILURES.get(type(error), errno.ECANCELED))
+                code = errno.ETIMEDOUT if isinstance(error, TimeoutError) else errno.ECONNRESET
+                self._fail(code if isinstance(error, OSError) else errno.ECANCELED)
                 raise
             finally:
                 self.take_error()

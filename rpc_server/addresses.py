@@ -65,6 +65,13 @@ def _short(address: str) -> Iterator[str]:
             os.close(folder_fd)
 
 
+def _is_no_socket(address: str) -> bool:
+    """Whether the address is the name of something else."""
+    with contextlib.suppress(OSError):
+        return not address.startswith("@") and not stat.S_ISSOCK(os.lstat(address).st_mode)
+    return False
+
+
 def connect(address: str, timeout_s: float) -> socket.socket:
     """To a server of this user. Raises ConnectionRefusedError if no one listens there."""
     with contextlib.ExitStack() as undo:
@@ -74,8 +81,10 @@ def connect(address: str, timeout_s: float) -> socket.socket:
             with _short(address) as name:
                 connection.connect(name)
         except (FileNotFoundError, ConnectionRefusedError):
-            message = f"no gpufs server listens at {address}; start one with `gpufs serve ROOT --address {address}`"
-            raise OSError(errno.ECONNREFUSED, message) from None
+            advice = f"start one with `gpufs serve ROOT --address {address}`"
+            if _is_no_socket(address):
+                advice = "that is no socket, and the address is what `gpufs serve` printed"
+            raise OSError(errno.ECONNREFUSED, f"no gpufs server listens at {address}; {advice}") from None
         except OSError as error:
             raise OSError(error.errno, f"cannot reach a gpufs server at {address}: {error.strerror}") from None
         if (owner := peer_of(connection).uid) != os.geteuid():
@@ -91,9 +100,10 @@ def check_free(address: str) -> None:
     with contextlib.suppress(ConnectionRefusedError):
         connect(address, 1).close()
         raise OSError(errno.EADDRINUSE, f"a server is at {address} already; give this one another --address")
-    with contextlib.suppress(FileNotFoundError):
-        if not address.startswith("@") and not stat.S_ISSOCK(os.lstat(address).st_mode):
-            raise OSError(errno.EEXIST, f"{address} exists and is no socket; give another --address")
+    if _is_no_socket(address):
+        raise OSError(errno.EEXIST, f"{address} exists and is no socket; give another --address")
+    if not address.startswith("@") and not os.path.isdir(os.path.dirname(address)):
+        raise OSError(errno.ENOENT, f"there is no folder {os.path.dirname(address)} for the socket of --address")
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ client is gone, and the client that the server will never again touch its memory
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import socket
@@ -41,8 +42,9 @@ class Control:
 
     METHODS = ("start", "halt", "find", "totals")
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, on_start: Callable[[], object] = lambda: None) -> None:
         self._session = session
+        self._on_start = on_start
 
     def start(self, ticket: int, held: list[int], version: int) -> None:
         _check_below("ticket", ticket, SEQUENCE_MASK + 1)
@@ -53,6 +55,7 @@ class Control:
             raise ValueError("the rings are being served already")
         self._session.rewind(ticket, held, version)
         self._session.start()
+        self._on_start()
 
     def halt(self, timeout_s: float) -> bool:
         _check_below("timeout", timeout_s, _MAX_HALT_S + 1, (int, float))
@@ -70,11 +73,13 @@ class Control:
 def attend(client: socket.socket, session: Session, stay: Callable[[], bool] | None = None) -> None:
     """Answer an attach, and then the client's calls until it hangs up, or `stay`, which is asked often, says no.
 
-    It leaves the session as it is, running or not.
+    It leaves the session as it is, running or not. Until the first start, nothing touches the shared memory: the client
+    may have given this attach up, and be using another.
     """
-    control = Control(session)
     address, secret = f"ipc://@gpufs-{secrets.token_hex(12)}", secrets.token_bytes(16)
-    with marked_alive(session.address + Area.HEADER + Header.ALIVE), _bound(address) as requests:
+    alive = marked_alive(session.address + Area.HEADER + Header.ALIVE)
+    with contextlib.ExitStack() as stack, _bound(address) as requests:
+        control = Control(session, functools.cache(lambda: stack.enter_context(alive)))
         messages.send(client, [0, [address, secret]])
         poller = zmq.Poller()
         poller.register(requests, zmq.POLLIN)

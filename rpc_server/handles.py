@@ -42,13 +42,14 @@ _REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 class Handles:
     """The session's side. One thread at a time may call it."""
 
-    def __init__(self, records: int, workers: Address, worker_count: int, direct_io: bool) -> None:
+    def __init__(self, records: int, workers: Address, worker_count: int, direct_io: bool, fd_ceiling: int) -> None:
         self._table = np.zeros((records, Handle.BYTES // 8), np.int64)
         self._table[:, Handle.SERIAL // 8] = -errno.EBADF
         self.address = self._table.ctypes.data
         self._workers = workers, worker_count
         self._serials = itertools.count(1)
         self._direct_io = direct_io
+        self._fd_ceiling = fd_ceiling
         self._direct_fds: dict[int, int] = {}
 
     def offer(self, record: int, read_fd: int | None, write_fd: int | None) -> None:
@@ -56,7 +57,10 @@ class Handles:
         if read_fd is not None:
             os.set_blocking(read_fd, True)  # Or io_uring may answer EAGAIN where it should wait.
             if self._direct_io and record not in self._direct_fds and (fd := direct.reopen(read_fd)) is not None:
-                self._direct_fds[record] = fd
+                if fd < self._fd_ceiling:
+                    self._direct_fds[record] = fd
+                else:
+                    os.close(fd)
         fds = (-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record)))
         _offer(self.address + record * Handle.BYTES, next(self._serials), *fds)
 
@@ -119,7 +123,11 @@ def reopen(worker: Address, fd: int) -> int:
         power //= 10
         end += 1
     store_byte(end, 0)
-    return max(c_open(path, _REOPEN_FLAGS), 0)
+    own = max(c_open(path, _REOPEN_FLAGS), 0)
+    if own >= get(worker + Worker.FD_CEILING):
+        c_close(own)
+        return 0
+    return own
 
 
 @inner

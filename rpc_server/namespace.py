@@ -43,6 +43,8 @@ class Namespace:
                 return self._records.grant_scratch(self._scratch[scratch])
             if flags & O_NOSYNC:
                 return self._make_scratch(path, flags)
+        if flags & O_CREAT and self._records.is_full and not self._store.exists(path):
+            raise os_error(errno.EMFILE)  # Before the file is made.
         return self._records.adopt(self._store.open(path, flags), path, flags)
 
     def find(self, path: bytes) -> int | None:
@@ -126,7 +128,7 @@ class Namespace:
 
     def _find_scratch(self, path: bytes) -> _Place | None:
         if self._scratch:
-            with contextlib.suppress(OSError):  # The store will give the same error.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):  # For the store to say.
                 if (place := self._place(path)) in self._scratch:
                     return place
         return None
@@ -140,11 +142,13 @@ class Namespace:
         check = self._records.adopt(self._store.open_nameless(os.path.dirname(path)), path, O_RDWR | O_NOSYNC)
         self._scratch[place] = check.record & Extent.RECORD_MASK
         self._listings.clear()
-        return self._records.grant_scratch(self._scratch[place])
+        return check
 
     def _drop_scratch(self, place: _Place) -> Check:
+        check = self._records.grant_scratch(self._scratch[place], unnamed=True)
+        del self._scratch[place]
         self._listings.clear()
-        return self._records.grant_scratch(self._scratch.pop(place), unnamed=True)
+        return check
 
     def _follow(self, old: bytes, new: bytes) -> None:
         """Keep the records' paths true, for error messages and for a later server."""

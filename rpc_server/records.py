@@ -22,6 +22,8 @@ from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR
 from rpc_server.stamps import SECOND_NS, TICK_NS, Stamp
 from rpc_server.stores.local import LocalStore, os_error
 
+_NO_DESCRIPTOR = errno.EMFILE, errno.ENFILE
+
 
 class Check(NamedTuple):
     record: int  # With Mark.SCRATCH, if it is one.
@@ -76,34 +78,44 @@ class Records:
     def held_count(self) -> int:
         return len(self._by_index) - len(self._closed)
 
+    @property
+    def is_full(self) -> bool:
+        return self.held_count >= self._max_held
+
     def adopt(self, fd: int, path: bytes, flags: int) -> Check:
-        """Take over a descriptor that was opened with these flags, and count a grant on its file's record."""
+        """Take over a descriptor that was opened with these flags, and count a grant on its file's record.
+
+        With O_NOSYNC it is a new scratch file, whose name gets a grant too.
+        """
         record = None
         with self._lock:
             try:
                 stamp = self._store.stamp(fd)
                 record = self._by_file.get(stamp[:2])
                 if record is None or not record.grants:
-                    if self.held_count >= self._max_held:
+                    if self.is_full:
                         raise os_error(errno.EMFILE)
                     born_ns = self._store.born_ns(fd)
                     record = record or self._new(stamp)
                     self._wake(record, born_ns, stamp, flags)
                 self._hold(record, fd, flags, path)
-                record.grants += 1
+                record.scratch_named |= bool(flags & O_NOSYNC)
+                record.grants += 2 if flags & O_NOSYNC else 1
                 record.name_synced &= not flags & O_CREAT
                 return self._check(record, stamp)
             finally:
                 if record is None or fd not in (record.read_fd, record.write_fd):
-                    self._store.close(fd)
+                    with contextlib.suppress(OSError):  # Nothing was written through it.
+                        self._store.close(fd)
 
     def grant_scratch(self, index: int, *, unnamed: bool = False) -> Check:
         """Count a grant on a scratch file, or pass that of its name on to the client."""
         with self._lock:
             record = self._held(index)
+            check = self._check(record, self._store.stamp(record.fd))
             record.grants += not unnamed
             record.scratch_named = not unnamed
-            return self._check(record, self._store.stamp(record.fd))
+            return check
 
     def check(self, index: int) -> Check:
         with self._lock:
@@ -138,7 +150,7 @@ class Records:
         with self._borrowed(index) as (record, fd):
             begun = record.syncs_begun
             with record.sync_lock:
-                if record.syncs_begun == begun and not record.name.sync_errno:  # Else a later one has done our work.
+                if record.syncs_begun <= begun and not record.name.sync_errno:  # Else a later one has done our work.
                     record.syncs_begun += 1
                     self._sync_now(record, fd)
                 if record.name.sync_errno:
@@ -268,8 +280,9 @@ class Records:
             self._store.publish(record.fd)
             return 0, record.version, self._store.stamp(record.fd).size
         except OSError as error:
-            self._note(record, sync_errno=error.errno or errno.EIO)  # It is the report that an fsync would have got.
-            return -record.name.sync_errno, record.version, -1
+            if error.errno not in _NO_DESCRIPTOR:  # It is the report that an fsync would have got.
+                self._note(record, sync_errno=error.errno or errno.EIO)
+            return -(error.errno or errno.EIO), record.version, -1
 
     def _sync_now(self, record: _Record, fd: int) -> None:
         name_synced, record.name_synced = record.name_synced, True
@@ -278,6 +291,10 @@ class Records:
             if not name_synced:
                 self._store.sync_name(fd)
         except OSError as error:
+            if error.errno in _NO_DESCRIPTOR:  # For a folder. Nothing is lost, and this sync is as if never begun.
+                record.name_synced = False
+                record.syncs_begun -= 1
+                raise
             with self._lock:
                 self._note(record, sync_errno=error.errno or errno.EIO)
 

@@ -17,7 +17,7 @@ from rpc_server.linux import cannot_shrink, sealed_memory
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
 from rpc_server.native import Address, address_of
-from rpc_server.protocol import MAX_RECORDS, SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
+from rpc_server.protocol import MAX_RECORDS, SLOT_BYTES, SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.local import LocalStore
@@ -43,7 +43,9 @@ class Session:
         self._threads: list[threading.Thread] = []
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
-        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), direct_io)
+        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), direct_io, store.fd_ceiling)
+        self._compile(table)
+        self.lends = 0
         self.records = Records(geometry, max_open, store, table, names)
         self.namespace = Namespace(store, self.records, names, geometry.readonly)
         with contextlib.ExitStack() as undo:
@@ -56,7 +58,6 @@ class Session:
             for ring in range(len(self._workers)):
                 undo.callback(os.close, wake_fd := os.eventfd(0))
                 self._set_up(ring, store, table, wake_fd)
-            self._compile(table)
             self._undo = undo.pop_all()
 
     def _set_up(self, ring: int, store: LocalStore, table: handles.Handles, wake_fd: int) -> None:
@@ -72,6 +73,7 @@ class Session:
             Worker.PWRITE: store.pwrite_address,
             Worker.STAGING_STRIDE: staging_stride(self.geometry.stage_bytes),
             Worker.WAKE_FD: wake_fd,
+            Worker.FD_CEILING: store.fd_ceiling,
         }
         for field, value in settings.items():
             self._workers[ring, field // 8] = value
@@ -79,6 +81,8 @@ class Session:
     def _compile(self, table: handles.Handles) -> None:
         """Run compiled functions once, to no effect, so that no request waits for the compiler."""
         self._workers[:, Worker.STOP // 8] = 1
+        slot = np.zeros(SLOT_BYTES, np.uint8)  # Not the client's, which another session may be serving.
+        self._workers[0, Worker.SHARED // 8] = slot.ctypes.data - Area.SLOTS
         rings.answer(self._addresses[0], 0, 0, 0, 0, 0)
         self._tallies[:] = 0
         table.offer(0, None, None)
@@ -96,6 +100,7 @@ class Session:
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
         """While halted: expect `ticket` next on every ring, and hold just these records (see `Records.reconcile`)."""
         self.records.reconcile(held, version)
+        self._slow_calls.under_way.clear()  # Those for which no thread could be had.
         self._workers[:, Worker.HEAD // 8] = self._workers[:, Worker.HINT_HEAD // 8] = ticket
         self._workers[:, Worker.HINT_END // 8] = 0
 
@@ -140,6 +145,7 @@ class Session:
 
     def lend(self, record: int, writes: bool) -> int | None:
         """As `Records.lend`, or None if the store's files must be reached through the store."""
+        self.lends += 1
         return self.records.lend(record, writes) if self._is_plain else None
 
     def totals(self) -> dict[str, int]:

@@ -1,7 +1,11 @@
 """A server for many mounts.
 
 Each connection has a thread, and each mount a `Session` with its own workers, records and descriptors. Mounts share no
-queue and no lock, so Linux's scheduler divides the CPUs among them, and a mount that waits for a disk delays no other.
+queue, so Linux's scheduler divides the CPUs among them, and a mount that waits for a disk delays no other. Their slow
+calls do share Python's lock.
+
+ZeroMQ aborts the process if it cannot accept a connection. So files keep below a ceiling among the descriptors, and a
+mount is admitted only if those above it cover all that it may need.
 
 A mount's thread closes its socket last of all, since the client takes the hang-up to mean that no write of this server
 can still land. A session whose workers are stuck in the operating system therefore keeps its place until they return.
@@ -33,6 +37,8 @@ from rpc_server.stores.beneath import BeneathStore, Root
 
 _GREETING_S = 5  # A connection that says nothing for so long is closed.
 _SPARE_CONNECTIONS = 64  # Beside those of mounts.
+_SPARE_FDS = 128  # For those, for the process itself, and for what calls open for a moment.
+_USUAL_WORKERS = 16
 _QUIET_S = 1.0  # A draining server leaves a mount that has asked nothing for so long.
 _LAST_REQUESTS_S = 5.0  # After the drain, for the requests that are under way.
 
@@ -49,7 +55,17 @@ class _Client:
     number: int
     pid: int
     since_s: float
+    fds: int
     session: Session | None = None
+
+
+def _fds_of_mount(workers: int) -> int:
+    """Apart from its files. A worker has an eventfd, and a ring or a pipe."""
+    return 3 * workers + 16
+
+
+def _most_fds() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class Server:
@@ -130,6 +146,7 @@ class Server:
 
     def _answer(self, connection: socket.socket, peer: Peer, verb: Any, argument: Any, fds: list[int]) -> None:
         if verb == "describe":
+            self._root.check_present()
             messages.send(connection, [0, self._describe()])
         elif verb == "stat":
             messages.send(connection, [0, self._stat()])
@@ -145,8 +162,9 @@ class Server:
     ) -> None:
         if self._readonly and not geometry.readonly:
             raise OSError(errno.EROFS, "the gpufs server is read-only, and the mount is not")
+        self._root.check_present()
         store = self._make_store(self._root, root_fd)
-        client = self._enrol(peer)
+        client = self._enrol(peer, _fds_of_mount(geometry.workers))
         try:
             client.session = session = Session(memory_fd, store, geometry, self._limits.max_open)
             _log.info("process %d attached", peer.pid)
@@ -162,14 +180,17 @@ class Server:
                 if client.session:
                     self._of_those_who_left += client.session.tally()
 
-    def _enrol(self, peer: Peer) -> _Client:
+    def _enrol(self, peer: Peer, fds: int) -> _Client:
         with self._lock:
             if self._leave_by_s is not None:
                 raise OSError(errno.ECONNREFUSED, "the gpufs server is shutting down")
             if len(self._clients) >= self._limits.max_clients:
                 limit = f"{self._limits.max_clients} mounts, which is its --max-clients"
                 raise OSError(errno.EUSERS, f"the gpufs server already has {limit}")
-            self._clients.append(_Client(next(self._numbers), peer.pid, time.monotonic()))
+            if _SPARE_FDS + fds + sum(client.fds for client in self._clients) > _most_fds() - self._root.fd_ceiling:
+                advice = "mount with fewer workers, or start the server with a higher `ulimit -Hn`"
+                raise OSError(errno.EMFILE, f"the gpufs server has too few descriptors for this mount; {advice}")
+            self._clients.append(_Client(next(self._numbers), peer.pid, time.monotonic(), fds))
             return self._clients[-1]
 
     def _stay_with(self, session: Session) -> Callable[[], bool]:
@@ -179,7 +200,7 @@ class Server:
             nonlocal answered, busy_s
             if self._leave_by_s is None:
                 return True
-            before, answered, now_s = answered, tally.requests(session.tally()), time.monotonic()
+            before, answered, now_s = answered, tally.requests(session.tally()) + session.lends, time.monotonic()
             if answered != before or session.is_working:
                 busy_s = now_s
             return now_s < min(busy_s + _QUIET_S, self._leave_by_s)
@@ -214,8 +235,11 @@ class Server:
 
 def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: float) -> None:
     """Serve until SIGTERM or SIGINT, and drain. The process is to end when this returns."""
-    most_fds = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    root = Root(root_fd, fd_ceiling=most_fds - most_fds // 8)
+    reserve = max(_most_fds() // 8, _SPARE_FDS + limits.max_clients * _fds_of_mount(_USUAL_WORKERS))
+    root = Root(root_fd, fd_ceiling=_most_fds() - min(reserve, _most_fds() // 2))
+    if limits.max_open > root.fd_ceiling // 2:  # One mount must not be able to take them all.
+        limits = limits._replace(max_open=root.fd_ceiling // 2)
+        _log.info("each mount may have %d files open; a higher `ulimit -Hn` would allow more", limits.max_open)
     _log.info("starting; the first time, this compiles the workers")
     compile_all()
     gc.freeze()  # Numba's objects are many, and a collection holds every mount's slow calls up.

@@ -135,6 +135,7 @@ class Worker(IntEnum):
     GUARD = 88  # The address of the thread's `guard.Guard`.
     RUNNER = 96
     JOB_PIPE = 104  # To its threads.
+    FD_CEILING = 112  # The store's.
     # Written by the session.
     STOP = 120
     # Written by the worker.

@@ -7,16 +7,21 @@ import types
 
 import numpy as np
 import pytest
+import servers
 from numba.cuda import codegen, dispatcher
 from numba.cuda.typing.typeof import typeof
 from support import ON_GPU, ThreadedServer, assert_at_rest
 
 import gpufs
-from gpufs._devices import choose_device, replayable
+from gpufs._devices import choose_device, find_server, replayable
 from gpufs._engine import Engine
 from gpufs._settings import Settings
 from gpufs.device.linkage import FS_TYPE
 from rpc_server.stores.local import LocalStore
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="soak for three minutes, and run compute-sanitizer")
 
 
 def pytest_collection_modifyitems(items):
@@ -26,28 +31,41 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def mount(tmp_path):
+def serve(tmp_path):
+    """Start a shared server, by default of `tmp_path` and at a new address. See `servers.start_shared`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda root=tmp_path, **options: stack.enter_context(servers.start_shared(root, **options))
+
+
+@pytest.fixture
+def mount(tmp_path, serve):  # Shared servers are to outlast their mounts.
     """Mount `tmp_path`, with any field of `Settings`. At the end, nothing may have leaked.
 
-    The server runs in this process, which is quick, unless `process` is set. `store` makes its store. With a `seed`,
-    the simulator steps it, even where there is a GPU.
+    The server runs in this process, which is quick, unless `process` is set or a shared `server`'s address is given.
+    `process` may also be what starts one. `store` makes its store. With a `seed`, the simulator steps it, even where
+    there is a GPU.
     """
     mounts = []
 
-    def make(*, store=LocalStore, process=False, seed=None, resident_blocks=4, root=tmp_path, **changes):
+    def make(*, store=LocalStore, process=False, seed=None, resident_blocks=4, root=tmp_path, server=None, **changes):
         settings = Settings(
             cache_bytes=1 << 20, page_bytes=4096, readonly=False, workers=2, timeout_s=20, max_open=16384
         )
+        settings = dataclasses.replace(settings, **changes)
         if seed is not None:
             backend, start_server = replayable(seed, store, resident_blocks=resident_blocks)
         else:
             backend, start_server = choose_device(None if ON_GPU else "sim")
-            if not process:
+            if server:
+                root, settings, start_server = find_server(server, str(root), settings)
+            elif callable(process):
+                start_server = process
+            elif not process:
 
                 def start_server(memory_fd, root_fd, geometry):
                     return ThreadedServer(memory_fd, root_fd, geometry, store)
 
-        engine = Engine(str(root), dataclasses.replace(settings, **changes), backend, start_server)
+        engine = Engine(str(root), settings, backend, start_server)
         mounts.append(gpufs.Mount(str(root), engine))
         return mounts[-1]
 

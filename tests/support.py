@@ -1,6 +1,5 @@
-"""What many tests share: data, stores that misbehave, and the check that nothing leaked."""
+"""What many tests share: data, processes, and the check that nothing leaked."""
 
-import ctypes
 import os
 import sys
 import time
@@ -28,7 +27,6 @@ from gpufs.device.layout import (
 )
 from rpc_server.client import SteppedServer
 from rpc_server.protocol import MAX_SLOTS
-from rpc_server.stores.local import LocalStore
 
 ON_GPU = cuda.is_available()
 UNTOUCHED = 0xEE
@@ -91,38 +89,6 @@ def open_descriptors(fs):
     return int(fs._engine.backend.read(fs._engine.fs.state + State.OPEN_COUNT, 1)[0])
 
 
-_TRANSFER = ctypes.CFUNCTYPE(
-    ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, use_errno=True
-)
-
-
-def _intercept(address, hook):
-    """`hook(offset, length)` returns how many bytes may really move, or raises the OSError to report."""
-    real = _TRANSFER(address)
-
-    @_TRANSFER
-    def transfer(fd, buffer, length, offset):
-        try:
-            return real(fd, buffer, hook(offset, length), offset)
-        except OSError as error:
-            ctypes.set_errno(error.errno)
-            return -1
-
-    return transfer, ctypes.cast(transfer, ctypes.c_void_p).value
-
-
-def hooked_store(on_read=None, on_write=None, base=LocalStore):
-    class Store(base):
-        def __init__(self, root_fd):
-            super().__init__(root_fd)
-            if on_read:
-                Store.read_hook, self.pread_address = _intercept(self.pread_address, on_read)
-            if on_write:
-                Store.write_hook, self.pwrite_address = _intercept(self.pwrite_address, on_write)
-
-    return Store
-
-
 class ThreadedServer(SteppedServer):
     """The real workers, but in this process, where a test can give them a store that misbehaves."""
 
@@ -132,21 +98,6 @@ class ThreadedServer(SteppedServer):
     def stop(self, timeout_s):
         assert self._session.halt(timeout_s)
         super().stop(timeout_s)
-
-
-class CoarseStore(LocalStore):
-    """A file system whose clock ticks in seconds."""
-
-    def stamp(self, fd):
-        stamp = super().stamp(fd)
-        return stamp._replace(mtime_ns=stamp.mtime_ns // 10**9 * 10**9, ctime_ns=stamp.ctime_ns // 10**9 * 10**9)
-
-
-class SettledStore(LocalStore):
-    """Every stamp looks old at once, so no open waits and none depends on the real clock."""
-
-    def now_ns(self):
-        return time.time_ns() + 10**10
 
 
 def environment(**changes):

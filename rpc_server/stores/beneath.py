@@ -38,6 +38,11 @@ class Root:
     def path(self) -> bytes:
         return path_of(self.fd)
 
+    def check_present(self) -> None:
+        if not os.fstat(self.fd).st_nlink and self.path().endswith(b" (deleted)"):
+            folder = os.fsdecode(self.path()).removesuffix(" (deleted)")
+            raise OSError(errno.ESTALE, f"the gpufs server's root, {folder}, was removed; start the server anew")
+
     def open(self, path: bytes, flags: int) -> int:
         if b"\0" in path:
             raise os_error(errno.EINVAL)
@@ -54,27 +59,33 @@ class Root:
 
 
 class BeneathStore(LocalStore):
-    """For one mount, whose own root is the server's or a folder in it."""
+    """For one mount, whose own root is the server's or a folder in it. That descriptor must stay open."""
 
     def __init__(self, root: Root, folder_fd: int) -> None:
         super().__init__(root.fd)
         self._root = root
-        folder = path_of(folder_fd)
+        self._folder_fd = None if os.path.samestat(os.fstat(root.fd), os.fstat(folder_fd)) else folder_fd
+        self.fd_ceiling = root.fd_ceiling
         with contextlib.suppress(OSError):
-            relative = os.path.relpath(folder, root.path())
-            self._prefix = b"" if relative == b"." else relative + b"/"
             if os.path.samestat(self._status(b"."), os.fstat(folder_fd)):
                 return
-        roots = f"{os.fsdecode(folder)}, which is not inside the server's, {os.fsdecode(root.path())}"
+        roots = f"{os.fsdecode(path_of(folder_fd))}, which is not inside the server's, {os.fsdecode(root.path())}"
         raise OSError(errno.EXDEV, f"the mount's root is {roots}; leave it out to mount all that the server has")
+
+    @property
+    def _prefix(self) -> bytes:
+        """Where the mount's folder is now, since anyone may rename it."""
+        return b"" if self._folder_fd is None else os.path.relpath(path_of(self._folder_fd), self._root.path()) + b"/"
 
     def _open(self, path: bytes, flags: int) -> int:
         check_relative(path)
+        if flags & os.O_CREAT:  # A refusal afterwards would leave the file.
+            os.close(self._below_ceiling(os.dup(self._root.fd)))
         fd = self._root.open(self._prefix + path if path else path, flags)
         return fd if flags & os.O_PATH else self._below_ceiling(fd)
 
     def _below_ceiling(self, fd: int) -> int:
-        if fd >= self._root.fd_ceiling:  # Linux gives the lowest that is free, so all below are taken.
+        if fd >= self.fd_ceiling:  # Linux gives the lowest that is free, so all below are taken.
             os.close(fd)
             raise os_error(errno.EMFILE)
         return fd

@@ -50,6 +50,7 @@ class LocalStore:
         self._root_fd = root_fd
         self.pread_address = _PREAD  # The workers call these.
         self.pwrite_address = _PWRITE
+        self.fd_ceiling = 1 << 31  # No file may keep a descriptor from this one up.
 
     @property
     def is_plain(self) -> bool:

@@ -5,7 +5,8 @@ import errno
 import numpy as np
 import pytest
 from numba import cuda
-from support import SettledStore, assert_at_rest, scaled
+from stores import SettledStore
+from support import assert_at_rest, scaled
 
 import gpufs
 from gpufs import gmmap, gmunmap, gwrite

@@ -7,7 +7,8 @@ import random
 import numpy as np
 import pytest
 from exerciser import ANY, Do, Script, check_host_file, run
-from support import CoarseStore, SettledStore, assert_at_rest, random_bytes
+from stores import CoarseStore, SettledStore
+from support import assert_at_rest, random_bytes
 
 from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device import files, ranges, records

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from lanes import GLOBAL, IDLE, LOCAL, SHARED, gather, prefetch, read_row, run, scatter, write_row
 from numba import cuda
-from support import ON_GPU, SettledStore, hooked_store, make_file, random_bytes, scaled
+from stores import SettledStore, hooked_store
+from support import ON_GPU, make_file, random_bytes, scaled
 
 from gpufs import O_NOCACHE, ggather, gread_row, gwrite_row
 from gpufs.device import read, write

@@ -6,7 +6,8 @@ import os
 import pytest
 import script as do
 from script import PAGE, SMALLEST_CACHE, contents, run, run_on, run_warps
-from support import SettledStore, random_bytes, scaled
+from stores import SettledStore
+from support import random_bytes, scaled
 
 from gpufs import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, PROT_WRITE
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from kernels import gclose_many, gopen_many, gread_one, read_by_name
 from numba import cuda
-from support import CoarseStore, make_file, open_descriptors, scaled
+from stores import CoarseStore
+from support import make_file, open_descriptors, scaled
 
 from gpufs import O_RDONLY, gclose, gfsize, gopen
 from rpc_server.stores.local import LocalStore

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from kernels import gread_many, gread_one, read_by_name
 from numba import cuda
-from support import hooked_store, make_file, scaled
+from stores import hooked_store
+from support import make_file, scaled
 
 from gpufs import O_RDONLY, gclose, gopen, gread
 from rpc_server.protocol import SEQUENCE_MASK

@@ -4,7 +4,8 @@ import random
 
 import pytest
 from kernels import read_by_name
-from support import SettledStore, assert_at_rest, make_file
+from stores import SettledStore
+from support import assert_at_rest, make_file
 
 from gpufs import SimulationError
 from gpufs.device import cache, gates, paths

@@ -6,7 +6,8 @@ import os
 import pytest
 import script as do
 from script import PAGE, SMALLEST_CACHE, contents, run, run_on, take_error
-from support import hooked_store, make_file, random_bytes
+from stores import hooked_store
+from support import make_file, random_bytes
 
 from gpufs import O_CREAT, O_GWRONCE, O_NOCACHE, O_RDWR, O_WRONLY, PROT_WRITE
 from rpc_server.stores.local import LocalStore, os_error

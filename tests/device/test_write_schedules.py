@@ -10,7 +10,8 @@ import random
 import numpy as np
 import pytest
 from exerciser import ANY, LAST_RESULT, Do, Script, Step, check_host_file, run
-from support import SettledStore, assert_at_rest, random_bytes
+from stores import SettledStore
+from support import assert_at_rest, random_bytes
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device import cache, fetch, files, masks, records, write, writeback

@@ -9,7 +9,8 @@ import pytest
 import script as do
 from numba import cuda
 from script import PAGE, SMALLEST_CACHE, contents, run, run_on, run_warps
-from support import SettledStore, hooked_store, make_file, random_bytes, scaled
+from stores import SettledStore, hooked_store
+from support import make_file, random_bytes, scaled
 
 from gpufs import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY, PROT_WRITE, gappend, gwrite
 from gpufs.device.flush import BIG_FLUSH_BYTES

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ON_GPU, hooked_store
+from stores import hooked_store
+from support import ON_GPU
 
 import gpufs
 

@@ -8,7 +8,8 @@ import threading
 import pytest
 import script as do
 from script import contents, run, run_on, run_warps, take_error
-from support import SettledStore, hooked_store, wait_until
+from stores import SettledStore, hooked_store
+from support import wait_until
 
 from gpufs import O_CREAT, O_NOSYNC, O_RDWR, PROT_WRITE
 from gpufs._reset import read_records

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import script
 from kernels import gread_one
-from support import ON_GPU, UNTOUCHED, OnlyDlpack, hooked_store, make_file, random_bytes, scaled, to_numpy
+from stores import hooked_store
+from support import ON_GPU, UNTOUCHED, OnlyDlpack, make_file, random_bytes, scaled, to_numpy
 
 import gpufs
 from gpufs import _transfers

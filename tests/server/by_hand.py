@@ -7,16 +7,18 @@ import time
 from support import ThreadedServer
 
 from gpufs._memory import SharedMemory
-from rpc_server.client import PrivateServer
+from rpc_server.client import PrivateServer, SharedServer
 from rpc_server.protocol import (
     HINT_ENTRIES,
     HINT_RING_BYTES,
     MAX_SLOTS,
+    PATH_BYTES,
     RING_BYTES,
     SEQUENCE_MASK,
     SEQUENCE_SHIFT,
     SLOT_BYTES,
     SLOW_SLOTS,
+    SLOW_STAGE_BYTES,
     Area,
     Extent,
     Geometry,
@@ -30,12 +32,15 @@ from rpc_server.protocol import (
 class Client:
     """It uses one worker. An extent is a record, an offset and a length; those of a request are staged end to end."""
 
-    def __init__(self, root, store=None, *, process=False, slots=8, stage_bytes=128 << 10, direct_io=False):
-        self.geometry = Geometry(1, slots, stage_bytes, 8, direct_io=direct_io)
+    def __init__(self, root, store=None, *, process=False, server=None, slots=8, stage_bytes=128 << 10, **options):
+        self.geometry = Geometry(1, slots, stage_bytes, **{"records": 8} | options)
         self.shared = SharedMemory(self.geometry)
         self._root_fd = os.open(root, os.O_PATH)
         arguments = self.shared.fd, self._root_fd, self.geometry
-        self.server = PrivateServer(*arguments) if process else ThreadedServer(*arguments, store)
+        if server:
+            self.server = SharedServer(server, 20, *arguments)
+        else:
+            self.server = PrivateServer(*arguments) if process else ThreadedServer(*arguments, store)
         self._tickets = [0, 0]
         self._hints = 0
         self._sent = {}
@@ -61,6 +66,8 @@ class Client:
         self.server = PrivateServer(self.shared.fd, self._root_fd, self.geometry)
 
     def close(self):
+        if self.shared.bytes.closed:
+            return
         self.server.stop(10)
         self.shared.close()
         os.close(self._root_fd)
@@ -94,8 +101,27 @@ class Client:
         return self.field(ring * SLOW_SLOTS, Slot.RESULTS)
 
     def open(self, path, flags=os.O_RDONLY, length=None):
-        self.shared.bytes[Area.SLOW_STAGING : Area.SLOW_STAGING + len(path)] = path
+        self.stage_paths(0, path)
         return self.ask(0, Op.OPEN, 0, flags, len(path) if length is None else length)
+
+    def stage_paths(self, slot, *paths):
+        for index, path in enumerate(paths):
+            start = Area.SLOW_STAGING + slot * SLOW_STAGE_BYTES + index * PATH_BYTES
+            self.shared.bytes[start : start + len(path)] = path
+
+    def on_path(self, op, path, second=b""):
+        """UNLINK, RENAME or MKDIR; or LIST, of the first name."""
+        self.stage_paths(0, path, second)
+        return self.ask(0, op, 0, len(second), len(path))
+
+    def contents(self, path):
+        """The start of a file, or the negative errno of its open."""
+        record = self.open(path)
+        if record < 0:
+            return record
+        (data,) = self.read([(record, 0, 4096)])
+        self.release(record)
+        return data
 
     def release(self, record):
         assert self.ask(0, Op.CLOSE, 0, record, 1) == 0

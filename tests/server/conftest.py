@@ -10,7 +10,7 @@ from rpc_server import job_threads, uring
 
 
 @pytest.fixture
-def connect(tmp_path):
+def connect(tmp_path, serve):  # Shared servers are to outlast their clients.
     """A `Client` whose server has started."""
     with contextlib.ExitStack() as stack:
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from server.by_hand import Client
 from server.disk import cached_pages, check_requests, check_scattered, make_cold_file
-from support import hooked_store, make_file
+from stores import hooked_store
+from support import make_file
 
 from rpc_server import direct, uring
 from rpc_server.linux import sealed_memory

@@ -12,7 +12,8 @@ import pytest
 from server.by_hand import expected, scattered
 from server.disk import make_cold_file
 from server.truncating import read_amid_truncations
-from support import hooked_store, make_file, wait_until
+from stores import hooked_store
+from support import make_file, wait_until
 
 from rpc_server.mapped import HITS_UNTIL_MAPPED
 from rpc_server.stamps import TICK_NS
