@@ -1,6 +1,7 @@
 """What many tests share: data, processes, and the check that nothing leaked."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -105,6 +106,15 @@ def environment(**changes):
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | changes
 
 
+def python(program, *arguments, **changes):
+    """The options of `subprocess` that run a program there."""
+    return {
+        "args": [sys.executable, "-W", "ignore", "-c", program, *arguments],
+        "env": environment(**changes),
+        "text": True,
+    }
+
+
 def wait_until(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -117,6 +127,12 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def stop(pid):
+    """With SIGSTOP, which takes a moment to reach every thread."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: all(") T " in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")))
 
 
 def to_numpy(array):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gpufs.bench import cold, costs, cpp, host_reads, reads, rows, steps, writes
+from gpufs.bench import cold, costs, cpp, host_reads, reads, rows, shared, steps, writes
 from gpufs.bench.results import Row
 from gpufs.bench.rig import Rig
 
@@ -21,6 +21,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "new-file": (writes.new_file,),
     "write-hits": (writes.write_hits,),
     "opens": (writes.opens,),
+    "shared": (shared.beside_private,),
     "costs": (costs.costs,),
     "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
 }

@@ -29,7 +29,7 @@ _HOT_SHARE_OF_IDS = 0.9
 _WARMING_PASSES = 2  # Of as many ids as the file has rows. Their cold tenth is twice what the cache holds.
 
 
-def _uniform(rig: Rig, row_bytes: int) -> Workload:
+def uniform(rig: Rig, row_bytes: int) -> Workload:
     count = min(min(rig.size_bytes // 4, _MOST_RUN_BYTES) // row_bytes, _MOST_RUN_ROWS)
     return Workload(rig, row_bytes, count, lambda count: rig.random.integers(rig.size_bytes // row_bytes, size=count))
 
@@ -56,7 +56,7 @@ def _pytorch_rate(load: Workload) -> Figure:
 def _beside_uniform(rig: Rig, row_bytes: int) -> tuple[Figure, list[Figure]]:
     """The ceiling and the peers."""
     if row_bytes not in rig.uniform_peers:
-        rig.uniform_peers[row_bytes] = _pytorch_rate(_uniform(rig, row_bytes))
+        rig.uniform_peers[row_bytes] = _pytorch_rate(uniform(rig, row_bytes))
     return rig.link_rate.times(1e-6 / row_bytes), [rig.uniform_peers[row_bytes]]
 
 
@@ -71,7 +71,7 @@ def uncached(rig: Rig) -> Iterator[Row]:
     beside = {row_bytes: _beside_uniform(rig, row_bytes) for row_bytes in _SIZES}
     with rig.mount() as fs:
         for row_bytes in _SIZES:
-            load, title = _uniform(rig, row_bytes), f"Random {format_size(row_bytes)} rows, uncached"
+            load, title = uniform(rig, row_bytes), f"Random {format_size(row_bytes)} rows, uncached"
             with load.open(fs) as table:
                 for work, gather in _ways(title, fs, table, with_kernel=row_bytes == ROW_BYTES):
                     yield Row(work, _UNIT, _rate(load, load.measure(gather, fs)), *beside[row_bytes])
@@ -79,7 +79,7 @@ def uncached(rig: Rig) -> Iterator[Row]:
 
 def pinned(rig: Rig) -> Iterator[Row]:
     rig.data.warm()
-    load, beside = _uniform(rig, ROW_BYTES), _beside_uniform(rig, ROW_BYTES)
+    load, beside = uniform(rig, ROW_BYTES), _beside_uniform(rig, ROW_BYTES)
     with rig.mount() as fs, load.open(fs, pin=True) as table:
         yield Row("Random 512 B rows, pin=True", _UNIT, _rate(load, load.measure(by_gather(table), fs)), *beside)
 
@@ -97,7 +97,7 @@ def skewed(rig: Rig) -> Iterator[Row]:
     """The hot rows are scattered over the file, and the cache holds a tenth of it."""
     rig.data.warm()
     order = rig.random.permutation(rig.size_bytes // ROW_BYTES)
-    load = replace(_uniform(rig, ROW_BYTES), draw=lambda count: skewed_ids(rig.random, order, count))
+    load = replace(uniform(rig, ROW_BYTES), draw=lambda count: skewed_ids(rig.random, order, count))
     peer = _pytorch_rate(load)
     ceiling = replace(rig.link_rate.times(1e-6 / ROW_BYTES / (1 - _HOT_SHARE_OF_IDS)), detail="of the cold tenth alone")
     with rig.mount(rig.size_bytes // 10, page_size=ROW_BYTES) as fs, load.open(fs, cache=True) as table:
@@ -119,7 +119,7 @@ def _resident_rate(load: Workload) -> Figure:
 def all_cached(rig: Rig) -> Iterator[Row]:
     """A run has as many ids as the file has rows, since a shorter one would mostly time the launch."""
     rig.data.warm()
-    load = replace(_uniform(rig, ROW_BYTES), count=rig.size_bytes // ROW_BYTES)
+    load = replace(uniform(rig, ROW_BYTES), count=rig.size_bytes // ROW_BYTES)
     ceiling = _resident_rate(load)
     with rig.mount(rig.size_bytes, page_size=ROW_BYTES) as fs, load.open(fs, cache=True) as table:
         replace(load, draw=np.arange).run(by_gather(table), load.count, fs)

@@ -1,7 +1,7 @@
 """From single timed runs to a figure, in seconds. A run that raises costs only its figure, which keeps the error."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +14,27 @@ _WARM_UP_SHARE = 64
 _FINALISTS = 3
 
 
+def _figure(timings: Sequence[Timing], name: str) -> Figure:
+    seconds, cpu_seconds = zip(*timings, strict=True)
+    return Figure(seconds, name, cpu=Cpu(sum(cpu_seconds) / len(timings), sum(cpu_seconds) / sum(seconds)))
+
+
 def measure(run: Callable[[], Timing], repeats: int, name: str = OURS, warm_ups: int = 1) -> Figure:
     """The runs that come first, to compile and warm up, are not counted."""
     try:
         timings = [run() for _ in range(warm_ups + repeats)][warm_ups:]
     except Exception:
         return Figure(name=name, error=traceback.format_exc())
-    seconds, cpu_seconds = zip(*timings, strict=True)
-    return Figure(seconds, name, cpu=Cpu(sum(cpu_seconds) / repeats, sum(cpu_seconds) / sum(seconds)))
+    return _figure(timings, name)
+
+
+def in_turns(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> list[Figure]:
+    """A figure for each name, from runs that alternate. The first round is not counted."""
+    try:
+        rounds = [[run() for run in runs.values()] for _ in range(1 + repeats)][1:]
+    except Exception:
+        return [Figure(name=name, error=traceback.format_exc()) for name in runs]
+    return [_figure(timings, name) for name, timings in zip(runs, zip(*rounds, strict=True), strict=True)]
 
 
 def best(runs: Mapping[str, Run], count: int, repeats: int, name: str, trial_share: int = 4) -> Figure:

@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 from support import ON_GPU
 
-from gpufs.bench import cold, reads, rows, steps
+from gpufs.bench import cold, reads, rows, shared, steps
 from gpufs.bench.data import words_at
 from gpufs.bench.peers import host, kvik, pytorch, resident
 from gpufs.bench.results import Figure
@@ -33,9 +33,9 @@ class SimulatedRig(Rig):
         self.random = np.random.default_rng(0)
         self.uniform_peers = {}
 
-    def mount(self, cache_bytes=1 << 18, page_size=4096, direct_io=False):
+    def mount(self, cache_bytes=1 << 18, page_size=4096, **options):
         cache_bytes = max(32 << 10, cache_bytes >> 14 << 14)
-        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, direct_io=direct_io)
+        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, **options)
 
     def fill(self, order, out):
         out[...] = expected(order, out)
@@ -90,6 +90,12 @@ def measured(found):
 )
 def test_a_benchmark_reads_the_right_words_for_each_of_its_rows(run, benchmark, works):
     assert measured(run(benchmark)) == works
+
+
+def test_a_shared_server_is_timed_beside_a_private_one(run):
+    found = run(shared.beside_private)
+    assert len(measured(found)) == 4
+    assert {peer.name for row in found for peer in row.peers} == {"a private server"}
 
 
 def test_rows_that_are_all_cached_never_miss(run):

@@ -4,14 +4,15 @@ import errno
 import os
 import signal
 import subprocess
-import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 from kernels import gread_many, gread_one, read_by_name
-from support import environment, is_running, make_file, scaled, wait_until
+from support import is_running, make_file, python, scaled, stop, wait_until
 
+DEADLINE_S = scaled(20, 2)  # It is promised of a GPU, and the simulator shares its CPUs with other tests.
 PRELUDE = """
 import os, signal, sys, threading, time
 import gpufs
@@ -22,9 +23,7 @@ print(fs.server_pid, flush=True)
 
 
 def run(script, folder):
-    command = [sys.executable, "-W", "ignore", "-c", script]
-    options = {"capture_output": True, "text": True, "timeout": 200, "start_new_session": True}
-    return subprocess.run(command, cwd=folder, env=environment(), **options)
+    return subprocess.run(**python(script), cwd=folder, capture_output=True, timeout=200, start_new_session=True)
 
 
 def test_importing_starts_nothing(tmp_path):
@@ -75,8 +74,10 @@ print(read_by_name(fs, ["f"], 9))
 def test_ctrl_c_to_the_process_group_ends_a_stalled_read_and_leaves_the_mount_usable(tmp_path):
     (tmp_path / "f").write_bytes(b"abc" * 5000)
     script = """
+import script as do
 file = fs.open("f")
 gread_many(fs, file.fd, [(0, 1)])
+do.run(fs, do.open("out", gpufs.O_GWRONCE), do.write(b"dirty"))
 threading.Timer(0.1, os.killpg, (0, signal.SIGINT)).start()
 try:
     time.sleep(60)
@@ -84,15 +85,20 @@ except KeyboardInterrupt:
     print(read_by_name(fs, ["f"], 3))
 os.kill(fs.server_pid, signal.SIGSTOP)
 threading.Timer(1, os.killpg, (0, signal.SIGINT)).start()
+started = time.monotonic()
 try:
     gread_many(fs, file.fd, [(9000, 3)] * 8)
 except KeyboardInterrupt:
-    print(gread_many(fs, file.fd, [(9001, 3)]))
+    print(time.monotonic() - started - 1, fs.server_pid, gread_many(fs, file.fd, [(9001, 3)]), sep="\\n")
+    raise
 """
     result = run(PRELUDE + script, tmp_path)
-    pid, *answers = result.stdout.splitlines()
-    assert answers == ["[b'abc']", "[b'bca']"], result.stderr
-    assert not is_running(int(pid))
+    assert result.stderr.endswith("KeyboardInterrupt\n")
+    first_pid, before, delay_s, pid, after = result.stdout.splitlines()
+    assert (before, after, (tmp_path / "out").read_bytes()) == ("[b'abc']", "[b'bca']", b"dirty")
+    assert not any(is_running(int(server)) for server in (first_pid, pid))
+    print(f"KeyboardInterrupt came {float(delay_s):.3f} s after the signal")
+    assert float(delay_s) < DEADLINE_S
 
 
 @pytest.mark.parametrize(("fault", "code"), [(signal.SIGKILL, errno.ECONNRESET), (signal.SIGSTOP, errno.ETIMEDOUT)])
@@ -102,10 +108,12 @@ def test_a_server_that_dies_or_stalls_fails_every_call_until_recover(mount, tmp_
     reads = [(offset, 5000) for offset in range(4096, 390_000, scaled(40_000, 100))]
     with fs.open("f") as file:
         gread_one(fs, file.fd, 0, 1)
-        os.kill(fs.server_pid, signal.SIGSTOP)
-        wait_until(lambda: ") T " in Path(f"/proc/{fs.server_pid}/stat").read_text())
+        stop(fs.server_pid)
         threading.Timer(0.2, os.kill, (fs.server_pid, fault)).start()
+        started = time.monotonic()
         assert set(gread_many(fs, file.fd, reads, check=False)) == {-code}
+        print(f"The kernel ended {time.monotonic() - started - 0.2:.3f} s after the signal")
+        assert time.monotonic() - started < 0.2 + DEADLINE_S
         for _ in range(2):
             with pytest.raises(OSError, match=r"gread: .*fs\.recover\(\)") as raised:
                 gread_one(fs, file.fd, 0, 1)

@@ -4,12 +4,11 @@ import errno
 import os
 import signal
 import subprocess
-import sys
 
 import pytest
 import script as do
 from script import contents, run, run_on, take_error
-from support import environment, is_running, random_bytes, wait_until
+from support import is_running, python, random_bytes, wait_until
 
 from gpufs import O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDWR, O_WRONLY
 
@@ -135,8 +134,7 @@ fs.launch(write, 1, 32, fs, fs.open("f", "w").fd, wait=False)
 print(fs.server_pid)
 {ending}
 """
-    command = [sys.executable, "-W", "ignore", "-c", program]
-    result = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=200)
+    result = subprocess.run(**python(program), cwd=tmp_path, capture_output=True, timeout=200)
     assert result.returncode == status, result.stderr
     assert "atexit" not in result.stderr
     assert (tmp_path / "f").read_bytes() == b"dirty"

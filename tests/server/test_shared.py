@@ -7,14 +7,13 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 
 import pytest
 import servers
 from server.by_hand import Client, expected
 from servers import descriptors, holdings
-from support import environment, make_file, wait_until
+from support import make_file, python, wait_until
 
 import gpufs
 from rpc_server import addresses, messages, protocol
@@ -89,8 +88,7 @@ if os.fork():  # The child has a copy of every descriptor, and outlives it.
 sys.stdin.read()
 os._exit(0)
 """
-    command = [sys.executable, "-W", "ignore", "-c", program, server.address]
-    with subprocess.Popen(command, env=environment(), stdin=subprocess.PIPE) as client:
+    with subprocess.Popen(**python(program, server.address), stdin=subprocess.PIPE) as client:
         assert client.wait(200) == -signal.SIGKILL
         wait_until(lambda: holdings(server.pid) == before)
     assert other.contents(b"f") == b"synced"
