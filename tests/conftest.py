@@ -21,7 +21,7 @@ from rpc_server.stores.local import LocalStore
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="soak for three minutes, and run compute-sanitizer")
+    parser.addoption("--long", action="store_true", help="run the soak and memcheck, and hold faults to 2 s")
 
 
 def pytest_collection_modifyitems(items):

@@ -11,17 +11,26 @@ from gpufs import gread
 from rpc_server.caches import cache_folder
 
 BUILD = """
-import types
+import time, types
 from numba.cuda import dispatcher
 dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
 from gpufs.cuda import compiler, library
+# The real compiler fills the cache that every other test uses, and takes a minute.
+compiler.compile_library = lambda capability: time.sleep(2) or {compiler.KERNELS: b"code"}
+print(flush=True)
+input()
 print(library.file(compiler.KERNELS).stat().st_size)
 """
 
 
 def test_two_processes_may_fill_the_cache_at_once_and_only_one_compiles(tmp_path):
     options = {"env": environment(GPUFS_CACHE_DIR=str(tmp_path)), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    processes = [subprocess.Popen([sys.executable, "-c", BUILD], text=True, **options) for _ in range(2)]
+    command = [sys.executable, "-c", BUILD]
+    processes = [subprocess.Popen(command, stdin=subprocess.PIPE, text=True, **options) for _ in range(2)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(file=process.stdin, flush=True)
     (first, first_log), (second, second_log) = (process.communicate(timeout=250) for process in processes)
     assert int(first) == int(second) > 0
     assert (first_log + second_log).count("compiling the device library for sm_90") == 1

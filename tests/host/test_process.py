@@ -12,7 +12,6 @@ import pytest
 from kernels import gread_many, gread_one, read_by_name
 from support import is_running, make_file, python, scaled, stop, wait_until
 
-DEADLINE_S = scaled(20, 2)  # It is promised of a GPU, and the simulator shares its CPUs with other tests.
 PRELUDE = """
 import os, signal, sys, threading, time
 import gpufs
@@ -20,6 +19,12 @@ from kernels import gread_many, read_by_name
 fs = gpufs.mount(cache_size="1MiB", workers=2)
 print(fs.server_pid, flush=True)
 """
+
+
+@pytest.fixture
+def deadline_s(request):
+    """The promised one only with `--long`, since other tests may be taking the CPUs."""
+    return 2 if request.config.option.long else 20
 
 
 def run(script, folder):
@@ -71,7 +76,7 @@ print(read_by_name(fs, ["f"], 9))
     assert parent == "[b'parent']"
 
 
-def test_ctrl_c_to_the_process_group_ends_a_stalled_read_and_leaves_the_mount_usable(tmp_path):
+def test_ctrl_c_to_the_process_group_ends_a_stalled_read_and_leaves_the_mount_usable(tmp_path, deadline_s):
     (tmp_path / "f").write_bytes(b"abc" * 5000)
     script = """
 import script as do
@@ -98,11 +103,11 @@ except KeyboardInterrupt:
     assert (before, after, (tmp_path / "out").read_bytes()) == ("[b'abc']", "[b'bca']", b"dirty")
     assert not any(is_running(int(server)) for server in (first_pid, pid))
     print(f"KeyboardInterrupt came {float(delay_s):.3f} s after the signal")
-    assert float(delay_s) < DEADLINE_S
+    assert float(delay_s) < deadline_s
 
 
 @pytest.mark.parametrize(("fault", "code"), [(signal.SIGKILL, errno.ECONNRESET), (signal.SIGSTOP, errno.ETIMEDOUT)])
-def test_a_server_that_dies_or_stalls_fails_every_call_until_recover(mount, tmp_path, fault, code):
+def test_a_server_that_dies_or_stalls_fails_every_call_until_recover(mount, tmp_path, deadline_s, fault, code):
     data = make_file(tmp_path / "f", 400_000)
     fs = mount(process=True, slots=2, timeout_s=100 if fault == signal.SIGKILL else 0.5)
     reads = [(offset, 5000) for offset in range(4096, 390_000, scaled(40_000, 100))]
@@ -113,7 +118,7 @@ def test_a_server_that_dies_or_stalls_fails_every_call_until_recover(mount, tmp_
         started = time.monotonic()
         assert set(gread_many(fs, file.fd, reads, check=False)) == {-code}
         print(f"The kernel ended {time.monotonic() - started - 0.2:.3f} s after the signal")
-        assert time.monotonic() - started < 0.2 + DEADLINE_S
+        assert time.monotonic() - started < 0.2 + deadline_s
         for _ in range(2):
             with pytest.raises(OSError, match=r"gread: .*fs\.recover\(\)") as raised:
                 gread_one(fs, file.fd, 0, 1)
