@@ -130,7 +130,8 @@ class Pins:
         pin.memory = memory
         try:
             memory.madvise(mmap.MADV_DONTFORK)
-            return self._engine.backend.share(_address(memory), len(memory), readonly)
+            whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE  # Warps load the last 16 bytes whole.
+            return self._engine.backend.share(_address(memory), whole_pages, readonly)
         except BaseException:
             self._release(pin)
             raise
