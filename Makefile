@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv.
 #   PYTHON=python3.12   the interpreter that makes .venv
 #   CUDA=12             the CUDA major version; by default the driver's
-#   PYTEST_ARGS="-k x"  more arguments for pytest
+#   PYTEST_ARGS="-k x"  more arguments for pytest; "--long -n 0" adds the soak and memcheck
 
 PYTHON ?= python3
 BIN := .venv/bin

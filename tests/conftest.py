@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import os
 import types
 
 import numpy as np
@@ -19,12 +21,16 @@ from gpufs._settings import Settings
 from gpufs.device.linkage import FS_TYPE
 from rpc_server.stores.local import LocalStore
 
+_SHARED_KERNELS = "exerciser", "kernels", "lanes", "script"  # Modules in which a name stands for one kernel.
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the soak and memcheck, and hold faults to 2 s")
 
 
 def pytest_collection_modifyitems(items):
+    # These need no device library, so one worker runs them while another compiles it.
+    items.sort(key=lambda item: item.path.parent.name not in ("server", "sim"))
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -129,14 +135,28 @@ def compile_kernel(sm_90):
     return lambda kernel, *args: _link(kernel, tuple(map(_numba_type, args))).get_lto_ptx()
 
 
+@pytest.fixture(scope="session")
+def linked_by_any_worker(tmp_path_factory):
+    """A folder of marks, for this run alone."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "linked"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def _compile_what_is_simulated(monkeypatch):
+def _compile_what_is_simulated(monkeypatch, linked_by_any_worker):
     """The simulator infers no types, so each kernel that a mount runs on it must also compile for a GPU."""
     launch = gpufs.Mount.launch
 
     def launch_and_compile(fs, kernel, grid, block, *args, **options):
         launch(fs, kernel, grid, block, *args, **options)
         if not ON_GPU:
-            _link(kernel, tuple(map(_numba_type, args)))
+            argument_types = tuple(map(_numba_type, args))
+            name = f"{kernel.py_func.__module__} {kernel.py_func.__name__} {argument_types}"
+            mark = linked_by_any_worker / hashlib.sha256(name.encode()).hexdigest()
+            if not (kernel.py_func.__module__ in _SHARED_KERNELS and mark.exists()):
+                _link(kernel, argument_types)
+                mark.touch()
 
     monkeypatch.setattr(gpufs.Mount, "launch", launch_and_compile)

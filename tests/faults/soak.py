@@ -25,7 +25,7 @@ def stripe(index, round_number):
 
 def main(address, number):
     own = range(number, STRIPES, 2)
-    with gpufs.mount(server=address, page_size=512, cache_size=CACHE_PAGES * 512, workers=2) as fs:
+    with gpufs.mount(server=address, page_size=512, cache_size=CACHE_PAGES * 512, workers=2, max_open=64) as fs:
         folder, rounds, operations = Path(fs.root), 0, 0
         while not (rounds and select.select([sys.stdin], [], [], 0)[0]):
             seed, scratch = 2 * rounds + number, [False] * scaled(1, 8)

@@ -50,7 +50,7 @@ def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request
     if samples:
         _, middle, last = (np.median(third, axis=0) for third in np.array_split(samples, 3))
         print(f"{sum(operations):,} calls, {server.stat()['requests']:,} requests; from {middle} to {last}")
-        assert (last - middle <= [4 * MIB, 4 * MIB, 4 * MIB, 4 * MIB, 16, 4, 0]).all()
+        assert (last - middle <= [MIB, MIB, MIB, 0, 16, 4, 0]).all()
 
 
 @pytest.mark.gpu
