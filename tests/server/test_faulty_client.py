@@ -136,7 +136,7 @@ class Faulty:
         names = self.client.shared.names
         for record in range(0, 8, 3):
             names.put(record, names.get(self.word(8) % 8)._replace(path=self.path(), flags=self.word(3) % (1 << 31)))
-        for name in ("link", "d/link"):
+        for name in ("link",) if (self.folder / "d").is_symlink() else ("link", "d/link"):  # It may have renamed one.
             with contextlib.suppress(OSError):
                 (self.folder / name).symlink_to("../" * (2 + name.count("/")) + "outside")
         ticket = self.chance.choice([0, SEQUENCE_MASK - 50, self.chance.getrandbits(47)])
