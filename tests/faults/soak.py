@@ -16,6 +16,7 @@ from support import scaled
 import gpufs
 from rpc_server.stores.local import LocalStore
 
+SEEDS = 100  # They recur, since Numba keeps about 1 KB for each shape of array that it has ever copied to the GPU.
 STRIPE, STRIPES = 100, 12
 
 
@@ -28,7 +29,7 @@ def main(address, number):
     with gpufs.mount(server=address, page_size=512, cache_size=CACHE_PAGES * 512, workers=2, max_open=64) as fs:
         folder, rounds, operations = Path(fs.root), 0, 0
         while not (rounds and select.select([sys.stdin], [], [], 0)[0]):
-            seed, scratch = 2 * rounds + number, [False] * scaled(1, 8)
+            seed, scratch = 2 * (rounds % SEEDS) + number, [False] * scaled(1, 8)
             reached = exercise(fs, folder, seed, LocalStore, scratch, launches=3, steps=scaled(9, 300), slow_share=0.01)
             operations += sum(count for name, count in reached.items() if name.isupper())
             do.run(fs, *(do.unlink(f"{seed}-{index}") for index in range(len(scratch))))
