@@ -26,6 +26,7 @@ from gpufs._calls import (
 )
 from gpufs._file import File
 from gpufs._mount import Mount, mount
+from gpufs._mount_settings import MountSettings
 from gpufs._paths import paths
 from gpufs._raw import RawKernel, RawModule
 from gpufs._stats import Stats
@@ -49,6 +50,7 @@ __all__ = [
     "File",
     "Future",
     "Mount",
+    "MountSettings",
     "RawKernel",
     "RawModule",
     "SimulationError",

@@ -43,7 +43,7 @@ def _warn_of_simulator() -> None:
     )
 
 
-def choose_device(device: int | str | None, is_shared: bool = False) -> tuple[Backend, StartServer]:
+def choose_device(device: int | str | None, can_replay: bool = True) -> tuple[Backend, StartServer]:
     if device is None and not cuda.is_available():
         _warn_of_simulator()
         device = "sim"
@@ -52,7 +52,7 @@ def choose_device(device: int | str | None, is_shared: bool = False) -> tuple[Ba
     if device != "sim":
         raise ValueError(f'device must be a GPU\'s number, "sim" or None, not {device!r}')
     seed = os.environ.get("GPUFS_SIM_SEED")
-    if not seed or is_shared:  # No seed can replay what another process does.
+    if not (seed and can_replay):  # No seed can replay what another process does.
         return Simulator(), PrivateServer
     if not seed.isdecimal():
         raise ValueError(f"GPUFS_SIM_SEED must be a whole number, not {seed!r}")

@@ -63,7 +63,7 @@ class Engine:
         for number in range(OUTCOME_COUNT):
             self._outcomes.put(number)
         with contextlib.ExitStack() as undo:
-            self.root_fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
+            self.root_fd = settings.remote.write() if settings.remote else os.open(root, os.O_PATH | os.O_DIRECTORY)
             undo.callback(os.close, self.root_fd)
             self.shared = SharedMemory(settings.geometry)
             undo.callback(self.shared.close)

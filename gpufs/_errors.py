@@ -37,10 +37,10 @@ _BY_MOUNT_ERRNO = {
 _BY_ERRNO = {
     errno.EXDEV: "paths are relative to the mount's root, and cannot be absolute or climb out of it; through a shared "
     "server, a symbolic link must be relative too, and stay inside the server's root",
-    errno.EROFS: "the mount, its server or its file system is read-only",
+    errno.EROFS: "the mount, its server or its file system is read-only, as a mount of a URL always is",
     errno.EBADF: "the descriptor is not open, or not open for this",
-    errno.ESTALE: "the file was replaced or removed while the mount had no server; if it was only moved, move it back "
-    "and call fs.recover()",
+    errno.ESTALE: "the file was replaced or removed while it was open, on a remote or while the mount had no server; "
+    "open it again, or if a local file was only moved, move it back and call fs.recover()",
     errno.EMFILE: "too many files are open; close some, or raise max_open, a shared server's --max-open or ulimit -n",
 }
 

@@ -7,8 +7,8 @@ import logging
 import math
 import operator
 import os
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 from gpufs._array import Array
 from gpufs._backend import Shape
@@ -18,9 +18,11 @@ from gpufs._errors import to_exception
 from gpufs._file import File, close_after
 from gpufs._flush import flush_all
 from gpufs._formats import new_layout, read_layout
+from gpufs._mount_settings import MountSettings
 from gpufs._paths import PathName, encode_within_limit
 from gpufs._pins import Pins
 from gpufs._raw import NEEDS_GPU, RawKernel
+from gpufs._remote import MOST_WORKERS, for_url
 from gpufs._reset import records_used
 from gpufs._settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
 from gpufs._stats import Stats, read_stats
@@ -30,6 +32,7 @@ from gpufs.device.layout import Fs, Service
 from gpufs.device.linkage import FS_TYPE
 from gpufs.device.primitives import LANES
 from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
+from rpc_server.stores.remote.settings import is_url, redacted
 
 _MODES = {
     "r": O_RDONLY,
@@ -39,6 +42,8 @@ _MODES = {
     "x": O_WRONLY | O_CREAT | O_EXCL,
     "x+": O_RDWR | O_CREAT | O_EXCL,
 }
+
+_URL_OPTIONS = "storage_options", "host_cache_size", "block_size", "connections"
 
 _log = logging.getLogger("gpufs")
 _open_mounts: set["Mount"] = set()  # Kernels may be using a mount that Python no longer refers to.
@@ -57,12 +62,16 @@ def mount(
     timeout: float = 30.0,
     max_open: int = 16384,
     direct_io: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    host_cache_size: int | str | None = None,
+    block_size: int | str | None = None,
+    connections: int | None = None,
 ) -> "Mount":
     """Let kernels use the files under a folder. Use the result in a `with`, and pass it to kernels as `fs`.
 
     Args:
         root: The folder that paths are relative to. With `server`, "." is the server's root, and any other folder must
-            be inside that.
+            be inside that. A URL, such as "s3://bucket/prefix" or "https://host/folder", is mounted read-only.
         cache_size: GPU memory for pages, in bytes or as text such as "4GiB". Default: a quarter of what is free.
         page_size: The unit of caching, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
@@ -72,16 +81,30 @@ def mount(
         timeout: The seconds that a call waits for the server before it fails the mount.
         max_open: The descriptors that may be open at once.
         direct_io: Read past the host's page cache, where the file system allows it.
+        storage_options: For a URL: what fsspec is to be given, such as credentials or an endpoint.
+        host_cache_size: For a URL: the host's memory for blocks that were fetched. Default: 1 GiB.
+        block_size: For a URL: the least that a request fetches. Default: 256 KiB.
+        connections: For a URL: the most requests for data that are in flight. Default: 32.
     """
-    backend, start_server = choose_device(device, is_shared=server is not None)
+    options = {name: value for name, value in locals().items() if name != "root"}
+    folder = os.fsdecode(root)
+    is_remote = is_url(folder)
+    if is_remote and server is not None:
+        raise ValueError("a shared server serves a folder; mount a URL without server=")
+    for name in _URL_OPTIONS:
+        if options[name] is not None and not is_remote:
+            raise ValueError(f'{name} is for a root that is a URL, such as "s3://bucket/prefix", not for a folder')
+    backend, start_server = choose_device(device, can_replay=server is None and not is_remote)
     if cache_size is None:
         cache_size = max(backend.default_cache_bytes(), MIN_PAGES * parse_size("page_size", page_size))
-    workers = default_workers() if workers is None else workers
+    if workers is None:
+        workers = min(default_workers(), MOST_WORKERS) if is_remote else default_workers()
     settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open, direct_io)
-    folder = os.fsdecode(root)
-    if server is not None:
+    if is_remote:
+        settings = for_url(folder, settings, *(options[name] for name in _URL_OPTIONS))
+    elif server is not None:
         folder, settings, start_server = find_server(server, folder, settings)
-    return Mount(folder, Engine(folder, settings, backend, start_server))
+    return Mount(folder, Engine(folder, settings, backend, start_server), options)
 
 
 class Mount:
@@ -89,8 +112,10 @@ class Mount:
 
     _numba_type_ = FS_TYPE
 
-    def __init__(self, root: str, engine: Engine) -> None:
-        self._root = os.path.abspath(root)
+    def __init__(self, root: str, engine: Engine, options: Mapping[str, Any] | None = None) -> None:
+        remote = engine.settings.remote
+        self._root = redacted(root) if remote else os.path.abspath(root)
+        self._given = root if remote else self._root, options or {}
         self._parts = engine
         self._pins = Pins(engine)
         self._unusable: str | None = None
@@ -106,7 +131,13 @@ class Mount:
 
     @property
     def root(self) -> str:
+        """An absolute path, or the URL without any credentials."""
         return self._root
+
+    @property
+    def settings(self) -> MountSettings:
+        """What it was mounted with, for another process to mount the same."""
+        return MountSettings(self._given[0], **self._given[1])
 
     @property
     def device(self) -> int | str:
@@ -351,6 +382,9 @@ class Mount:
     def __repr__(self) -> str:
         sizes = f"cache_size={format_size(self.cache_size)!r} page_size={self.page_size}"
         return f"<gpufs.Mount {self._root!r} device={self.device!r} {sizes}{' closed' if self.closed else ''}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a mount belongs to its process and cannot be pickled; send fs.settings, and mount that there")
 
     # A mount is a kernel argument. Numba takes it for the tuple that `_numba_type_` names; the simulator asks for it.
 

@@ -1,7 +1,8 @@
 """Holding files in host memory, where warps read them with no server.
 
 A pin is a read-only mapping of the file, registered with CUDA, so its bytes are the host's page cache itself. Where the
-driver refuses that, it is a copy; so it is on the simulator, whose process would die of a truncated mapping.
+driver refuses that, it is a copy; so it is of a remote file, and on the simulator, whose process would die of a
+truncated mapping.
 
 A pin serves one descriptor until the mount sees the file change (`ranges.is_pinned`). The descriptor then reads as any
 other does. Memory is given back only after the GPU has been waited for.
@@ -14,6 +15,7 @@ import mmap
 import os
 import re
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,7 @@ import numpy as np
 
 from gpufs._engine import Engine
 from gpufs._settings import format_size
+from gpufs._transfers import Transfer
 from gpufs.cuda.gpu import Gpu
 from gpufs.device.layout import NONE, Descriptor, Detail, Record
 
@@ -101,23 +104,38 @@ class Pins:
         end = fields[Record.SIZE] if pin.end is None else pin.end
         if end <= pin.start:
             return
+        address = self._fetch(pin, end - pin.start) if engine.settings.remote else self._load(pin, record, end)
+        engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
+        engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
+
+    def _load(self, pin: _Pin, record: int, end: int) -> int:
+        """Give the pin its memory, and return the address at which kernels see it."""
+        engine, name = self._engine, os.fsdecode(pin.path)
         with open(os.open(pin.path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=engine.root_fd), "rb", buffering=0) as file:
             status, known = os.fstat(file.fileno()), engine.shared.names.get(record)
             if (status.st_dev, status.st_ino) != (known.device, known.inode) or status.st_size < end:
                 raise OSError(errno.ESTALE, "pin: the file was replaced or truncated just after it was opened", name)
-            try:
-                address = self._share(pin, file.fileno(), end - pin.start)
-            except (MemoryError, OSError) as error:
-                cause = f"cannot hold {format_size(end - pin.start)} in host memory ({error})"
-                raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", name) from None
-        engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
-        engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
+            with _naming_shortage(pin, end - pin.start):
+                return self._share(pin, file.fileno(), end - pin.start)
 
-    def _share(self, pin: _Pin, fd: int, size_bytes: int) -> int:
-        """Give the pin its memory, and return the address at which kernels see it."""
+    def _fetch(self, pin: _Pin, size_bytes: int) -> int:
+        """As `_load`, for a remote file."""
+        with _naming_shortage(pin, size_bytes):
+            self._check_room(size_bytes)
+            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        count = Transfer(self._engine, pin.fd, pin.path, False, np.frombuffer(memory, np.uint8), pin.start, None).run()
+        if count < size_bytes:
+            raise OSError(errno.ESTALE, "pin: the file is shorter than its array", os.fsdecode(pin.path))
+        with _naming_shortage(pin, size_bytes):
+            return self._register(pin, memory, readonly=False)
+
+    def _check_room(self, size_bytes: int) -> None:
         pinned = sum(len(other.memory) for other in self._by_fd.values() if other.memory)
         if size_bytes > (available := _available_bytes(pinned)):
             raise MemoryError(f"only {format_size(available)} is available")
+
+    def _share(self, pin: _Pin, fd: int, size_bytes: int) -> int:
+        self._check_room(size_bytes)
         if isinstance(self._engine.backend, Gpu):
             try:
                 mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
@@ -135,6 +153,15 @@ class Pins:
         except BaseException:
             self._release(pin)
             raise
+
+
+@contextlib.contextmanager
+def _naming_shortage(pin: _Pin, size_bytes: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        cause = f"cannot hold {format_size(size_bytes)} in host memory ({error})"
+        raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", os.fsdecode(pin.path)) from None
 
 
 def _address(memory: mmap.mmap) -> int:

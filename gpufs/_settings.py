@@ -11,6 +11,7 @@ from typing import Any
 
 from gpufs.device.layout import WAYS
 from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, WRITE_SLOTS, Geometry, staging_stride
+from rpc_server.stores.remote.settings import Remote
 
 MIN_PAGE_BYTES = 512
 MAX_PAGE_BYTES = 2 << 20
@@ -49,7 +50,7 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _within(name: str, value: Any, most: int) -> int:
+def within(name: str, value: Any, most: int) -> int:
     if not 1 <= _integer(name, value) <= most:
         raise ValueError(f"{name} must be from 1 to {most}, not {value}")
     return int(value)
@@ -87,6 +88,7 @@ class Settings:
     max_open: int
     direct_io: bool = False
     server: str | None = None  # The address of a shared one.
+    remote: Remote | None = None
     # Only tests and measurements change these.
     slots: int = 384
     stage_bytes: int = 128 << 10
@@ -138,8 +140,8 @@ def check_settings(
         cache_bytes=cache_bytes - cache_bytes % (WAYS * page_bytes),
         page_bytes=page_bytes,
         readonly=bool(readonly),
-        workers=_within("workers", workers, MAX_WORKERS),
+        workers=within("workers", workers, MAX_WORKERS),
         timeout_s=float(timeout),
-        max_open=_within("max_open", max_open, _MAX_OPEN),
+        max_open=within("max_open", max_open, _MAX_OPEN),
         direct_io=bool(direct_io),
     )

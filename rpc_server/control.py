@@ -25,7 +25,7 @@ from rpc_server.linux import marked_alive
 from rpc_server.messages import MAX_CONTROL_BYTES, MAX_SOCKET_BYTES
 from rpc_server.protocol import PATH_BYTES, SEQUENCE_MASK, Area, Header
 from rpc_server.session import Session
-from rpc_server.stores.local import os_error
+from rpc_server.stores.base import os_error
 
 _MAX_VERSION = 1 << 62
 _MAX_HALT_S = 1e9

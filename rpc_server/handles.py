@@ -54,13 +54,12 @@ class Handles:
 
     def offer(self, record: int, read_fd: int | None, write_fd: int | None) -> None:
         """A descriptor that was offered stays, until `withdraw`."""
-        if read_fd is not None:
-            os.set_blocking(read_fd, True)  # Or io_uring may answer EAGAIN where it should wait.
-            if self._direct_io and record not in self._direct_fds and (fd := direct.reopen(read_fd)) is not None:
-                if fd < self._fd_ceiling:
-                    self._direct_fds[record] = fd
-                else:
-                    os.close(fd)
+        needs_direct = self._direct_io and record not in self._direct_fds
+        if needs_direct and read_fd is not None and (fd := direct.reopen(read_fd)) is not None:
+            if fd < self._fd_ceiling:
+                self._direct_fds[record] = fd
+            else:
+                os.close(fd)
         fds = (-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record)))
         _offer(self.address + record * Handle.BYTES, next(self._serials), *fds)
 
@@ -159,7 +158,7 @@ def borrow(worker: Address, record: int, to_write: bool) -> int:
         put(own + Own.SERIAL, serial)
         put(own + Own.RECORD, record)
     put(own + Own.USES, get(own + Own.USES) + 1)
-    if get(own + Own.USES) == _USES_UNTIL_OWN:
+    if get(own + Own.USES) == _USES_UNTIL_OWN and get(worker + Worker.FD_CEILING):
         put(own + Own.FD, reopen(worker, fd))
     return get(own + Own.FD) or fd
 

@@ -1,4 +1,4 @@
-"""A worker's queue of calls that may wait for the disk, the same over io_uring and over threads.
+"""A worker's queue of calls that may wait for the disk, the same over io_uring, threads and a relay.
 
     free -> `start` -> under way -> `reap` -> the worker's again -> `retire` -> free
 
@@ -36,6 +36,14 @@ def _allocate(stack: contextlib.ExitStack, count: int, item_bytes: int) -> range
     return range(address_of(memory), address_of(memory) + len(memory), item_bytes)
 
 
+def provide(stack: contextlib.ExitStack, worker: Address, count: int, requests: int) -> range:
+    """Give the worker this many jobs, and room to keep this many requests. Returns the jobs."""
+    jobs = _allocate(stack, count, Job.BYTES)
+    _link(worker + Worker.FREE_JOBS, jobs)
+    _link(worker + Worker.FREE_REQUESTS, _allocate(stack, requests, Request.BYTES))
+    return jobs
+
+
 def _choose_runner(stack: contextlib.ExitStack, worker: Address, count: int, threads: int, fd: int | None) -> Runner:
     if os.environ.get("GPUFS_IO_URING") != "0":
         with contextlib.suppress(OSError):
@@ -52,10 +60,7 @@ def running(worker: Address, geometry: Geometry, staging_lock: direct.StagingLoc
     count = min(JOBS_A_WORKER, BOUNCE_BYTES_A_WORKER // bounce_bytes) if geometry.direct_io else JOBS_A_WORKER
     threads = min(-(-THREADS // geometry.workers), MOST_THREADS_A_WORKER, count)
     with contextlib.ExitStack() as stack:
-        jobs = _allocate(stack, count, Job.BYTES)
-        _link(worker + Worker.FREE_JOBS, jobs)
-        # Every kept request has a job, but for the one whose jobs are being made.
-        _link(worker + Worker.FREE_REQUESTS, _allocate(stack, count + 1, Request.BYTES))
+        jobs = provide(stack, worker, count, count + 1)  # Each kept request has a job, but for the one in hand.
         if geometry.direct_io:
             for job, bounce in zip(jobs, _allocate(stack, count, bounce_bytes), strict=True):
                 word_at(job + Job.BOUNCE).value = bounce

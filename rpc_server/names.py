@@ -22,7 +22,7 @@ class Name(NamedTuple):
     device: int
     inode: int
     first_version: int  # The record stood for another file before this version.
-    born_ns: int  # Tells the file from a later one with its inode number.
+    token: int  # As `Store.token`.
     flags: int  # The access that the file is open for, and O_NOSYNC.
     sync_errno: int  # Of an fsync that failed, or 0.
     path: bytes
@@ -47,11 +47,11 @@ class NameTable:
 
     def get(self, index: int) -> Name:
         entry = os.pread(self._fd, _ENTRY_BYTES, self._entries_at + index * _ENTRY_BYTES)
-        device, inode, first_version, born_ns, flags, sync_errno, length = _FIELDS.unpack_from(entry)
+        device, inode, first_version, token, flags, sync_errno, length = _FIELDS.unpack_from(entry)
         path = entry[_FIELDS.size :][:length]
         if length > _INLINE_BYTES:
             path = os.pread(self._fd, min(length, PATH_BYTES), self._overflow_at + index * PATH_BYTES)
-        return Name(device, inode, first_version, born_ns, flags, sync_errno, path)
+        return Name(device, inode, first_version, token, flags, sync_errno, path)
 
     def put_rename(self, old: bytes, new: bytes) -> None:
         """Before it is made: the server may die before it has brought the records' paths up to date."""

@@ -14,7 +14,7 @@ from rpc_server.names import NameTable, after_rename
 from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
 from rpc_server.records import Check, Records
 from rpc_server.stamps import Stamp
-from rpc_server.stores.local import LocalStore, os_error
+from rpc_server.stores.base import Store, os_error
 
 _Place = tuple[int, int, bytes]  # A folder's device and inode, and a name in it.
 
@@ -22,12 +22,13 @@ _LISTINGS = 16
 
 
 class Namespace:
-    def __init__(self, store: LocalStore, records: Records, names: NameTable, readonly: bool) -> None:
+    def __init__(self, store: Store, records: Records, names: NameTable, readonly: bool) -> None:
         self._store = store
         self._records = records
         self._names = names
         self._readonly = readonly
         self._lock = threading.Lock()
+        self._listing = threading.Lock()  # Warps that ask at once share one listing, and no open waits for it.
         self._scratch: dict[_Place, int] = {}
         self._listings: OrderedDict[Stamp, list[bytes]] = OrderedDict()  # A kernel asks for one name at a time.
 
@@ -43,7 +44,7 @@ class Namespace:
                 return self._records.grant_scratch(self._scratch[scratch])
             if flags & O_NOSYNC:
                 return self._make_scratch(path, flags)
-        if flags & O_CREAT and self._records.is_full and not self._store.exists(path):
+        if flags & O_CREAT and self._records.is_full and not self._exists(path):
             raise os_error(errno.EMFILE)  # Before the file is made.
         return self._records.adopt(self._store.open(path, flags), path, flags)
 
@@ -75,7 +76,7 @@ class Namespace:
                 self._follow(old, new)
             elif moving == replaced:
                 return None
-            elif replaced is None and self._store.exists(new):
+            elif replaced is None and self._exists(new):
                 raise os_error(errno.EEXIST)  # A file that lasts is not given up for one that does not.
             place = None if moving is None else self._place(new)
             dropped = None if replaced is None else self._drop_scratch(replaced)
@@ -94,17 +95,36 @@ class Namespace:
 
     def list(self, path: bytes) -> list[bytes]:
         """In the order of their bytes."""
-        with self._lock:
+        with self._listing:
             stamp = self._store.stamp_of_folder(path)
-            if stamp in self._listings:
-                return self._listings[stamp]
+            with self._lock:
+                if stamp in self._listings:
+                    return self._listings[stamp]
             trusted = not stamp.fresh_for_ns(self._store.now_ns())
-            names = sorted({*self._store.list(path), *(place[2] for place in self._scratch if place[:2] == stamp[:2])})
-            if trusted:
-                self._listings[stamp] = names
-                if len(self._listings) > _LISTINGS:
-                    self._listings.popitem(last=False)
+            stored = self._store.list(path)
+            with self._lock:
+                names = sorted({*stored, *(place[2] for place in self._scratch if place[:2] == stamp[:2])})
+                if trusted:
+                    self._listings[stamp] = names
+                    if len(self._listings) > _LISTINGS:
+                        self._listings.popitem(last=False)
             return names
+
+    def _exists(self, path: bytes) -> bool:
+        """Whether the name is taken, if only by a dangling link."""
+        try:
+            self._store.stamp_of_path(path, False)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EISDIR, errno.EINVAL):
+                raise
+            return error.errno != errno.ENOENT
+        return True
+
+    def _folder_named(self, path: bytes) -> tuple[int, int] | None:
+        """The device and inode of the folder that has this name. A link to a folder is none."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return self._store.stamp_of_folder(path, False)[:2]
+        return None
 
     def _check_writable(self) -> None:
         if self._readonly:
@@ -112,11 +132,11 @@ class Namespace:
 
     def _check_folder_may_replace(self, old: bytes, new: bytes, replaced: _Place | None) -> None:
         """The store knows no scratch files, so it would let a folder take the place of one, or of its folder."""
-        if not self._scratch or (folder := self._store.folder_named(old)) is None:
+        if not self._scratch or (folder := self._folder_named(old)) is None:
             return
         if replaced is not None:
             raise os_error(errno.ENOTDIR)
-        target = self._store.folder_named(new)
+        target = self._folder_named(new)
         if target != folder and any(place[:2] == target for place in self._scratch):
             raise os_error(errno.ENOTEMPTY)
 
@@ -134,7 +154,7 @@ class Namespace:
         return None
 
     def _make_scratch(self, path: bytes, flags: int) -> Check:
-        if self._store.exists(path):
+        if self._exists(path):
             raise os_error(errno.EEXIST)
         if not flags & O_CREAT:
             raise os_error(errno.ENOENT)

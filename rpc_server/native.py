@@ -70,6 +70,12 @@ def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
         return numba.cfunc(types.void(_int, _word, _word), cache=True, error_model="numpy")(function)
 
 
+def transfer_function(function: Callable[[int, Address, int, int], int]) -> Any:
+    """The same, for `call_transfer`."""
+    with _own_cache():
+        return numba.cfunc(_word(_word, _word, _word, _word), cache=True, error_model="numpy")(function)
+
+
 def address_of(memory: mmap.mmap) -> Address:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
@@ -201,10 +207,19 @@ def stack_word(builder: Any) -> Any:
     return builder.ptrtoint(cgutils.alloca_once(builder, _WORD), _WORD)
 
 
+def _errno_pointer(builder: Any) -> Any:
+    locate = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, []), "__errno_location")
+    return _pointer(builder, builder.call(locate, []), 32)
+
+
 @_operation(_word)
 def last_errno(builder: Any) -> Any:
-    locate = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, []), "__errno_location")
-    return builder.sext(builder.load(_pointer(builder, builder.call(locate, []), 32), typ=_INT), _WORD)
+    return builder.sext(builder.load(_errno_pointer(builder), typ=_INT), _WORD)
+
+
+@_operation(types.void, _word)
+def set_errno(builder: Any, code: Any) -> None:
+    builder.store(builder.trunc(code, _INT), _errno_pointer(builder))
 
 
 @_operation(types.void)
@@ -244,7 +259,7 @@ def set_jump(builder: Any, buffer: Any) -> Any:
     return builder.call(function, [buffer])
 
 
-@_operation(_word, _word, _int, _word, _word, _word)
+@_operation(_word, _word, _word, _word, _word, _word)
 def call_transfer(builder: Any, function: Any, *arguments: Any) -> Any:
     """Call the function at an address as `pread` is called."""
     kind = ir.FunctionType(_WORD, [argument.type for argument in arguments])

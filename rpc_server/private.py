@@ -1,5 +1,6 @@
 """A private server. `client.PrivateServer` starts it, with a socket to the mount as its standard input."""
 
+import logging
 import os
 import socket
 import stat
@@ -11,7 +12,21 @@ from typing import Any, NoReturn
 from rpc_server import messages
 from rpc_server.linux import prepare_process
 from rpc_server.protocol import Geometry
+from rpc_server.stores.base import Store
 from rpc_server.stores.local import LocalStore
+from rpc_server.stores.remote.settings import Remote
+
+
+def _store_at(root_fd: int) -> Store:
+    """A folder's, or the one that a file of settings describes."""
+    if stat.S_ISDIR(os.fstat(root_fd).st_mode):
+        return LocalStore(root_fd)
+    from rpc_server.stores.remote.store import RemoteStore
+
+    # Libraries log URLs, which may hold credentials. With this handler, Python prints none of that.
+    logging.getLogger().addHandler(logging.NullHandler())
+    logging.getLogger("rpc_server").addHandler(logging.StreamHandler())
+    return RemoteStore(Remote.read(root_fd))
 
 
 def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
@@ -33,7 +48,7 @@ def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
         os._exit(0)  # A thread may be stuck in a read, and nothing here is worth waiting for it.
 
 
-def serve(client: socket.socket, make_store: Callable[[int], Any] = LocalStore) -> NoReturn:
+def serve(client: socket.socket, make_store: Callable[[int], Any] = _store_at) -> NoReturn:
     """Serve the mount at the other end of the socket, and end the process when it hangs up."""
     try:
         prepare_process()

@@ -9,7 +9,6 @@ client has cached, and never repeats, also across records and servers.
 import contextlib
 import errno
 import itertools
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from rpc_server.handles import Handles
 from rpc_server.names import Name, NameTable, after_rename
 from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Geometry, Mark
 from rpc_server.stamps import SECOND_NS, TICK_NS, Stamp
-from rpc_server.stores.local import LocalStore, os_error
+from rpc_server.stores.base import Store, os_error
 
 _NO_DESCRIPTOR = errno.EMFILE, errno.ENFILE
 
@@ -58,9 +57,7 @@ class _Record:
 class Records:
     """Any thread may call it. Stamps are taken under the lock, so a later version never has an earlier size."""
 
-    def __init__(
-        self, geometry: Geometry, max_held: int, store: LocalStore, handles: Handles, names: NameTable
-    ) -> None:
+    def __init__(self, geometry: Geometry, max_held: int, store: Store, handles: Handles, names: NameTable) -> None:
         self.always_wait = False  # For a fresh stamp, so that what stays cached does not depend on the real clock.
         self._readonly = geometry.readonly
         self._max_held = max_held
@@ -95,9 +92,9 @@ class Records:
                 if record is None or not record.grants:
                     if self.is_full:
                         raise os_error(errno.EMFILE)
-                    born_ns = self._store.born_ns(fd)
+                    token = self._store.token(fd)
                     record = record or self._new(stamp)
-                    self._wake(record, born_ns, stamp, flags)
+                    self._wake(record, token, stamp, flags)
                 self._hold(record, fd, flags, path)
                 record.scratch_named |= bool(flags & O_NOSYNC)
                 record.grants += 2 if flags & O_NOSYNC else 1
@@ -147,6 +144,8 @@ class Records:
 
     def sync(self, index: int) -> None:
         """Linux reports a failure to one fsync and may drop the bytes, so syncs take turns and a failure is kept."""
+        if not self._store.pwrite_address:
+            return
         with self._borrowed(index) as (record, fd):
             begun = record.syncs_begun
             with record.sync_lock:
@@ -163,7 +162,7 @@ class Records:
             fd = record.write_fd if writes else record.read_fd
             if fd is None:
                 raise os_error(errno.ESTALE if record.read_fd is record.write_fd else errno.EBADF)
-            return os.dup(fd)
+            return self._store.duplicate(fd)
 
     def find(self, stamp: Stamp) -> int | None:
         record = self._by_file.get(stamp[:2])
@@ -215,11 +214,11 @@ class Records:
         """A descriptor to use without the lock, whatever the client closes meanwhile."""
         with self._lock:
             record = self._held(index)
-            fd = os.dup(record.fd)
+            fd = self._store.duplicate(record.fd)
         try:
             yield record, fd
         finally:
-            os.close(fd)
+            self._store.close(fd)
 
     def _note(self, record: _Record, **changes: Any) -> None:
         record.name = record.name._replace(**changes)
@@ -238,11 +237,11 @@ class Records:
         self._by_index[index] = self._by_file[stamp[:2]] = record
         return record
 
-    def _wake(self, record: _Record, born_ns: int, stamp: Stamp, flags: int) -> None:
+    def _wake(self, record: _Record, token: int, stamp: Stamp, flags: int) -> None:
         """A closed record's inode number may since have gone to another file."""
         self._closed.pop(record.index, None)
-        if born_ns != record.name.born_ns:
-            record.name = record.name._replace(born_ns=born_ns, path=b"")  # So `_hold` will write the name out.
+        if token != record.name.token:
+            record.name = record.name._replace(token=token, path=b"")  # So `_hold` will write the name out.
         if record.name.sync_errno and stamp != record.closed_as:
             self._note(record, sync_errno=0)
         if (flags | record.name.flags) & O_NOSYNC:
@@ -310,14 +309,13 @@ class Records:
             return  # As for a scratch file.
         old, new = self._names.get_rename()
         for path in filter(None, (name.path, after_rename(name.path, old, new), new)):
-            with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as undo:
-                fd = self._store.open(path, name.flags)
-                undo.callback(self._store.close, fd)
-                if self._store.stamp(fd)[:2] == name[:2] and self._store.born_ns(fd) == name.born_ns:
-                    undo.pop_all()
-                    self._hold(record, fd, name.flags, path)
-                    self._by_file.setdefault(name[:2], record)
-                    return
+            try:
+                fd = self._store.reopen(path, name.flags, name[:2], name.token)
+            except (OSError, ValueError):
+                continue
+            self._hold(record, fd, name.flags, path)
+            self._by_file.setdefault(name[:2], record)
+            return
 
     def _check(self, record: _Record, stamp: Stamp) -> Check:
         if record.name.flags & O_NOSYNC:  # No one else can change it.

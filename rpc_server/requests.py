@@ -24,6 +24,11 @@ def begin(worker: Address, entry: int) -> Address:
 
 
 @inner
+def is_well_formed(request: Address) -> bool:
+    return Op.READ <= get(request + Slot.OP) <= Op.WRITE_MASKED and 0 < get(request + Slot.COUNT) <= MAX_EXTENTS
+
+
+@inner
 def extent(request: Address, index: int) -> tuple[int, int, int, int]:
     """The record, file offset, length and place in staging."""
     words = request + Slot.ARGUMENTS + index * Extent.BYTES

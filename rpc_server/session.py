@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rpc_server import direct, guard, handles, job_threads, jobs, messages, rings, workers
+from rpc_server import direct, distant_workers, guard, handles, job_threads, jobs, messages, relay, rings, workers
 from rpc_server.linux import cannot_shrink, sealed_memory
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
@@ -20,9 +20,12 @@ from rpc_server.native import Address, address_of
 from rpc_server.protocol import MAX_RECORDS, SLOT_BYTES, SLOW_SLOTS, VERSION, Area, Geometry, Header, staging_stride
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
+from rpc_server.stores.base import DistantStore, Store
 from rpc_server.stores.local import LocalStore
 from rpc_server.tally import Counts
 from rpc_server.worker_state import Tally, Total, Worker
+
+_CANCEL_EVERY_S = 0.005
 
 _log = logging.getLogger(__name__)
 
@@ -30,14 +33,15 @@ _log = logging.getLogger(__name__)
 class Session:
     """It is halted at first. Either `start` gives it threads, or its owner calls `step`."""
 
-    def __init__(self, memory_fd: int, store: LocalStore, geometry: Geometry, max_open: int = MAX_RECORDS) -> None:
+    def __init__(self, memory_fd: int, store: Store, geometry: Geometry, max_open: int = MAX_RECORDS) -> None:
         names = NameTable(memory_fd, geometry)
         # A memfd that could shrink would let a client end the server with SIGBUS.
         if not cannot_shrink(memory_fd) or os.fstat(memory_fd).st_size < names.end:
             raise OSError(errno.EPROTO, "the shared memory is not sealed, or is too small")
         messages.check_version(int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little"))
         self.geometry = geometry
-        self._is_plain = store.is_plain
+        self._store = store
+        self._distant = store if isinstance(store, DistantStore) else None
         self._fast = store.is_plain and guard.KNOWN_MACHINE
         direct_io = bool(geometry.direct_io) and self._fast
         self._threads: list[threading.Thread] = []
@@ -60,7 +64,7 @@ class Session:
                 self._set_up(ring, store, table, wake_fd)
             self._undo = undo.pop_all()
 
-    def _set_up(self, ring: int, store: LocalStore, table: handles.Handles, wake_fd: int) -> None:
+    def _set_up(self, ring: int, store: Store, table: handles.Handles, wake_fd: int) -> None:
         settings = {
             Worker.SHARED: self.address,
             Worker.RING: ring,
@@ -91,9 +95,13 @@ class Session:
     def compile_threads(self) -> None:
         """While halted: the same for what only threads run, which takes a while if it is not cached."""
         idle = self._addresses[0]
-        workers.serve_until_stopped(idle)
         rings.keep_watch(idle, 0)
         rings.take_when_ready(idle)
+        if self._distant:
+            distant_workers.serve_until_stopped(idle)
+            relay.answer(0, 0)
+            return
+        workers.serve_until_stopped(idle)
         guard.handler()
         job_threads.serve(idle, -1)
 
@@ -111,6 +119,9 @@ class Session:
         self._workers[:, Worker.STOP // 8] = 0
         self._spawn(self._serve_slow_calls)
         self._spawn(rings.keep_watch, self._addresses[0], len(self._addresses))
+        if self._distant:
+            self._spawn(relay.serve, self._distant, self._addresses[1:], self.geometry)
+            return
         for worker in self._addresses[1:]:
             self._spawn(self._serve_data, worker)
 
@@ -139,14 +150,17 @@ class Session:
             os.eventfd_write(int(worker[Worker.WAKE_FD // 8]), 1)
         deadline = time.monotonic() + timeout_s
         for thread in self._threads:
-            thread.join(max(0, min(deadline - time.monotonic(), threading.TIMEOUT_MAX)))
+            while thread.is_alive() and (left_s := deadline - time.monotonic()) > 0:
+                if self._distant:
+                    self._distant.cancel()  # Again and again, since a request that was just taken may yet reach it.
+                thread.join(min(left_s, _CANCEL_EVERY_S if self._distant else threading.TIMEOUT_MAX))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
     def lend(self, record: int, writes: bool) -> int | None:
         """As `Records.lend`, or None if the store's files must be reached through the store."""
         self.lends += 1
-        return self.records.lend(record, writes) if self._is_plain else None
+        return self.records.lend(record, writes) if self._store.is_plain else None
 
     def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}
@@ -166,7 +180,7 @@ class Session:
             handles.close_own(worker, True)
         self._undo.close()
 
-    def _spawn(self, target: Callable[..., None], *arguments: int) -> None:
+    def _spawn(self, target: Callable[..., None], *arguments: object) -> None:
         thread = threading.Thread(target=target, args=arguments, daemon=True)
         thread.start()
         self._threads.append(thread)
@@ -184,7 +198,7 @@ class Session:
     def _serve_slow_calls(self) -> None:
         with ThreadPoolExecutor(SLOW_SLOTS) as pool:
             while (entry := rings.take_when_ready(self._addresses[0])) != rings.NONE:
-                self._slow_calls.serve(entry, pool.submit)
+                self._slow_calls.serve(entry, pool.submit, at_once=not self._distant)
 
 
 def compile_all() -> None:

@@ -1,10 +1,11 @@
 """The calls of ring 0, which Python answers.
 
 One thread answers those that are quick on a local disk, since more threads would only fight over the GIL. A call that
-has to wait returns the rest of its work as a function, for a pool to run.
+has to wait returns the rest of its work as a function, for a pool to run. With a distant store, every call does.
 """
 
 import errno
+import functools
 import logging
 import struct
 import threading
@@ -19,7 +20,7 @@ from rpc_server.namespace import Namespace
 from rpc_server.native import Address
 from rpc_server.protocol import LOW_MASK, PATH_BYTES, SLOW_STAGE_BYTES, Area, Extent, Op
 from rpc_server.records import Records
-from rpc_server.stores.local import os_error
+from rpc_server.stores.base import os_error
 from rpc_server.worker_state import Worker
 
 Results = tuple[int, int, int]
@@ -51,15 +52,16 @@ class SlowCalls:
             Op.LIST: self._list,
         }
 
-    def serve(self, entry: int, run_later: Callable[..., object]) -> None:
-        """Answer the request that the worker has just taken."""
+    def serve(self, entry: int, run_later: Callable[..., object], at_once: bool = True) -> None:
+        """Answer the request that the worker has just taken. Unless `at_once`, all of the work is run later."""
         if entry & LOW_MASK in self.under_way:  # No sound client asks so, and the pool's queue must stay bounded.
             return
         self.under_way.add(entry & LOW_MASK)
         op, warp, first, second = _REQUEST.unpack_from(self._request)
         handler = self._handlers.get(op, self._refuse)
         staging = Area.SLOW_STAGING + (entry & LOW_MASK) * SLOW_STAGE_BYTES
-        self._finish(entry, time.monotonic_ns(), lambda: handler(staging, warp, first, second), run_later)
+        work = functools.partial(handler, staging, warp, first, second)
+        self._finish(entry, time.monotonic_ns(), work if at_once else lambda: work, run_later)
 
     def _finish(self, entry: int, taken_ns: int, work: Work, run_later: Callable[..., object]) -> None:
         try:

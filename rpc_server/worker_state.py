@@ -65,6 +65,7 @@ class Job(IntEnum):
     SIZE = 72  # The file's before the read, like the next.
     CTIME_NS = 80
     BOUNCE = 88  # The job's own aligned buffer, in a session with direct I/O.
+    WORKER = 96  # Its owner, in a session with a distant store.
     BYTES = 128
 
 
@@ -88,6 +89,7 @@ class Runner(IntEnum):
     NONE = 0  # So it makes none, and calls only the store's functions.
     URING = 1
     THREADS = 2
+    RELAY = 3  # They are for a distant store.
 
 
 class Total(IntEnum):

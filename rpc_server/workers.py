@@ -6,9 +6,9 @@ from rpc_server.cold import finish_jobs, wait_for_jobs
 from rpc_server.handles import close_own, give_back
 from rpc_server.hints import follow_hints
 from rpc_server.native import Address, compiled, get, inner, load, put
-from rpc_server.protocol import MAX_EXTENTS, Op, Slot
+from rpc_server.protocol import Op, Slot
 from rpc_server.reads import read
-from rpc_server.requests import begin, refuse, reply
+from rpc_server.requests import begin, is_well_formed, refuse, reply
 from rpc_server.rings import NONE, linger, park, slot_address, take
 from rpc_server.transfers import move
 from rpc_server.worker_state import Request, Worker
@@ -17,14 +17,9 @@ _TIDY_EVERY = 1024
 
 
 @inner
-def _is_well_formed(request: Address) -> bool:
-    return Op.READ <= get(request + Slot.OP) <= Op.WRITE_MASKED and 0 < get(request + Slot.COUNT) <= MAX_EXTENTS
-
-
-@inner
 def _serve_blocking(worker: Address, request: Address) -> None:
     put(worker + Worker.WRITTEN, 0)
-    if _is_well_formed(request):
+    if is_well_formed(request):
         move(worker, request, 0, get(request + Slot.COUNT))
     else:
         refuse(request, errno.EINVAL)
@@ -49,7 +44,7 @@ def _serve_next(worker: Address) -> bool:
     if entry == NONE:
         return False
     request = begin(worker, entry)
-    if get(worker + Worker.RUNNER) and get(request + Slot.OP) == Op.READ and _is_well_formed(request):
+    if get(worker + Worker.RUNNER) and get(request + Slot.OP) == Op.READ and is_well_formed(request):
         read(worker, request)
     else:
         _serve_blocking(worker, request)

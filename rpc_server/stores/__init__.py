@@ -1,1 +1,1 @@
-"""Where files really live."""
+"""Where files really live. `base.Store` is the interface."""

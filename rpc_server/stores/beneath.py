@@ -11,7 +11,8 @@ import os
 import struct
 from collections.abc import Iterator
 
-from rpc_server.stores.local import LocalStore, check_relative, os_error, path_of
+from rpc_server.stores.base import check_relative, os_error
+from rpc_server.stores.local import LocalStore, path_of
 
 _OPENAT2 = 437
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_BENEATH = 2, 8

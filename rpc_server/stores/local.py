@@ -7,10 +7,10 @@ import os
 import stat
 import struct
 import tempfile
-import time
 from collections.abc import Iterator
 
 from rpc_server.stamps import SECOND_NS, Stamp
+from rpc_server.stores.base import Store, check_relative, os_error
 
 _libc = ctypes.CDLL(None)
 _PREAD, _PWRITE = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.pread, _libc.pwrite))
@@ -18,19 +18,9 @@ _AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES = 0x1000, 0x800, 256
 _STATX_BIRTH = struct.Struct("=I76xqI")
 
 
-def os_error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
-
-
 def path_of(fd: int) -> bytes:
     """Where the open file or folder is now."""
     return os.readlink(b"/proc/self/fd/%d" % fd)
-
-
-def check_relative(path: bytes) -> None:
-    """A path may not itself be absolute or climb out."""
-    if path.startswith(b"/") or (b".." in path and os.path.normpath(path).split(b"/")[0] == b".."):
-        raise os_error(errno.EXDEV)
 
 
 def _file_stamp(status: os.stat_result) -> Stamp:
@@ -43,18 +33,17 @@ def _stamp(status: os.stat_result) -> Stamp:
     return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-class LocalStore:
-    """Every method raises OSError. Only regular files can be open. Symbolic links are followed wherever they lead."""
+class LocalStore(Store):
+    """Its fds are descriptors. Only regular files can be open. Symbolic links are followed wherever they lead."""
 
     def __init__(self, root_fd: int) -> None:
         self._root_fd = root_fd
-        self.pread_address = _PREAD  # The workers call these.
+        self.pread_address = _PREAD
         self.pwrite_address = _PWRITE
-        self.fd_ceiling = 1 << 31  # No file may keep a descriptor from this one up.
+        self.fd_ceiling = 1 << 31
 
     @property
     def is_plain(self) -> bool:
-        """Whether those are still libc's own, so that workers may reach the files by other means too."""
         return (self.pread_address, self.pwrite_address) == (_PREAD, _PWRITE)
 
     # Every path is resolved by one of these four.
@@ -86,7 +75,9 @@ class LocalStore:
             os.close(fd)
 
     def open(self, path: bytes, flags: int) -> int:
-        return self._open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO would block.
+        fd = self._open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO would block.
+        os.set_blocking(fd, True)  # Or io_uring may answer EAGAIN where it should wait.
+        return fd
 
     def close(self, fd: int) -> None:
         os.close(fd)
@@ -94,7 +85,7 @@ class LocalStore:
     def stamp(self, fd: int) -> Stamp:
         return _file_stamp(os.fstat(fd))
 
-    def born_ns(self, fd: int) -> int:
+    def token(self, fd: int) -> int:
         """When the file was made, or 0 if its file system does not say."""
         status = ctypes.create_string_buffer(_STATX_BYTES)
         if _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
@@ -102,31 +93,20 @@ class LocalStore:
         answered, seconds, nanoseconds = _STATX_BIRTH.unpack_from(status)
         return int(seconds * SECOND_NS + nanoseconds) if answered & _STATX_BTIME else 0
 
-    def stamp_of_path(self, path: bytes) -> Stamp:
-        return _file_stamp(self._status(path))
+    def stamp_of_path(self, path: bytes, follow: bool = True) -> Stamp:
+        return _file_stamp(self._status(path, follow))
 
-    def stamp_of_folder(self, path: bytes) -> Stamp:
-        status = self._status(path)
+    def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
+        status = self._status(path, follow)
         if not stat.S_ISDIR(status.st_mode):
             raise os_error(errno.ENOTDIR)
         return _stamp(status)
 
-    def exists(self, path: bytes) -> bool:
-        """Whether the name is taken, if only by a dangling link."""
-        with contextlib.suppress(FileNotFoundError):
-            return bool(self._status(path, follow=False))
-        return False
-
-    def folder_named(self, path: bytes) -> tuple[int, int] | None:
-        """The device and inode of the folder that has this name. A link to a folder is none."""
-        with contextlib.suppress(FileNotFoundError):
-            status = self._status(path, follow=False)
-            if stat.S_ISDIR(status.st_mode):
-                return status.st_dev, status.st_ino
-        return None
+    def duplicate(self, fd: int) -> int:
+        return os.dup(fd)
 
     def open_nameless(self, folder: bytes) -> int:
-        """A new file that no folder lists, on this folder's disk."""
+        """On this folder's disk."""
         with (
             self._opened(folder or b".", os.O_PATH | os.O_DIRECTORY) as folder_fd,
             tempfile.TemporaryFile(dir=f"/proc/self/fd/{folder_fd}/.", buffering=0) as file,
@@ -183,7 +163,3 @@ class LocalStore:
     def list(self, path: bytes) -> list[bytes]:
         with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
             return [os.fsencode(name) for name in os.listdir(fd)]
-
-    def now_ns(self) -> int:
-        """By the clock that stamps are made with."""
-        return time.time_ns()

@@ -11,7 +11,7 @@ from support import assert_at_rest, open_descriptors, random_bytes
 
 from gpufs import O_CREAT, O_EXCL, O_NOCACHE, O_NOSYNC, O_RDWR, PROT_WRITE
 from rpc_server.namespace import Namespace
-from rpc_server.stores.local import os_error
+from rpc_server.stores.base import os_error
 
 PAGE = 512
 OLD, NEW = (random_bytes(10 * PAGE, seed).tobytes() for seed in (1, 2))

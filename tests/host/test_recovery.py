@@ -17,7 +17,8 @@ from gpufs.device import cache
 from gpufs.device.layout import Record
 from gpufs.device.linkage import device
 from gpufs.device.primitives import sleep_ns
-from rpc_server.stores.local import LocalStore, os_error
+from rpc_server.stores.base import os_error
+from rpc_server.stores.local import LocalStore
 
 release = cache.release
 

@@ -1,0 +1,143 @@
+"""The compiled workers of a distant store.
+
+A worker copies what the store has at hand. At the first byte of a run that is missing it makes a job, which `relay.py`
+takes to the store, and goes on from that byte when the job comes back. It has a job for every extent that its slots
+can ask for, so it never waits, and a hit is never behind a miss.
+"""
+
+import errno
+
+from rpc_server import jobs
+from rpc_server.cold import keep, release
+from rpc_server.handles import borrow, give_back, handle_of
+from rpc_server.hints import follow_hints
+from rpc_server.native import (
+    Address,
+    add,
+    c_eventfd_read,
+    c_memset,
+    call_transfer,
+    compiled,
+    get,
+    inner,
+    last_errno,
+    load,
+    put,
+)
+from rpc_server.protocol import Op, Slot
+from rpc_server.requests import begin, extent, in_bounds, is_well_formed, note_results, refuse, reply, run
+from rpc_server.rings import NONE, linger, park, take
+from rpc_server.worker_state import Job, Request, Total, Worker
+
+
+@inner
+def _copy(worker: Address, request: Address, first: int, length: int, fd: int, done: int) -> tuple[int, int]:
+    """Go on with a run of which `done` bytes are staged. Returns how many then are, and why not all: an errno, or 0."""
+    _, offset, _, place = extent(request, first)
+    target = get(request + Request.STAGING) + place
+    while done < length:
+        count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done)
+        if count < 0:
+            return done, last_errno()
+        if count == 0:
+            c_memset(target + done, 0, length - done)
+            break
+        done += count
+    add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
+    return done, 0
+
+
+@inner
+def _end_run(request: Address, first: int, end: int, done: int, code: int) -> None:
+    while first < end:
+        first, done = note_results(request, first, end, done, code), 0
+
+
+@inner
+def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: int, done: int) -> None:
+    """The run's record is borrowed, and a job is free."""
+    record, offset, _, place = extent(kept, first)
+    job, buffer = jobs.take_first(worker + Worker.FREE_JOBS), get(kept + Request.STAGING) + place
+    put(job + Job.REQUEST, kept)
+    put(job + Job.FIRST, first)
+    add(kept + Request.UNFINISHED, 1)
+    jobs.start(worker, job, handle_of(worker, record), fd, buffer + done, length - done, offset + done)
+
+
+@inner
+def _read_run(worker: Address, request: Address, first: int, done: int) -> Address:
+    """End the run, or leave a job for it. Returns the request, which in that case is a kept one."""
+    end, length = run(request, first, get(request + Slot.COUNT))
+    record, offset, _, place = extent(request, first)
+    fd = -errno.EINVAL
+    if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
+        fd = borrow(worker, record, False)
+    done, code = _copy(worker, request, first, length, fd, done) if fd >= 0 else (done, -fd)
+    in_hand = request == worker + Worker.REQUEST
+    has_room = get(worker + Worker.FREE_JOBS) != 0 and (get(worker + Worker.FREE_REQUESTS) != 0 or not in_hand)
+    if code == errno.EAGAIN and has_room:  # Only a client that reuses a busy slot finds none.
+        request = keep(worker, request) if in_hand else request
+        _ask_for_rest(worker, request, first, length, fd, done)
+    else:
+        _end_run(request, first, end, done, code)
+    give_back(worker)
+    return request
+
+
+@inner
+def _serve_next(worker: Address) -> bool:
+    entry = take(worker)
+    if entry == NONE:
+        return False
+    request = begin(worker, entry)
+    if is_well_formed(request) and get(request + Slot.OP) == Op.READ:
+        first = 0
+        while first < get(request + Slot.COUNT):
+            request = _read_run(worker, request, first, 0)
+            first = run(request, first, get(request + Slot.COUNT))[0]
+    else:
+        refuse(request, errno.EROFS if is_well_formed(request) else errno.EINVAL)
+    if request == worker + Worker.REQUEST:
+        reply(worker, request)
+    else:
+        release(worker, request)
+    return True
+
+
+@inner
+def _finish_job(worker: Address) -> bool:
+    """Deal with one that has come back, if any has."""
+    job = jobs.reap(worker)
+    if not job:
+        return False
+    is_hint, kept, first = get(job + Job.BUFFER) == 0, get(job + Job.REQUEST), get(job + Job.FIRST)
+    left, code = get(job + Job.LENGTH), -get(job + Job.RESULT)
+    if is_hint:
+        add(worker + Worker.HINT_JOBS, -1)
+        jobs.retire(worker, job)
+        return True
+    borrow(worker, extent(kept, first)[0], False)  # So that the record cannot pass to another file between two jobs.
+    jobs.retire(worker, job)
+    end, length = run(kept, first, get(kept + Slot.COUNT))
+    if code:
+        _end_run(kept, first, end, length - left, code)
+        give_back(worker)
+    else:
+        _read_run(worker, kept, first, length - left)
+    release(worker, kept)
+    return True
+
+
+@compiled
+def serve_until_stopped(worker: Address) -> None:
+    """When it returns, it has no job left."""
+    polls = 0
+    while not load(worker + Worker.STOP):
+        busy = _serve_next(worker) | _finish_job(worker) | follow_hints(worker)
+        polls = 0 if busy else polls + 1
+        if polls and not linger(worker, polls):
+            park(worker)  # A job that ends also wakes it.
+            polls = 0
+    while get(worker + Worker.JOBS):
+        if not _finish_job(worker):
+            c_eventfd_read(get(worker + Worker.WAKE_FD), worker + Worker.SCRATCH)

@@ -1,0 +1,140 @@
+"""What a server asks of the place where its files live.
+
+A store must have the five abstract methods and `pread_address`. That makes it read-only; the other methods have
+defaults to match. Any thread may call any method, and each raises OSError.
+
+An open file is an *fd*: a number that is not negative, and that means something to the store alone unless the store
+`is_plain`.
+"""
+
+import contextlib
+import errno
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rpc_server.stamps import Stamp
+
+
+def os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def check_relative(path: bytes) -> None:
+    """A path may not itself be absolute or climb out."""
+    if path.startswith(b"/") or (b".." in path and os.path.normpath(path).split(b"/")[0] == b".."):
+        raise os_error(errno.EXDEV)
+
+
+class Store(ABC):
+    # Workers call the functions at these addresses as they would libc's `pread` and `pwrite`.
+    pread_address: int
+    pwrite_address = 0  # Only for an fd that was opened to write.
+    fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether fds are descriptors and those functions are libc's, so that any other means reads the same bytes."""
+        return False
+
+    # Reading.
+
+    @abstractmethod
+    def open(self, path: bytes, flags: int) -> int: ...
+
+    @abstractmethod
+    def close(self, fd: int) -> None: ...
+
+    @abstractmethod
+    def stamp(self, fd: int) -> Stamp: ...
+
+    @abstractmethod
+    def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
+        """It changes when the listing may have."""
+
+    @abstractmethod
+    def list(self, path: bytes) -> list[bytes]: ...
+
+    def stamp_of_path(self, path: bytes, follow: bool = True) -> Stamp:
+        fd = self.open(path, os.O_RDONLY)
+        try:
+            return self.stamp(fd)
+        finally:
+            self.close(fd)
+
+    def now_ns(self) -> int:
+        """By the clock that stamps are made with."""
+        return time.time_ns()
+
+    # Finding a file again, for the server that takes a lost one's place.
+
+    def token(self, fd: int) -> int:
+        """What `reopen` needs beside a stamp's device and inode, which may pass to another file."""
+        return 0
+
+    def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> int:
+        with contextlib.ExitStack() as undo:
+            fd = self.open(path, flags)
+            undo.callback(self.close, fd)
+            if self.stamp(fd)[:2] != identity or self.token(fd) != token:
+                raise os_error(errno.ESTALE)
+            undo.pop_all()
+        return fd
+
+    # Writing.
+
+    def duplicate(self, fd: int) -> int:
+        """One more open of the same file."""
+        raise os_error(errno.EROFS)
+
+    def open_nameless(self, folder: bytes) -> int:
+        """A new file that no folder lists."""
+        raise os_error(errno.EROFS)
+
+    def truncate(self, fd: int, size: int) -> None:
+        raise os_error(errno.EROFS)
+
+    def publish(self, fd: int) -> None:
+        """Let later opens, anywhere, see what was written."""
+        raise os_error(errno.EROFS)
+
+    def sync(self, fd: int) -> None:
+        raise os_error(errno.EROFS)
+
+    def sync_name(self, fd: int) -> None:
+        raise os_error(errno.EROFS)
+
+    def unlink(self, path: bytes) -> None:
+        raise os_error(errno.EROFS)
+
+    def rename(self, old: bytes, new: bytes) -> None:
+        raise os_error(errno.EROFS)
+
+    def mkdir(self, path: bytes) -> None:
+        raise os_error(errno.EROFS)
+
+
+class Want(NamedTuple):
+    """Bytes that a worker found missing, or was told will be read."""
+
+    fd: int
+    offset: int
+    length: int
+    answer: Callable[[int], None] | None  # None for a hint.
+
+
+class DistantStore(Store):
+    """One whose calls may take a round trip. Its `pread` never waits: it fails with EAGAIN for what is not at hand."""
+
+    @abstractmethod
+    def fetch(self, wants: Sequence[Want]) -> None:
+        """Return at once, and call each answer once, from any thread: with 0 when its first byte has come, or an errno.
+
+        The fd of a hint may be closed as soon as this returns. The others stay open until their answers.
+        """
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Soon end the fetches and calls that are waiting now, with ECANCELED."""

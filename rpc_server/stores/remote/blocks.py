@@ -1,0 +1,153 @@
+"""The host's cache of remote objects, in blocks.
+
+Each object has a table with an entry for each of its blocks:
+
+    ABSENT -> REQUESTED -> serial << 32 | frame -> ABSENT
+
+One thread, the fetcher's, writes tables and frames. Workers read them in compiled code, with no lock: they copy a
+block and then look at its entry again. A frame's entry is cleared before the frame is overwritten, and serials do not
+recur within a copy, so an entry that has not changed vouches for the bytes.
+
+Frames are reused in CLOCK order.
+"""
+
+import asyncio
+import contextlib
+import errno
+import mmap
+from collections.abc import Callable
+from enum import IntEnum
+
+import numpy as np
+
+from rpc_server.native import (
+    Address,
+    address_of,
+    c_memcpy,
+    compiled,
+    fence,
+    finish_loads,
+    get,
+    load,
+    private_memory,
+    set_errno,
+    store,
+    transfer_function,
+)
+
+ABSENT, REQUESTED = 0, -1
+
+_SERIAL_SHIFT = 32
+_FRAME_MASK = (1 << _SERIAL_SHIFT) - 1
+_SERIALS = (1 << 31) - 1
+
+
+class _Head(IntEnum):
+    """What workers know of an open object. The address of these words is its fd."""
+
+    SIZE = 0
+    TABLE = 8
+    BLOCK_BYTES = 16
+    FRAMES = 24
+    USED = 32  # A word a frame, set by a copy from it.
+
+
+@transfer_function
+def pread(fd: Address, target: Address, length: int, offset: int) -> int:
+    """Up to the end of a block."""
+    block_bytes = get(fd + _Head.BLOCK_BYTES)
+    block, start = divmod(offset, block_bytes)
+    count = min(length, get(fd + _Head.SIZE) - offset, block_bytes - start)
+    if count <= 0:
+        return 0
+    place = get(fd + _Head.TABLE) + 8 * block
+    entry = load(place)
+    if entry > 0:
+        frame = entry & _FRAME_MASK
+        c_memcpy(target, get(fd + _Head.FRAMES) + frame * block_bytes + start, count)
+        finish_loads()
+        if load(place) == entry:
+            if not load(get(fd + _Head.USED) + 8 * frame):
+                store(get(fd + _Head.USED) + 8 * frame, 1)
+            return count
+    set_errno(errno.EAGAIN)
+    return -1
+
+
+@compiled
+def _set_entry(place: Address, entry: int) -> None:
+    """Pairs with `pread`: a worker sees the bytes before their entry, and a cleared entry before any new bytes."""
+    store(place, entry)
+    fence()
+
+
+class Object:
+    """One version of a remote file. It lasts while it is open, cached or being fetched."""
+
+    def __init__(self, path: bytes, identity: tuple[int, int], size: int, block_bytes: int) -> None:
+        self.path = path
+        self.identity = identity
+        self.size = size
+        self.table = np.zeros(-(-size // block_bytes), np.int64)  # A large one costs only the pages that are touched.
+        self.table_address: Address = self.table.ctypes.data
+        self.waiting: dict[int, list[Callable[[int], None]]] = {}  # Answers, by block.
+        self.opens = 0
+        self.is_stale = False  # The remote no longer has this version.
+        self.is_whole_only = False  # Its server ignores ranges.
+        self.whole_lock = asyncio.Lock()  # Such a server is sent one request at a time.
+
+
+class BlockCache:
+    """For the fetcher's thread, but for `head_of`. Fewer frames than it has may be taken at once."""
+
+    def __init__(self, size_bytes: int, block_bytes: int) -> None:
+        self.block_bytes = block_bytes
+        self.frames = size_bytes // block_bytes
+        self._memory = private_memory(self.frames * block_bytes)
+        with contextlib.suppress(OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._used = np.zeros(self.frames, np.int64)
+        self._owners: list[tuple[Object, int] | None] = [None] * self.frames
+        self._free = list(reversed(range(self.frames)))
+        self._hand = 0
+        self._serial = 0
+        _set_entry(self._used.ctypes.data, 0)  # To compile it.
+
+    def head_of(self, item: Object) -> np.ndarray:
+        """Workers may read the object by this array's address, for as long as both are kept."""
+        words = item.size, item.table_address, self.block_bytes, address_of(self._memory), self._used.ctypes.data
+        return np.array(words, np.int64)
+
+    def take_frame(self) -> int:
+        """One to fill, and then to `publish` or `give_back`."""
+        if self._free:
+            return self._free.pop()
+        looks = 0
+        while True:
+            frame, self._hand, looks = self._hand, (self._hand + 1) % self.frames, looks + 1
+            owner = self._owners[frame]
+            if owner and (not self._used[frame] or looks > self.frames):  # Workers may be marking them as fast.
+                self._owners[frame] = None
+                _set_entry(owner[0].table_address + 8 * owner[1], ABSENT)
+                return frame
+            self._used[frame] = 0
+
+    def fill(self, frame: int, start: int, data: memoryview) -> None:
+        start += frame * self.block_bytes
+        self._memory[start : start + len(data)] = data
+
+    def give_back(self, frame: int) -> None:
+        self._free.append(frame)
+
+    def publish(self, frame: int, item: Object, block: int) -> None:
+        """As a block that is not cached."""
+        self._owners[frame], self._used[frame] = (
+            (item, block),
+            1,
+        )  # Read-ahead must outlast a turn of the hand.
+        self._serial = self._serial % _SERIALS + 1
+        _set_entry(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
+
+    def are_recent(self, entries: np.ndarray) -> np.ndarray:
+        """Which of these blocks are requested, or are among the latest to come, as many as fill half of the cache."""
+        return entries.view(np.uint64) >= max(1, self._serial - self.frames // 2) << _SERIAL_SHIFT

@@ -1,0 +1,88 @@
+"""One range of an object, on its way into the cache.
+
+Every reply is held against the version that was opened and the offset that was asked for before a byte of it is kept.
+A block is published as soon as it is whole, and a new try goes on from the byte at which the last one stopped.
+"""
+
+import errno
+from collections.abc import Callable
+
+from rpc_server.stores.remote.blocks import BlockCache, Object
+from rpc_server.stores.remote.retries import Failure, Try
+from rpc_server.stores.remote.source import Source, Version, digest
+
+
+class RangeIgnored(Exception):
+    pass
+
+
+def fingerprint(version: Version, size: int) -> int:
+    """The second word of an object's identity."""
+    return digest(version.tag, size)
+
+
+class Download:
+    def __init__(self, cache: BlockCache, item: Object, blocks: range, on_block: Callable[[Object, int], None]) -> None:
+        self._cache = cache
+        self._item = item
+        self._on_block = on_block
+        self._offset = blocks.start * cache.block_bytes
+        self._end = min(blocks.stop * cache.block_bytes, item.size)
+        self._frame: int | None = None
+        self._try: Try | None = None
+        self._skipped_bytes = 0  # To pass over, in a reply that begins again from the start.
+
+    async def attempt(self, source: Source, this: Try) -> None:
+        """It ends early, with the object marked `is_whole_only`, if the server turns out to ignore ranges."""
+        self._try = this
+        try:
+            await source.read(self._item.path, self._offset, self._end, self)
+        except RangeIgnored:
+            self._item.is_whole_only = True
+            return
+        except Exception:
+            if self._offset < self._end:
+                raise
+        if self._offset < self._end:
+            raise Failure(errno.EIO, "a reply was cut short", may_pass=True)
+
+    def close(self) -> None:
+        if self._frame is not None:
+            self._cache.give_back(self._frame)
+            self._frame = None
+
+    def begin(self, version: Version, offset: int) -> None:
+        item = self._item
+        if fingerprint(version, item.size if version.size is None else version.size) != item.identity[1]:
+            raise Failure(errno.ESTALE, "it has changed")
+        if offset > self._offset:
+            raise Failure(errno.EIO, "a reply has other bytes than were asked for", may_pass=True)
+        if offset == 0 < self._offset and not item.is_whole_only:
+            raise RangeIgnored
+        self._skipped_bytes = self._offset - offset
+
+    def take(self, data: bytes) -> None:
+        assert self._try
+        self._try.hear()
+        rest, self._skipped_bytes = memoryview(data)[self._skipped_bytes :], max(0, self._skipped_bytes - len(data))
+        while rest:
+            if self._offset == self._end:
+                raise Failure(errno.EIO, "a reply is too long")  # To hang up. `attempt` has all that it asked for.
+            rest = rest[self._store(rest) :]
+            self._try.has_advanced = True
+
+    def _store(self, data: memoryview) -> int:
+        """As much as belongs in one block. Returns how much that is."""
+        cache, item = self._cache, self._item
+        block, start = divmod(self._offset, cache.block_bytes)
+        count = min(len(data), cache.block_bytes - start, self._end - self._offset)
+        if self._frame is None:
+            self._frame = cache.take_frame()
+        cache.fill(self._frame, start, data[:count])
+        self._offset += count
+        if start + count == cache.block_bytes or self._offset == item.size:
+            if item.table[block] <= 0:
+                cache.publish(self._frame, item, block)
+                self._frame = None
+            self._on_block(item, block)
+        return count

@@ -1,0 +1,95 @@
+"""Any other file system of fsspec's, by its blocking methods.
+
+Those do not say which version they read. So each read is followed by a look, and its bytes count only if the version is
+still that of the open. Each thread has a client of its own, since some, such as FTP's, cannot be shared.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import posixpath
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from datetime import datetime
+from typing import Any, TypeVar
+
+import fsspec
+
+from rpc_server.stamps import SECOND_NS, TICK_NS
+from rpc_server.stores.remote.settings import Remote
+from rpc_server.stores.remote.source import SETTLED_S, Receiver, Version
+
+Result = TypeVar("Result")
+
+# The keys of `info`, in lower case, that tell versions apart.
+_TAGS = ("etag", "generation", "versionid", "version_id", "sha", "blob_id", "md5hash", "crc")
+_TIMES = ("mtime", "lastmodified", "last_modified", "updated", "modify", "modificationtime", "created")
+
+
+def _settles_in_s(moment: Any) -> float:
+    """Infinite for what is no time."""
+    with contextlib.suppress(TypeError, ValueError):
+        moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+        seconds = float(moment.timestamp() if isinstance(moment, datetime) else moment)
+        return seconds + (TICK_NS / SECOND_NS if seconds % 1 else SETTLED_S) - time.time()
+    return math.inf
+
+
+def _version_of(info: dict[str, Any]) -> Version:
+    if info.get("type") == "directory":
+        raise IsADirectoryError
+    info = {key.lower(): value for key, value in info.items()}
+    tags, times = ([info[key] for key in keys if info.get(key)] for keys in (_TAGS, _TIMES))
+    wait_s = max(map(_settles_in_s, times), default=math.inf)
+    return Version(info.get("size"), repr(tags or times), bool(tags) or wait_s <= 0, wait_s)
+
+
+class GenericSource:
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._threads = ThreadPoolExecutor(remote.connections + 1)  # An open is not to wait for a read.
+        self._own = threading.local()
+
+    async def _run(self, call: Callable[[Any, str], Result], path: bytes) -> Result:
+        def run() -> Result:
+            if not hasattr(self._own, "client"):
+                self._own.client, self._own.root = fsspec.url_to_fs(self._remote.url, **deepcopy(self._remote.options))
+            return call(self._own.client, posixpath.join(self._own.root, os.fsdecode(path)) if path else self._own.root)
+
+        return await asyncio.wrap_future(self._threads.submit(run))
+
+    async def connect(self) -> None:
+        await self._run(lambda client, name: None, b"")
+
+    async def look(self, path: bytes) -> Version:
+        return await self._run(_look, path)
+
+    async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
+        def read_and_look(client: Any, name: str) -> tuple[bytes, Version]:
+            return client.cat_file(name, start=start, end=end), _look(client, name)
+
+        data, version = await self._run(read_and_look, path)
+        is_whole = len(data) == version.size  # Then the range was ignored, or was all of it.
+        receiver.begin(version, 0 if is_whole else start)
+        if is_whole or len(data) == end - start:  # Or else nothing says which bytes these are.
+            receiver.take(data)
+
+    async def list(self, path: bytes) -> list[bytes]:
+        return await self._run(_list, path)
+
+
+def _look(client: Any, name: str) -> Version:
+    client.invalidate_cache()
+    return _version_of(client.info(name))
+
+
+def _list(client: Any, folder: str) -> list[bytes]:
+    client.invalidate_cache()
+    entries = {entry["name"].strip("/"): entry["type"] for entry in client.ls(folder, detail=True)}
+    if entries.pop(folder.strip("/"), "directory") != "directory":
+        raise NotADirectoryError
+    return [os.fsencode(posixpath.basename(name)) for name in entries]

@@ -1,0 +1,56 @@
+"""What the store needs of a kind of remote. All of it runs in fsspec's event loop."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from rpc_server.stores.remote.settings import Remote
+
+SETTLED_S = 2  # Two writes within this time may get one timestamp.
+
+
+def digest(*parts: object) -> int:
+    """64 bits, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+class Version(NamedTuple):
+    size: int | None
+    tag: str  # An ETag, or the best that the remote has.
+    is_sure: bool  # Any later change will change the tag.
+    settles_in_s: float  # Until its timestamp is old enough to make it sure. Infinite if it has none.
+
+
+class Receiver(Protocol):
+    """Either method may raise, which ends the read."""
+
+    def begin(self, version: Version, offset: int) -> None:
+        """The bytes that follow are of this version, from this offset on."""
+
+    def take(self, data: bytes) -> None: ...
+
+
+class Source(Protocol):
+    """Paths are normalised, and the root's is empty. A method makes one try, and raises whatever its library does."""
+
+    async def connect(self) -> None: ...
+
+    async def look(self, path: bytes) -> Version: ...
+
+    async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
+        """The receiver checks what it gets, which may be another range, or stop short."""
+
+    async def list(self, path: bytes) -> list[bytes]: ...
+
+
+def make_source(remote: Remote) -> Source:
+    """Each kind imports its own library."""
+    protocol = remote.url.partition("://")[0]
+    make: Callable[[Remote], Source]
+    if protocol in ("http", "https"):
+        from rpc_server.stores.remote.web import WebSource as make
+    elif protocol in ("s3", "s3a"):
+        from rpc_server.stores.remote.s3 import S3Source as make
+    else:
+        from rpc_server.stores.remote.generic import GenericSource as make
+    return make(remote)

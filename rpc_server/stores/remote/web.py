@@ -1,0 +1,79 @@
+"""HTTP and HTTPS, over the session of fsspec's client.
+
+That client's own `info` takes every failure for a missing file, and its `cat_file` shows neither the status nor the
+ETag that came with the bytes. So the requests are made here.
+"""
+
+import errno
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote, unquote_to_bytes
+
+import aiohttp
+import fsspec
+from yarl import URL
+
+from rpc_server.stores.remote.replies import contents_of, version_of
+from rpc_server.stores.remote.retries import Failure
+from rpc_server.stores.remote.settings import Remote
+from rpc_server.stores.remote.source import Receiver, Version
+
+
+async def _unlimited_session(**options: Any) -> aiohttp.ClientSession:
+    """A request that waited for one of aiohttp's 100 connections would look like a silent server."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **options)
+
+
+def web_client(options: dict[str, Any]) -> Any:
+    return fsspec.filesystem("http", **{"get_client": _unlimited_session} | options)
+
+
+class WebSource:
+    def __init__(self, remote: Remote) -> None:
+        self._client = web_client(dict(remote.options))
+        root = self._client.encode_url(remote.url).with_fragment(None)
+        if not root.host:
+            raise Failure(errno.EINVAL, "the URL names no host")
+        self._folder = str(root.with_query(None)).rstrip("/") + "/"
+        self._query = f"?{root.raw_query_string}" if root.raw_query_string else ""  # It may be a token for all files.
+
+    async def connect(self) -> None:
+        await self._client.set_session()
+
+    @asynccontextmanager
+    async def _get(self, path: bytes, start: int, end: int) -> AsyncIterator[aiohttp.ClientResponse]:
+        own = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        options = self._client.kwargs | {"headers": {**self._client.kwargs.get("headers", {}), **own}}
+        session = await self._client.set_session()
+        async with session.get(URL(self._folder + quote(path) + self._query, encoded=True), **options) as reply:
+            if reply.ok and reply.headers.get("content-encoding", "identity") not in ("identity", ""):
+                raise Failure(errno.EOPNOTSUPP, "the server compresses it, though asked not to")
+            yield reply
+
+    async def look(self, path: bytes) -> Version:
+        """By a GET, since a signed URL allows no other method, and a HEAD's ETag need not be the same."""
+        async with self._get(path, 0, 1) as reply:
+            if reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return version_of(reply.headers, 0)
+            reply.raise_for_status()
+            if reply.history and reply.url.path.endswith("/"):
+                raise IsADirectoryError
+            if reply.content_length == 1:
+                await reply.read()  # So that the connection can be used again.
+            return contents_of(reply.status, reply.headers)[0]
+
+    async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
+        async with self._get(path, start, end) as reply:
+            reply.raise_for_status()
+            receiver.begin(*contents_of(reply.status, reply.headers))
+            async for data, _ in reply.content.iter_chunks():
+                receiver.take(data)
+
+    async def list(self, path: bytes) -> list[bytes]:
+        """The links of its index page that lead into it."""
+        folder = self._folder + quote(path + b"/" if path else b"")
+        links = [link.removeprefix(folder) for link in await self._client._ls(folder, detail=False)]
+        names = {link.removeprefix("./").partition("?")[0].partition("#")[0].rstrip("/") for link in links}
+        return [unquote_to_bytes(name) for name in names - {"", ".", ".."} if "/" not in name]
