@@ -73,6 +73,8 @@ def as_failure(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
     causes, name = list(_causes(error)), type(error).__name__
+    if any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes):  # Their "400" is no server's.
+        return Failure(errno.EIO, "a reply was cut short or garbled", may_pass=True)
     for status, headers in filter(None, map(_reply_of, causes)):
         code = _BY_STATUS.get(status, errno.EACCES if isinstance(error, PermissionError) else errno.EIO)
         pause = str((headers or {}).get("retry-after", ""))
