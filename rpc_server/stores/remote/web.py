@@ -1,15 +1,17 @@
 """HTTP and HTTPS, over the session of fsspec's client.
 
 That client's own `info` takes every failure for a missing file, and its `cat_file` shows neither the status nor the
-ETag that came with the bytes. So the requests are made here.
+ETag that came with the bytes, and its `ls` loses some names. So the requests are made here.
 """
 
 import errno
+import string
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from html.parser import HTMLParser
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 import aiohttp
 import fsspec
@@ -30,6 +32,29 @@ def web_client(options: dict[str, Any]) -> Any:
     return fsspec.filesystem("http", **{"get_client": _unlimited_session} | options)
 
 
+class _Index(HTMLParser):
+    """A folder's page."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._url = url
+        self._host = urlsplit(url).netloc
+        self._folder = unquote_to_bytes(urlsplit(url).path).rpartition(b"/")[0]
+        self._names: set[bytes] = set()
+
+    def names_in(self, page: str) -> list[bytes]:
+        self.feed(page)
+        return list(self._names - {b"", b".", b".."})
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            with suppress(ValueError):
+                target = urlsplit(urljoin(self._url, link))
+                folder, _, name = unquote_to_bytes(target.path).removesuffix(b"/").rpartition(b"/")
+                if (target.netloc, folder) == (self._host, self._folder):
+                    self._names.add(name)
+
+
 class WebSource:
     def __init__(self, remote: Remote) -> None:
         self._client = web_client(dict(remote.options))
@@ -37,24 +62,29 @@ class WebSource:
         if not root.host:
             raise Failure(errno.EINVAL, "the URL names no host")
         self._folder = str(root.with_query(None)).rstrip("/") + "/"
-        self._query = f"?{root.raw_query_string}" if root.raw_query_string else ""  # It may be a token for all files.
+        query = quote(urlsplit(remote.url).query, safe=string.punctuation)  # It may be a signed token for all files.
+        self._query = f"?{query}" if query else ""
 
     async def connect(self) -> None:
         await self._client.set_session()
 
     @asynccontextmanager
-    async def _get(self, path: bytes, start: int, end: int) -> AsyncIterator[aiohttp.ClientResponse]:
-        own = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        options = self._client.kwargs | {"headers": {**self._client.kwargs.get("headers", {}), **own}}
+    async def _get(self, path: bytes, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
+        options = self._client.kwargs | {"headers": {**self._client.kwargs.get("headers", {}), **headers}}
         session = await self._client.set_session()
         async with session.get(URL(self._folder + quote(path) + self._query, encoded=True), **options) as reply:
+            yield reply
+
+    @asynccontextmanager
+    async def _get_range(self, path: bytes, start: int, end: int) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with self._get(path, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}) as reply:
             if reply.ok and reply.headers.get("content-encoding", "identity") not in ("identity", ""):
                 raise Failure(errno.EOPNOTSUPP, "the server compresses it, though asked not to")
             yield reply
 
     async def look(self, path: bytes) -> Version:
         """By a GET, since a signed URL allows no other method, and a HEAD's ETag need not be the same."""
-        async with self._get(path, 0, 1) as reply:
+        async with self._get_range(path, 0, 1) as reply:
             if reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return version_of(reply.headers, 0)
             reply.raise_for_status()
@@ -65,7 +95,7 @@ class WebSource:
             return contents_of(reply.status, reply.headers)[0]
 
     async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
-        async with self._get(path, start, end) as reply:
+        async with self._get_range(path, start, end) as reply:
             reply.raise_for_status()
             receiver.begin(*contents_of(reply.status, reply.headers))
             async for data, _ in reply.content.iter_chunks():
@@ -73,7 +103,8 @@ class WebSource:
 
     async def list(self, path: bytes) -> list[bytes]:
         """The links of its index page that lead into it."""
-        folder = self._folder + quote(path + b"/" if path else b"")
-        links = [link.removeprefix(folder) for link in await self._client._ls(folder, detail=False)]
-        names = {link.removeprefix("./").partition("?")[0].partition("#")[0].rstrip("/") for link in links}
-        return [unquote_to_bytes(name) for name in names - {"", ".", ".."} if "/" not in name]
+        async with self._get(path + b"/" if path else b"", {}) as reply:
+            reply.raise_for_status()
+            if reply.content_type not in ("text/html", "application/xhtml+xml"):
+                raise Failure(errno.EOPNOTSUPP, "the server has no index page for it")
+            return _Index(str(reply.url.with_user(None))).names_in(await reply.text(errors="replace"))
