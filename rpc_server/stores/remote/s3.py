@@ -30,7 +30,7 @@ class S3Source:
         options = {**remote.options, "config_kwargs": config, "use_listings_cache": False}
         self._client = fsspec.filesystem("s3", **options)
         self._client.retries = 1  # The store tries again, knowing how long it has.
-        self._bucket, self._prefix, _ = self._client.split_path(remote.url.rstrip("/"))
+        self._bucket, self._prefix, _ = self._client.split_path(remote.url.partition("://")[2].rstrip("/"))
         if "@" in self._bucket:
             raise Failure(errno.EINVAL, 'credentials go in storage_options={"key": ..., "secret": ...}, not in the URL')
         if not self._bucket:

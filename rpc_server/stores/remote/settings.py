@@ -20,6 +20,9 @@ def is_url(root: str) -> bool:
 
 def redacted(url: str) -> str:
     """Without the parts that may be credentials."""
+    for user in _USER.finditer(url):
+        if "?" in user[0]:  # What follows the "@" may be the rest of a query.
+            return redacted(url[: user.start()]) + "***"
     return _QUERY.sub("***", _USER.sub("***@", url))
 
 

@@ -83,7 +83,8 @@ class RemoteStore(DistantStore):
     async def _look(self, path: bytes) -> Version:
         """A timestamp that is too fresh to tell two writes apart is waited out."""
         version = await self._retries.run(path, lambda _: self._source.look(path))
-        if not version.is_sure and version.settles_in_s <= self._longest_settling_s:
+        until_s = time.monotonic() + self._longest_settling_s
+        while not version.is_sure and time.monotonic() + version.settles_in_s <= until_s:
             await asyncio.sleep(version.settles_in_s)
             version = await self._retries.run(path, lambda _: self._source.look(path))
         if version.size is None:
