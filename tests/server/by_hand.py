@@ -114,6 +114,14 @@ class Client:
         self.stage_paths(0, path, second)
         return self.ask(0, op, 0, len(second), len(path))
 
+    def names(self, path):
+        """All of a folder's, or a negative errno."""
+        names, start = [], Area.SLOW_STAGING + PATH_BYTES
+        self.stage_paths(0, path)
+        while (length := self.ask(0, Op.LIST, 0, len(names), len(path))) > 0:
+            names.append(self.shared.bytes[start : start + length])
+        return length or names
+
     def contents(self, path):
         """The start of a file, or the negative errno of its open."""
         record = self.open(path)
