@@ -131,6 +131,21 @@ def test_a_chained_url_reads_the_members_of_an_archive(reach, tmp_path):
     assert (client.names(b"."), client.names(b"folder")) == ([b"empty", b"folder"], [b"a #?%"])
 
 
+def test_an_archive_that_is_rewritten_gives_no_mix(reach, tmp_path):
+    def write(data):
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            archive.writestr("f", data.tobytes())
+
+    old, new = random_bytes(50_000), random_bytes(50_000, 1)
+    write(old)
+    client = reach(f"zip://::file://{tmp_path}/a.zip")
+    record = client.open(b"f")
+    assert client.read([(record, 0, 100)]) == [old[:100].tobytes()]
+    write(new)
+    assert client.read([(record, 30_000, 100)]) == [-errno.ESTALE]
+    assert client.contents(b"f") == new[:4096].tobytes()
+
+
 def test_a_token_in_the_url_goes_with_every_request(reach, site):
     site.put("f", b"data")
     client = reach(f"{site.url}?token=a%2Fb")

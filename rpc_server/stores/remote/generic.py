@@ -6,6 +6,7 @@ still that of the open. Each thread has a client of its own, since some, such as
 
 import asyncio
 import contextlib
+import errno
 import math
 import os
 import posixpath
@@ -18,8 +19,11 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.core import OpenFile
 
 from rpc_server.stamps import SECOND_NS, TICK_NS
+from rpc_server.stores.remote.retries import Failure
 from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import SETTLED_S, Receiver, Version
 
@@ -48,17 +52,61 @@ def _version_of(info: dict[str, Any]) -> Version:
     return Version(info.get("size"), repr(tags or times), bool(tags) or wait_s <= 0, wait_s)
 
 
+def _look(files: Any, name: str) -> Version:
+    files.invalidate_cache()
+    return _version_of(files.info(name))
+
+
+class _Client:
+    """One thread's. That of an archive reads the index only once, so it is made anew when the archive changes."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._indexed: Version | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        self.files, self.root = fsspec.url_to_fs(self._remote.url, **deepcopy(self._remote.options))
+
+    def _archive(self) -> Version | None:
+        file = getattr(self.files, "of", None) if isinstance(self.files, AbstractArchiveFileSystem) else None
+        return _look(file.fs, file.path) if isinstance(file, OpenFile) else None
+
+    def follow_archive(self) -> None:
+        if (archive := self._archive()) and (self._indexed is None or archive[:3] != self._indexed[:3]):
+            self._connect()
+            self._indexed = archive
+
+    def look(self, name: str) -> Version:
+        """A member is of its archive's version."""
+        version, archive = _look(self.files, name), self._archive()
+        if archive is None:
+            return version
+        if self._indexed is None or archive[:2] != self._indexed[:2]:
+            raise Failure(errno.EIO, "the archive keeps changing", may_pass=True)
+        return archive._replace(size=version.size, tag=repr((version.tag, archive[:2])), is_sure=self._indexed.is_sure)
+
+    def list(self, folder: str) -> list[bytes]:
+        self.files.invalidate_cache()
+        entries = {entry["name"].strip("/"): entry["type"] for entry in self.files.ls(folder, detail=True)}
+        if entries.pop(folder.strip("/"), "directory") != "directory":
+            raise NotADirectoryError
+        return [os.fsencode(posixpath.basename(name)) for name in entries]
+
+
 class GenericSource:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._threads = ThreadPoolExecutor(remote.connections + 1)  # An open is not to wait for a read.
         self._own = threading.local()
 
-    async def _run(self, call: Callable[[Any, str], Result], path: bytes) -> Result:
+    async def _run(self, call: Callable[[_Client, str], Result], path: bytes) -> Result:
         def run() -> Result:
             if not hasattr(self._own, "client"):
-                self._own.client, self._own.root = fsspec.url_to_fs(self._remote.url, **deepcopy(self._remote.options))
-            return call(self._own.client, posixpath.join(self._own.root, os.fsdecode(path)) if path else self._own.root)
+                self._own.client = _Client(self._remote)
+            client = self._own.client
+            client.follow_archive()
+            return call(client, posixpath.join(client.root, os.fsdecode(path)) if path else client.root)
 
         return await asyncio.wrap_future(self._threads.submit(run))
 
@@ -66,11 +114,11 @@ class GenericSource:
         await self._run(lambda client, name: None, b"")
 
     async def look(self, path: bytes) -> Version:
-        return await self._run(_look, path)
+        return await self._run(_Client.look, path)
 
     async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
-        def read_and_look(client: Any, name: str) -> tuple[bytes, Version]:
-            return client.cat_file(name, start=start, end=end), _look(client, name)
+        def read_and_look(client: _Client, name: str) -> tuple[bytes, Version]:
+            return client.files.cat_file(name, start=start, end=end), client.look(name)
 
         data, version = await self._run(read_and_look, path)
         is_whole = len(data) == version.size  # Then the range was ignored, or was all of it.
@@ -79,17 +127,4 @@ class GenericSource:
             receiver.take(data)
 
     async def list(self, path: bytes) -> list[bytes]:
-        return await self._run(_list, path)
-
-
-def _look(client: Any, name: str) -> Version:
-    client.invalidate_cache()
-    return _version_of(client.info(name))
-
-
-def _list(client: Any, folder: str) -> list[bytes]:
-    client.invalidate_cache()
-    entries = {entry["name"].strip("/"): entry["type"] for entry in client.ls(folder, detail=True)}
-    if entries.pop(folder.strip("/"), "directory") != "directory":
-        raise NotADirectoryError
-    return [os.fsencode(posixpath.basename(name)) for name in entries]
+        return await self._run(_Client.list, path)
