@@ -136,6 +136,14 @@ def test_replies_that_cannot_be_believed_give_errors_and_leave_nothing_cached(co
     assert read(client, client.open(b"f")) == WANTED
 
 
+def test_a_range_that_is_sent_as_if_whole_is_not_taken_for_the_size(site, reach):
+    site.put("f", DATA)
+    site.always = lambda exchange: exchange.span and range_as_if_whole(exchange)
+    assert reach(site.url).open(b"f") == -errno.EOPNOTSUPP
+    site.put("f", b"x")
+    assert reach(site.url).contents(b"f") == b"x"
+
+
 def test_a_change_between_two_tries_at_one_block_gives_estale(connect, site):
     def cut_short_and_change(exchange):
         cut_short(exchange)

@@ -92,7 +92,13 @@ class WebSource:
                 raise IsADirectoryError
             if reply.content_length == 1:
                 await reply.read()  # So that the connection can be used again.
-            return contents_of(reply.status, reply.headers)[0]
+            version = contents_of(reply.status, reply.headers)[0]
+        if reply.status == HTTPStatus.OK and version.size == 1:  # The whole file, or the byte that was asked for?
+            async with self._get(path, {"Accept-Encoding": "identity"}) as whole:
+                whole.raise_for_status()
+                if whole.content_length != 1:
+                    raise Failure(errno.EOPNOTSUPP, "the server sends a range as if it were the whole file")
+        return version
 
     async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
         async with self._get_range(path, start, end) as reply:
