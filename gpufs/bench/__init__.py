@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gpufs.bench import cold, costs, cpp, host_reads, reads, rows, shared, steps, writes
+from gpufs.bench import cold, costs, cpp, host_reads, reads, remote, rows, shared, steps, writes
 from gpufs.bench.results import Row
 from gpufs.bench.rig import Rig
 
@@ -22,6 +22,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "write-hits": (writes.write_hits,),
     "opens": (writes.opens,),
     "shared": (shared.beside_private,),
+    "remote": (remote.over_http,),
     "costs": (costs.costs,),
     "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
 }

@@ -48,7 +48,8 @@ class Rig:
     def mount(self, cache_bytes: int | None = None, readonly: bool = True, **options: Any) -> gpufs.Mount:
         """By default with a cache of an eighth of the file."""
         cuda.current_context().memory_manager.deallocations.clear()  # Numba frees late, and the cache needs the room.
-        return gpufs.mount(self.folder, cache_size=cache_bytes or self.size_bytes // 8, readonly=readonly, **options)
+        options.setdefault("root", self.folder)
+        return gpufs.mount(cache_size=cache_bytes or self.size_bytes // 8, readonly=readonly, **options)
 
     def measure(self, run: Callable[[], Timing], name: str = OURS) -> Figure:
         return sampling.measure(run, self.repeats, name)

@@ -5,7 +5,8 @@ import pytest
 from numba import cuda
 from support import ON_GPU
 
-from gpufs.bench import cold, reads, rows, shared, steps
+import gpufs
+from gpufs.bench import cold, reads, remote, rows, shared, steps
 from gpufs.bench.data import words_at
 from gpufs.bench.peers import host, kvik, pytorch, resident
 from gpufs.bench.results import Figure
@@ -35,6 +36,8 @@ class SimulatedRig(Rig):
 
     def mount(self, cache_bytes=1 << 18, page_size=4096, **options):
         cache_bytes = max(32 << 10, cache_bytes >> 14 << 14)
+        if "root" in options:
+            return gpufs.mount(cache_size=cache_bytes, device="sim", **options)
         return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, **options)
 
     def fill(self, order, out):
@@ -96,6 +99,12 @@ def test_a_shared_server_is_timed_beside_a_private_one(run):
     found = run(shared.beside_private)
     assert len(measured(found)) == 4
     assert {peer.name for row in found for peer in row.peers} == {"a private server"}
+
+
+def test_a_web_server_is_read_beside_fsspec(run):
+    found = run(remote.over_http)
+    assert len(measured(found)) == 3
+    assert {peer.name for row in found for peer in row.peers} == {"fsspec with no GPU"}
 
 
 def test_rows_that_are_all_cached_never_miss(run):
