@@ -31,6 +31,7 @@ from gpufs._paths import paths
 from gpufs._raw import RawKernel, RawModule
 from gpufs._stats import Stats
 from gpufs._version import __version__ as __version__
+from gpufs._workers import worker_mount
 from gpufs.device.layout import PROT_READ, PROT_WRITE
 from gpufs.sim import SimulationError
 from rpc_server.protocol import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY
@@ -77,4 +78,5 @@ __all__ = [
     "gwrite_row",
     "mount",
     "paths",
+    "worker_mount",
 ]
