@@ -14,9 +14,9 @@ import signal
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import common
 import numpy as np
@@ -61,6 +61,11 @@ class Target:
 
 
 Batch = list[tuple[Target, NDArray[Any]]]  # Lines to print, a span's in each item.
+Opener = Callable[[Target], BinaryIO]  # How the host reads a file that a kernel has searched.
+
+
+def open_path(target: Target) -> BinaryIO:
+    return open(target.path, "rb")
 
 
 def walk(name: bytes, path: bytes | None = None) -> Iterator[Target]:
@@ -101,17 +106,19 @@ def cut_spans(targets: list[Target]) -> NDArray[Any]:
     return np.array(spans, SPAN)
 
 
-def printable(target: Target, lines: NDArray[Any]) -> NDArray[Any]:
+def printable(target: Target, lines: NDArray[Any], opener: Opener = open_path) -> NDArray[Any]:
     """Those of the lines that come before GNU grep would notice that the file is binary, in order."""
     if target.total.first_nul < NEVER:
-        with open(target.path, "rb") as file:
+        with opener(target) as file:
             has_hole = file.seek(0, os.SEEK_HOLE) < target.size  # It notices a hole at once.
         text_bytes = 0 if has_hole else target.total.first_nul // GREP_BUFFER_BYTES * GREP_BUFFER_BYTES
         lines = lines[lines["end"] < text_bytes]
     return lines[lines["number"].argsort()]
 
 
-def find_lines(fs: gpufs.Mount, strings: list[bytes], targets: list[Target], mode: str) -> Iterator[Batch]:
+def find_lines(
+    fs: gpufs.Mount, strings: list[bytes], targets: list[Target], mode: str, opener: Opener = open_path
+) -> Iterator[Batch]:
     """Fill in the targets. If `mode` is "lines", also yield the lines to print in order, a launch's at a time."""
     paths = gpufs.paths([target.path.lstrip(b"/") for target in targets])
     patterns, letters = pack_patterns(strings)
@@ -147,20 +154,24 @@ def find_lines(fs: gpufs.Mount, strings: list[bytes], targets: list[Target], mod
             target.matches += count
             if count > span["room"]:  # The file changed between the two launches.
                 target.error = errno.ESTALE
-            elif mode == "lines" and len(shown := printable(target, lines[span["slot"] :][:count])):
+            elif mode == "lines" and len(shown := printable(target, lines[span["slot"] :][:count], opener)):
                 target.printed += len(shown)
                 located.append((target, shown))
         if located:
             yield located
 
 
-def print_lines(batch: Batch, numbered: bool) -> None:
+def format_lines(batch: Batch, numbered: bool, opener: Opener = open_path) -> Iterator[bytes]:
     for target, lines in batch:
-        with open(target.path, "rb") as file:
+        with opener(target) as file:
             for number, start, end in lines.tolist():
                 file.seek(start)
                 label = b"%d:" % number if numbered else b""
-                sys.stdout.buffer.writelines((target.prefix, label, file.read(end - start), b"\n"))
+                yield from (target.prefix, label, file.read(end - start), b"\n")
+
+
+def print_lines(batch: Batch, numbered: bool) -> None:
+    sys.stdout.buffer.writelines(format_lines(batch, numbered))
 
 
 def write_lines(fs: gpufs.Mount, out: gpufs.File, batch: Batch, numbered: bool) -> None:
@@ -191,6 +202,25 @@ def warn(name: bytes, message: str) -> None:
     sys.stderr.flush()
 
 
+def sum_up(targets: list[Target], mode: str, write: Callable[[bytes], object]) -> None:
+    """Write what is said of each file as a whole, or warn of it."""
+    for target in targets:
+        if target.error:
+            warn(target.name, os.strerror(target.error))
+        elif mode == "counts":
+            write(b"%s%d\n" % (target.prefix, target.matches))
+        elif mode == "names" and target.total.hits:
+            write(target.name + b"\n")
+        elif target.printed < target.matches:
+            warn(target.name, "binary file matches")
+
+
+def exit_status(targets: list[Target]) -> int:
+    if any(target.error for target in targets):
+        return 2
+    return 0 if any(target.total.hits for target in targets) else 1
+
+
 def grep(
     fs: gpufs.Mount, strings: list[bytes], names: list[bytes], mode: str, numbered: bool, out: gpufs.File | None
 ) -> int:
@@ -211,22 +241,11 @@ def grep(
             print_lines(batch, numbered)
 
     report = bytearray()
-    write = report.extend if out else sys.stdout.buffer.write
-    for target in targets:
-        if target.error:
-            warn(target.name, os.strerror(target.error))
-        elif mode == "counts":
-            write(b"%s%d\n" % (target.prefix, target.matches))
-        elif mode == "names" and target.total.hits:
-            write(target.name + b"\n")
-        elif target.printed < target.matches:
-            warn(target.name, "binary file matches")
+    sum_up(targets, mode, report.extend if out else sys.stdout.buffer.write)
     if out and report:
         fs.launch(append_text, 1, 32, fs, out.fd, np.frombuffer(report, np.uint8))
     sys.stdout.flush()
-    if skipped or any(target.error for target in targets):
-        return 2
-    return 0 if any(target.total.hits for target in targets) else 1
+    return 2 if skipped else exit_status(targets)
 
 
 def main(argv: list[str] | None = None) -> int:
