@@ -9,7 +9,7 @@ from typing import Any
 from gpufs._settings import Settings, format_size, parse_size, within
 from rpc_server.stores.remote.settings import Remote
 
-MOST_WORKERS = 4  # By default. They only copy what has come, and the fetcher needs a CPU.
+MOST_WORKERS = 2  # By default. They only copy what has come, and spin while they wait for more.
 
 _SLOTS = 128
 _BLOCK_BYTES = range(64 << 10, (64 << 20) + 1)

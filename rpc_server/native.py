@@ -64,6 +64,12 @@ def compiled(function: Function) -> Function:
         return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
 
 
+def brief(function: Function) -> Function:
+    """As `compiled`, for one that is over sooner than the GIL could pass to another thread and back."""
+    with _own_cache():
+        return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+
+
 def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
     """Compile a function for `sigaction`, now. The result has its `address`, and must be kept."""
     with _own_cache():

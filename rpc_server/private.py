@@ -1,6 +1,5 @@
 """A private server. `client.PrivateServer` starts it, with a socket to the mount as its standard input."""
 
-import logging
 import os
 import socket
 import stat
@@ -21,11 +20,10 @@ def _store_at(root_fd: int) -> Store:
     """A folder's, or the one that a file of settings describes."""
     if stat.S_ISDIR(os.fstat(root_fd).st_mode):
         return LocalStore(root_fd)
+    from rpc_server.stores.remote import process
     from rpc_server.stores.remote.store import RemoteStore
 
-    # Libraries log URLs, which may hold credentials. With this handler, Python prints none of that.
-    logging.getLogger().addHandler(logging.NullHandler())
-    logging.getLogger("rpc_server").addHandler(logging.StreamHandler())
+    process.prepare()
     return RemoteStore(Remote.read(root_fd))
 
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from rpc_server import distant_workers, jobs
 from rpc_server.hints import HINT_JOBS
 from rpc_server.job_threads import hand_back
-from rpc_server.native import Address, compiled, get, word_at
+from rpc_server.native import Address, brief, get, word_at
 from rpc_server.protocol import MAX_EXTENTS, Geometry
 from rpc_server.stores.base import DistantStore, Want
 from rpc_server.worker_state import Job, Runner, Worker
@@ -24,7 +24,7 @@ _CALL = struct.Struct("4q")  # From Job.FD to Job.BUFFER.
 _PIPE_BYTES = 1 << 16
 
 
-@compiled
+@brief
 def answer(job: Address, code: int) -> None:
     if job:
         hand_back(get(job + Job.WORKER), job, -code)

@@ -111,7 +111,7 @@ def test_a_copy_from_a_frame_that_is_taken_meanwhile_does_not_count():
     def take_turns():
         for block, data in itertools.cycle(enumerate([b"\1" * size, b"\2" * size])):
             frame = cache.take_frame()
-            cache.fill(frame, 0, memoryview(data))
+            cache.fill([frame], 0, memoryview(data))
             cache.publish(frame, item, block)
             if done.wait(0.0001):
                 return

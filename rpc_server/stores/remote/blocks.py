@@ -4,7 +4,7 @@ Each object has a table with an entry for each of its blocks:
 
     ABSENT -> REQUESTED -> serial << 32 | frame -> ABSENT
 
-One thread, the fetcher's, writes tables and frames. Workers read them in compiled code, with no lock: they copy a
+Tables are written under a lock, and a frame by whoever took it. Workers read both with no lock: they copy a
 block and then look at its entry again. A frame's entry is cleared before the frame is overwritten, and serials do not
 recur within a copy, so an entry that has not changed vouches for the bytes.
 
@@ -15,6 +15,7 @@ import asyncio
 import contextlib
 import errno
 import mmap
+import threading
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -23,6 +24,7 @@ import numpy as np
 from rpc_server.native import (
     Address,
     address_of,
+    brief,
     c_memcpy,
     compiled,
     fence,
@@ -74,11 +76,19 @@ def pread(fd: Address, target: Address, length: int, offset: int) -> int:
     return -1
 
 
-@compiled
+@brief
 def _set_entry(place: Address, entry: int) -> None:
     """Pairs with `pread`: a worker sees the bytes before their entry, and a cleared entry before any new bytes."""
     store(place, entry)
     fence()
+
+
+@compiled
+def _scatter(memory: Address, block_bytes: int, frames: np.ndarray, start: int, source: Address, length: int) -> None:
+    for frame in frames:
+        count = min(length, block_bytes - start)
+        c_memcpy(memory + frame * block_bytes + start, source, count)
+        start, source, length = 0, source + count, length - count
 
 
 class Object:
@@ -98,24 +108,27 @@ class Object:
 
 
 class BlockCache:
-    """For the fetcher's thread, but for `head_of`. Fewer frames than it has may be taken at once."""
+    """Hold its `lock` for all but `head_of` and `fill`. Fewer frames than it has may be taken at once."""
 
     def __init__(self, size_bytes: int, block_bytes: int) -> None:
+        self.lock = threading.RLock()
         self.block_bytes = block_bytes
         self.frames = size_bytes // block_bytes
         self._memory = private_memory(self.frames * block_bytes)
         with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._address = address_of(self._memory)
         self._used = np.zeros(self.frames, np.int64)
         self._owners: list[tuple[Object, int] | None] = [None] * self.frames
         self._free = list(reversed(range(self.frames)))
         self._hand = 0
         self._serial = 0
-        _set_entry(self._used.ctypes.data, 0)  # To compile it.
+        _set_entry(self._used.ctypes.data, 0)  # To compile both.
+        self.fill([], 0, memoryview(b""))
 
     def head_of(self, item: Object) -> np.ndarray:
         """Workers may read the object by this array's address, for as long as both are kept."""
-        words = item.size, item.table_address, self.block_bytes, address_of(self._memory), self._used.ctypes.data
+        words = item.size, item.table_address, self.block_bytes, self._address, self._used.ctypes.data
         return np.array(words, np.int64)
 
     def take_frame(self) -> int:
@@ -132,9 +145,10 @@ class BlockCache:
                 return frame
             self._used[frame] = 0
 
-    def fill(self, frame: int, start: int, data: memoryview) -> None:
-        start += frame * self.block_bytes
-        self._memory[start : start + len(data)] = data
+    def fill(self, frames: list[int], start: int, data: memoryview) -> None:
+        """From this byte of the first on. It gives up the GIL once for all."""
+        source = np.frombuffer(data, np.uint8).ctypes.data
+        _scatter(self._address, self.block_bytes, np.array(frames, np.int64), start, source, len(data))
 
     def give_back(self, frame: int) -> None:
         self._free.append(frame)

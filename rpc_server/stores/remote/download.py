@@ -11,6 +11,8 @@ from rpc_server.stores.remote.blocks import BlockCache, Object
 from rpc_server.stores.remote.retries import Failure, Try
 from rpc_server.stores.remote.source import Source, Version, digest
 
+FRAMES_HELD = 5  # The most that a download fills at once.
+
 
 class RangeIgnored(Exception):
     pass
@@ -28,7 +30,7 @@ class Download:
         self._on_block = on_block
         self._offset = blocks.start * cache.block_bytes
         self._end = min(blocks.stop * cache.block_bytes, item.size)
-        self._frame: int | None = None
+        self._frames: list[int] = []  # For the block at the offset, and those after it.
         self._try: Try | None = None
         self._skipped_bytes = 0  # To pass over, in a reply that begins again from the start.
 
@@ -47,9 +49,9 @@ class Download:
             raise Failure(errno.EIO, "a reply was cut short", may_pass=True)
 
     def close(self) -> None:
-        if self._frame is not None:
-            self._cache.give_back(self._frame)
-            self._frame = None
+        with self._cache.lock:
+            while self._frames:
+                self._cache.give_back(self._frames.pop())
 
     def begin(self, version: Version, offset: int) -> None:
         item = self._item
@@ -72,17 +74,20 @@ class Download:
             self._try.has_advanced = True
 
     def _store(self, data: memoryview) -> int:
-        """As much as belongs in one block. Returns how much that is."""
-        cache, item = self._cache, self._item
-        block, start = divmod(self._offset, cache.block_bytes)
-        count = min(len(data), cache.block_bytes - start, self._end - self._offset)
-        if self._frame is None:
-            self._frame = cache.take_frame()
-        cache.fill(self._frame, start, data[:count])
+        """As much as its frames hold. Returns how much that is."""
+        cache, item, size = self._cache, self._item, self._cache.block_bytes
+        first, start = divmod(self._offset, size)
+        count = min(len(data), FRAMES_HELD * size - start, self._end - self._offset)
+        with cache.lock:
+            while len(self._frames) * size < start + count:
+                self._frames.append(cache.take_frame())
+        cache.fill(self._frames, start, data[:count])
         self._offset += count
-        if start + count == cache.block_bytes or self._offset == item.size:
-            if item.table[block] <= 0:
-                cache.publish(self._frame, item, block)
-                self._frame = None
-            self._on_block(item, block)
+        with cache.lock:
+            for block in range(first, len(item.table) if self._offset == item.size else self._offset // size):
+                if item.table[block] > 0:
+                    cache.give_back(self._frames.pop(0))
+                else:
+                    cache.publish(self._frames.pop(0), item, block)
+                self._on_block(item, block)
         return count

@@ -1,4 +1,5 @@
-"""Deciding which ranges to ask for, and when. All of it runs in the event loop.
+"""Deciding which ranges to ask for, and when. It runs in fsspec's event loop, and the downloads in lanes.
+Both hold the cache's lock to touch its tables or the queues.
 
 A REQUESTED block is in one of two queues, or in a request. Those that a worker waits for go first. When a connection is
 free, the first block in line takes its queued neighbours along, so misses merge the more, the longer they wait.
@@ -8,19 +9,21 @@ looks back from its block: if most of some stretch behind it came lately, as man
 """
 
 import asyncio
+import contextlib
 import errno
 import functools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from rpc_server.stores.base import Want
 from rpc_server.stores.remote.blocks import ABSENT, REQUESTED, BlockCache, Object
-from rpc_server.stores.remote.download import Download
+from rpc_server.stores.remote.download import FRAMES_HELD, Download
+from rpc_server.stores.remote.lanes import Lanes
 from rpc_server.stores.remote.retries import Failure, Retries
 from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import Source
@@ -32,15 +35,24 @@ _DENSITY = 2 / 3  # Random reads of a file that is larger than the cache stay be
 _LEAST_WINDOW_BYTES = 16 << 20
 _WINDOW_SHARE = 1 / 16  # Of the timeout: no more is read ahead than has lately come in such a time.
 
+_Method = TypeVar("_Method", bound=Callable[..., None])
 _Queue = OrderedDict[tuple[Object, int], None]
 
 
+def _locked(method: _Method) -> _Method:
+    def locked(self: "Fetcher", *arguments: object) -> None:
+        with self._cache.lock:
+            method(self, *arguments)
+
+    return cast(_Method, locked)
+
+
 class Fetcher:
-    def __init__(self, remote: Remote, cache: BlockCache, source: Source, retries: Retries) -> None:
+    def __init__(self, remote: Remote, cache: BlockCache, retries: Retries) -> None:
         self._cache = cache
-        self._source = source
+        self._lanes = Lanes(remote)
         self._retries = retries
-        self._connections = min(remote.connections, cache.frames // 4)  # Each fills a frame.
+        self._connections = min(remote.connections, cache.frames // 2 // FRAMES_HELD)
         self._request_blocks = max(1, min(REQUEST_BYTES // cache.block_bytes, cache.frames // 8))
         self._most_ahead = min(cache.frames // 4, 2 * self._connections * self._request_blocks)
         self._memory_s = remote.timeout_s * _WINDOW_SHARE
@@ -52,6 +64,7 @@ class Fetcher:
         self._lately_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
+    @_locked
     def want(self, wants: Iterable[tuple[Object, Want]]) -> None:
         size, fronts = self._cache.block_bytes, []
         for item, (_, offset, length, answer) in wants:
@@ -63,7 +76,8 @@ class Fetcher:
             elif item.is_stale:
                 answer(errno.ESTALE)
             else:
-                if first not in item.waiting and (item.table[first] == ABSENT or first % self._request_blocks == 0):
+                runs_low = len(self._later) < self._most_ahead // 4
+                if first not in item.waiting and (runs_low or item.table[first] == ABSENT):
                     fronts.append((item, first))
                 item.waiting.setdefault(first, []).append(answer)
                 self._queue_now(item, range(first, end))
@@ -72,12 +86,14 @@ class Fetcher:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._on_timer)
 
+    @_locked
     def forget(self, item: Object) -> None:
         """Read no further ahead in an object, if it is closed."""
         if not item.opens:
             for place in [place for place in self._later if place[0] is item]:
                 self._settle(*place, errno.ECANCELED)
 
+    @_locked
     def cancel(self) -> None:
         for queue in (self._urgent, self._later):
             while queue:
@@ -123,6 +139,7 @@ class Fetcher:
         self._timer = None
         self._send()
 
+    @_locked
     def _send(self) -> None:
         while len(self._requests) < self._connections and (queue := self._urgent or self._later):
             item, block = next(iter(queue))
@@ -167,16 +184,17 @@ class Fetcher:
         return range(blocks.start, min(blocks.start + most, len(item.table)))
 
     async def _download(self, item: Object, blocks: range) -> None:
-        download = Download(self._cache, item, blocks, self._on_block)
-        try:
-            await self._retries.run(item.path, functools.partial(download.attempt, self._source))
-        finally:
-            download.close()
+        async def work(source: Source) -> None:
+            with contextlib.closing(Download(self._cache, item, blocks, self._on_block)) as download:
+                await self._retries.run(item.path, functools.partial(download.attempt, source))
+
+        await self._lanes.run(work)
 
     def _on_block(self, item: Object, block: int) -> None:
         self._came(1)
         self._settle(item, block, 0)
 
+    @_locked
     def _on_end(self, task: "asyncio.Task[None]") -> None:
         item, blocks = self._requests.pop(task)
         error = None if task.cancelled() else task.exception()

@@ -14,7 +14,7 @@ from rpc_server.protocol import SLOW_SLOTS
 from rpc_server.stores.remote.replies import contents_of
 from rpc_server.stores.remote.retries import Failure
 from rpc_server.stores.remote.settings import Remote
-from rpc_server.stores.remote.source import Receiver, Version
+from rpc_server.stores.remote.source import Receiver, Version, in_this_loop
 
 _CHUNK_BYTES = 1 << 20
 
@@ -27,7 +27,7 @@ class S3Source:
     def __init__(self, remote: Remote) -> None:
         config = {"max_pool_connections": remote.connections + SLOW_SLOTS, "retries": {"total_max_attempts": 1}}
         config |= remote.options.get("config_kwargs") or {}
-        options = {**remote.options, "config_kwargs": config, "use_listings_cache": False}
+        options = {**remote.options, **in_this_loop(), "config_kwargs": config, "use_listings_cache": False}
         self._client = fsspec.filesystem("s3", **options)
         self._client.retries = 1  # The store tries again, knowing how long it has.
         self._bucket, self._prefix, _ = self._client.split_path(remote.url.partition("://")[2].rstrip("/"))

@@ -1,8 +1,9 @@
-"""What the store needs of a kind of remote. All of it runs in fsspec's event loop."""
+"""What the store needs of a kind of remote. Each source keeps to one event loop."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rpc_server.stores.remote.settings import Remote
 
@@ -43,8 +44,13 @@ class Source(Protocol):
     async def list(self, path: bytes) -> list[bytes]: ...
 
 
+def in_this_loop() -> dict[str, Any]:
+    """Options for a client of fsspec's that the running loop alone will use."""
+    return {"loop": asyncio.get_running_loop(), "skip_instance_cache": True}
+
+
 def make_source(remote: Remote) -> Source:
-    """Each kind imports its own library."""
+    """For the running loop. Each kind imports its own library."""
     protocol = remote.url.partition("://")[0]
     make: Callable[[Remote], Source]
     if protocol in ("http", "https"):

@@ -25,7 +25,7 @@ from rpc_server.stores.remote.download import fingerprint
 from rpc_server.stores.remote.fetcher import Fetcher
 from rpc_server.stores.remote.retries import Failure, Retries, as_failure
 from rpc_server.stores.remote.settings import Remote, redacted
-from rpc_server.stores.remote.source import Version, digest, make_source
+from rpc_server.stores.remote.source import Source, Version, digest, make_source
 
 Result = TypeVar("Result")
 
@@ -49,6 +49,12 @@ def _normal(path: bytes) -> bytes:
     return b"" if path == b"." else path
 
 
+async def _connect(remote: Remote) -> Source:
+    source = make_source(remote)
+    await asyncio.wait_for(source.connect(), _CONNECT_S)
+    return source
+
+
 class RemoteStore(DistantStore):
     pread_address = pread.address
 
@@ -63,12 +69,11 @@ class RemoteStore(DistantStore):
         self._retries = Retries(remote.timeout_s)
         try:
             self._cache = BlockCache(remote.cache_bytes, remote.block_bytes)
-            self._source = make_source(remote)
-            self._wait_for(asyncio.wait_for(self._source.connect(), _CONNECT_S))
+            self._source = self._wait_for(_connect(remote))
         except Exception as error:
             failure = as_failure(error)
             raise OSError(failure.code, f"cannot mount {redacted(remote.url)}: {failure.strerror}") from None
-        self._fetcher = Fetcher(remote, self._cache, self._source, self._retries)
+        self._fetcher = Fetcher(remote, self._cache, self._retries)
 
     def _wait_for(self, work: Coroutine[Any, Any, Result]) -> Result:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -20,12 +20,13 @@ from yarl import URL
 from rpc_server.stores.remote.replies import contents_of, version_of
 from rpc_server.stores.remote.retries import Failure
 from rpc_server.stores.remote.settings import Remote
-from rpc_server.stores.remote.source import Receiver, Version
+from rpc_server.stores.remote.source import Receiver, Version, in_this_loop
 
 
 async def _unlimited_session(**options: Any) -> aiohttp.ClientSession:
     """A request that waited for one of aiohttp's 100 connections would look like a silent server."""
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **options)
+    defaults: dict[str, Any] = {"read_bufsize": 4 << 20}  # With less, each chunk pauses its socket.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **defaults | options)
 
 
 def web_client(options: dict[str, Any]) -> Any:
@@ -57,7 +58,7 @@ class _Index(HTMLParser):
 
 class WebSource:
     def __init__(self, remote: Remote) -> None:
-        self._client = web_client(dict(remote.options))
+        self._client = web_client({**remote.options, **in_this_loop()})
         root = self._client.encode_url(remote.url).with_fragment(None)
         if not root.host:
             raise Failure(errno.EINVAL, "the URL names no host")
