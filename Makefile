@@ -5,6 +5,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLER := $(BIN)/python -m pip
 
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
 ifeq ($(filter 12 13,$(CUDA)),)
@@ -22,13 +23,15 @@ PART_OF_LIBRARY := $(addsuffix /*.py,asyncio concurrent/futures email http json 
 DEMO_PATHS := $(if $(DRIVER_CUDA),$(WHOLE_LIBRARY),$(PART_OF_LIBRARY))
 comma := ,
 
-.PHONY: demo test lint clean
+.PHONY: demo dev test lint clean
 
 demo: $(DEMO)
 	@echo "Searching Python's own library for \"race condition\":"
 	@cd "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" && \
 		"$(CURDIR)/$(BIN)/python" "$(CURDIR)/examples/grep.py" --stats -n $(if $(DRIVER_CUDA),,--device sim) \
 		"race condition" $(DEMO_PATHS)
+
+dev: $(DEV)
 
 test: $(DEV)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
@@ -49,5 +52,5 @@ $(BIN)/pip:
 
 # A stamp's name lists the extras that were installed.
 .venv/installed-%: setup.cfg | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet -e ".$(if $(filter base,$*),,[$(subst -,$(comma),$*)])"
+	$(INSTALLER) install --quiet -e ".$(if $(filter base,$*),,[$(subst -,$(comma),$*)])"
 	@touch $@
