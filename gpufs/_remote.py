@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import pickle
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ _SLOTS = 128
 _BLOCK_BYTES = range(64 << 10, (64 << 20) + 1)
 _LEAST_BLOCKS = 64
 _MOST_CONNECTIONS = 1024
+_FSSPEC_CACHE = re.compile(r"(?:^|::)(simplecache|filecache|blockcache|cached)(?=::|://)")
 _LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "s3a": "s3fs"}
 
 
@@ -38,6 +40,8 @@ def for_url(
     for library in ("fsspec", _LIBRARIES.get(url.partition("://")[0], "fsspec")):
         if importlib.util.find_spec(library) is None:
             raise ImportError(f'mounting this URL needs {library}: pip install "gpufs[remote]"')
+    if cache := _FSSPEC_CACHE.search(url):
+        raise ValueError(f'"{cache[1]}::" could give old bytes of a changed object; drop it, and set host_cache_size')
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
     remote = Remote(url, pickle.loads(pickled(storage_options or {})), settings.timeout_s)

@@ -70,11 +70,13 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def _running(handler):
+def _running(handler, tls=None):
     with _Server(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 
@@ -112,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
 class Website:
     """`url` has a prefix, under which `put` and `delete` work. Each request takes one of `faults`, or else `always`."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.options = {}
         self.log = []
         self.faults = []
@@ -121,7 +123,7 @@ class Website:
         self._files = {}
         self._lock = threading.Lock()
         self._stack = contextlib.ExitStack()
-        self.url = self._stack.enter_context(_running(functools.partial(_Handler, self._answer))) + "/data"
+        self.url = self._stack.enter_context(_running(functools.partial(_Handler, self._answer), tls)) + "/data"
 
     def close(self):
         self.speak.set()

@@ -165,6 +165,11 @@ def test_a_folder_takes_no_option_of_a_urls(tmp_path, name):
         gpufs.mount(tmp_path, **{name: 1})
 
 
+def test_a_cache_of_fsspecs_is_refused(site):
+    with pytest.raises(ValueError, match="simplecache"):
+        gpufs.mount(f"simplecache::{site.url}")
+
+
 def test_a_missing_library_is_named(site, monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ImportError, match=r"aiohttp.*gpufs\[remote\]"):
