@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
 import os
 import types
@@ -34,6 +35,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    # Numba's objects are many and the simulator's short-lived, so collections would take much of the time.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

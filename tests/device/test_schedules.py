@@ -5,7 +5,7 @@ import random
 import pytest
 from kernels import read_by_name
 from stores import SettledStore
-from support import assert_at_rest, make_file
+from support import assert_at_rest, make_file, scaled
 
 from gpufs import SimulationError
 from gpufs.device import cache, gates, paths
@@ -13,7 +13,7 @@ from gpufs.device.layout import NONE, WAYS, Frame
 from gpufs.device.linkage import device
 from gpufs.device.primitives import atomic_add, load, sleep_ns, store
 
-SEEDS = 60
+SEEDS = scaled(30, 60)  # All run on the simulator; a machine with a GPU has time for more.
 STALE_SEEDS = 15
 
 

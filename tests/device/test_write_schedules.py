@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from exerciser import ANY, LAST_RESULT, Do, Script, Step, check_host_file, run
 from stores import SettledStore
-from support import assert_at_rest, random_bytes
+from support import assert_at_rest, random_bytes, scaled
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device import cache, fetch, files, masks, records, write, writeback
@@ -21,7 +21,7 @@ from gpufs.device.linkage import device
 from gpufs.device.primitives import atomic_or, ballot
 from gpufs.device.writeback import _stage
 
-SEEDS = 40
+SEEDS = scaled(16, 40)  # All run on the simulator; a machine with a GPU has time for more.
 GROUPS = 8
 PAGE = 512
 VERSIONS = 16

@@ -56,6 +56,7 @@ def test_every_public_object_says_what_it_is(fs):
         fs.stats(): "hits=",
         gpufs.RawKernel("", "search"): "'search'",
         gpufs.RawModule("\n\n"): "2 lines",
+        fs.settings: repr(fs.root),
     }
     assert all(type(thing).__name__ in repr(thing) and text in repr(thing) for thing, text in shown.items())
     classes = {value for value in vars(gpufs).values() if isinstance(value, type) and not issubclass(value, Exception)}
