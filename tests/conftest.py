@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import hashlib
+import io
 import os
 import types
 
@@ -163,7 +164,8 @@ def _compile_what_is_simulated(monkeypatch, linked_by_any_worker):
             name = f"{kernel.py_func.__module__} {kernel.py_func.__name__} {argument_types}"
             mark = linked_by_any_worker / hashlib.sha256(name.encode()).hexdigest()
             if not (kernel.py_func.__module__ in _SHARED_KERNELS and mark.exists()):
-                _link(kernel, argument_types)
+                with contextlib.redirect_stderr(io.StringIO()):  # The first one says that it compiles the library.
+                    _link(kernel, argument_types)
                 mark.touch()
 
     monkeypatch.setattr(gpufs.Mount, "launch", launch_and_compile)

@@ -82,11 +82,12 @@ def test_eviction_and_faults_together_give_no_wrong_byte(reach, site, faults):
     client = reach(site.url, cache_bytes=LEAST_CACHE)
     record = client.open(b"f")
     site.faults = faults * 2000
+    requests = [scattered(rng, record, len(data)) for _ in range(SLOTS)]
     for _ in range(2):
+        before = len(site.reads)
         client.hint(record, 0, 1)
-        requests = [scattered(rng, record, len(data)) for _ in range(SLOTS)]
         assert read_at_once(client, requests) == [expected(data, extents) for extents in requests]
-    assert sum(map(len, site.reads)) > len(data)  # So blocks were evicted and fetched again.
+        assert len(site.reads) > before  # The second time, because blocks were evicted.
 
 
 def test_a_change_amid_many_requests_gives_old_bytes_or_estale(reach, site):
