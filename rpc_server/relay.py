@@ -10,6 +10,7 @@ import functools
 import os
 import struct
 import threading
+import time
 from collections.abc import Sequence
 
 from rpc_server import distant_workers, jobs
@@ -22,6 +23,7 @@ from rpc_server.worker_state import Job, Runner, Worker
 
 _CALL = struct.Struct("4q")  # From Job.FD to Job.BUFFER.
 _PIPE_BYTES = 1 << 16
+_GATHER_S = 0.001  # After each batch, so that neighbours come together, and the downloads seldom wait for the GIL.
 
 
 @brief
@@ -41,6 +43,7 @@ def _pass_on(store: DistantStore, pipe_fd: int) -> None:
         for job, want in zip(taken, wants, strict=True):
             if want.answer is None:
                 answer(job, 0)
+        time.sleep(_GATHER_S)
 
 
 def _run(stack: contextlib.ExitStack, thread: threading.Thread) -> None:

@@ -40,8 +40,9 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     # Numba's objects are many and the simulator's short-lived, so collections would take much of the time.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    if not ON_GPU:  # There, a late one in a server's thread may free GPU memory, and so wait for the kernel it serves.
+        gc.freeze()
+        gc.set_threshold(20_000)
 
 
 @pytest.fixture

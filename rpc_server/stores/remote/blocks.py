@@ -91,6 +91,31 @@ def _scatter(memory: Address, block_bytes: int, frames: np.ndarray, start: int, 
         start, source, length = 0, source + count, length - count
 
 
+# NumPy would give up the GIL at each step of these two, and keep every download waiting for the lock meanwhile.
+
+
+@brief
+def _count_from(entries: np.ndarray, least: int, density: float) -> int:
+    count = found = 0
+    for length in range(1, len(entries) + 1):
+        count += entries[-length] >= least or entries[-length] == REQUESTED
+        if count >= density * length:
+            found = count
+    return found
+
+
+@brief
+def first_absent(entries: np.ndarray, most: int) -> list[int]:
+    """Their indices."""
+    found = []
+    for index in range(len(entries)):
+        if entries[index] == ABSENT:
+            found.append(index)
+            if len(found) == most:
+                break
+    return found
+
+
 class Object:
     """One version of a remote file. It lasts while it is open, cached or being fetched."""
 
@@ -123,7 +148,9 @@ class BlockCache:
         self._free = list(reversed(range(self.frames)))
         self._hand = 0
         self._serial = 0
-        _set_entry(self._used.ctypes.data, 0)  # To compile both.
+        _set_entry(self._used.ctypes.data, 0)  # To compile them all.
+        self.count_recent(self._used[:0], 1.0)
+        first_absent(self._used[:0], 1)
         self.fill([], 0, memoryview(b""))
 
     def head_of(self, item: Object) -> np.ndarray:
@@ -162,6 +189,9 @@ class BlockCache:
         self._serial = self._serial % _SERIALS + 1
         _set_entry(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
 
-    def are_recent(self, entries: np.ndarray) -> np.ndarray:
-        """Which of these blocks are requested, or are among the latest to come, as many as fill half of the cache."""
-        return entries.view(np.uint64) >= max(1, self._serial - self.frames // 2) << _SERIAL_SHIFT
+    def count_recent(self, entries: np.ndarray, density: float) -> int:
+        """The recent blocks in the longest stretch that ends these and has such a share of them.
+
+        A block is recent if it is requested, or among the latest to come, as many as fill half of the cache.
+        """
+        return _count_from(entries, max(1, self._serial - self.frames // 2) << _SERIAL_SHIFT, density)

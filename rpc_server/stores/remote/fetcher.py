@@ -18,10 +18,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
 from rpc_server.stores.base import Want
-from rpc_server.stores.remote.blocks import ABSENT, REQUESTED, BlockCache, Object
+from rpc_server.stores.remote.blocks import ABSENT, REQUESTED, BlockCache, Object, first_absent
 from rpc_server.stores.remote.download import FRAMES_HELD, Download
 from rpc_server.stores.remote.lanes import Lanes
 from rpc_server.stores.remote.retries import Failure, Retries
@@ -30,7 +28,6 @@ from rpc_server.stores.remote.source import Source
 
 REQUEST_BYTES = 4 << 20
 
-_GATHER_S = 0.001  # A miss waits so long for its neighbours.
 _DENSITY = 2 / 3  # Random reads of a file that is larger than the cache stay below 1/2.
 _LEAST_WINDOW_BYTES = 16 << 20
 _WINDOW_SHARE = 1 / 16  # Of the timeout: no more is read ahead than has lately come in such a time.
@@ -62,7 +59,6 @@ class Fetcher:
         self._sent: dict[tuple[Object, int], asyncio.Task[None]] = {}  # The blocks that those have yet to bring.
         self._lately = 0.0  # Blocks that have come, fading with age.
         self._lately_s = 0.0
-        self._timer: asyncio.TimerHandle | None = None
 
     @_locked
     def want(self, wants: Iterable[tuple[Object, Want]]) -> None:
@@ -83,8 +79,7 @@ class Fetcher:
                 self._queue_now(item, range(first, end))
         for item, block in fronts:
             self._read_ahead(item, block)
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._on_timer)
+        self._send()
 
     @_locked
     def forget(self, item: Object) -> None:
@@ -108,24 +103,25 @@ class Fetcher:
                 self._urgent[item, block] = None
                 item.table[block] = REQUESTED
 
-    def _queue_for_later(self, item: Object, first: int, end: int) -> None:
-        """As far as the window has room. It is cut at the end of a request, or else those would shrink to a block."""
+    def _room(self) -> int:
+        """For blocks that no one waits for."""
         window = min(self._most_ahead, max(int(self._came(0)), _LEAST_WINDOW_BYTES // self._cache.block_bytes))
-        room = window - len(self._later) - len(self._sent)
+        return window - len(self._later) - len(self._sent)
+
+    def _queue_for_later(self, item: Object, first: int, end: int) -> None:
+        """As far as there is room. It is cut at the end of a request, or else those would shrink to a block."""
+        room = self._room()
         if room <= 0 or item.is_stale:
             return
-        blocks = first + np.flatnonzero(item.table[first:end] == ABSENT)
-        if len(blocks) > room:
-            blocks = blocks[blocks < blocks[room] - blocks[room] % self._request_blocks]
-        item.table[blocks] = REQUESTED
-        self._later.update(((item, block), None) for block in blocks.tolist())
+        blocks = first_absent(item.table[first:end], room + 1)
+        edge = end if len(blocks) <= room else (first + blocks[room]) // self._request_blocks * self._request_blocks
+        for block in blocks:
+            if first + block < edge:
+                item.table[first + block] = REQUESTED
+                self._later[item, first + block] = None
 
     def _read_ahead(self, item: Object, block: int) -> None:
-        behind = item.table[max(0, block - self._most_ahead) : block][::-1]
-        counts = self._cache.are_recent(behind).cumsum()
-        dense = np.flatnonzero(counts >= _DENSITY * np.arange(1, len(counts) + 1))
-        if len(dense):
-            ahead = int(counts[dense[-1]])
+        if ahead := self._cache.count_recent(item.table[max(0, block - self._most_ahead) : block], _DENSITY):
             step = min(1 << ahead.bit_length() - 1, self._request_blocks)
             self._queue_for_later(item, block + 1, (block + 1 + ahead) // step * step)
 
@@ -135,11 +131,6 @@ class Fetcher:
         self._lately_s = now_s
         return self._lately
 
-    def _on_timer(self) -> None:
-        self._timer = None
-        self._send()
-
-    @_locked
     def _send(self) -> None:
         while len(self._requests) < self._connections and (queue := self._urgent or self._later):
             item, block = next(iter(queue))
