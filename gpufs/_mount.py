@@ -83,7 +83,7 @@ def mount(
         direct_io: Read past the host's page cache, where the file system allows it.
         storage_options: For a URL: what fsspec is to be given, such as credentials or an endpoint.
         host_cache_size: For a URL: the host's memory for blocks that were fetched. Default: 1 GiB.
-        block_size: For a URL: the least that a request fetches. Default: 256 KiB.
+        block_size: For a URL: the least that a request fetches. Default: 512 KiB.
         connections: For a URL: the most requests for data that are in flight. Default: 32.
     """
     options = {name: value for name, value in locals().items() if name != "root"}

@@ -32,7 +32,7 @@ class Remote:
     options: Mapping[str, Any]
     timeout_s: float
     cache_bytes: int = 1 << 30
-    block_bytes: int = 256 << 10
+    block_bytes: int = 512 << 10
     connections: int = 32
 
     def __repr__(self) -> str:
