@@ -23,7 +23,7 @@ PART_OF_LIBRARY := $(addsuffix /*.py,asyncio concurrent/futures email http json 
 DEMO_PATHS := $(if $(DRIVER_CUDA),$(WHOLE_LIBRARY),$(PART_OF_LIBRARY))
 comma := ,
 
-.PHONY: demo dev test lint clean
+.PHONY: demo dev isal test lint clean
 
 demo: $(DEMO)
 	@echo "Searching Python's own library for \"race condition\":"
@@ -32,6 +32,12 @@ demo: $(DEMO)
 		"race condition" $(DEMO_PATHS)
 
 dev: $(DEV)
+
+# The tests' oracle for CRCs and parity. Without it, or Debian's libisal2, they skip those comparisons.
+isal: .venv/isal
+
+.venv/isal: | $(BIN)/pip
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge isa-l
 
 test: $(DEV)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)

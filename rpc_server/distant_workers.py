@@ -36,7 +36,7 @@ def _copy(worker: Address, request: Address, first: int, length: int, fd: int, d
     _, offset, _, place = extent(request, first)
     target = get(request + Request.STAGING) + place
     while done < length:
-        count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done)
+        count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done, 0)
         if count < 0:
             return done, last_errno()
         if count == 0:

@@ -95,7 +95,7 @@ def serve(worker: Address, pipe_fd: int) -> None:
         job = load(word)
         fd, offset, length = get(job + Job.FD), get(job + Job.OFFSET), get(job + Job.LENGTH)
         if get(job + Job.BUFFER):
-            count = call_transfer(get(worker + Worker.PREAD), fd, get(job + Job.BUFFER), length, offset)
+            count = call_transfer(get(worker + Worker.PREAD), fd, get(job + Job.BUFFER), length, offset, 0)
             hand_back(worker, job, count if count >= 0 else -last_errno())
         else:
             hand_back(worker, job, -c_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED))

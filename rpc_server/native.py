@@ -32,7 +32,7 @@ _INT = ir.IntType(32)
 _int, _word = types.int32, types.int64
 
 # Numba's own key covers a function's file alone, not the constants and functions that it imports.
-_CACHE = cache_folder("server", Path(__file__).parent.glob("*.py"), numba.__version__)
+_CACHE = cache_folder("server", Path(__file__).parent.rglob("*.py"), numba.__version__)
 
 
 class _Stat(IntEnum):
@@ -76,10 +76,10 @@ def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
         return numba.cfunc(types.void(_int, _word, _word), cache=True, error_model="numpy")(function)
 
 
-def transfer_function(function: Callable[[int, Address, int, int], int]) -> Any:
+def transfer_function(function: Callable[[int, Address, int, int, Address], int]) -> Any:
     """The same, for `call_transfer`."""
     with _own_cache():
-        return numba.cfunc(_word(_word, _word, _word, _word), cache=True, error_model="numpy")(function)
+        return numba.cfunc(_word(*[_word] * 5), cache=True, error_model="numpy")(function)
 
 
 def address_of(memory: mmap.mmap) -> Address:
@@ -100,7 +100,7 @@ def inner(function: Function) -> Function:
     return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
 
 
-def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
     """Make an intrinsic from a function of an LLVM builder and the arguments' values."""
 
     def make(emit: Callable[..., Any]) -> Any:
@@ -114,7 +114,7 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
             1: lambda context, a: typed,
             2: lambda context, a, b: typed,
             3: lambda context, a, b, c: typed,
-            5: lambda context, a, b, c, d, e: typed,
+            6: lambda context, a, b, c, d, e, f: typed,
         }
         return intrinsic(typers[len(arguments)])
 
@@ -125,89 +125,89 @@ def _pointer(builder: Any, address: Any, bits: int = 64) -> Any:
     return builder.inttoptr(address, ir.IntType(bits).as_pointer())
 
 
-@_operation(_word, _word)
+@operation(_word, _word)
 def load(builder: Any, address: Any) -> Any:
     """An acquire: what its writer did before the store is visible after it."""
     return builder.load_atomic(_pointer(builder, address), "acquire", 8, typ=_WORD)
 
 
-@_operation(types.void, _word, _word)
+@operation(types.void, _word, _word)
 def store(builder: Any, address: Any, value: Any) -> None:
     """A release."""
     builder.store_atomic(value, _pointer(builder, address), "release", 8)
 
 
-@_operation(_word, _word)
+@operation(_word, _word)
 def get(builder: Any, address: Any) -> Any:
     """A load that the compiler may move or drop: for a word that no other thread is writing."""
     return builder.load(_pointer(builder, address), typ=_WORD)
 
 
-@_operation(types.void, _word, _word)
+@operation(types.void, _word, _word)
 def put(builder: Any, address: Any, value: Any) -> None:
     """The store that goes with `get`."""
     builder.store(value, _pointer(builder, address))
 
 
-@_operation(types.void, _word, _word)
+@operation(types.void, _word, _word)
 def add(builder: Any, address: Any, amount: Any) -> None:
     """A `get` and a `put`."""
     pointer = _pointer(builder, address)
     builder.store(builder.add(builder.load(pointer, typ=_WORD), amount), pointer)
 
 
-@_operation(types.void, _word, _word)
+@operation(types.void, _word, _word)
 def add_atomically(builder: Any, address: Any, amount: Any) -> None:
     builder.atomic_rmw("add", _pointer(builder, address), amount, "acq_rel")
 
 
-@_operation(_word, _word)
+@operation(_word, _word)
 def load_32(builder: Any, address: Any) -> Any:
     """As `load`, of an unsigned 32-bit word."""
     return builder.zext(builder.load_atomic(_pointer(builder, address, 32), "acquire", 4, typ=_INT), _WORD)
 
 
-@_operation(types.void, _word, _word)
+@operation(types.void, _word, _word)
 def store_32(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(builder.trunc(value, _INT), _pointer(builder, address, 32), "release", 4)
 
 
-@_operation(types.boolean, _word, _word, _word)
+@operation(types.boolean, _word, _word, _word)
 def replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
     """Compare and swap, and say whether it swapped."""
     return builder.extract_value(builder.cmpxchg(_pointer(builder, address), old, new, "acq_rel", "acquire"), 1)
 
 
-@_operation(types.void)
+@operation(types.void)
 def finish_loads(builder: Any) -> None:
     """Keeps plain loads ahead of later ones."""
     builder.fence("acquire")
 
 
-@_operation(types.void)
+@operation(types.void)
 def fence(builder: Any) -> None:
     """Keeps a store ahead of a later load, which neither an acquire nor a release does."""
     builder.fence("seq_cst")
 
 
-@_operation(types.void, _word, _word)
+@operation(types.void, _word, _word)
 def store_byte(builder: Any, address: Any, value: Any) -> None:
     builder.store(builder.trunc(value, ir.IntType(8)), _pointer(builder, address, 8))
 
 
-@_operation(_word, _word)
+@operation(_word, _word)
 def lowest_bit(builder: Any, word: Any) -> Any:
     """64 if there is none."""
     return builder.cttz(word, ir.Constant(ir.IntType(1), 0))
 
 
-@_operation(_word, _word)
+@operation(_word, _word)
 def highest_bit(builder: Any, word: Any) -> Any:
     """-1 if there is none."""
     return builder.sub(_WORD(63), builder.ctlz(word, ir.Constant(ir.IntType(1), 0)))
 
 
-@_operation(_word)
+@operation(_word)
 def stack_word(builder: Any) -> Any:
     """The address of a word that lasts until the caller returns."""
     return builder.ptrtoint(cgutils.alloca_once(builder, _WORD), _WORD)
@@ -218,17 +218,17 @@ def _errno_pointer(builder: Any) -> Any:
     return _pointer(builder, builder.call(locate, []), 32)
 
 
-@_operation(_word)
+@operation(_word)
 def last_errno(builder: Any) -> Any:
     return builder.sext(builder.load(_errno_pointer(builder), typ=_INT), _WORD)
 
 
-@_operation(types.void, _word)
+@operation(types.void, _word)
 def set_errno(builder: Any, code: Any) -> None:
     builder.store(builder.trunc(code, _INT), _errno_pointer(builder))
 
 
-@_operation(types.void)
+@operation(types.void)
 def relax(builder: Any) -> None:
     """Leave the core to its other hardware thread for a moment."""
     if platform.machine() == "x86_64":
@@ -246,18 +246,18 @@ def _prefetch(builder: Any, address: Any, to_write: bool) -> None:
     builder.call(function, [pointer, _INT(int(to_write)), nearest_cache, data])
 
 
-@_operation(types.void, _word)
+@operation(types.void, _word)
 def prefetch(builder: Any, address: Any) -> None:
     """It never faults, like the next."""
     _prefetch(builder, address, False)
 
 
-@_operation(types.void, _word)
+@operation(types.void, _word)
 def prefetch_to_write(builder: Any, address: Any) -> None:
     _prefetch(builder, address, True)
 
 
-@_operation(_int, _word)
+@operation(_int, _word)
 def set_jump(builder: Any, buffer: Any) -> Any:
     """0; and then 1, if `c_longjmp` is given the buffer before the caller has returned."""
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT, [_WORD]), "_setjmp")
@@ -265,9 +265,9 @@ def set_jump(builder: Any, buffer: Any) -> Any:
     return builder.call(function, [buffer])
 
 
-@_operation(_word, _word, _word, _word, _word, _word)
+@operation(_word, _word, _word, _word, _word, _word, _word)
 def call_transfer(builder: Any, function: Any, *arguments: Any) -> Any:
-    """Call the function at an address as `pread` is called."""
+    """Call the function at an address as `Store.pread_address` says."""
     kind = ir.FunctionType(_WORD, [argument.type for argument in arguments])
     return builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
 

@@ -35,6 +35,13 @@ DENSE_WINDOW_BYTES = 16 << 20  # Slot.DENSE is such a window of the first extent
 
 WRITE_SLOTS = 32  # At most. Few, so that their bytes are still in the CPU's cache when a worker gets to them.
 
+# A protected file has a *tuple* for each block: T10 protection information of type 1, with no escapes. It holds the
+# block's CRC32C (4 bytes), the file's tag (2), zeros (2) and the block's number (8), all big-endian.
+BLOCK_SHIFT = 12
+BLOCK_BYTES = 1 << BLOCK_SHIFT  # The last block counts as filled with zeros.
+TUPLE_BYTES = 16
+MAX_TAG = 0xFFFE  # From 1.
+
 HINT_ENTRIES = 256
 HINT_UNIT_SHIFT = 12  # A hint's range is in units of 4 KiB.
 MAX_HINT_UNITS = 2048
@@ -67,6 +74,8 @@ class Area(IntEnum):
 class Header(IntEnum):
     VERSION = 0  # Written by the client.
     ALIVE = 64  # A robust futex that the server holds. Linux clears the owner's bits of this word when it dies.
+    BLOCKS_REBUILT = 128  # Of volumes. The server's threads add to this and the next atomically.
+    BLOCKS_REPAIRED = 136
 
 
 OWNER_MASK = 0x3FFFFFFF

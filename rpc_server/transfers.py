@@ -46,7 +46,7 @@ def _read_fully(worker: Address, fd: int, target: Address, length: int, offset: 
     add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
     done = code = 0
     while done < length and code == 0:
-        count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done)
+        count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done, 0)
         if count == 0:
             break
         if count > 0:
@@ -64,7 +64,7 @@ def _write_fully(worker: Address, fd: int, source: Address, length: int, offset:
     """The bytes written, and the errno that cut them short, or 0."""
     done = 0
     while done < length:
-        count = call_transfer(get(worker + Worker.PWRITE), fd, source + done, length - done, offset + done)
+        count = call_transfer(get(worker + Worker.PWRITE), fd, source + done, length - done, offset + done, 0)
         if count > 0:
             done += count
             add(worker + Worker.WRITTEN, count)

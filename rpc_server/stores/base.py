@@ -29,7 +29,8 @@ def check_relative(path: bytes) -> None:
 
 
 class Store(ABC):
-    # Workers call the functions at these addresses as they would libc's `pread` and `pwrite`.
+    # Workers call the functions at these addresses as they would libc's `pread` and `pwrite`, with a fifth argument.
+    # If that is not 0, the range is whole blocks, and a store that keeps their tuples beside them puts those there.
     pread_address: int
     pwrite_address = 0  # Only for an fd that was opened to write.
     fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
@@ -63,6 +64,10 @@ class Store(ABC):
             return self.stamp(fd)
         finally:
             self.close(fd)
+
+    def tag(self, fd: int) -> int:
+        """The one in a protected file's tuples, or 0 for any other file."""
+        return 0
 
     def now_ns(self) -> int:
         """By the clock that stamps are made with."""

@@ -55,7 +55,7 @@ class _Head(IntEnum):
 
 
 @transfer_function
-def pread(fd: Address, target: Address, length: int, offset: int) -> int:
+def pread(fd: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
     """Up to the end of a block."""
     block_bytes = get(fd + _Head.BLOCK_BYTES)
     block, start = divmod(offset, block_bytes)
