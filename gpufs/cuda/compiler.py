@@ -11,6 +11,7 @@ from cuda.bindings import nvjitlink
 from numba import cuda, types
 
 from gpufs.device import bulk, calls, cursors, gather, primitives, service
+from gpufs.device.guards import POLYNOMIALS
 from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
 from gpufs.device.team import load_fs
@@ -49,9 +50,7 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
     symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
     if shared := [name for name, count in symbols.items() if count > 1]:
         raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")
-    source = Path(primitives.__file__).with_suffix(".cu").read_text()
-    macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
-    files = {PRIMITIVES: compile_cpp(source, capability, "ltoir", define_macro=macros)}
+    files = {PRIMITIVES: _compile_primitives(capability)}
     for entry in calls.INLINED:
         files[entry_file(entry)] = _compile_inlined(entry, capability)
     ptx = _runtime_ptx(files[PRIMITIVES], capability)
@@ -59,6 +58,13 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
     files[RUNTIME] = _assemble(ptx, capability)
     files[KERNELS] = _own_kernels(files, capability)
     return files
+
+
+def _compile_primitives(capability: Capability) -> bytes:
+    source = Path(primitives.__file__).with_suffix(".cu").read_text()
+    macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
+    macros += [f"CRC{bits}_POLYNOMIAL={polynomial:#x}u" for bits, polynomial in POLYNOMIALS.items()]
+    return compile_cpp(source, capability, "ltoir", define_macro=macros)
 
 
 def _kernel_source(entry: Any) -> str:

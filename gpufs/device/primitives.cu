@@ -56,6 +56,7 @@ ATOMIC(atomic_add_acquire, "atom.acquire.gpu.global.add.u64")
 ATOMIC(atomic_and, "atom.relaxed.gpu.global.and.b64")
 ATOMIC(atomic_or, "atom.relaxed.gpu.global.or.b64")
 ATOMIC(atomic_or_acquire, "atom.acquire.gpu.global.or.b64")
+ATOMIC(atomic_xor, "atom.relaxed.gpu.global.xor.b64")
 ATOMIC(atomic_max, "atom.relaxed.gpu.global.max.s64")
 
 PRIMITIVE i64 gpufs_atomic_cas_acquire(i64 word, i64 expected, i64 value) {
@@ -215,6 +216,105 @@ PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
     }
   }
 }
+
+#define INLINE static __device__ __forceinline__
+
+// In assembly, since the optimiser would spend three instructions on it. The assembler sets many predicates with one.
+INLINE void xor_if(unsigned bit, unsigned &sum, unsigned term) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p xor.b32 %0, %0, %2; }" : "+r"(sum) : "r"(bit), "r"(term));
+}
+
+INLINE void xor_if(unsigned bit, u64 &sum, u64 term) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p xor.b64 %0, %0, %2; }" : "+l"(sum) : "r"(bit), "l"(term));
+}
+
+// Polynomials modulo a CRC's, reflected: the lowest bit is the highest power.
+template <typename Register, int BITS, Register POLYNOMIAL>
+struct Crc {
+  static constexpr bool REFLECTED = BITS != 16;  // The bits of the other's bytes and results are mirrored to suit.
+  static constexpr Register ONE = (Register)1 << (BITS - 1), INVERSION = REFLECTED ? ~(Register)0 : 0;
+  static constexpr Register X = ONE >> 1, INVERSE_OF_X = (POLYNOMIAL ^ ONE) << 1 | 1;
+
+  INLINE constexpr Register times_x(Register value) { return value >> 1 ^ (value & 1 ? POLYNOMIAL : 0); }
+
+  INLINE constexpr Register product(Register a, Register b) {
+    Register sum = 0;
+#pragma unroll 1
+    for (Register bit = ONE; bit; bit >>= 1, b = times_x(b)) sum ^= a & bit ? b : 0;
+    return sum;
+  }
+
+  // Of COUNT bits. It takes one instruction for each, or two in a CRC64.
+  template <int COUNT>
+  INLINE Register times_constant(Register bits, Register constant) {
+    Register sum = 0;
+#pragma unroll
+    for (int i = COUNT - 1; i >= 0; i--, constant = times_x(constant))
+      xor_if((unsigned)(bits >> (i & 32)) & 1u << (i & 31), sum, constant);
+    return sum;
+  }
+
+  INLINE constexpr Register power(Register base, u64 exponent, Register result = ONE) {
+#pragma unroll 1
+    for (; exponent; exponent >>= 1, base = product(base, base))
+      if (exponent & 1) result = product(result, base);
+    return result;
+  }
+
+  INLINE Register mirrored(Register crc) { return REFLECTED ? crc : __brev(crc) >> 16; }
+
+  // Take back `size_bytes` of zeros, fewer than LIMIT.
+  template <int LIMIT>
+  INLINE Register rewind(Register state, int size_bytes) {
+    constexpr Register FACTOR = power(INVERSE_OF_X, 8 * LIMIT / 2);
+    if (size_bytes & LIMIT / 2) state = times_constant<BITS>(state, FACTOR);
+    if constexpr (LIMIT > 2) state = rewind<LIMIT / 2>(state, size_bytes);
+    return state;
+  }
+
+  // What the INDEXth four bytes of a row add to the state at the row's end.
+  template <int INDEX>
+  INLINE Register part(unsigned data, unsigned state) {
+    constexpr Register FACTOR = power(X, 8 * ROW_BYTES + BITS - 32 * (INDEX + 1));
+    return times_constant<32>((REFLECTED ? data : __byte_perm(__brev(data), 0, 0x0123)) ^ state, FACTOR);
+  }
+
+  INLINE u64 share(u64 seed, i64 address, int size_bytes, int place) {
+    const int skipped = address & 15;
+    const Register inversion = place ? 0 : INVERSION;
+    Register state = place ? 0 : mirrored(seed) ^ INVERSION;
+    if (skipped && state) state = rewind<16>(state, skipped);
+    // The assembler moves a load down to its use, so this is what keeps several rows in flight.
+    if (place * 128 < size_bytes) gpufs_prefetch(address + place * 128);
+    int offset = place * 16 - skipped;
+#pragma unroll 1
+    for (; offset < size_bytes; offset += ROW_BYTES) {
+      Vector vector = load_vector(address + offset);
+      if ((skipped | size_bytes) & 15 && (offset < 0 || offset + 16 > size_bytes))
+        vector = {vector.low & bytes_between(-offset, size_bytes - offset),
+                  vector.high & bytes_between(-offset - 8, size_bytes - offset - 8)};
+      state = part<0>(vector.low, state) ^ part<1>(vector.low >> 32, (u64)state >> 32) ^ part<2>(vector.high, 0) ^
+              part<3>(vector.high >> 32, 0);
+    }
+    return mirrored(rewind<ROW_BYTES>(state, offset - size_bytes) ^ inversion);
+  }
+
+  INLINE u64 shift(u64 crc, u64 size_bytes) { return mirrored(power(X, 8 * size_bytes, mirrored(crc))); }
+
+  INLINE u64 bytes_before(int end) { return end <= 0 ? 0 : end >= 8 ? ~0ull : (1ull << 8 * end) - 1; }
+  INLINE u64 bytes_between(int first, int end) { return bytes_before(end) & ~bytes_before(first); }
+};
+
+#define BY_GUARD(guard, call)                                    \
+  (guard == 32   ? Crc<unsigned, 32, CRC32_POLYNOMIAL>::call     \
+   : guard == 16 ? Crc<unsigned, 16, CRC16_POLYNOMIAL>::call     \
+                 : Crc<u64, 64, CRC64_POLYNOMIAL>::call)
+
+PRIMITIVE i64 gpufs_crc_share(i64 guard, i64 seed, i64 address, i64 size_bytes, i64 place) {
+  return BY_GUARD(guard, share(seed, address, size_bytes, place));
+}
+
+PRIMITIVE i64 gpufs_crc_shift(i64 guard, i64 crc, i64 size_bytes) { return BY_GUARD(guard, shift(crc, size_bytes)); }
 
 PRIMITIVE void *gpufs_pointer(i64 address) { return (void *)address; }  // For cuda/arguments.py.
 

@@ -178,6 +178,10 @@ def atomic_or_acquire(word: Address, value: int) -> int: ...
 
 
 @_primitive
+def atomic_xor(word: Address, value: int) -> int: ...
+
+
+@_primitive
 def atomic_max(word: Address, value: int) -> int: ...
 
 
@@ -243,6 +247,19 @@ def copy_ranges(target: Address, source: Address, size_bytes: int) -> None:
 
     One at least is not empty. The lanes deal the vectors of all ranges out among them, and each keeps BURST in flight.
     """
+
+
+@_primitive
+def crc_share(guard: int, seed: int, address: Address, size_bytes: int, place: int) -> int:
+    """One of 32 values whose XOR is the CRC of a range of 1 to 2**30 bytes that follows bytes whose CRC is `seed`.
+
+    The range is in global memory. A place loads every 32nd aligned vector, past L1, and those at the ends whole.
+    """
+
+
+@_primitive
+def crc_shift(guard: int, crc: int, size_bytes: int) -> int:
+    """What a range's CRC adds, by XOR, to the CRC of that range and `size_bytes` more."""
 
 
 @_primitive

@@ -11,6 +11,7 @@ import traceback
 
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import BURST, FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
+from gpufs.sim.crc import crc_for
 from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
 from gpufs.sim.warps import ALL_LANES, Collective, Warp, current_lane, meet, sleep, step
 
@@ -173,6 +174,13 @@ def atomic_or(word: int, value: int) -> int:
     return _finish_atomic(warp, word, old)
 
 
+def atomic_xor(word: int, value: int) -> int:
+    warp = _step_to_change(word)
+    old = WORDS[word >> 3]
+    WORDS[word >> 3] = old ^ value
+    return _finish_atomic(warp, word, old)
+
+
 def atomic_max(word: int, value: int) -> int:
     warp = _step_to_change(word)
     old = WORDS[word >> 3]
@@ -295,6 +303,27 @@ def copy_ranges(target: int, source: int, size_bytes: int) -> None:
         warp = step()
         to, at = _target(warp, target, size_bytes), _source(warp, source, size_bytes)
         BYTES[to : to + size_bytes] = BYTES[at : at + size_bytes]
+
+
+def crc_share(guard: int, seed: int, address: int, size_bytes: int, place: int) -> int:
+    if not 0 < size_bytes <= 1 << 30:
+        raise ValueError(f"crc_share takes 1 to 2**30 bytes, not {size_bytes}")
+    crc, warp, skipped = crc_for(guard), step(), address % VECTOR_BYTES
+    warp.advanced = True
+    start = _source(warp, address, size_bytes)
+    data, offsets = BYTES[start : start + size_bytes], range(place * VECTOR_BYTES - skipped, size_bytes, ROW_BYTES)
+    vectors = [
+        int.from_bytes(data[at : at + VECTOR_BYTES] if at >= 0 else bytes(-at) + data[: at + VECTOR_BYTES], "little")
+        for at in offsets
+    ]
+    inversion = 0 if place else crc.inversion
+    register = crc.fold(0 if place else crc.move(crc.to_register(seed) ^ inversion, -skipped), vectors)
+    return crc.from_register(crc.move(register, size_bytes - offsets.start - len(offsets) * ROW_BYTES) ^ inversion)
+
+
+def crc_shift(guard: int, crc: int, size_bytes: int) -> int:
+    arithmetic = crc_for(guard)
+    return arithmetic.from_register(arithmetic.move(arithmetic.to_register(crc), size_bytes))
 
 
 def is_local(address: int) -> int:
