@@ -1,5 +1,6 @@
-"""A file system that GPU kernels call. The names here are the whole public interface; every submodule is private."""
+"""A file system that GPU kernels call. The names here are the whole public interface; other submodules are private."""
 
+from gpufs import integrity
 from gpufs._array import Array
 from gpufs._background import Future
 from gpufs._calls import (
@@ -76,6 +77,7 @@ __all__ = [
     "gunlink",
     "gwrite",
     "gwrite_row",
+    "integrity",
     "mount",
     "paths",
     "worker_mount",

@@ -10,7 +10,7 @@ from cuda import core
 from cuda.bindings import nvjitlink
 from numba import cuda, types
 
-from gpufs.device import bulk, calls, cursors, gather, primitives, service
+from gpufs.device import bulk, calls, cursors, gather, primitives, protection, service
 from gpufs.device.guards import POLYNOMIALS
 from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
@@ -25,6 +25,7 @@ KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
 OWN_KERNELS = (service.serve, gather.gather, bulk.move_array)
+INTEGRITY_KERNELS = (protection.protect_blocks, protection.sum_bytes)
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
@@ -45,7 +46,7 @@ def kernel_name(entry: Callable[..., Any]) -> str:
 
 def compile_library(capability: Capability) -> dict[str, bytes]:
     """Each file's contents by its name."""
-    functions: list[Any] = [*OUTLINED, *calls.INLINED, *OWN_KERNELS]
+    functions: list[Any] = [*OUTLINED, *calls.INLINED, *OWN_KERNELS, *INTEGRITY_KERNELS]
     symbols = Counter(map(symbol, functions))
     symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
     if shared := [name for name, count in symbols.items() if count > 1]:
@@ -56,8 +57,18 @@ def compile_library(capability: Capability) -> dict[str, bytes]:
     ptx = _runtime_ptx(files[PRIMITIVES], capability)
     files[RUNTIME_PTX] = ptx.encode()
     files[RUNTIME] = _assemble(ptx, capability)
-    files[KERNELS] = _own_kernels(files, capability)
+    files[KERNELS] = link([*_kernels(OWN_KERNELS, capability), files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
     return files
+
+
+def compile_integrity(capability: Capability) -> dict[str, bytes]:
+    """The kernels of `gpufs.integrity`. They stand alone, so that neither they nor a mount wait for the other's."""
+    # They would take twice the registers, and too few warps would be resident to hide their loads.
+    return {KERNELS: link(integrity_pieces(capability), capability, "cubin", options=[f"-maxrregcount={REGISTERS}"])}
+
+
+def integrity_pieces(capability: Capability) -> list[bytes]:
+    return [*_kernels(INTEGRITY_KERNELS, capability), _compile_primitives(capability)]
 
 
 def _compile_primitives(capability: Capability) -> bytes:
@@ -74,11 +85,10 @@ def _kernel_source(entry: Any) -> str:
                extern "C" __global__ void {kernel_name(entry)}({parameters}) {{ {call}; }}"""
 
 
-def _own_kernels(files: dict[str, bytes], capability: Capability) -> bytes:
+def _kernels(entries: Sequence[Any], capability: Capability) -> list[bytes]:
     """With plain names, since Numba would compile them anew in every process."""
-    kernels = compile_cpp("\n".join(map(_kernel_source, OWN_KERNELS)), capability, "ltoir")
-    bodies = [_compile_inlined(entry, capability) for entry in OWN_KERNELS]
-    return link([kernels, *bodies, files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
+    kernels = compile_cpp("\n".join(map(_kernel_source, entries)), capability, "ltoir")
+    return [kernels, *(_compile_inlined(entry, capability) for entry in entries)]
 
 
 def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:

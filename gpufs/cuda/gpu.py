@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from gpufs.device.primitives import LANES
 
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
 _SPREAD_BLOCK_WARPS = 2
-_DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _STACK_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
 _NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
 _SLEEPING_EVENT = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
@@ -109,7 +110,7 @@ class Gpu:
         if self._is_alone:
             return
         with self._current:
-            status, number = driver.cuPointerGetAttribute(_DEVICE_OF_POINTER, address)
+            status, number = driver.cuPointerGetAttribute(DEVICE_OF_POINTER, address)
         if status == driver.CUresult.CUDA_SUCCESS and number != self.number:
             raise ValueError(f"an array is on GPU {number}, and the mount is on GPU {self.number}")
 
@@ -123,16 +124,23 @@ class Gpu:
         self.side_stream = int(side)
         for stream in (self._stream, side):
             self._undo.callback(driver.cuStreamDestroy, stream)
-        module = checked(driver.cuModuleLoadData(library.file(compiler.KERNELS).read_bytes()))
+        self._load(library.file(compiler.KERNELS), compiler.OWN_KERNELS)
+        self._resident_blocks = self._count_resident(gather.gather)
+
+    def _load(self, cubin: Path, entries: Sequence[Any]) -> None:
+        module = checked(driver.cuModuleLoadData(cubin.read_bytes()))
         self._undo.callback(driver.cuModuleUnload, module)
-        for entry in compiler.OWN_KERNELS:
+        for entry in entries:
             self._kernels[entry] = checked(driver.cuModuleGetFunction(module, compiler.kernel_name(entry).encode()))
         stack_bytes = max(checked(driver.cuFuncGetAttribute(_STACK_BYTES, kernel)) for kernel in self._kernels.values())
         if stack_bytes > checked(driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)):
             checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, stack_bytes))
+
+    def _count_resident(self, entry: Any) -> int:
+        """The blocks of `spread` that run at once."""
         threads = _SPREAD_BLOCK_WARPS * LANES
-        blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._kernels[gather.gather], threads, 0))
-        self._resident_blocks = blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT
+        blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._kernels[entry], threads, 0))
+        return int(blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT)
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         with self._current:

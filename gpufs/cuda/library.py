@@ -20,6 +20,8 @@ from gpufs.device import linkage
 from rpc_server import protocol
 from rpc_server.caches import cache_folder
 
+_Compile = Callable[[compiler.Capability], dict[str, bytes]]
+
 
 def _toolchain() -> tuple[object, ...]:
     try:
@@ -30,30 +32,30 @@ def _toolchain() -> tuple[object, ...]:
     return nvidia, numba.__version__, numba_cuda.__version__, sys.version_info[:2]
 
 
-def _build(folder: Path, capability: compiler.Capability) -> None:
+def _build(folder: Path, title: str, compile_files: _Compile, capability: compiler.Capability) -> None:
     started = time.monotonic()
     target = compiler.architecture(capability)
-    print(f"gpufs: compiling the device library for {target} into {folder}; this happens once", file=sys.stderr)
+    print(f"gpufs: compiling {title} for {target} into {folder}; this happens once", file=sys.stderr)
     draft = folder.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    for name, contents in compiler.compile_library(capability).items():
+    for name, contents in compile_files(capability).items():
         (draft / name).write_bytes(contents)
     draft.rename(folder)
     print(f"gpufs: compiled in {time.monotonic() - started:.0f} s", file=sys.stderr)
 
 
 @functools.cache
-def _folder(capability: compiler.Capability) -> Path:
+def _folder(prefix: str, title: str, compile_files: _Compile, capability: compiler.Capability) -> Path:
     """It appears whole or not at all. Of several processes that need it, one builds it and the others wait."""
     device = Path(linkage.__file__).parent
     sources = [*device.glob("*.py"), *device.glob("*.cu"), Path(protocol.__file__), Path(compiler.__file__)]
-    folder = cache_folder(compiler.architecture(capability), sources, _toolchain())
+    folder = cache_folder(prefix + compiler.architecture(capability), sources, _toolchain())
     if not folder.exists():
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
-                _build(folder, capability)
+                _build(folder, title, compile_files, capability)
     return folder
 
 
@@ -65,7 +67,12 @@ def capability() -> compiler.Capability:
 
 def file(name: str) -> Path:
     """One of the library's files, for the current GPU."""
-    return _folder(capability()) / name
+    return _folder("", "the device library", compiler.compile_library, capability()) / name
+
+
+def integrity_file(capability: compiler.Capability) -> Path:
+    """The kernels of `gpufs.integrity`."""
+    return _folder("integrity-", "gpufs.integrity", compiler.compile_integrity, capability) / compiler.KERNELS
 
 
 @functools.cache

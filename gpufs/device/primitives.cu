@@ -231,9 +231,13 @@ INLINE void xor_if(unsigned bit, u64 &sum, u64 term) {
 // Polynomials modulo a CRC's, reflected: the lowest bit is the highest power.
 template <typename Register, int BITS, Register POLYNOMIAL>
 struct Crc {
-  static constexpr bool REFLECTED = BITS != 16;  // The bits of the other's bytes and results are mirrored to suit.
-  static constexpr Register ONE = (Register)1 << (BITS - 1), INVERSION = REFLECTED ? ~(Register)0 : 0;
-  static constexpr Register X = ONE >> 1, INVERSE_OF_X = (POLYNOMIAL ^ ONE) << 1 | 1;
+  enum : Register {  // Static constants would be variables in every kernel.
+    REFLECTED = BITS != 16,  // The other's bytes and results are mirrored to suit.
+    INVERSION = BITS != 16 ? ~(Register)0 : 0,
+    ONE = (Register)1 << (BITS - 1),
+    X = ONE >> 1,
+    INVERSE_OF_X = (POLYNOMIAL ^ ONE) << 1 | 1,
+  };
 
   INLINE constexpr Register times_x(Register value) { return value >> 1 ^ (value & 1 ? POLYNOMIAL : 0); }
 

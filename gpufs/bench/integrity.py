@@ -1,0 +1,111 @@
+"""Protection information of blocks that are in GPU memory. A rate counts each block's bytes once, and no tuple's."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from gpufs import integrity
+from gpufs.bench.results import Row
+from gpufs.bench.rig import PAGE_BYTES, Rig
+from gpufs.bench.timing import Timing, timed
+from gpufs.integrity import Format
+
+Titled = tuple[str, Callable[[], Timing]]
+
+_CRC32C = Format(PAGE_BYTES, "crc32c")
+_CHECKS = {
+    "CRC32C, 4 KiB": _CRC32C,
+    "CRC16, 4 KiB": Format(PAGE_BYTES, "crc16"),
+    "CRC64, 4 KiB": Format(PAGE_BYTES, "crc64"),
+    "CRC16, 512 B": Format(512, "crc16"),
+}
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise AssertionError(f"{what}; please report this")
+
+
+def _flip_bit(words: Any, index: int) -> None:
+    words[index : index + 1].copy_to_device(np.array([words[index] ^ 1], np.int64))
+
+
+def _room(rig: Rig, format: Format, with_blocks: bool) -> Any:
+    """For the tuples of the rig's buffer."""
+    return cuda.device_array(
+        rig.size_bytes // format.block_size * (format.tuple_size + with_blocks * format.block_size) // 8, np.int64
+    )
+
+
+def _check(rig: Rig, words: Any, format: Format, tuples: Any = None) -> Timing:
+    """A bit of some block is flipped afterwards, and must be found."""
+    check = partial(integrity.check, words, format, tuples=tuples)
+    timing, blocks, found = timed(check), rig.size_bytes // format.block_size, None
+    block = int(rig.random.integers(blocks))
+    index = block * (words.size // blocks) + int(rig.random.integers(format.block_size // 8))
+    _flip_bit(words, index)
+    try:
+        check()
+    except integrity.IntegrityError as error:
+        found = error.block, error.field
+    _flip_bit(words, index)
+    _require(found == (block, "guard"), f"a flipped bit of block {block} was reported as {found}")
+    return timing
+
+
+def _checks(rig: Rig) -> Iterator[Titled]:
+    for name, format in _CHECKS.items():
+        protected = _room(rig, format, with_blocks=True)
+        integrity.insert(rig.buffer, format, out=protected)
+        yield f"Check DIF, {name} blocks", partial(_check, rig, protected, format)
+        if format is _CRC32C:
+            protected = _room(rig, format, with_blocks=False)
+            integrity.insert(rig.buffer, format, tuples=protected)
+            yield f"Check DIX, {name} blocks", partial(_check, rig, rig.buffer, format, protected)
+
+
+def _copies(rig: Rig, order: Any) -> Iterator[Titled]:
+    """Each run writes other tags than the last, or to spoiled memory, so none can pass on another's work."""
+    protected, retagged = (_room(rig, _CRC32C, with_blocks=True) for _ in range(2))
+    formats = (replace(_CRC32C, ref_tag=number) for number in itertools.count(1))
+
+    def write(work: Callable[..., None], out: Any) -> Timing:
+        format = next(formats)
+        timing = timed(lambda: work(format, out=out))
+        integrity.check(out, format)
+        return timing
+
+    def strip() -> Timing:
+        timing = timed(lambda: integrity.strip(protected, _CRC32C, out=rig.buffer))
+        rig.check(order, rig.rows(PAGE_BYTES))
+        return timing
+
+    integrity.insert(rig.buffer, _CRC32C, out=protected)
+    yield "Insert DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.insert, rig.buffer), retagged)
+    yield "Update DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.update, protected, _CRC32C), retagged)
+    yield "Strip DIF, CRC32C, 4 KiB blocks", strip
+
+
+def _bare_crc(rig: Rig) -> Timing:
+    found: list[int] = []
+    timing, cut = (
+        timed(lambda: found.append(integrity.crc32c(rig.buffer))),
+        int(rig.random.integers(1, rig.buffer.size)),
+    )
+    in_two = integrity.crc32c(rig.buffer[cut:], integrity.crc32c(rig.buffer[:cut]))
+    _require(found == [in_two], f"a CRC was {found[0]:#x} at once, and {in_two:#x} in two parts")
+    return timing
+
+
+def protection(rig: Rig) -> Iterator[Row]:
+    """Whole calls, on the whole of the rig's buffer."""
+    ceiling, order = rig.memory_rate.times(1e-9), cuda.to_device(np.arange(rig.size_bytes // PAGE_BYTES))
+    rig.fill(order, rig.rows(PAGE_BYTES))
+    bare: list[Titled] = [("CRC32C of one buffer", partial(_bare_crc, rig))]
+    for work, run in itertools.chain(_checks(rig), bare, _copies(rig, order)):
+        yield Row(work, "GB/s", rig.measure(run).rate(rig.size_bytes / 1e9), ceiling)
