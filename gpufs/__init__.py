@@ -25,6 +25,7 @@ from gpufs._calls import (
     gwrite,
     gwrite_row,
 )
+from gpufs._errors import ChecksumError
 from gpufs._file import File
 from gpufs._mount import Mount, mount
 from gpufs._mount_settings import MountSettings
@@ -49,6 +50,7 @@ __all__ = [
     "PROT_READ",
     "PROT_WRITE",
     "Array",
+    "ChecksumError",
     "File",
     "Future",
     "Mount",

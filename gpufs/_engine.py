@@ -19,7 +19,7 @@ from gpufs._errors import read_report, to_exception, warn_user
 from gpufs._memory import SharedMemory, set_up_device
 from gpufs._reset import read_records, reset, reset_rings
 from gpufs._settings import Settings
-from gpufs.device.descriptors import detail_address
+from gpufs.device.descriptors import detail_address, word_offset
 from gpufs.device.layout import (
     MAILBOX_DATA_BYTES,
     OUTCOME_COUNT,
@@ -94,9 +94,9 @@ class Engine:
             if service == Service.OPEN:
                 self._post(path or b"")
             self.backend.serve(self.fs, (service, first, second), warps)
-            result = self.shared[Client.MAILBOX + Mailbox.RESULT]
+            result, where = (self.shared[Client.MAILBOX + field] for field in (Mailbox.RESULT, Mailbox.WHERE))
         if result < 0:
-            raise to_exception(call, -result, path)
+            raise to_exception(call, -result, path, where)
         return result
 
     def _post(self, data: bytes) -> None:
@@ -132,7 +132,7 @@ class Engine:
 
     def descriptor(self, fd: int) -> tuple[int, int]:
         """The address of an open descriptor's word, and the word."""
-        address = self.fs.state + State.DESCRIPTORS + 8 * (fd % (1 << Descriptor.INDEX_BITS))
+        address = self.fs.state + State.DESCRIPTORS + word_offset(fd)
         return address, int(self.backend.read(address, 1)[0])
 
     def record(self, fd: int) -> tuple[int, dict[Record, int]]:
@@ -143,6 +143,10 @@ class Engine:
 
     def set_detail(self, fd: int, first: Detail, *words: int) -> None:
         self.backend.write(detail_address(self.fs, fd) + first, np.array(words, np.int64))
+
+    def set_pin_tuples(self, fd: int, address: int) -> None:
+        table = int(self.backend.read(self.fs.state + State.PIN_TUPLES, 1)[0])
+        self.backend.write(table + word_offset(fd), np.array([address], np.int64))
 
     @contextlib.contextmanager
     def outcome(self, call: str, path: bytes) -> Iterator[int]:
@@ -156,7 +160,7 @@ class Engine:
             with self.interruptible():
                 yield number
             if error := self.shared[place + Outcome.ERROR]:
-                raise to_exception(call, error, path, self.shared[place + Outcome.ROW])
+                raise to_exception(call, error, path, self.shared[place + Outcome.WHERE])
         finally:
             self._outcomes.put(number)
 

@@ -8,6 +8,7 @@ import warnings
 
 from gpufs._memory import SharedMemory
 from gpufs.device.layout import ERRNO_MASK, NONE, Call, Client, Reason, Report
+from rpc_server import sidecars
 
 _ELEMENT = "gpufs::Array"
 _BY_REASON: dict[int, str] = {
@@ -43,6 +44,16 @@ _BY_ERRNO = {
     "open it again, or if a local file was only moved, move it back and call fs.recover()",
     errno.EMFILE: "too many files are open; close some, or raise max_open, a shared server's --max-open or ulimit -n",
 }
+_OF_OPENS = {
+    sidecars.MISSING: f"the file has no sidecar, NAME{sidecars.SUFFIX}, to check it by; make one with `gpufs protect`, "
+    'or mount with verify="if-protected"',
+    sidecars.OUTDATED: "the file's sidecar is outdated, since the file was changed after it was protected; if that "
+    "was meant, run `gpufs protect` again",
+    sidecars.DAMAGED: "the file's sidecar is damaged, though the file may be sound; restore it, or protect anew",
+    sidecars.NEWER: "the file's sidecar, or the volume, is of a later version of gpufs; upgrade this one",
+    errno.EPERM: "not permitted; for one, a mount that verifies changes no protected file and no sidecar",
+    errno.EBUSY: "it is in use; for one, a volume has one writer at a time",
+}
 
 
 def warn_user(message: str) -> None:
@@ -57,15 +68,29 @@ class RowError(OSError, IndexError):
     """A row id outside its array. It is both what an index raises and what `synchronize` does."""
 
 
-def to_exception(call: str, error: int, path: bytes | None, row: int = 0) -> OSError:
-    """`error` is an errno with its Reason, not negated."""
+class ChecksumError(OSError):
+    """A block of a protected file failed its check. Its `errno` is EIO, and its `filename` the file's path."""
+
+    offset: int
+    """In the file. Where several blocks fail at about one time, it is that of one of them."""
+
+
+def to_exception(call: str, error: int, path: bytes | None, where: int = 0) -> OSError:
+    """`error` is an errno with its Reason, not negated. `where` is as in a Report."""
     code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
     name = () if path is None else (os.fsdecode(path),)
     if reason == Reason.NO_ROW:
-        return RowError(code, f"{call}: the array has no {'element' if call == _ELEMENT else 'row'} {row}", *name)
+        return RowError(code, f"{call}: the array has no {'element' if call == _ELEMENT else 'row'} {where}", *name)
+    if reason == Reason.CORRUPT:
+        advice = "`gpufs verify` on a file, or `gpufs volume scrub` on a volume, tells whether the stored one is bad"
+        corrupt = ChecksumError(code, f"{call}: the block at offset {where} failed its check; {advice}", *name)
+        corrupt.offset = where
+        return corrupt
     cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
     if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
         cause = "not a regular file"
+    elif call.endswith(("open", "invalidate")) and not cause:
+        cause = _OF_OPENS.get(code)
     return OSError(code, f"{call}: {cause or os.strerror(code)}", *name)
 
 
@@ -88,4 +113,4 @@ def read_report(shared: SharedMemory) -> OSError:
     elif report[Report.RECORD] != NONE:
         name = shared.names.get(report[Report.RECORD])
         path = name.path if name.first_version <= report[Report.VERSION] else None
-    return to_exception(call, error, path, report[Report.ROW])
+    return to_exception(call, error, path, report[Report.WHERE])

@@ -12,7 +12,7 @@ from gpufs.device.layout import SET_BYTES, WHOLE_WARP, Detail, Fs, Record, Set, 
 from rpc_server import protocol
 from rpc_server.linux import sealed_memory
 from rpc_server.names import NameTable
-from rpc_server.protocol import SEQUENCE_SHIFT, SLOT_BYTES, Area, Geometry, Header, Slot
+from rpc_server.protocol import SEQUENCE_SHIFT, SLOT_BYTES, Area, Geometry, Header, Slot, staging_stride
 
 
 class SharedMemory:
@@ -49,13 +49,15 @@ class SharedMemory:
 
 
 def bookkeeping(settings: Settings) -> dict[str, int]:
-    """The bytes of each part of GPU memory but the pages, by its field of `Fs`."""
+    """The bytes of each part of GPU memory but the pages, by its name."""
     sizes = {
         "state": State.DESCRIPTORS + (8 + Detail.BYTES) * settings.max_open,
         "files": settings.geometry.records * Record.BYTES,
         "sets": settings.set_count * Set.BYTES,
         "frames": settings.set_count * SET_BYTES,
         "masks": 0 if settings.readonly else settings.cache_bytes // 8,
+        "landings": settings.read_slots * staging_stride(settings.slot_bytes) if settings.verify else 0,
+        "pin_tuples": 8 * settings.max_open if settings.verify else 0,
     }
     return {part: -(-size // 512) * 512 for part, size in sizes.items()}
 
@@ -80,6 +82,8 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
     for part, size in sizes.items():
         addresses[part] = address if size else 0
         address += size
+    to_verify = np.array([addresses.pop("landings"), addresses.pop("pin_tuples")], np.int64)
+    backend.write(addresses["state"] + State.LANDINGS, to_verify)
     fs = Fs(
         team=WHOLE_WARP,
         **addresses,

@@ -62,6 +62,7 @@ def mount(
     timeout: float = 30.0,
     max_open: int = 16384,
     direct_io: bool = False,
+    verify: bool | str = False,
     storage_options: Mapping[str, Any] | None = None,
     host_cache_size: int | str | None = None,
     block_size: int | str | None = None,
@@ -81,6 +82,8 @@ def mount(
         timeout: The seconds that a call waits for the server before it fails the mount.
         max_open: The descriptors that may be open at once.
         direct_io: Read past the host's page cache, where the file system allows it.
+        verify: Check each block of a volume, or of a file that `gpufs protect` gave a sidecar, on the GPU, and refuse
+            to change such a file. True also refuses to open any other file just for reading; "if-protected" does not.
         storage_options: For a URL: what fsspec is to be given, such as credentials or an endpoint.
         host_cache_size: For a URL: the host's memory for blocks that were fetched. Default: 1 GiB.
         block_size: For a URL: the least that a request fetches. Default: 512 KiB.
@@ -99,7 +102,7 @@ def mount(
         cache_size = max(backend.default_cache_bytes(), MIN_PAGES * parse_size("page_size", page_size))
     if workers is None:
         workers = min(default_workers(), MOST_WORKERS) if is_remote else default_workers()
-    settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open, direct_io)
+    settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open, direct_io, verify)
     if is_remote:
         settings = for_url(folder, settings, *(options[name] for name in _URL_OPTIONS))
     elif server is not None:
@@ -292,7 +295,7 @@ class Mount:
 
     def stats(self) -> Stats:
         """The counters now. It does not wait for running kernels."""
-        return read_stats(self._engine.backend, self._engine.fs)
+        return read_stats(self._engine.backend, self._engine.fs, self._engine.shared)
 
     @traced
     def invalidate(self, path: PathName | None = None) -> None:

@@ -1,8 +1,8 @@
 """Holding files in host memory, where warps read them with no server.
 
 A pin is a read-only mapping of the file, registered with CUDA, so its bytes are the host's page cache itself. Where the
-driver refuses that, it is a copy; so it is of a remote file, and on the simulator, whose process would die of a
-truncated mapping.
+driver refuses that, it is a copy; so it is of a remote file or a volume, and on the simulator, whose process would die
+of a truncated mapping.
 
 A pin serves one descriptor until the mount sees the file change (`ranges.is_pinned`). The descriptor then reads as any
 other does. Memory is given back only after the GPU has been waited for.
@@ -16,7 +16,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,9 @@ from gpufs._engine import Engine
 from gpufs._settings import format_size
 from gpufs._transfers import Transfer
 from gpufs.cuda.gpu import Gpu
-from gpufs.device.layout import NONE, Descriptor, Detail, Record
+from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Record
+from rpc_server import sidecars
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
 
 _COPY_STEP_BYTES = 1 << 30
 _log = logging.getLogger("gpufs")
@@ -37,7 +39,7 @@ class _Pin:
     path: bytes
     start: int
     end: int | None  # None for the end of the file.
-    memory: mmap.mmap | None = None
+    memories: list[mmap.mmap] = field(default_factory=list)  # Its bytes; then their tuples, if it is protected.
 
 
 class Pins:
@@ -90,8 +92,8 @@ class Pins:
         self._release(pin)
 
     def _release(self, pin: _Pin) -> None:
-        memory, pin.memory = pin.memory, None
-        if memory is not None:
+        while pin.memories:
+            memory = pin.memories.pop()
             self._engine.backend.unshare(_address(memory))
             memory.close()
 
@@ -101,25 +103,44 @@ class Pins:
         record, fields = engine.record(pin.fd)
         if fields[Record.WRITING] or fields[Record.SCRATCH]:
             raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", name)
-        end = fields[Record.SIZE] if pin.end is None else pin.end
+        size, tag = fields[Record.SIZE], fields[Record.PROTECTION] & TAG_MASK
+        end = size if pin.end is None else pin.end
+        if tag:
+            end = max(end, min(size, sidecars.blocks_in(end) * BLOCK_BYTES))
         if end <= pin.start:
             return
-        address = self._fetch(pin, end - pin.start) if engine.settings.remote else self._load(pin, record, end)
+        fd = engine.borrow(record, False)
+        try:
+            address = self._fetch(pin, end - pin.start) if fd is None else self._load(pin, fd, end)
+            if tag:
+                engine.set_pin_tuples(pin.fd, self._hold_tuples(pin, end, tag, fd is not None))
+        except BaseException:
+            self._release(pin)
+            raise
+        finally:
+            if fd is not None:
+                os.close(fd)
         engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
         engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
 
-    def _load(self, pin: _Pin, record: int, end: int) -> int:
+    def _load(self, pin: _Pin, fd: int, end: int) -> int:
         """Give the pin its memory, and return the address at which kernels see it."""
-        engine, name = self._engine, os.fsdecode(pin.path)
-        with open(os.open(pin.path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=engine.root_fd), "rb", buffering=0) as file:
-            status, known = os.fstat(file.fileno()), engine.shared.names.get(record)
-            if (status.st_dev, status.st_ino) != (known.device, known.inode) or status.st_size < end:
-                raise OSError(errno.ESTALE, "pin: the file was replaced or truncated just after it was opened", name)
-            with _naming_shortage(pin, end - pin.start):
-                return self._share(pin, file.fileno(), end - pin.start)
+        if os.fstat(fd).st_size < end:
+            raise OSError(errno.ESTALE, "pin: the file was truncated after it was opened", os.fsdecode(pin.path))
+        size_bytes = end - pin.start
+        with _naming_shortage(pin, size_bytes):
+            self._check_room(size_bytes)
+            if isinstance(self._engine.backend, Gpu):
+                try:
+                    mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
+                    return self._register(pin, mapping, readonly=True)
+                except (MemoryError, OSError) as error:  # Not every driver has read-only memory.
+                    _log.info("pinning a copy of %r, since its mapping cannot be: %s", os.fsdecode(pin.path), error)
+                    self._release(pin)
+            return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
 
     def _fetch(self, pin: _Pin, size_bytes: int) -> int:
-        """As `_load`, for a remote file."""
+        """As `_load`, for a file that only the server can read."""
         with _naming_shortage(pin, size_bytes):
             self._check_room(size_bytes)
             memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
@@ -129,30 +150,39 @@ class Pins:
         with _naming_shortage(pin, size_bytes):
             return self._register(pin, memory, readonly=False)
 
+    def _hold_tuples(self, pin: _Pin, end: int, tag: int, has_sidecar: bool) -> int:
+        """Returns as State.PIN_TUPLES says. A copy that was fetched, and so verified, gets tuples of its own."""
+        first = pin.start // BLOCK_BYTES
+        blocks = sidecars.blocks_in(end) - first
+        if has_sidecar:
+            with self._open_sidecar(pin, tag) as fd, _naming_shortage(pin, blocks * TUPLE_BYTES):
+                tuples = _copy(fd, sidecars.tuple_offset(first), blocks * TUPLE_BYTES)
+        else:
+            from rpc_server.tuples import make_tuples  # It loads Numba's compiler for the CPU.
+
+            tuples = mmap.mmap(-1, blocks * TUPLE_BYTES, mmap.MAP_PRIVATE)
+            make_tuples(_address(pin.memories[0]), blocks, _address(tuples), tag, first)
+        with _naming_shortage(pin, len(tuples)):
+            return self._register(pin, tuples, readonly=False) - first * TUPLE_BYTES
+
+    @contextlib.contextmanager
+    def _open_sidecar(self, pin: _Pin, tag: int) -> Iterator[int]:
+        path = os.fsdecode(pin.path) + sidecars.SUFFIX
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._engine.root_fd), "rb", buffering=0) as file:
+            if sidecars.parse(file.read(sidecars.HEADER_BYTES), os.fstat(file.fileno()).st_size).tag != tag:
+                raise OSError(errno.ESTALE, "pin: the sidecar was replaced after its file was opened", path)
+            yield file.fileno()
+
     def _check_room(self, size_bytes: int) -> None:
-        pinned = sum(len(other.memory) for other in self._by_fd.values() if other.memory)
+        pinned = sum(len(memory) for other in self._by_fd.values() for memory in other.memories)
         if size_bytes > (available := _available_bytes(pinned)):
             raise MemoryError(f"only {format_size(available)} is available")
 
-    def _share(self, pin: _Pin, fd: int, size_bytes: int) -> int:
-        self._check_room(size_bytes)
-        if isinstance(self._engine.backend, Gpu):
-            try:
-                mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
-                return self._register(pin, mapping, readonly=True)
-            except (MemoryError, OSError) as error:  # Not every driver has read-only memory.
-                _log.info("pinning a copy of %r, since its mapping cannot be: %s", os.fsdecode(pin.path), error)
-        return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
-
     def _register(self, pin: _Pin, memory: mmap.mmap, readonly: bool) -> int:
-        pin.memory = memory
-        try:
-            memory.madvise(mmap.MADV_DONTFORK)
-            whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE  # Warps load the last 16 bytes whole.
-            return self._engine.backend.share(_address(memory), whole_pages, readonly)
-        except BaseException:
-            self._release(pin)
-            raise
+        pin.memories.append(memory)
+        memory.madvise(mmap.MADV_DONTFORK)
+        whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE  # Warps load the last vector, or block, whole.
+        return self._engine.backend.share(_address(memory), whole_pages, readonly)
 
 
 @contextlib.contextmanager

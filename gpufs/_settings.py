@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufs.device.layout import WAYS
-from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, WRITE_SLOTS, Geometry, staging_stride
+from rpc_server.protocol import MAX_RECORDS, MAX_WORKERS, WRITE_SLOTS, Geometry, Verify, staging_stride
 from rpc_server.stores.remote.settings import Remote
 
 MIN_PAGE_BYTES = 512
@@ -22,6 +22,7 @@ _MAX_TIMEOUT_S = 1e9
 _MAX_STAGING_BYTES = 120 << 20
 _CACHE_BYTES_A_RECORD = 64 << 10
 _SPARE_RECORDS = 1024
+_VERIFY = {False: Verify.NOTHING, True: Verify.ALL, "if-protected": Verify.PROTECTED}
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b|i?)|b?)\s*", re.IGNORECASE)
 
 
@@ -87,6 +88,7 @@ class Settings:
     timeout_s: float
     max_open: int
     direct_io: bool = False
+    verify: Verify = Verify.NOTHING
     server: str | None = None  # The address of a shared one.
     remote: Remote | None = None
     # Only tests and measurements change these.
@@ -115,7 +117,8 @@ class Settings:
         if spare is None:
             spare = max(_SPARE_RECORDS, self.cache_bytes // _CACHE_BYTES_A_RECORD)
         records = min(self.max_open + spare, MAX_RECORDS)
-        return Geometry(min(self.workers, slots), slots, self.slot_bytes, records, self.readonly, self.direct_io)
+        options = self.readonly, self.direct_io, int(self.verify)
+        return Geometry(min(self.workers, slots), slots, self.slot_bytes, records, *options)
 
 
 def check_settings(
@@ -126,7 +129,10 @@ def check_settings(
     timeout: float,
     max_open: int,
     direct_io: bool,
+    verify: bool | str = False,
 ) -> Settings:
+    if verify not in tuple(_VERIFY):
+        raise ValueError(f'verify must be True, False or "if-protected", not {verify!r}')
     page_bytes = parse_size("page_size", page_size)
     if not MIN_PAGE_BYTES <= page_bytes <= MAX_PAGE_BYTES or page_bytes & (page_bytes - 1):
         raise ValueError(f'page_size must be a power of two from 512 to "2MiB", not {page_bytes} bytes')
@@ -144,4 +150,5 @@ def check_settings(
         timeout_s=float(timeout),
         max_open=within("max_open", max_open, _MAX_OPEN),
         direct_io=bool(direct_io),
+        verify=_VERIFY[verify],
     )

@@ -3,7 +3,9 @@
 from dataclasses import astuple, dataclass, fields
 
 from gpufs._backend import Backend
+from gpufs._memory import SharedMemory
 from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Counter, Fs, State
+from rpc_server.protocol import Area, Header
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +28,24 @@ class Stats:
     opens: int
     read_ahead: int = 0
     """Pages that were fetched before any call asked for them. They are no `misses`."""
+    blocks_verified: int = 0
+    """Blocks of protected files that passed their check on the GPU."""
+    bad_blocks: int = 0
+    """Times that one failed it."""
+    blocks_rebuilt: int = 0
+    """Blocks of volumes that the server worked out from parity."""
+    blocks_repaired: int = 0
+    """Bad blocks of volumes that it wrote anew."""
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         changes = zip(fields(self), astuple(self), astuple(earlier), strict=True)
         return Stats(**{field.name: now - then for field, now, then in changes})
 
 
-def read_stats(backend: Backend, fs: Fs) -> Stats:
+def read_stats(backend: Backend, fs: Fs, shared: SharedMemory) -> Stats:
     shards = backend.read(fs.state + State.COUNTERS, COUNTER_SHARDS * LINE_BYTES // 8).reshape(COUNTER_SHARDS, -1)
-    return Stats(**{counter.name.lower(): int(shards[:, counter // 8].sum()) for counter in Counter})
+    on_device = {counter.name.lower(): int(shards[:, counter // 8].sum()) for counter in Counter}
+    of_server = {
+        word.name.lower(): shared[Area.HEADER + word] for word in (Header.BLOCKS_REBUILT, Header.BLOCKS_REPAIRED)
+    }
+    return Stats(**on_device, **of_server)

@@ -3,6 +3,8 @@
 A worker copies what the store has at hand. At the first byte of a run that is missing it makes a job, which `relay.py`
 takes to the store, and goes on from that byte when the job comes back. It has a job for every extent that its slots
 can ask for, so it never waits, and a hit is never behind a miss.
+
+`done` counts the bytes of a run that are staged. Tuples from a sidecar come first, and meanwhile it is negative.
 """
 
 import errno
@@ -27,22 +29,37 @@ from rpc_server.native import (
 from rpc_server.protocol import Op, Slot
 from rpc_server.requests import begin, extent, in_bounds, is_well_formed, note_results, refuse, reply, run
 from rpc_server.rings import NONE, linger, park, take
+from rpc_server.tuple_reads import sidecar_read
 from rpc_server.worker_state import Job, Request, Total, Worker
+
+_BEGINNING = -(1 << 40)
+
+
+@inner
+def _rest(
+    worker: Address, request: Address, first: int, length: int, fd: int, done: int
+) -> tuple[int, Address, int, int]:
+    """The fd, target, length and offset of what a run needs next."""
+    if done < 0:
+        sidecar_fd, target, tuple_bytes, offset = sidecar_read(worker, request, first, length)
+        return sidecar_fd, target + tuple_bytes + done, -done, offset + tuple_bytes + done
+    _, offset, _, place = extent(request, first)
+    return fd, get(request + Request.STAGING) + place + done, length - done, offset + done
 
 
 @inner
 def _copy(worker: Address, request: Address, first: int, length: int, fd: int, done: int) -> tuple[int, int]:
-    """Go on with a run of which `done` bytes are staged. Returns how many then are, and why not all: an errno, or 0."""
-    _, offset, _, place = extent(request, first)
-    target = get(request + Request.STAGING) + place
+    """Go on with a run. Returns how far it then is, and why not at its end: an errno, or 0."""
     while done < length:
-        count = call_transfer(get(worker + Worker.PREAD), fd, target + done, length - done, offset + done, 0)
+        its_fd, target, left, offset = _rest(worker, request, first, length, fd, done)
+        count = call_transfer(get(worker + Worker.PREAD), its_fd, target, left, offset, 0)
         if count < 0:
             return done, last_errno()
         if count == 0:
-            c_memset(target + done, 0, length - done)
-            break
-        done += count
+            c_memset(target, 0, left)
+            if done >= 0:
+                break
+        done += count or left
     add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
     return done, 0
 
@@ -50,28 +67,31 @@ def _copy(worker: Address, request: Address, first: int, length: int, fd: int, d
 @inner
 def _end_run(request: Address, first: int, end: int, done: int, code: int) -> None:
     while first < end:
-        first, done = note_results(request, first, end, done, code), 0
+        first, done = note_results(request, first, end, max(done, 0), code), 0
 
 
 @inner
 def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: int, done: int) -> None:
     """The run's record is borrowed, and a job is free."""
-    record, offset, _, place = extent(kept, first)
-    job, buffer = jobs.take_first(worker + Worker.FREE_JOBS), get(kept + Request.STAGING) + place
+    job = jobs.take_first(worker + Worker.FREE_JOBS)
     put(job + Job.REQUEST, kept)
     put(job + Job.FIRST, first)
+    put(job + Job.DONE, done)
     add(kept + Request.UNFINISHED, 1)
-    jobs.start(worker, job, handle_of(worker, record), fd, buffer + done, length - done, offset + done)
+    fd, target, left, offset = _rest(worker, kept, first, length, fd, done)
+    jobs.start(worker, job, handle_of(worker, extent(kept, first)[0]), fd, target, left, offset)
 
 
 @inner
-def _read_run(worker: Address, request: Address, first: int, done: int) -> Address:
-    """End the run, or leave a job for it. Returns the request, which in that case is a kept one."""
+def _read_run(worker: Address, request: Address, first: int, done: int) -> tuple[Address, int]:
+    """End the run, or leave a job for it. Returns the request, which in that case is a kept one, and the run's end."""
     end, length = run(request, first, get(request + Slot.COUNT))
     record, offset, _, place = extent(request, first)
     fd = -errno.EINVAL
     if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
         fd = borrow(worker, record, False)
+    if fd >= 0 and done == _BEGINNING:
+        done = -sidecar_read(worker, request, first, length)[2]
     done, code = _copy(worker, request, first, length, fd, done) if fd >= 0 else (done, -fd)
     in_hand = request == worker + Worker.REQUEST
     has_room = get(worker + Worker.FREE_JOBS) != 0 and (get(worker + Worker.FREE_REQUESTS) != 0 or not in_hand)
@@ -81,7 +101,7 @@ def _read_run(worker: Address, request: Address, first: int, done: int) -> Addre
     else:
         _end_run(request, first, end, done, code)
     give_back(worker)
-    return request
+    return request, end
 
 
 @inner
@@ -93,8 +113,7 @@ def _serve_next(worker: Address) -> bool:
     if is_well_formed(request) and get(request + Slot.OP) == Op.READ:
         first = 0
         while first < get(request + Slot.COUNT):
-            request = _read_run(worker, request, first, 0)
-            first = run(request, first, get(request + Slot.COUNT))[0]
+            request, first = _read_run(worker, request, first, _BEGINNING)
     else:
         refuse(request, errno.EROFS if is_well_formed(request) else errno.EINVAL)
     if request == worker + Worker.REQUEST:
@@ -111,19 +130,18 @@ def _finish_job(worker: Address) -> bool:
     if not job:
         return False
     is_hint, kept, first = get(job + Job.BUFFER) == 0, get(job + Job.REQUEST), get(job + Job.FIRST)
-    left, code = get(job + Job.LENGTH), -get(job + Job.RESULT)
+    done, code = get(job + Job.DONE), -get(job + Job.RESULT)
     if is_hint:
         add(worker + Worker.HINT_JOBS, -1)
         jobs.retire(worker, job)
         return True
     borrow(worker, extent(kept, first)[0], False)  # So that the record cannot pass to another file between two jobs.
     jobs.retire(worker, job)
-    end, length = run(kept, first, get(kept + Slot.COUNT))
     if code:
-        _end_run(kept, first, end, length - left, code)
+        _end_run(kept, first, run(kept, first, get(kept + Slot.COUNT))[0], done, code)
         give_back(worker)
     else:
-        _read_run(worker, kept, first, length - left)
+        _read_run(worker, kept, first, done)
     release(worker, kept)
     return True
 

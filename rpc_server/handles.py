@@ -32,6 +32,7 @@ from rpc_server.native import (
     store,
     store_byte,
 )
+from rpc_server.stores.base import Store
 from rpc_server.worker_state import KNOWN_FILES, OWN_DESCRIPTORS, Handle, Known, Own, Worker
 
 _USES_UNTIL_OWN = 16
@@ -44,7 +45,6 @@ class Handles:
 
     def __init__(self, records: int, workers: Address, worker_count: int, direct_io: bool, fd_ceiling: int) -> None:
         self._table = np.zeros((records, Handle.BYTES // 8), np.int64)
-        self._table[:, Handle.SERIAL // 8] = -errno.EBADF
         self.address = self._table.ctypes.data
         self._workers = workers, worker_count
         self._serials = itertools.count(1)
@@ -52,16 +52,18 @@ class Handles:
         self._fd_ceiling = fd_ceiling
         self._direct_fds: dict[int, int] = {}
 
-    def offer(self, record: int, read_fd: int | None, write_fd: int | None) -> None:
+    def offer(self, record: int, store: Store, read_fd: int | None, write_fd: int | None) -> None:
         """A descriptor that was offered stays, until `withdraw`."""
-        needs_direct = self._direct_io and record not in self._direct_fds
+        needs_direct = self._direct_io and store.is_plain and record not in self._direct_fds
         if needs_direct and read_fd is not None and (fd := direct.reopen(read_fd)) is not None:
             if fd < self._fd_ceiling:
                 self._direct_fds[record] = fd
             else:
                 os.close(fd)
-        fds = (-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record)))
-        _offer(self.address + record * Handle.BYTES, next(self._serials), *fds)
+        sidecar_fd = None if read_fd is None else store.sidecar(read_fd)
+        fds = (-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record), sidecar_fd))
+        words = *fds, store.pread_address, store.pwrite_address
+        _offer(self.address + record * Handle.BYTES, next(self._serials), words)
 
     def withdraw(self, record: int, code: int = errno.EBADF) -> None:
         """Have transfers fail with `code`, and wait until none is under way."""
@@ -73,10 +75,9 @@ class Handles:
 
 
 @compiled
-def _offer(handle: Address, serial: int, read_fd: int, write_fd: int, direct_fd: int) -> None:
-    store(handle + Handle.READ_FD, read_fd)
-    store(handle + Handle.WRITE_FD, write_fd)
-    store(handle + Handle.DIRECT_FD, direct_fd)
+def _offer(handle: Address, serial: int, words: tuple[int, ...]) -> None:
+    for index, word in enumerate(words):
+        store(handle + Handle.READ_FD + 8 * index, word)
     store(handle + Handle.SERIAL, serial)
 
 
@@ -98,6 +99,12 @@ def _withdraw(handle: Address, record: int, code: int, workers: Address, count: 
 @inner
 def handle_of(worker: Address, record: int) -> Address:
     return get(worker + Worker.HANDLES) + record * Handle.BYTES
+
+
+@inner
+def is_ordinary(worker: Address, record: int) -> bool:
+    """Whether the borrowed record's fds are those of the mount's own store. Others are for their own functions."""
+    return load(handle_of(worker, record) + Handle.PREAD) == get(worker + Worker.PREAD)
 
 
 @inner
@@ -146,8 +153,8 @@ def borrow(worker: Address, record: int, to_write: bool) -> int:
         store(worker + Worker.USING, record + 1)
         fence()
     serial = _serial_of(worker, record)
-    if serial < 0:
-        return serial
+    if serial <= 0:
+        return serial or -errno.EBADF
     put(worker + Worker.SERIAL, serial)
     fd = load(handle_of(worker, record) + Handle.WRITE_FD if to_write else handle_of(worker, record) + Handle.READ_FD)
     if fd < 0 or to_write:
@@ -158,7 +165,7 @@ def borrow(worker: Address, record: int, to_write: bool) -> int:
         put(own + Own.SERIAL, serial)
         put(own + Own.RECORD, record)
     put(own + Own.USES, get(own + Own.USES) + 1)
-    if get(own + Own.USES) == _USES_UNTIL_OWN and get(worker + Worker.FD_CEILING):
+    if get(own + Own.USES) == _USES_UNTIL_OWN and get(worker + Worker.FD_CEILING) and is_ordinary(worker, record):
         put(own + Own.FD, reopen(worker, fd))
     return get(own + Own.FD) or fd
 

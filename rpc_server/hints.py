@@ -5,7 +5,7 @@ in their ring, where newer ones may overwrite them.
 """
 
 from rpc_server import jobs
-from rpc_server.handles import borrow, give_back, handle_of, known_of
+from rpc_server.handles import borrow, give_back, handle_of, is_ordinary, known_of
 from rpc_server.native import Address, add, get, inner, load, put, store
 from rpc_server.protocol import (
     HINT_ENTRIES,
@@ -39,7 +39,11 @@ def _take(worker: Address) -> bool:
     store(worker + Worker.HINT_HEAD, sequence)
     record, offset = fields & Extent.RECORD_MASK, fields >> Extent.LENGTH_SHIFT << HINT_UNIT_SHIFT
     sound = load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and borrow(worker, record, False) >= 0
-    if sound and not reads_directly(handle_of(worker, record), known_of(worker, record)):
+    if (
+        sound
+        and is_ordinary(worker, record)
+        and not reads_directly(handle_of(worker, record), known_of(worker, record))
+    ):
         put(worker + Worker.HINT_RECORD, record)
         put(worker + Worker.HINT_OFFSET, offset)
         put(worker + Worker.HINT_END, offset + (units << HINT_UNIT_SHIFT))
@@ -52,7 +56,7 @@ def _take(worker: Address) -> bool:
 @inner
 def _queue_piece(worker: Address) -> None:
     record, offset = get(worker + Worker.HINT_RECORD), get(worker + Worker.HINT_OFFSET)
-    if borrow(worker, record, False) < 0:
+    if borrow(worker, record, False) < 0 or not is_ordinary(worker, record):
         put(worker + Worker.HINT_END, 0)
         return
     handle, length = handle_of(worker, record), min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)

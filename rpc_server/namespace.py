@@ -15,6 +15,7 @@ from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, 
 from rpc_server.records import Check, Records
 from rpc_server.stamps import Stamp
 from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.choice import Stores
 
 _Place = tuple[int, int, bytes]  # A folder's device and inode, and a name in it.
 
@@ -22,8 +23,9 @@ _LISTINGS = 16
 
 
 class Namespace:
-    def __init__(self, store: Store, records: Records, names: NameTable, readonly: bool) -> None:
-        self._store = store
+    def __init__(self, stores: Stores, records: Records, names: NameTable, readonly: bool) -> None:
+        self._stores = stores
+        self._store = stores.base
         self._records = records
         self._names = names
         self._readonly = readonly
@@ -35,7 +37,7 @@ class Namespace:
     def open(self, path: bytes, flags: int) -> Check:
         if flags & ~OPEN_FLAGS or flags & ACCESS_MASK == ACCESS_MASK:
             raise os_error(errno.EINVAL)
-        if flags & (ACCESS_MASK | O_CREAT):
+        if changes := flags & (ACCESS_MASK | O_CREAT):
             self._check_writable()
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
@@ -46,14 +48,21 @@ class Namespace:
                 return self._make_scratch(path, flags)
         if flags & O_CREAT and self._records.is_full and not self._exists(path):
             raise os_error(errno.EMFILE)  # Before the file is made.
-        return self._records.adopt(self._store.open(path, flags), path, flags)
+
+        def open_in(store: Store) -> Check:
+            return self._records.adopt(store, store.open(path, flags), path, flags)
+
+        return self._stores.use(path, open_in, only_to_read=not changes)
 
     def find(self, path: bytes) -> int | None:
         """The record of the file at a path, if it has one."""
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
                 return self._scratch[scratch]
-        return self._records.find(self._store.stamp_of_path(path))
+        return self._find_stored(path)
+
+    def _find_stored(self, path: bytes) -> int | None:
+        return self._records.find(self._stores.use(path, lambda store: store.stamp_of_path(path)))
 
     def unlink(self, path: bytes) -> Check | None:
         """Returns the scratch file that lost its name, if one did."""
@@ -61,6 +70,7 @@ class Namespace:
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
                 return self._drop_scratch(scratch)
+        self._stores.check_may_change(path)
         self._store.unlink(path)
         return None
 
@@ -71,6 +81,8 @@ class Namespace:
             moving, replaced = self._find_scratch(old), self._find_scratch(new)
             if moving is None:
                 self._check_folder_may_replace(old, new, replaced)
+                self._stores.check_may_change(old)
+                self._stores.check_may_change(new)
                 self._names.put_rename(old, new)
                 self._store.rename(old, new)
                 self._follow(old, new)
@@ -158,8 +170,8 @@ class Namespace:
             raise os_error(errno.EEXIST)
         if not flags & O_CREAT:
             raise os_error(errno.ENOENT)
-        place = self._place(path)
-        check = self._records.adopt(self._store.open_nameless(os.path.dirname(path)), path, O_RDWR | O_NOSYNC)
+        place, fd = self._place(path), self._store.open_nameless(os.path.dirname(path))
+        check = self._records.adopt(self._store, fd, path, O_RDWR | O_NOSYNC)
         self._scratch[place] = check.record & Extent.RECORD_MASK
         self._listings.clear()
         return check
@@ -173,7 +185,7 @@ class Namespace:
     def _follow(self, old: bytes, new: bytes) -> None:
         """Keep the records' paths true, for error messages and for a later server."""
         try:
-            if (index := self._records.find(self._store.stamp_of_path(new))) is not None:
+            if (index := self._find_stored(new)) is not None:
                 self._records.moved(index, new)
         except IsADirectoryError:
             for index, path in self._records.held_paths().items():

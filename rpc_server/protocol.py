@@ -19,7 +19,7 @@ import os
 from dataclasses import dataclass
 from enum import IntEnum
 
-VERSION = 4  # Of this layout and of `messages.py`. A server refuses a client of any other.
+VERSION = 5  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the entries of a ring, which so has room for every slot.
 SLOW_SLOTS = 64
@@ -110,7 +110,7 @@ MAX_RECORDS = Extent.RECORD_MASK + 1
 class Op(IntEnum):
     """A slow call's first result is a negative errno when it fails."""
 
-    # These take extents.
+    # These take extents, as READ_TUPLED does.
     READ = 1  # What the file does not have is filled with zeros.
     WRITE = 2
     WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In whole 64s.
@@ -123,6 +123,7 @@ class Op(IntEnum):
     RENAME = 9  # (second path's length, path's length) -> as UNLINK
     MKDIR = 10  # (0, path's length)
     LIST = 11  # (index, path's length) -> the name's length, or 0
+    READ_TUPLED = 12  # READ, of whole blocks. A protected file's tuples come too, in order, where a mask would be.
 
 
 class Mark(IntEnum):
@@ -131,6 +132,13 @@ class Mark(IntEnum):
     SCRATCH = MAX_RECORDS  # In a result: the file is an O_NOSYNC one.
     WROTE = MAX_RECORDS << 1  # To CLOSE: the client has written, and has now written all back.
     DISCARD = MAX_RECORDS << 2  # From CLOSE: nothing was returned; drop the scratch file's dirty bytes, and say so.
+    TAG_SHIFT = 32  # In a result, for a mount that verifies: the tag of a protected file.
+
+
+class Verify(IntEnum):
+    NOTHING = 0
+    PROTECTED = 1  # Other files are read unchecked.
+    ALL = 2  # Other files open only for writing.
 
 
 class Status(IntEnum):
@@ -148,6 +156,7 @@ class Geometry:
     records: int
     readonly: bool = False
     direct_io: bool = False
+    verify: int = Verify.NOTHING
 
     def __post_init__(self) -> None:
         limits = {

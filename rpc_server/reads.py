@@ -8,7 +8,7 @@ import errno
 
 from rpc_server import jobs
 from rpc_server.cold import keep, queue_run, release, wait_for_jobs
-from rpc_server.handles import borrow, give_back, handle_of, known_of
+from rpc_server.handles import borrow, give_back, handle_of, is_ordinary, known_of
 from rpc_server.linux import RWF_NOWAIT
 from rpc_server.mapped import MAX_RUN_BYTES, consider, read_mapped
 from rpc_server.native import Address, Usage, add, c_memset, c_preadv2, get, inner, last_errno, load, put, thread_usage
@@ -72,7 +72,8 @@ def _read_runs(worker: Address, request: Address, mappable: bool) -> None:
         end, length = run(request, first, count)
         record, offset, _, place = extent(request, first)
         fd = borrow(worker, record, False)
-        if fd < 0 or length == 0 or not in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
+        is_sound = fd >= 0 and length > 0 and in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES))
+        if not (is_sound and is_ordinary(worker, record)):
             move(worker, request, first, end)
             first = end
             continue

@@ -8,7 +8,9 @@ client has cached, and never repeats, also across records and servers.
 
 import contextlib
 import errno
+import functools
 import itertools
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -20,12 +22,13 @@ from rpc_server.names import Name, NameTable, after_rename
 from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Geometry, Mark
 from rpc_server.stamps import SECOND_NS, TICK_NS, Stamp
 from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.choice import Stores
 
 _NO_DESCRIPTOR = errno.EMFILE, errno.ENFILE
 
 
 class Check(NamedTuple):
-    record: int  # With Mark.SCRATCH, if it is one.
+    record: int  # With its marks.
     version: int
     size: int
     wait_s: float = 0  # If not 0, the stamp is too fresh to trust now, and will not be after this long.
@@ -34,6 +37,7 @@ class Check(NamedTuple):
 @dataclass(slots=True)
 class _Record:
     index: int
+    store: Store
     name: Name
     version: int
     trusted: Stamp | None = None
@@ -57,11 +61,11 @@ class _Record:
 class Records:
     """Any thread may call it. Stamps are taken under the lock, so a later version never has an earlier size."""
 
-    def __init__(self, geometry: Geometry, max_held: int, store: Store, handles: Handles, names: NameTable) -> None:
+    def __init__(self, geometry: Geometry, max_held: int, stores: Stores, handles: Handles, names: NameTable) -> None:
         self.always_wait = False  # For a fresh stamp, so that what stays cached does not depend on the real clock.
         self._readonly = geometry.readonly
         self._max_held = max_held
-        self._store = store
+        self._stores = stores
         self._handles = handles
         self._names = names
         self._lock = threading.Lock()
@@ -79,7 +83,7 @@ class Records:
     def is_full(self) -> bool:
         return self.held_count >= self._max_held
 
-    def adopt(self, fd: int, path: bytes, flags: int) -> Check:
+    def adopt(self, store: Store, fd: int, path: bytes, flags: int) -> Check:
         """Take over a descriptor that was opened with these flags, and count a grant on its file's record.
 
         With O_NOSYNC it is a new scratch file, whose name gets a grant too.
@@ -87,13 +91,14 @@ class Records:
         record = None
         with self._lock:
             try:
-                stamp = self._store.stamp(fd)
+                stamp = store.stamp(fd)
                 record = self._by_file.get(stamp[:2])
                 if record is None or not record.grants:
                     if self.is_full:
                         raise os_error(errno.EMFILE)
-                    token = self._store.token(fd)
-                    record = record or self._new(stamp)
+                    token = store.token(fd)
+                    record = record or self._new(store, stamp)
+                    record.store = store
                     self._wake(record, token, stamp, flags)
                 self._hold(record, fd, flags, path)
                 record.scratch_named |= bool(flags & O_NOSYNC)
@@ -103,13 +108,13 @@ class Records:
             finally:
                 if record is None or fd not in (record.read_fd, record.write_fd):
                     with contextlib.suppress(OSError):  # Nothing was written through it.
-                        self._store.close(fd)
+                        store.close(fd)
 
     def grant_scratch(self, index: int, *, unnamed: bool = False) -> Check:
         """Count a grant on a scratch file, or pass that of its name on to the client."""
         with self._lock:
             record = self._held(index)
-            check = self._check(record, self._store.stamp(record.fd))
+            check = self._check(record, record.store.stamp(record.fd))
             record.grants += not unnamed
             record.scratch_named = not unnamed
             return check
@@ -117,7 +122,7 @@ class Records:
     def check(self, index: int) -> Check:
         with self._lock:
             record = self._held(index)
-            return self._check(record, self._store.stamp(record.fd))
+            return self._check(record, record.store.stamp(record.fd))
 
     def release(self, index: int, grants: int, marks: int) -> tuple[int, int, int]:
         """As Op.CLOSE."""
@@ -134,7 +139,7 @@ class Records:
     def truncate(self, index: int, size: int) -> int:
         """Returns a version that is later than any that was given for the old size."""
         with self._borrowed(index) as (record, fd):
-            self._store.truncate(fd, size)
+            record.store.truncate(fd, size)
         with self._lock:
             record.trusted = None
             record.version = next(self._versions)
@@ -144,8 +149,9 @@ class Records:
 
     def sync(self, index: int) -> None:
         """Linux reports a failure to one fsync and may drop the bytes, so syncs take turns and a failure is kept."""
-        if not self._store.pwrite_address:
-            return
+        with self._lock:
+            if self._held(index).store.is_readonly:
+                return
         with self._borrowed(index) as (record, fd):
             begun = record.syncs_begun
             with record.sync_lock:
@@ -155,14 +161,14 @@ class Records:
                 if record.name.sync_errno:
                     raise os_error(record.name.sync_errno)
 
-    def lend(self, index: int, writes: bool) -> int:
-        """A new descriptor of the file, with which the client's host code reads or writes it by itself."""
+    def lend(self, index: int, writes: bool) -> int | None:
+        """A new descriptor with which the client's host code reads or writes the file by itself, if it can."""
         with self._lock:
             record = self._held(index)
             fd = record.write_fd if writes else record.read_fd
             if fd is None:
                 raise os_error(errno.ESTALE if record.read_fd is record.write_fd else errno.EBADF)
-            return self._store.duplicate(fd)
+            return os.dup(fd) if record.store.is_plain else None
 
     def find(self, stamp: Stamp) -> int | None:
         record = self._by_file.get(stamp[:2])
@@ -214,17 +220,17 @@ class Records:
         """A descriptor to use without the lock, whatever the client closes meanwhile."""
         with self._lock:
             record = self._held(index)
-            fd = self._store.duplicate(record.fd)
+            fd = record.store.duplicate(record.fd)
         try:
             yield record, fd
         finally:
-            self._store.close(fd)
+            record.store.close(fd)
 
     def _note(self, record: _Record, **changes: Any) -> None:
         record.name = record.name._replace(**changes)
         self._names.put(record.index, record.name)
 
-    def _new(self, stamp: Stamp) -> _Record:
+    def _new(self, store: Store, stamp: Stamp) -> _Record:
         index = next(self._unused, None)
         if index is None:
             if not self._closed:
@@ -233,7 +239,7 @@ class Records:
             if self._by_file.get(oldest.name[:2]) is oldest:
                 del self._by_file[oldest.name[:2]]
         version = next(self._versions)
-        record = _Record(index, Name(stamp.device, stamp.inode, version, 0, 0, 0, b""), version)
+        record = _Record(index, store, Name(stamp.device, stamp.inode, version, 0, 0, 0, b""), version)
         self._by_index[index] = self._by_file[stamp[:2]] = record
         return record
 
@@ -257,7 +263,7 @@ class Records:
         if (record.name.path, record.name.flags) != (path, access | flags & O_NOSYNC):
             self._note(record, path=path, flags=access | flags & O_NOSYNC)
         if (record.read_fd, record.write_fd) != before:
-            self._handles.offer(record.index, record.read_fd, record.write_fd)
+            self._handles.offer(record.index, record.store, record.read_fd, record.write_fd)
 
     def _set_grants(self, record: _Record, grants: int) -> None:
         record.grants = grants
@@ -268,16 +274,16 @@ class Records:
         fds, record.read_fd, record.write_fd = (record.read_fd, record.write_fd), None, None
         for fd in {fd for fd in fds if fd is not None}:
             with contextlib.suppress(OSError):  # `_end_writing` has reported what there was to report.
-                record.closed_as = self._store.stamp(fd) if record.name.sync_errno else None
+                record.closed_as = record.store.stamp(fd) if record.name.sync_errno else None
             with contextlib.suppress(OSError):
-                self._store.close(fd)
+                record.store.close(fd)
 
     def _end_writing(self, record: _Record) -> tuple[int, int, int]:
         record.trusted = None
         record.version = next(self._versions)
         try:
-            self._store.publish(record.fd)
-            return 0, record.version, self._store.stamp(record.fd).size
+            record.store.publish(record.fd)
+            return 0, record.version, record.store.stamp(record.fd).size
         except OSError as error:
             if error.errno not in _NO_DESCRIPTOR:  # It is the report that an fsync would have got.
                 self._note(record, sync_errno=error.errno or errno.EIO)
@@ -286,9 +292,9 @@ class Records:
     def _sync_now(self, record: _Record, fd: int) -> None:
         name_synced, record.name_synced = record.name_synced, True
         try:
-            self._store.sync(fd)
+            record.store.sync(fd)
             if not name_synced:
-                self._store.sync_name(fd)
+                record.store.sync_name(fd)
         except OSError as error:
             if error.errno in _NO_DESCRIPTOR:  # For a folder. Nothing is lost, and this sync is as if never begun.
                 record.name_synced = False
@@ -303,14 +309,19 @@ class Records:
         The client can write to the name table, so nothing in it is believed that an OPEN could not ask for.
         """
         name = self._names.get(index)
-        record = self._by_index[index] = _Record(index, name, next(self._versions), grants=1, name_synced=False)
+        record = self._by_index[index] = _Record(index, self._stores.base, name, next(self._versions), grants=1)
+        record.name_synced = False
         self._handles.withdraw(index, errno.ESTALE)
         if name.flags not in ((O_RDONLY,) if self._readonly else (O_RDONLY, O_WRONLY, O_RDWR)):
             return  # As for a scratch file.
         old, new = self._names.get_rename()
+
+        def reopen(path: bytes, store: Store) -> tuple[Store, int]:
+            return store, store.reopen(path, name.flags, name[:2], name.token)
+
         for path in filter(None, (name.path, after_rename(name.path, old, new), new)):
             try:
-                fd = self._store.reopen(path, name.flags, name[:2], name.token)
+                record.store, fd = self._stores.use(path, functools.partial(reopen, path), name.flags == O_RDONLY)
             except (OSError, ValueError):
                 continue
             self._hold(record, fd, name.flags, path)
@@ -323,7 +334,13 @@ class Records:
         wait_ns = 0
         if stamp != record.trusted:
             record.version = next(self._versions)
-            wait_ns = stamp.fresh_for_ns(self._store.now_ns())
+            wait_ns = stamp.fresh_for_ns(record.store.now_ns())
             record.trusted = None if wait_ns else stamp
         worth_waiting = wait_ns <= TICK_NS and (record.write_fd is None or self.always_wait)
-        return Check(record.index, record.version, stamp.size, wait_ns / SECOND_NS if worth_waiting else 0)
+        tag = record.store.tag(record.fd) if self._stores.verifies else 0
+        return Check(
+            record.index | tag << Mark.TAG_SHIFT,
+            record.version,
+            stamp.size,
+            wait_ns / SECOND_NS if worth_waiting else 0,
+        )

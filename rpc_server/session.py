@@ -21,6 +21,7 @@ from rpc_server.protocol import MAX_RECORDS, SLOT_BYTES, SLOW_SLOTS, VERSION, Ar
 from rpc_server.records import Records
 from rpc_server.slow_calls import SlowCalls
 from rpc_server.stores.base import DistantStore, Store
+from rpc_server.stores.choice import Stores
 from rpc_server.stores.local import LocalStore
 from rpc_server.tally import Counts
 from rpc_server.worker_state import Tally, Total, Worker
@@ -40,7 +41,6 @@ class Session:
             raise OSError(errno.EPROTO, "the shared memory is not sealed, or is too small")
         messages.check_version(int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little"))
         self.geometry = geometry
-        self._store = store
         self._distant = store if isinstance(store, DistantStore) else None
         self._fast = store.is_plain and guard.KNOWN_MACHINE
         direct_io = bool(geometry.direct_io) and self._fast
@@ -48,13 +48,14 @@ class Session:
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
         table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), direct_io, store.fd_ceiling)
-        self._compile(table)
+        self._compile(table, store)
         self.lends = 0
-        self.records = Records(geometry, max_open, store, table, names)
-        self.namespace = Namespace(store, self.records, names, geometry.readonly)
         with contextlib.ExitStack() as undo:
             shared = undo.enter_context(mmap.mmap(memory_fd, geometry.pinned_bytes))
             self.address = address_of(shared)
+            stores = Stores(store, geometry.verify, self.address + Area.HEADER)
+            self.records = Records(geometry, max_open, stores, table, names)
+            self.namespace = Namespace(stores, self.records, names, geometry.readonly)
             self._staging_lock = None
             if direct_io:
                 self._staging_lock = undo.enter_context(contextlib.closing(direct.StagingLock(memory_fd)))
@@ -74,7 +75,6 @@ class Session:
             Worker.HANDLES: table.address,
             Worker.RECORDS: self.geometry.records,
             Worker.PREAD: store.pread_address,
-            Worker.PWRITE: store.pwrite_address,
             Worker.STAGING_STRIDE: staging_stride(self.geometry.stage_bytes),
             Worker.WAKE_FD: wake_fd,
             Worker.FD_CEILING: store.fd_ceiling,
@@ -82,14 +82,14 @@ class Session:
         for field, value in settings.items():
             self._workers[ring, field // 8] = value
 
-    def _compile(self, table: handles.Handles) -> None:
+    def _compile(self, table: handles.Handles, store: Store) -> None:
         """Run compiled functions once, to no effect, so that no request waits for the compiler."""
         self._workers[:, Worker.STOP // 8] = 1
         slot = np.zeros(SLOT_BYTES, np.uint8)  # Not the client's, which another session may be serving.
         self._workers[0, Worker.SHARED // 8] = slot.ctypes.data - Area.SLOTS
         rings.answer(self._addresses[0], 0, 0, 0, 0, 0)
         self._tallies[:] = 0
-        table.offer(0, None, None)
+        table.offer(0, store, None, None)
         table.withdraw(0)
 
     def compile_threads(self) -> None:
@@ -158,9 +158,9 @@ class Session:
         return not self._threads
 
     def lend(self, record: int, writes: bool) -> int | None:
-        """As `Records.lend`, or None if the store's files must be reached through the store."""
+        """As `Records.lend`."""
         self.lends += 1
-        return self.records.lend(record, writes) if self._store.is_plain else None
+        return self.records.lend(record, writes)
 
     def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}

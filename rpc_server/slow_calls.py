@@ -102,7 +102,7 @@ class SlowCalls:
         def check_again() -> Results:
             time.sleep(check.wait_s)
             try:
-                return self._records.check(check.record)[:3]
+                return self._records.check(check.record & Extent.RECORD_MASK)[:3]
             except OSError:
                 return check[:3]  # Still right, only not trusted for the next open.
 

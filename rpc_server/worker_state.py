@@ -44,7 +44,8 @@ class Request(IntEnum):
     STATUS = STAGING + 8
     UNFINISHED = STATUS + 8  # Of a kept request: its jobs, and one more until the last of them has been queued.
     TAKEN_NS = UNFINISHED + 8
-    RESULTS = TAKEN_NS + 8
+    TUPLES = TAKEN_NS + 8  # The address for them, if it was a READ_TUPLED; it is a READ here. Else 0.
+    RESULTS = TUPLES + 8
     BYTES = RESULTS + 8 * MAX_EXTENTS
 
 
@@ -66,6 +67,7 @@ class Job(IntEnum):
     CTIME_NS = 80
     BOUNCE = 88  # The job's own aligned buffer, in a session with direct I/O.
     WORKER = 96  # Its owner, in a session with a distant store.
+    DONE = 104  # There too: how far its run had got.
     BYTES = 128
 
 
@@ -130,8 +132,7 @@ class Worker(IntEnum):
     STAGE_BYTES = 32
     HANDLES = 40  # The address of the handle table.
     RECORDS = 48
-    PREAD = 56  # The address of the store's function, like the next.
-    PWRITE = 64
+    PREAD = 56  # The address of the function of the mount's own store.
     STAGING_STRIDE = 72
     WAKE_FD = 80  # An eventfd.
     GUARD = 88  # The address of the thread's `guard.Guard`.
@@ -178,17 +179,20 @@ class Handle(IntEnum):
     """What workers know of a record."""
 
     # Written by the session.
-    SERIAL = 0  # Different for every opening of a file; a negative errno while there is none.
-    READ_FD = 8  # Or -1, like the next two.
+    SERIAL = 0  # Different for every opening of a file; 0 before the first, and a negative errno after each.
+    READ_FD = 8  # Or -1, like the next three.
     WRITE_FD = 16
     DIRECT_FD = 24  # For reads with O_DIRECT.
+    SIDECAR_FD = 32
+    PREAD = 40  # The address of its store's function, like the next.
+    PWRITE = 48
     # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the record.
-    MAPPING = 32  # Its address; or 0 before any worker has tried, or NO_MAPPING.
-    MAPPED_BYTES = 40
-    MAPPED_CTIME_NS = 48  # If not 0, the mapping shows the file only for as long as this is its ctime.
+    MAPPING = 56  # Its address; or 0 before any worker has tried, or NO_MAPPING.
+    MAPPED_BYTES = 64
+    MAPPED_CTIME_NS = 72  # If not 0, the mapping shows the file only for as long as this is its ctime.
     # Added to atomically, by any worker.
-    JOBS = 56  # Those that use one of its descriptors.
-    BYTES = 64
+    JOBS = 80  # Those that use one of its descriptors.
+    BYTES = 128
 
 
 NO_MAPPING = -1  # It is being made, or cannot be. This is also what a failed `mmap` returns.

@@ -10,10 +10,18 @@ from rpc_server.protocol import Op, Slot
 from rpc_server.reads import read
 from rpc_server.requests import begin, is_well_formed, refuse, reply
 from rpc_server.rings import NONE, linger, park, slot_address, take
-from rpc_server.transfers import move
+from rpc_server.transfers import move, read_sidecars
 from rpc_server.worker_state import Request, Worker
 
 _TIDY_EVERY = 1024
+
+
+@inner
+def _begin(worker: Address, entry: int) -> Address:
+    request = begin(worker, entry)
+    if get(request + Request.TUPLES) and is_well_formed(request):
+        read_sidecars(worker, request)
+    return request
 
 
 @inner
@@ -34,7 +42,7 @@ def serve_one(worker: Address) -> bool:
     """Answer the next request, if there is one, before returning."""
     entry = take(worker)
     if entry != NONE:
-        _serve_blocking(worker, begin(worker, entry))
+        _serve_blocking(worker, _begin(worker, entry))
     return entry != NONE
 
 
@@ -43,7 +51,7 @@ def _serve_next(worker: Address) -> bool:
     entry = take(worker)
     if entry == NONE:
         return False
-    request = begin(worker, entry)
+    request = _begin(worker, entry)
     if get(worker + Worker.RUNNER) and get(request + Slot.OP) == Op.READ and is_well_formed(request):
         read(worker, request)
     else:

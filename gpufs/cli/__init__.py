@@ -8,12 +8,15 @@ import typer
 from gpufs._version import __version__
 from gpufs.cli.bench import bench
 from gpufs.cli.doctor import doctor
+from gpufs.cli.protect import protect, verify
 from gpufs.cli.stat import stat
 from rpc_server.client import child_environment, server_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
 app.command()(doctor)
+app.command()(protect)
+app.command()(verify)
 app.command()(stat)
 
 

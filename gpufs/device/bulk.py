@@ -5,7 +5,7 @@ the pages that are cached from the cache. `move_array` moves the bytes of an arr
 host are moved by the host, between `begin_on_host` and, for a write, `end_on_host`.
 """
 
-from gpufs.device import descriptors, records
+from gpufs.device import descriptors, records, verify
 from gpufs.device.calls import view_file
 from gpufs.device.flush import flush_range
 from gpufs.device.lane_calls import write_viewed
@@ -20,10 +20,12 @@ from gpufs.device.primitives import (
     lane_id,
     load_host,
     store_host,
+    store_host_pair,
     warp_id,
 )
 from gpufs.device.ranges import read_ranges
 from gpufs.device.read import read_if_cached
+from gpufs.device.report import where
 from gpufs.device.team import leads, share
 from gpufs.device.write import grow
 
@@ -55,7 +57,7 @@ def move_bytes(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, lengt
         wanted = max(0, min(end, step + (lane_id() + 1) * PIECE_BYTES) - start)
         done = _move(fs, fd, writes, buffer + start - offset, start, wanted)
         if done < 0:
-            store_host(outcome + Outcome.ERROR, -done)
+            store_host_pair(outcome + Outcome.ERROR, -done, where(fs, done, fd, 0))
         elif done != wanted:
             atomic_max(fs.state + State.SHORTFALLS + number * WORD_BYTES, end - start - done)
             store_host(outcome + Outcome.IS_SHORT, 1)
@@ -84,7 +86,7 @@ def begin_on_host(fs: Fs, fd: int, offset: int, writes: bool) -> int:
     if leads(fs):
         store_host(mailbox + Mailbox.RECORD, record)
         store_host(mailbox + Mailbox.HAS_HOLES, 1 if has_holes else 0)
-        store_host(mailbox + Mailbox.IS_CURRENT, 1 if flushed == 0 else 0)
+        store_host(mailbox + Mailbox.IS_CURRENT, 1 if flushed == 0 and (writes or not verify.covers(fs, record)) else 0)
     return size
 
 

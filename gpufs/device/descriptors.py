@@ -26,9 +26,17 @@ from rpc_server.protocol import ACCESS_MASK, O_NOCACHE, O_RDONLY, O_WRONLY, Exte
 _INDEX_MASK = (1 << Descriptor.INDEX_BITS) - 1
 
 
+def word_offset(fd: int) -> int:
+    """In a table with a word for each descriptor."""
+    return (fd & _INDEX_MASK) * WORD_BYTES
+
+
+_word_offset = device(word_offset)
+
+
 @device
 def _word(fs: Fs, fd: int) -> Address:
-    return fs.state + State.DESCRIPTORS + (fd & _INDEX_MASK) * WORD_BYTES
+    return fs.state + State.DESCRIPTORS + _word_offset(fd)
 
 
 def detail_address(fs: Fs, fd: int) -> Address:

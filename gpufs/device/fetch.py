@@ -6,7 +6,7 @@ That is safe because a page that is in no frame has no bytes that the host lacks
 
 import errno
 
-from gpufs.device import cache, masks, readahead, records, ring
+from gpufs.device import cache, masks, readahead, records, ring, verify
 from gpufs.device.copy import copy_aligned, deliver
 from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reason
 from gpufs.device.linkage import device, outlined_for_teams
@@ -28,6 +28,17 @@ def _fill(fs: Fs, lanes: int, frame: int, source: Address, target: Address) -> N
 
 
 @device
+def _note_claims(fs: Fs, asks: bool, frame: int, inserted: bool, ahead: bool) -> None:
+    """Per lane, before any wait."""
+    if inserted:
+        cache.finish_insert(fs, frame)
+    if asks:
+        count(fs, Counter.READ_AHEAD + 0 if ahead else Counter.MISSES + 0, 1)
+    if frame == cache.FULL:
+        count(fs, Counter.BYPASSES, 1)
+
+
+@device
 def _request(
     fs: Fs, slot: int, record: int, frame: int, inserted: bool, ahead: bool, page_start: int
 ) -> tuple[int, Address, int]:
@@ -39,19 +50,17 @@ def _request(
     lanes = ballot(fs, asks)
     if lanes == 0:
         return 0, 0, PENDING
+    if ballot(fs, asks and verify.covers(fs, record)):
+        _note_claims(fs, asks, frame, inserted, ahead)
+        status, checked, fetched = verify.read(fs, slot, NONE, record, page_start, 1 << fs.page_shift if asks else 0)
+        return status, checked, fetched if asks else PENDING
     index = rank(lanes)
     if asks:
         ring.put_extent(fs, slot, index, record, page_start, 1 << fs.page_shift, index << fs.page_shift)
     receipt = ring.submit(fs, slot, Op.READ, count_bits(lanes), record)
-    # While the server works, these cost nothing.
-    if inserted:
-        cache.finish_insert(fs, frame)
-    if asks:
-        count(fs, Counter.READ_AHEAD + 0 if ahead else Counter.MISSES + 0, 1)
+    _note_claims(fs, asks, frame, inserted, ahead)  # While the server works, this costs nothing.
     if leads(fs):
         count(fs, Counter.BYTES_FETCHED, count_bits(lanes) << fs.page_shift)
-    if frame == cache.FULL:
-        count(fs, Counter.BYPASSES, 1)
     status = ring.wait(fs, slot, receipt)
     fetched = ring.moved(fs, slot, status, index, 1 << fs.page_shift) if asks else PENDING
     if asks and status != Status.WHOLE:

@@ -115,6 +115,7 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
         add(fs, record, Record.GRANTS, 1)
         add(fs, record, Record.OPENS, opens)
         store(field(fs, record, Record.SCRATCH), reply & Mark.SCRATCH)
+        store(field(fs, record, Record.PROTECTION), reply >> Mark.TAG_SHIFT)
     # A last close that failed left the record WRITING. If its bytes have got through since, the host is to be believed.
     if reply & Mark.SCRATCH == 0 and agreed(fs, record, Record.FAILURES):
         _retire_file(fs, record)

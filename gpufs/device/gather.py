@@ -29,7 +29,7 @@ from gpufs.device.primitives import (
     warp_id,
 )
 from gpufs.device.read import read_if_cached
-from gpufs.device.report import finish
+from gpufs.device.report import finish, where
 from gpufs.device.team import rank, without_first
 
 ITEM_BYTES = 4096
@@ -68,7 +68,7 @@ def _locate(fs: Fs, fd: int, move: int, ids: Address, id_bytes: int, item: int) 
 def _finish(fs: Fs, fd: int, move: int, outcome: Address, row: int, result: int) -> int:
     """A host that waits gets its own errors in `outcome`, where no other thread can take them."""
     if outcome and result < 0:
-        store_host_pair(outcome, -result, row)
+        store_host_pair(outcome, -result, where(fs, result, fd, row))
     call = Call.GATHER + 0 if move == Move.GATHER else Call.SCATTER + 0
     return finish(fs, call, fd, NONE, row, 0 if outcome else result)
 

@@ -1,6 +1,6 @@
 """The one definition of a mount's GPU memory, and of the words that its kernels share with its host code.
 
-    state | files | sets | frames | masks | pages
+    state | files | sets | frames | masks | landings | pin tuples | pages
     state: pools | tickets | gates | views | streams | counters | descriptors | details
 
 Every enum of offsets is in bytes, and every field is a word.
@@ -59,6 +59,8 @@ class Counter(IntEnum):
     OPENS = 48
     BYPASSES = 56
     READ_AHEAD = 64
+    BLOCKS_VERIFIED = 72
+    BAD_BLOCKS = 80
 
 
 COUNTER_SHARDS = 256  # One word takes only 0.4 G atomics a second.
@@ -111,7 +113,10 @@ class State(IntEnum):
     REPORT_TAKEN = COUNTERS + COUNTER_SHARDS * LINE_BYTES  # Set by the warp that reports, cleared by the host.
     RECORD_END = REPORT_TAKEN + LINE_BYTES  # No record from here on was ever used.
     FS = RECORD_END + LINE_BYTES  # A copy of the `Fs`, which never changes.
-    SHORTFALLS = FS + 2 * LINE_BYTES  # A word for each Outcome, since no atomic crosses PCIe.
+    # The addresses of two parts that only a mount that verifies has; else 0. They never change either.
+    LANDINGS = FS + LINE_BYTES
+    PIN_TUPLES = LANDINGS + 8  # For each descriptor, if it is PINNED: the address that block 0's tuple would have.
+    SHORTFALLS = LANDINGS + LINE_BYTES  # A word for each Outcome, since no atomic crosses PCIe.
     NEXT_DESCRIPTOR = SHORTFALLS + 8 * OUTCOME_COUNT
     DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`. Then a Detail each.
 
@@ -177,7 +182,13 @@ class Record(IntEnum):
     SCRATCH = 128
     TRUNCATING = 136  # One more than the size of a truncation under way, which recovery does again; or 0.
     CHANGES = 144  # Raised before a new size is set, and by each writable open.
+    # 0 unless the file is protected and the mount verifies. Stored with LOCK, or with the same tag by any warp.
+    PROTECTION = 152  # `a block that has lately failed its check << TAG_BITS | the file's tag`
     BYTES = 160
+
+
+TAG_BITS = 16
+TAG_MASK = (1 << TAG_BITS) - 1
 
 
 WAY_BITS = 3
@@ -266,13 +277,14 @@ class Reason(IntEnum):
     NO_ROW = 17 << 12
     SMALL_BUFFER = 18 << 12
     CUT_SHORT = 19 << 12
+    CORRUPT = 20 << 12
 
 
 class Outcome(IntEnum):
     """How a gather or a transfer went that the host waits for."""
 
     ERROR = 0
-    ROW = 8  # With Reason.NO_ROW.
+    WHERE = 8  # As in a Report.
     IS_SHORT = 16  # Its word of State.SHORTFALLS has the bytes that were not moved.
     BYTES = 32
 
@@ -297,7 +309,7 @@ class Report(IntEnum):
     RECORD = 40
     VERSION = 48
     PATH_LENGTH = 56  # Or NONE.
-    ROW = 64  # With Reason.NO_ROW.
+    WHERE = 64  # The row of a Reason.NO_ROW, or the offset of a Reason.CORRUPT.
     PATH = 72
 
 
@@ -330,8 +342,9 @@ class Mailbox(IntEnum):
     # Written by the GPU.
     RESULT = 8
     RECORD = 16
-    IS_CURRENT = 24  # No byte of the range is dirty.
+    IS_CURRENT = 24  # No byte of the range is dirty, or has to be verified.
     HAS_HOLES = 32  # What the host's file lacks reads as zeros.
+    WHERE = 40  # As in a Report.
     # Written by either.
     DATA = LINE_BYTES  # A path, or a file's bytes.
 

@@ -14,7 +14,7 @@ from gpufs.device.primitives import (
     copy_vectors,
     first_bit,
     load,
-    load_host,
+    load_int32,
     shuffle,
     store,
     store_byte,
@@ -55,12 +55,18 @@ def paint(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> 
 
 
 @device
+def _staged_word(address: Address) -> int:
+    """Per lane. From the host's memory or the GPU's."""
+    return load_int32(address + 4) << 32 | load_int32(address) & 0xFFFFFFFF
+
+
+@device
 def _merge_vector(target: Address, source: Address, dirty_bits: int) -> None:
     """Per lane. A dirty byte is not even stored again as it was, since a view may be writing it."""
     if dirty_bits == 0:
         copy_vectors(target, 0, source, 1)
     elif dirty_bits != _VECTOR_BITS:
-        low, high = load_host(source), load_host(source + WORD_BYTES)
+        low, high = _staged_word(source), _staged_word(source + WORD_BYTES)
         for index in range(VECTOR_BYTES):
             if dirty_bits >> index & 1 == 0:
                 store_byte(target + index, (low if index < WORD_BYTES else high) >> 8 * (index & WORD_BYTES - 1))

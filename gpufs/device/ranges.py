@@ -8,10 +8,10 @@ A *file* here is what `descriptors.view_file` gave the lane: a descriptor's word
 the lane's own. A lane with nothing to do gives a length of 0, and its word may then be an error.
 """
 
-from gpufs.device import descriptors, direct, records
+from gpufs.device import descriptors, direct, records, verify
 from gpufs.device.copy import deliver
 from gpufs.device.flush import flush_range
-from gpufs.device.layout import Counter, Descriptor, Detail, Fs, Record
+from gpufs.device.layout import NONE, Counter, Descriptor, Detail, Fs, Record
 from gpufs.device.linkage import device, outlined_for_teams
 from gpufs.device.primitives import (
     Address,
@@ -57,6 +57,17 @@ def is_pinned(fs: Fs, fd: int, word: int, end: int) -> bool:
     return changes == pin_changes and end <= pin_end
 
 
+@device
+def _read_pinned(fs: Fs, fd: int, target: Address, offset: int, length: int) -> None:
+    source = descriptors.detail(fs, fd, Detail.PIN_ADDRESS) + offset if length else 0
+    if length and grid_threads() <= _FEW_THREADS:
+        prefetch(source)  # The host translates all the rows' addresses at once, not a burst at a time.
+    deliver(fs, target, source, length)
+    fetched = sums(fs, length)[1]
+    if leads(fs):
+        count(fs, Counter.BYTES_FETCHED, fetched)
+
+
 @outlined_for_teams
 def read_ranges(fs: Fs, fd: int, word: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Returns the lane's own count or error."""
@@ -64,19 +75,18 @@ def read_ranges(fs: Fs, fd: int, word: int, size: int, epoch: int, target: Addre
     record = descriptors.record_of(word) if length else 0
     done = 0
     pinned = length != 0 and is_pinned(fs, fd, word, offset + length)
-    if ballot(fs, pinned):
-        done, length = (length, 0) if pinned else (0, length)
-        source = descriptors.detail(fs, fd, Detail.PIN_ADDRESS) + offset if pinned else 0
-        if pinned and grid_threads() <= _FEW_THREADS:
-            prefetch(source)  # The host translates all the rows' addresses at once, not a burst at a time.
-        deliver(fs, target, source, done)
-        fetched = sums(fs, done)[1]
-        if leads(fs):
-            count(fs, Counter.BYTES_FETCHED, fetched)
-    uncached = length if word & Descriptor.UNCACHED else 0
+    checked = length != 0 and verify.covers(fs, record)
+    if ballot(fs, pinned and not checked):
+        done, length = (length, 0) if pinned and not checked else (0, length)
+        _read_pinned(fs, fd, target, offset, done)
+    uncached = length if word & Descriptor.UNCACHED or pinned else 0
     if ballot(fs, uncached):
         uncached = uncached if _make_current(fs, record, offset, uncached) >= 0 else 0
-        done += direct.transfer(fs, Op.READ + 0, record, target, offset, uncached)
+        done += direct.transfer(fs, Op.READ + 0, record, target, offset, 0 if checked else uncached)
+        if ballot(fs, checked):
+            done += verify.transfer_verified(
+                fs, fd if pinned else NONE, record, target, offset, uncached if checked else 0
+            )
     return done + read_scattered(fs, record, size, epoch, target, offset, length - uncached)
 
 

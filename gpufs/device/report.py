@@ -1,7 +1,9 @@
 """Remembering an error for the host to raise. The first one stays until the host has taken it."""
 
+import errno
+
 from gpufs.device import descriptors, records
-from gpufs.device.layout import ERRNO_MASK, NONE, TAKEN, Client, Fs, Reason, Record, Report, State
+from gpufs.device.layout import ERRNO_MASK, NONE, TAG_BITS, TAKEN, Client, Fs, Reason, Record, Report, State
 from gpufs.device.linkage import device, outlined_for_lanes
 from gpufs.device.primitives import (
     Address,
@@ -15,6 +17,16 @@ from gpufs.device.primitives import (
     sync,
     warp_id,
 )
+from rpc_server.protocol import BLOCK_SHIFT
+
+
+@device
+def where(fs: Fs, error: int, fd: int, row: int) -> int:
+    """Per lane. As Report.WHERE, for the error of a call on this descriptor."""
+    word = descriptors.look_up(fs, fd, TAKEN) if error == -(errno.EIO | Reason.CORRUPT) else NONE
+    if word < 0:
+        return row
+    return records.get(fs, descriptors.record_of(word), Record.PROTECTION) >> TAG_BITS << BLOCK_SHIFT
 
 
 @outlined_for_lanes
@@ -32,7 +44,7 @@ def remember(fs: Fs, call: int, error: int, fd: int, record: int, row: int, path
     store_host(report + Report.FD, fd)
     store_host(report + Report.RECORD, record)
     store_host(report + Report.VERSION, records.get(fs, record, Record.VERSION) if record != NONE else 0)
-    store_host(report + Report.ROW, row)
+    store_host(report + Report.WHERE, where(fs, error, fd, row))
     store_host(report + Report.PATH_LENGTH, length)
     for index in range(length):
         store_byte(report + Report.PATH + index, load_byte(path + index))

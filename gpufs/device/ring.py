@@ -133,9 +133,15 @@ def _field(fs: Fs, slot: int, field: int) -> Address:
 
 
 @device
+def staging_offset(fs: Fs, slot: int) -> int:
+    """Per lane. Of a slot for file data, from that of the first."""
+    return (slot - SLOW_SLOTS) * _staging_stride(fs.stage_bytes)
+
+
+@device
 def staging(fs: Fs, slot: int) -> Address:
     """Per lane. Of a slot for file data."""
-    return fs.host + Area.STAGING + (slot - SLOW_SLOTS) * _staging_stride(fs.stage_bytes)
+    return fs.host + Area.STAGING + staging_offset(fs, slot)
 
 
 @device
@@ -185,7 +191,8 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
     sync(fs)
     receipt = 0
     if leads(fs):
-        ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if op == Op.READ else record, fs.workers)
+        reads = op == Op.READ or op == Op.READ_TUPLED
+        ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if reads else record, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
         ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
         sequence = (ticket + 1) & SEQUENCE_MASK

@@ -5,6 +5,7 @@ from gpufs.device.flush import flush, help_flush
 from gpufs.device.layout import FLUSH_WARPS, WHOLE_WARP, Client, Fs, Mailbox, Record, Service
 from gpufs.device.linkage import device
 from gpufs.device.primitives import LANES, Address, lane_id, load_host, store_host, warp_id
+from gpufs.device.report import where
 from gpufs.device.team import leads, with_team
 
 
@@ -69,4 +70,5 @@ def serve(fs: Fs, service: int, first: int, second: int) -> int:
         _flush_many(fs, first)
     if warp_id() == 0 and leads(fs):
         store_host(mailbox + Mailbox.RESULT, result)
+        store_host(mailbox + Mailbox.WHERE, where(fs, result, first, 0))
     return 0

@@ -8,14 +8,18 @@ An open file is an *fd*: a number that is not negative, and that means something
 """
 
 import contextlib
+import ctypes
 import errno
 import os
+import queue
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rpc_server.stamps import Stamp
+
+_PREAD = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)
 
 
 def os_error(code: int) -> OSError:
@@ -39,6 +43,10 @@ class Store(ABC):
     def is_plain(self) -> bool:
         """Whether fds are descriptors and those functions are libc's, so that any other means reads the same bytes."""
         return False
+
+    @property
+    def is_readonly(self) -> bool:
+        return not self.pwrite_address
 
     # Reading.
 
@@ -68,6 +76,24 @@ class Store(ABC):
     def tag(self, fd: int) -> int:
         """The one in a protected file's tuples, or 0 for any other file."""
         return 0
+
+    def sidecar(self, fd: int) -> int | None:
+        """The fd of the file that has its tuples, if they are not beside its blocks."""
+        return None
+
+    def read(self, fd: int, length: int) -> bytes:
+        """The start of a file."""
+        data, pread = bytearray(length), _PREAD(self.pread_address)
+        address, done = ctypes.addressof(ctypes.c_char.from_buffer(data)), 0
+        while done < length and (count := pread(fd, address + done, length - done, done, 0)):
+            if count > 0:
+                done += count
+            elif ctypes.get_errno() != errno.EINTR:
+                self._recover_read(ctypes.get_errno(), Want(fd, done, length - done, None))
+        return bytes(data[:done])
+
+    def _recover_read(self, code: int, want: "Want") -> None:
+        raise os_error(code)
 
     def now_ns(self) -> int:
         """By the clock that stamps are made with."""
@@ -143,3 +169,11 @@ class DistantStore(Store):
     @abstractmethod
     def cancel(self) -> None:
         """Soon end the fetches and calls that are waiting now, with ECANCELED."""
+
+    def _recover_read(self, code: int, want: Want) -> None:
+        if code == errno.EAGAIN:
+            answers: queue.SimpleQueue[int] = queue.SimpleQueue()
+            self.fetch([want._replace(answer=answers.put)])
+            code = answers.get()
+        if code:
+            raise os_error(code)

@@ -53,7 +53,7 @@ def reachable(code, start, barrier=None):
 
 
 def test_every_request_is_released_to_the_system_and_its_reply_polled_in_a_loop(functions):
-    unanswered = {"gprefetch", "move_items", "move_rows"}  # A hint, and an error for the host.
+    unanswered = {"gprefetch", "move_bytes", "move_items", "move_rows"}  # A hint, and an error for the host.
     storers = {name for name, code in functions.items() if where(code, "st.relaxed.sys.global.v2")}
     senders = [functions[name] for name in storers - unanswered]
     assert len(senders) >= 3

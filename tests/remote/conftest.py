@@ -7,6 +7,7 @@ from buckets import Bucket
 from server.by_hand import Client
 from websites import Website
 
+from rpc_server.protocol import Verify
 from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.store import RemoteStore
 
@@ -60,11 +61,10 @@ def reach(tmp_path):
         yield make
 
 
-def _mount_url(mount, url, options=None, timeout_s=20, **changes):
+def _mount_url(mount, url, options=None, timeout_s=20, verify=Verify.NOTHING, page_bytes=4096, **changes):
     remote = _remote(url, options, timeout_s=timeout_s, **changes)
-    return mount(
-        root=url, store=lambda fd: RemoteStore(Remote.read(fd)), remote=remote, readonly=True, timeout_s=timeout_s
-    )
+    settings = {"remote": remote, "readonly": True, "timeout_s": timeout_s, "verify": verify, "page_bytes": page_bytes}
+    return mount(root=url, store=lambda fd: RemoteStore(Remote.read(fd)), **settings)
 
 
 @pytest.fixture
