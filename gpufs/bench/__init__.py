@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gpufs.bench import cold, costs, cpp, host_reads, reads, remote, rows, shared, steps, writes
+from gpufs.bench import cold, costs, cpp, host_reads, integrity, protected, reads, remote, rows, shared, steps, writes
 from gpufs.bench.results import Row
 from gpufs.bench.rig import Rig
 
@@ -23,6 +23,8 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "opens": (writes.opens,),
     "shared": (shared.beside_private,),
     "remote": (remote.over_http,),
+    "integrity": (integrity.protection,),
+    "verify": (protected.verified,),
     "costs": (costs.costs,),
     "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
 }
