@@ -7,13 +7,12 @@ its load and its store, so Python cannot run another thread's `Simulator.write` 
 import functools
 import math
 import sys
-import traceback
 
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import BURST, FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
 from gpufs.sim.crc import crc_for
 from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
-from gpufs.sim.warps import ALL_LANES, Collective, Warp, current_lane, meet, sleep, step
+from gpufs.sim.warps import ALL_LANES, Collective, Warp, call_path, current_lane, meet, sleep, step
 
 JUNK_WORD = int.from_bytes(bytes([JUNK_BYTE]) * WORD_BYTES, signed=True)
 _ROW_WORDS = ROW_BYTES // WORD_BYTES
@@ -33,7 +32,7 @@ def _by_lane(values: dict[int, object]) -> dict[int, object]:
     return values
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1 << 16)  # Far more than can be under way at once.
 def _collective(name: str, team: int) -> Collective:
     return Collective(name, lanes_voting if name == "ballot" else _by_lane, team, one_line=True)
 
@@ -61,8 +60,7 @@ def warp_id() -> int:
 
 def arrived() -> int:
     """Lanes that came by different calls are apart on a GPU too, where those are inlined."""
-    stack = tuple((frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe()))
-    return meet(_arrival(stack), True)
+    return meet(_arrival(call_path(sys._getframe())), True)
 
 
 def sync(fs: Fs) -> None:
@@ -97,6 +95,7 @@ def count_bits(lanes: int) -> int:
     return (lanes & ALL_LANES).bit_count()
 
 
+@functools.lru_cache(maxsize=1024)
 def first_bit(lanes: int) -> int:
     return (lanes & -lanes & ALL_LANES).bit_length() - 1
 

@@ -14,6 +14,7 @@ import numpy as np
 
 _MASK = (1 << 64) - 1
 _HALF = 1 << 63
+_LOWEST = -_HALF
 
 
 class Integer(int):
@@ -99,7 +100,7 @@ def _wrapping(name: str) -> Callable[[Any, Any], Any]:
             return _with_other_number(name, left, right)
         if type(left) in _UNSIGNED and type(right) in _UNSIGNED:
             return UInt64(value & _MASK)
-        return Int64(value if -_HALF <= value < _HALF else ((value + _HALF) & _MASK) - _HALF)
+        return Int64(value if _LOWEST <= value < _HALF else ((value + _HALF) & _MASK) - _HALF)
 
     return operation
 
@@ -116,7 +117,14 @@ def _on_common_type(name: str, exact: Callable[[int, int], int]) -> Callable[[An
 
 def _shift(exact: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
     """Only the left operand decides the sign. A GPU takes any count outside 0 to 63 as 64."""
-    return lambda left, count: _widened(left).cast(exact(left, operator.index(count) if 0 <= count < 64 else 64))
+
+    def operation(left: Any, count: Any) -> Any:
+        value = exact(left, operator.index(count) if 0 <= count < 64 else 64)
+        if type(left) in _UNSIGNED:
+            return UInt64(value & _MASK)
+        return Int64(value if _LOWEST <= value < _HALF else ((value + _HALF) & _MASK) - _HALF)
+
+    return operation
 
 
 def _power(base: int, exponent: int) -> int:

@@ -16,6 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, cast
 
 from greenlet import getcurrent, greenlet
@@ -225,15 +226,18 @@ class Block:
         self.warps.clear()
 
 
+def call_path(frame: FrameType | None) -> tuple[int, ...]:
+    """The offset of each call that led to a frame. Since the kernel is one, they tell the functions too."""
+    offsets = []
+    while frame is not None:
+        offsets.append(frame.f_lasti)
+        frame = frame.f_back
+    return tuple(offsets)
+
+
 def _same_lines(lanes: list[Lane]) -> bool:
     """Offsets are quick to compare, but Python may compile one line twice, so only lines can prove a difference."""
-    offsets = set()
-    for lane in lanes:
-        frame, stack = lane.gr_frame, []
-        while frame is not None:
-            stack.append(frame.f_lasti)
-            frame = frame.f_back
-        offsets.add(tuple(stack))
+    offsets = {call_path(lane.gr_frame) for lane in lanes}
     return len(offsets) == 1 or len({tuple((frame.f_code, n) for frame, n in lane.stack()) for lane in lanes}) == 1
 
 
