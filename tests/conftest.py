@@ -12,9 +12,10 @@ import types
 import numpy as np
 import pytest
 import servers
+import support
 from numba.cuda import codegen, dispatcher
 from numba.cuda.typing.typeof import typeof
-from support import ON_GPU, ThreadedServer, assert_at_rest
+from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 
 import gpufs
 from gpufs._devices import choose_device, find_server, replayable
@@ -27,7 +28,11 @@ _SHARED_KERNELS = "exerciser", "kernels", "lanes", "script"  # Modules in which 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the soak and memcheck, and hold faults to 2 s")
+    parser.addoption("--long", action="store_true", help="run all seeds, the soak and memcheck; hold faults to 2 s")
+
+
+def pytest_configure(config):
+    support.IN_FULL |= config.getoption("long")
 
 
 def pytest_collection_modifyitems(items):
@@ -57,8 +62,8 @@ def mount(tmp_path, serve):  # Shared servers are to outlast their mounts.
     """Mount `tmp_path`, with any field of `Settings`. At the end, nothing may have leaked.
 
     The server runs in this process, which is quick, unless `process` is set or a shared `server`'s address is given.
-    `process` may also be what starts one. `store` makes its store. With a `seed`, the simulator steps it, even where
-    there is a GPU.
+    In a quick run that process is a fork, but `process` may also be what starts one. `store` makes its store. With a
+    `seed`, the simulator steps it, even where there is a GPU.
     """
     mounts = []
 
@@ -75,7 +80,9 @@ def mount(tmp_path, serve):  # Shared servers are to outlast their mounts.
                 root, settings, start_server = find_server(server, str(root), settings)
             elif callable(process):
                 start_server = process
-            elif not process:
+            elif process:
+                start_server = effort(servers.fork_private, start_server)
+            else:
 
                 def start_server(memory_fd, root_fd, geometry):
                     return ThreadedServer(memory_fd, root_fd, geometry, store)

@@ -189,6 +189,12 @@ def run(fs, scripts, fds, pool, where, warps_a_block=1):
     return steps
 
 
+def compile_while_whole(mount):
+    """A kernel's first launch compiles it for a GPU, and the library too, which must not be a changed one."""
+    with mount(seed=0) as fs:
+        run(fs, [Script("idle")], np.zeros((1, 2), np.int64), np.zeros(1, np.uint8), "no steps")
+
+
 def check_host_file(path, expected, where):
     actual = path.read_bytes()
     if actual != expected:

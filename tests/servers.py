@@ -119,6 +119,11 @@ class ForkedServer(PrivateServer):
         self._process, self.pid = _Child(process), process.pid
 
 
+def fork_private(memory_fd, root_fd, geometry):
+    """Unlike a `PrivateServer`, it sees no change that a test makes to the environment."""
+    return ForkedServer(sound, memory_fd, root_fd, geometry)
+
+
 def _serve_many(root, address, store, readonly, limits, drain_s, most_fds, log_path):
     for fd in (1, 2):
         os.dup2(os.open(log_path, os.O_WRONLY | os.O_APPEND), fd)

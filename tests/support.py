@@ -30,6 +30,7 @@ from rpc_server.client import SteppedServer
 from rpc_server.protocol import MAX_SLOTS
 
 ON_GPU = cuda.is_available()
+IN_FULL = ON_GPU  # Or with `--long`: `conftest` sets it before the tests are imported.
 UNTOUCHED = 0xEE
 any_way = pytest.mark.parametrize("way", [{}, {"cache": False}, {"pin": True}], ids=["cached", "uncached", "pinned"])
 WARP_FS = Fs(WHOLE_WARP, *[0] * (len(Fs._fields) - 1))  # For a collective outside any mount.
@@ -37,6 +38,16 @@ WARP_FS = Fs(WHOLE_WARP, *[0] * (len(Fs._fields) - 1))  # For a collective outsi
 
 def scaled(simulator, gpu):
     return gpu if ON_GPU else simulator
+
+
+def effort(quick, full):
+    """For what runs alike on any machine. One with a GPU has time for all of it, and so has a run with `--long`."""
+    return full if IN_FULL else quick
+
+
+def seeds_from(first, count):
+    """All of `range(count)`, for a search that ends at its first find. A stale `first` costs only time."""
+    return sorted(range(count), key=lambda seed: seed != first)
 
 
 def random_bytes(size, seed=0):

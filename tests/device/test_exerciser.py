@@ -6,9 +6,9 @@ import random
 
 import numpy as np
 import pytest
-from exerciser import ANY, Do, Script, check_host_file, run
+from exerciser import ANY, Do, Script, check_host_file, compile_while_whole, run
 from stores import CoarseStore, SettledStore
-from support import assert_at_rest, random_bytes
+from support import assert_at_rest, effort, random_bytes, seeds_from
 
 from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device import files, ranges, records
@@ -275,7 +275,7 @@ def simulate(mount, folder, seed, warps=1):
         fs.close(discard=True)
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
+@pytest.mark.parametrize("group", range(effort(3, GROUPS)))
 def test_a_file_holds_what_a_bytearray_would(mount, tmp_path, group):
     reached = collections.Counter()
     for seed in range(group, SEEDS, GROUPS):
@@ -293,14 +293,15 @@ BROKEN_RULES = {
     "an uncached call flushes its range": (ranges, "flush_range", device(lambda fs, record, offset, end: 0)),
     "an uncached write outdates the cache": (records, "invalidate", device(lambda fs, record: None)),
 }
+TELLING_SEEDS = {"an uncached write outdates the cache": 5}
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)
 def test_the_exerciser_notices_when_a_rule_is_broken(mount, tmp_path, monkeypatch, rule):
-    simulate(mount, tmp_path, 0)  # The kernel is compiled for a GPU now, while the library is whole.
+    compile_while_whole(mount)
     monkeypatch.setattr(*BROKEN_RULES[rule])
     with pytest.raises(AssertionError, match=r"seed \d+, launch \d+, .* wrong bytes"):
-        for seed in range(SEEDS):
+        for seed in seeds_from(TELLING_SEEDS.get(rule, 0), SEEDS):
             simulate(mount, tmp_path, seed)
 
 

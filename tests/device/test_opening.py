@@ -12,6 +12,7 @@ from stores import CoarseStore
 from support import make_file, open_descriptors, scaled
 
 from gpufs import O_RDONLY, gclose, gfsize, gopen
+from rpc_server.client import PrivateServer
 from rpc_server.stores.local import LocalStore
 
 
@@ -29,7 +30,7 @@ def test_any_name_that_linux_allows_opens(fs, tmp_path):
 def test_the_root_stays_where_it_was_after_a_chdir(mount, tmp_path, monkeypatch):
     (tmp_path / "f").write_bytes(b"here")
     monkeypatch.chdir(tmp_path)
-    fs = mount(root=".", process=True)
+    fs = mount(root=".", process=PrivateServer)
     monkeypatch.chdir("/")
     assert read_by_name(fs, ["f"], 9) == [b"here"]
 
@@ -71,7 +72,7 @@ def test_many_more_files_than_descriptors_or_records_open_in_turn(mount, tmp_pat
     names = [f"f{index}" for index in range(scaled(60, 2000))]
     for name in names:
         (tmp_path / name).write_text(name * 3)
-    fs = mount(max_open=4, spare_records=4, process=True)
+    fs = mount(max_open=4, spare_records=4, process=PrivateServer)
     resource.prlimit(fs.server_pid, resource.RLIMIT_NOFILE, (40, 40))
     for _ in range(2):
         assert read_by_name(fs, names, 20, warps=4) == [(name * 3).encode() for name in names]
@@ -93,7 +94,7 @@ def test_the_hosts_own_descriptor_limit_gives_emfile_until_one_closes(mount, tmp
     names = [f"f{index}" for index in range(40)]
     for name in names:
         (tmp_path / name).touch()
-    fs = mount(process=True)
+    fs = mount(process=PrivateServer)
     resource.prlimit(fs.server_pid, resource.RLIMIT_NOFILE, (32, 32))
     fds = gopen_many(fs, names)
     assert set(fds) - {fd for fd in fds if fd > 0} == {-errno.EMFILE}

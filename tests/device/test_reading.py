@@ -9,7 +9,7 @@ import pytest
 from kernels import gread_many, gread_one, read_by_name
 from numba import cuda
 from stores import hooked_store
-from support import make_file, scaled
+from support import effort, make_file, scaled
 
 from gpufs import O_RDONLY, gclose, gopen, gread
 from rpc_server.protocol import SEQUENCE_MASK
@@ -69,9 +69,9 @@ def test_every_page_size_reads_across_pages(mount, tmp_path, page_bytes):
         assert gread_many(fs, file.fd, reads) == expected(data, reads)
 
 
-def test_the_smallest_cache_serves_a_crowd_that_reads_64_times_its_size(mount, tmp_path):
+def test_the_smallest_cache_serves_a_crowd_that_reads_many_times_its_size(mount, tmp_path):
     fs = mount(page_bytes=512, cache_bytes=64 * 512)
-    data = make_file(tmp_path / "f", 64 * fs.cache_size)
+    data = make_file(tmp_path / "f", effort(24, 64) * fs.cache_size)
     reads = [(offset, 2100) for offset in range(0, data.size, 2048)] * scaled(1, 16)
     random.Random(0).shuffle(reads)
     with fs.open("f") as file:

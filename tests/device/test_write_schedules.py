@@ -9,9 +9,9 @@ import random
 
 import numpy as np
 import pytest
-from exerciser import ANY, LAST_RESULT, Do, Script, Step, check_host_file, run
+from exerciser import ANY, LAST_RESULT, Do, Script, Step, check_host_file, compile_while_whole, run
 from stores import SettledStore
-from support import assert_at_rest, random_bytes, scaled
+from support import assert_at_rest, effort, random_bytes, seeds_from
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device import cache, fetch, files, masks, records, write, writeback
@@ -21,7 +21,7 @@ from gpufs.device.linkage import device
 from gpufs.device.primitives import atomic_or, ballot
 from gpufs.device.writeback import _stage
 
-SEEDS = scaled(16, 40)  # All run on the simulator; a machine with a GPU has time for more.
+SEEDS = effort(16, 40)
 GROUPS = 8
 PAGE = 512
 VERSIONS = 16
@@ -255,13 +255,14 @@ BROKEN_RULES = {
     "an eviction writes its victim back": [(writeback, "write_back", evict_without_writing)],
     "the last close flushes": [(files, "flush", device(lambda fs, record, thorough: 0))],
 }
+TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 7}
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)
 def test_the_writers_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch, rule):
-    simulate(mount, tmp_path, 0)  # The kernel is compiled for a GPU now, while the library is whole.
+    compile_while_whole(mount)
     for module, name, broken in BROKEN_RULES[rule]:
         monkeypatch.setattr(module, name, broken)
     with pytest.raises(AssertionError, match="wrong bytes"):
-        for seed in range(SEEDS):
+        for seed in seeds_from(TELLING_SEEDS.get(rule, 0), SEEDS):
             simulate(mount, tmp_path, seed)

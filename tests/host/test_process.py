@@ -12,6 +12,8 @@ import pytest
 from kernels import gread_many, gread_one, read_by_name
 from support import is_running, make_file, python, scaled, stop, wait_until
 
+from rpc_server.client import PrivateServer
+
 PRELUDE = """
 import os, signal, sys, threading, time
 import gpufs
@@ -42,7 +44,7 @@ print(started_cuda, threading.active_count(), repr(open(f"/proc/self/task/{os.ge
 
 
 def test_the_server_is_a_process_without_cuda_that_ends_with_its_mount(mount):
-    fs = mount(process=True)
+    fs = mount(process=PrivateServer)
     pid = fs.server_pid
     assert pid != os.getpid()
     assert "cuda" not in Path(f"/proc/{pid}/maps").read_text()
