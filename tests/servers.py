@@ -99,7 +99,9 @@ def swap_for_ever(first, second):
         pass
 
 
-def _serve_one(connection, store):
+def _serve_one(connection, store, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     private.serve(connection, store(LocalStore))
 
 
@@ -115,12 +117,12 @@ class ForkedServer(PrivateServer):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             _Link.__init__(self, ours, memory_fd, root_fd, geometry)
-            process = fork(_serve_one, theirs, store)
+            process = fork(_serve_one, theirs, store, dict(os.environ))
         self._process, self.pid = _Child(process), process.pid
 
 
 def fork_private(memory_fd, root_fd, geometry):
-    """Unlike a `PrivateServer`, it sees no change that a test makes to the environment."""
+    """As `PrivateServer`, of a folder. It is no child of this process."""
     return ForkedServer(sound, memory_fd, root_fd, geometry)
 
 

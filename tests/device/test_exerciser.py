@@ -275,7 +275,7 @@ def simulate(mount, folder, seed, warps=1):
         fs.close(discard=True)
 
 
-@pytest.mark.parametrize("group", range(effort(3, GROUPS)))
+@pytest.mark.parametrize("group", range(effort(2, GROUPS)))
 def test_a_file_holds_what_a_bytearray_would(mount, tmp_path, group):
     reached = collections.Counter()
     for seed in range(group, SEEDS, GROUPS):

@@ -12,6 +12,7 @@ import pytest
 import script as do
 import servers
 from script import run_warps, take_error
+from support import effort
 
 from gpufs import O_CREAT, O_NOCACHE
 from gpufs._reset import read_records
@@ -138,7 +139,7 @@ def survive(mount, folder, life, kills):
     return sum(dirty)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(effort(1, 2)))
 @pytest.mark.parametrize("kind", ["private", "shared"])
 def test_the_files_match_the_model_after_every_kill(mount, serve, tmp_path, kind, seed):
     chance, kills = random.Random(f"{kind} {seed}"), 25

@@ -17,6 +17,7 @@ from gpufs.device import cache
 from gpufs.device.layout import Record
 from gpufs.device.linkage import device
 from gpufs.device.primitives import sleep_ns
+from rpc_server.client import PrivateServer
 from rpc_server.stores.base import os_error
 from rpc_server.stores.local import LocalStore
 
@@ -65,7 +66,7 @@ def test_the_host_is_believed_again_once_a_failed_close_is_made_good(mount, tmp_
 
 
 def test_a_new_server_writes_nothing_into_a_new_file_with_the_old_inode_number(mount, tmp_path):
-    fs = mount(process=True)
+    fs = mount(process=PrivateServer)
     run(fs, do.open("f", O_RDWR | O_CREAT), do.write(b"AAAA"))
     os.kill(fs.server_pid, signal.SIGKILL)
     os.waitid(os.P_PID, fs.server_pid, os.WEXITED | os.WNOWAIT)

@@ -4,7 +4,8 @@ import os
 import struct
 import time
 
-from support import ThreadedServer
+from servers import fork_private
+from support import ThreadedServer, effort
 
 from gpufs._memory import SharedMemory
 from rpc_server.client import PrivateServer, SharedServer
@@ -37,10 +38,11 @@ class Client:
         self.shared = SharedMemory(self.geometry)
         self._root_fd = os.open(root, os.O_PATH)
         arguments = self.shared.fd, self._root_fd, self.geometry
+        self._start_process = effort(fork_private, PrivateServer)
         if server:
             self.server = SharedServer(server, 20, *arguments)
         else:
-            self.server = PrivateServer(*arguments) if process else ThreadedServer(*arguments, store)
+            self.server = self._start_process(*arguments) if process else ThreadedServer(*arguments, store)
         self._tickets = [0, 0]
         self._hints = 0
         self._sent = {}
@@ -63,7 +65,7 @@ class Client:
 
     def replace_server(self):
         self.server.stop(10)
-        self.server = PrivateServer(self.shared.fd, self._root_fd, self.geometry)
+        self.server = self._start_process(self.shared.fd, self._root_fd, self.geometry)
 
     def close(self):
         if self.shared.bytes.closed:
