@@ -10,6 +10,7 @@ from gpufs.cli.bench import bench
 from gpufs.cli.doctor import doctor
 from gpufs.cli.protect import protect, verify
 from gpufs.cli.stat import stat
+from gpufs.cli.volume import app as volume
 from rpc_server.client import child_environment, server_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,6 +19,7 @@ app.command()(doctor)
 app.command()(protect)
 app.command()(verify)
 app.command()(stat)
+app.add_typer(volume, name="volume")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)

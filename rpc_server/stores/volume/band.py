@@ -1,0 +1,124 @@
+"""Rows of all members, in private memory."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.stores.volume.layout import Piece, Shape, home_of, member_of, number_of
+from rpc_server.stores.volume.members import Member
+from rpc_server.stores.volume.parity import fill_in, find_lost
+from rpc_server.tuples import make_tuples
+
+
+@functools.cache
+def _first_word_for_zeros(tag: int) -> int:
+    block, words = np.zeros(BLOCK_BYTES, np.uint8), np.zeros(2, ">u8")
+    make_tuples(block.ctypes.data, 1, words.ctypes.data, tag, 0)
+    return int(words[0])
+
+
+def hole_tuples(shape: Shape, rows: range) -> np.ndarray:
+    """For rows of zeros, by member and row."""
+    numbers, roles = np.arange(rows.start, rows.stop), np.arange(shape.members)[:, None]
+    words = np.full((shape.members, len(rows), 2), _first_word_for_zeros(shape.tag), ">u8")
+    members = member_of(shape, numbers // shape.chunk_blocks, roles)
+    words[members, numbers - rows.start, 1] = number_of(shape, numbers, roles)
+    return words.view(np.uint8)
+
+
+class Band:
+    """It starts as zeros, which are lost blocks. `lost` and `unknown` have a word a row, with a bit a member."""
+
+    def __init__(self, shape: Shape, rows: range) -> None:
+        self.shape = shape
+        self.rows = rows
+        self.blocks = np.zeros((shape.members, len(rows), BLOCK_BYTES), np.uint8)
+        self.tuples = np.zeros((shape.members, len(rows), TUPLE_BYTES), np.uint8)
+        self.lost = np.zeros(len(rows), np.int64)  # As `mend` found them.
+        self.unknown = np.zeros(len(rows), np.int64)  # Those that it could not compute. They still fail their checks.
+
+    def part(self, rows: range) -> slice:
+        return slice(rows.start - self.rows.start, rows.stop - self.rows.start)
+
+    def bytes_of(self, index: int) -> np.ndarray:
+        return self.blocks[index].reshape(-1)
+
+    def read_blocks(self, index: int, member: Member, rows: range, offset: int) -> None:
+        """After their tuples, which it voids for a block that cannot be read."""
+        blocks, tuples = self.blocks[index, self.part(rows)], self.tuples[index, self.part(rows)]
+        if rows and not member.read_into(blocks, offset):
+            for at, block in enumerate(blocks):
+                if not member.read_into(block, offset + at * BLOCK_BYTES):
+                    tuples[at] = 0
+
+    def read_home(self, index: int, member: Member, rows: range) -> None:
+        """The rows are in one group, as for the next."""
+        block_offset, tuple_offset = home_of(self.shape, rows.start)
+        if member.read_into(self.tuples[index, self.part(rows)], tuple_offset):
+            self.read_blocks(index, member, rows, block_offset)
+        else:
+            self.tuples[index, self.part(rows)] = 0
+
+    def write_home(self, index: int, member: Member, rows: range | None = None) -> None:
+        rows = rows or self.rows
+        block_offset, tuple_offset = home_of(self.shape, rows.start)
+        member.write(self.blocks[index, self.part(rows)], block_offset)
+        member.write(self.tuples[index, self.part(rows)], tuple_offset)
+
+    def _run(self, function: Callable[..., None], masks: np.ndarray) -> None:
+        words = np.array(self.shape, np.int64)
+        addresses = (array.ctypes.data for array in (self.blocks, self.tuples, masks))
+        function(words.ctypes.data, self.rows.start, len(self.rows), *addresses)
+
+    def encode(self) -> None:
+        """Make the parity and all the tuples, from the data."""
+        self._run(fill_in, np.full(len(self.rows), -1, np.int64))
+
+    def mend(self) -> None:
+        """Check every block, and compute those that fail."""
+        self._run(find_lost, self.lost)
+        if not self.lost.any():
+            return
+        counts = np.bitwise_count(self.lost)
+        is_past_reach = counts > self.shape.parities
+        self._run(fill_in, np.where(is_past_reach, 0, self.lost))
+        has_spare = (counts > 0) & (counts < self.shape.parities)
+        if has_spare.any():  # Then a block that is out of date shows, and is not made into a wrong one.
+            is_past_reach |= has_spare & self.contradictions()
+        self.unknown = np.where(is_past_reach, self.lost, 0)
+        self.tuples[self.unknown >> np.arange(self.shape.members)[:, None] & 1 == 1] = 0
+
+    def copy(self, rows: range) -> "Band":
+        other = Band(self.shape, rows)
+        other.blocks[:], other.tuples[:] = self.blocks[:, self.part(rows)], self.tuples[:, self.part(rows)]
+        return other
+
+    def contradictions(self) -> np.ndarray:
+        """For each row, whether its parity is not that of its data."""
+        other = self.copy(self.rows)
+        other.encode()
+        return np.asarray((other.tuples != self.tuples).any(axis=(0, 2)))
+
+    def mended_rows(self, index: int) -> list[int]:
+        return [self.rows[at] for at in np.flatnonzero((self.lost & ~self.unknown) >> index & 1)]
+
+    def known_bytes(self, piece: Piece) -> int:
+        """How many of the piece's come before its first unknown block."""
+        count = 0
+        for index, start, end in piece.spans if self.unknown.any() else ():
+            for at in range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES)):
+                if self.unknown[at] >> index & 1:
+                    return count + max(0, at * BLOCK_BYTES - start)
+            count += end - start
+        return piece.length
+
+    def unknown_data(self) -> list[int]:
+        """The numbers in the volume of the unknown blocks that are not parity."""
+        return [
+            number_of(self.shape, row, role)
+            for row in (self.rows[at] for at in np.flatnonzero(self.unknown))
+            for role in range(self.shape.data_members)
+            if self.unknown[row - self.rows.start] >> member_of(self.shape, row // self.shape.chunk_blocks, role) & 1
+        ]

@@ -1,0 +1,155 @@
+"""The bytes of the marker, a superblock, the pulse and a journal record's header.
+
+The last three are little-endian, and begin with the zlib CRC-32 of the rest.
+"""
+
+import errno
+import json
+import os
+import struct
+import zlib
+from typing import NamedTuple
+
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.stores.volume import MARKER
+from rpc_server.stores.volume.layout import MAX_MEMBERS, MAX_SIZE, Shape
+
+VERSION = 1
+WHOLE = -1  # As `Superblock.rebuilt_rows`.
+ID_BYTES = 16
+PULSE_BYTES = 32
+
+_MAGIC = b"gpufsvol"
+_SUPERBLOCK_BYTES = 512  # The checksum, the magic and the version are so in every version.
+_CHECKSUM = struct.Struct("<I")
+_SUPERBLOCK = struct.Struct("<8sI16sIIIIIIq7q")
+_PULSE = struct.Struct("<4xqqq")
+_RECORD = struct.Struct("<4xqqqqqq")
+
+
+def random_word() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+def _sealed(body: bytes) -> bytes:
+    return _CHECKSUM.pack(zlib.crc32(body)) + body
+
+
+def _unsealed(raw: bytes, size_bytes: int) -> bytes | None:
+    body = raw[_CHECKSUM.size : size_bytes]
+    return body if len(raw) >= size_bytes and raw.startswith(_CHECKSUM.pack(zlib.crc32(body))) else None
+
+
+def _check_version(version: int) -> None:
+    if version > VERSION:
+        raise OSError(errno.ENOTSUP, f"the volume has format {version}, and this gpufs knows only {VERSION}")
+
+
+class Marker(NamedTuple):
+    volume_id: bytes
+    members: int
+
+    def pack(self) -> bytes:
+        return json.dumps({"version": VERSION, "id": self.volume_id.hex(), "members": self.members}).encode() + b"\n"
+
+    @staticmethod
+    def unpack(raw: bytes) -> "Marker":
+        try:
+            fields = json.loads(raw)
+            _check_version(fields["version"])
+            volume_id, members = bytes.fromhex(fields["id"]), fields["members"]
+            if len(volume_id) == ID_BYTES and isinstance(members, int) and 0 < members <= MAX_MEMBERS:
+                return Marker(volume_id, members)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            pass
+        raise OSError(errno.EIO, f"the volume's file {MARKER} is damaged")
+
+
+class State(NamedTuple):
+    """What all members' superblocks say alike."""
+
+    generation: int
+    nonce: int  # Random, since two histories can reach the same generation.
+    parent: int  # The nonce of the generation before.
+    roster: int  # A bit for each member that has missed no write.
+    journal_id: int  # Records with any other are void.
+    size: int  # This and the next are as of before the journal's records.
+    changed_ns: int
+
+
+class Superblock(NamedTuple):
+    volume_id: bytes
+    index: int  # type: ignore[assignment]
+    shape: Shape
+    rebuilt_rows: int
+    state: State
+
+    def pack(self) -> bytes:
+        fields = self.volume_id, self.index, *self.shape, self.rebuilt_rows, *self.state
+        return _sealed(_SUPERBLOCK.pack(_MAGIC, VERSION, *fields).ljust(_SUPERBLOCK_BYTES - _CHECKSUM.size, b"\0"))
+
+    @property
+    def offset(self) -> int:
+        """Generations take turns, so that a torn write leaves the one before."""
+        return self.state.generation % 2 * BLOCK_BYTES
+
+    @staticmethod
+    def unpack(raw: bytes) -> "Superblock | None":
+        body = _unsealed(raw, _SUPERBLOCK_BYTES)
+        if body is None or not body.startswith(_MAGIC):
+            return None
+        _, version, volume_id, index, *fields = _SUPERBLOCK.unpack_from(body)
+        _check_version(version)
+        shape, rebuilt_rows, state = Shape(*fields[:5]), fields[5], State(*fields[6:])
+        try:
+            shape.check()
+        except ValueError:
+            return None
+        is_possible = index < shape.members and 0 <= state.size <= MAX_SIZE and rebuilt_rows >= WHOLE
+        return Superblock(volume_id, index, shape, rebuilt_rows, state) if is_possible else None
+
+
+class Pulse(NamedTuple):
+    """Its first word, which has the checksum, tells readers that they must look at the volume again."""
+
+    nonce: int
+    journal_id: int
+    synced_blocks: int  # So much of that journal is known to be on the disks.
+
+    def pack(self) -> bytes:
+        return _sealed(_PULSE.pack(*self))
+
+    @staticmethod
+    def unpack(raw: bytes) -> "Pulse | None":
+        body = _unsealed(raw, PULSE_BYTES)
+        return None if body is None else Pulse(*_PULSE.unpack(body))
+
+
+class Record(NamedTuple):
+    """In each member, a header block with this and the tuples of the member's blocks of the rows; then those blocks."""
+
+    journal_id: int
+    place: int  # Of the header, in blocks from the journal's start.
+    first_row: int
+    row_count: int
+    size: int  # The volume's, from now on.
+    changed_ns: int
+
+    @property
+    def rows(self) -> range:
+        return range(self.first_row, self.first_row + self.row_count)
+
+    @property
+    def end(self) -> int:
+        return self.place + 1 + self.row_count
+
+    def pack(self, tuples: bytes) -> bytes:
+        return _sealed((_RECORD.pack(*self) + tuples).ljust(BLOCK_BYTES - _CHECKSUM.size, b"\0"))
+
+    @staticmethod
+    def unpack(raw: bytes) -> "tuple[Record, bytes] | None":
+        body = _unsealed(raw, BLOCK_BYTES)
+        if body is None:
+            return None
+        record = Record(*_RECORD.unpack_from(body))
+        return record, body[_RECORD.size :][: record.row_count * TUPLE_BYTES]

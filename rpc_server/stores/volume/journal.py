@@ -1,0 +1,79 @@
+"""The redo journal, which is striped over the members as the volume is.
+
+A record holds whole rows, with their parity and tuples, so it is mended as any rows are. It counts if every row of it
+can be, and the journal ends before the first that does not count. A row's latest record stands for its home.
+"""
+
+import errno
+from collections.abc import Mapping
+
+import numpy as np
+
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.formats import Record, State
+from rpc_server.stores.volume.layout import JOURNAL_OFFSET, MAX_SIZE, Shape
+from rpc_server.stores.volume.members import Member
+
+
+def _offset(place: int) -> int:
+    return JOURNAL_OFFSET + place * BLOCK_BYTES
+
+
+def write_record(record: Record, band: Band, index: int, member: Member) -> None:
+    member.write(record.pack(band.tuples[index].tobytes()) + band.blocks[index].tobytes(), _offset(record.place))
+
+
+def read_rows(record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
+    """The tuples come from the headers, so blocks that an earlier journal left there fail their checks."""
+    skipped = rows.start - record.first_row
+    for index, member in live.items():
+        header = Record.unpack(member.read(BLOCK_BYTES, _offset(record.place)))
+        if header and header[0] == record:
+            tuples = np.frombuffer(header[1], np.uint8).reshape(-1, TUPLE_BYTES)
+            band.tuples[index, band.part(rows)] = tuples[skipped : skipped + len(rows)]
+            band.read_blocks(index, member, rows, _offset(record.place + 1 + skipped))
+
+
+class Journal:
+    """The records that are known of the one that a state names."""
+
+    def __init__(self, shape: Shape, state: State) -> None:
+        self._shape = shape
+        self.id = state.journal_id
+        self.records: list[Record] = []
+        self.by_row: dict[int, Record] = {}
+        self.end = 0
+        self.size = state.size
+        self.changed_ns = state.changed_ns
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        self.by_row.update(dict.fromkeys(record.rows, record))
+        self.end, self.size, self.changed_ns = record.end, record.size, record.changed_ns
+
+    def band_of(self, record: Record, live: Mapping[int, Member]) -> Band:
+        band = Band(self._shape, record.rows)
+        read_rows(record, record.rows, band, live)
+        band.mend()
+        return band
+
+    def scan(self, live: Mapping[int, Member], synced_blocks: int) -> None:
+        """Add the records that have come. One that was synced counts even if damaged, so its rows give EIO."""
+        while record := self._next_header(live):
+            if record.end > synced_blocks and self.band_of(record, live).unknown.any():
+                break
+            self.add(record)
+        if self.end < synced_blocks:
+            raise OSError(errno.EIO, "a record of the volume's journal is damaged on every member")
+
+    def _next_header(self, live: Mapping[int, Member]) -> Record | None:
+        shape = self._shape
+        for member in live.values():
+            header = Record.unpack(member.read(BLOCK_BYTES, _offset(self.end)))
+            if header and (record := header[0])[:2] == (self.id, self.end):
+                in_one_stripe = 0 <= record.row_count <= shape.chunk_blocks - record.first_row % shape.chunk_blocks
+                in_volume = record.first_row >= 0 and record.rows.stop <= shape.rows_for(record.size)
+                if in_one_stripe and in_volume and 0 <= record.size <= MAX_SIZE and record.end <= shape.journal_blocks:
+                    return record
+        return None

@@ -1,0 +1,146 @@
+"""A member's file, and which members make up the volume."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+from rpc_server.protocol import BLOCK_BYTES
+from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.volume.formats import PULSE_BYTES, WHOLE, Superblock
+from rpc_server.stores.volume.layout import PULSE_OFFSET
+
+FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
+
+_NOT_THE_MEMBERS_FAULT = errno.EXDEV, errno.EMFILE, errno.ENFILE, errno.ENOMEM
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi4x")
+_SYNC_FILE_RANGE_WRITE = 2
+
+_libc = ctypes.CDLL(None)
+
+
+class Lock(IntEnum):
+    """The byte of a member that is locked."""
+
+    WRITER = 0  # For as long as the volume is open to write.
+    HOME = 1  # While rows are written at home, by the writer or as a repair.
+
+
+class Member:
+    """What one of the folder's links leads to. Without an `fd`, `error` says why; with one, why it is read-only."""
+
+    def __init__(self, fd: int = -1, error: int = 0) -> None:
+        self.fd = fd
+        self.error = error
+        status = os.fstat(fd) if fd >= 0 else None
+        self.identity = status and (status.st_dev, status.st_ino)
+
+    def read(self, length: int, offset: int) -> bytes:
+        """Less, if the rest cannot be read."""
+        try:
+            return os.pread(self.fd, length, offset)
+        except OSError:
+            return b""
+
+    def read_into(self, buffer: Any, offset: int) -> bool:
+        try:
+            return os.preadv(self.fd, [buffer], offset) == buffer.nbytes
+        except OSError:
+            return False
+
+    def write(self, data: Any, offset: int) -> None:
+        rest = memoryview(data).cast("B")
+        while rest:
+            count = os.pwrite(self.fd, rest, offset)
+            if not count:
+                raise os_error(errno.EIO)
+            rest, offset = rest[count:], offset + count
+
+    def start_sync(self) -> None:
+        """So that the disks work at once, while the members are synced in turn."""
+        _libc.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+    def sync(self) -> None:
+        os.fsync(self.fd)
+
+    def length(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def allocate(self, start: int, end: int) -> None:
+        os.posix_fallocate(self.fd, start, end - start)
+
+    def trim(self, length: int) -> None:
+        if self.length() > length:
+            os.ftruncate(self.fd, length)
+
+    def pulse(self) -> bytes:
+        return self.read(PULSE_BYTES, PULSE_OFFSET)
+
+    def superblock(self) -> Superblock | None:
+        """The later of the two."""
+        both = (Superblock.unpack(self.read(BLOCK_BYTES, offset)) for offset in (0, BLOCK_BYTES))
+        return max(filter(None, both), key=lambda own: (own.state.generation, own.rebuilt_rows == WHOLE), default=None)
+
+    def try_lock(self, lock: Lock) -> bool:
+        try:
+            fcntl.fcntl(self.fd, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, lock, 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(self, lock: Lock) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.fd, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, lock, 1, 0))
+
+    def is_locked_elsewhere(self, lock: Lock) -> bool:
+        answer = fcntl.fcntl(self.fd, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, lock, 1, 0))
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def follow_link(base: Store, path: bytes, known: Member, to_write: bool) -> Member:
+    """`known` itself, unless the link now leads elsewhere or to a file that has become writable, if that is wanted."""
+    try:
+        is_same = base.stamp_of_path(path)[:2] == known.identity
+        if is_same and not (to_write and known.error):
+            return known
+        try:
+            return Member(base.open(path, os.O_RDWR))
+        except OSError as error:
+            if error.errno not in FORBIDDEN:
+                raise
+            return known if is_same else Member(base.open(path, os.O_RDONLY), error.errno)
+    except OSError as error:
+        if error.errno in _NOT_THE_MEMBERS_FAULT:
+            raise
+        return known if (known.fd, known.error) == (-1, error.errno) else Member(error=error.errno or errno.EIO)
+
+
+def _followers(top: Superblock, found: Mapping[Member, Superblock]) -> dict[int, Member]:
+    """A crash can leave a member one generation behind, or with another try at this one. Neither has missed a write."""
+    state = top.state
+    return {
+        own.index: member
+        for member, own in sorted(found.items(), key=lambda item: (item[1].index, item[1].state.generation))
+        if (own.state.nonce == state.parent or own.state.parent == state.parent)
+        and (own.shape, own.rebuilt_rows) == (top.shape, WHOLE)
+        and state.roster >> own.index & 1
+    }
+
+
+def elect(found: Mapping[Member, Superblock]) -> tuple[Superblock, dict[int, Member]]:
+    """The latest of one volume's superblocks, and the members that are *live* by it, by index."""
+    latest = max(own.state.generation for own in found.values())
+    tops = {own.state: own for own in found.values() if own.state.generation == latest}
+    return max(((top, _followers(top, found)) for top in tops.values()), key=lambda choice: len(choice[1]))
+
+
+def is_split(found: Mapping[Member, Superblock], live: Mapping[int, Member]) -> bool:
+    """Whether some member went on without any that is live, as two of RAID6's four can."""
+    ours = sum(1 << index for index in live)
+    return bool(live) and any(not own.state.roster & ours for own in found.values())

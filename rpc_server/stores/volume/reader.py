@@ -1,0 +1,287 @@
+"""The compiled `pread`. It serves sound blocks at home and rebuilds those of missing members; the rest is for Python.
+
+It takes no lock. What it knows of a volume is in a `Window`, which Python changes under the volume's lock:
+
+    VERSION even (open) -> odd (shut) -> the next even number
+
+A read stands if the version was even and is the same afterwards, and so is the pulse of each watched member. A writer
+in this process changes the version, and one in any other every pulse, before it touches a row's home. From then until
+the journal is emptied the row's stripe is marked, and is not read here. Nothing waits, and nothing is tried twice.
+"""
+
+import errno
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from rpc_server.native import (
+    LINE_BYTES,
+    Address,
+    add_atomically,
+    brief,
+    c_memcpy,
+    call_transfer,
+    fence,
+    get,
+    inner,
+    load,
+    operation,
+    set_errno,
+    stack_word,
+    store,
+    transfer_function,
+)
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
+from rpc_server.stores.volume.layout import GROUP_ROWS, MAX_MEMBERS, PULSE_OFFSET, Shape, home_of, member_of, number_of
+from rpc_server.stores.volume.parity import shape_at, solve
+from rpc_server.tuples import count_sound, make_tuples
+
+_MARK_WORDS = 8192
+_SCRATCH_BLOCKS = 2 * MAX_MEMBERS
+
+_pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
+
+
+class Handle(IntEnum):
+    """The address of these words is an fd. The functions return a count or a negative errno."""
+
+    WINDOW = 0  # 0 if the fd does not read.
+    SLOW_READ = 8
+    WRITE = 16
+
+
+class _Word(IntEnum):
+    VERSION = 0
+    HEADER = 8
+    SIZE = 16
+    HOME_BYTES = 24  # Of the stripes that have a home.
+    MISSING = 32  # A bit for each member, as in the next.
+    WATCHED = 40
+    SHAPE = 48
+    FDS = SHAPE + 8 * len(Shape._fields)
+    PULSES = FDS + 8 * MAX_MEMBERS
+    MARKS = PULSES + 8 * MAX_MEMBERS  # By the stripe's number, modulo their count.
+    END = MARKS + 8 * _MARK_WORDS
+
+
+class _Scratch(IntEnum):
+    """On the reader's stack, where the client cannot write."""
+
+    BLOCKS = 0
+    EDGE = _SCRATCH_BLOCKS * BLOCK_BYTES  # A block of which only a part is wanted.
+    TUPLES = EDGE + BLOCK_BYTES
+    OWN_TUPLES = TUPLES + _SCRATCH_BLOCKS * TUPLE_BYTES  # Of a chunk that goes straight to the caller.
+    END = OWN_TUPLES + GROUP_ROWS * TUPLE_BYTES
+
+
+@operation(types.int64)
+def _scratch(builder: Any) -> Any:
+    space = cgutils.alloca_once(builder, ir.IntType(8), size=int(_Scratch.END))
+    space.align = LINE_BYTES
+    return builder.ptrtoint(space, ir.IntType(64))
+
+
+@inner
+def _fetch(window: Address, shape: Shape, row: int, role: int, count: int, target: Address, tuples: Address) -> bool:
+    """Read blocks of one chunk, and say whether all are sound."""
+    fd = load(window + _Word.FDS + 8 * member_of(shape, row // shape.chunk_blocks, role))
+    block_offset, tuple_offset = home_of(shape, row)
+    return bool(
+        _pread(fd, tuples, count * TUPLE_BYTES, tuple_offset) == count * TUPLE_BYTES
+        and _pread(fd, target, count * BLOCK_BYTES, block_offset) == count * BLOCK_BYTES
+        and count_sound(target, count, tuples, shape.tag, number_of(shape, row, role)) == count
+    )
+
+
+@inner
+def _rebuild(window: Address, shape: Shape, missing: int, row: int, count: int, scratch: Address) -> bool:
+    """Put all the data of these rows in the scratch, by member, with the tuples of what was read."""
+    stripe, needed = row // shape.chunk_blocks, shape.members - shape.parities
+    for role in range(shape.members):
+        member = member_of(shape, stripe, role)
+        if needed and not missing >> member & 1:
+            needed -= 1
+            blocks, tuples = scratch + member * count * BLOCK_BYTES, scratch + _Scratch.TUPLES
+            if not _fetch(window, shape, row, role, count, blocks, tuples + member * count * TUPLE_BYTES):
+                return False
+    solve(shape, stripe, missing, scratch, count * BLOCK_BYTES, count * BLOCK_BYTES)
+    return True
+
+
+@inner
+def _read_strip(
+    window: Address, row: int, rows: int, first: int, end: int, target: Address, tuples: Address, scratch: Address
+) -> int:
+    """Those of the blocks from `first` to `end` that are in these rows of one stripe. Returns as `_read_blocks`."""
+    shape, missing = shape_at(window + _Word.SHAPE), load(window + _Word.MISSING)
+    stripe, data_members = row // shape.chunk_blocks, shape.members - shape.parities
+    low, high, rebuilt = rows, 0, 0
+    for role in range(data_members):
+        number = number_of(shape, row, role)
+        top, bottom = max(first - number, 0), min(end - number, rows)
+        if top < bottom and missing >> member_of(shape, stripe, role) & 1:
+            low, high, rebuilt = min(low, top), max(high, bottom), rebuilt + bottom - top
+    if rebuilt and (
+        rows * shape.members > _SCRATCH_BLOCKS or not _rebuild(window, shape, missing, row + low, high - low, scratch)
+    ):
+        return -1
+    for role in range(data_members):
+        number, member = number_of(shape, row, role), member_of(shape, stripe, role)
+        top, bottom = max(first - number, 0), min(end - number, rows)
+        if top >= bottom:
+            continue
+        place, count, own = number + top - first, bottom - top, scratch + _Scratch.OWN_TUPLES
+        if low <= top and bottom <= high:
+            held = member * (high - low) + top - low
+            own = scratch + _Scratch.TUPLES + held * TUPLE_BYTES
+            c_memcpy(target + place * BLOCK_BYTES, scratch + held * BLOCK_BYTES, count * BLOCK_BYTES)
+            if tuples and missing >> member & 1:
+                make_tuples(scratch + held * BLOCK_BYTES, count, own, shape.tag, number + top)
+        elif not _fetch(window, shape, row + top, role, count, target + place * BLOCK_BYTES, own):
+            return -1
+        if tuples:
+            c_memcpy(tuples + place * TUPLE_BYTES, own, count * TUPLE_BYTES)
+    return rebuilt
+
+
+@inner
+def _read_blocks(window: Address, first: int, end: int, target: Address, tuples: Address, scratch: Address) -> int:
+    """Returns how many it rebuilt, or -1."""
+    shape = shape_at(window + _Word.SHAPE)
+    chunk, rebuilt = shape.chunk_blocks, 0
+    stripe_blocks = (shape.members - shape.parities) * chunk
+    step = min(chunk, _SCRATCH_BLOCKS // shape.members) if load(window + _Word.MISSING) else chunk
+    for stripe in range(first // stripe_blocks, (end - 1) // stripe_blocks + 1):
+        if load(window + _Word.MARKS + 8 * (stripe % _MARK_WORDS)):
+            return -1
+        for top in range(0, chunk, step):
+            count = _read_strip(
+                window, stripe * chunk + top, min(step, chunk - top), first, end, target, tuples, scratch
+            )
+            if count < 0:
+                return -1
+            rebuilt += count
+    return rebuilt
+
+
+@inner
+def _is_unchanged(window: Address, version: int) -> bool:
+    fence()
+    watched, word = load(window + _Word.WATCHED), stack_word()
+    for member in range(MAX_MEMBERS):
+        if watched >> member & 1:
+            count = _pread(load(window + _Word.FDS + 8 * member), word, 8, PULSE_OFFSET)
+            if count != 8 or get(word) != load(window + _Word.PULSES + 8 * member):
+                return False
+    return bool(load(window + _Word.VERSION) == version)
+
+
+@inner
+def _read(window: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+    """The count, or -1 to leave it to Python."""
+    version = load(window + _Word.VERSION)
+    if version & 1 or offset < 0:
+        return -1
+    length = max(0, min(length, load(window + _Word.SIZE) - offset))
+    if length and offset + length > load(window + _Word.HOME_BYTES):
+        return -1
+    scratch, done, rebuilt = _scratch(), 0, 0
+    while done < length:
+        block, skipped = divmod(offset + done, BLOCK_BYTES)
+        whole = 0 if skipped else (length - done) // BLOCK_BYTES
+        into = target + done if whole else scratch + _Scratch.EDGE
+        own_tuples = tuples + done // BLOCK_BYTES * TUPLE_BYTES if tuples else 0
+        count = _read_blocks(window, block, block + max(whole, 1), into, own_tuples, scratch)
+        if count < 0:
+            return -1
+        moved = whole * BLOCK_BYTES if whole else min(length - done, BLOCK_BYTES - skipped)
+        if not whole:
+            c_memcpy(target + done, into + skipped, moved)
+        done, rebuilt = done + moved, rebuilt + count
+    if not _is_unchanged(window, version):
+        return -1
+    if rebuilt:
+        add_atomically(get(window + _Word.HEADER) + Header.BLOCKS_REBUILT, rebuilt)
+    return length
+
+
+@inner
+def _as_libc(result: int) -> int:
+    if result < 0:
+        set_errno(-result)
+    return max(result, -1)
+
+
+@transfer_function
+def pread(fd: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+    window = get(fd + Handle.WINDOW)
+    if not window:
+        set_errno(errno.EBADF)
+        return -1
+    count = _read(window, target, length, offset, tuples)
+    if count >= 0:
+        return count
+    return _as_libc(call_transfer(get(fd + Handle.SLOW_READ), fd, target, length, offset, tuples))
+
+
+@transfer_function
+def pwrite(fd: Address, source: Address, length: int, offset: int, tuples: Address) -> int:
+    """It sets errno here, since leaving Python could change it."""
+    return _as_libc(call_transfer(get(fd + Handle.WRITE), fd, source, length, offset, tuples))
+
+
+@brief
+def _set(address: Address, value: int) -> None:
+    """Readers see it after all that came before, and before all that follows."""
+    store(address, value)
+    fence()
+
+
+@brief
+def tally(address: Address, amount: int) -> None:
+    add_atomically(address, amount)
+
+
+class Window:
+    """Readers may use its `address` for as long as it is kept. Descriptors that it has shown must stay taken."""
+
+    def __init__(self, header: Address) -> None:
+        self._words = np.zeros(_Word.END // 8, np.int64)
+        self._words[_Word.HEADER // 8] = header
+        self.address: Address = self._words.ctypes.data
+        self._version = 0
+        self.shut()
+
+    def shut(self) -> None:
+        self._version |= 1
+        _set(self.address + _Word.VERSION, self._version)
+
+    def show(self, shape: Shape, home_rows: int, fds: Mapping[int, int], pulses: Mapping[int, bytes]) -> None:
+        """Open it, and void the reads under way. The shape must be the same each time."""
+        self.shut()
+        words = self._words
+        words[_Word.SHAPE // 8 : _Word.FDS // 8] = shape
+        words[_Word.HOME_BYTES // 8] = home_rows * shape.data_members * BLOCK_BYTES
+        words[_Word.MISSING // 8] = sum(1 << member for member in range(shape.members) if member not in fds)
+        words[_Word.WATCHED // 8] = sum(1 << member for member in pulses)
+        for member in range(shape.members):
+            words[_Word.FDS // 8 + member] = fds.get(member, -1)
+        for member, pulse in pulses.items():
+            words[_Word.PULSES // 8 + member] = int.from_bytes(pulse[:8], "little", signed=True)
+        self._version += 1
+        _set(self.address + _Word.VERSION, self._version)
+
+    def unmark_all(self) -> None:
+        self.shut()
+        self._words[_Word.MARKS // 8 :] = 0
+
+    def mark(self, stripes: Iterable[int], size: int) -> None:
+        """These are in the journal, and the volume now has this size."""
+        for stripe in stripes:
+            self._words[_Word.MARKS // 8 + stripe % _MARK_WORDS] = 1
+        _set(self.address + _Word.SIZE, size)

@@ -1,0 +1,237 @@
+"""The volumes of one mount.
+
+All opens of a volume share a `_Volume`, which lasts from the first to the last close. Its lock covers its view and its
+writer, and so every call but a compiled read. The store's lock covers the tables and the counts of users, and nothing
+is waited for under it. Whoever holds a volume's lock waits only for the disks, or with a bound.
+"""
+
+import contextlib
+import ctypes
+import errno
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rpc_server.native import Address
+from rpc_server.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY, O_WRONLY
+from rpc_server.stamps import Stamp
+from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.volume import reader
+from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.layout import Shape
+from rpc_server.stores.volume.view import View, open_marker
+from rpc_server.stores.volume.writer import Writer
+from rpc_server.tuples import make_tuples
+
+_TAKEOVER_S = 2.0  # Linux may tell of a server's death before it has closed the server's files.
+_TRANSFER = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)
+
+
+@dataclass(eq=False)
+class _Volume:
+    view: View
+    users: int = 0  # Opens, and calls under way.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    writer: Writer | None = None
+    write_opens: int = 0
+
+
+class _Open(NamedTuple):
+    volume: _Volume
+    access: int
+    words: np.ndarray  # As `reader.Handle` says.
+
+
+def _callback(function: Callable[[int, Address, int, int, Address], int]) -> Any:
+    def call(fd: int, buffer: Address, length: int, offset: int, tuples: Address) -> int:
+        try:
+            return function(fd, buffer, length, offset, tuples) if min(length, offset) >= 0 else -errno.EINVAL
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+        except BaseException:  # ctypes would return any number.
+            traceback.print_exc()
+            return -errno.EIO
+
+    return _TRANSFER(call)
+
+
+def _compile() -> None:
+    """So that no worker does."""
+    band = Band(Shape(3, 1, 1, 2, 1), range(1))
+    band.mend()
+    band.encode()
+    make_tuples(band.blocks.ctypes.data, 1, band.tuples.ctypes.data, 1, 0)
+    reader.tally(band.lost.ctypes.data, 0)
+    reader.Window(0)
+
+
+class VolumeStore(Store):
+    """`base` finds the folders, and its fds are descriptors. The counts of blocks go to the mount's `header`."""
+
+    def __init__(self, base: Store, header: Address) -> None:
+        _compile()
+        self._base = base
+        self._header = header
+        self._lock = threading.Lock()
+        self._volumes: dict[tuple[tuple[int, int], bytes], _Volume] = {}
+        self._opens: dict[int, _Open] = {}
+        self._callbacks = _callback(self._read), _callback(self._write)
+        self.pread_address = reader.pread.address
+        self.pwrite_address = reader.pwrite.address
+
+    # Opens.
+
+    def open(self, path: bytes, flags: int) -> int:
+        identity = self._base.stamp_of_folder(path)[:2]
+        marker_fd, marker = open_marker(self._base, path)
+        self._base.close(marker_fd)
+        if flags & O_CREAT and flags & O_EXCL:
+            raise os_error(errno.EEXIST)
+        with self._lock:
+            if volume := self._volumes.get((identity, marker.volume_id)):
+                volume.users += 1
+        if volume is None:
+            view = View(self._base, path, self._header)
+            with self._lock:
+                volume = self._volumes.setdefault((view.identity, view.marker.volume_id), _Volume(view))
+                volume.users += 1
+            if volume.view is not view:
+                view.close()
+        try:
+            with volume.lock:
+                volume.view.path = path
+                volume.view.review()
+                return self._add(volume, flags & ACCESS_MASK)
+        finally:
+            self._leave(volume)
+
+    def _add(self, volume: _Volume, access: int) -> int:
+        if access != O_RDONLY:
+            volume.writer = volume.writer or Writer(volume.view)
+            volume.write_opens += 1
+        functions = (ctypes.cast(callback, ctypes.c_void_p).value for callback in self._callbacks)
+        words = np.array([0 if access == O_WRONLY else volume.view.window.address, *functions], np.int64)
+        with self._lock:
+            volume.users += 1
+            self._opens[words.ctypes.data] = _Open(volume, access, words)
+        return int(words.ctypes.data)
+
+    def _leave(self, volume: _Volume) -> None:
+        with self._lock:
+            volume.users -= 1
+            if volume.users:
+                return
+            del self._volumes[volume.view.identity, volume.view.marker.volume_id]
+        volume.view.close()
+
+    @contextlib.contextmanager
+    def _held(self, fd: int) -> Iterator[_Open]:
+        with self._lock:
+            if (opened := self._opens.get(fd)) is None:
+                raise os_error(errno.EBADF)
+            opened.volume.users += 1
+        try:
+            with opened.volume.lock:
+                yield opened
+        finally:
+            self._leave(opened.volume)
+
+    @contextlib.contextmanager
+    def _writer(self, fd: int) -> Iterator[Writer]:
+        with self._held(fd) as (volume, access, _):
+            if access == O_RDONLY or volume.writer is None:
+                raise os_error(errno.EBADF)
+            yield volume.writer
+
+    def duplicate(self, fd: int) -> int:
+        with self._held(fd) as (volume, access, _):
+            return self._add(volume, access)
+
+    def close(self, fd: int) -> None:
+        """The last one that writes makes a checkpoint. The fd is closed even if that fails."""
+        with self._held(fd) as (volume, access, _):
+            with self._lock:
+                del self._opens[fd]
+                volume.users -= 1
+            volume.write_opens -= access != O_RDONLY
+            if volume.writer and not volume.write_opens:
+                writer, volume.writer = volume.writer, None
+                writer.close()
+
+    def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> int:
+        deadline = time.monotonic() + _TAKEOVER_S
+        while True:
+            try:
+                return super().reopen(path, flags, identity, token)
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
+
+    # Facts.
+
+    def stamp(self, fd: int) -> Stamp:
+        """The folder's device and inode, since a copy of a volume has the same id. Both times are the last change's."""
+        with self._held(fd) as (volume, _, _):
+            volume.view.refresh()
+            journal = volume.view.journal
+            return Stamp(*volume.view.identity, journal.size, journal.changed_ns, journal.changed_ns)
+
+    def token(self, fd: int) -> int:
+        with self._held(fd) as (volume, _, _):
+            return int.from_bytes(volume.view.marker.volume_id[:8]) >> 1
+
+    def tag(self, fd: int) -> int:
+        with self._held(fd) as (volume, _, _):
+            return volume.view.shape.tag
+
+    def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
+        return self._base.stamp_of_folder(path, follow)
+
+    def now_ns(self) -> int:
+        return self._base.now_ns()
+
+    # Bytes.
+
+    def _read(self, fd: int, target: Address, length: int, offset: int, tuples: Address) -> int:
+        if tuples and offset % BLOCK_BYTES:
+            raise os_error(errno.EINVAL)
+        with self._held(fd) as (volume, _, _):
+            return volume.view.read(target, length, offset, tuples)
+
+    def _write(self, fd: int, source: Address, length: int, offset: int, tuples: Address) -> int:
+        data = ctypes.string_at(source, length)  # The client could change the source under the parity's feet.
+        with self._writer(fd) as writer:
+            return writer.write(data, offset) if data else 0
+
+    def truncate(self, fd: int, size: int) -> None:
+        with self._writer(fd) as writer:
+            writer.truncate(size)
+
+    def publish(self, fd: int) -> None:
+        """Every open reads the journal, so there is only a failure to report."""
+        with self._held(fd) as (volume, _, _):
+            if volume.writer:
+                volume.writer.check()
+
+    def sync(self, fd: int) -> None:
+        with self._held(fd) as (volume, _, _):
+            if volume.writer:
+                volume.writer.sync()
+            else:  # Another process may have written.
+                volume.view.refresh()
+                for member in volume.view.live.values():
+                    member.sync()
+
+    def sync_name(self, fd: int) -> None:
+        """The folder may have been renamed."""
+        with self._held(fd) as (volume, _, _):
+            self._base.sync_name(volume.view.marker_fd)
+
+    def list(self, path: bytes) -> list[bytes]:
+        return self._base.list(path)

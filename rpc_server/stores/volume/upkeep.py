@@ -1,0 +1,266 @@
+"""Looking after a volume: its status, a scrub and a rebuild. The last two are its writer while they run."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rpc_server.protocol import BLOCK_BYTES, Area
+from rpc_server.stores.local import LocalStore
+from rpc_server.stores.volume import link_name
+from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.create import Name, Progress, link_text, member_path, no_progress, sync_folder
+from rpc_server.stores.volume.formats import WHOLE, Superblock
+from rpc_server.stores.volume.layout import GROUP_ROWS, groups, number_of
+from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member
+from rpc_server.stores.volume.view import View, tries
+from rpc_server.stores.volume.writer import Writer, check_room, home_locked
+
+NOTE_ROWS = 256 * GROUP_ROWS  # A rebuild notes how far it is after so many.
+
+
+@dataclass
+class Findings:
+    """The lists have the numbers of the volume's blocks."""
+
+    repaired: int = 0
+    unrepaired: int = 0  # They can be rebuilt, but could not be written.
+    lost: list[int] = field(default_factory=list)
+    doubtful: list[int] = field(default_factory=list)  # They pass their checks, and disagree with their parity.
+    rebuilt_members: list[int] = field(default_factory=list)  # By link.
+
+
+@contextlib.contextmanager
+def _viewed(folder: Name) -> Iterator[View]:
+    header = np.zeros((Area.CLIENT - Area.HEADER) // 8, np.int64)
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        with contextlib.closing(View(LocalStore(fd), b".", header.ctypes.data)) as view:
+            yield view
+    finally:
+        os.close(fd)
+
+
+def _condition(view: View, member: Member) -> str:
+    own = view.found.get(member)
+    if member.fd < 0:
+        return "missing" if member.error == errno.ENOENT else "unreadable"
+    if own is None:
+        return "unrecognised"
+    if own.volume_id != view.marker.volume_id:
+        return "foreign"
+    if view.top and member in view.live.values():
+        return "short" if member.length() < own.shape.member_bytes(own.shape.rows_for(view.top.state.size)) else "ok"
+    return "stale" if own.rebuilt_rows == WHOLE else "rebuilding"
+
+
+def _describe(view: View, folder: Name) -> list[dict[str, Any]]:
+    return [
+        {
+            "link": link_name(link),
+            "path": os.path.realpath(Path(folder, link_name(link))),
+            "state": _condition(view, member),
+            "error": os.strerror(member.error) if member.fd < 0 else None,
+            "index": own.index if (own := view.found.get(member)) else None,
+            "generation": own.state.generation if own else None,
+        }
+        for link, member in enumerate(view.links)
+    ]
+
+
+def volume_status(folder: Name) -> dict[str, Any]:
+    """Fit for JSON. It writes nothing, and reads no rows at home. The state is healthy, degraded or failed."""
+    with _viewed(folder) as view:
+        for _ in tries("read"):
+            problem = None
+            try:
+                view.review()
+            except OSError as error:
+                if error.errno not in (errno.EIO, *FORBIDDEN):
+                    raise
+                problem = error.strerror
+            members, top = _describe(view, folder), view.top
+            short = [member for member, own in zip(view.links, members, strict=True) if own["state"] == "short"]
+            if all(member.superblock() == view.found[member] for member in short):  # Else a writer has cut it.
+                break
+        is_whole = all(own["state"] == "ok" for own in members)
+        return {
+            "id": view.marker.volume_id.hex(),
+            "state": "failed" if problem else "healthy" if is_whole else "degraded",
+            "problem": problem,
+            "level": top and 4 + top.shape.parities,
+            "chunk_bytes": top and top.shape.chunk_bytes,
+            "size": top and (top.state.size if problem else view.journal.size),
+            "generation": top and top.state.generation,
+            "journal_records": None if problem else len(view.journal.records),
+            "being_written": any(member.is_locked_elsewhere(Lock.WRITER) for member in view.live.values()),
+            "members": members,
+        }
+
+
+def _within(view: View, numbers: list[int]) -> list[int]:
+    return sorted(number for number in numbers if number * BLOCK_BYTES < view.journal.size)
+
+
+def _report(view: View, rows: int, progress: Progress) -> None:
+    progress(min(view.journal.size, rows * view.shape.data_members * BLOCK_BYTES), view.journal.size)
+
+
+def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
+    """Check every block of the live members, and every row against its parity, and repair what can be."""
+    findings = Findings()
+    with _viewed(folder) as view, contextlib.closing(Writer(view)) as writer:
+        if view.journal.records:
+            writer.checkpoint()
+        for start in range(0, view.home_rows, GROUP_ROWS):
+            band = view.gather(range(start, min(start + GROUP_ROWS, view.home_rows)))
+            repaired = len(view.repair(band, list(band.rows)))
+            findings.repaired += repaired
+            findings.unrepaired += sum(len(band.mended_rows(index)) for index in view.live) - repaired
+            findings.lost += _within(view, band.unknown_data())
+            for at in np.flatnonzero(band.contradictions() & (band.unknown == 0)):
+                row = band.rows[at]
+                if outvoted := _outvote(band, row):
+                    writer.begin()
+                    writer.commit(outvoted, view.journal.size)
+                    findings.repaired += 1
+                else:
+                    numbers = [number_of(view.shape, row, role) for role in range(view.shape.data_members)]
+                    findings.doubtful += _within(view, numbers)
+            _report(view, band.rows.stop, progress)
+        if sum(1 << index for index in view.live) == view.state.roster:
+            writer.checkpoint()  # It syncs the repairs, and writes both superblocks anew.
+        else:  # That would make a member stale that may only be away.
+            for member in view.live.values():
+                member.sync()
+    findings.lost.sort()
+    findings.doubtful.sort()
+    return findings
+
+
+def _outvote(band: Band, row: int) -> Band | None:
+    """The row with one block replaced so that all agree. It takes two parities to tell which."""
+    if band.shape.parities == 2 and not band.lost[row - band.rows.start]:
+        for index in range(band.shape.members):
+            trial = band.copy(range(row, row + 1))
+            trial.tuples[index] = 0
+            trial.mend()
+            if not trial.unknown.any():
+                return trial
+    return None
+
+
+def rebuild_volume(
+    folder: Name, link: int | None = None, to: Name | None = None, progress: Progress = no_progress
+) -> Findings:
+    """Rebuild the member behind one link, or all that are not live: where their links lead, or one at a new path.
+
+    Run again, it goes on from where it was, unless the volume has been written meanwhile.
+    """
+    folder, findings = Path(folder), Findings()
+    with _viewed(folder) as view, contextlib.closing(Writer(view)) as writer, contextlib.ExitStack() as opened:
+        links = _to_rebuild(view, link, to is not None)
+        if not links:
+            return findings
+        if any(view.links[link] in view.live.values() for link in links):
+            writer.begin()  # It drops those that are short, if it can.
+            if any(view.links[link] in view.live.values() for link in links):
+                raise OSError(errno.EIO, "too few members are left to do without one that was cut short; scrub instead")
+        if to is not None:
+            _repoint(folder, links[0], member_path(folder, links[0], to))
+        files = {link: _open_target(view, folder, link, opened) for link in links}
+        writer.checkpoint()
+        spare = [link for link, member in enumerate(view.links) if member not in view.live.values()]
+        vacant = [index for index in range(view.shape.members) if index not in view.live]
+        targets = {index: files[link] for link, index in zip(spare, vacant, strict=True) if link in files}
+        for member in targets.values():
+            writer.lock(member)
+        with home_locked(targets.values()):
+            findings.lost = _fill(view, targets, progress)
+        writer.enlist(targets)
+        if not targets.keys() <= view.live.keys():
+            raise OSError(errno.EIO, "a rebuilt member failed as it was being added")
+        findings.rebuilt_members = links
+    return findings
+
+
+def _to_rebuild(view: View, link: int | None, only_one: bool) -> list[int]:
+    needy = [number for number, member in enumerate(view.links) if _condition(view, member) != "ok"]
+    if link is None:
+        if only_one and len(needy) > 1:
+            raise ValueError(f"members {' and '.join(map(str, needy))} need a rebuild; say which goes to the new path")
+        return needy
+    if not 0 <= link < len(view.links):
+        raise ValueError(f"the members are numbered from 0 to {len(view.links) - 1}, not {link}")
+    return [link] if link in needy else []
+
+
+def _repoint(folder: Path, link: int, path: Path) -> None:
+    name = folder / link_name(link)
+    if os.path.realpath(name) == os.path.realpath(path):
+        return  # By an earlier run.
+    for taken in (path, None if name.is_symlink() else name):
+        if taken and os.path.lexists(taken):
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), str(taken))
+    path.parent.resolve(strict=True)
+    name.unlink(missing_ok=True)
+    name.symlink_to(link_text(folder, path))
+    sync_folder(folder)
+
+
+def _open_target(view: View, folder: Path, link: int, opened: contextlib.ExitStack) -> Member:
+    """A new file, an empty one, or a member of this volume that no other link makes live."""
+    path = Path(os.path.realpath(folder / link_name(link)))
+    member = Member(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666))
+    opened.callback(os.close, member.fd)
+    own = member.superblock()
+    is_ours = own.volume_id == view.marker.volume_id if own else path.is_file() and not member.length()
+    others = (other for other in view.live.values() if other is not view.links[link])
+    if not is_ours or any(other.identity == member.identity for other in others):
+        advice = "move it away, or rebuild onto a new path"
+        raise OSError(errno.EEXIST, f"{link_name(link)} leads to a file that is not that member; {advice}", str(path))
+    sync_folder(path.parent)
+    return view.links[link] if view.links[link].identity == member.identity and not view.links[link].error else member
+
+
+def _note(view: View, targets: dict[int, Member], rows: int) -> None:
+    """Once those rows are on the disk. One superblock is always whole."""
+    for offset in (0, BLOCK_BYTES):
+        for index, member in targets.items():
+            member.sync()
+            member.write(Superblock(view.marker.volume_id, index, view.shape, rows, view.state).pack(), offset)
+    for member in targets.values():
+        member.sync()
+
+
+def _rows_done(view: View, index: int, member: Member) -> int:
+    own = member.superblock()
+    if own is None or (own.index, own.state.changed_ns) != (index, view.state.changed_ns):
+        return 0
+    return max(own.rebuilt_rows, 0) if member.length() >= view.shape.member_bytes(view.home_rows) else 0
+
+
+def _fill(view: View, targets: dict[int, Member], progress: Progress) -> list[int]:
+    """Returns the blocks that are lost. The new members' ones fail their checks, as the others do."""
+    length, lost = view.shape.member_bytes(view.home_rows), []
+    first = min(view.home_rows, *(_rows_done(view, index, member) for index, member in targets.items()))
+    check_room(targets.values(), length)
+    _note(view, targets, first)
+    for member in targets.values():
+        member.trim(length)
+        member.allocate(0, length)
+    for start in range(first, view.home_rows, NOTE_ROWS):
+        end = min(start + NOTE_ROWS, view.home_rows)
+        for group in groups(start, end):
+            band = view.gather(group)
+            lost += _within(view, band.unknown_data())
+            for index, member in targets.items():
+                band.write_home(index, member)
+            _report(view, group.stop, progress)
+        _note(view, targets, end)
+    return sorted(lost)

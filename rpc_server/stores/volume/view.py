@@ -1,0 +1,289 @@
+"""What one store knows of a volume: its state, its live members and its journal. It reads any range, and repairs.
+
+One thread at a time uses a view. A writer in another process is never waited for. It only adds to a journal, writes at
+home only the rows that are in it, and changes the pulses before it disturbs anything. So a read looks again afterwards,
+and stands unless the state has changed or a row that it read at home is now in the journal. The second try reads that
+row there, so only one checkpoint after another can keep a read trying, for PATIENCE_S at most.
+
+A repair holds the member's HOME lock from that second look to its write, and is left out if the lock is taken.
+"""
+
+import contextlib
+import ctypes
+import errno
+import itertools
+import os
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from rpc_server.native import Address
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
+from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.volume import MARKER, inside, link_name
+from rpc_server.stores.volume.band import Band, hole_tuples
+from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record, State, Superblock
+from rpc_server.stores.volume.journal import Journal, read_rows
+from rpc_server.stores.volume.layout import Piece, Shape, first_piece
+from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split
+from rpc_server.stores.volume.reader import Window, tally
+
+PATIENCE_S = 10.0
+
+
+def tries(what: str, pause_s: float = 0) -> Iterator[None]:
+    """For a loop that another process can hold up. The count allows for this process having been stopped."""
+    deadline = time.monotonic() + PATIENCE_S
+    for count in itertools.count():
+        if count > 3 and time.monotonic() > deadline:
+            raise OSError(errno.ETIMEDOUT, f"another process kept the volume from being {what}")
+        if count and pause_s:
+            time.sleep(pause_s)
+        yield
+
+
+def open_marker(base: Store, path: bytes) -> tuple[int, Marker]:
+    try:
+        fd = base.open(inside(path, MARKER), os.O_RDONLY)
+    except FileNotFoundError:
+        raise OSError(errno.EISDIR, f"it is not a volume, since it has no file {MARKER}") from None
+    try:
+        return fd, Marker.unpack(os.pread(fd, BLOCK_BYTES, 0))
+    except BaseException:
+        base.close(fd)
+        raise
+
+
+class View:
+    """`shape`, `state` and `journal` are there once `refresh` has returned."""
+
+    shape: Shape
+    state: State
+    journal: Journal
+
+    def __init__(self, base: Store, path: bytes, header: Address) -> None:
+        self.path = path  # The folder's latest known one.
+        self.identity = base.stamp_of_folder(path)[:2]
+        self._base = base
+        self._header = header
+        self.window = Window(header)
+        self.marker_fd, self.marker = open_marker(base, path)  # It keeps the folder's inode number taken.
+        self._retired_fds: list[int] = []
+        self.links = [Member()] * self.marker.members
+        self.claimed: list[Member] | None = None  # While this view's own writer has the volume: the only ones heeded.
+        self.found: dict[Member, Superblock] = {}  # Of any volume.
+        self.top: Superblock | None = None
+        self.live: dict[int, Member] = {}
+        self.pulses: dict[Member, bytes] | None = None  # None if what is known is not to be used.
+        self._marked = 0  # Of the journal's records.
+
+    def close(self) -> None:
+        for fd in (self.marker_fd, *self._retired_fds, *(member.fd for member in self.links if member.fd >= 0)):
+            with contextlib.suppress(OSError):
+                self._base.close(fd)
+
+    @property
+    def home_rows(self) -> int:
+        return self.shape.rows_for(self.state.size)
+
+    def count(self, rebuilt: int, repaired: int) -> None:
+        tally(self._header + Header.BLOCKS_REBUILT, rebuilt)
+        tally(self._header + Header.BLOCKS_REPAIRED, repaired)
+
+    # Keeping up.
+
+    def refresh(self) -> None:
+        """Catch up with other processes. It raises if the volume cannot be used."""
+        if self.pulses is not None and all(member.pulse() == pulse for member, pulse in self.pulses.items()):
+            return
+        self.forget()
+        for _ in tries("read"):
+            pulses = {member: member.pulse() for member in self._heeded()}
+            self.found = self._superblocks()
+            try:
+                self._adopt(pulses)
+                failure = None
+            except OSError as error:
+                failure = error
+            # The superblocks are not read at one instant, and the journal may have been begun anew meanwhile.
+            if self._follow_links() or self._superblocks() != self.found:
+                continue
+            if failure:
+                raise failure
+            self.pulses = pulses
+            self.show()
+            return
+
+    def review(self, to_write: bool = False) -> None:
+        """As `refresh`, and notice too what a user has done to the links and the members."""
+        if self._follow_links(to_write) or self._superblocks() != self.found:
+            self.forget()
+        self.refresh()
+
+    def forget(self) -> None:
+        self.window.shut()
+        self.pulses = None
+
+    def _heeded(self) -> list[Member]:
+        return [member for member in self.links if member.fd >= 0] if self.claimed is None else self.claimed
+
+    def _superblocks(self) -> dict[Member, Superblock]:
+        return {member: own for member in self._heeded() if (own := member.superblock())}
+
+    def _follow_links(self, to_write: bool = False) -> bool:
+        """Say whether any has changed. If the folder has moved, the members that are open stay."""
+        try:
+            if self.claimed is not None or self._base.stamp_of_folder(self.path)[:2] != self.identity:
+                return False
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        before = list(self.links)
+        for link, known in enumerate(before):
+            self.links[link] = follow_link(self._base, inside(self.path, link_name(link)), known, to_write)
+            if self.links[link] is not known:
+                self.forget()
+                if known.fd >= 0:  # A compiled read may still use the number, which must not go to another file.
+                    self._retired_fds.append(os.dup2(self.marker_fd, known.fd, inheritable=False))
+        return self.links != before
+
+    def _adopt(self, pulses: dict[Member, bytes]) -> None:
+        ours = {
+            member: own
+            for member, own in self.found.items()
+            if (own.volume_id, own.shape.members) == self.marker and own.shape == getattr(self, "shape", own.shape)
+        }
+        self.top, self.live = elect(ours) if ours else (None, {})
+        if is_split(ours, self.live):
+            raise OSError(errno.EIO, "two halves of the volume were written apart; take one half's members away")
+        if self.top is None or len(self.live) < self.top.shape.data_members:
+            self.check_permission()
+            lost = f"{len(self.links) - len(self.live)} of the volume's {len(self.links)} members are lost"
+            raise OSError(errno.EIO, f"{lost}, which is more than its parity makes up for")
+        self.shape = self.top.shape
+        self.enter(self.top.state)
+        beats = filter(None, map(Pulse.unpack, pulses.values()))
+        synced = (beat.synced_blocks for beat in beats if beat.journal_id == self.journal.id)
+        self.journal.scan(self.live, max(synced, default=0))
+
+    def check_permission(self) -> None:
+        for link, member in enumerate(self.links):
+            if member.fd < 0 and member.error in FORBIDDEN:
+                raise OSError(member.error, f"{link_name(link)}: {os.strerror(member.error)}")
+
+    def enter(self, state: State) -> None:
+        """The journal is scanned anew in another's generation, since a writer may have dropped its last records."""
+        is_own = self.claimed is not None and self.pulses is not None
+        if state != getattr(self, "state", None) and not (is_own and state.journal_id == self.journal.id):
+            self.window.unmark_all()
+            self.journal, self._marked = Journal(self.shape, state), 0
+        self.state = state
+
+    def mark(self) -> None:
+        """Tell compiled reads of the journal's new records."""
+        new, self._marked = self.journal.records[self._marked :], len(self.journal.records)
+        stripes = (record.first_row // self.shape.chunk_blocks for record in new if record.row_count)
+        self.window.mark(stripes, self.journal.size)
+
+    def show(self) -> None:
+        """A writer goes on with all members but as many as the parities, so watching one more than that is enough."""
+        pulses = self.pulses or {}
+        readable = [index for index, member in self.live.items() if len(pulses[member]) == PULSE_BYTES]
+        watched = readable[: self.shape.parities + 1] if self.claimed is None else []
+        self.mark()
+        if self.claimed is not None or len(watched) == min(self.shape.parities + 1, len(self.live)):
+            fds = {index: member.fd for index, member in self.live.items()}
+            self.window.show(self.shape, self.home_rows, fds, {index: pulses[self.live[index]] for index in watched})
+
+    # Reading.
+
+    def _source(self, row: int) -> Record | bool:
+        """A record, or else whether the row has a home. If not, it is a hole."""
+        return self.journal.by_row.get(row) or row < self.home_rows
+
+    def gather(self, rows: range) -> Band:
+        """Rows of one group, mended. Only a writer can be sure that they did not change meanwhile."""
+        band = Band(self.shape, rows)
+        for source, same in itertools.groupby(rows, self._source):
+            numbers = list(same)
+            run = range(numbers[0], numbers[-1] + 1)
+            if isinstance(source, Record):
+                read_rows(source, run, band, self.live)
+            elif source:
+                for index, member in self.live.items():
+                    band.read_home(index, member, run)
+            else:
+                band.tuples[:, band.part(run)] = hole_tuples(self.shape, run)
+        band.mend()
+        return band
+
+    def read(self, target: Address, length: int, offset: int, tuples: Address) -> int:
+        """As `Store.pread_address` says, but it raises."""
+        done = 0
+        try:
+            while done < length:
+                piece, band, size = self._read_piece(offset + done, length - done)
+                known = band.known_bytes(piece)
+                _copy_out(band, piece, known, target + done, tuples and tuples + done // BLOCK_BYTES * TUPLE_BYTES)
+                done += known
+                if known < piece.length:
+                    raise os_error(errno.EIO)
+                if offset + done >= size:
+                    break
+        except OSError:
+            if not done:
+                raise
+        return done
+
+    def _read_piece(self, offset: int, length: int) -> tuple[Piece, Band, int]:
+        self.refresh()
+        for _ in tries("read"):
+            state, size = self.state, self.journal.size
+            if offset >= size:
+                return Piece(0, range(0), []), Band(self.shape, range(0)), size
+            piece = first_piece(self.shape, offset, min(length, size - offset))
+            at_home = [row for row in piece.rows if self._source(row) is True]
+            band = self.gather(piece.rows)
+            if self._stands(state, at_home):
+                break
+        if band.lost.any():
+            wanted = {
+                (index, piece.rows[at])
+                for index, start, end in piece.spans
+                for at in range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
+                if (band.lost[at] & ~band.unknown[at]) >> index & 1
+            }
+            repaired = self.repair(band, at_home)
+            self.count(len(wanted | repaired), len(repaired))
+        return piece, band, size
+
+    def _stands(self, state: State, at_home: list[int]) -> bool:
+        self.refresh()
+        return self.state == state and not any(row in self.journal.by_row for row in at_home)
+
+    def repair(self, band: Band, at_home: list[int]) -> set[tuple[int, int]]:
+        """Write back what was mended in these rows, where that is allowed now. Returns the members and rows."""
+        state, repaired = self.state, set()
+        for index, member in list(self.live.items()):
+            rows = sorted(set(band.mended_rows(index)).intersection(at_home))
+            with contextlib.suppress(OSError):
+                if rows and not member.error and member.try_lock(Lock.HOME):
+                    try:
+                        for row in rows if self._stands(state, rows) and member in self.live.values() else ():
+                            band.write_home(index, member, range(row, row + 1))
+                            repaired.add((index, row))
+                    finally:
+                        member.unlock(Lock.HOME)
+        return repaired
+
+
+def _copy_out(band: Band, piece: Piece, length: int, target: Address, tuples: Address) -> None:
+    if not length:
+        return
+    data = np.concatenate([band.bytes_of(index)[start:end] for index, start, end in piece.spans])
+    ctypes.memmove(target, data.ctypes.data, length)
+    if tuples:
+        own = np.concatenate(
+            [band.tuples[index, start // BLOCK_BYTES : -(-end // BLOCK_BYTES)] for index, start, end in piece.spans]
+        )
+        ctypes.memmove(tuples, own.ctypes.data, -(-length // BLOCK_BYTES) * TUPLE_BYTES)

@@ -1,0 +1,364 @@
+"""The one writer of a volume. It holds the WRITER lock of every live member, and one thread at a time uses it.
+
+    claimed -> begun (at its first change) -> closed
+                     \\-> failed: too few members are left. It lets go, and every later call gives that errno.
+
+A write adds records to the journal, and syncs nothing. A checkpoint syncs the journal, writes its rows at home, syncs
+them, and only then names a new journal. A member that fails a write or a sync is left off the roster, durably, before
+the call returns.
+
+Each change of state takes two generations, both synced. A crash can leave a member one behind, so one that is further
+behind has missed a change, and is stale. The only wait for another process is for a repair to end, and has a bound.
+"""
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from rpc_server.protocol import BLOCK_BYTES
+from rpc_server.stores.base import os_error
+from rpc_server.stores.volume.band import Band, hole_tuples
+from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
+from rpc_server.stores.volume.journal import write_record
+from rpc_server.stores.volume.layout import (
+    GROUP_ROWS,
+    MAX_SIZE,
+    PULSE_OFFSET,
+    Piece,
+    first_piece,
+    groups,
+    home_of,
+    member_of,
+)
+from rpc_server.stores.volume.members import Lock, Member
+from rpc_server.stores.volume.view import View, tries
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+def check_room(members: Iterable[Member], length: int) -> None:
+    """Before they are allocated up to this length, which would fill a disk on the way to failing."""
+    wanted: Counter[int] = Counter()
+    for member in members:
+        try:
+            status, disk = os.fstat(member.fd), os.fstatvfs(member.fd)
+        except OSError:
+            continue  # The allocation will fail too.
+        wanted[status.st_dev] += max(0, length - status.st_size)
+        if disk.f_blocks and wanted[status.st_dev] > disk.f_bavail * disk.f_frsize:
+            raise OSError(errno.ENOSPC, f"a disk has no room for members of {length:,} bytes")
+
+
+@contextlib.contextmanager
+def home_locked(members: Iterable[Member]) -> Iterator[None]:
+    with contextlib.ExitStack() as locks:
+        for member in members:
+            for _ in tries("written", pause_s=0.001):
+                if member.try_lock(Lock.HOME):
+                    locks.callback(member.unlock, Lock.HOME)
+                    break
+        yield
+
+
+class Writer:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._locked: list[Member] = []
+        self._journal_id: int | None = None  # The one that this writer began.
+        self._synced_blocks = 0
+        self._reserved_rows = 0
+        self._failure = 0
+        try:
+            self._claim()
+        except BaseException:
+            self._let_go()
+            raise
+
+    def _claim(self) -> None:
+        view = self._view
+        for _ in tries("opened"):
+            view.review(to_write=True)
+            view.check_permission()
+            unlocked = [member for member in view.live.values() if member not in self._locked]
+            if not unlocked:
+                break
+            for member in unlocked:
+                self.lock(member)
+        view.claimed = list(view.live.values())
+        view.forget()
+        view.refresh()
+
+    def lock(self, member: Member) -> None:
+        if member.error:
+            raise OSError(member.error, f"a member cannot be written: {os.strerror(member.error)}")
+        if not member.try_lock(Lock.WRITER):
+            raise OSError(errno.EBUSY, "another process or mount is writing the volume")
+        self._locked.append(member)
+
+    def _let_go(self) -> None:
+        if self._locked:
+            self._view.claimed = None
+            self._view.forget()
+        while self._locked:
+            self._locked.pop().unlock(Lock.WRITER)
+
+    def close(self) -> None:
+        try:
+            if not self._failure and self._view.journal.records:
+                self.checkpoint()
+        finally:
+            self._let_go()
+
+    def check(self) -> None:
+        if self._failure:
+            raise os_error(self._failure)
+
+    # Changes.
+
+    def write(self, data: bytes, offset: int) -> int:
+        """The count. It raises only if nothing was written."""
+        if offset + len(data) > MAX_SIZE:
+            raise os_error(errno.EFBIG)
+        view, source, done = self._view, np.frombuffer(data, np.uint8), 0
+        self.begin()
+        try:
+            while done < len(data):
+                piece = first_piece(view.shape, offset + done, len(data) - done)
+                band = self._updated(piece, source[done:])
+                self.commit(band, max(view.journal.size, offset + done + piece.length))
+                done += piece.length
+        except OSError:
+            if not done or self._failure:
+                raise
+        return done
+
+    def truncate(self, size: int) -> None:
+        if not 0 <= size <= MAX_SIZE:
+            raise os_error(errno.EINVAL if size < 0 else errno.EFBIG)
+        self.begin()
+        view, shape = self._view, self._view.shape
+        band = Band(shape, range(0))
+        if size >= view.journal.size:
+            self.commit(band, size)
+            return
+        # What is left of the last stripe becomes zeros in the same record, which no other joins in the journal.
+        self.checkpoint()
+        if tail := -size % shape.stripe_bytes:
+            band = self._updated(first_piece(shape, size, tail), np.zeros(tail, np.uint8))
+        self.commit(band, size)
+        self.checkpoint()
+
+    def sync(self) -> None:
+        """It also makes an earlier writer's last records durable."""
+        self.check()
+        self._view.refresh()
+        if self._view.journal.records:
+            self.begin()
+            with self._or_fail():
+                self._sync_journal()
+                self._settle_roster()
+
+    def _updated(self, piece: Piece, source: np.ndarray) -> Band:
+        """The piece's rows as they will be. EIO if they would keep a block that is not known."""
+        view, shape = self._view, self._view.shape
+        band = Band(shape, piece.rows) if piece.length == shape.stripe_bytes else view.gather(piece.rows)
+        for index, start, end in piece.spans:
+            band.bytes_of(index)[start:end], source = source[: end - start], source[end - start :]
+            band.unknown[-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
+        if band.lost.any():
+            stripe = piece.rows.start // shape.chunk_blocks
+            if (band.unknown & sum(1 << member_of(shape, stripe, role) for role in range(shape.data_members))).any():
+                raise os_error(errno.EIO)
+            mended = sum(len(band.mended_rows(index)) for index in view.live)
+            view.count(mended, mended)
+        band.encode()
+        return band
+
+    def commit(self, band: Band, size: int) -> None:
+        """Rows of one stripe, and the volume's size, as one record."""
+        view = self._view
+        if view.journal.end + 1 + len(band.rows) > view.shape.journal_blocks:
+            self.checkpoint()
+        self._reserve(view.shape.rows_for(size))
+        journal = view.journal
+        changed_ns = max(time.time_ns(), journal.changed_ns + 1)
+        record = Record(journal.id, journal.end, band.rows.start, len(band.rows), size, changed_ns)
+        with self._or_fail():
+            self._on_all(functools.partial(write_record, record, band))
+            journal.add(record)
+            view.mark()
+            self._beat()
+            self._settle_roster()
+
+    def _reserve(self, rows: int) -> None:
+        """Allocate homes now, so that a full disk fails this call and costs no member. They read as zeros."""
+        view = self._view
+        start = max(self._reserved_rows, view.home_rows)
+        if rows <= start:
+            return
+        rows += -rows % GROUP_ROWS
+        old, new = view.shape.member_bytes(start), view.shape.member_bytes(rows)
+        check_room(view.live.values(), new)
+        for index, member in list(view.live.items()):
+            try:
+                member.allocate(old, new)
+            except OSError as error:
+                with self._or_fail():
+                    if error.errno not in _NO_ROOM:
+                        self._drop(index, error)
+                        continue
+                    self._on_all(lambda _, member: member.trim(old))
+                raise
+        self._reserved_rows = rows
+
+    # Checkpoints.
+
+    def begin(self) -> None:
+        """Before any change. The first time, it finishes what an earlier writer left, and starts a journal."""
+        self.check()
+        view = self._view
+        view.refresh()
+        if self._journal_id == view.journal.id:
+            with self._or_fail():
+                self._settle_roster()
+            if view.journal.size < view.state.size:  # Growth would bring back what was cut off.
+                self._checkpoint()
+            return
+        home_bytes = view.shape.member_bytes(view.home_rows)
+        with self._or_fail():
+            self._on_all(functools.partial(self._write_superblock, view.state))  # Some may be a generation behind.
+            self._sync_all()
+            for index, member in list(view.live.items()):
+                if member.length() < home_bytes and len(view.live) > view.shape.data_members:
+                    self._drop(index, os_error(errno.EIO))  # Growth would hide that it was cut short.
+            self._settle_roster()
+            self._on_all(lambda _, member: member.trim(home_bytes))
+            for record in view.journal.records:  # One that only just counts would not outlast another loss.
+                self._on_all(functools.partial(write_record, record, view.journal.band_of(record, view.live)))
+        self._reserved_rows = self._synced_blocks = 0
+        self._checkpoint()
+
+    def checkpoint(self) -> None:
+        self.begin()
+        if self._view.journal.records:
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        view = self._view
+        shape, journal = view.shape, view.journal
+        rows = shape.rows_for(journal.size)
+        self._reserve(rows)
+        with home_locked(list(view.live.values())), self._or_fail():
+            if journal.records:
+                self._sync_journal()
+                view.show()
+                for group in groups(view.home_rows, rows):
+                    self._write_holes(group)
+                for run in _runs(sorted(journal.by_row)):
+                    self._on_all(view.gather(run).write_home)
+                self._sync_all()
+            self._synced_blocks = self._reserved_rows = 0
+            self._advance(journal_id=random_word(), size=journal.size, changed_ns=journal.changed_ns)
+            self._journal_id = view.journal.id
+            self._on_all(lambda _, member: member.trim(shape.member_bytes(rows)))
+            self._settle_roster()
+
+    def _write_holes(self, rows: range) -> None:
+        tuples, (_, offset) = hole_tuples(self._view.shape, rows), home_of(self._view.shape, rows.start)
+        self._on_all(lambda index, member: member.write(tuples[index], offset))
+
+    def _sync_journal(self) -> None:
+        if self._synced_blocks < self._view.journal.end:
+            self._sync_all()
+            self._synced_blocks = self._view.journal.end
+            self._beat()
+
+    # The state.
+
+    def enlist(self, rebuilt: dict[int, Member]) -> None:
+        """Members that are locked, and have all rows on their disks, become live. The journal is empty."""
+        view = self._view
+        with self._or_fail():
+            view.live = dict(sorted((view.live | rebuilt).items()))
+            view.claimed = list(view.live.values())
+            self._on_all(functools.partial(self._write_superblock, view.state))
+            self._sync_all()
+            self._advance()
+
+    def _roster(self) -> int:
+        return sum(1 << index for index in self._view.live)
+
+    def _settle_roster(self) -> None:
+        if self._view.state.roster != self._roster():
+            self._advance()
+
+    def _advance(self, **changes: int) -> None:
+        view, steps = self._view, 0
+        state = view.state._replace(**changes)
+        while steps < 2 or state.roster != self._roster():
+            steps = steps + 1 if state.roster == self._roster() else 1
+            generation = state.generation + 1
+            state = state._replace(
+                generation=generation, nonce=random_word(), parent=state.nonce, roster=self._roster()
+            )
+            self._on_all(functools.partial(self._write_superblock, state))
+            self._sync_all()
+            if steps == 2:
+                view.enter(state)
+                self._beat()
+        view.show()
+
+    def _write_superblock(self, state: State, index: int, member: Member) -> None:
+        view = self._view
+        own = view.found[member] = Superblock(view.marker.volume_id, index, view.shape, WHOLE, state)
+        member.write(own.pack(), own.offset)
+
+    def _beat(self) -> None:
+        view = self._view
+        pulse = Pulse(random_word(), view.journal.id, self._synced_blocks).pack()
+        self._on_all(lambda _, member: member.write(pulse, PULSE_OFFSET))
+        view.pulses = dict.fromkeys(view.live.values(), pulse)
+
+    # Failures.
+
+    def _sync_all(self) -> None:
+        self._on_all(lambda _, member: member.start_sync())
+        self._on_all(lambda _, member: member.sync())
+
+    def _on_all(self, action: Callable[[int, Member], None]) -> None:
+        for index, member in list(self._view.live.items()):
+            try:
+                action(index, member)
+            except OSError as error:
+                self._drop(index, error)
+
+    def _drop(self, index: int, error: OSError) -> None:
+        view = self._view
+        view.found.pop(view.live.pop(index), None)
+        view.claimed = list(view.live.values())
+        if len(view.live) < view.shape.data_members:
+            raise error
+
+    @contextlib.contextmanager
+    def _or_fail(self) -> Iterator[None]:
+        """Around steps that cannot be left half done. The members are then as after a crash."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = getattr(error, "errno", None) or errno.EIO
+            self._let_go()
+            raise
+
+
+def _runs(rows: list[int]) -> Iterator[range]:
+    """Of sorted rows, each within a group."""
+    for _, same in itertools.groupby(enumerate(rows), lambda item: item[1] - item[0]):
+        run = [row for _, row in same]
+        yield from groups(run[0], run[-1] + 1)
