@@ -53,6 +53,7 @@ _OF_OPENS = {
     sidecars.NEWER: "the file's sidecar, or the volume, is of a later version of gpufs; upgrade this one",
     errno.EPERM: "not permitted; for one, a mount that verifies changes no protected file and no sidecar",
     errno.EBUSY: "it is in use; for one, a volume has one writer at a time",
+    errno.EIO: f"{os.strerror(errno.EIO)}; if it is a volume, `gpufs volume status` says why",
 }
 
 

@@ -25,6 +25,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "remote": (remote.over_http,),
     "integrity": (integrity.protection,),
     "verify": (protected.verified,),
+    "volumes": (protected.volumes,),
     "costs": (costs.costs,),
     "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
 }

@@ -27,7 +27,7 @@ def _refuse(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
-def _checked_size(size: str, folder: Path) -> int:
+def _checked_size(size: str, folder: Path, groups: Sequence[str]) -> int:
     try:
         size_bytes = parse_size("--size", size) // _STEP_BYTES * _STEP_BYTES
     except ValueError as error:
@@ -38,7 +38,7 @@ def _checked_size(size: str, folder: Path) -> int:
         _refuse("there is no GPU here, and the simulator's speed says nothing about one")
     needs = {
         "GPU memory": (2.3 * size_bytes, cuda.current_context().get_memory_info().free),
-        f"space in {folder}": (1.6 * size_bytes, shutil.disk_usage(folder).free),
+        f"space in {folder}": ((2.6 if "volumes" in groups else 1.6) * size_bytes, shutil.disk_usage(folder).free),
     }
     for what, (needed, free) in needs.items():
         if needed > free:
@@ -115,12 +115,13 @@ def bench(
     """Measure gpufs on this machine, beside its ceilings and its peers. Every byte that is moved is checked."""
     if unknown := set(only or ()) - GROUPS.keys():
         _refuse(f"there is no group {unknown.pop()!r}; there are {', '.join(GROUPS)}")
-    size_bytes = _checked_size(size, folder)
+    groups = only or list(GROUPS)
+    size_bytes = _checked_size(size, folder, groups)
     machine = {"gpu": _gpu_name(), "cpus": usable_cpus(), "file_bytes": size_bytes}
     rows: list[Row] = []
     failed: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpufs-bench-", dir=folder) as scratch:
-        for row in _measure(partial(Rig, Path(scratch), size_bytes, repeats), only or list(GROUPS), timeout, failed):
+        for row in _measure(partial(Rig, Path(scratch), size_bytes, repeats), groups, timeout, failed):
             rows.append(row)
             with contextlib.suppress(OSError):  # For a run that is cut short. The last save reports any error.
                 _save_json(output, _document(machine, rows))

@@ -6,11 +6,12 @@ from numba import cuda
 from support import ON_GPU
 
 import gpufs
-from gpufs.bench import cold, reads, remote, rows, shared, steps
+from gpufs.bench import cold, protected, reads, remote, rows, shared, steps
 from gpufs.bench.data import words_at
 from gpufs.bench.peers import host, kvik, pytorch, resident
 from gpufs.bench.results import Figure
 from gpufs.bench.rig import Rig
+from rpc_server.protocol import Verify
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
 
@@ -34,11 +35,12 @@ class SimulatedRig(Rig):
         self.random = np.random.default_rng(0)
         self.uniform_peers = {}
 
-    def mount(self, cache_bytes=1 << 18, page_size=4096, **options):
+    def mount(self, cache_bytes=1 << 18, page_size=4096, verify=False, **options):
         cache_bytes = max(32 << 10, cache_bytes >> 14 << 14)
         if "root" in options:
             return gpufs.mount(cache_size=cache_bytes, device="sim", **options)
-        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, **options)
+        check = Verify.ALL if verify else Verify.NOTHING
+        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, verify=check, **options)
 
     def fill(self, order, out):
         out[...] = expected(order, out)
@@ -105,6 +107,11 @@ def test_a_web_server_is_read_beside_fsspec(run):
     found = run(remote.over_http)
     assert len(measured(found)) == 3
     assert {peer.name for row in found for peer in row.peers} == {"fsspec with no GPU"}
+
+
+def test_protected_data_is_timed_beside_plain_data(run):
+    assert measured(run(protected.verified)) == ["Sequential read, verify=True"]
+    assert len(measured(run(protected.volumes))) == 6
 
 
 def test_rows_that_are_all_cached_never_miss(run):
