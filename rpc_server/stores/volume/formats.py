@@ -19,6 +19,7 @@ WHOLE = -1  # As `Superblock.rebuilt_rows`.
 ID_BYTES = 16
 PULSE_BYTES = 32
 
+_MAX_COUNTER = (1 << 63) - (1 << 50)
 _MAGIC = b"gpufsvol"
 _SUPERBLOCK_BYTES = 512  # The checksum, the magic and the version are so in every version.
 _CHECKSUM = struct.Struct("<I")
@@ -38,6 +39,10 @@ def _sealed(body: bytes) -> bytes:
 def _unsealed(raw: bytes, size_bytes: int) -> bytes | None:
     body = raw[_CHECKSUM.size : size_bytes]
     return body if len(raw) >= size_bytes and raw.startswith(_CHECKSUM.pack(zlib.crc32(body))) else None
+
+
+def _are_possible(size: int, *counters: int) -> bool:
+    return 0 <= size <= MAX_SIZE and all(0 <= counter <= _MAX_COUNTER for counter in counters)
 
 
 def _check_version(version: int) -> None:
@@ -105,8 +110,9 @@ class Superblock(NamedTuple):
             shape.check()
         except ValueError:
             return None
-        is_possible = index < shape.members and 0 <= state.size <= MAX_SIZE and rebuilt_rows >= WHOLE
-        return Superblock(volume_id, index, shape, rebuilt_rows, state) if is_possible else None
+        if index < shape.members and _are_possible(state.size, state.generation, state.changed_ns):
+            return Superblock(volume_id, index, shape, rebuilt_rows, state)
+        return None
 
 
 class Pulse(NamedTuple):
@@ -152,4 +158,5 @@ class Record(NamedTuple):
         if body is None:
             return None
         record = Record(*_RECORD.unpack_from(body))
-        return record, body[_RECORD.size :][: record.row_count * TUPLE_BYTES]
+        tuples = body[_RECORD.size :][: record.row_count * TUPLE_BYTES]
+        return (record, tuples) if _are_possible(record.size, record.first_row, record.changed_ns) else None

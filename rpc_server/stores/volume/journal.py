@@ -12,7 +12,7 @@ import numpy as np
 from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.formats import Record, State
-from rpc_server.stores.volume.layout import JOURNAL_OFFSET, MAX_SIZE, Shape
+from rpc_server.stores.volume.layout import JOURNAL_OFFSET, Shape
 from rpc_server.stores.volume.members import Member
 
 
@@ -73,7 +73,7 @@ class Journal:
             header = Record.unpack(member.read(BLOCK_BYTES, _offset(self.end)))
             if header and (record := header[0])[:2] == (self.id, self.end):
                 in_one_stripe = 0 <= record.row_count <= shape.chunk_blocks - record.first_row % shape.chunk_blocks
-                in_volume = record.first_row >= 0 and record.rows.stop <= shape.rows_for(record.size)
-                if in_one_stripe and in_volume and 0 <= record.size <= MAX_SIZE and record.end <= shape.journal_blocks:
+                in_volume = record.rows.stop <= shape.rows_for(record.size)
+                if in_one_stripe and in_volume and record.end <= shape.journal_blocks:
                     return record
         return None

@@ -1,6 +1,6 @@
 """P and Q in GF(2^8), compiled. `lost` has a bit for each member; member i's bytes are at `blocks + i * stride`."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -17,7 +17,7 @@ _BYTE = ir.IntType(8)
 _LINE = ir.VectorType(_BYTE, LINE_BYTES)
 _ZEROS = ir.Constant(_LINE, None)
 _word = types.int64
-_P, _ONE = np.int64(0), np.int64(1)  # Numba would compile a function again for a plain literal.
+_P, _ONE = cast(tuple[int, int], np.arange(2))  # Numba would compile a function again for a plain literal.
 
 
 def _powers_of_two() -> np.ndarray:

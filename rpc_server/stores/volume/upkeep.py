@@ -123,7 +123,7 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
             findings.repaired += repaired
             findings.unrepaired += sum(len(band.mended_rows(index)) for index in view.live) - repaired
             findings.lost += _within(view, band.unknown_data())
-            for at in np.flatnonzero(band.contradictions() & (band.unknown == 0)):
+            for at in np.flatnonzero(band.contradictions() & (np.bitwise_count(band.lost) <= view.shape.parities)):
                 row = band.rows[at]
                 if outvoted := _outvote(band, row):
                     writer.begin()
@@ -139,7 +139,7 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
             for member in view.live.values():
                 member.sync()
     findings.lost.sort()
-    findings.doubtful.sort()
+    findings.doubtful = sorted(set(findings.doubtful).difference(findings.lost))
     return findings
 
 
