@@ -154,3 +154,24 @@ def test_threads_that_read_a_degraded_volume_beside_writers_see_whole_and_recent
             future.result()
     assert done.any()
     assert reader.mount.counts[0] > 0 == reader.mount.counts[1]
+
+
+def test_a_compiled_read_that_a_checkpoint_of_its_own_store_overtakes_is_made_again(tmp_path, here, slow_reads):
+    """A stripe of 5 MiB takes long enough to read that its last row can change meanwhile."""
+    volume = Volume(tmp_path, 5, 11, size=5 << 20, chunk=128, journal=129)
+    volume.members[volume.locate(0)[0]].unlink()
+    data, buffer, offset = volume.data, np.zeros(5 << 20, np.uint8), (5 << 20) - 1
+    with here.open() as reader, ThreadPoolExecutor(1) as pool:
+        for attempt in range(500):
+            with here.open(os.O_RDWR) as writer:
+                writer.truncate(len(data))  # So that its first checkpoint is behind it.
+                buffer[:8] = 0
+                reading = pool.submit(here.pread, reader.fd, buffer.ctypes.data, len(data), 0, 0)
+                while not buffer[:8].any() and not reading.done():
+                    time.sleep(0)
+                writer.write(bytes([attempt % 256]), offset)
+            assert reading.result() == len(data)
+            assert buffer[:offset].tobytes() == data[:offset]
+            if slow_reads:
+                break
+    assert slow_reads
