@@ -95,11 +95,11 @@ def test_a_newer_format_is_refused_as_such(tmp_path, here):
     marker = volume.folder / "gpufs-volume"
     text = marker.read_text()
     marker.write_text(json.dumps({"version": 2}))
-    with fails_with(errno.ENOTSUP):
+    with fails_with(errno.EPROTONOSUPPORT):
         here.open()
     marker.write_text(text)
     rewrite_superblocks(volume.members[2], 12, struct.pack("<I", 2))
-    with fails_with(errno.ENOTSUP):
+    with fails_with(errno.EPROTONOSUPPORT):
         here.open()
 
 

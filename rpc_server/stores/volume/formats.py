@@ -47,7 +47,7 @@ def _are_possible(size: int, *counters: int) -> bool:
 
 def _check_version(version: int) -> None:
     if version > VERSION:
-        raise OSError(errno.ENOTSUP, f"the volume has format {version}, and this gpufs knows only {VERSION}")
+        raise OSError(errno.EPROTONOSUPPORT, f"the volume has format {version}, and this gpufs knows only {VERSION}")
 
 
 class Marker(NamedTuple):
