@@ -122,10 +122,10 @@ class Engine:
                 done = self.serve("write", Service.WRITE, fd, offset, path)
             offset, data = offset + done, data[done:]
 
-    def borrow(self, record: int, writes: bool) -> int | None:
+    def borrow(self, record: int, loan: int) -> int | None:
         """As `Server.borrow`. A lost server fails the mount, as it would for a warp, so later calls do not wait."""
         try:
-            return self.server.borrow(record, writes, self.settings.timeout_s)
+            return self.server.borrow(record, loan, self.settings.timeout_s)
         except (TimeoutError, ConnectionResetError) as error:
             self._fail(error.errno or errno.EIO)
             raise

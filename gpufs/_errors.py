@@ -51,6 +51,7 @@ _OF_OPENS = {
     "was meant, run `gpufs protect` again",
     sidecars.DAMAGED: "the file's sidecar is damaged, though the file may be sound; restore it, or protect anew",
     sidecars.NEWER: "the file's sidecar, or the volume, is of a later version of gpufs; upgrade this one",
+    errno.EACCES: f"{os.strerror(errno.EACCES)}; in a mount that verifies, that may be for the file's sidecar",
     errno.EPERM: "not permitted; for one, a mount that verifies changes no protected file and no sidecar",
     errno.EBUSY: "it is in use; for one, a volume has one writer at a time",
     errno.EIO: f"{os.strerror(errno.EIO)}; if it is a volume, `gpufs volume status` says why",

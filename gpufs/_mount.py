@@ -8,7 +8,7 @@ import math
 import operator
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 from gpufs._array import Array
 from gpufs._backend import Shape
@@ -310,10 +310,10 @@ class Mount:
             return
         name = encode_within_limit(path)
         try:
-            record = engine.control("find", name)
+            records = cast(list[int], engine.control("find", name))
         except OSError as error:
             raise to_exception("invalidate", error.errno or 0, name) from None
-        if isinstance(record, int):
+        for record in records:
             engine.serve("invalidate", Service.INVALIDATE, record, record + 1, name)
             self._pins.renew(record)
 

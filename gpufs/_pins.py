@@ -27,7 +27,7 @@ from gpufs._transfers import Transfer
 from gpufs.cuda.gpu import Gpu
 from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Record
 from rpc_server import sidecars
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Loan
 
 _COPY_STEP_BYTES = 1 << 30
 _log = logging.getLogger("gpufs")
@@ -109,17 +109,15 @@ class Pins:
             end = max(end, min(size, sidecars.blocks_in(end) * BLOCK_BYTES))
         if end <= pin.start:
             return
-        fd = engine.borrow(record, False)
         try:
-            address = self._fetch(pin, end - pin.start) if fd is None else self._load(pin, fd, end)
+            with self._borrowed(record, Loan.READ) as fd:
+                address = self._fetch(pin, end - pin.start) if fd is None else self._load(pin, fd, end)
             if tag:
-                engine.set_pin_tuples(pin.fd, self._hold_tuples(pin, end, tag, fd is not None))
+                with contextlib.nullcontext() if fd is None else self._borrowed(record, Loan.SIDECAR) as sidecar_fd:
+                    engine.set_pin_tuples(pin.fd, self._hold_tuples(pin, end, tag, sidecar_fd))
         except BaseException:
             self._release(pin)
             raise
-        finally:
-            if fd is not None:
-                os.close(fd)
         engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
         engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
 
@@ -150,13 +148,13 @@ class Pins:
         with _naming_shortage(pin, size_bytes):
             return self._register(pin, memory, readonly=False)
 
-    def _hold_tuples(self, pin: _Pin, end: int, tag: int, has_sidecar: bool) -> int:
+    def _hold_tuples(self, pin: _Pin, end: int, tag: int, sidecar_fd: int | None) -> int:
         """Returns as State.PIN_TUPLES says. A copy that was fetched, and so verified, gets tuples of its own."""
         first = pin.start // BLOCK_BYTES
         blocks = sidecars.blocks_in(end) - first
-        if has_sidecar:
-            with self._open_sidecar(pin, tag) as fd, _naming_shortage(pin, blocks * TUPLE_BYTES):
-                tuples = _copy(fd, sidecars.tuple_offset(first), blocks * TUPLE_BYTES)
+        if sidecar_fd is not None:
+            with _naming_shortage(pin, blocks * TUPLE_BYTES):
+                tuples = _copy(sidecar_fd, sidecars.tuple_offset(first), blocks * TUPLE_BYTES)
         else:
             from rpc_server.tuples import make_tuples  # It loads Numba's compiler for the CPU.
 
@@ -166,12 +164,13 @@ class Pins:
             return self._register(pin, tuples, readonly=False) - first * TUPLE_BYTES
 
     @contextlib.contextmanager
-    def _open_sidecar(self, pin: _Pin, tag: int) -> Iterator[int]:
-        path = os.fsdecode(pin.path) + sidecars.SUFFIX
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._engine.root_fd), "rb", buffering=0) as file:
-            if sidecars.parse(file.read(sidecars.HEADER_BYTES), os.fstat(file.fileno()).st_size).tag != tag:
-                raise OSError(errno.ESTALE, "pin: the sidecar was replaced after its file was opened", path)
-            yield file.fileno()
+    def _borrowed(self, record: int, loan: Loan) -> Iterator[int | None]:
+        fd = self._engine.borrow(record, loan)
+        try:
+            yield fd
+        finally:
+            if fd is not None:
+                os.close(fd)
 
     def _check_room(self, size_bytes: int) -> None:
         pinned = sum(len(memory) for other in self._by_fd.values() for memory in other.memories)

@@ -20,6 +20,7 @@ from rpc_server import sidecars
 from rpc_server.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.stamps import COARSE_TICK_NS, SECOND_NS, Stamp
 from rpc_server.stores.local import LocalStore
+from rpc_server.stores.remote.settings import is_url
 from rpc_server.tuples import make_tuples
 
 Advance = Callable[[int], object]  # Is told of the bytes that were done.
@@ -41,6 +42,8 @@ class BadBlock(NamedTuple):
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[tuple[int, Stamp]]:
+    if is_url(path):
+        raise OSError(errno.EINVAL, "this takes local files; protect a copy, and upload it with its sidecar")
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO would block.
     try:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
@@ -53,9 +56,10 @@ def _opened(path: str) -> Iterator[tuple[int, Stamp]]:
 @contextlib.contextmanager
 def _sidecar_of(path: str, file: Stamp) -> Iterator[tuple[int, sidecars.Header]]:
     """If it is current."""
-    if not os.path.exists(path + sidecars.SUFFIX):
+    places = (name + sidecars.SUFFIX for name in (path, os.path.realpath(path)))
+    if (place := next(filter(os.path.isfile, places), None)) is None:
         raise OSError(sidecars.MISSING, "it has no sidecar")
-    with _opened(path + sidecars.SUFFIX) as (fd, stamp):
+    with _opened(place) as (fd, stamp):
         header = sidecars.parse(os.pread(fd, sidecars.HEADER_BYTES, 0), stamp.size)
         header.check_current(file.size, file.mtime_ns, stamp.mtime_ns)
         yield fd, header
@@ -102,15 +106,27 @@ def _write_all(fd: int, data: bytes, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-def is_protected(path: str) -> bool:
-    """Whether it has a sidecar that is current. One of a later version raises."""
+def _make_alike(fd: int, file: os.stat_result, mtime_ns: int) -> None:
+    """As far as the user may, and the file system keeps such things."""
+    for change in (
+        lambda: os.utime(fd, ns=(mtime_ns, mtime_ns)),
+        lambda: os.fchmod(fd, file.st_mode & 0o666),
+        lambda: os.fchown(fd, -1, file.st_gid),
+        lambda: os.fchown(fd, file.st_uid, -1),
+    ):
+        with contextlib.suppress(OSError):
+            change()
+
+
+def sidecar_fault(path: str) -> int:
+    """0 if it has a sidecar that is current; else MISSING, OUTDATED or DAMAGED. One of a later version raises."""
     try:
         with _opened(path) as (_, file), _sidecar_of(path, file):
-            return True
+            return 0
     except OSError as error:
         if error.errno not in (sidecars.MISSING, sidecars.OUTDATED, sidecars.DAMAGED):
             raise
-        return False
+        return error.errno
 
 
 def protect(path: str, advance: Advance = lambda count: None) -> None:
@@ -129,9 +145,7 @@ def protect(path: str, advance: Advance = lambda count: None) -> None:
             _write_all(draft_fd, header.pack(), 0)
             list(_each_step(fd, header, write, advance))
             _check_unchanged(fd, file)
-            with contextlib.suppress(PermissionError):  # Not every file system keeps modes and times.
-                os.fchmod(draft_fd, os.fstat(fd).st_mode & 0o666)
-                os.utime(draft_fd, ns=(file.mtime_ns, file.mtime_ns))
+            _make_alike(draft_fd, os.fstat(fd), file.mtime_ns)
             os.fsync(draft_fd)
         finally:
             os.close(draft_fd)

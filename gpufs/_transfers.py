@@ -22,6 +22,7 @@ from gpufs.cuda.gpu import Gpu
 from gpufs.device import bulk
 from gpufs.device.flush import BIG_FLUSH_BYTES
 from gpufs.device.layout import MAX_FILE_BYTES, Mailbox, Service
+from rpc_server.protocol import Loan
 
 Bytes = NDArray[np.uint8]
 
@@ -116,8 +117,9 @@ class Transfer:
             get_ahead(engine, self._fd)
         service = Service.BEGIN_WRITE if self._writes else Service.BEGIN_READ
         answer = engine.ask(self._call, service, self._fd, self._offset, self._length, self._path)
+        loan = Loan.WRITE if self._writes else Loan.READ
         with self._naming_errors():
-            fd = engine.borrow(answer[Mailbox.RECORD], self._writes) if answer[Mailbox.IS_CURRENT] else None
+            fd = engine.borrow(answer[Mailbox.RECORD], loan) if answer[Mailbox.IS_CURRENT] else None
         if fd is None:
             return self._staged(data)
         try:

@@ -14,7 +14,7 @@ import functools
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -61,7 +61,7 @@ class Control:
         _check_below("timeout", timeout_s, _MAX_HALT_S + 1, (int, float))
         return self._session.halt(timeout_s)
 
-    def find(self, path: bytes) -> int | None:
+    def find(self, path: bytes) -> Sequence[int]:
         if not isinstance(path, bytes) or len(path) >= PATH_BYTES:
             raise os_error(errno.ENAMETOOLONG if isinstance(path, bytes) else errno.EINVAL)
         return self._session.namespace.find(path)

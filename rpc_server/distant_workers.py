@@ -26,7 +26,7 @@ from rpc_server.native import (
     load,
     put,
 )
-from rpc_server.protocol import Op, Slot
+from rpc_server.protocol import MAX_EXTENTS, Op, Slot
 from rpc_server.requests import begin, extent, in_bounds, is_well_formed, note_results, refuse, reply, run
 from rpc_server.rings import NONE, linger, park, take
 from rpc_server.tuple_reads import sidecar_read
@@ -105,6 +105,19 @@ def _read_run(worker: Address, request: Address, first: int, done: int) -> tuple
 
 
 @inner
+def _forget(worker: Address, request: Address) -> None:
+    for index in range(min(get(request + Slot.COUNT), MAX_EXTENTS)):
+        record, offset, length, place = extent(request, index)
+        fd = borrow(worker, record, False) if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)) else -1
+        if fd >= 0:
+            call_transfer(get(worker + Worker.FORGET), fd, 0, length, offset, 0)
+            fd, _, length, offset = sidecar_read(worker, request, index, length)
+            if length:
+                call_transfer(get(worker + Worker.FORGET), fd, 0, length, offset, 0)
+    give_back(worker)
+
+
+@inner
 def _serve_next(worker: Address) -> bool:
     entry = take(worker)
     if entry == NONE:
@@ -114,6 +127,8 @@ def _serve_next(worker: Address) -> bool:
         first = 0
         while first < get(request + Slot.COUNT):
             request, first = _read_run(worker, request, first, _BEGINNING)
+    elif get(request + Slot.OP) == Op.FORGET:
+        _forget(worker, request)
     else:
         refuse(request, errno.EROFS if is_well_formed(request) else errno.EINVAL)
     if request == worker + Worker.REQUEST:

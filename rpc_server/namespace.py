@@ -9,12 +9,13 @@ import errno
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from rpc_server.names import NameTable, after_rename
 from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
 from rpc_server.records import Check, Records
 from rpc_server.stamps import Stamp
-from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.base import os_error
 from rpc_server.stores.choice import Stores
 
 _Place = tuple[int, int, bytes]  # A folder's device and inode, and a name in it.
@@ -37,7 +38,7 @@ class Namespace:
     def open(self, path: bytes, flags: int) -> Check:
         if flags & ~OPEN_FLAGS or flags & ACCESS_MASK == ACCESS_MASK:
             raise os_error(errno.EINVAL)
-        if changes := flags & (ACCESS_MASK | O_CREAT):
+        if flags & (ACCESS_MASK | O_CREAT):
             self._check_writable()
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
@@ -48,21 +49,17 @@ class Namespace:
                 return self._make_scratch(path, flags)
         if flags & O_CREAT and self._records.is_full and not self._exists(path):
             raise os_error(errno.EMFILE)  # Before the file is made.
+        return self._stores.open(path, flags, lambda store, fd: self._records.adopt(store, fd, path, flags))
 
-        def open_in(store: Store) -> Check:
-            return self._records.adopt(store, store.open(path, flags), path, flags)
-
-        return self._stores.use(path, open_in, only_to_read=not changes)
-
-    def find(self, path: bytes) -> int | None:
-        """The record of the file at a path, if it has one."""
+    def find(self, path: bytes) -> Sequence[int]:
+        """The records of the file at a path. It has one for each sidecar that it was opened with, and for none."""
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
-                return self._scratch[scratch]
-        return self._find_stored(path)
-
-    def _find_stored(self, path: bytes) -> int | None:
-        return self._records.find(self._stores.use(path, lambda store: store.stamp_of_path(path)))
+                return [self._scratch[scratch]]
+        stamp = self._stores.stamp_of_path(path)
+        if self._stores.verifies:
+            return self._records.with_inode(stamp.inode)
+        return [] if (index := self._records.find(stamp)) is None else [index]
 
     def unlink(self, path: bytes) -> Check | None:
         """Returns the scratch file that lost its name, if one did."""
@@ -70,7 +67,7 @@ class Namespace:
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
                 return self._drop_scratch(scratch)
-        self._stores.check_may_change(path)
+        self._stores.check_may_rename_or_unlink(path)
         self._store.unlink(path)
         return None
 
@@ -81,8 +78,8 @@ class Namespace:
             moving, replaced = self._find_scratch(old), self._find_scratch(new)
             if moving is None:
                 self._check_folder_may_replace(old, new, replaced)
-                self._stores.check_may_change(old)
-                self._stores.check_may_change(new)
+                self._stores.check_may_rename_or_unlink(old)
+                self._stores.check_may_rename_or_unlink(new)
                 self._names.put_rename(old, new)
                 self._store.rename(old, new)
                 self._follow(old, new)
@@ -185,7 +182,7 @@ class Namespace:
     def _follow(self, old: bytes, new: bytes) -> None:
         """Keep the records' paths true, for error messages and for a later server."""
         try:
-            if (index := self._find_stored(new)) is not None:
+            if (index := self._records.find(self._stores.stamp_of_path(new))) is not None:
                 self._records.moved(index, new)
         except IsADirectoryError:
             for index, path in self._records.held_paths().items():

@@ -110,7 +110,7 @@ MAX_RECORDS = Extent.RECORD_MASK + 1
 class Op(IntEnum):
     """A slow call's first result is a negative errno when it fails."""
 
-    # These take extents, as READ_TUPLED does.
+    # These take extents, as the last two do.
     READ = 1  # What the file does not have is filled with zeros.
     WRITE = 2
     WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In whole 64s.
@@ -124,6 +124,7 @@ class Op(IntEnum):
     MKDIR = 10  # (0, path's length)
     LIST = 11  # (index, path's length) -> the name's length, or 0
     READ_TUPLED = 12  # READ, of whole blocks. A protected file's tuples come too, in order, where a mask would be.
+    FORGET = 13  # These blocks failed their check: a store that keeps copies is to drop them, and their tuples'.
 
 
 class Mark(IntEnum):
@@ -139,6 +140,14 @@ class Verify(IntEnum):
     NOTHING = 0
     PROTECTED = 1  # Other files are read unchecked.
     ALL = 2  # Other files open only for writing.
+
+
+class Loan(IntEnum):
+    """Which of a record's descriptors the client's host code asks for."""
+
+    READ = 0
+    WRITE = 1
+    SIDECAR = 2
 
 
 class Status(IntEnum):

@@ -8,7 +8,6 @@ client has cached, and never repeats, also across records and servers.
 
 import contextlib
 import errno
-import functools
 import itertools
 import os
 import threading
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 
 from rpc_server.handles import Handles
 from rpc_server.names import Name, NameTable, after_rename
-from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Geometry, Mark
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Geometry, Loan, Mark
 from rpc_server.stamps import SECOND_NS, TICK_NS, Stamp
 from rpc_server.stores.base import Store, os_error
 from rpc_server.stores.choice import Stores
@@ -161,11 +160,13 @@ class Records:
                 if record.name.sync_errno:
                     raise os_error(record.name.sync_errno)
 
-    def lend(self, index: int, writes: bool) -> int | None:
+    def lend(self, index: int, loan: int) -> int | None:
         """A new descriptor with which the client's host code reads or writes the file by itself, if it can."""
         with self._lock:
             record = self._held(index)
-            fd = record.write_fd if writes else record.read_fd
+            fd = record.write_fd if loan == Loan.WRITE else record.read_fd
+            if fd is not None and loan == Loan.SIDECAR:
+                fd = record.store.sidecar(fd)
             if fd is None:
                 raise os_error(errno.ESTALE if record.read_fd is record.write_fd else errno.EBADF)
             return os.dup(fd) if record.store.is_plain else None
@@ -173,6 +174,11 @@ class Records:
     def find(self, stamp: Stamp) -> int | None:
         record = self._by_file.get(stamp[:2])
         return None if record is None else record.index
+
+    def with_inode(self, inode: int) -> list[int]:
+        """On any device."""
+        with self._lock:
+            return [record.index for record in self._by_index.values() if record.name.inode == inode]
 
     def moved(self, index: int, path: bytes) -> None:
         with self._lock:
@@ -315,13 +321,9 @@ class Records:
         if name.flags not in ((O_RDONLY,) if self._readonly else (O_RDONLY, O_WRONLY, O_RDWR)):
             return  # As for a scratch file.
         old, new = self._names.get_rename()
-
-        def reopen(path: bytes, store: Store) -> tuple[Store, int]:
-            return store, store.reopen(path, name.flags, name[:2], name.token)
-
         for path in filter(None, (name.path, after_rename(name.path, old, new), new)):
             try:
-                record.store, fd = self._stores.use(path, functools.partial(reopen, path), name.flags == O_RDONLY)
+                record.store, fd = self._stores.reopen(path, name.flags, name[:2], name.token)
             except (OSError, ValueError):
                 continue
             self._hold(record, fd, name.flags, path)

@@ -18,10 +18,10 @@ def begin(worker: Address, entry: int) -> Address:
     place = ((entry & LOW_MASK) - SLOW_SLOTS) * get(worker + Worker.STAGING_STRIDE)
     put(request + Request.ENTRY, entry)
     put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
-    put(request + Request.TUPLES, 0)
-    if get(request + Slot.OP) == Op.READ_TUPLED:
+    op, tuples = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
+    put(request + Request.TUPLES, tuples if op == Op.READ_TUPLED or op == Op.FORGET else 0)
+    if op == Op.READ_TUPLED:
         put(request + Slot.OP, Op.READ + 0)
-        put(request + Request.TUPLES, get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES))
     put(request + Request.STATUS, Status.WHOLE + 0)
     put(request + Request.TAKEN_NS, clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))
     return request

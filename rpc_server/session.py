@@ -75,6 +75,7 @@ class Session:
             Worker.HANDLES: table.address,
             Worker.RECORDS: self.geometry.records,
             Worker.PREAD: store.pread_address,
+            Worker.FORGET: self._distant.forget_address if self._distant else 0,
             Worker.STAGING_STRIDE: staging_stride(self.geometry.stage_bytes),
             Worker.WAKE_FD: wake_fd,
             Worker.FD_CEILING: store.fd_ceiling,
@@ -157,10 +158,10 @@ class Session:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
-    def lend(self, record: int, writes: bool) -> int | None:
+    def lend(self, record: int, loan: int) -> int | None:
         """As `Records.lend`."""
         self.lends += 1
-        return self.records.lend(record, writes)
+        return self.records.lend(record, loan)
 
     def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}

@@ -164,9 +164,12 @@ class Server:
             raise OSError(errno.EROFS, "the gpufs server is read-only, and the mount is not")
         self._root.check_present()
         store = self._make_store(self._root, root_fd)
+        max_open = self._limits.max_open
+        if geometry.verify:  # A sidecar takes a descriptor too.
+            max_open = min(max_open, self._root.fd_ceiling // 4)
         client = self._enrol(peer, _fds_of_mount(geometry.workers))
         try:
-            client.session = session = Session(memory_fd, store, geometry, self._limits.max_open)
+            client.session = session = Session(memory_fd, store, geometry, max_open)
             _log.info("process %d attached", peer.pid)
             try:
                 attend(connection, session, self._stay_with(session))

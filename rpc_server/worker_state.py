@@ -44,7 +44,7 @@ class Request(IntEnum):
     STATUS = STAGING + 8
     UNFINISHED = STATUS + 8  # Of a kept request: its jobs, and one more until the last of them has been queued.
     TAKEN_NS = UNFINISHED + 8
-    TUPLES = TAKEN_NS + 8  # The address for them, if it was a READ_TUPLED; it is a READ here. Else 0.
+    TUPLES = TAKEN_NS + 8  # The address for them, in a FORGET or a READ_TUPLED, which is a READ here; else 0.
     RESULTS = TUPLES + 8
     BYTES = RESULTS + 8 * MAX_EXTENTS
 
@@ -133,6 +133,7 @@ class Worker(IntEnum):
     HANDLES = 40  # The address of the handle table.
     RECORDS = 48
     PREAD = 56  # The address of the function of the mount's own store.
+    FORGET = 64  # The same, if it is a distant one.
     STAGING_STRIDE = 72
     WAKE_FD = 80  # An eventfd.
     GUARD = 88  # The address of the thread's `guard.Guard`.

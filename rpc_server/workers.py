@@ -29,7 +29,7 @@ def _serve_blocking(worker: Address, request: Address) -> None:
     put(worker + Worker.WRITTEN, 0)
     if is_well_formed(request):
         move(worker, request, 0, get(request + Slot.COUNT))
-    else:
+    elif get(request + Slot.OP) != Op.FORGET:  # There is no copy here to drop.
         refuse(request, errno.EINVAL)
     give_back(worker)
     if get(request + Slot.OP) != Op.READ:

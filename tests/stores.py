@@ -5,7 +5,7 @@ import time
 
 from rpc_server.stores.local import LocalStore
 
-OPERATIONS = {name for name in vars(LocalStore) if not name.startswith("_")} - {"is_plain"}
+OPERATIONS = {name for name in vars(LocalStore) if not name.startswith("_")} - {"is_plain", "open_beside_target"}
 
 _TRANSFER = ctypes.CFUNCTYPE(
     ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, use_errno=True

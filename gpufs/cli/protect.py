@@ -23,6 +23,10 @@ _VERDICTS = {
     sidecars.OUTDATED: "SIDECAR OUTDATED: {}; if that was meant, run `gpufs protect` again",
     sidecars.DAMAGED: "SIDECAR DAMAGED: {}; restore it, or run `gpufs protect` again",
 }
+_REPLACED = {
+    sidecars.OUTDATED: " as it now is; it had changed since its last sidecar",
+    sidecars.DAMAGED: " as it now is; its last sidecar was damaged",
+}
 
 
 class _Status(IntEnum):
@@ -70,10 +74,11 @@ def protect(
     from gpufs import _protection  # It loads Numba's compiler for the CPU.
 
     def work(path: str, advance: Advance) -> tuple[_Status, str]:
-        if not force and _protection.is_protected(path):  # A new one would vouch for any corruption since.
+        fault = sidecars.MISSING if force else _protection.sidecar_fault(path)
+        if not fault:  # A new one would vouch for any corruption since.
             return _Status.SOUND, "already protected; --force takes its bytes as they now are"
         _protection.protect(path, advance)
-        return _Status.SOUND, "protected"
+        return _Status.SOUND, "protected" + _REPLACED.get(fault, "")
 
     _for_each(files, work)
 

@@ -13,7 +13,7 @@ import errno
 
 from gpufs.device import records, ring
 from gpufs.device.flush import cut_to, flush, has_failed, help_last_close
-from gpufs.device.layout import MAX_FILE_BYTES, NONE, Fs, Reason, Record, State
+from gpufs.device.layout import MAX_FILE_BYTES, NONE, TAG_MASK, Fs, Reason, Record, State
 from gpufs.device.linkage import device, outlined
 from gpufs.device.primitives import atomic_add_acquire, atomic_max, fence, lane_id, shuffle, store
 from gpufs.device.records import add, agreed, field, get
@@ -115,7 +115,8 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
         add(fs, record, Record.GRANTS, 1)
         add(fs, record, Record.OPENS, opens)
         store(field(fs, record, Record.SCRATCH), reply & Mark.SCRATCH)
-        store(field(fs, record, Record.PROTECTION), reply >> Mark.TAG_SHIFT)
+        if get(fs, record, Record.PROTECTION) & TAG_MASK != reply >> Mark.TAG_SHIFT:  # Else keep its bad block.
+            store(field(fs, record, Record.PROTECTION), reply >> Mark.TAG_SHIFT)
     # A last close that failed left the record WRITING. If its bytes have got through since, the host is to be believed.
     if reply & Mark.SCRATCH == 0 and agreed(fs, record, Record.FAILURES):
         _retire_file(fs, record)

@@ -191,7 +191,7 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
     sync(fs)
     receipt = 0
     if leads(fs):
-        reads = op == Op.READ or op == Op.READ_TUPLED
+        reads = op != Op.WRITE and op != Op.WRITE_MASKED
         ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if reads else record, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
         ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)

@@ -85,7 +85,7 @@ def _count_sound(fs: Fs, landing: Address, at: int, blocks: int, tag: int, numbe
 
 @device
 def _check(fs: Fs, landing: Address, record: int, start: int, at: int, moved: int) -> int:
-    """Per team. Returns the lane's own `moved`, or an error if a block among those bytes is bad."""
+    """Per team. The offset of the first bad block among the bytes that were `moved` for each lane, or NONE."""
     tag = records.get(fs, record, Record.PROTECTION) & TAG_MASK if moved > 0 else 0
     blocks = moved + BLOCK_BYTES - 1 >> BLOCK_SHIFT if tag else 0
     sound = _count_sound(fs, landing, at, blocks, tag, start >> BLOCK_SHIFT)
@@ -96,18 +96,18 @@ def _check(fs: Fs, landing: Address, record: int, start: int, at: int, moved: in
     if sound < blocks:
         count(fs, Counter.BAD_BLOCKS, 1)
     sync(fs)
-    return moved if sound == blocks else -(errno.EIO | Reason.CORRUPT)
+    return NONE if sound == blocks else start + (sound << BLOCK_SHIFT)
 
 
 @device
-def _ask(fs: Fs, slot: int, record: int, start: int, at: int, span: int) -> int:
-    """Per team. Have each lane's own blocks staged. Returns its own count or error. A failed mount's goes to all."""
+def _ask(fs: Fs, slot: int, op: int, record: int, start: int, at: int, span: int) -> int:
+    """Per team. A request for each lane's own blocks. Returns its own count or error. A failed mount's goes to all."""
     lanes = ballot(fs, span)
     if lanes == 0:
         return 0
     if span:
         ring.put_extent(fs, slot, rank(lanes), record, start, span, at)
-    status = ring.wait(fs, slot, ring.submit(fs, slot, Op.READ_TUPLED, count_bits(lanes), record))
+    status = ring.wait(fs, slot, ring.submit(fs, slot, op, count_bits(lanes), record))
     return ring.moved(fs, slot, status, rank(lanes), span) if span or status < 0 else 0
 
 
@@ -120,7 +120,7 @@ def land_blocks(fs: Fs, slot: int, pinned_fd: int, record: int, offset: int, len
     span = span if owner == lane_id() else 0
     at = min(sums(fs, span)[0], fs.stage_bytes)
     span = min(span, fs.stage_bytes - at)
-    moved = _ask(fs, slot, record, start, at, span if pinned_fd == NONE else 0)
+    moved = _ask(fs, slot, Op.READ_TUPLED + 0, record, start, at, span if pinned_fd == NONE else 0)
     if fails_mount(moved):
         return moved
     source, tuples = ring.staging(fs, slot) + at, ring.staging(fs, slot) + fs.stage_bytes + _tuple_bytes(at)
@@ -133,7 +133,11 @@ def land_blocks(fs: Fs, slot: int, pinned_fd: int, record: int, offset: int, len
     deliver(fs, landing + fs.stage_bytes + _tuple_bytes(at), tuples, _tuple_bytes(span))
     copy_pieces(fs, ballot(fs, span), landing + at, source, span)
     sync(fs)
-    moved = _check(fs, landing, record, start, at, moved)
+    bad = _check(fs, landing, record, start, at, moved)
+    told = _ask(fs, slot, Op.FORGET + 0, record, bad, 0, BLOCK_BYTES if bad != NONE and pinned_fd == NONE else 0)
+    if fails_mount(told):
+        return told
+    moved = moved if bad == NONE else -(errno.EIO | Reason.CORRUPT)
     moved, at = shuffle(fs, moved if span else PENDING, owner), shuffle(fs, at, owner)
     return moved if moved < 0 else at + offset - start << _COUNT_BITS | max(0, min(length, start + moved - offset))
 

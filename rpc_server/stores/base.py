@@ -159,6 +159,8 @@ class Want(NamedTuple):
 class DistantStore(Store):
     """One whose calls may take a round trip. Its `pread` never waits: it fails with EAGAIN for what is not at hand."""
 
+    forget_address: int  # Of a function like its `pread`, after which that range is no longer at hand.
+
     @abstractmethod
     def fetch(self, wants: Sequence[Want]) -> None:
         """Return at once, and call each answer once, from any thread: with 0 when its first byte has come, or an errno.

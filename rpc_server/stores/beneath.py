@@ -105,5 +105,8 @@ class BeneathStore(LocalStore):
     def open_nameless(self, folder: bytes) -> int:
         return self._below_ceiling(super().open_nameless(folder))
 
-    def _open_to_sync(self, path: bytes) -> int:
-        return self._root.open(os.path.relpath(path, self._root.path()), os.O_RDONLY | os.O_DIRECTORY)
+    def open_beside_target(self, path: bytes, suffix: bytes) -> int:
+        return self._below_ceiling(super().open_beside_target(path, suffix))
+
+    def _open_absolute(self, path: bytes, flags: int) -> int:
+        return self._root.open(os.path.relpath(path, self._root.path()), flags)

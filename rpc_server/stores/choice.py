@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rpc_server import sidecars
-from rpc_server.protocol import Verify
-from rpc_server.stores.base import Store
+from rpc_server.protocol import ACCESS_MASK, O_CREAT, Verify
+from rpc_server.stamps import Stamp
+from rpc_server.stores.base import Store, os_error
 from rpc_server.stores.local import LocalStore
-from rpc_server.stores.protected import ProtectedStore
+from rpc_server.stores.protected import ProtectedStore, is_protected_token
 from rpc_server.stores.volume import is_volume
 
 Result = TypeVar("Result")
@@ -27,29 +28,52 @@ class Stores:
         self._lock = threading.Lock()
         self._volumes: Store | None = None
 
-    def use(self, path: bytes, work: Callable[[Store], Result], only_to_read: bool = False) -> Result:
-        """Do work that opens the path. An ordinary file of a mount that does not verify costs nothing more."""
+    def open(self, path: bytes, flags: int, adopt: Callable[[Store, int], Result]) -> Result:
+        """`adopt` takes the fd over, and raises EISDIR for a folder: so an ordinary file costs no further call."""
+        if self.verifies and flags & (ACCESS_MASK | O_CREAT):
+            self._protected.check_unprotected(path, follow=True)
+        elif self.verifies and (fd := self._protected.try_to_open(path)) is not None:
+            return adopt(self._protected, fd)
+
+        def open_in(store: Store) -> Result:
+            if store is self.base and self._needs_sidecars and not flags & ACCESS_MASK:
+                store.stamp_of_path(path)  # It may be absent, or a volume.
+                raise os_error(sidecars.MISSING)
+            return adopt(store, store.open(path, flags))
+
+        return self._as_file_or_volume(path, open_in)
+
+    def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> tuple[Store, int]:
+        """In the store that gave the token, whether or not the file has a sidecar by now."""
+        if is_protected_token(token):
+            return self._protected, self._protected.reopen(path, flags, identity, token)
+        return self._as_file_or_volume(path, lambda store: (store, store.reopen(path, flags, identity, token)))
+
+    def stamp_of_path(self, path: bytes) -> Stamp:
+        """For its device and inode alone. Of a protected file only the inode is its record's."""
         try:
-            if self.verifies:
-                try:
-                    return work(self._protected)
-                except OSError as error:
-                    if error.errno != sidecars.MISSING or (only_to_read and self._needs_sidecars):
-                        raise
+            return self.base.stamp_of_path(path)
+        except IsADirectoryError:
+            if not self._is_volume(path):
+                raise
+        return self.base.stamp_of_folder(path)
+
+    def check_may_rename_or_unlink(self, path: bytes) -> None:
+        if self.verifies:
+            self._protected.check_unprotected(path, follow=False)
+
+    def _is_volume(self, path: bytes) -> bool:
+        return isinstance(self.base, LocalStore) and is_volume(self.base, path)
+
+    def _as_file_or_volume(self, path: bytes, work: Callable[[Store], Result]) -> Result:
+        try:
             return work(self.base)
         except OSError as error:
-            if not (error.errno == errno.EISDIR and isinstance(self.base, LocalStore) and is_volume(self.base, path)):
+            if not (error.errno == errno.EISDIR and self._is_volume(path)):
                 raise
-        return work(self._volume_store())
-
-    def check_may_change(self, path: bytes) -> None:
-        if self.verifies:
-            self._protected.check_unprotected(path)
-
-    def _volume_store(self) -> Store:
         with self._lock:
             if self._volumes is None:
                 from rpc_server.stores.volume.store import VolumeStore  # It loads compiled code.
 
                 self._volumes = VolumeStore(self.base, self._header)
-            return self._volumes
+        return work(self._volumes)

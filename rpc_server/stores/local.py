@@ -62,9 +62,9 @@ class LocalStore(Store):
         check_relative(path)
         yield self._root_fd, path
 
-    def _open_to_sync(self, path: bytes) -> int:
-        """A folder, by its absolute path."""
-        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    def _open_absolute(self, path: bytes, flags: int) -> int:
+        """For a path that Linux gave."""
+        return os.open(path, flags)
 
     @contextlib.contextmanager
     def _opened(self, path: bytes, flags: int) -> Iterator[int]:
@@ -79,6 +79,12 @@ class LocalStore(Store):
         os.set_blocking(fd, True)  # Or io_uring may answer EAGAIN where it should wait.
         return fd
 
+    def open_beside_target(self, path: bytes, suffix: bytes) -> int:
+        """For reading, the file whose name is that of where a path's links lead, and this suffix."""
+        with self._opened(path, os.O_PATH) as fd:
+            _file_stamp(os.fstat(fd))
+            return self._open_absolute(path_of(fd) + suffix, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+
     def close(self, fd: int) -> None:
         os.close(fd)
 
@@ -91,7 +97,7 @@ class LocalStore(Store):
         if _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
             return 0
         answered, seconds, nanoseconds = _STATX_BIRTH.unpack_from(status)
-        return int(seconds * SECOND_NS + nanoseconds) if answered & _STATX_BTIME else 0
+        return max(0, int(seconds * SECOND_NS + nanoseconds)) if answered & _STATX_BTIME else 0
 
     def stamp_of_path(self, path: bytes, follow: bool = True) -> Stamp:
         return _file_stamp(self._status(path, follow))
@@ -134,7 +140,7 @@ class LocalStore(Store):
 
     def sync_folder(self, path: bytes) -> None:
         try:
-            fd = self._open_to_sync(path)
+            fd = self._open_absolute(path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             # The file has no name left, or none in the root; or its folder is a drop box, which cannot be opened.
             if error.errno in (errno.ENOENT, errno.EXDEV, errno.EACCES, errno.EPERM):

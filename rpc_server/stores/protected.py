@@ -6,17 +6,23 @@ long as it lasts, and no page that was cached unchecked can serve it.
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 from typing import NamedTuple
 
 from rpc_server import sidecars
-from rpc_server.protocol import ACCESS_MASK, O_CREAT
 from rpc_server.stamps import Stamp
 from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.local import LocalStore
 
 _SUFFIX = os.fsencode(sidecars.SUFFIX)
-_NO_SUCH_NAME = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG
+_NO_SUCH_FILE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG
+
+
+def is_protected_token(token: int) -> bool:
+    """No other store's is negative."""
+    return token < 0
 
 
 class _Sidecar(NamedTuple):
@@ -37,37 +43,50 @@ class ProtectedStore(Store):
     def is_plain(self) -> bool:
         return self._base.is_plain
 
-    def check_unprotected(self, path: bytes) -> None:
-        """Before the file at a path, if there is one, is changed in any way."""
-        if not path.endswith(_SUFFIX):
+    def _open_sidecar(self, path: bytes, follow: bool) -> int | None:
+        """The one beside this name; or else, if it may `follow` links, the one beside the file itself."""
+        ways = [lambda: self._base.open(path + _SUFFIX, os.O_RDONLY)]
+        if follow and isinstance(self._base, LocalStore):
+            ways.append(functools.partial(self._base.open_beside_target, path, _SUFFIX))
+        for way in ways:
             try:
-                self._base.stamp_of_path(path + _SUFFIX)
+                with contextlib.ExitStack() as undo:
+                    undo.callback(self._base.close, fd := way())
+                    self._base.stamp(fd)
+                    undo.pop_all()
+                    return fd
             except OSError as error:
-                if error.errno in _NO_SUCH_NAME:
-                    return
-                raise
-        raise os_error(errno.EPERM)
+                if error.errno not in _NO_SUCH_FILE:
+                    raise
+        return None
 
-    def open(self, path: bytes, flags: int) -> int:
-        """It gives `sidecars.MISSING` for a file that is not this store's."""
-        if flags & (ACCESS_MASK | O_CREAT):
-            self.check_unprotected(path)
-            raise os_error(sidecars.MISSING)
+    def check_unprotected(self, path: bytes, follow: bool) -> None:
+        """Before the file at a path, if there is one, is changed in any way."""
+        if (fd := self._open_sidecar(path, follow)) is not None:
+            self._base.close(fd)
+        if fd is not None or path.endswith(_SUFFIX):
+            raise os_error(errno.EPERM)
+
+    def try_to_open(self, path: bytes) -> int | None:
+        """For reading; or None if it has no sidecar."""
+        if (sidecar_fd := self._open_sidecar(path, follow=True)) is None:
+            return None
         with contextlib.ExitStack() as undo:
-            undo.callback(self._base.close, fd := self._base.open(path, flags))
-            file = self._base.stamp(fd)
-            try:
-                undo.callback(self._base.close, sidecar_fd := self._base.open(path + _SUFFIX, os.O_RDONLY))
-                sidecar = self._base.stamp(sidecar_fd)
-            except OSError as error:
-                if error.errno in (*_NO_SUCH_NAME, errno.EISDIR):
-                    raise os_error(sidecars.MISSING) from None
-                raise
+            undo.callback(self._base.close, sidecar_fd)
+            undo.callback(self._base.close, fd := self._base.open(path, os.O_RDONLY))
+            file, sidecar = self._base.stamp(fd), self._base.stamp(sidecar_fd)
             header = sidecars.parse(self._base.read(sidecar_fd, sidecars.HEADER_BYTES), sidecar.size)
             header.check_current(file.size, file.mtime_ns, sidecar.mtime_ns)
             pair = hashlib.blake2b(repr((file.device, sidecar[:2], header)).encode(), digest_size=8)
             self._sidecars[fd] = _Sidecar(sidecar_fd, header.tag, int.from_bytes(pair.digest()))
             undo.pop_all()
+        return fd
+
+    def open(self, path: bytes, flags: int) -> int:
+        if flags != os.O_RDONLY:
+            raise os_error(errno.EPERM)
+        if (fd := self.try_to_open(path)) is None:
+            raise os_error(sidecars.MISSING)
         return fd
 
     def close(self, fd: int) -> None:
@@ -90,7 +109,7 @@ class ProtectedStore(Store):
         return self._base.now_ns()
 
     def token(self, fd: int) -> int:
-        return self._base.token(fd)
+        return ~self._base.token(fd)
 
     def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
         return self._base.stamp_of_folder(path, follow)

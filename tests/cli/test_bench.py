@@ -68,7 +68,7 @@ def canned(monkeypatch, tmp_path):
     """Those benchmarks as groups, run from an empty folder."""
     monkeypatch.setattr(command, "Rig", no_rig)
     monkeypatch.setattr(command, "_gpu_name", lambda: "A card")
-    monkeypatch.setattr(command, "_checked_size", lambda size, folder: 1 << 30)
+    monkeypatch.setattr(command, "_checked_size", lambda size, folder, groups: 1 << 30)
     for benchmark in (good, process_id, with_a_bad_peer, raises, dies):
         monkeypatch.setitem(GROUPS, benchmark.__name__, (benchmark,))
     monkeypatch.chdir(tmp_path)

@@ -58,7 +58,8 @@ def test_a_sidecar_of_no_use_fails_the_open_with_its_own_error(verifying, tmp_pa
     assert (caught.value.errno, caught.value.filename) == (code, "f")
     found, output = command("verify", path)
     assert (found, words in output.lower(), "CORRUPT" in output) == (status, True, False)
-    assert command("protect", path, *["--force"] * (status == 4)) == (0, f"{path}: protected\n")
+    found, output = command("protect", path, *["--force"] * (status == 4))
+    assert (found, "as it now is" in output) == (0, code in (errno.EKEYEXPIRED, errno.EBADMSG))
     assert read_by_name(fs, ["f"], 9) == [path.read_bytes()[:9]]
 
 
@@ -86,6 +87,7 @@ def test_verify_lists_bad_blocks_and_protect_does_not_vouch_for_them(tmp_path, d
         assert part in output
     assert "offset 16384: reference tag is 0x14 in the sidecar, not 0x4" in output
     assert "not a regular file" in output
+    assert "upload it with its sidecar" in command("protect", "s3://bucket/f")[1]
 
 
 def test_a_file_that_changes_while_it_is_protected_keeps_its_old_sidecar(tmp_path, data):
@@ -147,6 +149,38 @@ def test_a_new_server_goes_on_with_the_same_sidecar_or_not_at_all(verifying, ser
         assert gread_one(fs, kept.fd, BLOCK, 1, check=False) == -errno.EIO
         assert gread_one(fs, replaced.fd, 0, 1, check=False) == -errno.ESTALE
         assert script.take_error(fs).offset == BLOCK
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_link_leads_to_the_sidecar_too(mount, serve, tmp_path, data, shared):
+    (tmp_path / "link").symlink_to("f")
+    flip(tmp_path / "f", 0)
+    fs = mount(verify=Verify.PROTECTED, server=serve().address if shared else None)
+    assert (command("verify", tmp_path / "link")[0], read_by_name(fs, ["."], 1)) == (1, [-errno.EISDIR])
+    with fs.open("link", pin=True) as file, pytest.raises(gpufs.ChecksumError):
+        gread_one(fs, file.fd, 0, 1)
+    assert script.run(fs, script.open("link", O_RDWR), script.unlink("link")) == [-errno.EPERM, 0]
+
+
+def test_only_a_writer_opens_an_unprotected_file_whatever_has_its_sidecars_name(verifying, tmp_path):
+    make_file(tmp_path / "f", 9)
+    sidecar(tmp_path / "f").mkdir()
+    calls = script.open("f"), script.open("f", O_CREAT), script.open("absent"), script.unlink("f")
+    assert script.run(verifying(), *calls) == [-errno.ENODATA, -errno.ENODATA, -errno.ENOENT, 0]
+
+
+def test_a_file_that_is_protected_while_open_can_still_be_invalidated_and_recovered(mount, tmp_path):
+    old, fs = make_file(tmp_path / "f", 9).tobytes(), mount(verify=Verify.PROTECTED, process=True)
+    with fs.open("f") as file:
+        assert gread_one(fs, file.fd, 0, 9) == old
+        overwrite(tmp_path / "f", b"new bytes")
+        command("protect", tmp_path / "f")
+        fs.invalidate("f")
+        assert gread_one(fs, file.fd, 0, 9) == b"new bytes"
+        os.kill(fs.server_pid, signal.SIGKILL)
+        fs.recover()
+        fs.invalidate()
+        assert gread_one(fs, file.fd, 0, 9) == b"new bytes"
 
 
 def test_verify_takes_three_values(tmp_path):

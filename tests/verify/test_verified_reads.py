@@ -70,6 +70,14 @@ def test_a_bad_block_is_eio_with_its_path_and_offset_and_spares_the_others(verif
         assert gread_one(fs, file.fd, 0, len(data)) == data
 
 
+def test_the_offset_outlasts_other_warps_opens(verifying, tmp_path):
+    make_protected(tmp_path / "f", 80 * BLOCK)
+    flip(tmp_path / "f", 5 * BLOCK)
+    fs, opens = verifying(seed=0, page_bytes=4 * BLOCK), [script.open("f"), script.close()]
+    script.run_warps(fs, [[opens[0], script.read(72 * BLOCK, 4 * BLOCK), opens[1]], opens * 40], check=False)
+    assert_names(script.take_error(fs), 5 * BLOCK)
+
+
 def test_a_view_of_a_bad_block_is_refused(verifying, tmp_path, data):
     flip(tmp_path / "f", BLOCK)
     fs = verifying()

@@ -6,7 +6,8 @@ Each object has a table with an entry for each of its blocks:
 
 Tables are written under a lock, and a frame by whoever took it. Workers read both with no lock: they copy a
 block and then look at its entry again. A frame's entry is cleared before the frame is overwritten, and serials do not
-recur within a copy, so an entry that has not changed vouches for the bytes.
+recur within a copy, so an entry that has not changed vouches for the bytes. A worker may also clear the entry of a
+block that failed its check; the frame then waits for its turn.
 
 Frames are reused in CLOCK order.
 """
@@ -32,6 +33,7 @@ from rpc_server.native import (
     get,
     load,
     private_memory,
+    replace,
     set_errno,
     store,
     transfer_function,
@@ -74,6 +76,17 @@ def pread(fd: Address, target: Address, length: int, offset: int, tuples: Addres
             return count
     set_errno(errno.EAGAIN)
     return -1
+
+
+@transfer_function
+def forget(fd: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+    block_bytes, end = get(fd + _Head.BLOCK_BYTES), min(offset + length, get(fd + _Head.SIZE))
+    for block in range(offset // block_bytes, (end + block_bytes - 1) // block_bytes):
+        place = get(fd + _Head.TABLE) + 8 * block
+        entry = load(place)
+        if entry > 0:
+            replace(place, entry, ABSENT)
+    return 0
 
 
 @brief
@@ -168,7 +181,9 @@ class BlockCache:
             owner = self._owners[frame]
             if owner and (not self._used[frame] or looks > self.frames):  # Workers may be marking them as fast.
                 self._owners[frame] = None
-                _set_entry(owner[0].table_address + 8 * owner[1], ABSENT)
+                item, block = owner
+                if (entry := int(item.table[block])) > 0 and entry & _FRAME_MASK == frame:
+                    _set_entry(item.table_address + 8 * block, ABSENT)
                 return frame
             self._used[frame] = 0
 

@@ -20,7 +20,7 @@ import numpy as np
 from rpc_server.protocol import ACCESS_MASK, O_CREAT
 from rpc_server.stamps import Stamp
 from rpc_server.stores.base import DistantStore, Want, check_relative, os_error
-from rpc_server.stores.remote.blocks import BlockCache, Object, pread
+from rpc_server.stores.remote.blocks import BlockCache, Object, forget, pread
 from rpc_server.stores.remote.download import fingerprint
 from rpc_server.stores.remote.fetcher import Fetcher
 from rpc_server.stores.remote.retries import Failure, Retries, as_failure
@@ -57,6 +57,7 @@ async def _connect(remote: Remote) -> Source:
 
 class RemoteStore(DistantStore):
     pread_address = pread.address
+    forget_address = forget.address
 
     def __init__(self, remote: Remote) -> None:
         self._loop: asyncio.AbstractEventLoop = fsspec.asyn.get_loop()
