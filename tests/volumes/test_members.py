@@ -203,6 +203,43 @@ def test_an_interrupted_rebuild_goes_on_unless_the_volume_has_changed(tmp_path, 
     assert_outlasts_any_loss(volume, here, NEW if written_between else volume.data)
 
 
+def test_a_member_that_vanishes_during_a_rebuild_is_not_given_up_for_the_unfinished_one(tmp_path, here, monkeypatch):
+    monkeypatch.setattr(upkeep, "NOTE_ROWS", 2)
+    volume, read_into = Volume(tmp_path), Member.read_into
+    volume.members[0].unlink()
+    with pytest.MonkeyPatch.context() as patch, fails_with(errno.EIO):
+
+        def unplug(done, total):
+            if done == volume.stripe_bytes:
+                gone = Failing(patch, volume.members[1:2], 0).inodes
+                patch.setattr(Member, "read_into", lambda own, *at: own.identity[1] not in gone and read_into(own, *at))
+
+        rebuild_volume(volume.folder, progress=unplug)
+    assert (states(volume), here.contents()) == (["rebuilding", "ok", "ok", "ok"], volume.data)
+    assert rebuild_volume(volume.folder) == Findings(rebuilt_members=[0])
+    assert_outlasts_any_loss(volume, here, volume.data)
+
+
+def test_a_rebuild_that_was_interrupted_still_reports_the_blocks_that_it_could_not_make(tmp_path, monkeypatch):
+    monkeypatch.setattr(upkeep, "NOTE_ROWS", 2)
+    volume = Volume(tmp_path)
+    volume.spoil(*volume.locate(0))
+    volume.members[volume.locate(2)[0]].unlink()
+    with pytest.raises(Interrupted):
+        rebuild_volume(volume.folder, progress=interrupt_after(3))
+    assert rebuild_volume(volume.folder).lost == [0, 2]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o660])
+def test_a_new_member_gets_the_permissions_of_the_others(tmp_path, mode):
+    volume = Volume(tmp_path)
+    for member in volume.members:
+        member.chmod(mode)
+    volume.members[0].unlink()
+    rebuild_volume(volume.folder)
+    assert volume.members[0].stat().st_mode & 0o777 == mode
+
+
 def test_a_rebuild_onto_a_new_path_retires_the_old_file(tmp_path, here):
     volume = Volume(tmp_path)
     (tmp_path / "taken").write_text("mine")

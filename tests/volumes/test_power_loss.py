@@ -6,7 +6,7 @@ import random
 
 import pytest
 from support import scaled
-from volumes.harness import BLOCK, Volume, noise, written
+from volumes.harness import BLOCK, Volume, assert_outlasts_any_loss, noise, written
 
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.upkeep import Findings, rebuild_volume, scrub_volume, volume_status
@@ -152,6 +152,30 @@ def test_the_power_may_fail_again_during_the_recovery(tmp_path, here, away, seed
         for lost in range(len(away), volume.count):
             with volume.without(lost):
                 assert_old_or_new(here.contents(), versions)
+
+
+def test_a_volume_that_a_crashed_rebuild_left_healthy_outlasts_any_loss(tmp_path, here):
+    """The generation that adds the member has reached only one other."""
+    volume = Volume(tmp_path, size=30_000)
+    with volume.without(1):
+        recover(here)
+    log = Log(volume)
+    with log.recording():
+        rebuild_volume(volume.folder)
+    superblocks = [at for at, entry in enumerate(log.entries) if entry[1] == "write" and len(entry[2][0]) == 512]
+    log.entries[superblocks[-8] + 1 :] = [(index, "sync", []) for index in range(4)]
+    log.crash(len(log.entries), random.Random(0))
+    assert volume_status(volume.folder)["state"] == "healthy"
+    assert_outlasts_any_loss(volume, here, volume.data)
+    with volume.without(1):
+        recover(here)
+    assert volume_status(volume.folder)["members"][1]["state"] == "stale"
+
+
+def test_a_rebuild_takes_up_a_new_file_whose_first_superblock_was_lost(tmp_path):
+    volume = Volume(tmp_path)
+    volume.members[1].write_bytes(bytes(512))
+    assert rebuild_volume(volume.folder) == Findings(rebuilt_members=[1])
 
 
 def test_the_power_may_fail_during_a_rebuild(tmp_path, here):

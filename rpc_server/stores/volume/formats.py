@@ -18,10 +18,10 @@ VERSION = 1
 WHOLE = -1  # As `Superblock.rebuilt_rows`.
 ID_BYTES = 16
 PULSE_BYTES = 32
+SUPERBLOCK_BYTES = 512  # The checksum, the magic and the version are so in every version.
 
 _MAX_COUNTER = (1 << 63) - (1 << 50)
 _MAGIC = b"gpufsvol"
-_SUPERBLOCK_BYTES = 512  # The checksum, the magic and the version are so in every version.
 _CHECKSUM = struct.Struct("<I")
 _SUPERBLOCK = struct.Struct("<8sI16sIIIIIIq7q")
 _PULSE = struct.Struct("<4xqqq")
@@ -91,7 +91,7 @@ class Superblock(NamedTuple):
 
     def pack(self) -> bytes:
         fields = self.volume_id, self.index, *self.shape, self.rebuilt_rows, *self.state
-        return _sealed(_SUPERBLOCK.pack(_MAGIC, VERSION, *fields).ljust(_SUPERBLOCK_BYTES - _CHECKSUM.size, b"\0"))
+        return _sealed(_SUPERBLOCK.pack(_MAGIC, VERSION, *fields).ljust(SUPERBLOCK_BYTES - _CHECKSUM.size, b"\0"))
 
     @property
     def offset(self) -> int:
@@ -100,7 +100,7 @@ class Superblock(NamedTuple):
 
     @staticmethod
     def unpack(raw: bytes) -> "Superblock | None":
-        body = _unsealed(raw, _SUPERBLOCK_BYTES)
+        body = _unsealed(raw, SUPERBLOCK_BYTES)
         if body is None or not body.startswith(_MAGIC):
             return None
         _, version, volume_id, index, *fields = _SUPERBLOCK.unpack_from(body)

@@ -122,14 +122,17 @@ def follow_link(base: Store, path: bytes, known: Member, to_write: bool) -> Memb
 
 
 def _followers(top: Superblock, found: Mapping[Member, Superblock]) -> dict[int, Member]:
-    """A crash can leave a member one generation behind, or with another try at this one. Neither has missed a write."""
+    """A crash can leave a member one generation behind, or with another try at this one. Neither has missed a write.
+
+    Nor has one that is whole at this very state and off its roster: a rebuild was about to add it.
+    """
     state = top.state
     return {
         own.index: member
         for member, own in sorted(found.items(), key=lambda item: (item[1].index, item[1].state.generation))
         if (own.state.nonce == state.parent or own.state.parent == state.parent)
         and (own.shape, own.rebuilt_rows) == (top.shape, WHOLE)
-        and state.roster >> own.index & 1
+        and (state.roster >> own.index & 1 or own.state == state)
     }
 
 
@@ -143,4 +146,4 @@ def elect(found: Mapping[Member, Superblock]) -> tuple[Superblock, dict[int, Mem
 def is_split(found: Mapping[Member, Superblock], live: Mapping[int, Member]) -> bool:
     """Whether some member went on without any that is live, as two of RAID6's four can."""
     ours = sum(1 << index for index in live)
-    return bool(live) and any(not own.state.roster & ours for own in found.values())
+    return bool(live) and any(not (own.state.roster | 1 << own.index) & ours for own in found.values())

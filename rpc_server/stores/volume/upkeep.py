@@ -15,7 +15,7 @@ from rpc_server.stores.local import LocalStore
 from rpc_server.stores.volume import link_name
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.create import Name, Progress, link_text, member_path, no_progress, sync_folder
-from rpc_server.stores.volume.formats import WHOLE, Superblock
+from rpc_server.stores.volume.formats import SUPERBLOCK_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import GROUP_ROWS, groups, number_of
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member
 from rpc_server.stores.volume.view import View, tries
@@ -181,7 +181,7 @@ def rebuild_volume(
         for member in targets.values():
             writer.lock(member)
         with home_locked(targets.values()):
-            findings.lost = _fill(view, targets, progress)
+            findings.lost = _fill(view, writer, targets, progress)
         writer.enlist(targets)
         if not targets.keys() <= view.live.keys():
             raise OSError(errno.EIO, "a rebuilt member failed as it was being added")
@@ -214,16 +214,20 @@ def _repoint(folder: Path, link: int, path: Path) -> None:
 
 
 def _open_target(view: View, folder: Path, link: int, opened: contextlib.ExitStack) -> Member:
-    """A new file, an empty one, or a member of this volume that no other link makes live."""
+    """A new file, a blank one as a crash may leave, or a member of this volume that no other link makes live."""
     path = Path(os.path.realpath(folder / link_name(link)))
     member = Member(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666))
     opened.callback(os.close, member.fd)
     own = member.superblock()
-    is_ours = own.volume_id == view.marker.volume_id if own else path.is_file() and not member.length()
+    is_blank = path.is_file() and member.read(SUPERBLOCK_BYTES + 1, 0) == bytes(min(member.length(), SUPERBLOCK_BYTES))
+    is_ours = own.volume_id == view.marker.volume_id if own else is_blank
     others = (other for other in view.live.values() if other is not view.links[link])
     if not is_ours or any(other.identity == member.identity for other in others):
         advice = "move it away, or rebuild onto a new path"
         raise OSError(errno.EEXIST, f"{link_name(link)} leads to a file that is not that member; {advice}", str(path))
+    if is_blank:
+        with contextlib.suppress(OSError):  # It is another user's, or its file system has no modes.
+            os.fchmod(member.fd, os.fstat(next(iter(view.live.values())).fd).st_mode & 0o777)
     sync_folder(path.parent)
     return view.links[link] if view.links[link].identity == member.identity and not view.links[link].error else member
 
@@ -245,10 +249,10 @@ def _rows_done(view: View, index: int, member: Member) -> int:
     return max(own.rebuilt_rows, 0) if member.length() >= view.shape.member_bytes(view.home_rows) else 0
 
 
-def _fill(view: View, targets: dict[int, Member], progress: Progress) -> list[int]:
+def _fill(view: View, writer: Writer, targets: dict[int, Member], progress: Progress) -> list[int]:
     """Returns the blocks that are lost. The new members' ones fail their checks, as the others do."""
     length, lost = view.shape.member_bytes(view.home_rows), []
-    first = min(view.home_rows, *(_rows_done(view, index, member) for index, member in targets.items()))
+    first = noted = min(view.home_rows, *(_rows_done(view, index, member) for index, member in targets.items()))
     check_room(targets.values(), length)
     _note(view, targets, first)
     for member in targets.values():
@@ -262,5 +266,9 @@ def _fill(view: View, targets: dict[int, Member], progress: Progress) -> list[in
             for index, member in targets.items():
                 band.write_home(index, member)
             _report(view, group.stop, progress)
-        _note(view, targets, end)
+        if lost:  # Were a member that has just failed the cause, the new one would take its place and make it stale.
+            writer.confirm()
+        else:  # Another run must come upon the lost blocks too.
+            noted = end
+        _note(view, targets, noted)
     return sorted(lost)

@@ -233,8 +233,7 @@ class Writer:
             return
         home_bytes = view.shape.member_bytes(view.home_rows)
         with self._or_fail():
-            self._on_all(functools.partial(self._write_superblock, view.state))  # Some may be a generation behind.
-            self._sync_all()
+            self.confirm()  # Some may be a generation behind.
             for index, member in list(view.live.items()):
                 if member.length() < home_bytes and len(view.live) > view.shape.data_members:
                     self._drop(index, os_error(errno.EIO))  # Growth would hide that it was cut short.
@@ -282,14 +281,19 @@ class Writer:
 
     # The state.
 
+    def confirm(self) -> None:
+        """Give each live member the state's superblock, durably. It raises if too few take it."""
+        with self._or_fail():
+            self._on_all(functools.partial(self._write_superblock, self._view.state))
+            self._sync_all()
+
     def enlist(self, rebuilt: dict[int, Member]) -> None:
         """Members that are locked, and have all rows on their disks, become live. The journal is empty."""
         view = self._view
         with self._or_fail():
             view.live = dict(sorted((view.live | rebuilt).items()))
             view.claimed = list(view.live.values())
-            self._on_all(functools.partial(self._write_superblock, view.state))
-            self._sync_all()
+            self.confirm()
             self._advance()
 
     def _roster(self) -> int:
