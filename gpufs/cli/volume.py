@@ -96,18 +96,18 @@ def _status(name: str, folder: Path) -> dict[str, Any]:
         return volume_status(folder)
 
 
-def _show_blocks(what: str, numbers: list[int], size: int) -> None:
+def _show_blocks(what: str, numbers: list[int], unlisted: int, size: int) -> None:
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda item: item[1] - item[0])]
     for run in runs[:_RANGES_SHOWN]:
         _say(f"{what}: bytes {run[0] * BLOCK_BYTES} to {min(size, (run[-1] + 1) * BLOCK_BYTES) - 1}")
-    if len(runs) > _RANGES_SHOWN:
-        _say(f"{what}: {len(runs) - _RANGES_SHOWN:,} more ranges; {len(numbers):,} blocks in all")
+    if len(runs) > _RANGES_SHOWN or unlisted:
+        _say(f"{what}: more after those; {len(numbers) + unlisted:,} blocks in all")
 
 
 def _conclude(folder: Path, status: dict[str, Any], findings: "Findings") -> None:
     _show(folder, status)
-    _show_blocks("Lost", findings.lost, status["size"])
-    _show_blocks("At odds with their parity", findings.doubtful, status["size"])
+    _show_blocks("Lost", findings.lost, findings.more_lost, status["size"])
+    _show_blocks("At odds with their parity", findings.doubtful, findings.more_doubtful, status["size"])
     if findings.lost or findings.doubtful:
         raise typer.Exit(_EXIT_CODES["failed"])
     raise typer.Exit(max(_EXIT_CODES[status["state"]], _EXIT_CODES["degraded"] * bool(findings.unrepaired)))

@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 from volumes.harness import Volume, fails_with, noise
 
 from gpufs.cli import app
-from rpc_server.stores.volume import is_volume
+from rpc_server.stores.local import LocalStore
+from rpc_server.stores.volume import is_volume, upkeep
 from rpc_server.stores.volume.create import import_volume, link_text
 
 
@@ -68,6 +69,30 @@ def test_scrub_names_the_bytes_that_are_lost(run, tmp_path):
     output = run("scrub v", 4)
     assert "Blocks repaired: 1\n" in output
     assert "Lost: bytes 0 to 16383\n" in output
+
+
+def test_scrub_and_rebuild_only_count_the_lost_blocks_past_a_bound(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(upkeep, "MAX_LISTED", 3)
+    volume = Volume(tmp_path)
+    for block in range(4):
+        volume.spoil(*volume.locate(block))
+    volume.members[volume.locate(4)[0]].unlink()
+    for command in ("scrub v", "rebuild v"):
+        assert "Lost: bytes 0 to 12287\nLost: more after those; 6 blocks in all\n" in run(command, 4)
+
+
+def test_a_member_that_cannot_be_written_is_named_and_can_be_replaced(run, tmp_path, monkeypatch):
+    volume, real = Volume(tmp_path), LocalStore.open
+
+    def refusing(store, path, flags):
+        if flags & os.O_ACCMODE and (volume.folder / os.fsdecode(path)).resolve() == volume.members[2].resolve():
+            raise OSError(errno.EROFS, "")
+        return real(store, path, flags)
+
+    monkeypatch.setattr(LocalStore, "open", refusing)
+    assert "member-2 cannot be written: Read-only" in run("rebuild v --member 2 --to new", 1)
+    os.unlink("v/member-2")
+    run("rebuild v --to new")
 
 
 def test_rebuild_asks_which_member_goes_to_a_new_path(run, tmp_path):

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import sys
 
 import pytest
 from support import scaled
@@ -118,6 +119,26 @@ def test_a_sector_that_cannot_be_read_costs_only_its_block(tmp_path, monkeypatch
     assert scrub_volume(volume.folder) == Findings(repaired=4)
 
 
+def test_a_scrub_replaces_a_sector_of_tuples_that_cannot_be_read(tmp_path, monkeypatch):
+    """Linux must read a block to change a part of it."""
+    volume, read_into, write = Volume(tmp_path, count=3, size=300 * 2 * BLOCK), Member.read_into, Member.write
+    bad = {(volume.members[1].stat().st_ino, volume.offsets(0)[1] // BLOCK)}
+
+    def write_whole(member, data, offset):
+        if (member.identity[1], offset // BLOCK) in bad:
+            if memoryview(data).nbytes < BLOCK:
+                raise OSError(errno.EIO, "")
+            bad.clear()
+        write(member, data, offset)
+
+    def read_sound(member, buffer, offset):
+        return (member.identity[1], offset // BLOCK) not in bad and read_into(member, buffer, offset)
+
+    monkeypatch.setattr(Member, "write", write_whole)
+    monkeypatch.setattr(Member, "read_into", read_sound)
+    assert scrub_volume(volume.folder) == Findings(repaired=256)
+
+
 class ReadOnlyUser(LocalStore):
     def open(self, path, flags):
         if flags & os.O_ACCMODE:
@@ -208,6 +229,22 @@ def test_damage_to_the_journal_is_mended_and_past_the_reach_is_eio_and_not_old_d
     assert scrub_volume(volume.folder) == Findings(lost=[0, 2])
 
 
+def test_a_recovery_that_is_cut_short_does_not_forget_what_was_synced(tmp_path, here, monkeypatch):
+    volume, new = Volume(tmp_path), noise(BLOCK, 1)
+    file = here.open(os.O_RDWR)
+    file.write(new, 0)
+    file.write(new, 20 * BLOCK)
+    file.sync()
+    here.abandon()
+    volume.members[0].unlink()
+    flip(volume.members[1], 4 * BLOCK)
+    monkeypatch.setattr(Member, "trim", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        scrub_volume(volume.folder)
+    with here.open() as file:
+        assert file.read(BLOCK, 20 * BLOCK) == new
+
+
 def test_a_member_that_was_cut_short_is_read_around_and_scrubbed_whole(tmp_path, attach):
     volume = Volume(tmp_path)
     os.truncate(volume.members[2], volume.offsets(3)[0] + 5)
@@ -215,6 +252,15 @@ def test_a_member_that_was_cut_short_is_read_around_and_scrubbed_whole(tmp_path,
     assert attach(make_base=ReadOnlyUser).contents() == volume.data
     assert scrub_volume(volume.folder) == Findings(repaired=7)
     assert volume_status(volume.folder)["state"] == "healthy"
+
+
+def test_a_repair_does_not_hide_that_a_member_was_cut_short(tmp_path, here):
+    volume = Volume(tmp_path, size=4 * 6 * BLOCK)
+    member, _ = volume.locate(23)
+    os.truncate(volume.members[member], volume.offsets(1)[0])
+    with here.open() as file:
+        assert file.read(BLOCK, 23 * BLOCK) == volume.data[-BLOCK:]
+    assert volume_status(volume.folder)["members"][member]["state"] == "short"
 
 
 def test_a_repair_that_cannot_be_written_is_not_counted(tmp_path, here, monkeypatch):

@@ -44,6 +44,7 @@ class Journal:
         self.records: list[Record] = []
         self.by_row: dict[int, Record] = {}
         self.end = 0
+        self.synced_blocks = 0  # As the pulses said at the last scan.
         self.size = state.size
         self.changed_ns = state.changed_ns
 
@@ -60,6 +61,7 @@ class Journal:
 
     def scan(self, live: Mapping[int, Member], synced_blocks: int) -> None:
         """Add the records that have come. One that was synced counts even if damaged, so its rows give EIO."""
+        self.synced_blocks = synced_blocks
         while record := self._next_header(live):
             if record.end > synced_blocks and self.band_of(record, live).unknown.any():
                 break

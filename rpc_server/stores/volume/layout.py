@@ -8,6 +8,8 @@ A *row* is the blocks at one place in every member, and a stripe is `chunk_block
 The functions that are `register_jitable` serve compiled code too.
 """
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from numba.extending import register_jitable
@@ -94,6 +96,13 @@ def groups(start: int, end: int) -> list[range]:
     """These rows, cut where a block of tuples comes between them."""
     edges = range(start - start % GROUP_ROWS, end, GROUP_ROWS) if start < end else ()
     return [range(max(start, edge), min(end, edge + GROUP_ROWS)) for edge in edges]
+
+
+def runs(rows: list[int]) -> Iterator[range]:
+    """Of sorted rows, each within a group."""
+    for _, same in itertools.groupby(enumerate(rows), lambda item: item[1] - item[0]):
+        run = [row for _, row in same]
+        yield from groups(run[0], run[-1] + 1)
 
 
 class Piece(NamedTuple):

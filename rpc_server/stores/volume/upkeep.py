@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,20 @@ from rpc_server.stores.volume.view import View, tries
 from rpc_server.stores.volume.writer import Writer, check_room, home_locked
 
 NOTE_ROWS = 256 * GROUP_ROWS  # A rebuild notes how far it is after so many.
+MAX_LISTED = 1 << 18  # A terabyte has a thousand times as many blocks, and all may be lost.
 
 
 @dataclass
 class Findings:
-    """The lists have the numbers of the volume's blocks."""
+    """The lists have the numbers of the volume's blocks, in order. Those after the first MAX_LISTED are counted."""
 
     repaired: int = 0
     unrepaired: int = 0  # They can be rebuilt, but could not be written.
     lost: list[int] = field(default_factory=list)
     doubtful: list[int] = field(default_factory=list)  # They pass their checks, and disagree with their parity.
     rebuilt_members: list[int] = field(default_factory=list)  # By link.
+    more_lost: int = 0
+    more_doubtful: int = 0
 
 
 @contextlib.contextmanager
@@ -103,8 +106,11 @@ def volume_status(folder: Name) -> dict[str, Any]:
         }
 
 
-def _within(view: View, numbers: list[int]) -> list[int]:
-    return sorted(number for number in numbers if number * BLOCK_BYTES < view.journal.size)
+def _list(view: View, numbers: Iterable[int], listed: list[int]) -> int:
+    """Add those that are within the volume. Returns how many had no room."""
+    within, room = sorted(n for n in numbers if n * BLOCK_BYTES < view.journal.size), MAX_LISTED - len(listed)
+    listed += within[:room]
+    return len(within[room:])
 
 
 def _report(view: View, rows: int, progress: Progress) -> None:
@@ -122,7 +128,7 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
             repaired = len(view.repair(band, list(band.rows)))
             findings.repaired += repaired
             findings.unrepaired += sum(len(band.mended_rows(index)) for index in view.live) - repaired
-            findings.lost += _within(view, band.unknown_data())
+            lost, doubtful = band.unknown_data(), set[int]()
             for at in np.flatnonzero(band.contradictions() & (np.bitwise_count(band.lost) <= view.shape.parities)):
                 row = band.rows[at]
                 if outvoted := _outvote(band, row):
@@ -130,16 +136,15 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
                     writer.commit(outvoted, view.journal.size)
                     findings.repaired += 1
                 else:
-                    numbers = [number_of(view.shape, row, role) for role in range(view.shape.data_members)]
-                    findings.doubtful += _within(view, numbers)
+                    doubtful.update(number_of(view.shape, row, role) for role in range(view.shape.data_members))
+            findings.more_lost += _list(view, lost, findings.lost)
+            findings.more_doubtful += _list(view, doubtful.difference(lost), findings.doubtful)
             _report(view, band.rows.stop, progress)
         if sum(1 << index for index in view.live) == view.state.roster:
             writer.checkpoint()  # It syncs the repairs, and writes both superblocks anew.
         else:  # That would make a member stale that may only be away.
             for member in view.live.values():
                 member.sync()
-    findings.lost.sort()
-    findings.doubtful = sorted(set(findings.doubtful).difference(findings.lost))
     return findings
 
 
@@ -181,7 +186,7 @@ def rebuild_volume(
         for member in targets.values():
             writer.lock(member)
         with home_locked(targets.values()):
-            findings.lost = _fill(view, writer, targets, progress)
+            _fill(view, writer, targets, findings, progress)
         writer.enlist(targets)
         if not targets.keys() <= view.live.keys():
             raise OSError(errno.EIO, "a rebuilt member failed as it was being added")
@@ -249,9 +254,9 @@ def _rows_done(view: View, index: int, member: Member) -> int:
     return max(own.rebuilt_rows, 0) if member.length() >= view.shape.member_bytes(view.home_rows) else 0
 
 
-def _fill(view: View, writer: Writer, targets: dict[int, Member], progress: Progress) -> list[int]:
-    """Returns the blocks that are lost. The new members' ones fail their checks, as the others do."""
-    length, lost = view.shape.member_bytes(view.home_rows), []
+def _fill(view: View, writer: Writer, targets: dict[int, Member], findings: Findings, progress: Progress) -> None:
+    """The new members' blocks that are lost fail their checks, as the others do."""
+    length = view.shape.member_bytes(view.home_rows)
     first = noted = min(view.home_rows, *(_rows_done(view, index, member) for index, member in targets.items()))
     check_room(targets.values(), length)
     _note(view, targets, first)
@@ -262,13 +267,12 @@ def _fill(view: View, writer: Writer, targets: dict[int, Member], progress: Prog
         end = min(start + NOTE_ROWS, view.home_rows)
         for group in groups(start, end):
             band = view.gather(group)
-            lost += _within(view, band.unknown_data())
+            findings.more_lost += _list(view, band.unknown_data(), findings.lost)
             for index, member in targets.items():
                 band.write_home(index, member)
             _report(view, group.stop, progress)
-        if lost:  # Were a member that has just failed the cause, the new one would take its place and make it stale.
-            writer.confirm()
+        if findings.lost:
+            writer.confirm()  # If a member has just failed, the new one must not take its place and make it stale.
         else:  # Another run must come upon the lost blocks too.
             noted = end
         _note(view, targets, noted)
-    return sorted(lost)

@@ -25,7 +25,7 @@ from rpc_server.stores.volume import MARKER, inside, link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record, State, Superblock
 from rpc_server.stores.volume.journal import Journal, read_rows
-from rpc_server.stores.volume.layout import Piece, Shape, first_piece
+from rpc_server.stores.volume.layout import Piece, Shape, first_piece, runs
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split
 from rpc_server.stores.volume.reader import Window, tally
 
@@ -253,9 +253,16 @@ class View:
                 for at in range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
                 if (band.lost[at] & ~band.unknown[at]) >> index & 1
             }
-            repaired = self.repair(band, at_home)
+            repaired = self.repair(band, self._hiding_nothing(at_home))
             self.count(len(wanted | repaired), len(repaired))
         return piece, band, size
+
+    def _hiding_nothing(self, rows: list[int]) -> list[int]:
+        """Only its length tells that a member was cut short, so its last row is left to a scrub."""
+        with contextlib.suppress(OSError):
+            if all(member.length() >= self.shape.member_bytes(self.home_rows) for member in self.live.values()):
+                return rows
+        return [row for row in rows if row != self.home_rows - 1]
 
     def _stands(self, state: State, at_home: list[int]) -> bool:
         self.refresh()
@@ -263,15 +270,15 @@ class View:
 
     def repair(self, band: Band, at_home: list[int]) -> set[tuple[int, int]]:
         """Write back what was mended in these rows, where that is allowed now. Returns the members and rows."""
-        state, repaired = self.state, set()
+        state, repaired = self.state, set[tuple[int, int]]()
         for index, member in list(self.live.items()):
             rows = sorted(set(band.mended_rows(index)).intersection(at_home))
             with contextlib.suppress(OSError):
                 if rows and not member.error and member.try_lock(Lock.HOME):
                     try:
-                        for row in rows if self._stands(state, rows) and member in self.live.values() else ():
-                            band.write_home(index, member, range(row, row + 1))
-                            repaired.add((index, row))
+                        for run in runs(rows) if self._stands(state, rows) and member in self.live.values() else ():
+                            band.write_home(index, member, run)  # Unreadable tuples can only be replaced all at once.
+                            repaired.update((index, row) for row in run)
                     finally:
                         member.unlock(Lock.HOME)
         return repaired

@@ -14,7 +14,6 @@ behind has missed a change, and is stale. The only wait for another process is f
 import contextlib
 import errno
 import functools
-import itertools
 import os
 import time
 from collections import Counter
@@ -24,6 +23,7 @@ import numpy as np
 
 from rpc_server.protocol import BLOCK_BYTES
 from rpc_server.stores.base import os_error
+from rpc_server.stores.volume import link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
 from rpc_server.stores.volume.journal import write_record
@@ -36,6 +36,7 @@ from rpc_server.stores.volume.layout import (
     groups,
     home_of,
     member_of,
+    runs,
 )
 from rpc_server.stores.volume.members import Lock, Member
 from rpc_server.stores.volume.view import View, tries
@@ -97,7 +98,8 @@ class Writer:
 
     def lock(self, member: Member) -> None:
         if member.error:
-            raise OSError(member.error, f"a member cannot be written: {os.strerror(member.error)}")
+            name = link_name(self._view.links.index(member))
+            raise OSError(member.error, f"{name} cannot be written: {os.strerror(member.error)}")
         if not member.try_lock(Lock.WRITER):
             raise OSError(errno.EBUSY, "another process or mount is writing the volume")
         self._locked.append(member)
@@ -260,7 +262,7 @@ class Writer:
                 view.show()
                 for group in groups(view.home_rows, rows):
                     self._write_holes(group)
-                for run in _runs(sorted(journal.by_row)):
+                for run in runs(sorted(journal.by_row)):
                     self._on_all(view.gather(run).write_home)
                 self._sync_all()
             self._synced_blocks = self._reserved_rows = 0
@@ -326,7 +328,7 @@ class Writer:
 
     def _beat(self) -> None:
         view = self._view
-        pulse = Pulse(random_word(), view.journal.id, self._synced_blocks).pack()
+        pulse = Pulse(random_word(), view.journal.id, max(self._synced_blocks, view.journal.synced_blocks)).pack()
         self._on_all(lambda _, member: member.write(pulse, PULSE_OFFSET))
         view.pulses = dict.fromkeys(view.live.values(), pulse)
 
@@ -359,10 +361,3 @@ class Writer:
             self._failure = getattr(error, "errno", None) or errno.EIO
             self._let_go()
             raise
-
-
-def _runs(rows: list[int]) -> Iterator[range]:
-    """Of sorted rows, each within a group."""
-    for _, same in itertools.groupby(enumerate(rows), lambda item: item[1] - item[0]):
-        run = [row for _, row in same]
-        yield from groups(run[0], run[-1] + 1)
