@@ -340,9 +340,5 @@ class Records:
             record.trusted = None if wait_ns else stamp
         worth_waiting = wait_ns <= TICK_NS and (record.write_fd is None or self.always_wait)
         tag = record.store.tag(record.fd) if self._stores.verifies else 0
-        return Check(
-            record.index | tag << Mark.TAG_SHIFT,
-            record.version,
-            stamp.size,
-            wait_ns / SECOND_NS if worth_waiting else 0,
-        )
+        wait_s = wait_ns / SECOND_NS if worth_waiting else 0
+        return Check(record.index | tag << Mark.TAG_SHIFT, record.version, stamp.size, wait_s)

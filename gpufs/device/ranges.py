@@ -4,6 +4,8 @@
 - For an UNCACHED one the host is made current for the range first. Where it cannot be, the cache serves after all.
 - The rest go through the cache.
 
+Of a protected file, `verify` reads what the first two would.
+
 A *file* here is what `descriptors.view_file` gave the lane: a descriptor's word, a size and an epoch. Every argument is
 the lane's own. A lane with nothing to do gives a length of 0, and its word may then be an error.
 """
@@ -84,9 +86,8 @@ def read_ranges(fs: Fs, fd: int, word: int, size: int, epoch: int, target: Addre
         uncached = uncached if _make_current(fs, record, offset, uncached) >= 0 else 0
         done += direct.transfer(fs, Op.READ + 0, record, target, offset, 0 if checked else uncached)
         if ballot(fs, checked):
-            done += verify.transfer_verified(
-                fs, fd if pinned else NONE, record, target, offset, uncached if checked else 0
-            )
+            pinned_fd = fd if pinned else NONE
+            done += verify.transfer_verified(fs, pinned_fd, record, target, offset, uncached if checked else 0)
     return done + read_scattered(fs, record, size, epoch, target, offset, length - uncached)
 
 

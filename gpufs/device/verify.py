@@ -1,5 +1,5 @@
 """Checking the blocks of protected files, at the last hop. The rest of the library knows only `covers` and `read`, or
-`transfer` for a read that passes the cache by.
+`transfer_verified` for a read that passes the cache by.
 
 In a mount that verifies, each slot for reads has a *landing* in GPU memory, laid out as its staging is. Blocks and
 tuples are copied there from host memory, and checked there; whoever asked then copies from the landing. So the bytes
@@ -162,7 +162,7 @@ def transfer_verified(fs: Fs, pinned_fd: int, record: int, target: Address, offs
     while ballot(fs, done < length):
         has_holes = fs.masks != 0 and done < length and records.is_being_written(fs, record)
         slot = ring.claim_read_slot(fs)
-        status, source, moved = (slot, 0, slot)
+        status, source, moved = slot, 0, slot
         if slot >= 0:
             status, source, moved = read(fs, slot, pinned_fd, record, offset + done, length - done)
         if status < 0:
