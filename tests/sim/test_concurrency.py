@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from support import WARP_FS
 
 from gpufs.device.linkage import device
 from gpufs.device.primitives import agree, ballot, clock_ns, load, load_host, sleep_ns, store, store_host
-from gpufs.sim import SimulationError, Simulator
+from gpufs.sim import SimulationError, Simulator, scheduler
 
 ONE = (1, 1, 1)
 WARP = (32, 1, 1)
@@ -198,15 +199,22 @@ def test_sleepers_do_not_starve_a_warp_that_has_work(simulator, run):
     assert polls[0] < 5000
 
 
-def test_in_real_time_a_waiting_kernel_leaves_the_core_idle_until_a_host_write():
+def test_in_real_time_a_waiting_kernel_leaves_the_core_idle_until_a_host_write(monkeypatch):
     simulator, out = Simulator(), np.zeros(32)
     word = simulator.allocate(8, 8)
-    timer = threading.Timer(0.3, simulator.write, (word, np.array([1])))
-    started = time.thread_time()
-    timer.start()
+    naps, has_napped, sleep = [], threading.Event(), time.sleep
+
+    def nap(seconds):
+        naps.append(seconds)
+        if sum(naps) > 0.02:
+            has_napped.set()
+        sleep(seconds)
+
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(**vars(time) | {"sleep": nap}))
+    threading.Thread(target=lambda: (has_napped.wait(20), simulator.write(word, np.array([1])))).start()
     simulator.launch(wait_for_word, ONE, WARP, [word, out])
     assert out.all()
-    assert time.thread_time() - started < 0.2
+    assert has_napped.is_set()
 
 
 def test_an_interrupted_kernel_is_resumed_by_synchronize():
