@@ -37,7 +37,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     # These need no device library, so one worker runs them while another compiles it.
-    items.sort(key=lambda item: item.path.parent.name not in ("server", "sim"))
+    items.sort(key=lambda item: item.path.parent.name not in ("integrity", "server", "sim", "volumes"))
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
