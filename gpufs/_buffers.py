@@ -39,9 +39,13 @@ class Buffer(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def overlaps(self, other: "Buffer") -> bool:
         """Of two that are contiguous."""
-        ends = (buffer.address + buffer.size * buffer.dtype.itemsize for buffer in (self, other))
+        ends = (buffer.address + buffer.size_bytes for buffer in (self, other))
         return max(self.address, other.address) < min(ends)
 
 
@@ -123,8 +127,8 @@ def _from_dlpack(producer: Any, stream: Any) -> Buffer:
 
 def host_bytes(buffer: Buffer) -> np.ndarray:
     """A flat view of a contiguous buffer that is not on a GPU."""
-    size_bytes = buffer.size * buffer.dtype.itemsize
-    interface = {"data": (buffer.address, not buffer.writable), "shape": (size_bytes,), "typestr": "|u1", "version": 3}
+    data = buffer.address, not buffer.writable
+    interface = {"data": data, "shape": (buffer.size_bytes,), "typestr": "|u1", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, of=buffer.owner))
 
 
@@ -194,7 +198,7 @@ def on_cupy_stream(cupy: ModuleType, stream: int) -> Any:
 def bytes_of(xp: ModuleType, buffer: Buffer) -> Any:
     """A buffer as an array of `xp`, with a last axis for the bytes of an element, since CuPy lacks some dtypes."""
     shape = (*buffer.shape, buffer.dtype.itemsize)
-    if buffer.size * buffer.dtype.itemsize == 0:
+    if buffer.size_bytes == 0:
         return xp.empty(shape, np.uint8)
     if not buffer.on_gpu:
         return xp.asarray(np.ascontiguousarray(on_host(buffer)).reshape(-1).view(np.uint8).reshape(shape))

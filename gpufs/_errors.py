@@ -91,7 +91,7 @@ def to_exception(call: str, error: int, path: bytes | None, where: int = 0) -> O
     cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
     if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
         cause = "not a regular file"
-    elif call.endswith(("open", "invalidate")) and not cause:
+    elif call.endswith("open") and not cause:
         cause = _OF_OPENS.get(code)
     return OSError(code, f"{call}: {cause or os.strerror(code)}", *name)
 

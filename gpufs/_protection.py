@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpufs._settings import usable_cpus
 from rpc_server import sidecars
+from rpc_server.file_io import read_fully, write_fully
 from rpc_server.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.stamps import COARSE_TICK_NS, SECOND_NS, Stamp
 from rpc_server.stores.local import LocalStore
@@ -65,13 +65,6 @@ def _sidecar_of(path: str, file: Stamp) -> Iterator[tuple[int, sidecars.Header]]
         yield fd, header
 
 
-def _read_into(buffer: NDArray[np.uint8], fd: int, offset: int) -> None:
-    """What the file lacks is zeros."""
-    while buffer.size and (count := os.preadv(fd, [buffer.data], offset)):
-        buffer, offset = buffer[count:], offset + count
-    buffer[:] = 0
-
-
 def _each_step(
     fd: int, header: sidecars.Header, use: Callable[[int, np.ndarray], Result], advance: Advance
 ) -> Iterator[Result]:
@@ -83,8 +76,7 @@ def _each_step(
             own.data = np.empty(_STEP_BYTES, np.uint8)
         length = min(_STEP_BYTES, header.size - offset)
         tuples = np.empty(sidecars.blocks_in(length), _TUPLE)
-        _read_into(own.data[:length], fd, offset)
-        own.data[length : len(tuples) * BLOCK_BYTES] = 0
+        own.data[read_fully(fd, own.data[:length], offset) : len(tuples) * BLOCK_BYTES] = 0
         make_tuples(own.data.ctypes.data, len(tuples), tuples.ctypes.data, header.tag, offset // BLOCK_BYTES)
         advance(length)
         return use(offset // BLOCK_BYTES, tuples)
@@ -98,12 +90,6 @@ def _each_step(
 def _check_unchanged(fd: int, before: Stamp) -> None:
     if _files.stamp(fd)[:4] != before[:4]:  # A new link or mode changes only the ctime.
         raise OSError(errno.EBUSY, "the file was changed while it was read; try again once its writer has ended")
-
-
-def _write_all(fd: int, data: bytes, offset: int) -> None:
-    while data:
-        count = os.pwrite(fd, data, offset)
-        data, offset = data[count:], offset + count
 
 
 def _make_alike(fd: int, file: os.stat_result, mtime_ns: int) -> None:
@@ -139,10 +125,10 @@ def protect(path: str, advance: Advance = lambda count: None) -> None:
         undo.callback(os.unlink, draft)
 
         def write(first: int, tuples: np.ndarray) -> None:
-            _write_all(draft_fd, tuples.tobytes(), sidecars.tuple_offset(first))
+            write_fully(draft_fd, tuples.tobytes(), sidecars.tuple_offset(first))
 
         try:
-            _write_all(draft_fd, header.pack(), 0)
+            write_fully(draft_fd, header.pack(), 0)
             list(_each_step(fd, header, write, advance))
             _check_unchanged(fd, file)
             _make_alike(draft_fd, os.fstat(fd), file.mtime_ns)
@@ -159,8 +145,8 @@ def bad_blocks(path: str, advance: Advance = lambda count: None) -> Iterator[Bad
     with _opened(path) as (fd, file), _sidecar_of(path, file) as (sidecar_fd, header):
 
         def compare(first: int, computed: np.ndarray) -> list[BadBlock]:
-            stored, found = np.empty_like(computed), []
-            _read_into(stored.view(np.uint8), sidecar_fd, sidecars.tuple_offset(first))
+            stored, found = np.zeros_like(computed), []
+            read_fully(sidecar_fd, stored.view(np.uint8), sidecars.tuple_offset(first))
             for index in np.flatnonzero(stored != computed).tolist():
                 field = next(name for name in _TUPLE.names or () if stored[name][index] != computed[name][index])
                 values = int(stored[field][index]), int(computed[field][index])

@@ -52,7 +52,7 @@ class Transfer:
             )
         if not (writes or buffer.writable):
             raise ValueError("the array is read-only, so nothing can be read into it")
-        self._length = buffer.size * buffer.dtype.itemsize
+        self._length = buffer.size_bytes
         if writes and self._length and self._offset + self._length > MAX_FILE_BYTES:
             raise to_exception("write", errno.EFBIG, path)
         self._length = max(0, min(self._length, MAX_FILE_BYTES - self._offset))

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,12 +16,9 @@ from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing
 from rpc_server.stores.volume import link_name
 
-_REST_S = 0.02  # Another mount's workers have stopped spinning by then.
-
 
 def _stream(rig: Rig, fs: gpufs.Mount, fd: int, counter: str | None) -> Timing:
     """One pass, in which this field of `Stats` must rise."""
-    time.sleep(_REST_S)
     before = fs.stats()
     timing = reads.missing_pass(rig, fs, fd, np.arange(rig.size_bytes // STREAM_BYTES), STREAM_BYTES)
     least = rig.size_bytes // PAGE_BYTES if counter == "blocks_verified" else 1

@@ -1,5 +1,6 @@
 """From single timed runs to a figure, in seconds. A run that raises costs only its figure, which keeps the error."""
 
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ Run = Callable[[int], Timing]  # Does so many units of some work, and checks the
 
 _WARM_UP_SHARE = 64
 _FINALISTS = 3
+_REST_S = 0.02  # The workers of the last run's server have stopped spinning by then.
 
 
 def _figure(timings: Sequence[Timing], name: str) -> Figure:
@@ -28,10 +30,15 @@ def measure(run: Callable[[], Timing], repeats: int, name: str = OURS, warm_ups:
     return _figure(timings, name)
 
 
+def _after_a_rest(run: Callable[[], Timing]) -> Timing:
+    time.sleep(_REST_S)
+    return run()
+
+
 def in_turns(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> list[Figure]:
     """A figure for each name, from runs that alternate. The first round is not counted."""
     try:
-        rounds = [[run() for run in runs.values()] for _ in range(1 + repeats)][1:]
+        rounds = [[_after_a_rest(run) for run in runs.values()] for _ in range(1 + repeats)][1:]
     except Exception:
         return [Figure(name=name, error=traceback.format_exc()) for name in runs]
     return [_figure(timings, name) for name, timings in zip(runs, zip(*rounds, strict=True), strict=True)]

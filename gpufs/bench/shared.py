@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import subprocess
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,6 @@ from gpufs.bench.timing import Timing
 from rpc_server.client import child_environment, server_command
 
 _LONE_READS = 10_000
-_REST_S = 0.02  # The other server's workers have stopped spinning by then.
 _PRIVATE = "a private server"
 # Runs a command with PR_SET_PDEATHSIG, which ends it if this process is killed, as it is after a failure.
 _TIED = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
@@ -48,12 +46,7 @@ def beside_private(rig: Rig) -> Iterator[Row]:
     with _serving(rig.folder) as address, rig.mount(server=address) as shared, rig.mount() as private:
 
         def compare(run: Callable[[gpufs.Mount], Timing]) -> list[Figure]:
-            def after_a_rest(fs: gpufs.Mount) -> Timing:
-                time.sleep(_REST_S)
-                return run(fs)
-
-            runs = {OURS: partial(after_a_rest, shared), _PRIVATE: partial(after_a_rest, private)}
-            return sampling.in_turns(runs, rig.repeats)
+            return sampling.in_turns({OURS: partial(run, shared), _PRIVATE: partial(run, private)}, rig.repeats)
 
         fds = {fs: fs.open(name).fd for fs in (shared, private)}
         tables = {fs: load.open(fs) for fs in (shared, private)}

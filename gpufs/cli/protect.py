@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -14,8 +14,10 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from rpc_server import sidecars
 
+if TYPE_CHECKING:
+    from gpufs._protection import Advance
+
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Any sidecars among them are passed over.")]
-Advance = Callable[[int], object]
 
 _MOST_LISTED = 20
 _VERDICTS = {
@@ -44,7 +46,7 @@ def _size_of(path: str) -> int:
     return 0
 
 
-def _for_each(files: list[str], work: Callable[[str, Advance], tuple[_Status, str]]) -> None:
+def _for_each(files: list[str], work: Callable[[str, "Advance"], tuple[_Status, str]]) -> None:
     """Print each file's outcome, with progress on a terminal, and exit."""
     sizes = {path: _size_of(path) for path in files if not path.endswith(sidecars.SUFFIX)}
     if not sizes:
@@ -73,7 +75,7 @@ def protect(
     """Write each file's checksums to a sidecar, FILE.gpufs-pi, for mount(verify=True). The file stays as it is."""
     from gpufs import _protection  # It loads Numba's compiler for the CPU.
 
-    def work(path: str, advance: Advance) -> tuple[_Status, str]:
+    def work(path: str, advance: "Advance") -> tuple[_Status, str]:
         fault = sidecars.MISSING if force else _protection.sidecar_fault(path)
         if not fault:  # A new one would vouch for any corruption since.
             return _Status.SOUND, "already protected; --force takes its bytes as they now are"
@@ -87,7 +89,7 @@ def verify(files: Files) -> None:
     """Check files against their sidecars. Exit status: 1 if one is corrupt, 3 if a sidecar is no use, 4 on an error."""
     from gpufs import _protection
 
-    def work(path: str, advance: Advance) -> tuple[_Status, str]:
+    def work(path: str, advance: "Advance") -> tuple[_Status, str]:
         lines, count = [], 0
         for count, bad in enumerate(_protection.bad_blocks(path, advance), 1):
             if count <= _MOST_LISTED:

@@ -6,10 +6,6 @@ from typing import Any
 from gpufs._buffers import Buffer, describe_memory
 
 
-def size_of(buffer: Buffer) -> int:
-    return buffer.size * buffer.dtype.itemsize
-
-
 class Segments:
     def __init__(self, name: str, value: Any, stream: Any, is_output: bool = False) -> None:
         self.name, self.is_output = name, is_output
@@ -24,7 +20,7 @@ class Segments:
                 raise TypeError(f"{label}: {error}") from None
             if not buffer.contiguous:
                 raise ValueError(f"{label} is not contiguous in C order; copy it, or pass a list of its parts")
-            if size_bytes := size_of(buffer):
+            if size_bytes := buffer.size_bytes:
                 if is_output and not buffer.writable:
                     raise ValueError(f"{label} is read-only")
                 self.buffers.append(buffer)

@@ -9,6 +9,7 @@ import struct
 import tempfile
 from collections.abc import Iterator
 
+from rpc_server.file_io import sync_folder
 from rpc_server.stamps import SECOND_NS, Stamp
 from rpc_server.stores.base import Store, check_relative, os_error
 
@@ -140,19 +141,10 @@ class LocalStore(Store):
 
     def sync_folder(self, path: bytes) -> None:
         try:
-            fd = self._open_absolute(path, os.O_RDONLY | os.O_DIRECTORY)
+            sync_folder(path, self._open_absolute)
         except OSError as error:
-            # The file has no name left, or none in the root; or its folder is a drop box, which cannot be opened.
-            if error.errno in (errno.ENOENT, errno.EXDEV, errno.EACCES, errno.EPERM):
-                return
-            raise
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # This file system has no such thing.
+            if error.errno not in (errno.ENOENT, errno.EXDEV):  # The file has no name left, or none in the root.
                 raise
-        finally:
-            os.close(fd)
 
     def unlink(self, path: bytes) -> None:
         with self._named(path) as (folder_fd, name):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rpc_server.file_io import read_fully, sync_folder
 from rpc_server.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.stores.base import os_error
 from rpc_server.stores.volume import MARKER, link_name
@@ -45,18 +46,6 @@ def link_text(folder: Path, member: Path) -> str:
     """Relative, unless they have only / in common. A shared server follows no absolute link."""
     start, end = folder.resolve(), member.parent.resolve() / member.name
     return str(end) if os.path.commonpath([start, end]) == "/" else os.path.relpath(end, start)
-
-
-def sync_folder(path: Path) -> None:
-    with contextlib.suppress(PermissionError):  # It is a drop box.
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-        finally:
-            os.close(fd)
 
 
 def create_volume(
@@ -97,10 +86,7 @@ def import_volume(
             own.band, own.data = Band(shape, rows), np.empty(len(rows) * shape.data_members * BLOCK_BYTES, np.uint8)
         band, data, offset = own.band, own.data, rows.start * shape.data_members * BLOCK_BYTES
         count = min(len(data), before.st_size - offset)
-        done = 0
-        while done < count and (more := os.preadv(fd, [data[done:count]], offset + done)):
-            done += more
-        if done < count or os.fstat(fd).st_mtime_ns != before.st_mtime_ns:
+        if read_fully(fd, data[:count], offset) < count or os.fstat(fd).st_mtime_ns != before.st_mtime_ns:
             raise OSError(errno.ESTALE, "it changed while it was being imported", os.fspath(source))
         data[count:] = 0
         band.rows = rows

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
+from rpc_server.file_io import write_fully
 from rpc_server.protocol import BLOCK_BYTES
-from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.base import Store
 from rpc_server.stores.volume.formats import PULSE_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import PULSE_OFFSET
 
@@ -55,12 +56,7 @@ class Member:
             return False
 
     def write(self, data: Any, offset: int) -> None:
-        rest = memoryview(data).cast("B")
-        while rest:
-            count = os.pwrite(self.fd, rest, offset)
-            if not count:
-                raise os_error(errno.EIO)
-            rest, offset = rest[count:], offset + count
+        write_fully(self.fd, data, offset)
 
     def start_sync(self) -> None:
         """So that the disks work at once, while the members are synced in turn."""

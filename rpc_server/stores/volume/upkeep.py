@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from rpc_server.file_io import sync_folder
 from rpc_server.protocol import BLOCK_BYTES, Area
 from rpc_server.stores.local import LocalStore
 from rpc_server.stores.volume import link_name
 from rpc_server.stores.volume.band import Band
-from rpc_server.stores.volume.create import Name, Progress, link_text, member_path, no_progress, sync_folder
+from rpc_server.stores.volume.create import Name, Progress, link_text, member_path, no_progress
 from rpc_server.stores.volume.formats import SUPERBLOCK_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import GROUP_ROWS, groups, number_of
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member
