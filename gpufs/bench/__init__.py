@@ -2,7 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gpufs.bench import cold, costs, cpp, host_reads, integrity, protected, reads, remote, rows, shared, steps, writes
+from gpufs.bench import (
+    cold,
+    costs,
+    cpp,
+    host_reads,
+    integrity,
+    protected,
+    reads,
+    remote,
+    rows,
+    scaling,
+    shared,
+    small_files,
+    steps,
+    writes,
+)
 from gpufs.bench.results import Row
 from gpufs.bench.rig import Rig
 
@@ -20,7 +35,8 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "steps": (steps.steps,),
     "new-file": (writes.new_file,),
     "write-hits": (writes.write_hits,),
-    "opens": (writes.opens,),
+    "opens": (writes.crowd, small_files.opens),
+    "scaling": (scaling.file_size, scaling.files, scaling.warps),
     "shared": (shared.beside_private,),
     "remote": (remote.over_http,),
     "integrity": (integrity.protection,),

@@ -16,25 +16,28 @@ from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, THREADS, Rig
 from gpufs.bench.timing import Timing, timed
 
-_LONE_READS = 10_000
+LONE_READS = 10_000
+LONE_WARP = 1, 32
+
+_Shape = tuple[int, int] | None  # The blocks and their threads. By default they fill the GPU.
 
 
 def _read(
-    rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: int, lone: bool = False
+    rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: int, shape: _Shape = None
 ) -> tuple[Timing, gpufs.Stats]:
     """Time one checked pass, and count what it did."""
     on_gpu, out = cuda.to_device(order), rig.rows(row_bytes)
-    shape = (1, 32) if lone else (rig.blocks, THREADS)
+    shape = shape or (rig.blocks, THREADS)
     before = fs.stats()
     timing = timed(lambda: fs.launch(kernels.read_rows, *shape, fs, fd, on_gpu, out), fs)
     rig.check(on_gpu, out)
     return timing, fs.stats() - before
 
 
-def missing_pass(rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: int, lone: bool = False) -> Timing:
+def missing_pass(rig: Rig, fs: gpufs.Mount, fd: int, order: Words, row_bytes: int, shape: _Shape = None) -> Timing:
     """One in which every byte comes from the server."""
     fs.invalidate()
-    timing, counts = _read(rig, fs, fd, order, row_bytes, lone)
+    timing, counts = _read(rig, fs, fd, order, row_bytes, shape)
     pages = order.size * row_bytes // PAGE_BYTES
     if counts.bytes_fetched < pages * PAGE_BYTES or not counts.misses <= pages <= counts.misses + counts.read_ahead:
         raise AssertionError(f"a cold pass over {pages} pages had {counts}")
@@ -82,12 +85,12 @@ def misses(rig: Rig) -> Iterator[Row]:
     pages = rig.size_bytes // PAGE_BYTES
     with rig.mount() as fs, fs.open(rig.warm_file()) as file:
 
-        def run(count: int, lone: bool) -> Timing:
-            return missing_pass(rig, fs, file.fd, rig.random.permutation(pages)[:count], PAGE_BYTES, lone)
+        def run(count: int, shape: _Shape = None) -> Timing:
+            return missing_pass(rig, fs, file.fd, rig.random.permutation(pages)[:count], PAGE_BYTES, shape)
 
-        rate = rig.measure(partial(run, pages, lone=False)).rate(pages / 1e6)
+        rate = rig.measure(partial(run, pages)).rate(pages / 1e6)
         yield Row("Random 4 KiB misses", "M/s", rate, rig.link_rate.times(1e-6 / PAGE_BYTES))
-        latency = rig.measure(partial(run, _LONE_READS, lone=True)).times(1e6 / _LONE_READS)
+        latency = rig.measure(partial(run, LONE_READS, LONE_WARP)).times(1e6 / LONE_READS)
         yield Row("One lone 4 KiB miss", "us", latency, _link_latency_us(rig))
 
 

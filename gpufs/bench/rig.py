@@ -45,9 +45,14 @@ class Rig:
         self.data.warm()
         return FILE
 
+    def free_bytes(self) -> int:
+        """Of the GPU, once the arrays that Numba was slow to free are gone."""
+        cuda.current_context().memory_manager.deallocations.clear()
+        return int(cuda.current_context().get_memory_info().free)
+
     def mount(self, cache_bytes: int | None = None, readonly: bool = True, **options: Any) -> gpufs.Mount:
         """By default with a cache of an eighth of the file."""
-        cuda.current_context().memory_manager.deallocations.clear()  # Numba frees late, and the cache needs the room.
+        self.free_bytes()  # The cache needs the room.
         options.setdefault("root", self.folder)
         return gpufs.mount(cache_size=cache_bytes or self.size_bytes // 8, readonly=readonly, **options)
 

@@ -17,7 +17,6 @@ from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing
 from rpc_server.client import child_environment, server_command
 
-_LONE_READS = 10_000
 _PRIVATE = "a private server"
 # Runs a command with PR_SET_PDEATHSIG, which ends it if this process is killed, as it is after a failure.
 _TIED = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
@@ -42,7 +41,7 @@ def beside_private(rig: Rig) -> Iterator[Row]:
     """Both mounts are open throughout and take turns, so that a change in the machine's speed meets both."""
     name, load = rig.warm_file(), rows.uniform(rig, rows.ROW_BYTES)
     pages = rig.size_bytes // PAGE_BYTES
-    lone_reads = min(_LONE_READS, pages)
+    lone_reads = min(reads.LONE_READS, pages)
     with _serving(rig.folder) as address, rig.mount(server=address) as shared, rig.mount() as private:
 
         def compare(run: Callable[[gpufs.Mount], Timing]) -> list[Figure]:
@@ -55,7 +54,8 @@ def beside_private(rig: Rig) -> Iterator[Row]:
             return reads.missing_pass(rig, fs, fds[fs], np.arange(rig.size_bytes // STREAM_BYTES), STREAM_BYTES)
 
         def scattered(fs: gpufs.Mount, count: int, lone: bool) -> Timing:
-            return reads.missing_pass(rig, fs, fds[fs], rig.random.permutation(pages)[:count], PAGE_BYTES, lone)
+            order = rig.random.permutation(pages)[:count]
+            return reads.missing_pass(rig, fs, fds[fs], order, PAGE_BYTES, reads.LONE_WARP if lone else None)
 
         ours, peer = (figure.rate(rig.size_bytes / 1e9) for figure in compare(stream))
         yield Row("Shared server: sequential read", "GB/s", ours, peers=[peer])

@@ -1,4 +1,4 @@
-"""Writes, of half the size of the file that the reads use; and many opens."""
+"""Writes, of half the size of the file that the reads use."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,6 @@ from gpufs.bench.timing import Timing, Work, timed
 _OUTPUT = "written.bin"
 _CHECK_WORDS = 1 << 19
 _CROWD = 100_000
-_SMALL_FILES = 10_000
 
 
 def _write_new_file(path: Path, words: Words, write: Work, fs: gpufs.Mount | None = None) -> Timing:
@@ -114,51 +113,12 @@ def write_hits(rig: Rig) -> Iterator[Row]:
     (rig.folder / _OUTPUT).unlink()
 
 
-def _crowd(rig: Rig, fs: gpufs.Mount) -> Row:
+def crowd(rig: Rig) -> Iterator[Row]:
     warps = min(_CROWD, rig.size_bytes // PAGE_BYTES)
     _fill(rig, np.arange(warps), PAGE_BYTES)
     words, path = pattern(0, warps * PAGE_BYTES), rig.folder / _OUTPUT
-    arguments = fs, cuda.to_device(gpufs.paths([_OUTPUT])), rig.rows(PAGE_BYTES), warps
-    launch = partial(fs.launch, kernels.open_and_write, warps * 32 // THREADS, THREADS, *arguments)
-    seconds = rig.measure(lambda: _write_new_file(path, words, launch, fs))
-    return Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, _pwrite_seconds(rig, words))
-
-
-def _read_on_host(paths: list[str]) -> Timing:
-    words = host.aligned_words(len(paths) * PAGE_BYTES)
-    targets = [[page.data] for page in words.reshape(len(paths), -1)]
-
-    def work() -> None:
-        for path, target in zip(paths, targets, strict=True):
-            fd = os.open(path, os.O_RDONLY)
-            os.readv(fd, target)
-            os.close(fd)
-
-    timing = timed(work)
-    np.testing.assert_array_equal(words, pattern(0, words.nbytes))
-    return timing
-
-
-def _small_files(rig: Rig, fs: gpufs.Mount) -> Row:
-    names = [f"small/{index}" for index in range(_SMALL_FILES)]
-    (rig.folder / "small").mkdir(exist_ok=True)
-    for index, name in enumerate(names):
-        pattern(index * PAGE_BYTES, PAGE_BYTES).tofile(rig.folder / name)
-    on_gpu, order, out = cuda.to_device(gpufs.paths(names)), cuda.to_device(np.arange(len(names))), rig.rows(PAGE_BYTES)
-
-    def run() -> Timing:
-        fs.invalidate()
-        timing = timed(lambda: fs.launch(kernels.open_and_read, rig.blocks, THREADS, fs, on_gpu, out), fs)
-        rig.check(order, out)
-        return timing
-
-    ceiling = rig.measure(
-        partial(_read_on_host, [f"{rig.folder}/{name}" for name in names]), "one Python thread, no GPU"
-    ).rate(len(names))
-    return Row("Small files: open, read, close", "files/s", rig.measure(run).rate(len(names)), ceiling)
-
-
-def opens(rig: Rig) -> Iterator[Row]:
     with rig.mount(readonly=False) as fs:
-        yield _crowd(rig, fs)
-        yield _small_files(rig, fs)
+        arguments = fs, cuda.to_device(gpufs.paths([_OUTPUT])), rig.rows(PAGE_BYTES), warps
+        launch = partial(fs.launch, kernels.open_and_write, warps * 32 // THREADS, THREADS, *arguments)
+        seconds = rig.measure(lambda: _write_new_file(path, words, launch, fs))
+    yield Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, _pwrite_seconds(rig, words))

@@ -6,7 +6,7 @@ from numba import cuda
 from support import ON_GPU
 
 import gpufs
-from gpufs.bench import cold, protected, reads, remote, rows, shared, steps
+from gpufs.bench import cold, protected, reads, remote, rows, scaling, shared, steps
 from gpufs.bench.data import words_at
 from gpufs.bench.peers import host, kvik, pytorch, resident
 from gpufs.bench.results import Figure
@@ -41,6 +41,9 @@ class SimulatedRig(Rig):
             return gpufs.mount(cache_size=cache_bytes, device="sim", **options)
         check = Verify.ALL if verify else Verify.NOTHING
         return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, verify=check, **options)
+
+    def free_bytes(self):
+        return 0
 
     def fill(self, order, out):
         out[...] = expected(order, out)
@@ -101,6 +104,15 @@ def test_a_shared_server_is_timed_beside_a_private_one(run):
     found = run(shared.beside_private)
     assert len(measured(found)) == 4
     assert {peer.name for row in found for peer in row.peers} == {"a private server"}
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "size_kib"), [(scaling.file_size, 1280), (scaling.files, 80), (scaling.warps, 80)]
+)
+def test_ten_times_the_work_is_measured_beside_a_tenth(run, benchmark, size_kib):
+    seconds, _, server_mib = run(benchmark, size_kib)
+    measured([seconds])
+    assert server_mib.ours.median > 1 and server_mib.peers[0].median > 1
 
 
 def test_a_web_server_is_read_beside_fsspec(run):
