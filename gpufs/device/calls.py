@@ -8,7 +8,9 @@ import errno
 import os
 
 from gpufs.device import cache, descriptors, files, names, paths, records, views
+from gpufs.device.hits import try_read, try_write
 from gpufs.device.layout import (
+    ABSENT,
     ERRNO_MASK,
     MAX_FILE_BYTES,
     NONE,
@@ -53,9 +55,9 @@ def _finish_path(fs: Fs, call: int, path: Address, length: int, result: int) -> 
 
 
 @device
-def view_file(fs: Fs, fd: int, needed: int) -> tuple[int, int, int]:
+def view_file(fs: Fs, fd: int, needed: int, waits: bool = True) -> tuple[int, int, int]:
     """`descriptors.view_file`, as the leader sees it."""
-    word, size, epoch = descriptors.view_file(fs, fd, needed) if leads(fs) else (0, 0, 0)
+    word, size, epoch = descriptors.view_file(fs, fd, needed, waits) if leads(fs) else (0, 0, 0)
     return share(fs, word), shuffle(fs, size, 0), shuffle(fs, epoch, 0)
 
 
@@ -100,27 +102,44 @@ def gclose(fs: Fs, fd: int) -> int:
 
 
 @device
-def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int:
-    fs = with_team(fs, WHOLE_WARP)
-    result = _check_buffer(target, size_bytes, offset) if agree(fs, fd, target, size_bytes, offset) else _DISAGREE
-    if result == 0:
+def _view_range(fs: Fs, fd: int, needed: int, buffer: Address, length: int, offset: int) -> tuple[int, int, int]:
+    """`view_file` with no wait, or what is wrong with the arguments."""
+    error = _check_buffer(buffer, length, offset) if agree(fs, fd, buffer, length, offset) else _DISAGREE
+    return (error, 0, 0) if error else view_file(fs, fd, needed, False)
+
+
+@outlined
+def finish_gread(
+    fs: Fs, fd: int, word: int, size: int, epoch: int, target: Address, length: int, offset: int, done: int
+) -> int:
+    if word == PENDING:
         word, size, epoch = view_file(fs, fd, Descriptor.READS)
-        if word < 0:
-            result = word
-        elif word & (Descriptor.UNCACHED | Descriptor.PINNED):
-            result = shuffle(
-                fs, read_ranges(fs, fd, word, size, epoch, target, offset, size_bytes if leads(fs) else 0), 0
-            )
-        else:
-            result = read(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes, True)
+    if word < 0:
+        result = word
+    elif word & (Descriptor.UNCACHED | Descriptor.PINNED):
+        result = shuffle(fs, read_ranges(fs, fd, word, size, epoch, target, offset, length if leads(fs) else 0), 0)
+    else:
+        result = read(fs, descriptors.record_of(word), size, epoch, target, offset, length, True, done != ABSENT)
     return _finish(fs, Call.GREAD, fd, NONE, result)
 
 
 @device
-def _write(fs: Fs, fd: int, source: Address, length: int, offset: int, appends: bool) -> int:
+def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int:
+    fs = with_team(fs, WHOLE_WARP)
+    word, size, epoch = _view_range(fs, fd, Descriptor.READS, target, size_bytes, offset)
+    done = PENDING
+    if word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0:
+        done = try_read(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes)
+    return done if done >= 0 else finish_gread(fs, fd, word, size, epoch, target, size_bytes, offset, done)
+
+
+@device
+def _write(
+    fs: Fs, fd: int, word: int, size: int, epoch: int, source: Address, length: int, offset: int, appends: bool
+) -> int:
     """The count, or the offset of an append, or an error."""
-    error = _check_buffer(source, length, offset) if agree(fs, fd, source, length, offset) else _DISAGREE
-    word, size, epoch = view_file(fs, fd, Descriptor.WRITES) if error == 0 else (error, 0, 0)
+    if word == PENDING:
+        word, size, epoch = view_file(fs, fd, Descriptor.WRITES)
     if word < 0 or length == 0:
         return word if word < 0 else size if appends else 0
     if (size if appends else offset) > MAX_FILE_BYTES - length:
@@ -138,15 +157,25 @@ def _write(fs: Fs, fd: int, source: Address, length: int, offset: int, appends: 
     return offset if appends and done >= 0 else done
 
 
+@outlined
+def finish_gwrite(fs: Fs, fd: int, word: int, size: int, epoch: int, source: Address, length: int, offset: int) -> int:
+    return _finish(fs, Call.GWRITE, fd, NONE, _write(fs, fd, word, size, epoch, source, length, offset, False))
+
+
 @device
 def gwrite(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> int:
     fs = with_team(fs, WHOLE_WARP)
-    return _finish(fs, Call.GWRITE, fd, NONE, _write(fs, fd, source, size_bytes, offset, False))
+    word, size, epoch = _view_range(fs, fd, Descriptor.WRITES, source, size_bytes, offset)
+    is_cached = word >= 0 and word & Descriptor.UNCACHED == 0
+    if is_cached and try_write(fs, descriptors.record_of(word), size, epoch, source, offset, size_bytes):
+        return size_bytes
+    return finish_gwrite(fs, fd, word, size, epoch, source, size_bytes, offset)
 
 
 @outlined
 def gappend(fs: Fs, fd: int, source: Address, size_bytes: int) -> int:
-    return _finish(fs, Call.GAPPEND, fd, NONE, _write(fs, fd, source, size_bytes, 0, True))
+    word, size, epoch = _view_range(fs, fd, Descriptor.WRITES, source, size_bytes, 0)
+    return _finish(fs, Call.GAPPEND, fd, NONE, _write(fs, fd, word, size, epoch, source, size_bytes, 0, True))
 
 
 @device

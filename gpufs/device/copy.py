@@ -41,6 +41,14 @@ def _copy_share(target: Address, source: Address, size_bytes: int, own_place: in
 
 
 @device
+def copy_rows(target: Address, twin: Address, source: Address, size_bytes: int, burst: int) -> None:
+    """Per warp. As `copy_aligned`."""
+    offset = lane_id() * VECTOR_BYTES
+    count = size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT
+    copy_vectors(target + offset, twin + offset if twin else 0, source + offset, count, burst)
+
+
+@device
 def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_bytes: int) -> None:
     """Per team. All are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
     if fs.team != WHOLE_WARP:
@@ -48,15 +56,7 @@ def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_b
         if twin:
             _copy_share(twin, target, size_bytes, place(fs), width(fs))  # Each lane loads what it stored itself.
         return
-    offset = lane_id() * VECTOR_BYTES
-    while offset < size_bytes:
-        copy_vectors(
-            target + offset,
-            twin + offset if twin else 0,
-            source + offset,
-            size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT,
-        )
-        offset += BURST * ROW_BYTES
+    copy_rows(target, twin, source, size_bytes, BURST)
 
 
 @device

@@ -78,13 +78,13 @@ def is_in_range(fs: Fs, fd: int) -> bool:
 
 
 @device
-def view_file(fs: Fs, fd: int, needed: int) -> tuple[int, int, int]:
-    """Per lane. The word of a descriptor that has these bits, or an error; then the file's size and epoch."""
+def view_file(fs: Fs, fd: int, needed: int, waits: bool = True) -> tuple[int, int, int]:
+    """Per lane. The word of a descriptor that has these bits, or an error; then `records.snapshot`."""
     error = failure(fs)
     word = look_up(fs, fd, Descriptor.OPEN)
     if error or word < 0 or word & needed != needed:
         return error if error else word if word < 0 else -errno.EBADF, 0, 0
-    size, epoch = records.snapshot(fs, record_of(word))
+    size, epoch = records.snapshot(fs, record_of(word), waits)
     return size if size < 0 else word, size, epoch
 
 

@@ -17,6 +17,7 @@ LINE_BYTES = 128  # Words that many warps change lie this far apart.
 NONE = -1
 PENDING = -(1 << 30)  # Neither a count nor an error: try again.
 NO_ROOM = PENDING - 1  # Try again after `writeback.make_room`.
+ABSENT = PENDING - 2  # Try again, but fetch without looking: no page had a frame a moment ago.
 STRIDED = -1  # The size of a buffer that is not contiguous.
 
 

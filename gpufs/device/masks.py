@@ -7,6 +7,7 @@ from gpufs.device import cache
 from gpufs.device.layout import NONE, Fs
 from gpufs.device.linkage import device, outlined_for_teams
 from gpufs.device.primitives import (
+    SHORT_BURST,
     VECTOR_BYTES,
     WORD_BYTES,
     Address,
@@ -64,7 +65,7 @@ def _staged_word(address: Address) -> int:
 def _merge_vector(target: Address, source: Address, dirty_bits: int) -> None:
     """Per lane. A dirty byte is not even stored again as it was, since a view may be writing it."""
     if dirty_bits == 0:
-        copy_vectors(target, 0, source, 1)
+        copy_vectors(target, 0, source, 1, SHORT_BURST)
     elif dirty_bits != _VECTOR_BITS:
         low, high = _staged_word(source), _staged_word(source + WORD_BYTES)
         for index in range(VECTOR_BYTES):

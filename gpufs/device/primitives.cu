@@ -126,23 +126,29 @@ static __device__ __forceinline__ void store_vector(i64 address, Vector vector) 
 }
 
 template <int COUNT>
-static __device__ __forceinline__ void copy_exactly(i64 target, i64 twin, i64 source, int first) {
+static __device__ __forceinline__ void copy_exactly(i64 &target, i64 &twin, i64 &source) {
   Vector vectors[COUNT];
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) vectors[i] = load_vector(source + first * ROW_BYTES + i * ROW_BYTES);
+  for (int i = 0; i < COUNT; i++) vectors[i] = load_vector(source + i * ROW_BYTES);
 #pragma unroll
   for (int i = 0; i < COUNT; i++) {
-    store_vector(target + first * ROW_BYTES + i * ROW_BYTES, vectors[i]);
-    if (twin) store_vector(twin + first * ROW_BYTES + i * ROW_BYTES, vectors[i]);
+    store_vector(target + i * ROW_BYTES, vectors[i]);
+    if (twin) store_vector(twin + i * ROW_BYTES, vectors[i]);
   }
+  target += COUNT * ROW_BYTES, source += COUNT * ROW_BYTES, twin += twin ? COUNT * ROW_BYTES : 0;
 }
 
-PRIMITIVE void gpufs_copy_vectors(i64 target, i64 twin, i64 source, i64 count) {
-  static_assert(BURST == 8, "the remainder below has three bits");
-  if (count >= BURST) return copy_exactly<BURST>(target, twin, source, 0);
-  if (count & 4) copy_exactly<4>(target, twin, source, 0);
-  if (count & 2) copy_exactly<2>(target, twin, source, count & 4);
-  if (count & 1) copy_exactly<1>(target, twin, source, count & 6);
+PRIMITIVE void gpufs_copy_vectors(i64 target, i64 twin, i64 source, i64 count, i64 burst) {
+  static_assert(BURST == 8 && SHORT_BURST == 4, "the remainder below has three bits");
+  int left = count;
+  if (burst == BURST) {
+#pragma unroll 1
+    for (; left >= BURST; left -= BURST) copy_exactly<BURST>(target, twin, source);
+  }
+#pragma unroll 1
+  for (; left >= SHORT_BURST; left -= SHORT_BURST) copy_exactly<SHORT_BURST>(target, twin, source);
+  if (left & 2) copy_exactly<2>(target, twin, source);
+  if (left & 1) copy_exactly<1>(target, twin, source);
 }
 
 PRIMITIVE void gpufs_copy_shifted_vector(i64 target, i64 source) {

@@ -221,8 +221,8 @@ def store_byte(address: Address, value: int) -> None:
 
 
 @_primitive
-def copy_vectors(target: Address, twin: Address, source: Address, count: int) -> None:
-    """Copy `min(count, BURST)` aligned vectors that lie `ROW_BYTES` apart, loading all, past L1, before storing any.
+def copy_vectors(target: Address, twin: Address, source: Address, count: int, burst: int) -> None:
+    """Copy `count` aligned vectors that lie `ROW_BYTES` apart, past L1, with BURST or SHORT_BURST of them in flight.
 
     `twin` is a second target, or 0.
     """

@@ -19,7 +19,7 @@ from gpufs.device.writeback import make_room
 
 @device
 def _read_hits(
-    fs: Fs, record: int, epoch: int, target: Address, offset: int, length: int, scattered: bool
+    fs: Fs, record: int, epoch: int, target: Address, offset: int, length: int, scattered: bool, looks: bool
 ) -> tuple[bool, bool, int, int]:
     """Per team. Read each lane's own piece if its page is ready.
 
@@ -29,7 +29,7 @@ def _read_hits(
     set_index = cache.set_of(fs, record, offset >> fs.page_shift)
     owner = owner_of(fs, record, epoch, offset, length) if scattered else lane_id()
     owns = length != 0 and owner == lane_id()
-    found = cache.find(fs, set_index, key) if owns else NONE
+    found = cache.find(fs, set_index, key) if owns and looks else NONE
     pinned = found != NONE and cache.try_pin(fs, found, key, epoch)
     frame = found if pinned else NONE
     if scattered:
@@ -52,10 +52,19 @@ def _read_hits(
 
 @device
 def _try_pieces(
-    fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int, scattered: bool, is_step: int
+    fs: Fs,
+    record: int,
+    size: int,
+    epoch: int,
+    target: Address,
+    offset: int,
+    length: int,
+    scattered: bool,
+    is_step: int,
+    looks: bool,
 ) -> int:
     """Per team. Try once to read each lane's own piece. Returns the lane's own count, an error, PENDING or NO_ROOM."""
-    hit, fetches, set_index, found = _read_hits(fs, record, epoch, target, offset, length, scattered)
+    hit, fetches, set_index, found = _read_hits(fs, record, epoch, target, offset, length, scattered, looks)
     if ballot(fs, fetches) == 0:
         return length
     if fetches:
@@ -80,13 +89,17 @@ def finish_pieces(
             cleaned = make_room(fs, cache.set_of(fs, record, offset >> fs.page_shift) if done == NO_ROOM else NONE)
         since_ns = min(cleaned, 0) if cleaned or pending != before else back_off(fs, since_ns, LONGEST_PAUSE_NS)
         if since_ns >= 0:
-            again = _try_pieces(fs, record, size, epoch, target, offset, length if done <= PENDING else 0, True, 0)
+            again = _try_pieces(
+                fs, record, size, epoch, target, offset, length if done <= PENDING else 0, True, 0, True
+            )
             done = again if done <= PENDING else done
     return since_ns if done <= PENDING else done
 
 
 @device
-def read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int, inline: bool) -> int:
+def read(
+    fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int, inline: bool, looks: bool
+) -> int:
     """Per team. `pread` on a file that has this size in this epoch. With `inline`, a hit makes no call."""
     end = offset + min(length, size - offset)
     is_step = 1 if length <= SMALL_STEP_PAGES << fs.page_shift else 0
@@ -95,7 +108,9 @@ def read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: in
         start, own_length, position = cut(fs, position, end)
         done = PENDING
         if inline:
-            done = _try_pieces(fs, record, size, epoch, target + start - offset, start, own_length, False, is_step)
+            done = _try_pieces(
+                fs, record, size, epoch, target + start - offset, start, own_length, False, is_step, looks
+            )
         if ballot(fs, done != own_length):
             done = finish_pieces(fs, record, size, epoch, target + start - offset, start, own_length, done)
             short = ballot(fs, done != own_length)
@@ -118,7 +133,7 @@ def read_scattered(fs: Fs, record: int, size: int, epoch: int, target: Address, 
         else:
             file = shuffle(fs, record, lane), shuffle(fs, size, lane), shuffle(fs, epoch, lane)
             its_range = shuffle(fs, rest, lane), shuffle(fs, position, lane), shuffle(fs, end - position, lane)
-            done = read(fs, *file, *its_range, False)
+            done = read(fs, *file, *its_range, False, True)
             wanted, done = (end - position, done) if lane == lane_id() else (0, 0)
         position += max(done, 0)
         if done != wanted:
@@ -132,7 +147,7 @@ def read_if_cached(fs: Fs, record: int, epoch: int, target: Address, offset: int
     position, end = offset, offset + length
     while ballot(fs, position < end):
         wanted = first_piece(fs, position, end)
-        if _read_hits(fs, record, epoch, target + position - offset, position, wanted, True)[0]:
+        if _read_hits(fs, record, epoch, target + position - offset, position, wanted, True, True)[0]:
             position += wanted
         else:
             end = position

@@ -6,7 +6,7 @@ Epochs never start again, not even when a record passes to another file.
 A holder of a record's lock may wait for a slot or a frame, but for no other lock.
 """
 
-from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, Fs, Record
+from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, PENDING, Fs, Record
 from gpufs.device.linkage import device, outlined_for_lanes
 from gpufs.device.primitives import (
     FOLD_BITS,
@@ -65,11 +65,11 @@ def pause_for_resize(fs: Fs, since_ns: int) -> int:
 
 
 @device
-def snapshot(fs: Fs, record: int) -> tuple[int, int]:
+def snapshot(fs: Fs, record: int, waits: bool) -> tuple[int, int]:
     """Per lane. The file's size, or an error, and the epoch in which it had that size.
 
     The pair must match, or the zeros after the end of one version of the file could pass for bytes of another. So the
-    epoch is odd while `resize` runs.
+    epoch is odd while `resize` runs. Unless it `waits` for that to end, the error is PENDING.
     """
     since_ns = 0
     while since_ns >= 0:
@@ -77,7 +77,7 @@ def snapshot(fs: Fs, record: int) -> tuple[int, int]:
         pair = load_pair_acquire(field(fs, record, Record.EPOCH))  # The two loads overlap, and cost one trip.
         if epoch & 1 == 0 and (pair ^ epoch) & (1 << FOLD_BITS) - 1 == 0:
             return pair >> FOLD_BITS, epoch
-        since_ns = pause_for_resize(fs, since_ns)
+        since_ns = pause_for_resize(fs, since_ns) if waits else PENDING
     return since_ns, 0
 
 
@@ -110,8 +110,12 @@ def is_being_written(fs: Fs, record: int) -> bool:
 @device
 def note_written(fs: Fs, record: int, offset: int, end: int) -> None:
     """Per lane, before these bytes are written."""
-    raise_to(fs, record, Record.WRITTEN_FROM, (1 << PAGE_BITS) - (offset >> fs.page_shift))
-    raise_to(fs, record, Record.WRITTEN_END, (end - 1 >> fs.page_shift) + 1)
+    first, last = (1 << PAGE_BITS) - (offset >> fs.page_shift), (end - 1 >> fs.page_shift) + 1
+    seen_first, seen_last = get(fs, record, Record.WRITTEN_FROM), get(fs, record, Record.WRITTEN_END)  # In one trip.
+    if seen_first < first:
+        atomic_max(field(fs, record, Record.WRITTEN_FROM), first)
+    if seen_last < last:
+        atomic_max(field(fs, record, Record.WRITTEN_END), last)
 
 
 @device

@@ -12,7 +12,7 @@ from gpufs.device.pieces import cut, first_piece, long_range, owner_of
 from gpufs.device.primitives import Address, ballot, fence, first_bit, lane_id, shuffle, sync
 from gpufs.device.team import leads
 from gpufs.device.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.writeback import make_dirty, make_room
+from gpufs.device.writeback import make_dirty, make_room, whole_page
 from rpc_server.protocol import Op
 
 
@@ -30,7 +30,7 @@ def _try_pieces(fs: Fs, record: int, epoch: int, source: Address, offset: int, l
     lanes = ballot(fs, frame >= 0)
     if lanes:
         start = offset - (page << fs.page_shift)
-        extra = cache.validation(cache.state_of(fs, frame), epoch) if owns and length == 1 << fs.page_shift else 0
+        extra = whole_page(fs, frame, epoch, length) if owns else 0
         sync(fs)
         if scattered:
             collect(fs, cache.page_of(fs, max(frame, 0)) + start, source, length if frame >= 0 else 0)

@@ -32,6 +32,12 @@ def writable_views(fs: Fs, frame: int) -> int:
 
 
 @device
+def whole_page(fs: Fs, frame: int, epoch: int, length: int) -> int:
+    """Per lane. The `extra` for a write of this length to a BUSY frame: one that fills it makes it VALID."""
+    return cache.validation(cache.state_of(fs, frame), epoch) if length == 1 << fs.page_shift else 0
+
+
+@device
 def make_dirty(fs: Fs, record: int, frame: int, owns: bool, start: int, length: int, extra: int) -> None:
     """Per team. Mark the own range of each lane's own BUSY frame, if it has one, of its own `record`.
 

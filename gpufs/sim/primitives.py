@@ -9,7 +9,7 @@ import math
 import sys
 
 from gpufs.device.layout import Fs
-from gpufs.device.primitives import BURST, FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
+from gpufs.device.primitives import FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
 from gpufs.sim.crc import crc_for
 from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
 from gpufs.sim.warps import ALL_LANES, Collective, Warp, call_path, current_lane, meet, sleep, step
@@ -259,9 +259,9 @@ def store_byte(address: int, value: int) -> None:
     BYTES[_target(step(), address, 1)] = value & 0xFF
 
 
-def copy_vectors(target: int, twin: int, source: int, count: int) -> None:
+def copy_vectors(target: int, twin: int, source: int, count: int, burst: int) -> None:
     if twin:
-        copy_vectors(twin, 0, source, count)
+        copy_vectors(twin, 0, source, count, burst)
     if count == 0:
         return
     if count < 0:
@@ -270,7 +270,7 @@ def copy_vectors(target: int, twin: int, source: int, count: int) -> None:
         check_alignment(target, VECTOR_BYTES)
         check_alignment(source, VECTOR_BYTES)
     warp = step()
-    size_bytes = (min(count, BURST) - 1) * ROW_BYTES + VECTOR_BYTES
+    size_bytes = (count - 1) * ROW_BYTES + VECTOR_BYTES
     to, start, words = _target(warp, target, size_bytes) >> 3, _source(warp, source, size_bytes) >> 3, size_bytes >> 3
     WORDS[to : to + words : _ROW_WORDS] = WORDS[start : start + words : _ROW_WORDS]
     WORDS[to + 1 : to + words : _ROW_WORDS] = WORDS[start + 1 : start + words : _ROW_WORDS]

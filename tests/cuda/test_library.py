@@ -59,4 +59,4 @@ def frugal(fs, fd, out):
 
 
 def test_a_kernel_links_within_the_registers_of_the_largest_block(compile_kernel):
-    assert "gpufs_fetch" in compile_kernel(frugal, "fs", 1, np.zeros(1, np.uint8))
+    assert "gpufs_finish_gread" in compile_kernel(frugal, "fs", 1, np.zeros(1, np.uint8))

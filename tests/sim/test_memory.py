@@ -55,16 +55,16 @@ def test_word_atomics_return_the_old_value(simulator, run):
 
 
 @pytest.mark.parametrize("rows", [0, 3, BURST + 1])
-def test_a_warp_copies_one_burst_of_rows_at_most(run, rows):
+def test_a_warp_copies_just_the_rows_that_it_is_asked_to(run, rows):
     @cuda.jit
     def kernel(target, source):
-        primitives.copy_vectors(target.ctypes.data + cuda.laneid * 16, 0, source.ctypes.data + cuda.laneid * 16, rows)
+        own = cuda.laneid * 16
+        primitives.copy_vectors(target.ctypes.data + own, 0, source.ctypes.data + own, rows, BURST)
 
-    source = np.random.default_rng(0).integers(1, 256, (BURST + 1, ROW_BYTES), np.uint8)
+    source = np.random.default_rng(0).integers(1, 256, (BURST + 2, ROW_BYTES), np.uint8)
     target = np.zeros_like(source)
     run(kernel, target, source)
-    copied = min(rows, BURST)
-    assert (target[:copied] == source[:copied]).all() and not target[copied:].any()
+    assert (target[:rows] == source[:rows]).all() and not target[rows:].any()
 
 
 def test_a_shifted_vector_comes_from_any_byte(run):
@@ -102,8 +102,11 @@ def test_a_local_array_has_one_address_and_a_copy_for_each_lane(run):
         (lambda device, host: load_host(device), "in device memory, not in shared host memory"),
         (lambda device, host: load(cuda.shared.array(1, np.int64).ctypes.data), "a block's shared memory"),
         (lambda device, host: primitives.store_host_pair(host + 8, 1, 2), "not aligned to 16"),
-        (lambda device, host: primitives.copy_vectors(device, 0, host + 8, 1), "not aligned to 16"),
-        (lambda device, host: primitives.copy_vectors(device, 0, host, 3), "16 bytes past the end of device memory"),
+        (lambda device, host: primitives.copy_vectors(device, 0, host + 8, 1, BURST), "not aligned to 16"),
+        (
+            lambda device, host: primitives.copy_vectors(device, 0, host, 3, BURST),
+            "16 bytes past the end of device memory",
+        ),
         (lambda device, host: store_byte(cuda.local.array(3, np.uint8).ctypes.data + 3, 0), "outside all live memory"),
     ],
 )

@@ -1,0 +1,97 @@
+"""The part of `gread` and `gwrite` that is inlined into kernels. All of it is per warp.
+
+It serves a *plain* range, which is made of aligned vectors and has at most a page a lane, if it can have all the pages
+at once. Otherwise it does nothing, and the caller makes one call for the whole range. So few values outlast a copy or a
+call, and a kernel needs few registers: the more warps are resident, the better they hide each other's trips to memory.
+"""
+
+from gpufs.device import cache, records
+from gpufs.device.copy import copy_rows
+from gpufs.device.layout import ABSENT, MAX_FILE_BYTES, NONE, PENDING, Counter, Frame, Fs
+from gpufs.device.linkage import device
+from gpufs.device.pieces import cut
+from gpufs.device.primitives import LANES, SHORT_BURST, VECTOR_BYTES, Address, ballot, count_bits, shuffle, sync
+from gpufs.device.team import count, leads
+from gpufs.device.write import grow
+from gpufs.device.writeback import make_dirty, whole_page
+
+_SMALL = (1 << 31) - 1  # Masking with this tells the compiler that a number fits one register.
+
+
+@device
+def _is_plain(fs: Fs, buffer: Address, offset: int, length: int) -> bool:
+    room = (LANES << fs.page_shift) - (offset & (1 << fs.page_shift) - 1)
+    return 0 < length <= room and (buffer | offset | length) & VECTOR_BYTES - 1 == 0
+
+
+@device
+def _find(fs: Fs, record: int, offset: int, length: int) -> tuple[int, int, int]:
+    """The length of the lane's own piece, its page's key, and that page's frame or NONE."""
+    start, own_length, _ = cut(fs, offset, offset + length)
+    page = start >> fs.page_shift
+    key = cache.key_of(record, page)
+    return own_length, key, cache.find(fs, cache.set_of(fs, record, page), key) if own_length else NONE
+
+
+@device
+def _copy(fs: Fs, frame: int, buffer: Address, offset: int, length: int, writes: bool) -> None:
+    """Between a plain range's buffer and the lanes' own frames."""
+    sync(fs)
+    page_bytes = 1 << fs.page_shift & _SMALL
+    start, left, lane = offset & page_bytes - 1 & _SMALL, length & _SMALL, 0
+    while left:
+        cached, piece_bytes = (
+            cache.page_of(fs, shuffle(fs, frame, lane)) + start,
+            min(left, page_bytes - start) & _SMALL,
+        )
+        copy_rows(cached if writes else buffer, 0, buffer if writes else cached, piece_bytes, SHORT_BURST)
+        buffer += piece_bytes
+        start, left, lane = 0, left - piece_bytes & _SMALL, lane + 1
+
+
+@device
+def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
+    """The count; or ABSENT if the range is plain and none of its pages has a frame; or else PENDING."""
+    length = min(length, size - offset)
+    if not _is_plain(fs, target, offset, length):
+        return PENDING
+    own_length, key, frame = _find(fs, record, offset, length)
+    found = ballot(fs, frame != NONE)
+    if found != ballot(fs, own_length):
+        return PENDING if found else ABSENT
+    pinned = frame != NONE and cache.try_pin(fs, frame, key, epoch)
+    if ballot(fs, pinned) != found:
+        if pinned:
+            cache.change(fs, frame, -Frame.PIN)
+        return PENDING
+    if leads(fs):
+        count(fs, Counter.HITS, count_bits(found))
+    _copy(fs, frame, target, offset, length, False)
+    sync(fs)
+    if pinned:
+        cache.unpin(fs, frame)
+    return length
+
+
+@device
+def try_write(fs: Fs, record: int, size: int, epoch: int, source: Address, offset: int, length: int) -> bool:
+    """Whether it wrote the range."""
+    if not _is_plain(fs, source, offset, length) or offset > MAX_FILE_BYTES - length:
+        return False
+    own_length, key, frame = _find(fs, record, offset, length)
+    if ballot(fs, own_length != 0 and frame == NONE):
+        return False
+    if leads(fs):
+        records.note_written(fs, record, offset, offset + length)
+    owns = frame != NONE and cache.try_own(fs, frame, key, 0)
+    if ballot(fs, frame != NONE and not owns):
+        if owns:
+            cache.release(fs, frame, 0)
+        return False
+    extra = whole_page(fs, frame, epoch, own_length) if owns else 0
+    _copy(fs, frame, source, offset, length, True)
+    make_dirty(fs, record, frame, owns, offset & (1 << fs.page_shift) - 1 if leads(fs) else 0, own_length, extra)
+    sync(fs)
+    if leads(fs):
+        grow(fs, record, size, offset + length)
+    return True
