@@ -122,6 +122,23 @@ def test_no_path_call_reaches_outside_the_root(fs, tmp_path, path):
     assert tree(tmp_path) == before
 
 
+def test_a_path_past_the_limit_is_enametoolong_to_every_path_call(fs, tmp_path):
+    path, before = "./" * 2046 + "file", tree(tmp_path)
+    assert on_host(os.stat, path) == "ENAMETOOLONG"
+    calls = do.open(path, O_RDWR | O_CREAT), do.unlink(path), do.mkdir(path), do.listdir(path)
+    assert run(fs, *calls, do.rename(path, "new"), do.rename("link", path)) == [-errno.ENAMETOOLONG] * 6
+    assert [on_host(call, path) for call in (fs.open, fs.array, fs.invalidate)] == ["ENAMETOOLONG"] * 3
+    assert tree(tmp_path) == before
+
+
+def test_using_a_failed_open_raises_whichever_error_it_had(fs):
+    codes = {"empty": errno.EISDIR, "file/x": errno.ENOTDIR, "loop": errno.ELOOP, LONG: errno.ENAMETOOLONG}
+    for path, code in codes.items():
+        assert run(fs, do.open(path), do.write(b"x"), do.close(), check=False) == [-code] * 3
+        error = take_error(fs)
+        assert (error.errno, error.filename) == (code, path)
+
+
 def test_a_size_that_no_file_can_have_is_efbig(fs):
     most = 2**63 - 1
     calls = do.open("file", O_RDWR), do.write(b"x", most - 1), do.truncate(most), do.size(), do.close()

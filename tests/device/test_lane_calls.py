@@ -13,7 +13,7 @@ from numba import cuda
 from stores import SettledStore, hooked_store
 from support import ON_GPU, make_file, random_bytes, scaled
 
-from gpufs import O_NOCACHE, ggather, gread_row, gwrite_row
+from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
 from gpufs.device import read, write
 from gpufs.device.linkage import device
 
@@ -70,6 +70,33 @@ def test_any_lanes_write_what_pwrite_would(fs, tmp_path, flags, share):
         assert run(fs, calls) == [len(call.buf) for call in calls]
         assert file.size == len(expected)
     assert (tmp_path / "f").read_bytes() == expected
+
+
+@cached_or_not
+def test_lanes_write_and_read_across_2_to_the_31_and_32(fs, tmp_path, flags):
+    marks = {(1 << 31) - 3: b"at 2^31", (1 << 32) - 3: b"at 2^32"}
+    with fs.open("f", "w+", flags=flags) as file:
+        assert run(fs, [scatter(file.fd, offset, mark) for offset, mark in marks.items()]) == [7, 7]
+    fs.invalidate()
+    with fs.open("f", flags=flags) as file, (tmp_path / "f").open("rb") as host:
+        assert run(fs, [gather(file.fd, offset, 7) for offset in marks]) == list(marks.values())
+        assert [os.pread(host.fileno(), 7, offset) for offset in marks] == list(marks.values())
+
+
+@cuda.jit
+def write_literals(fs, fd, array):
+    lane = cuda.laneid
+    if lane < 3:
+        gscatter(fs, fd, offset=4 * lane, buf="é, ")
+    elif lane == 7:
+        gwrite_row(fs, a=array, i=1, buf="é, ")
+
+
+def test_a_lanes_write_takes_a_literal_and_arguments_by_name(fs, tmp_path):
+    with fs.open("f", "w") as file, fs.array("rows", mode="w+", dtype=np.uint8, shape=(3, 4)) as array:
+        fs.launch(write_literals, 1, 32, fs, file.fd, array)
+    assert (tmp_path / "f").read_text("utf-8") == "é, é, é, "
+    assert (tmp_path / "rows").read_bytes() == bytes(4) + "é, ".encode() + bytes(4)
 
 
 @cuda.jit

@@ -8,7 +8,7 @@ from numba import cuda
 from numba.core.errors import TypingError
 
 import gpufs
-from gpufs import O_RDONLY, gopen, gread
+from gpufs import O_RDONLY, SimulationError, gfsize, gopen, gread
 
 
 @pytest.fixture
@@ -72,6 +72,27 @@ def test_a_closed_descriptor_stays_bad_when_its_place_is_used_again(mount, tmp_p
         gread_one(fs, old, 0, 1)
 
 
+def test_the_next_launch_raises_an_error_that_was_left_though_its_own_calls_succeed(fs, file):
+    assert gread_one(fs, file.fd, -1, 1, check=False) == -errno.EINVAL
+    assert gread_one(fs, file.fd, 0, 1, check=False) == b"\1"
+    with pytest.raises(OSError, match=r"gread: .*negative: 'f'"):
+        gopen_many(fs, ["f"])
+    assert gread_one(fs, file.fd, 1, 1) == b"\2"
+
+
+@cuda.jit
+def skip_a_call(fs, fd):
+    if cuda.laneid < 8:
+        gfsize(fs, fd)
+    cuda.syncthreads()
+
+
+def test_the_simulator_names_the_line_of_a_call_that_live_lanes_skip(mount):
+    fs, line = mount(seed=0), skip_a_call.py_func.__code__.co_firstlineno + 3
+    with fs.open("f", "w") as file, pytest.raises(SimulationError, match=rf"lanes 0-7 .*test_misuse\.py:{line}\b"):
+        fs.launch(skip_a_call, 1, 32, fs, file.fd)
+
+
 @cuda.jit
 def careless(fs, names, out):
     warp = cuda.grid(1) // 32
@@ -91,6 +112,13 @@ def test_bad_flags_are_explained(fs, flags, words):
     assert gopen_many(fs, ["out.bin"], flags, check=False) == [-errno.EINVAL]
     with pytest.raises(OSError, match=f"gopen: .*{words}.*out.bin"):
         fs.synchronize()
+
+
+def test_o_trunc_empties_nothing(fs, file, tmp_path):
+    assert gopen_many(fs, ["f"], os.O_TRUNC | gpufs.O_RDWR, check=False) == [-errno.EINVAL]
+    with pytest.raises(OSError, match="no O_TRUNC"):
+        fs.synchronize()
+    assert file.size == (tmp_path / "f").stat().st_size == 199
 
 
 @cuda.jit
@@ -129,6 +157,32 @@ def test_what_makes_no_sense_does_not_compile(fs, compile_kernel, kernel, words)
         fs.launch(kernel, 1, 32, fs, out)
     with pytest.raises(TypingError, match=words):
         compile_kernel(kernel, "fs", out)
+
+
+BYTES, CONSTANT = np.zeros(4, np.uint8), np.frombuffer(bytes(4), np.uint8)
+WRONG_TYPES = [
+    *((name, (1, BYTES, 0.5), "not float") for name in ("gwrite", "ggather", "gscatter")),
+    *((name, (1, 0.5, BYTES), "not float") for name in ("gread_row", "gwrite_row")),
+    *((name, (1, 0.5, 4), "not float") for name in ("gmmap", "gprefetch")),
+    ("glistdir", (BYTES, 0.5, BYTES), "not float"),
+    ("ggather", (1, CONSTANT, 0), "read-only"),
+    ("gread_row", (1, 0, CONSTANT), "read-only"),
+    ("glistdir", (BYTES, 0, CONSTANT), "read-only"),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments", "words"), WRONG_TYPES)
+def test_no_call_compiles_with_a_float_offset_or_a_read_only_destination(fs, compile_kernel, name, arguments, words):
+    call = getattr(gpufs, name)
+
+    @cuda.jit
+    def kernel(fs, first, second, third):
+        call(fs, first, second, third)
+
+    with pytest.raises(TypingError, match=words):
+        fs.launch(kernel, 1, 32, fs, *arguments)
+    with pytest.raises(TypingError, match=words):
+        compile_kernel(kernel, "fs", *arguments)
 
 
 def test_a_call_on_the_host_says_where_it_belongs(fs):

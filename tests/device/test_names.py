@@ -41,6 +41,24 @@ def test_folders_are_made_and_renamed_with_their_open_files(fs, tmp_path):
     assert (tmp_path / "c/b/f").read_bytes() == b"x"
 
 
+def test_a_path_ends_at_its_first_nul(fs, tmp_path):
+    assert run(fs, do.mkdir("a\0/x"), do.rename("a\0y", "b\0z")) == [0, 0]
+    run_on(fs, "b/f\0g\0", O_GWRONCE)
+    assert (listing(fs, "b\0/f"), os.listdir(tmp_path / "b")) == ([b"f"], ["f"])
+    assert (run(fs, do.unlink("b/f\0h")), os.listdir(tmp_path / "b")) == ([0], [])
+
+
+def test_any_name_that_linux_allows_is_made_renamed_removed_and_shown_in_errors(fs, tmp_path):
+    name = os.fsdecode("données 数据 ".encode() + b"\xff\xfe")
+    assert run(fs, do.mkdir(name)) == [0]
+    assert run_on(fs, "f", O_GWRONCE, do.write(b"x"), do.rename("f", f"{name}/{name}")) == [1, 0]
+    assert (listing(fs, name), (tmp_path / name / name).read_bytes()) == ([os.fsencode(name)], b"x")
+    with pytest.raises(OSError, match="negative") as raised:
+        run_on(fs, f"{name}/{name}", O_RDONLY, do.read(1, -1))
+    assert raised.value.filename == f"{name}/{name}"
+    assert (run(fs, do.unlink(f"{name}/{name}")), os.listdir(tmp_path / name)) == ([0], [])
+
+
 def test_one_of_a_crowd_wins_each_change_of_name(fs):
     crowd = scaled(8, 512)
     for call, code in ((do.mkdir("a"), errno.EEXIST), (do.rename("a", "b"), errno.ENOENT)):

@@ -1,4 +1,5 @@
 import errno
+import mmap
 import os
 import resource
 import time
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from kernels import gclose_many, gopen_many, gread_one, read_by_name
 from numba import cuda
-from stores import CoarseStore
+from stores import CoarseStore, SettledStore
 from support import make_file, open_descriptors, scaled
 
 from gpufs import O_RDONLY, gclose, gfsize, gopen
@@ -187,6 +188,17 @@ def test_invalidate_shows_a_change_to_a_descriptor_that_is_already_open(fs, tmp_
         fs.invalidate(path)
         assert (gread_one(fs, file.fd, 0, 3), gread_one(fs, other.fd, 0, 4)) == (b"new", b"kept")
     assert fs.stats().misses == (3 if path else 4)
+
+
+def test_invalidate_shows_stores_through_a_host_mapping_to_the_next_open(mount, tmp_path):
+    """Only the first store to a mapped page moves the file's timestamps."""
+    fs = mount(store=SettledStore)
+    (tmp_path / "f").write_bytes(b"...")
+    with (tmp_path / "f").open("r+b") as file, mmap.mmap(file.fileno(), 3) as mapped:
+        for data in (b"one", b"two", b"six"):
+            mapped[:] = data
+            fs.invalidate("f")
+            assert read_by_name(fs, ["f"], 9) == [data]
 
 
 @cuda.jit

@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 import pytest
-from kernels import gread_many, gread_one, read_by_name
+from kernels import gread_many, gread_one, read_by_name, read_ranges
 from numba import cuda
 from stores import hooked_store
-from support import effort, make_file, scaled
+from support import ON_GPU, effort, make_file, scaled
 
 from gpufs import O_RDONLY, gclose, gopen, gread
 from rpc_server.protocol import SEQUENCE_MASK
@@ -50,6 +50,19 @@ def test_offsets_are_64_bit_even_from_int32_ids(fs, tmp_path):
         fs.launch(read_by_id, 1, 64, fs, file.fd, np.array([offset // 4096 for offset in marks], np.int32), out)
         assert gread_one(fs, file.fd, 3 << 30, 100) == bytes(100)
     assert [row.tobytes() for row in out] == list(marks.values())
+
+
+def test_a_buffers_size_is_64_bit(fs, tmp_path):
+    data, lengths = make_file(tmp_path / "f", 5000), [(1 << 31) + 8, (1 << 32) + 8]
+    if ON_GPU:
+        out = cuda.device_array(max(lengths), np.uint8)
+    else:  # A sparse file, since the host may not have that much memory to promise.
+        out = np.asarray(np.memmap(tmp_path / "out", np.uint8, "w+", shape=max(lengths)))
+    ranges, results = np.array([(0, 0, length) for length in lengths]), np.zeros(2, np.int64)
+    with fs.open("f") as file:
+        fs.launch(read_ranges, 1, 32, fs, file.fd, ranges, out, results)
+    assert results.tolist() == [5000, 5000]
+    assert ((out[:5000].copy_to_host() if ON_GPU else out[:5000]) == data).all()
 
 
 @pytest.mark.parametrize("length", [1, 511, 4097])

@@ -47,6 +47,16 @@ def test_promise_1_an_open_sees_what_another_writer_closed_or_synced(mount, tmp_
         assert contents(reader, "f") == b"Fi"
 
 
+def test_promise_1_anothers_truncation_is_seen_once_this_mount_has_stopped_writing(fs, tmp_path):
+    (tmp_path / "f").write_bytes(b"abcdef")
+    with fs.open("f", "r+") as file:
+        assert run(fs, do.read(9, 0, file.fd), do.write(b"A", 0, file.fd)) == [b"abcdef", 1]
+        os.truncate(tmp_path / "f", 2)
+        assert run_on(fs, "f", O_RDONLY, do.size()) == [6]
+    assert run_on(fs, "f", O_RDONLY, do.size(), do.read(9)) == [2, b"Ab"]
+    assert (tmp_path / "f").read_bytes() == b"Ab"
+
+
 def test_promise_2_the_last_writable_close_or_a_gfsync_publishes_the_writes(mount, tmp_path):
     fs, other = mount(), mount()
     first, second = run(fs, do.open("f", O_GWRONCE), do.open("f", O_RDWR))
@@ -79,6 +89,19 @@ def test_promise_3_a_read_through_any_descriptor_sees_each_write_that_returned(m
     assert run(fs, *calls) == expected
     run(fs, *map(do.close, fds))
     assert (tmp_path / "f").read_bytes() == model
+
+
+@CACHED_OR_NOT
+def test_promise_3_unordered_writes_that_overlap_leave_each_byte_as_one_of_them_wrote_it(fs, tmp_path, flag):
+    data, warps = make_file(tmp_path / "f", 3 * PAGE), scaled(6, 200)
+    with fs.open("f", "r+", flags=flag) as file:
+        scripts = [[do.write(data[100:9000] + np.uint8(1 + warp), 100, file.fd)] for warp in range(warps)]
+        assert run_warps(fs, scripts) == [[8900]] * warps
+        (seen,) = run(fs, do.read(3 * PAGE, 0, file.fd))
+    assert (tmp_path / "f").read_bytes() == seen
+    writers = np.frombuffer(seen, np.uint8) - data
+    assert set(writers[100:9000].tolist()) <= set(range(1, warps + 1))
+    assert not np.delete(writers, np.s_[100:9000]).any()
 
 
 @pytest.mark.parametrize("rival", ["warp", "mount", "host"])
@@ -164,6 +187,16 @@ def test_holes_read_as_zeros_even_past_four_gibibytes(fs, tmp_path, flag):
     assert run_on(fs, "f", O_RDWR | O_CREAT | flag, *calls) == [1, 1, b"\0\0a\0\0", bytes(PAGE), b"\0\0z", far + 1]
     with (tmp_path / "f").open("rb") as file:
         assert os.pread(file.fileno(), 9, far - 2) == b"\0\0z"
+
+
+@pytest.mark.parametrize(("flag", "edge"), [(0, 1 << 31), (0, 1 << 32), (O_NOCACHE, 1 << 32)])
+def test_truncations_appends_and_views_reach_past_32_bits(fs, tmp_path, flag, edge):
+    calls = do.truncate(edge + 9), do.size(), do.truncate(edge - 2), do.append(b"abcd"), do.append(b"ef")
+    assert run_on(fs, "f", O_RDWR | O_CREAT | flag, *calls) == [0, edge + 9, 0, edge - 2, edge + 2]
+    calls = do.mmap(9, edge + 1, PROT_WRITE), do.load(), do.store(b"D"), do.munmap()
+    assert run_on(fs, "f", O_RDWR | flag, *calls) == [3, b"def", 1, 0]
+    with (tmp_path / "f").open("rb") as file:
+        assert os.pread(file.fileno(), 9, edge - 3) == b"\0abcDef"
 
 
 @CACHED_OR_NOT
