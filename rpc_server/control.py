@@ -4,7 +4,7 @@ Calls go by ZeroMQ, as `[secret, method, arguments]`, to an abstract socket, whi
 are refused as they connect, and the secret keeps other mounts out.
 
 ZeroMQ cannot pass a descriptor, so the Unix socket of the attach stays open beside it. A request for a file's
-descriptor goes that way, as `[record, writes]` with a new socket for its reply. Its hang-up tells the server that the
+descriptor goes that way, as `[record, loan]` with a new socket for its reply. Its hang-up tells the server that the
 client is gone, and the client that the server will never again touch its memory or files.
 """
 

@@ -8,7 +8,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -41,14 +40,14 @@ class Session:
             raise OSError(errno.EPROTO, "the shared memory is not sealed, or is too small")
         messages.check_version(int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little"))
         self.geometry = geometry
-        self._distant = store if isinstance(store, DistantStore) else None
+        self._store = store
         self._fast = store.is_plain and guard.KNOWN_MACHINE
         direct_io = bool(geometry.direct_io) and self._fast
         self._threads: list[threading.Thread] = []
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
         table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), direct_io, store.fd_ceiling)
-        self._compile(table, store)
+        self._compile(table)
         self.lends = 0
         with contextlib.ExitStack() as undo:
             shared = undo.enter_context(mmap.mmap(memory_fd, geometry.pinned_bytes))
@@ -62,10 +61,10 @@ class Session:
             self._slow_calls = SlowCalls(shared, self._workers[0], self.namespace, self.records, names)
             for ring in range(len(self._workers)):
                 undo.callback(os.close, wake_fd := os.eventfd(0))
-                self._set_up(ring, store, table, wake_fd)
+                self._set_up(ring, table, wake_fd)
             self._undo = undo.pop_all()
 
-    def _set_up(self, ring: int, store: Store, table: handles.Handles, wake_fd: int) -> None:
+    def _set_up(self, ring: int, table: handles.Handles, wake_fd: int) -> None:
         settings = {
             Worker.SHARED: self.address,
             Worker.RING: ring,
@@ -74,23 +73,23 @@ class Session:
             Worker.STAGE_BYTES: self.geometry.stage_bytes,
             Worker.HANDLES: table.address,
             Worker.RECORDS: self.geometry.records,
-            Worker.PREAD: store.pread_address,
-            Worker.FORGET: self._distant.forget_address if self._distant else 0,
+            Worker.PREAD: self._store.pread_address,
+            Worker.FORGET: self._store.forget_address,
             Worker.STAGING_STRIDE: staging_stride(self.geometry.stage_bytes),
             Worker.WAKE_FD: wake_fd,
-            Worker.FD_CEILING: store.fd_ceiling,
+            Worker.FD_CEILING: self._store.fd_ceiling,
         }
         for field, value in settings.items():
             self._workers[ring, field // 8] = value
 
-    def _compile(self, table: handles.Handles, store: Store) -> None:
+    def _compile(self, table: handles.Handles) -> None:
         """Run compiled functions once, to no effect, so that no request waits for the compiler."""
         self._workers[:, Worker.STOP // 8] = 1
         slot = np.zeros(SLOT_BYTES, np.uint8)  # Not the client's, which another session may be serving.
         self._workers[0, Worker.SHARED // 8] = slot.ctypes.data - Area.SLOTS
         rings.answer(self._addresses[0], 0, 0, 0, 0, 0)
         self._tallies[:] = 0
-        table.offer(0, store, None, None)
+        table.offer(0, self._store, None, None)
         table.withdraw(0)
 
     def compile_threads(self) -> None:
@@ -98,18 +97,17 @@ class Session:
         idle = self._addresses[0]
         rings.keep_watch(idle, 0)
         rings.take_when_ready(idle)
-        if self._distant:
+        if isinstance(self._store, DistantStore):
             distant_workers.serve_until_stopped(idle)
             relay.answer(0, 0)
-            return
-        workers.serve_until_stopped(idle)
-        guard.handler()
-        job_threads.serve(idle, -1)
+        else:
+            workers.serve_until_stopped(idle)
+            guard.handler()
+            job_threads.serve(idle, -1)
 
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
         """While halted: expect `ticket` next on every ring, and hold just these records (see `Records.reconcile`)."""
         self.records.reconcile(held, version)
-        self._slow_calls.under_way.clear()  # Those for which no thread could be had.
         self._workers[:, Worker.HEAD // 8] = self._workers[:, Worker.HINT_HEAD // 8] = ticket
         self._workers[:, Worker.HINT_END // 8] = 0
 
@@ -118,13 +116,13 @@ class Session:
         if self._staging_lock:
             self._staging_lock.acquire()
         self._workers[:, Worker.STOP // 8] = 0
-        self._spawn(self._serve_slow_calls)
+        self._spawn(self._slow_calls.serve_until_stopped, isinstance(self._store, DistantStore))
         self._spawn(rings.keep_watch, self._addresses[0], len(self._addresses))
-        if self._distant:
-            self._spawn(relay.serve, self._distant, self._addresses[1:], self.geometry)
-            return
-        for worker in self._addresses[1:]:
-            self._spawn(self._serve_data, worker)
+        if isinstance(self._store, DistantStore):
+            self._spawn(relay.serve, self._store, self._addresses[1:], self.geometry)
+        else:
+            for worker in self._addresses[1:]:
+                self._spawn(self._serve_data, worker)
 
     @property
     def is_started(self) -> bool:
@@ -134,15 +132,12 @@ class Session:
     def is_working(self) -> bool:
         """Whether a request is under way, or a worker still expects one."""
         parked, queued = self._workers[:, Worker.PARKED // 8], self._workers[:, Worker.JOBS // 8]
-        return self.is_started and bool(self._slow_calls.under_way or queued.any() or not parked.all())
+        return self.is_started and bool(self._slow_calls.is_working or queued.any() or not parked.all())
 
     def step(self) -> bool:
         """Answer at most one request of each ring in this thread, and say whether there was any."""
         self.records.always_wait = True
-        entry = rings.take(self._addresses[0])
-        if entry != rings.NONE:
-            self._slow_calls.serve(entry, lambda work, *arguments: work(*arguments))
-        return any([entry != rings.NONE, *map(workers.serve_one, self._addresses[1:])])
+        return any([self._slow_calls.serve_one(), *map(workers.serve_one, self._addresses[1:])])
 
     def halt(self, timeout_s: float) -> bool:
         """Take no more requests, and say whether those under way ended in time."""
@@ -152,9 +147,8 @@ class Session:
         deadline = time.monotonic() + timeout_s
         for thread in self._threads:
             while thread.is_alive() and (left_s := deadline - time.monotonic()) > 0:
-                if self._distant:
-                    self._distant.cancel()  # Again and again, since a request that was just taken may yet reach it.
-                thread.join(min(left_s, _CANCEL_EVERY_S if self._distant else threading.TIMEOUT_MAX))
+                self._store.cancel()  # Again and again, since a request that was just taken may yet reach it.
+                thread.join(min(left_s, _CANCEL_EVERY_S))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
@@ -195,11 +189,6 @@ class Session:
                 except OSError as error:
                     _log.warning("a gpufs worker will read by pread alone, through the host's page cache: %s", error)
             workers.serve_until_stopped(worker)
-
-    def _serve_slow_calls(self) -> None:
-        with ThreadPoolExecutor(SLOW_SLOTS) as pool:
-            while (entry := rings.take_when_ready(self._addresses[0])) != rings.NONE:
-                self._slow_calls.serve(entry, pool.submit, at_once=not self._distant)
 
 
 def compile_all() -> None:

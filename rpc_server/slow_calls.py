@@ -7,10 +7,12 @@ has to wait returns the rest of its work as a function, for a pool to run. With 
 import errno
 import functools
 import logging
+import operator
 import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from mmap import mmap
 from typing import Any
 
@@ -18,7 +20,7 @@ from rpc_server import rings
 from rpc_server.names import NameTable
 from rpc_server.namespace import Namespace
 from rpc_server.native import Address
-from rpc_server.protocol import LOW_MASK, PATH_BYTES, SLOW_STAGE_BYTES, Area, Extent, Op
+from rpc_server.protocol import LOW_MASK, PATH_BYTES, SLOW_SLOTS, SLOW_STAGE_BYTES, Area, Extent, Op
 from rpc_server.records import Records
 from rpc_server.stores.base import os_error
 from rpc_server.worker_state import Worker
@@ -40,7 +42,7 @@ class SlowCalls:
         self._records = records
         self._names = names
         self._answering = threading.Lock()
-        self.under_way: set[int] = set()  # Their slots.
+        self._under_way: set[int] = set()  # Their slots.
         self._handlers: dict[int, Callable[[int, int, int, int], Results | Work]] = {
             Op.OPEN: self._open,
             Op.CLOSE: self._close,
@@ -52,16 +54,32 @@ class SlowCalls:
             Op.LIST: self._list,
         }
 
-    def serve(self, entry: int, run_later: Callable[..., object], at_once: bool = True) -> None:
-        """Answer the request that the worker has just taken. Unless `at_once`, all of the work is run later."""
-        if entry & LOW_MASK in self.under_way:  # No sound client asks so, and the pool's queue must stay bounded.
-            return
-        self.under_way.add(entry & LOW_MASK)
+    @property
+    def is_working(self) -> bool:
+        return bool(self._under_way)
+
+    def serve_one(self) -> bool:
+        """Answer the next call, if there is one, before returning."""
+        entry = rings.take(self._worker)
+        if entry != rings.NONE:
+            self._finish(entry, time.monotonic_ns(), self._work_of(entry), operator.call)
+        return entry != rings.NONE
+
+    def serve_until_stopped(self, all_wait: bool) -> None:
+        """When it returns, no call is under way."""
+        self._under_way.clear()  # An earlier run leaves a call there if it could not start a thread for it.
+        with ThreadPoolExecutor(SLOW_SLOTS) as pool:
+            begin: Callable[..., object] = pool.submit if all_wait else operator.call
+            while (entry := rings.take_when_ready(self._worker)) != rings.NONE:
+                if entry & LOW_MASK not in self._under_way:  # A sound client's never is. This bounds the pool's queue.
+                    self._under_way.add(entry & LOW_MASK)
+                    begin(self._finish, entry, time.monotonic_ns(), self._work_of(entry), pool.submit)
+
+    def _work_of(self, entry: int) -> Work:
+        """For the request that the worker has just taken."""
         op, warp, first, second = _REQUEST.unpack_from(self._request)
-        handler = self._handlers.get(op, self._refuse)
         staging = Area.SLOW_STAGING + (entry & LOW_MASK) * SLOW_STAGE_BYTES
-        work = functools.partial(handler, staging, warp, first, second)
-        self._finish(entry, time.monotonic_ns(), work if at_once else lambda: work, run_later)
+        return functools.partial(self._handlers.get(op, self._refuse), staging, warp, first, second)
 
     def _finish(self, entry: int, taken_ns: int, work: Work, run_later: Callable[..., object]) -> None:
         try:
@@ -74,7 +92,7 @@ class SlowCalls:
         if callable(outcome):
             run_later(self._finish, entry, taken_ns, outcome, run_later)
             return
-        self.under_way.discard(entry & LOW_MASK)
+        self._under_way.discard(entry & LOW_MASK)
         with self._answering:
             rings.answer(self._worker, entry, *outcome, time.monotonic_ns() - taken_ns)
 

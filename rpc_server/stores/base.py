@@ -1,7 +1,7 @@
 """What a server asks of the place where its files live.
 
-A store must have the five abstract methods and `pread_address`. That makes it read-only; the other methods have
-defaults to match. Any thread may call any method, and each raises OSError.
+A store must have `open`, `close`, `stamp` and `pread_address`. That makes it read-only, with no listings; the other
+methods have defaults to match. Any thread may call any method, and each raises OSError.
 
 An open file is an *fd*: a number that is not negative, and that means something to the store alone unless the store
 `is_plain`.
@@ -37,6 +37,7 @@ class Store(ABC):
     # If that is not 0, the range is whole blocks, and a store that keeps their tuples beside them puts those there.
     pread_address: int
     pwrite_address = 0  # Only for an fd that was opened to write.
+    forget_address = 0  # Only for a distant store: after this one, the range is no longer at hand.
     fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
 
     @property
@@ -59,12 +60,12 @@ class Store(ABC):
     @abstractmethod
     def stamp(self, fd: int) -> Stamp: ...
 
-    @abstractmethod
     def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
         """It changes when the listing may have."""
+        raise os_error(errno.EOPNOTSUPP)
 
-    @abstractmethod
-    def list(self, path: bytes) -> list[bytes]: ...
+    def list(self, path: bytes) -> list[bytes]:
+        raise os_error(errno.EOPNOTSUPP)
 
     def stamp_of_path(self, path: bytes, follow: bool = True) -> Stamp:
         fd = self.open(path, os.O_RDONLY)
@@ -98,6 +99,9 @@ class Store(ABC):
     def now_ns(self) -> int:
         """By the clock that stamps are made with."""
         return time.time_ns()
+
+    def cancel(self) -> None:  # noqa: B027
+        """Soon end the fetches and calls that are waiting now, with ECANCELED. A wait for a disk cannot be ended."""
 
     # Finding a file again, for the server that takes a lost one's place.
 
@@ -159,18 +163,12 @@ class Want(NamedTuple):
 class DistantStore(Store):
     """One whose calls may take a round trip. Its `pread` never waits: it fails with EAGAIN for what is not at hand."""
 
-    forget_address: int  # Of a function like its `pread`, after which that range is no longer at hand.
-
     @abstractmethod
     def fetch(self, wants: Sequence[Want]) -> None:
         """Return at once, and call each answer once, from any thread: with 0 when its first byte has come, or an errno.
 
         The fd of a hint may be closed as soon as this returns. The others stay open until their answers.
         """
-
-    @abstractmethod
-    def cancel(self) -> None:
-        """Soon end the fetches and calls that are waiting now, with ECANCELED."""
 
     def _recover_read(self, code: int, want: Want) -> None:
         if code == errno.EAGAIN:

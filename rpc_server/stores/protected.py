@@ -43,7 +43,7 @@ class ProtectedStore(Store):
     def is_plain(self) -> bool:
         return self._base.is_plain
 
-    def _open_sidecar(self, path: bytes, follow: bool) -> int | None:
+    def _open_sidecar(self, path: bytes, follow: bool) -> tuple[int, Stamp] | None:
         """The one beside this name; or else, if it may `follow` links, the one beside the file itself."""
         ways = [lambda: self._base.open(path + _SUFFIX, os.O_RDONLY)]
         if follow and isinstance(self._base, LocalStore):
@@ -52,9 +52,9 @@ class ProtectedStore(Store):
             try:
                 with contextlib.ExitStack() as undo:
                     undo.callback(self._base.close, fd := way())
-                    self._base.stamp(fd)
+                    stamp = self._base.stamp(fd)  # It refuses a folder.
                     undo.pop_all()
-                    return fd
+                    return fd, stamp
             except OSError as error:
                 if error.errno not in _NO_SUCH_FILE:
                     raise
@@ -62,19 +62,20 @@ class ProtectedStore(Store):
 
     def check_unprotected(self, path: bytes, follow: bool) -> None:
         """Before the file at a path, if there is one, is changed in any way."""
-        if (fd := self._open_sidecar(path, follow)) is not None:
-            self._base.close(fd)
-        if fd is not None or path.endswith(_SUFFIX):
+        if found := self._open_sidecar(path, follow):
+            self._base.close(found[0])
+        if found or path.endswith(_SUFFIX):
             raise os_error(errno.EPERM)
 
     def try_to_open(self, path: bytes) -> int | None:
         """For reading; or None if it has no sidecar."""
-        if (sidecar_fd := self._open_sidecar(path, follow=True)) is None:
+        if (found := self._open_sidecar(path, follow=True)) is None:
             return None
+        sidecar_fd, sidecar = found
         with contextlib.ExitStack() as undo:
             undo.callback(self._base.close, sidecar_fd)
             undo.callback(self._base.close, fd := self._base.open(path, os.O_RDONLY))
-            file, sidecar = self._base.stamp(fd), self._base.stamp(sidecar_fd)
+            file = self._base.stamp(fd)
             header = sidecars.parse(self._base.read(sidecar_fd, sidecars.HEADER_BYTES), sidecar.size)
             header.check_current(file.size, file.mtime_ns, sidecar.mtime_ns)
             pair = hashlib.blake2b(repr((file.device, sidecar[:2], header)).encode(), digest_size=8)
@@ -110,9 +111,3 @@ class ProtectedStore(Store):
 
     def token(self, fd: int) -> int:
         return ~self._base.token(fd)
-
-    def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
-        return self._base.stamp_of_folder(path, follow)
-
-    def list(self, path: bytes) -> list[bytes]:
-        return self._base.list(path)

@@ -190,9 +190,6 @@ class VolumeStore(Store):
         with self._held(fd) as (volume, _, _):
             return volume.view.shape.tag
 
-    def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
-        return self._base.stamp_of_folder(path, follow)
-
     def now_ns(self) -> int:
         return self._base.now_ns()
 
@@ -232,6 +229,3 @@ class VolumeStore(Store):
         """The folder may have been renamed."""
         with self._held(fd) as (volume, _, _):
             self._base.sync_name(volume.view.marker_fd)
-
-    def list(self, path: bytes) -> list[bytes]:
-        return self._base.list(path)
