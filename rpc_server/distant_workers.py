@@ -32,7 +32,14 @@ from rpc_server.rings import NONE, linger, park, take
 from rpc_server.tuple_reads import sidecar_read
 from rpc_server.worker_state import Job, Request, Total, Worker
 
-_BEGINNING = -(1 << 40)
+
+@inner
+def _borrow_for(worker: Address, request: Address, first: int, length: int) -> int:
+    """As `borrow`, for so many bytes from an extent on, which may be out of bounds."""
+    record, offset, _, place = extent(request, first)
+    if not in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
+        return -errno.EINVAL
+    return borrow(worker, record, False)
 
 
 @inner
@@ -65,12 +72,6 @@ def _copy(worker: Address, request: Address, first: int, length: int, fd: int, d
 
 
 @inner
-def _end_run(request: Address, first: int, end: int, done: int, code: int) -> None:
-    while first < end:
-        first, done = note_results(request, first, end, max(done, 0), code), 0
-
-
-@inner
 def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: int, done: int) -> None:
     """The run's record is borrowed, and a job is free."""
     job = jobs.take_first(worker + Worker.FREE_JOBS)
@@ -83,15 +84,11 @@ def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: i
 
 
 @inner
-def _read_run(worker: Address, request: Address, first: int, done: int) -> tuple[Address, int]:
-    """End the run, or leave a job for it. Returns the request, which in that case is a kept one, and the run's end."""
-    end, length = run(request, first, get(request + Slot.COUNT))
-    record, offset, _, place = extent(request, first)
-    fd = -errno.EINVAL
-    if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
-        fd = borrow(worker, record, False)
-    if fd >= 0 and done == _BEGINNING:
-        done = -sidecar_read(worker, request, first, length)[2]
+def _read_run(worker: Address, request: Address, first: int, end: int, length: int, fd: int, done: int) -> Address:
+    """End a run, or leave a job for it, and give its record back. `fd` is the borrowed one, or a negative errno.
+
+    Returns the request, which is a kept one once it has a job.
+    """
     done, code = _copy(worker, request, first, length, fd, done) if fd >= 0 else (done, -fd)
     in_hand = request == worker + Worker.REQUEST
     has_room = get(worker + Worker.FREE_JOBS) != 0 and (get(worker + Worker.FREE_REQUESTS) != 0 or not in_hand)
@@ -99,16 +96,29 @@ def _read_run(worker: Address, request: Address, first: int, done: int) -> tuple
         request = keep(worker, request) if in_hand else request
         _ask_for_rest(worker, request, first, length, fd, done)
     else:
-        _end_run(request, first, end, done, code)
+        while first < end:
+            first, done = note_results(request, first, end, max(done, 0), code), 0
     give_back(worker)
-    return request, end
+    return request
+
+
+@inner
+def _read(worker: Address, request: Address) -> Address:
+    """Begin each run. Returns as `_read_run`."""
+    first = 0
+    while first < get(request + Slot.COUNT):
+        end, length = run(request, first, get(request + Slot.COUNT))
+        fd = _borrow_for(worker, request, first, length)
+        tuple_bytes = sidecar_read(worker, request, first, length)[2] if fd >= 0 else 0
+        request, first = _read_run(worker, request, first, end, length, fd, -tuple_bytes), end
+    return request
 
 
 @inner
 def _forget(worker: Address, request: Address) -> None:
     for index in range(min(get(request + Slot.COUNT), MAX_EXTENTS)):
-        record, offset, length, place = extent(request, index)
-        fd = borrow(worker, record, False) if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)) else -1
+        _, offset, length, _ = extent(request, index)
+        fd = _borrow_for(worker, request, index, length)
         if fd >= 0:
             call_transfer(get(worker + Worker.FORGET), fd, 0, length, offset, 0)
             fd, _, length, offset = sidecar_read(worker, request, index, length)
@@ -124,9 +134,7 @@ def _serve_next(worker: Address) -> bool:
         return False
     request = begin(worker, entry)
     if is_well_formed(request) and get(request + Slot.OP) == Op.READ:
-        first = 0
-        while first < get(request + Slot.COUNT):
-            request, first = _read_run(worker, request, first, _BEGINNING)
+        request = _read(worker, request)
     elif get(request + Slot.OP) == Op.FORGET:
         _forget(worker, request)
     else:
@@ -144,19 +152,16 @@ def _finish_job(worker: Address) -> bool:
     job = jobs.reap(worker)
     if not job:
         return False
-    is_hint, kept, first = get(job + Job.BUFFER) == 0, get(job + Job.REQUEST), get(job + Job.FIRST)
-    done, code = get(job + Job.DONE), -get(job + Job.RESULT)
-    if is_hint:
+    if not get(job + Job.BUFFER):
         add(worker + Worker.HINT_JOBS, -1)
         jobs.retire(worker, job)
         return True
-    borrow(worker, extent(kept, first)[0], False)  # So that the record cannot pass to another file between two jobs.
+    kept, first = get(job + Job.REQUEST), get(job + Job.FIRST)
+    done, failure = get(job + Job.DONE), get(job + Job.RESULT)
+    end, length = run(kept, first, get(kept + Slot.COUNT))
+    fd = _borrow_for(worker, kept, first, length)  # While the job still keeps the record from passing to another file.
     jobs.retire(worker, job)
-    if code:
-        _end_run(kept, first, run(kept, first, get(kept + Slot.COUNT))[0], done, code)
-        give_back(worker)
-    else:
-        _read_run(worker, kept, first, done)
+    _read_run(worker, kept, first, end, length, failure or fd, done)
     release(worker, kept)
     return True
 
