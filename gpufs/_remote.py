@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpufs._settings import Settings, format_size, parse_size, within
-from rpc_server.stores.remote.settings import Remote
+from rpc_server.stores.remote.settings import Remote, library_of
 
 MOST_WORKERS = 2  # By default. They only copy what has come, and spin while they wait for more.
 
@@ -17,7 +17,6 @@ _BLOCK_BYTES = range(64 << 10, (64 << 20) + 1)
 _LEAST_BLOCKS = 64
 _MOST_CONNECTIONS = 1024
 _FSSPEC_CACHE = re.compile(r"(?:^|::)(simplecache|filecache|blockcache|cached)(?=::|://)")
-_LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "s3a": "s3fs"}
 
 
 def pickled(options: Mapping[str, Any]) -> bytes:
@@ -37,7 +36,7 @@ def for_url(
     block_size: int | str | None,
     connections: int | None,
 ) -> Settings:
-    for library in ("fsspec", _LIBRARIES.get(url.partition("://")[0], "fsspec")):
+    for library in ("fsspec", library_of(url)):
         if importlib.util.find_spec(library) is None:
             raise ImportError(f'mounting this URL needs {library}: pip install "gpufs[remote]"')
     if cache := _FSSPEC_CACHE.search(url):

@@ -12,10 +12,16 @@ from rpc_server.linux import sealed_memory
 _URL = re.compile(r"(?=.*://)[A-Za-z][\w+.-]*(://|::)", re.DOTALL)
 _USER = re.compile(r"(?<=://)(?:[^/]*@|[^/:\[]*:(?!\d*/|/).*@)", re.DOTALL)  # A password may have a bare slash.
 _QUERY = re.compile(r"(?<=\?).*", re.DOTALL)
+_LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "s3a": "s3fs"}
 
 
 def is_url(root: str) -> bool:
     return bool(_URL.match(root)) and not os.path.isdir(root)
+
+
+def library_of(url: str) -> str:
+    """The one that reads it. Each has a source of its own."""
+    return _LIBRARIES.get(url.partition("://")[0], "fsspec")
 
 
 def redacted(url: str) -> str:

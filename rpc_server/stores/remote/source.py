@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from rpc_server.stores.remote.settings import Remote
+from rpc_server.stores.remote.settings import Remote, library_of
 
 SETTLED_S = 2  # Two writes within this time may get one timestamp.
 
@@ -51,11 +51,11 @@ def in_this_loop() -> dict[str, Any]:
 
 def make_source(remote: Remote) -> Source:
     """For the running loop. Each kind imports its own library."""
-    protocol = remote.url.partition("://")[0]
+    library = library_of(remote.url)
     make: Callable[[Remote], Source]
-    if protocol in ("http", "https"):
+    if library == "aiohttp":
         from rpc_server.stores.remote.web import WebSource as make
-    elif protocol in ("s3", "s3a"):
+    elif library == "s3fs":
         from rpc_server.stores.remote.s3 import S3Source as make
     else:
         from rpc_server.stores.remote.generic import GenericSource as make
