@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
-from rpc_server.stores.volume.layout import Piece, Shape, home_of, member_of, number_of
+from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, home_of, member_of, number_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.parity import fill_in, find_lost
 from rpc_server.tuples import make_tuples
@@ -108,7 +108,7 @@ class Band:
         """How many of the piece's come before its first unknown block."""
         count = 0
         for index, start, end in piece.spans if self.unknown.any() else ():
-            for at in range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES)):
+            for at in blocks_of(start, end):
                 if self.unknown[at] >> index & 1:
                     return count + max(0, at * BLOCK_BYTES - start)
             count += end - start

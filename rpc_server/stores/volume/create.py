@@ -14,11 +14,10 @@ import numpy as np
 
 from rpc_server.file_io import read_fully, sync_folder
 from rpc_server.protocol import BLOCK_BYTES, MAX_TAG
-from rpc_server.stores.base import os_error
 from rpc_server.stores.volume import MARKER, link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import ID_BYTES, WHOLE, Marker, State, Superblock, random_word
-from rpc_server.stores.volume.layout import GROUP_ROWS, MAX_SIZE, Shape, groups, home_of, member_of
+from rpc_server.stores.volume.layout import GROUP_ROWS, Shape, check_size, groups, home_of, mask_of, member_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.writer import check_room
 
@@ -83,8 +82,8 @@ def import_volume(
 
     def fill(shape: Shape, rows: range, files: list[Member]) -> None:
         if len(getattr(own, "band", Band(shape, range(0))).rows) != len(rows):  # Fresh pages would cost the most.
-            own.band, own.data = Band(shape, rows), np.empty(len(rows) * shape.data_members * BLOCK_BYTES, np.uint8)
-        band, data, offset = own.band, own.data, rows.start * shape.data_members * BLOCK_BYTES
+            own.band, own.data = Band(shape, rows), np.empty(len(rows) * shape.row_bytes, np.uint8)
+        band, data, offset = own.band, own.data, rows.start * shape.row_bytes
         count = min(len(data), before.st_size - offset)
         if read_fully(fd, data[:count], offset) < count or os.fstat(fd).st_mtime_ns != before.st_mtime_ns:
             raise OSError(errno.ESTALE, "it changed while it was being imported", os.fspath(source))
@@ -123,8 +122,7 @@ def _shape(members: int, level: int, chunk_bytes: int, journal_bytes: int) -> Sh
 
 
 def _make(folder: Path, given: Sequence[Name], shape: Shape, size: int, fill: _Fill, progress: Progress) -> list[Path]:
-    if not 0 <= size <= MAX_SIZE:
-        raise os_error(errno.EINVAL if size < 0 else errno.EFBIG)
+    check_size(size)
     with contextlib.ExitStack() as opened, contextlib.ExitStack() as undo:
         folder.mkdir()
         undo.callback(folder.rmdir)
@@ -164,9 +162,9 @@ def _write_members(
         for start in range(0, rows, batch_rows):
             batch = groups(start, min(rows, start + batch_rows))
             for group, _ in zip(batch, pool.map(lambda group: fill(shape, group, files), batch), strict=True):
-                progress(min(size, group.stop * shape.data_members * BLOCK_BYTES), size)
-    first = State(0, random_word(), random_word(), (1 << shape.members) - 1, random_word(), size, time.time_ns())
-    second = first._replace(generation=1, nonce=random_word(), parent=first.nonce)
+                progress(min(size, group.stop * shape.row_bytes), size)
+    first = State(0, random_word(), random_word(), mask_of(range(shape.members)), random_word(), size, time.time_ns())
+    second = first.successor(first.roster)
     for index, member in enumerate(files):
         for state in (first, second):
             own = Superblock(marker.volume_id, index, shape, WHOLE, state)

@@ -81,6 +81,9 @@ class State(NamedTuple):
     size: int  # This and the next are as of before the journal's records.
     changed_ns: int
 
+    def successor(self, roster: int) -> "State":
+        return self._replace(generation=self.generation + 1, nonce=random_word(), parent=self.nonce, roster=roster)
+
 
 class Superblock(NamedTuple):
     volume_id: bytes

@@ -8,23 +8,25 @@ A *row* is the blocks at one place in every member, and a stripe is `chunk_block
 The functions that are `register_jitable` serve compiled code too.
 """
 
+import errno
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from numba.extending import register_jitable
 
 from rpc_server.protocol import BLOCK_BYTES, MAX_TAG, TUPLE_BYTES
+from rpc_server.stores.base import os_error
 
 MAX_MEMBERS = 32
-MAX_CHUNK_BYTES = 512 << 10  # So that a chunk's tuples fit in a journal record's header.
-MAX_JOURNAL_BYTES = 1 << 30
 MAX_SIZE = 1 << 60
 
 PULSE_OFFSET = 2 * BLOCK_BYTES
 JOURNAL_OFFSET = 3 * BLOCK_BYTES
 GROUP_ROWS = BLOCK_BYTES // TUPLE_BYTES
 
+_MAX_CHUNK_BYTES = 512 << 10  # So that a chunk's tuples fit in a journal record's header.
+_MAX_JOURNAL_BYTES = 1 << 30
 _PARITY_SHIFT = 56
 
 
@@ -46,6 +48,11 @@ class Shape(NamedTuple):
         return self.chunk_blocks * BLOCK_BYTES
 
     @property
+    def row_bytes(self) -> int:
+        """Of data, as in the next."""
+        return self.data_members * BLOCK_BYTES
+
+    @property
     def stripe_bytes(self) -> int:
         return self.data_members * self.chunk_bytes
 
@@ -62,12 +69,22 @@ class Shape(NamedTuple):
         if not self.parities + 2 <= self.members <= MAX_MEMBERS:
             needs = f"from {self.parities + 2} to {MAX_MEMBERS} members"
             raise ValueError(f"RAID{self.parities + 4} needs {needs}, not {self.members}")
-        if self.chunk_blocks.bit_count() != 1 or not BLOCK_BYTES <= self.chunk_bytes <= MAX_CHUNK_BYTES:
+        if self.chunk_blocks.bit_count() != 1 or not BLOCK_BYTES <= self.chunk_bytes <= _MAX_CHUNK_BYTES:
             raise ValueError("the chunk size must be a power of two from 4 KiB to 512 KiB")
-        if not self.chunk_blocks < self.journal_blocks <= MAX_JOURNAL_BYTES // BLOCK_BYTES:
+        if not self.chunk_blocks < self.journal_blocks <= _MAX_JOURNAL_BYTES // BLOCK_BYTES:
             raise ValueError("the journal must be larger than a chunk, and at most 1 GiB")
         if not 1 <= self.tag <= MAX_TAG:
             raise ValueError(f"the tag must be from 1 to {MAX_TAG}")
+
+
+def check_size(size: int) -> None:
+    if not 0 <= size <= MAX_SIZE:
+        raise os_error(errno.EINVAL if size < 0 else errno.EFBIG)
+
+
+def mask_of(members: Iterable[int]) -> int:
+    """A bit for each of these indices."""
+    return sum(1 << index for index in members)
 
 
 @register_jitable
@@ -111,6 +128,11 @@ class Piece(NamedTuple):
     length: int
     rows: range
     spans: list[tuple[int, int, int]]  # In order: a member, and a start and an end in its bytes of those rows.
+
+
+def blocks_of(start: int, end: int) -> range:
+    """Those that have any of these bytes."""
+    return range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
 
 
 def first_piece(shape: Shape, offset: int, length: int) -> Piece:

@@ -14,7 +14,7 @@ from rpc_server.file_io import write_fully
 from rpc_server.protocol import BLOCK_BYTES
 from rpc_server.stores.base import Store
 from rpc_server.stores.volume.formats import PULSE_BYTES, WHOLE, Superblock
-from rpc_server.stores.volume.layout import PULSE_OFFSET
+from rpc_server.stores.volume.layout import PULSE_OFFSET, mask_of
 
 FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
 
@@ -141,5 +141,5 @@ def elect(found: Mapping[Member, Superblock]) -> tuple[Superblock, dict[int, Mem
 
 def is_split(found: Mapping[Member, Superblock], live: Mapping[int, Member]) -> bool:
     """Whether some member went on without any that is live, as two of RAID6's four can."""
-    ours = sum(1 << index for index in live)
+    ours = mask_of(live)
     return bool(live) and any(not (own.state.roster | 1 << own.index) & ours for own in found.values())

@@ -37,7 +37,16 @@ from rpc_server.native import (
     transfer_function,
 )
 from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
-from rpc_server.stores.volume.layout import GROUP_ROWS, MAX_MEMBERS, PULSE_OFFSET, Shape, home_of, member_of, number_of
+from rpc_server.stores.volume.layout import (
+    GROUP_ROWS,
+    MAX_MEMBERS,
+    PULSE_OFFSET,
+    Shape,
+    home_of,
+    mask_of,
+    member_of,
+    number_of,
+)
 from rpc_server.stores.volume.parity import shape_at, solve
 from rpc_server.tuples import count_sound, make_tuples
 
@@ -266,9 +275,9 @@ class Window:
         self.shut()
         words = self._words
         words[_Word.SHAPE // 8 : _Word.FDS // 8] = shape
-        words[_Word.HOME_BYTES // 8] = home_rows * shape.data_members * BLOCK_BYTES
-        words[_Word.MISSING // 8] = sum(1 << member for member in range(shape.members) if member not in fds)
-        words[_Word.WATCHED // 8] = sum(1 << member for member in pulses)
+        words[_Word.HOME_BYTES // 8] = home_rows * shape.row_bytes
+        words[_Word.MISSING // 8] = mask_of(range(shape.members)) & ~mask_of(fds)
+        words[_Word.WATCHED // 8] = mask_of(pulses)
         for member in range(shape.members):
             words[_Word.FDS // 8 + member] = fds.get(member, -1)
         for member, pulse in pulses.items():

@@ -115,7 +115,7 @@ def _list(view: View, numbers: Iterable[int], listed: list[int]) -> int:
 
 
 def _report(view: View, rows: int, progress: Progress) -> None:
-    progress(min(view.journal.size, rows * view.shape.data_members * BLOCK_BYTES), view.journal.size)
+    progress(min(view.journal.size, rows * view.shape.row_bytes), view.journal.size)
 
 
 def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
@@ -141,7 +141,7 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
             findings.more_lost += _list(view, lost, findings.lost)
             findings.more_doubtful += _list(view, doubtful.difference(lost), findings.doubtful)
             _report(view, band.rows.stop, progress)
-        if sum(1 << index for index in view.live) == view.state.roster:
+        if view.roster == view.state.roster:
             writer.checkpoint()  # It syncs the repairs, and writes both superblocks anew.
         else:  # That would make a member stale that may only be away.
             for member in view.live.values():

@@ -25,7 +25,7 @@ from rpc_server.stores.volume import MARKER, inside, link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record, State, Superblock
 from rpc_server.stores.volume.journal import Journal, read_rows
-from rpc_server.stores.volume.layout import Piece, Shape, first_piece, runs
+from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, first_piece, mask_of, runs
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split
 from rpc_server.stores.volume.reader import Window, tally
 
@@ -86,6 +86,11 @@ class View:
     @property
     def home_rows(self) -> int:
         return self.shape.rows_for(self.state.size)
+
+    @property
+    def roster(self) -> int:
+        """What the state's would be, if it were written now."""
+        return mask_of(self.live)
 
     def count(self, rebuilt: int, repaired: int) -> None:
         tally(self._header + Header.BLOCKS_REBUILT, rebuilt)
@@ -250,7 +255,7 @@ class View:
             wanted = {
                 (index, piece.rows[at])
                 for index, start, end in piece.spans
-                for at in range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
+                for at in blocks_of(start, end)
                 if (band.lost[at] & ~band.unknown[at]) >> index & 1
             }
             repaired = self.repair(band, self._hiding_nothing(at_home))
@@ -290,7 +295,5 @@ def _copy_out(band: Band, piece: Piece, length: int, target: Address, tuples: Ad
     data = np.concatenate([band.bytes_of(index)[start:end] for index, start, end in piece.spans])
     ctypes.memmove(target, data.ctypes.data, length)
     if tuples:
-        own = np.concatenate(
-            [band.tuples[index, start // BLOCK_BYTES : -(-end // BLOCK_BYTES)] for index, start, end in piece.spans]
-        )
+        own = np.concatenate([band.tuples[index, blocks_of(start, end)] for index, start, end in piece.spans])
         ctypes.memmove(tuples, own.ctypes.data, -(-length // BLOCK_BYTES) * TUPLE_BYTES)

@@ -29,12 +29,13 @@ from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superb
 from rpc_server.stores.volume.journal import write_record
 from rpc_server.stores.volume.layout import (
     GROUP_ROWS,
-    MAX_SIZE,
     PULSE_OFFSET,
     Piece,
+    check_size,
     first_piece,
     groups,
     home_of,
+    mask_of,
     member_of,
     runs,
 )
@@ -126,8 +127,7 @@ class Writer:
 
     def write(self, data: bytes, offset: int) -> int:
         """The count. It raises only if nothing was written."""
-        if offset + len(data) > MAX_SIZE:
-            raise os_error(errno.EFBIG)
+        check_size(offset + len(data))
         view, source, done = self._view, np.frombuffer(data, np.uint8), 0
         self.begin()
         try:
@@ -142,8 +142,7 @@ class Writer:
         return done
 
     def truncate(self, size: int) -> None:
-        if not 0 <= size <= MAX_SIZE:
-            raise os_error(errno.EINVAL if size < 0 else errno.EFBIG)
+        check_size(size)
         self.begin()
         view, shape = self._view, self._view.shape
         band = Band(shape, range(0))
@@ -176,7 +175,7 @@ class Writer:
             band.unknown[-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
         if band.lost.any():
             stripe = piece.rows.start // shape.chunk_blocks
-            if (band.unknown & sum(1 << member_of(shape, stripe, role) for role in range(shape.data_members))).any():
+            if (band.unknown & mask_of(member_of(shape, stripe, role) for role in range(shape.data_members))).any():
                 raise os_error(errno.EIO)
             mended = sum(len(band.mended_rows(index)) for index in view.live)
             view.count(mended, mended)
@@ -298,22 +297,16 @@ class Writer:
             self.confirm()
             self._advance()
 
-    def _roster(self) -> int:
-        return sum(1 << index for index in self._view.live)
-
     def _settle_roster(self) -> None:
-        if self._view.state.roster != self._roster():
+        if self._view.state.roster != self._view.roster:
             self._advance()
 
     def _advance(self, **changes: int) -> None:
         view, steps = self._view, 0
         state = view.state._replace(**changes)
-        while steps < 2 or state.roster != self._roster():
-            steps = steps + 1 if state.roster == self._roster() else 1
-            generation = state.generation + 1
-            state = state._replace(
-                generation=generation, nonce=random_word(), parent=state.nonce, roster=self._roster()
-            )
+        while steps < 2 or state.roster != view.roster:
+            steps = steps + 1 if state.roster == view.roster else 1
+            state = state.successor(view.roster)
             self._on_all(functools.partial(self._write_superblock, state))
             self._sync_all()
             if steps == 2:
