@@ -4,9 +4,6 @@ Each connection has a thread, and each mount a `Session` with its own workers, r
 queue, so Linux's scheduler divides the CPUs among them, and a mount that waits for a disk delays no other. Their slow
 calls do share Python's lock.
 
-ZeroMQ aborts the process if it cannot accept a connection. So files keep below a ceiling among the descriptors, and a
-mount is admitted only if those above it cover all that it may need.
-
 A mount's thread closes its socket last of all, since the client takes the hang-up to mean that no write of this server
 can still land. A session whose workers are stuck in the operating system therefore keeps its place until they return.
 """
@@ -19,7 +16,6 @@ import itertools
 import logging
 import math
 import os
-import resource
 import select
 import signal
 import socket
@@ -30,6 +26,7 @@ from typing import Any, NamedTuple
 
 from rpc_server import addresses, messages, protocol, tally
 from rpc_server.addresses import Peer
+from rpc_server.budget import Budget
 from rpc_server.control import attend
 from rpc_server.protocol import Geometry
 from rpc_server.session import Session, compile_all
@@ -37,8 +34,6 @@ from rpc_server.stores.beneath import BeneathStore, Root
 
 _GREETING_S = 5  # A connection that says nothing for so long is closed.
 _SPARE_CONNECTIONS = 64  # Beside those of mounts.
-_SPARE_FDS = 128  # For those, for the process itself, and for what calls open for a moment.
-_USUAL_WORKERS = 16
 _QUIET_S = 1.0  # A draining server leaves a mount that has asked nothing for so long.
 _LAST_REQUESTS_S = 5.0  # After the drain, for the requests that are under way.
 
@@ -55,28 +50,25 @@ class _Client:
     number: int
     pid: int
     since_s: float
-    fds: int
+    workers: int
     session: Session | None = None
-
-
-def _fds_of_mount(workers: int) -> int:
-    """Apart from its files. A worker has an eventfd, and a ring or a pipe."""
-    return 3 * workers + 16
-
-
-def _most_fds() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class Server:
     """Any thread may call it."""
 
     def __init__(
-        self, root: Root, readonly: bool, limits: Limits, make_store: Callable[[Root, int], Any] = BeneathStore
+        self,
+        root: Root,
+        readonly: bool,
+        limits: Limits,
+        budget: Budget,
+        make_store: Callable[[Root, int], Any] = BeneathStore,
     ) -> None:
         self._root = root
         self._readonly = readonly
         self._limits = limits
+        self._budget = budget
         self._make_store = make_store
         self._since_s = time.monotonic()
         self._leave_by_s: float | None = None  # Set by the drain.
@@ -164,10 +156,8 @@ class Server:
             raise OSError(errno.EROFS, "the gpufs server is read-only, and the mount is not")
         self._root.check_present()
         store = self._make_store(self._root, root_fd)
-        max_open = self._limits.max_open
-        if geometry.verify:  # A sidecar takes a descriptor too.
-            max_open = min(max_open, self._root.fd_ceiling // 4)
-        client = self._enrol(peer, _fds_of_mount(geometry.workers))
+        max_open = min(self._limits.max_open, self._budget.files_a_mount(verifies=bool(geometry.verify)))
+        client = self._enrol(peer, geometry.workers)
         try:
             client.session = session = Session(memory_fd, store, geometry, max_open)
             _log.info("process %d attached", peer.pid)
@@ -183,17 +173,17 @@ class Server:
                 if client.session:
                     self._of_those_who_left += client.session.tally()
 
-    def _enrol(self, peer: Peer, fds: int) -> _Client:
+    def _enrol(self, peer: Peer, workers: int) -> _Client:
         with self._lock:
             if self._leave_by_s is not None:
                 raise OSError(errno.ECONNREFUSED, "the gpufs server is shutting down")
             if len(self._clients) >= self._limits.max_clients:
                 limit = f"{self._limits.max_clients} mounts, which is its --max-clients"
                 raise OSError(errno.EUSERS, f"the gpufs server already has {limit}")
-            if _SPARE_FDS + fds + sum(client.fds for client in self._clients) > _most_fds() - self._root.fd_ceiling:
+            if not self._budget.covers([workers, *(client.workers for client in self._clients)]):
                 advice = "mount with fewer workers, or start the server with a higher `ulimit -Hn`"
                 raise OSError(errno.EMFILE, f"the gpufs server has too few descriptors for this mount; {advice}")
-            self._clients.append(_Client(next(self._numbers), peer.pid, time.monotonic(), fds))
+            self._clients.append(_Client(next(self._numbers), peer.pid, time.monotonic(), workers))
             return self._clients[-1]
 
     def _stay_with(self, session: Session) -> Callable[[], bool]:
@@ -238,15 +228,15 @@ class Server:
 
 def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: float) -> None:
     """Serve until SIGTERM or SIGINT, and drain. The process is to end when this returns."""
-    reserve = max(_most_fds() // 8, _SPARE_FDS + limits.max_clients * _fds_of_mount(_USUAL_WORKERS))
-    root = Root(root_fd, fd_ceiling=_most_fds() - min(reserve, _most_fds() // 2))
-    if limits.max_open > root.fd_ceiling // 2:  # One mount must not be able to take them all.
-        limits = limits._replace(max_open=root.fd_ceiling // 2)
+    budget = Budget(limits.max_clients)
+    root = Root(root_fd, budget.ceiling)
+    if limits.max_open > budget.files_a_mount():
+        limits = limits._replace(max_open=budget.files_a_mount())
         _log.info("each mount may have %d files open; a higher `ulimit -Hn` would allow more", limits.max_open)
     _log.info("starting; the first time, this compiles the workers")
     compile_all()
     gc.freeze()  # Numba's objects are many, and a collection holds every mount's slow calls up.
-    server = Server(root, readonly, limits)
+    server = Server(root, readonly, limits, budget)
     signals_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
     for number in (signal.SIGTERM, signal.SIGINT):

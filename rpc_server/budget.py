@@ -1,0 +1,34 @@
+"""How a shared server divides its descriptors.
+
+ZeroMQ aborts the process if it cannot accept a connection. So files keep below a *ceiling* among the descriptors, and a
+mount is admitted only if those above it cover all that it may need.
+"""
+
+import resource
+from collections.abc import Iterable
+
+_SPARE = 128  # For connections that are no mount, for the process itself, and for what calls open for a moment.
+_USUAL_WORKERS = 16
+
+
+def _limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _needed_by(mounts: Iterable[int]) -> int:
+    """Apart from their files. A worker has an eventfd, and a ring or a pipe."""
+    return _SPARE + sum(3 * workers + 16 for workers in mounts)
+
+
+class Budget:
+    def __init__(self, max_clients: int) -> None:
+        limit, needed = _limit(), _needed_by([_USUAL_WORKERS] * max_clients)
+        self.ceiling = limit - min(max(needed, limit // 8), limit // 2)
+
+    def files_a_mount(self, verifies: bool = False) -> int:
+        """One mount may take half of the descriptors for files. A sidecar takes one too."""
+        return self.ceiling // (4 if verifies else 2)
+
+    def covers(self, mounts: Iterable[int]) -> bool:
+        """Whether mounts with these numbers of workers fit above the ceiling together."""
+        return _needed_by(mounts) <= _limit() - self.ceiling
