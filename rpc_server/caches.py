@@ -1,14 +1,18 @@
 """Where compiled code is kept between runs."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from numba.core import event
 
 
 def cache_folder(kind: str, sources: Iterable[Path], *facts: object) -> Path:
@@ -35,3 +39,22 @@ def _usable(root: str) -> Path:
         root = tempfile.mkdtemp(prefix="gpufs-")
         atexit.register(shutil.rmtree, root, ignore_errors=True)
     return Path(root).absolute()
+
+
+class _Notice(event.Listener):
+    is_given = False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.is_given and os.isatty(2):
+            print("gpufs: compiling the server; this happens once", file=sys.stderr)
+        self.is_given = True
+
+    def on_end(self, _: event.Event) -> None:
+        """Another function may follow."""
+
+
+@contextlib.contextmanager
+def announcing_compiles() -> Iterator[None]:
+    """Tell a user at a terminal why the start is slow, if Numba finds something missing from its cache."""
+    with event.install_listener("numba:compile", _Notice()):
+        yield

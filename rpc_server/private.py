@@ -28,10 +28,11 @@ def _store_at(root_fd: int) -> Store:
 
 
 def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
-    from rpc_server.control import attend  # After `prepare_process`.
+    from rpc_server.caches import announcing_compiles  # After `prepare_process`.
+    from rpc_server.control import attend
     from rpc_server.session import Session
 
-    with messages.received(client, messages.MAX_SOCKET_BYTES) as (message, fds):
+    with announcing_compiles(), messages.received(client, messages.MAX_SOCKET_BYTES) as (message, fds):
         if not message:  # The client left while the server was starting.
             return
         try:
