@@ -61,7 +61,7 @@ class Handles:
             else:
                 os.close(fd)
         sidecar_fd = None if read_fd is None else store.sidecar(read_fd)
-        fds = (-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record), sidecar_fd))
+        fds = [-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(record), sidecar_fd)]
         words = *fds, store.pread_address, store.pwrite_address
         _offer(self.address + record * Handle.BYTES, next(self._serials), words)
 

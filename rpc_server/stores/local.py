@@ -15,7 +15,8 @@ from rpc_server.stores.base import Store, check_relative, os_error
 
 _libc = ctypes.CDLL(None)
 _PREAD, _PWRITE = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.pread, _libc.pwrite))
-_AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES = 0x1000, 0x800, 256
+_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
+_Statx = ctypes.c_char * 256
 _STATX_BIRTH = struct.Struct("=I76xqI")
 
 
@@ -94,7 +95,7 @@ class LocalStore(Store):
 
     def token(self, fd: int) -> int:
         """When the file was made, or 0 if its file system does not say."""
-        status = ctypes.create_string_buffer(_STATX_BYTES)
+        status = _Statx()
         if _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
             return 0
         answered, seconds, nanoseconds = _STATX_BIRTH.unpack_from(status)
