@@ -35,17 +35,24 @@ def release(worker: Address, kept: Address) -> None:
 
 
 @inner
+def job_for(worker: Address, kept: Address, first: int) -> Address:
+    """Take a free job for the run that begins at this extent. Whoever retires it must `release` the request."""
+    job = jobs.take_first(worker + Worker.FREE_JOBS)
+    put(job + Job.REQUEST, kept)
+    put(job + Job.FIRST, first)
+    add(kept + Request.UNFINISHED, 1)
+    return job
+
+
+@inner
 def queue_run(worker: Address, kept: Address, first: int, length: int, handle: Address, direct: bool) -> None:
     """Start to read a run that is in bounds, from the borrowed handle. A job must be free."""
     _, offset, _, place = extent(kept, first)
     buffer = get(kept + Request.STAGING) + place
-    job = jobs.take_first(worker + Worker.FREE_JOBS)
+    job = job_for(worker, kept, first)
     size, ctime_ns, _ = file_status(load(handle + Handle.READ_FD), worker + Worker.SCRATCH)
-    put(job + Job.REQUEST, kept)
-    put(job + Job.FIRST, first)
     put(job + Job.SIZE, size)
     put(job + Job.CTIME_NS, ctime_ns)
-    add(kept + Request.UNFINISHED, 1)
     if direct and (offset | length | buffer) % ALIGNMENT:
         end = offset + length + ALIGNMENT - 1 & -ALIGNMENT
         offset &= -ALIGNMENT
@@ -108,7 +115,6 @@ def finish_jobs(worker: Address) -> bool:
         if get(job + Job.BUFFER):
             _finish_read(worker, job)
         else:
-            add(worker + Worker.HINT_JOBS, -1)
             jobs.retire(worker, job)
 
 

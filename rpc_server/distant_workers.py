@@ -10,7 +10,7 @@ can ask for, so it never waits, and a hit is never behind a miss.
 import errno
 
 from rpc_server import jobs
-from rpc_server.cold import keep, release
+from rpc_server.cold import job_for, keep, release
 from rpc_server.handles import borrow, give_back, handle_of
 from rpc_server.hints import follow_hints
 from rpc_server.native import (
@@ -74,11 +74,8 @@ def _copy(worker: Address, request: Address, first: int, length: int, fd: int, d
 @inner
 def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: int, done: int) -> None:
     """The run's record is borrowed, and a job is free."""
-    job = jobs.take_first(worker + Worker.FREE_JOBS)
-    put(job + Job.REQUEST, kept)
-    put(job + Job.FIRST, first)
+    job = job_for(worker, kept, first)
     put(job + Job.DONE, done)
-    add(kept + Request.UNFINISHED, 1)
     fd, target, left, offset = _rest(worker, kept, first, length, fd, done)
     jobs.start(worker, job, handle_of(worker, extent(kept, first)[0]), fd, target, left, offset)
 
@@ -153,7 +150,6 @@ def _finish_job(worker: Address) -> bool:
     if not job:
         return False
     if not get(job + Job.BUFFER):
-        add(worker + Worker.HINT_JOBS, -1)
         jobs.retire(worker, job)
         return True
     kept, first = get(job + Job.REQUEST), get(job + Job.FIRST)

@@ -63,7 +63,6 @@ def _queue_piece(worker: Address) -> None:
     job = jobs.take_first(worker + Worker.FREE_JOBS)
     jobs.start(worker, job, handle, load(handle + Handle.READ_FD), 0, length, offset)
     add(worker + Worker.HINT_OFFSET, length)
-    add(worker + Worker.HINT_JOBS, 1)
 
 
 @inner

@@ -3,7 +3,8 @@
     free -> `start` -> under way -> `reap` -> the worker's again -> `retire` -> free
 
 The jobs are few and made beforehand. From `start` to `retire` a job is counted in its file's handle, which keeps its
-descriptor open. A job that ends posts the worker's eventfd. A job may fail for no fault of the file's.
+descriptor open. One with no buffer is a piece of a hint. A job that ends posts the worker's eventfd. A job may fail for
+no fault of the file's.
 """
 
 import contextlib
@@ -19,8 +20,9 @@ from rpc_server.worker_state import Handle, Job, Request, Runner, Worker
 
 JOBS_A_WORKER = 128
 THREADS = 128  # Of all workers together.
-MOST_THREADS_A_WORKER = 64
-BOUNCE_BYTES_A_WORKER = 32 << 20  # It has fewer jobs if their bounce buffers would take more.
+
+_MOST_THREADS_A_WORKER = 64
+_BOUNCE_BYTES_A_WORKER = 32 << 20  # It has fewer jobs if their bounce buffers would take more.
 
 
 def _link(head: Address, items: range) -> None:
@@ -57,8 +59,8 @@ def _choose_runner(stack: contextlib.ExitStack, worker: Address, count: int, thr
 def running(worker: Address, geometry: Geometry, staging_lock: direct.StagingLock | None) -> Iterator[None]:
     """Give the worker its jobs and something to run them, or raise OSError. It must retire them all before the end."""
     bounce_bytes = direct.bounce_bytes(geometry.stage_bytes)
-    count = min(JOBS_A_WORKER, BOUNCE_BYTES_A_WORKER // bounce_bytes) if geometry.direct_io else JOBS_A_WORKER
-    threads = min(-(-THREADS // geometry.workers), MOST_THREADS_A_WORKER, count)
+    count = min(JOBS_A_WORKER, _BOUNCE_BYTES_A_WORKER // bounce_bytes) if geometry.direct_io else JOBS_A_WORKER
+    threads = min(-(-THREADS // geometry.workers), _MOST_THREADS_A_WORKER, count)
     with contextlib.ExitStack() as stack:
         jobs = provide(stack, worker, count, count + 1)  # Each kept request has a job, but for the one in hand.
         if geometry.direct_io:
@@ -96,6 +98,8 @@ def start(worker: Address, job: Address, handle: Address, fd: int, buffer: Addre
     put(job + Job.OFFSET, offset)
     add_atomically(handle + Handle.JOBS, 1)
     add(worker + Worker.JOBS, 1)
+    if not buffer:
+        add(worker + Worker.HINT_JOBS, 1)
     if get(worker + Worker.RUNNER) == Runner.URING:
         uring.push(worker + Worker.URING, job)
     else:
@@ -122,4 +126,6 @@ def reap(worker: Address) -> Address:
 def retire(worker: Address, job: Address) -> None:
     add_atomically(get(job + Job.HANDLE) + Handle.JOBS, -1)
     add(worker + Worker.JOBS, -1)
+    if not get(job + Job.BUFFER):
+        add(worker + Worker.HINT_JOBS, -1)
     put_first(worker + Worker.FREE_JOBS, job)

@@ -14,7 +14,7 @@ from rpc_server.stores.remote.source import Source, Version, digest
 FRAMES_HELD = 5  # The most that a download fills at once.
 
 
-class RangeIgnored(Exception):
+class _RangeIgnored(Exception):
     pass
 
 
@@ -39,7 +39,7 @@ class Download:
         self._try = this
         try:
             await source.read(self._item.path, self._offset, self._end, self)
-        except RangeIgnored:
+        except _RangeIgnored:
             self._item.is_whole_only = True
             return
         except Exception:
@@ -60,7 +60,7 @@ class Download:
         if offset > self._offset:
             raise Failure(errno.EIO, "a reply has other bytes than were asked for", may_pass=True)
         if offset == 0 < self._offset and not item.is_whole_only:
-            raise RangeIgnored
+            raise _RangeIgnored
         self._skipped_bytes = self._offset - offset
 
     def take(self, data: bytes) -> None:

@@ -26,8 +26,7 @@ from rpc_server.stores.remote.retries import Failure, Retries
 from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import Source
 
-REQUEST_BYTES = 4 << 20
-
+_REQUEST_BYTES = 4 << 20
 _DENSITY = 2 / 3  # Random reads of a file that is larger than the cache stay below 1/2.
 _LEAST_WINDOW_BYTES = 16 << 20
 _WINDOW_SHARE = 1 / 16  # Of the timeout: no more is read ahead than has lately come in such a time.
@@ -50,7 +49,7 @@ class Fetcher:
         self._lanes = Lanes(remote)
         self._retries = retries
         self._connections = min(remote.connections, cache.frames // 2 // FRAMES_HELD)
-        self._request_blocks = max(1, min(REQUEST_BYTES // cache.block_bytes, cache.frames // 8))
+        self._request_blocks = max(1, min(_REQUEST_BYTES // cache.block_bytes, cache.frames // 8))
         self._most_ahead = min(cache.frames // 4, 2 * self._connections * self._request_blocks)
         self._memory_s = remote.timeout_s * _WINDOW_SHARE
         self._urgent: _Queue = OrderedDict()
