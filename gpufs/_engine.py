@@ -50,6 +50,14 @@ def outcome_place(number: int) -> int:
     return Client.OUTCOMES + number * Outcome.BYTES
 
 
+def _open_root(root: str) -> int:
+    try:
+        return os.open(root, os.O_PATH | os.O_DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        advice = "mount a folder that exists, and open its files by their paths in it"
+        raise OSError(error.errno, f"{error.strerror}; {advice}", root) from None
+
+
 class Engine:
     def __init__(self, root: str, settings: Settings, backend: Backend, start_server: StartServer) -> None:
         self.settings = settings
@@ -63,7 +71,7 @@ class Engine:
         for number in range(OUTCOME_COUNT):
             self._outcomes.put(number)
         with contextlib.ExitStack() as undo:
-            self.root_fd = settings.remote.write() if settings.remote else os.open(root, os.O_PATH | os.O_DIRECTORY)
+            self.root_fd = settings.remote.write() if settings.remote else _open_root(root)
             undo.callback(os.close, self.root_fd)
             self.shared = SharedMemory(settings.geometry)
             undo.callback(self.shared.close)

@@ -14,10 +14,11 @@ _ELEMENT = "gpufs::Array"
 _BY_REASON: dict[int, str] = {
     Reason.LANES: "all 32 lanes of a warp must make this call together, with the same arguments, and none may have "
     "returned; index by cuda.grid(1) // 32, and launch blocks of a multiple of 32 threads",
-    Reason.STRIDED: "the array is not contiguous in C order",
+    Reason.STRIDED: "the array is not contiguous in C order; pass a row or a plain slice, not a column or a step",
     Reason.LOCAL: "the buffer is a local array, which the warp's other lanes cannot reach; use global or shared memory",
     Reason.NEGATIVE: "the offset or size is negative",
-    Reason.FLAGS: "these are not valid flags",
+    Reason.FLAGS: "these are not valid flags; an open takes one of O_RDONLY, O_WRONLY and O_RDWR, with gpufs's other "
+    "O_ flags, and a view PROT_READ or PROT_WRITE; to append, call gappend",
     Reason.TRUNCATE: "kernels have no O_TRUNC, because a late block would erase an early one's work; "
     'empty the file on the host first, with fs.open(path, "w")',
     Reason.NO_VIEW: "that is not a view that this warp has mapped, or it was unmapped already",
@@ -36,10 +37,12 @@ _BY_MOUNT_ERRNO = {
     errno.ECANCELED: "the mount's calls were cancelled; call fs.recover() to go on",
 }
 _BY_ERRNO = {
+    errno.ENOENT: f"{os.strerror(errno.ENOENT)} under the mount's root",
     errno.EXDEV: "paths are relative to the mount's root, and cannot be absolute or climb out of it; through a shared "
     "server, a symbolic link must be relative too, and stay inside the server's root",
     errno.EROFS: "the mount, its server or its file system is read-only, as a mount of a URL always is",
-    errno.EBADF: "the descriptor is not open, or not open for this",
+    errno.EBADF: "the descriptor is not open, or not open for this; pass what this mount's gopen returned, or a File's "
+    "fd, until it is closed; a write needs O_WRONLY or O_RDWR, and a read O_RDONLY or O_RDWR",
     errno.ESTALE: "the file was replaced or removed while it was open, on a remote or while the mount had no server; "
     "open it again, or if a local file was only moved, move it back and call fs.recover()",
     errno.EMFILE: "too many files are open; close some, or raise max_open, a shared server's --max-open or ulimit -n",

@@ -132,12 +132,13 @@ def _suffix(path: str) -> str:
 
 def _refuse_name(name: str | None) -> None:
     if name is not None:
-        raise ValueError(f"name={name!r} picks a tensor of a .safetensors file, and this is not read as one")
+        advice = "leave it out, or give a mode or a dtype by keyword"
+        raise ValueError(f"name={name!r} picks a tensor of a .safetensors file, and this is not read as one; {advice}")
 
 
 def _arguments(name: Any, dtype: Any, shape: Any, offset: Any) -> tuple[np.dtype | None, Shape | None, int]:
     if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
+        raise TypeError(f"name must be a string, not {name!r}; give a dtype or a shape by keyword")
     if not 0 <= _integer("offset", offset) <= _MAX_BYTES:
         raise ValueError(f"offset must be from 0 to {_MAX_BYTES}, not {offset}")
     if shape is not None:

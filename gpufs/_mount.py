@@ -43,6 +43,7 @@ _MODES = {
     "x+": O_RDWR | O_CREAT | O_EXCL,
 }
 
+_LAUNCH_USAGE = "the call is fs.launch(kernel, grid, block, *args)"
 _URL_OPTIONS = "storage_options", "host_cache_size", "block_size", "connections"
 
 _log = logging.getLogger("gpufs")
@@ -192,15 +193,15 @@ class Mount:
             check: If false, leave errors for a later `launch` or `synchronize`.
         """
         engine = self._engine
-        blocks, threads = _shape("grid", grid), _shape("block", block)
-        if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
-            raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
         if isinstance(kernel, RawKernel):
             if self.device == "sim":
                 raise RuntimeError(NEEDS_GPU)
         elif not hasattr(kernel, "py_func"):
             kinds = "a kernel made by @cuda.jit, without [grid, block], or a gpufs.RawKernel"
-            raise TypeError(f"launch takes {kinds}, not {kernel!r}")
+            raise TypeError(f"launch takes {kinds}, not {kernel!r}; {_LAUNCH_USAGE}")
+        blocks, threads = _shape("grid", grid), _shape("block", block)
+        if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
+            raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
         if math.prod(blocks):
             with engine.interruptible():
                 engine.backend.launch(kernel, blocks, threads, args, stream, shared_mem, wait)
@@ -225,6 +226,8 @@ class Mount:
             pin: Hold the file in host memory, where warps read it with no server. It needs mode "r".
         """
         plain_mode = _check_mode(mode, _MODES, pin)
+        if not hasattr(flags, "__index__"):
+            raise TypeError(f"flags is a number such as gpufs.O_NOCACHE, not {flags!r}")
         if flags & ACCESS_MASK not in (0, _MODES[plain_mode] & ACCESS_MASK):
             raise ValueError(f'mode {mode!r} sets the access, and flags ask for another; use a mode such as "r+"')
         engine, name = self._engine, encode_within_limit(path)
@@ -409,6 +412,8 @@ class Mount:
 
 def _check_mode(mode: str, known: Collection[str], pin: bool) -> str:
     """Returns it without its "b"."""
+    if not isinstance(mode, str):
+        raise TypeError(f'mode is text such as "r" or "r+", not {mode!r}; the O_ flags are for gopen, or for flags=')
     plain_mode = mode.replace("b", "", 1)
     if plain_mode not in known:
         raise ValueError(f"mode must be one of {', '.join(map(repr, known))}, not {mode!r}")
@@ -421,7 +426,8 @@ def _shape(name: str, value: int | Sequence[int]) -> Shape:
     try:
         sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) else [value])]
     except TypeError:
-        raise TypeError(f"{name} must be a whole number or up to three of them, not {value!r}") from None
+        message = f"{name} must be a whole number or up to three of them, not {value!r}; {_LAUNCH_USAGE}"
+        raise TypeError(message) from None
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
         raise ValueError(f"{name} must be up to three sizes, none negative, not {value!r}")
     x, y, z = [*sizes, 1, 1][:3]

@@ -140,6 +140,8 @@ def check_settings(
     if cache_bytes < MIN_PAGES * page_bytes:
         least = format_size(MIN_PAGES * page_bytes)
         raise ValueError(f"cache_size must hold {MIN_PAGES} pages, which is {least}, and is {cache_bytes} bytes")
+    if timeout is None:
+        raise TypeError("timeout is a number of seconds, not None, since every wait must end; give a large one")
     if isinstance(timeout, str) or not (math.isfinite(timeout) and 0 < timeout <= _MAX_TIMEOUT_S):
         raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
     return Settings(

@@ -38,6 +38,8 @@ class Stats:
     """Bad blocks of volumes that it wrote anew."""
 
     def __sub__(self, earlier: "Stats") -> "Stats":
+        if not isinstance(earlier, Stats):
+            return NotImplemented
         changes = zip(fields(self), astuple(self), astuple(earlier), strict=True)
         return Stats(**{field.name: now - then for field, now, then in changes})
 

@@ -116,7 +116,11 @@ def _conclude(folder: Path, status: dict[str, Any], findings: "Findings") -> Non
 def _make(name: str, folder: Path, make: Callable[..., object], level: int, chunk: str, journal: str) -> None:
     with _command(name, folder), _progress("Writing") as progress:
         sizes = {"chunk_bytes": parse_size("--chunk", chunk), "journal_bytes": parse_size("--journal", journal)}
-        make(level=level, progress=progress, **sizes)
+        try:
+            make(level=level, progress=progress, **sizes)
+        except FileExistsError as error:
+            advice = "name a new folder for the volume, and then its new members"
+            raise OSError(error.errno, f"{error.strerror}; {advice}", error.filename) from None
     status = _status(name, folder)
     _show(folder, status)
     _warn_of_shared_disks(status)

@@ -15,8 +15,10 @@ from gpufs.sim.scalars import Int64, NumberType, dtype_of
 
 def integer(value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        kind = _type_name(value)
-        raise TypingError(f"gpufs: descriptors, offsets, sizes and flags are integers, not {kind}; divide with //")
+        advice = "flags are such as gpufs.O_RDONLY" if isinstance(value, str) else "divide with //"
+        raise TypingError(
+            f"gpufs: descriptors, offsets, sizes and flags are integers, not {_type_name(value)}; {advice}"
+        )
     return Int64.cast(value)
 
 

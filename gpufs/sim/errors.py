@@ -1,7 +1,8 @@
 """The simulator's error, and how it says where in a kernel something happened."""
 
+import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 _SIMULATOR_FOLDER = os.path.dirname(__file__) + os.sep
@@ -23,6 +24,10 @@ def locate(stack: Iterable[tuple[FrameType, int]]) -> str:
         return "the kernel's start"
     users = next((line for line in lines if not line.startswith(_PACKAGE_FOLDER)), lines[-1])
     return users if users == lines[0] else f"{users} (innermost: {lines[0]})"
+
+
+def usage(function: Callable[..., object]) -> str:
+    return f"{function.__name__}({', '.join(inspect.signature(function).parameters)})"
 
 
 class Unsupported:

@@ -15,13 +15,14 @@ from typing import Any
 import numba
 import numpy as np
 from numba import cuda
+from numba.core.errors import TypingError
 from numba.np.numpy_support import as_dtype
 
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import PRIMITIVE_NAMES
 from gpufs.sim import arguments, primitives
 from gpufs.sim.arrays import constant
-from gpufs.sim.errors import Unsupported
+from gpufs.sim.errors import Unsupported, usage
 from gpufs.sim.intrinsics import INTRINSICS, LANE_VALUES
 from gpufs.sim.scalars import Int64, Integer, NumberType, map_tuple, scalar
 from gpufs.sim.standard import BUILTINS, LIBRARY_BUILTINS, MATH
@@ -176,7 +177,11 @@ def _into_library(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _taking_mount(function: FunctionType) -> Callable[..., Any]:
     def call(fs: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments.require_mount(function.__name__, fs)
-        return function(fs, *args, **kwargs)
+        try:
+            arguments.require_mount(function.__name__, fs)
+            return function(fs, *args, **kwargs)
+        except (TypeError, TypingError) as error:
+            kind = TypingError if isinstance(error, TypingError) else TypeError
+            raise kind(f"{error}; the call is {usage(function)}") from error
 
     return call

@@ -7,6 +7,7 @@ greenlets cannot change threads: other threads wait until that one has. `read` a
 
 import contextlib
 import functools
+import inspect
 import math
 import signal
 import threading
@@ -21,6 +22,7 @@ from gpufs.device import service
 from gpufs.device.layout import Fs
 from gpufs.device.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
+from gpufs.sim.errors import SimulationError, usage
 from gpufs.sim.memory import WORDS, Region, Space, check_words, new_bytes, region_of
 from gpufs.sim.rebind import Rebinder
 from gpufs.sim.scalars import Int32, map_tuple, scalar
@@ -29,6 +31,10 @@ from gpufs.sim.warps import Grid
 
 _DEFAULT_CACHE_BYTES = 16 << 20
 _MAX_BLOCK_THREADS = 1024
+_ADVICE: dict[type, str] = {
+    str: "; for a path, pass gpufs.paths([path])[0]",
+    list: "; pass np.array(values), or gpufs.paths(names)",
+}
 
 
 class Simulator:
@@ -103,6 +109,11 @@ class Simulator:
             raise TypeError(f"the simulator runs @cuda.jit kernels, not {kernel!r}")
         if min(*grid, *block) < 1 or math.prod(block) > _MAX_BLOCK_THREADS:
             raise ValueError(f"cannot launch {grid} blocks of {block} threads: a block has 1 to {_MAX_BLOCK_THREADS}")
+        try:
+            inspect.signature(kernel.py_func).bind(*args)
+        except TypeError:
+            advice = "pass each one after grid and block, the mount too, and not in a tuple"
+            raise SimulationError(f"{usage(kernel.py_func)} cannot take {len(args)} argument(s); {advice}") from None
         arrays: list[Region] = []
         self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes)
 
@@ -226,5 +237,5 @@ def _argument(value: Any, arrays: list[Region]) -> Any:
         return map_tuple(lambda item: _argument(item, arrays), value)
     if value is None or isinstance(value, int | float | complex | np.number | np.bool_):
         return scalar(value)
-    kind = type(value).__name__ + "; pass its fd" * hasattr(type(value), "fd")
+    kind = type(value).__name__ + ("; pass its fd" if hasattr(type(value), "fd") else _ADVICE.get(type(value), ""))
     raise TypeError(f"a simulated kernel takes NumPy arrays, numbers, tuples, mounts and their arrays, not {kind}")

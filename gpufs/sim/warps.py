@@ -178,7 +178,10 @@ class Warp:
             self.ready[:0] = lanes
 
     def _divergence(self) -> SimulationError:
-        return SimulationError(f"divergent call: the lanes of a warp wait at different places\n{self.describe()}")
+        return SimulationError(
+            f"divergent call: the lanes of a warp wait at different places\n{self.describe()}\n"
+            "Make the condition the same for the whole warp. For a range for each lane, use ggather or gscatter."
+        )
 
     def describe(self) -> str:
         """Where each live lane is."""

@@ -38,7 +38,7 @@ def misread(fs, fd, how, out, results):
         (0, errno.EINVAL, "same arguments"),
         (1, errno.EINVAL, "none may have returned"),
         (2, errno.EFAULT, "local array"),
-        (3, errno.EINVAL, "not contiguous"),
+        (3, errno.EINVAL, "not contiguous.*pass a row"),
         (4, errno.EINVAL, "not contiguous"),
         (5, errno.EINVAL, "negative"),
         (6, errno.EINVAL, "same arguments"),

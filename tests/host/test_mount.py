@@ -140,8 +140,8 @@ def test_a_closed_file_has_no_descriptor(fs, tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"root": "no such folder"}, FileNotFoundError, "no such folder"),
-        ({"root": __file__}, NotADirectoryError, "test_mount"),
+        ({"root": "no such folder"}, FileNotFoundError, "mount a folder that exists.*no such folder"),
+        ({"root": __file__}, NotADirectoryError, "open its files by their paths.*test_mount"),
         ({"cache_size": "lots"}, ValueError, 'cache_size must be .*"4GiB"'),
         ({"cache_size": 4096 * 63}, ValueError, "64 pages, which is 256 KiB"),
         ({"cache_size": 1.5}, TypeError, "whole number"),
@@ -150,6 +150,7 @@ def test_a_closed_file_has_no_descriptor(fs, tmp_path):
         ({"workers": 0}, ValueError, "workers must be from 1"),
         ({"max_open": 1 << 30}, ValueError, "max_open must be from 1"),
         ({"timeout": float("inf")}, ValueError, "finite"),
+        ({"timeout": None}, TypeError, "timeout is a number of seconds"),
         ({"device": "cpu"}, ValueError, "device must be"),
         ({"device": 99}, ValueError, "no GPU 99"),
     ],
@@ -181,9 +182,29 @@ def test_bad_launches_are_refused_before_they_run(fs):
         fs.launch(read_ranges, 2.5, 32)
     with pytest.raises(TypeError, match=r"@cuda\.jit"):
         fs.launch(print, 1, 32)
+    for misplaced in [(read_ranges, fs, 0), (1, 32, read_ranges)]:
+        with pytest.raises(TypeError, match=r"the call is fs\.launch\(kernel, grid, block"):
+            fs.launch(*misplaced)
     with pytest.raises(FileNotFoundError, match="invalidate"):
         fs.invalidate("missing")
     assert read_by_name(fs, ["missing"], 1) == [-errno.ENOENT]
+
+
+def test_a_beginners_mistake_is_told_what_to_do(fs, tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(4))
+    with fs.open("out", "w") as written:
+        for mistake, error, words in [
+            (lambda: fs.open(f"{tmp_path.name}/a.npy"), FileNotFoundError, "under the mount's root"),
+            (lambda: fs.open("a.npy", O_RDONLY), TypeError, 'mode is text such as "r"'),
+            (lambda: fs.open("a.npy", flags="r"), TypeError, "flags is a number such as"),
+            (lambda: fs.open("a.npy", flags=os.O_APPEND), OSError, "to append, call gappend"),
+            (lambda: fs.array("a.npy", np.float64), TypeError, "give a dtype or a shape by keyword"),
+            (lambda: fs.array("a.npy", "r+"), ValueError, "give a mode or a dtype by keyword"),
+            (lambda: gread_one(fs, written.fd, 0, 1), OSError, "a read O_RDONLY or O_RDWR"),
+            (lambda: fs.stats() - 1, TypeError, "unsupported operand"),
+        ]:
+            with pytest.raises(error, match=words):
+                mistake()
 
 
 def test_sizes_may_be_text():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numba import cuda
 from numba.core.errors import TypingError
+from support import WARP_FS
 
 import gpufs.cuda.arguments
 import gpufs.sim.arguments
@@ -13,8 +14,17 @@ import gpufs.sim.primitives
 from gpufs.cuda.arguments import destination, integer, path_span
 from gpufs.device.layout import STRIDED
 from gpufs.device.primitives import PRIMITIVE_NAMES, load_byte
+from gpufs.sim import SimulationError
 
 CONSTANT = np.zeros(4, np.uint8)
+
+
+class Mount:
+    def __init__(self, view):
+        self._view = view
+
+    def _device_view(self):
+        return self._view
 
 
 def test_every_primitive_and_conversion_has_a_simulated_twin():
@@ -53,6 +63,7 @@ def test_a_literal_path_is_its_utf8_bytes(run):
     ("function", "message"),
     [
         (lambda array: integer(array.size / 2), "integers, not float64; divide with //"),
+        (lambda array: integer("r"), "integers, not str; flags are such as gpufs.O_RDONLY"),
         (lambda array: destination(array[0]), "must be an array, not int32"),
         (lambda array: destination(CONSTANT), "read-only"),
         (lambda array: path_span(array), "a path is a string literal or a uint8 array"),
@@ -68,17 +79,37 @@ def test_a_call_takes_the_mount_first(run):
         run(cuda.jit(lambda: gpufs.gclose(0, 0)))
 
 
-def test_a_host_object_is_passed_as_its_device_view(run):
-    class Mount:
-        def _device_view(self):
-            return (3, 4)
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda fs, out: gpufs.gread(fs, 1, 0, out), TypingError),
+        (lambda fs, out: gpufs.gread(1, out, 0), TypingError),
+        (lambda fs, out: gpufs.gread(fs, 1, out), SimulationError),
+    ],
+)
+def test_a_call_with_the_wrong_arguments_shows_the_right_ones(run, function, error):
+    with pytest.raises(error, match=r"(?s)the call is gread\(fs, fd, buf, offset\).*test_arguments\.py"):
+        run(cuda.jit(function), Mount(WARP_FS), np.zeros(4))
 
+
+def test_a_launch_that_leaves_the_mount_out_is_told_to_pass_it(run):
+    with pytest.raises(SimulationError, match=r"\(fs, out\) cannot take 1 argument.*the mount too"):
+        run(cuda.jit(lambda fs, out: None), np.zeros(4))
+
+
+@pytest.mark.parametrize("names", ["a", ["a"]])
+def test_paths_that_are_passed_as_text_are_pointed_to_gpufs_paths(run, names):
+    with pytest.raises(TypeError, match=r"gpufs\.paths"):
+        run(cuda.jit(lambda names: None), names)
+
+
+def test_a_host_object_is_passed_as_its_device_view(run):
     @cuda.jit
     def kernel(view, out):
         out[0] = view[1]
 
     out = np.zeros(1)
-    run(kernel, Mount(), out)
+    run(kernel, Mount((3, 4)), out)
     assert out[0] == 4
     with pytest.raises(TypeError, match="not list"):
         run(kernel, [3, 4], out)

@@ -123,6 +123,7 @@ def test_lanes_that_skip_a_warp_call_are_named(run):
     with pytest.raises(SimulationError, match="divergent") as caught:
         run(kernel)
     assert caught.match(f"lanes 8-31 wait at syncthreads.*{line_of(kernel, 4)}")
+    assert caught.match("Make the condition the same for the whole warp")
     assert caught.match(f"lanes 0-7 wait at a warp call.*{line_of(warp_call, 2)}")
 
 

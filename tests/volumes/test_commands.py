@@ -117,7 +117,7 @@ def test_rebuild_asks_which_member_goes_to_a_new_path(run, tmp_path):
         ("create v a b c --size 90000TiB", 1, "no room"),
         ("create v a b mine", 1, "mine: File exists"),
         ("create v a b a", 1, "a: File exists"),
-        ("create mine a b c", 1, "mine: File exists"),
+        ("create mine a b c", 1, "mine: File exists; name a new folder"),
         ("create v a b absent/c", 1, "absent/c: No such file"),
         ("import absent v a b c", 1, "absent: No such file"),
         ("import . v a b c", 1, "only a regular file"),
