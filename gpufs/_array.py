@@ -4,15 +4,16 @@ import itertools
 import math
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numba import types
 
 from gpufs._buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, host_bytes, on_host
+from gpufs._closing import Closing
 from gpufs._engine import outcome_place
 from gpufs._errors import to_exception
-from gpufs._file import File, close_after
+from gpufs._file import File
 from gpufs._formats import Layout
 from gpufs._tracing import traced
 from gpufs.cuda.header import ArrayArgument
@@ -31,7 +32,7 @@ _SORT_BYTES = 48  # For each id of a scatter.
 _numbers = itertools.count(1)  # So that no array is taken for one that was closed, or for another mount's.
 
 
-class Array:
+class Array(Closing):
     """What `Mount.array` returns. Index it by row ids, or pass it to a kernel for `gread_row` and `gwrite_row`.
 
     Ids are as NumPy's: an integer, a slice, a mask, or an array of any shape whose negative values count from the end.
@@ -169,12 +170,6 @@ class Array:
             self._mount._engine.wait()
             self._mount._engine.set_detail(self._file.fd, Detail.HANDLE, 0)
             self._file.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        close_after(self, error)
 
     def __repr__(self) -> str:
         state = " closed" if self.closed else ""

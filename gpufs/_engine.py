@@ -63,6 +63,7 @@ class Engine:
         self.settings = settings
         self.backend = backend
         self._start_server = start_server
+        self._is_shared = settings.server is not None
         self._lock = threading.RLock()
         self._reports_taken = 0
         self._outcomes: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -89,7 +90,13 @@ class Engine:
         self.shared.rewind(self.settings.first_ticket)
         self.shared[Client.ABORT] = 0
         self.control("start", self.settings.first_ticket, held, version)
-        self.backend.write(self.fs.state + State.FAILED, np.zeros(1, np.int64))
+        self._store(self.fs.state + State.FAILED, 0)
+
+    def _load(self, address: int) -> int:
+        return int(self.backend.read(address, 1)[0])
+
+    def _store(self, address: int, *words: int) -> None:
+        self.backend.write(address, np.array(words, np.int64))
 
     def control(self, method: str, *arguments: object) -> object:
         return self.server.call(method, *arguments, timeout_s=_CONTROL_TIMEOUT_S)
@@ -107,28 +114,34 @@ class Engine:
             raise to_exception(call, -result, path, where)
         return result
 
-    def _post(self, data: bytes) -> None:
-        self.shared.bytes[_DATA : _DATA + len(data)] = data
+    def ask(self, call: str, service: Service, fd: int, offset: int, length: int, path: bytes) -> dict[Mailbox, int]:
+        """`serve` for a range, with all that it leaves in the mailbox."""
+        with self._lock:
+            self.shared[Client.MAILBOX + Mailbox.LENGTH] = length
+            self.serve(call, service, fd, offset, path)
+            return {field: self.shared[Client.MAILBOX + field] for field in Mailbox}
 
     def read_bytes(self, fd: int, path: bytes, offset: int, count: int) -> bytes:
-        """`pread` as kernels see the file, for a header or so."""
+        """`pread` through the cache, for a header. Unlike `File.read`, it waits for no stream and needs no CuPy."""
         data = bytearray()
         while len(data) < count:
+            length = min(count - len(data), MAILBOX_DATA_BYTES)
             with self._lock:
-                self.shared[Client.MAILBOX + Mailbox.LENGTH] = min(count - len(data), MAILBOX_DATA_BYTES)
-                done = self.serve("read", Service.READ, fd, offset + len(data), path)
+                done = self.ask("read", Service.READ, fd, offset + len(data), length, path)[Mailbox.RESULT]
                 data += self.shared.bytes[_DATA : _DATA + done]
             if done == 0:
                 break
         return bytes(data)
 
     def write_bytes(self, fd: int, path: bytes, offset: int, data: bytes) -> None:
-        while data:
+        while piece := data[:MAILBOX_DATA_BYTES]:
             with self._lock:
-                self._post(data[:MAILBOX_DATA_BYTES])
-                self.shared[Client.MAILBOX + Mailbox.LENGTH] = min(len(data), MAILBOX_DATA_BYTES)
-                done = self.serve("write", Service.WRITE, fd, offset, path)
+                self._post(piece)
+                done = self.ask("write", Service.WRITE, fd, offset, len(piece), path)[Mailbox.RESULT]
             offset, data = offset + done, data[done:]
+
+    def _post(self, data: bytes) -> None:
+        self.shared.bytes[_DATA : _DATA + len(data)] = data
 
     def borrow(self, record: int, loan: int) -> int | None:
         """As `Server.borrow`. A lost server fails the mount, as it would for a warp, so later calls do not wait."""
@@ -138,23 +151,25 @@ class Engine:
             self._fail(error.errno or errno.EIO)
             raise
 
-    def descriptor(self, fd: int) -> tuple[int, int]:
-        """The address of an open descriptor's word, and the word."""
-        address = self.fs.state + State.DESCRIPTORS + word_offset(fd)
-        return address, int(self.backend.read(address, 1)[0])
+    def descriptor(self, fd: int) -> int:
+        """Its word, as `layout.Descriptor` describes it."""
+        return self._load(self.fs.state + State.DESCRIPTORS + word_offset(fd))
+
+    def mark_pinned(self, fd: int) -> None:
+        """No kernel may know of the descriptor yet."""
+        self._store(self.fs.state + State.DESCRIPTORS + word_offset(fd), self.descriptor(fd) | Descriptor.PINNED)
 
     def record(self, fd: int) -> tuple[int, dict[Record, int]]:
         """The number of an open descriptor's record, and its fields."""
-        record = self.descriptor(fd)[1] >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
+        record = self.descriptor(fd) >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
         words = self.backend.read(self.fs.files + record * Record.BYTES, Record.BYTES // 8)
         return record, {field: int(words[field // 8]) for field in Record if field != Record.BYTES}
 
     def set_detail(self, fd: int, first: Detail, *words: int) -> None:
-        self.backend.write(detail_address(self.fs, fd) + first, np.array(words, np.int64))
+        self._store(detail_address(self.fs, fd) + first, *words)
 
     def set_pin_tuples(self, fd: int, address: int) -> None:
-        table = int(self.backend.read(self.fs.state + State.PIN_TUPLES, 1)[0])
-        self.backend.write(table + word_offset(fd), np.array([address], np.int64))
+        self._store(self._load(self.fs.state + State.PIN_TUPLES) + word_offset(fd), address)
 
     @contextlib.contextmanager
     def outcome(self, call: str, path: bytes) -> Iterator[int]:
@@ -163,7 +178,7 @@ class Engine:
         place = outcome_place(number)
         try:
             if self.shared[place + Outcome.IS_SHORT]:
-                self.backend.write(self.fs.state + State.SHORTFALLS + 8 * number, np.zeros(1, np.int64))
+                self._store(self.fs.state + State.SHORTFALLS + 8 * number, 0)
             self.shared[place + Outcome.ERROR] = self.shared[place + Outcome.IS_SHORT] = 0
             with self.interruptible():
                 yield number
@@ -175,14 +190,7 @@ class Engine:
     def shortfall(self, number: int) -> int:
         """The bytes that the transfer with this Outcome did not move."""
         is_short = self.shared[outcome_place(number) + Outcome.IS_SHORT]
-        return int(self.backend.read(self.fs.state + State.SHORTFALLS + 8 * number, 1)[0]) if is_short else 0
-
-    def ask(self, call: str, service: Service, fd: int, offset: int, length: int, path: bytes) -> dict[Mailbox, int]:
-        """`serve` for a range, with all that it leaves in the mailbox."""
-        with self._lock:
-            self.shared[Client.MAILBOX + Mailbox.LENGTH] = length
-            self.serve(call, service, fd, offset, path)
-            return {field: self.shared[Client.MAILBOX + field] for field in Mailbox}
+        return self._load(self.fs.state + State.SHORTFALLS + 8 * number) if is_short else 0
 
     def take_error(self) -> OSError | None:
         """What kernels remembered. It makes no CUDA call unless there is something."""
@@ -193,7 +201,7 @@ class Engine:
                 return None
             self._reports_taken += 1
             error = read_report(self.shared)
-            self.backend.write(self.fs.state + State.REPORT_TAKEN, np.zeros(1, np.int64))
+            self._store(self.fs.state + State.REPORT_TAKEN, 0)
             return error
 
     def wait(self) -> None:
@@ -213,11 +221,11 @@ class Engine:
             raise
 
     def has_failed(self) -> bool:
-        return bool(self.backend.read(self.fs.state + State.FAILED, 1)[0])
+        return bool(self._load(self.fs.state + State.FAILED))
 
     def _fail(self, code: int) -> None:
         self.shared[Client.ABORT] = code  # Waiting warps see this one even if the copy below has to queue.
-        self.backend.write(self.fs.state + State.FAILED, np.array([code], np.int64))
+        self._store(self.fs.state + State.FAILED, code)
 
     def recover(self, *, promptly: bool = False, start_server: StartServer | None = None) -> None:
         """A stalled private server is killed. But scratch files end with it, and a shared one is not ours to kill.
@@ -227,7 +235,7 @@ class Engine:
         with self._lock:
             records = read_records(self.backend, self.fs)
             has_scratch = bool(records[Record.SCRATCH].any())
-            is_worth_waiting = has_scratch or self.settings.server is not None
+            is_worth_waiting = has_scratch or self._is_shared
             try:
                 halted = self._halt(self.settings.timeout_s if is_worth_waiting and not promptly else _HALT_TIMEOUT_S)
                 if not halted:
@@ -248,11 +256,12 @@ class Engine:
     @contextlib.contextmanager
     def recovered_to_close(self) -> Iterator[None]:
         """If a shared server has ended, a private one stands in for the last flush, and for nothing else."""
+        lost = self.server
         try:
             self.recover(start_server=PrivateServer)
             yield
         except BaseException:
-            if self.settings.server is not None and isinstance(self.server, PrivateServer):
+            if self._is_shared and self.server is not lost:
                 self._fail(errno.ECONNRESET)
                 self.server.stop(self.settings.timeout_s)
             raise

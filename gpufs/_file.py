@@ -3,20 +3,20 @@
 import errno
 import io
 import os
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from gpufs._background import Future
+from gpufs._closing import Closing
 from gpufs._flush import get_ahead
 from gpufs._tracing import traced
 from gpufs._transfers import Transfer
 from gpufs.device.layout import Service
 
 if TYPE_CHECKING:
-    from gpufs._array import Array
     from gpufs._mount import Mount
 
 
-class File:
+class File(Closing):
     """What `Mount.open` returns. Pass `fd` to kernels, or move whole arrays with `read` and `write`."""
 
     def __init__(self, mount: "Mount", path: bytes, mode: str, fd: int) -> None:
@@ -128,21 +128,5 @@ class File:
         engine.serve("close", Service.CLOSE, fd, path=self._path)
         engine.background.raise_unseen(fd)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        close_after(self, error)
-
     def __repr__(self) -> str:
         return f"<gpufs.File {self.name!r} mode={self._mode!r} {'closed' if self.closed else f'fd={self._fd}'}>"
-
-
-def close_after(resource: "File | Mount | Array", error: BaseException | None) -> None:
-    """Close at the end of a `with`. An error already on its way is the cause, so a new one joins it as a note."""
-    try:
-        resource.close()
-    except OSError as later:
-        if error is None:
-            raise
-        error.add_note(f"Closing {resource!r} failed too: {later}")

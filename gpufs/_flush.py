@@ -41,3 +41,14 @@ def flush_all(engine: Engine) -> None:
             errors.append(error)
     if errors:
         raise errors[0]
+
+
+def flush_to_close(engine: Engine) -> None:
+    """`flush_all`, with another server if the mount has lost its own."""
+    try:
+        flush_all(engine)
+    except OSError:
+        if not engine.has_failed():
+            raise
+        with engine.recovered_to_close():
+            flush_all(engine)

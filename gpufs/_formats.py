@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpufs._settings import _integer
+from gpufs._settings import whole_number
 
 MAX_NPY_HEADER_BYTES = 256 << 10  # Python's parser may take 500 times as much memory.
 MAX_SAFETENSORS_HEADER_BYTES = 100_000_000
@@ -139,10 +139,10 @@ def _refuse_name(name: str | None) -> None:
 def _arguments(name: Any, dtype: Any, shape: Any, offset: Any) -> tuple[np.dtype | None, Shape | None, int]:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}; give a dtype or a shape by keyword")
-    if not 0 <= _integer("offset", offset) <= _MAX_BYTES:
+    if not 0 <= whole_number("offset", offset) <= _MAX_BYTES:
         raise ValueError(f"offset must be from 0 to {_MAX_BYTES}, not {offset}")
     if shape is not None:
-        shape = tuple(_integer("each axis of shape", axis) for axis in (shape if np.iterable(shape) else [shape]))
+        shape = tuple(whole_number("each axis of shape", axis) for axis in (shape if np.iterable(shape) else [shape]))
         if not shape or shape[0] < -1 or any(axis < 0 for axis in shape[1:]):
             raise ValueError(f"shape needs at least one axis, and none negative but -1 for the first, not {shape}")
     return None if dtype is None else to_dtype(dtype), shape, int(offset)

@@ -8,15 +8,16 @@ import math
 import operator
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self, cast
+from typing import Any, NoReturn, cast
 
 from gpufs._array import Array
 from gpufs._backend import Shape
+from gpufs._closing import Closing
 from gpufs._devices import choose_device, find_server
 from gpufs._engine import Engine
 from gpufs._errors import to_exception
-from gpufs._file import File, close_after
-from gpufs._flush import flush_all
+from gpufs._file import File
+from gpufs._flush import flush_all, flush_to_close
 from gpufs._formats import new_layout, read_layout
 from gpufs._mount_settings import MountSettings
 from gpufs._paths import PathName, encode_within_limit
@@ -111,7 +112,7 @@ def mount(
     return Mount(folder, Engine(folder, settings, backend, start_server), options)
 
 
-class Mount:
+class Mount(Closing):
     """A folder's files as kernels see them, made by `gpufs.mount`. Any thread may use it; a forked child may not."""
 
     _numba_type_ = FS_TYPE
@@ -349,7 +350,7 @@ class Mount:
             raise
         error = self._engine.take_error()
         try:
-            self._flush_with_any_server()
+            flush_to_close(self._engine)
         except OSError as failure:
             if not discard:
                 raise failure from error
@@ -358,15 +359,6 @@ class Mount:
             raise error
         if not discard:
             self._parts.background.raise_unseen()
-
-    def _flush_with_any_server(self) -> None:
-        try:
-            flush_all(self._engine)
-        except OSError:
-            if not self._engine.has_failed():
-                raise
-            with self._engine.recovered_to_close():
-                flush_all(self._engine)
 
     def _free(self) -> None:
         self._retire("the mount is closed")
@@ -378,12 +370,6 @@ class Mount:
         self._unusable = why
         _open_mounts.discard(self)
         atexit.unregister(self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        close_after(self, error)
 
     def __repr__(self) -> str:
         sizes = f"cache_size={format_size(self.cache_size)!r} page_size={self.page_size}"

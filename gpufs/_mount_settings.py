@@ -37,6 +37,7 @@ class MountSettings:
 
     @property
     def _options(self) -> dict[str, Any]:
+        """A new copy each time, so that no one can change a value that is a key of `worker_mount`."""
         options: dict[str, Any] = pickle.loads(self._pickled)
         return options
 

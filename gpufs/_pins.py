@@ -27,9 +27,9 @@ from gpufs._transfers import Transfer
 from gpufs.cuda.gpu import Gpu
 from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Record
 from rpc_server import sidecars
+from rpc_server.file_io import read_fully
 from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Loan
 
-_COPY_STEP_BYTES = 1 << 30
 _log = logging.getLogger("gpufs")
 
 
@@ -56,8 +56,7 @@ class Pins:
             pin = self._by_fd[fd] = _Pin(fd, path, start - start % mmap.PAGESIZE, end)
             self._engine.set_detail(fd, Detail.PIN_CHANGES, NONE)
             self._hold(pin)
-            address, word = self._engine.descriptor(fd)
-            self._engine.backend.write(address, np.array([word | Descriptor.PINNED], np.int64))
+            self._engine.mark_pinned(fd)
 
     def remove(self, fd: int) -> None:
         with self._lock:
@@ -82,7 +81,7 @@ class Pins:
 
     def _is_open(self, pin: _Pin) -> bool:
         """A kernel may have closed the descriptor, and its Detail may be another's by now."""
-        word = self._engine.descriptor(pin.fd)[1]
+        word = self._engine.descriptor(pin.fd)
         return bool(word & Descriptor.OPEN) and word >> Descriptor.GENERATION_SHIFT == pin.fd >> Descriptor.INDEX_BITS
 
     def _withdraw(self, pin: _Pin) -> None:
@@ -199,13 +198,8 @@ def _address(memory: mmap.mmap) -> int:
 
 def _copy(fd: int, start: int, size_bytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-    done = 0
-    while done < size_bytes:
-        with memoryview(memory)[done : done + _COPY_STEP_BYTES] as rest:
-            count = os.preadv(fd, [rest], start + done)
-        if count == 0:
-            raise OSError("the file was truncated meanwhile")
-        done += count
+    if read_fully(fd, memory, start) < size_bytes:
+        raise OSError("the file was truncated meanwhile")
     return memory
 
 

@@ -29,7 +29,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b|i?)|b?)\s*", re.IGNO
 def parse_size(name: str, size: int | str) -> int:
     """Bytes. KiB, MiB, GiB and TiB, or the bare letters, are powers of 1024; kB, MB, GB and TB of 1000."""
     if not isinstance(size, str):
-        return _integer(name, size)
+        return whole_number(name, size)
     match = _SIZE.fullmatch(size)
     if match is None:
         raise ValueError(f'{name} must be a number of bytes or text such as "512MiB" or "4GiB", not {size!r}')
@@ -43,7 +43,7 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def _integer(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any) -> int:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -52,7 +52,7 @@ def _integer(name: str, value: Any) -> int:
 
 
 def within(name: str, value: Any, most: int) -> int:
-    if not 1 <= _integer(name, value) <= most:
+    if not 1 <= whole_number(name, value) <= most:
         raise ValueError(f"{name} must be from 1 to {most}, not {value}")
     return int(value)
 

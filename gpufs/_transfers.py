@@ -22,6 +22,7 @@ from gpufs.cuda.gpu import Gpu
 from gpufs.device import bulk
 from gpufs.device.flush import BIG_FLUSH_BYTES
 from gpufs.device.layout import MAX_FILE_BYTES, Mailbox, Service
+from rpc_server.file_io import read_fully, write_fully
 from rpc_server.protocol import Loan
 
 Bytes = NDArray[np.uint8]
@@ -132,17 +133,17 @@ class Transfer:
             os.close(fd)
 
     def _write_natively(self, fd: int, data: Bytes) -> int:
-        done = 0
+        end = self._offset + len(data)
         try:
             with self._naming_errors():
-                while done < len(data):
-                    done += os.pwrite(fd, data[done : done + _HOST_STEP_BYTES].data, self._offset + done)
+                for start in range(0, len(data), _HOST_STEP_BYTES):
+                    write_fully(fd, data[start : start + _HOST_STEP_BYTES], self._offset + start)
+        except BaseException:
+            end = min(end, os.fstat(fd).st_size)
+            raise
         finally:
-            end = self._offset + len(data)
-            if done < len(data):  # Ctrl-C may have struck before a step was counted.
-                end = min(end, os.fstat(fd).st_size)
             self._engine.serve("write", Service.END_WRITE, self._fd, end, self._path)
-        return done
+        return len(data)
 
     def _staged(self, data: Bytes) -> int:
         """By way of the GPU, where the cache has bytes that the host cannot be given, or the file is no plain one."""
@@ -176,8 +177,7 @@ def _read_natively(fd: int, data: Bytes, offset: int, has_holes: bool) -> int:
     def read_step(start: int) -> int:
         """Returns where it ended early, or else the end of all."""
         end = min(start + _HOST_STEP_BYTES, len(data))
-        while start < end and (count := os.preadv(fd, [data[start:end].data], offset + start)):
-            start += count
+        start += read_fully(fd, data[start:end], offset + start)
         if has_holes:
             data[start:end] = 0
         return len(data) if has_holes or start == end else start

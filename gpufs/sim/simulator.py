@@ -8,7 +8,6 @@ greenlets cannot change threads: other threads wait until that one has. `read` a
 import contextlib
 import functools
 import inspect
-import math
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +29,6 @@ from gpufs.sim.scheduler import Launch, Schedule
 from gpufs.sim.warps import Grid
 
 _DEFAULT_CACHE_BYTES = 16 << 20
-_MAX_BLOCK_THREADS = 1024
 _ADVICE: dict[type, str] = {
     str: "; for a path, pass gpufs.paths([path])[0]",
     list: "; pass np.array(values), or gpufs.paths(names)",
@@ -104,11 +102,7 @@ class Simulator:
         shared_bytes: int = 0,
         wait: bool = True,
     ) -> None:
-        """Run a kernel to its end, whatever `stream` and `wait` say."""
-        if not hasattr(kernel, "py_func"):
-            raise TypeError(f"the simulator runs @cuda.jit kernels, not {kernel!r}")
-        if min(*grid, *block) < 1 or math.prod(block) > _MAX_BLOCK_THREADS:
-            raise ValueError(f"cannot launch {grid} blocks of {block} threads: a block has 1 to {_MAX_BLOCK_THREADS}")
+        """Run a kernel to its end, whatever `stream` and `wait` say. The mount has checked its kind and its shape."""
         try:
             inspect.signature(kernel.py_func).bind(*args)
         except TypeError:
