@@ -14,7 +14,6 @@ import importlib
 import io
 import json
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -206,12 +205,12 @@ def plan(options: argparse.Namespace) -> tuple[gpufs.MountSettings, list[grep.Ta
     return settings, list_url(root, storage_options)
 
 
-def run(options: argparse.Namespace, strings: list[bytes]) -> int:
-    mode = "names" if options.files_with_matches else "counts" if options.count else "lines"
+def run(options: argparse.Namespace) -> int:
+    mode = grep.mode_of(options)
     settings, targets = plan(options)
     for target in targets:
         target.prefix = target.name + b":"
-    task = functools.partial(search, settings, strings, mode, options.line_number)
+    task = functools.partial(search, settings, options.strings, mode, options.line_number)
     searched = []
     with contextlib.ExitStack() as stack:
         cluster = options.scheduler or stack.enter_context(local_cluster(options.workers))
@@ -227,14 +226,9 @@ def run(options: argparse.Namespace, strings: list[bytes]) -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
-    description = "Search a shared folder or a bucket for fixed strings on a Dask cluster, like grep -rF."
-    parser = argparse.ArgumentParser(description=description)
+    parser = grep.make_parser("Search a shared folder or a bucket for fixed strings on a Dask cluster, like grep -rF.")
     add = parser.add_argument
-    add("pattern", metavar="PATTERN", type=os.fsencode, help="a string, or several, one a line")
     add("root", metavar="ROOT", help="a folder that every worker has at this path, or a URL such as s3://bucket/prefix")
-    add("-c", "--count", action="store_true", help="print how many lines match in each file")
-    add("-l", "--files-with-matches", action="store_true", help="print the names of matching files")
-    add("-n", "--line-number", action="store_true", help="print each line's number")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--scheduler", metavar="ADDRESS", help="of a running cluster")
     where.add_argument("--workers", type=common.positive, default=2, help="or so many local processes (default: 2)")
@@ -244,14 +238,10 @@ def main(argv: list[str] | None = None) -> int:
     add("--server-threads", type=common.positive, help="of each worker's gpufs server (default: the mount's)")
     add("--device", type=common.device, help='a GPU\'s number or "sim" for all workers (default: each claims a GPU)')
     options = parser.parse_args(argv)
-    strings = options.pattern.split(b"\n")
-    if max(map(len, strings)) > grep.MAX_PATTERN_BYTES:
-        parser.error(f"a pattern may have at most {grep.MAX_PATTERN_BYTES} bytes")
     try:
-        return run(options, strings)
+        return run(options)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        return 128 + signal.SIGPIPE
+        return grep.end_after_broken_pipe()
     except (OSError, ValueError, ImportError, MemoryError, KilledWorker) as error:
         print(f"dask_grep: {error}", file=sys.stderr)
     except Exception as error:  # Such as a lost scheduler. Python's own status, 1, would say that nothing matched.

@@ -248,21 +248,40 @@ def grep(
     return 2 if skipped else exit_status(targets)
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Search files and folders for fixed strings on a GPU, like grep -rF.")
-    parser.add_argument("pattern", metavar="PATTERN", type=os.fsencode, help="a string, or several, one a line")
-    parser.add_argument("names", metavar="PATH", type=os.fsencode, nargs="+", help="a file or a folder")
+def split_patterns(text: str) -> list[bytes]:
+    strings = os.fsencode(text).split(b"\n")
+    if max(map(len, strings)) > MAX_PATTERN_BYTES:
+        raise argparse.ArgumentTypeError(f"a pattern may have at most {MAX_PATTERN_BYTES} bytes")
+    return strings
+
+
+def make_parser(description: str) -> argparse.ArgumentParser:
+    """With the arguments that are GNU grep's."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("strings", metavar="PATTERN", type=split_patterns, help="a string, or several, one a line")
     parser.add_argument("-c", "--count", action="store_true", help="print how many lines match in each file")
     parser.add_argument("-l", "--files-with-matches", action="store_true", help="print the names of matching files")
     parser.add_argument("-n", "--line-number", action="store_true", help="print each line's number")
+    return parser
+
+
+def mode_of(options: argparse.Namespace) -> str:
+    return "names" if options.files_with_matches else "counts" if options.count else "lines"
+
+
+def end_after_broken_pipe() -> int:
+    """Returns the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+    return 128 + signal.SIGPIPE
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = make_parser("Search files and folders for fixed strings on a GPU, like grep -rF.")
+    parser.add_argument("names", metavar="PATH", type=os.fsencode, nargs="+", help="a file or a folder")
     parser.add_argument("--output", metavar="FILE", type=os.fsencode, help="replace FILE with the lines, in any order")
     parser.add_argument("--stats", action="store_true", help="end with the cache's statistics, on stderr")
     common.add_device_flag(parser)
     options = parser.parse_args(argv)
-    strings = options.pattern.split(b"\n")
-    if max(map(len, strings)) > MAX_PATTERN_BYTES:
-        parser.error(f"a pattern may have at most {MAX_PATTERN_BYTES} bytes")
-    mode = "names" if options.files_with_matches else "counts" if options.count else "lines"
     output = options.output
     if output is not None and any(same_file(name, output) for name in options.names):
         warn(output, "input file is also the output")
@@ -275,7 +294,7 @@ def main(argv: list[str] | None = None) -> int:
             stack.callback(fs.close, discard=True)  # Closing `out` reports a failed write; do not keep retrying it.
             out = None if output is None else stack.enter_context(fs.open(os.path.realpath(output)[1:], "w"))
             began = time.perf_counter()
-            status = grep(fs, strings, options.names, mode, options.line_number, out)
+            status = grep(fs, options.strings, options.names, mode_of(options), options.line_number, out)
             if options.stats:
                 seconds, stats = time.perf_counter() - began, fs.stats()
                 where = "the simulator" if fs.device == "sim" else f"GPU {fs.device}, compiling included"
@@ -286,8 +305,7 @@ def main(argv: list[str] | None = None) -> int:
                 )
             return status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        return 128 + signal.SIGPIPE
+        return end_after_broken_pipe()
     except (OSError, ValueError) as error:
         print(f"grep: {error}", file=sys.stderr)
         return 2

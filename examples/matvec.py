@@ -8,7 +8,6 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import common
@@ -23,7 +22,6 @@ from gpufs import PROT_READ, gmmap, gmunmap, gwrite
 ALL_LANES = 0xFFFFFFFF
 WARPS = 1024
 MIN_CACHE_PAGES = 64
-HOST_ELEMENTS = 1 << 22  # The host works on about this many at once.
 TOLERANCE = 1e-6
 # Rows, columns and the bytes in a page. Rows start and end in the middle of pages.
 GPU_SIZES = 16_384, 33_000, 64 << 10
@@ -53,41 +51,21 @@ def multiply(fs: Any, matrix_fd: int, matrix_at: int, rows: int, vector: Any, ou
         gwrite(fs, out_fd, result, out_at + 4 * row)
 
 
-def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
-    step = max(1, HOST_ELEMENTS // matrix.shape[1])
-    return (slice(start, start + step) for start in range(0, len(matrix), step))
-
-
 def make_matrix(path: str, rows: int, columns: int) -> str:
-    matrix, generator = open_memmap(path, "w+", np.float32, (rows, columns)), np.random.default_rng(1)
-    for block in row_blocks(matrix):
-        generator.random(dtype=np.float32, out=matrix[block])
-    matrix.flush()
+    matrix = open_memmap(path, "w+", np.float32, (rows, columns))
+    common.fill(matrix, lambda generator, count: generator.random((count, columns), np.float32))
     return path
-
-
-def map_matrix(path: str) -> np.memmap[Any, Any]:
-    try:
-        matrix = open_memmap(path, "r")
-    except ValueError as error:
-        raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    if matrix.ndim != 2 or matrix.dtype != np.float32 or not matrix.flags.c_contiguous or not matrix.size:
-        found = f"{matrix.dtype} of shape {matrix.shape} in {'C' if matrix.flags.c_contiguous else 'Fortran'} order"
-        raise ValueError(f"{path} must hold a 2-D float32 array in C order that is not empty, and holds {found}")
-    return matrix
 
 
 def largest_error(matrix: NDArray[Any], vector: NDArray[Any], product: NDArray[Any]) -> float:
     """Each row's error is relative to the sum of its terms' magnitudes, since the terms themselves may cancel."""
-    errors = []
-    for block in row_blocks(matrix):
-        rows, got = matrix[block].astype(np.float64), product[block]
-        with np.errstate(all="ignore"):
-            expected, scale = rows @ vector, abs(rows) @ abs(vector) + np.finfo(np.float32).tiny
-            both_infinite = np.isinf(got) & (got == expected.astype(np.float32))
-            both_nan = np.isnan(got) & np.isnan(expected)
-            errors.append(np.where(both_infinite | both_nan, 0, abs(got - expected) / scale).max())
-    return float(np.max(errors))
+    blocks = (block.astype(np.float64) for block in common.row_blocks(matrix))
+    with np.errstate(all="ignore"):
+        expected, scale = np.hstack([(rows @ vector, abs(rows) @ abs(vector)) for rows in blocks])
+        errors = abs(product - expected) / (scale + np.finfo(np.float32).tiny)
+        both_infinite = np.isinf(product) & (product == expected.astype(np.float32))
+        both_nan = np.isnan(product) & np.isnan(expected)
+    return float(np.where(both_infinite | both_nan, 0, errors).max())
 
 
 def run(options: argparse.Namespace, folder: str) -> int:
@@ -95,7 +73,9 @@ def run(options: argparse.Namespace, folder: str) -> int:
     rows, columns, page_bytes = SIMULATOR_SIZES if simulated else GPU_SIZES
     source = options.matrix or make_matrix(f"{folder}/matrix.npy", options.rows or rows, options.columns or columns)
     output = options.output or f"{folder}/product.npy"
-    matrix = map_matrix(source)
+    matrix = common.map_npy(source, 2, "float32")
+    if not matrix.size:
+        raise ValueError(f"{source} is empty")
     if os.path.exists(output) and os.path.samefile(source, output):
         raise ValueError(f"{output} is the matrix; choose another output")
     rows, columns = matrix.shape
@@ -105,10 +85,11 @@ def run(options: argparse.Namespace, folder: str) -> int:
     # Paths are relative to the mount and may not leave it, so mount everything.
     with gpufs.mount("/", cache_size=cache_size, page_size=page_bytes, device=options.device) as fs:
         print(f"matrix: {rows:,} x {columns:,}, {matrix.nbytes:,} bytes, through a cache of {fs.cache_size:,} bytes")
+        matrix_at = open_memmap(source, "r").offset
         out_at = open_memmap(output, "w+", np.float32, (rows,)).offset  # NumPy writes the header.
         began = time.perf_counter()
         with fs.open(common.in_mount(source)) as file, fs.open(common.in_mount(output), "r+") as out:
-            fs.launch(multiply, min(rows, WARPS), 32, fs, file.fd, matrix.offset, rows, vector, out.fd, out_at)
+            fs.launch(multiply, min(rows, WARPS), 32, fs, file.fd, matrix_at, rows, vector, out.fd, out_at)
         where = "the simulator" if simulated else f"GPU {fs.device}, compiling included"
         print(f"time: {time.perf_counter() - began:.2f} s on {where}")
         stats = fs.stats()

@@ -36,7 +36,7 @@ def assert_product_of(matrix):
 
 def test_a_matrix_larger_than_the_cache(capsys, monkeypatch):
     monkeypatch.setattr(example, "WARPS", scaled(8, example.WARPS))
-    monkeypatch.setattr(example, "HOST_ELEMENTS", scaled(10_000, example.HOST_ELEMENTS))
+    monkeypatch.setattr(example.common, "BLOCK_ELEMENTS", scaled(10_000, example.common.BLOCK_ELEMENTS))
     matrix = save_matrix(scaled(50, 1500), scaled(1301, 17_001))
     assert example.main(["matrix.npy", "--output", "product.npy", "--cache-size", scaled("128KiB", "8MiB")]) == 0
     assert int(re.search(r"([\d,]+) evictions", capsys.readouterr().out)[1].replace(",", "")) > 0
@@ -75,13 +75,19 @@ def test_a_wrong_product_fails_the_check(capsys, monkeypatch, wrong):
 
 @pytest.mark.parametrize(
     "array",
-    [np.ones((2, 2)), np.ones(2, "f4"), np.ones((2, 2), ">f4"), np.ones((2, 2), "f4", "F"), np.ones((2, 0), "f4")],
-    ids=["float64", "1-D", "big-endian", "Fortran", "empty"],
+    [np.ones((2, 2)), np.ones(2, "f4"), np.ones((2, 2), ">f4"), np.ones((2, 2), "f4", "F")],
+    ids=["float64", "1-D", "big-endian", "Fortran"],
 )
 def test_other_arrays_are_refused(capsys, array):
     np.save("matrix.npy", array)
     assert example.main(["matrix.npy"]) == 2
     assert "matrix.npy must hold a 2-D float32 array in C order" in capsys.readouterr().err
+
+
+def test_an_empty_matrix_is_refused(capsys):
+    save_matrix(2, 0)
+    assert example.main(["matrix.npy"]) == 2
+    assert "matrix.npy is empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("size", [0, 20, 200])
