@@ -79,7 +79,7 @@ def run(options: argparse.Namespace, folder: str) -> int:
     if os.path.exists(output) and os.path.samefile(source, output):
         raise ValueError(f"{output} is the matrix; choose another output")
     rows, columns = matrix.shape
-    vector = np.random.default_rng(0).standard_normal(columns, np.float32)
+    vector = np.random.default_rng(0).standard_normal((columns,), np.float32)
     cache_size = options.cache_size or max(matrix.nbytes // 8, MIN_CACHE_PAGES * page_bytes)
 
     # Paths are relative to the mount and may not leave it, so mount everything.
