@@ -26,6 +26,8 @@ from gpufs.device.primitives import (
 )
 from gpufs.device.team import place, width, with_team, without_first
 
+SMALL = (1 << 31) - 1  # Masking with this tells the compiler that a number fits one register.
+
 _GROUP_SHIFT = 3
 _GROUP = 1 << _GROUP_SHIFT  # Lanes that move 128 bytes together, which is one request on the link.
 _MANY_RANGES = 12
@@ -41,22 +43,16 @@ def _copy_share(target: Address, source: Address, size_bytes: int, own_place: in
 
 
 @device
-def copy_rows(target: Address, twin: Address, source: Address, size_bytes: int, burst: int) -> None:
-    """Per warp. As `copy_aligned`."""
-    offset = lane_id() * VECTOR_BYTES
-    count = size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT
-    copy_vectors(target + offset, twin + offset if twin else 0, source + offset, count, burst)
-
-
-@device
-def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_bytes: int) -> None:
+def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
     """Per team. All are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
     if fs.team != WHOLE_WARP:
         _copy_share(target, source, size_bytes, place(fs), width(fs))
         if twin:
             _copy_share(twin, target, size_bytes, place(fs), width(fs))  # Each lane loads what it stored itself.
         return
-    copy_rows(target, twin, source, size_bytes, BURST)
+    offset = lane_id() * VECTOR_BYTES
+    count = size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT
+    copy_vectors(target + offset, twin + offset if twin else 0, source + offset, count, burst)
 
 
 @device
@@ -69,21 +65,22 @@ def _copy_few(fs: Fs, target: Address, source: Address, size_bytes: int) -> None
 
 
 @device
-def copy(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+def copy(fs: Fs, target: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
     """Per team. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
     # A shifted copy loads whole vectors around the bytes that it wants, so it keeps one vector away from each end.
     margin = VECTOR_BYTES if (target ^ source) & (VECTOR_BYTES - 1) else 0
     head = min(size_bytes, (-target & (VECTOR_BYTES - 1)) + margin)
     end = head + (max(0, size_bytes - head - margin) & -VECTOR_BYTES)
     _copy_few(fs, target, source, head)
-    if margin:
-        offset = head + place(fs) * VECTOR_BYTES
-        while offset < end:
-            copy_shifted_vector(target + offset, source + offset)
-            offset += width(fs) * VECTOR_BYTES
-    else:
-        copy_aligned(fs, target + head, 0, source + head, end - head)
-    _copy_few(fs, target + end, source + end, size_bytes - end)
+    _copy_few(fs, target + end, source + end, size_bytes - end)  # First, so that few values outlast the rest.
+    target, source, size_bytes = target + head, source + head, end - head
+    if not margin:
+        copy_aligned(fs, target, 0, source, size_bytes, burst)
+        return
+    offset = place(fs) * VECTOR_BYTES
+    while offset < size_bytes:
+        copy_shifted_vector(target + offset, source + offset)
+        offset = offset + width(fs) * VECTOR_BYTES & SMALL
 
 
 @device

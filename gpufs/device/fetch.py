@@ -86,7 +86,6 @@ def _land(fs: Fs, frame: int, dirty: bool, staged: Address, target: Address, sta
     deliver(fs, target, (staged if frame == NONE else cache.page_of(fs, frame)) + start, 0 if at_once else length)
 
 
-@outlined_for_teams
 def fetch(
     fs: Fs,
     record: int,
@@ -145,3 +144,7 @@ def fetch(
     if claim == cache.BLOCKED and target == 0:
         return -(errno.ENOMEM | Reason.STUCK)
     return NO_ROOM if claim == cache.DIRTY_VICTIM else done
+
+
+fetch_inline = device(fetch)  # For a warp's first try, where one more call would add a microsecond to a lone miss.
+fetch = outlined_for_teams(fetch)

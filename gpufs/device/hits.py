@@ -1,27 +1,24 @@
 """The part of `gread` and `gwrite` that is inlined into kernels. All of it is per warp.
 
-It serves a *plain* range, which is made of aligned vectors and has at most a page a lane, if it can have all the pages
-at once. Otherwise it does nothing, and the caller makes one call for the whole range. So few values outlast a copy or a
-call, and a kernel needs few registers: the more warps are resident, the better they hide each other's trips to memory.
+It serves a *short* range, which has at most a page a lane, if it can have all the pages at once. Otherwise it does
+nothing, and the caller makes one call for the whole range. So few values outlast a copy or a call, and a kernel needs
+few registers: the more warps are resident, the better they hide each other's trips to memory.
 """
 
 from gpufs.device import cache, records
-from gpufs.device.copy import copy_rows
+from gpufs.device.copy import SMALL, copy
 from gpufs.device.layout import ABSENT, MAX_FILE_BYTES, NONE, PENDING, Counter, Frame, Fs
 from gpufs.device.linkage import device
 from gpufs.device.pieces import cut
-from gpufs.device.primitives import LANES, SHORT_BURST, VECTOR_BYTES, Address, ballot, count_bits, shuffle, sync
+from gpufs.device.primitives import LANES, SHORT_BURST, Address, ballot, count_bits, shuffle, sync
 from gpufs.device.team import count, leads
 from gpufs.device.write import grow
 from gpufs.device.writeback import make_dirty, whole_page
 
-_SMALL = (1 << 31) - 1  # Masking with this tells the compiler that a number fits one register.
-
 
 @device
-def _is_plain(fs: Fs, buffer: Address, offset: int, length: int) -> bool:
-    room = (LANES << fs.page_shift) - (offset & (1 << fs.page_shift) - 1)
-    return 0 < length <= room and (buffer | offset | length) & VECTOR_BYTES - 1 == 0
+def _is_short(fs: Fs, offset: int, length: int) -> bool:
+    return 0 < length <= (LANES << fs.page_shift) - (offset & (1 << fs.page_shift) - 1)
 
 
 @device
@@ -35,25 +32,23 @@ def _find(fs: Fs, record: int, offset: int, length: int) -> tuple[int, int, int]
 
 @device
 def _copy(fs: Fs, frame: int, buffer: Address, offset: int, length: int, writes: bool) -> None:
-    """Between a plain range's buffer and the lanes' own frames."""
+    """Between a short range's buffer and the lanes' own frames."""
     sync(fs)
-    page_bytes = 1 << fs.page_shift & _SMALL
-    start, left, lane = offset & page_bytes - 1 & _SMALL, length & _SMALL, 0
-    while left:
-        cached, piece_bytes = (
-            cache.page_of(fs, shuffle(fs, frame, lane)) + start,
-            min(left, page_bytes - start) & _SMALL,
-        )
-        copy_rows(cached if writes else buffer, 0, buffer if writes else cached, piece_bytes, SHORT_BURST)
-        buffer += piece_bytes
-        start, left, lane = 0, left - piece_bytes & _SMALL, lane + 1
+    page_bytes, length = 1 << fs.page_shift & SMALL, length & SMALL
+    first, done = offset & page_bytes - 1 & SMALL, 0
+    while done < length:
+        lane, start = (first + done & SMALL) >> (fs.page_shift & 31), first + done & page_bytes - 1 & SMALL
+        cached = cache.page_of(fs, shuffle(fs, frame, lane)) + start
+        piece_bytes = min(length - done & SMALL, page_bytes - start & SMALL)
+        copy(fs, cached if writes else buffer + done, buffer + done if writes else cached, piece_bytes, SHORT_BURST)
+        done = done + piece_bytes & SMALL
 
 
 @device
 def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
-    """The count; or ABSENT if the range is plain and none of its pages has a frame; or else PENDING."""
+    """The count; or ABSENT if the range is short and none of its pages has a frame; or else PENDING."""
     length = min(length, size - offset)
-    if not _is_plain(fs, target, offset, length):
+    if not _is_short(fs, offset, length):
         return PENDING
     own_length, key, frame = _find(fs, record, offset, length)
     found = ballot(fs, frame != NONE)
@@ -76,7 +71,7 @@ def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset
 @device
 def try_write(fs: Fs, record: int, size: int, epoch: int, source: Address, offset: int, length: int) -> bool:
     """Whether it wrote the range."""
-    if not _is_plain(fs, source, offset, length) or offset > MAX_FILE_BYTES - length:
+    if not _is_short(fs, offset, length) or offset > MAX_FILE_BYTES - length:
         return False
     own_length, key, frame = _find(fs, record, offset, length)
     if ballot(fs, own_length != 0 and frame == NONE):

@@ -6,7 +6,7 @@ Of the lanes that want one page, one pins or fetches it. If it has to fetch, the
 
 from gpufs.device import cache
 from gpufs.device.copy import copy_pieces, deliver
-from gpufs.device.fetch import fetch
+from gpufs.device.fetch import fetch, fetch_inline
 from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Fs, Set
 from gpufs.device.linkage import device, outlined_for_teams
 from gpufs.device.pieces import cut, first_piece, long_range, owner_of
@@ -69,7 +69,8 @@ def _try_pieces(
         return length
     if fetches:
         prefetch(cache.set_field(fs, set_index, Set.LOCK))
-    fetched = fetch(fs, record, size, epoch, set_index, found, target, offset, length if fetches else 0, is_step)
+    miss = record, size, epoch, set_index, found, target, offset, length if fetches else 0, is_step
+    fetched = fetch(fs, *miss) if scattered else fetch_inline(fs, *miss)
     return fetched if fetches else length if hit or length == 0 else PENDING
 
 
