@@ -77,7 +77,12 @@ class LocalStore(Store):
             os.close(fd)
 
     def open(self, path: bytes, flags: int) -> int:
-        fd = self._open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO would block.
+        try:
+            fd = self._open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO would block.
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # A socket, or a FIFO that nobody reads.
+                raise
+            raise os_error(errno.EINVAL) from None
         os.set_blocking(fd, True)  # Or io_uring may answer EAGAIN where it should wait.
         return fd
 

@@ -62,6 +62,13 @@ def test_what_cannot_be_opened_fails_at_once_and_raises_nothing(fs, tmp_path):
     assert open_descriptors(fs) == 0
 
 
+def test_a_fifo_that_nobody_reads_is_refused_to_a_writer_as_to_a_reader(fs, tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(OSError) as raised:
+        fs.open("fifo", "w")
+    assert raised.value.errno == errno.EINVAL
+
+
 def test_symbolic_links_are_followed_out_of_the_root(mount, tmp_path):
     (tmp_path / "root" / "sub").mkdir(parents=True)
     (tmp_path / "blob").write_bytes(b"weights")
