@@ -183,8 +183,7 @@ class Array(Closing):
     # An array is a kernel argument: the integer that `_numba_type_` names.
 
     def __index__(self) -> int:
-        if self.closed:
-            raise ValueError(f"{self._file.name!r} is closed")
+        self._file._open_fd()  # Or it says why there is none.
         return self._handle
 
     _device_view = __index__

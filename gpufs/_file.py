@@ -41,8 +41,12 @@ class File(Closing):
     @property
     def fd(self) -> int:
         """The descriptor. It means nothing to the host's own calls, or to another mount."""
+        return self._open_fd()
+
+    def _open_fd(self) -> int:
         if self._fd is None or self._mount.closed:
-            raise ValueError(f"{self.name!r} is closed")
+            why = f": {self._mount._unusable}" if self._mount.closed else ""
+            raise ValueError(f"{self.name!r} is closed{why}")
         return self._fd
 
     @property

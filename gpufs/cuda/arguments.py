@@ -50,7 +50,9 @@ def encode(text: str) -> bytes:
 @overload(integer, target="cuda", strict=False, inline="always")
 def _integer(value: Any) -> Callable[..., Any]:
     if not isinstance(value, types.Integer | types.IntEnumMember):
-        raise TypingError(f"gpufs: descriptors, offsets, sizes and flags are integers, not {value}; divide with //")
+        is_text = isinstance(value, types.UnicodeType | types.StringLiteral)
+        advice = "flags are such as gpufs.O_RDONLY" if is_text else "divide with //"
+        raise TypingError(f"gpufs: descriptors, offsets, sizes and flags are integers, not {value}; {advice}")
     return lambda value: np.int64(value + 0)
 
 

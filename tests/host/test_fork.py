@@ -41,6 +41,9 @@ def test_a_child_is_told_of_the_fork_and_leaves_the_parents_dirty_bytes_alone(mo
             "open": lambda: fs.open("rows"),
             "flush": fs.flush,
             "size": lambda: file.size,
+            "fd": lambda: file.fd,
+            "read": lambda: file.read(np.zeros(2, np.uint8)),
+            "argument": lambda: int(array),
             "gather": lambda: array[0],
             "scatter": lambda: array.scatter([0], [9]),
         }
