@@ -11,7 +11,7 @@ import pytest
 from lanes import GLOBAL, IDLE, LOCAL, SHARED, gather, prefetch, read_row, run, scatter, write_row
 from numba import cuda
 from stores import SettledStore, hooked_store
-from support import ON_GPU, make_file, random_bytes, scaled
+from support import ON_GPU, make_file, random_bytes, scaled, stop
 
 from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
 from gpufs.device import read, write
@@ -221,7 +221,7 @@ def test_a_prefetch_never_waits_and_takes_no_room(mount, tmp_path):
     with fs.open("f") as file:
         before = fs.stats()
         hints = [prefetch(file.fd, offset * 999, 2**62 if offset % 2 else 10) for offset in range(scaled(1200, 10**5))]
-        os.kill(fs.server_pid, signal.SIGSTOP)
+        stop(fs.server_pid)
         try:
             assert not any(run(fs, hints))
         finally:

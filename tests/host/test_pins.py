@@ -8,7 +8,7 @@ import lanes
 import pytest
 import script
 from kernels import gread_one
-from support import make_file, open_descriptors
+from support import make_file, open_descriptors, stop
 
 from gpufs import O_RDWR, _pins
 
@@ -32,7 +32,7 @@ def read_all(fs, file):
 def test_a_pinned_file_is_read_while_the_server_is_stopped(mount, data):
     fs = mount(process=True)
     with fs.open("f", pin=True) as file:
-        os.kill(fs.server_pid, signal.SIGSTOP)
+        stop(fs.server_pid)
         try:
             assert read_all(fs, file) == (data, True)
         finally:

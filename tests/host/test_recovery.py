@@ -9,7 +9,7 @@ import pytest
 import script as do
 from script import contents, run, run_on, run_warps, take_error
 from stores import SettledStore, hooked_store
-from support import wait_until
+from support import stop, wait_until
 
 from gpufs import O_CREAT, O_NOSYNC, O_RDWR, PROT_WRITE
 from gpufs._reset import read_records
@@ -81,7 +81,7 @@ def test_a_new_server_writes_nothing_into_a_new_file_with_the_old_inode_number(m
 def test_scratch_files_outlast_a_busy_server_and_are_not_lost_in_silence_with_a_dead_one(mount):
     fs = mount(process=True)
     run_on(fs, "s", O_RDWR | O_CREAT | O_NOSYNC, do.write(b"kept"))
-    os.kill(fs.server_pid, signal.SIGSTOP)
+    stop(fs.server_pid)
     threading.Timer(1, os.kill, (fs.server_pid, signal.SIGCONT)).start()
     fs.recover()
     assert contents(fs, "s") == b"kept"
