@@ -151,6 +151,12 @@ def compile_kernel(sm_90):
     return lambda kernel, *args: _link(kernel, tuple(map(_numba_type, args))).get_lto_ptx()
 
 
+@pytest.fixture
+def cubin_of(sm_90):
+    """The same, but it returns the machine code."""
+    return lambda kernel, *args: bytes(_link(kernel, tuple(map(_numba_type, args))).get_cubin().code)
+
+
 @pytest.fixture(scope="session")
 def linked_by_any_worker(tmp_path_factory):
     """A folder of marks, for this run alone."""

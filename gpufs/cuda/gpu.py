@@ -275,7 +275,7 @@ class Gpu:
 
 
 def _fitted(kernel: Any, threads: int) -> Any:
-    """A kernel that calls gpufs takes more registers than a very large block has, unless the compiler knows of it."""
+    """A kernel that calls gpufs may need more registers than a large block has, unless the compiler knows of it."""
     options = kernel.targetoptions
     if threads <= _ROOMY_BLOCK_THREADS or kernel.specialized or options["launch_bounds"] or "max_registers" in options:
         return kernel

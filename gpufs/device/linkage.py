@@ -1,8 +1,8 @@
 """The two ways in which the library's functions are compiled.
 
-A hit must cost as little as a copy, so its path is inlined into the user's kernel, where a mount's fields are kernel
-parameters and take no registers. All that waits is `outlined`: compiled once to machine code, within 64 registers, and
-only called from kernels. That keeps their link short, and lets a kernel be held to the registers of the largest block.
+A hit must cost as little as a copy, so `hits.py` is inlined into the user's kernel, where a mount's fields are kernel
+parameters and take no registers. The rest is `outlined`: compiled once to machine code, within 64 registers, and only
+called from kernels. That keeps their link short, and lets a kernel be held to the registers of the largest block.
 
 Numba cannot mark a declaration convergent, so the optimiser may copy a call of one into both arms of an earlier
 `if lane == 0`, which would split the warp for the whole call. It never copies a block that holds a `syncwarp`, so one

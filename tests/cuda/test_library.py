@@ -1,4 +1,6 @@
 import os
+import re
+import struct
 import subprocess
 import sys
 
@@ -7,7 +9,7 @@ import pytest
 from numba import cuda
 from support import environment
 
-from gpufs import gread
+from gpufs import gread, gwrite
 from rpc_server.caches import cache_folder
 
 BUILD = """
@@ -60,3 +62,24 @@ def frugal(fs, fd, out):
 
 def test_a_kernel_links_within_the_registers_of_the_largest_block(compile_kernel):
     assert "gpufs_finish_gread" in compile_kernel(frugal, "fs", 1, np.zeros(1, np.uint8))
+
+
+REGISTERS, FRAME_BYTES, STACK_BYTES = 0x2F, 0x11, 0x12  # Attributes in a cubin's .nv.info. Only a kernel has the last.
+
+
+def attribute(cubin, code):
+    """By the number of a function's symbol."""
+    records = re.findall(re.escape(bytes([4, code, 8, 0])) + b"(.{8})", cubin, re.DOTALL)
+    return dict(struct.unpack("<II", record) for record in records)
+
+
+@pytest.mark.parametrize("call", [gread, gwrite])
+def test_a_kernel_that_only_makes_one_call_takes_64_registers_and_spills_none(cubin_of, call):
+    @cuda.jit
+    def kernel(fs, fd, buf, offset):
+        call(fs, fd, buf, offset)
+
+    cubin = cubin_of(kernel, "fs", 1, np.zeros(1, np.uint8), 0)
+    (symbol,) = attribute(cubin, STACK_BYTES)
+    assert 16 < attribute(cubin, REGISTERS)[symbol] <= 64
+    assert attribute(cubin, FRAME_BYTES)[symbol] <= 32  # The last arguments of the call that a miss makes.
