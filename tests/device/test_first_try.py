@@ -1,0 +1,145 @@
+"""The rare ways through `device/hits.py`, the inlined first try of `gread` and `gwrite`."""
+
+import numpy as np
+import pytest
+import script as do
+from script import PAGE, run, run_warps
+from stores import SettledStore
+from support import assert_at_rest, make_file, random_bytes
+
+from gpufs.device import calls, records
+from gpufs.device.hits import try_write
+from gpufs.device.layout import Record
+from gpufs.device.linkage import device
+from gpufs.device.primitives import LANES, fence, sleep_ns
+from gpufs.device.records import snapshot
+
+SMALL_PAGE = 512
+FAR = (1 << 32) - 5 * SMALL_PAGE  # A long range from here crosses 32 bits.
+SPAN = (LANES + 2) * SMALL_PAGE
+
+# Each range ends on the first or the last byte of a page. The skew misaligns its buffer.
+edge_ranges = pytest.mark.parametrize(
+    ("start", "end", "skew"),
+    [
+        (SMALL_PAGE - 1, SMALL_PAGE + 1, 0),
+        (3, LANES * SMALL_PAGE, 3),
+        (SMALL_PAGE - 3, LANES * SMALL_PAGE, 6),
+        (SMALL_PAGE - 3, LANES * SMALL_PAGE + 1, 6),
+    ],
+    ids=["2 pages", "32 pages aligned alike", "32 pages", "33 pages"],
+)
+
+
+@pytest.fixture
+def far_file(mount, tmp_path):
+    """A mount, a descriptor, and the bytes from FAR on, which are all in the cache."""
+    data = random_bytes(SPAN)
+    with open(tmp_path / "f", "wb") as file:
+        file.seek(FAR)
+        file.write(data)
+    fs = mount(page_bytes=SMALL_PAGE)
+    with fs.open("f", "r+") as file:
+        assert run(fs, do.read(SPAN, FAR, file.fd)) == [data.tobytes()]
+        yield fs, file.fd, data
+
+
+@edge_ranges
+def test_an_unaligned_read_hits_each_of_its_pages_once(far_file, start, end, skew):
+    fs, fd, data = far_file
+    before = fs.stats()
+    assert run(fs, do.read(end - start, FAR + start, fd)._replace(skew=skew)) == [data[start:end].tobytes()]
+    change = fs.stats() - before
+    assert (change.hits, change.misses) == (-(-end // SMALL_PAGE), 0)
+
+
+@edge_ranges
+def test_an_unaligned_write_to_cached_pages_changes_exactly_its_own_bytes(far_file, tmp_path, start, end, skew):
+    fs, fd, data = far_file
+    data[start:end] = ~data[start:end]
+    before = fs.stats()
+    results = run(fs, do.write(data[start:end], FAR + start, fd, skew), do.read(SPAN, FAR, fd), do.fsync(fd))
+    assert results == [end - start, data.tobytes(), 0]
+    assert np.fromfile(tmp_path / "f", np.uint8, offset=FAR).tobytes() == data.tobytes()
+    assert (fs.stats() - before).bytes_written == end - start
+
+
+def test_a_read_that_finds_only_some_of_its_frames_ready_keeps_no_pin(fs, tmp_path):
+    data = make_file(tmp_path / "f", 3 * PAGE)
+    written = slice(0, PAGE + 100), slice(2 * PAGE, 3 * PAGE)  # Only a page that is written whole becomes ready.
+    with fs.open("f", "r+") as file:
+        for part in written:
+            data[part] = ~data[part]
+            run(fs, do.write(data[part], part.start, file.fd))
+        assert run(fs, do.read(data.size, 0, file.fd)) == [data.tobytes()]
+        assert (fs.stats().hits, fs.stats().misses) == (2, 1)
+        assert_at_rest(fs)
+
+
+@pytest.fixture
+def simulated(mount):
+    """Mount with a seed, after a launch that compiles the kernel and the library while no test has changed them."""
+    with mount(seed=0) as fs:
+        run(fs, do.open("missing"))
+    return lambda: mount(seed=0, store=SettledStore, page_bytes=SMALL_PAGE)
+
+
+def test_a_write_that_gets_only_some_of_its_frames_gives_them_back(simulated, tmp_path, monkeypatch):
+    outcomes = []
+
+    @device
+    def try_write_and_tell(*arguments):
+        wrote = try_write(*arguments)
+        outcomes.append(wrote)
+        return wrote
+
+    monkeypatch.setattr(calls, "try_write", try_write_and_tell)
+    make_file(tmp_path / "f", 3 * SMALL_PAGE)
+    half, rounds = 3 * SMALL_PAGE // 2, 8
+    versions = random_bytes(rounds * 2 * half, 1).reshape(rounds, 2, half)
+    fs = simulated()
+    with fs.open("f", "r+") as file:
+        run(fs, do.read(2 * half, 0, file.fd))
+        # Each warp has a page to itself, so a try can fail only for the middle one.
+        scripts = [[do.write(data, warp * half, file.fd) for data in versions[:, warp]] for warp in range(2)]
+        assert run_warps(fs, scripts) == [[half] * rounds] * 2
+        assert_at_rest(fs)
+    assert set(outcomes) == {False, True}
+    assert (tmp_path / "f").read_bytes() == versions[-1].tobytes()
+
+
+@device
+def fence_and_doze():
+    """Keeps a resize under way for long."""
+    fence()
+    for _ in range(20):
+        sleep_ns(1_000_000)
+
+
+@device
+def snapshot_during_a_resize(fs, record, waits):
+    """Holds a first try back until a resize has begun."""
+    while not waits and records.get(fs, record, Record.EPOCH) & 1 == 0:
+        sleep_ns(100_000)
+    return snapshot(fs, record, waits)
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "contents"),
+    [
+        (do.read(10), b"0123", b"0123"),
+        (do.write(b"ab", 6), 2, b"0123\0\0ab"),
+        (do.append(b"ab"), 4, b"0123ab"),
+    ],
+    ids=["gread", "gwrite", "gappend"],
+)
+def test_a_call_that_begins_during_a_resize_waits_for_the_new_size(
+    simulated, tmp_path, monkeypatch, call, result, contents
+):
+    monkeypatch.setattr(records, "fence", fence_and_doze)
+    monkeypatch.setattr(records, "snapshot", snapshot_during_a_resize)
+    (tmp_path / "f").write_bytes(b"0123456789")
+    fs = simulated()
+    with fs.open("f", "r+") as file:
+        assert run_warps(fs, [[do.truncate(4, file.fd)], [call._replace(fd=file.fd)]]) == [[0], [result]]
+    assert (tmp_path / "f").read_bytes() == contents
