@@ -66,7 +66,7 @@ def _copy_few(fs: Fs, target: Address, source: Address, size_bytes: int) -> None
 
 @device
 def copy(fs: Fs, target: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
-    """Per team. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
+    """Per team. Of at most 1 GiB. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
     # A shifted copy loads whole vectors around the bytes that it wants, so it keeps one vector away from each end.
     margin = VECTOR_BYTES if (target ^ source) & (VECTOR_BYTES - 1) else 0
     head = min(size_bytes, (-target & (VECTOR_BYTES - 1)) + margin)

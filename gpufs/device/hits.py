@@ -89,4 +89,5 @@ def try_write(fs: Fs, record: int, size: int, epoch: int, source: Address, offse
     sync(fs)
     if leads(fs):
         grow(fs, record, size, offset + length)
+    sync(fs)
     return True

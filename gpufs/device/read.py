@@ -101,7 +101,10 @@ def finish_pieces(
 def read(
     fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int, inline: bool, looks: bool
 ) -> int:
-    """Per team. `pread` on a file that has this size in this epoch. With `inline`, a hit makes no call."""
+    """Per team. `pread` on a file that has this size in this epoch.
+
+    With `inline`, its first try makes no call; and unless it `looks`, that try takes the pages to have no frames.
+    """
     end = offset + min(length, size - offset)
     is_step = 1 if length <= SMALL_STEP_PAGES << fs.page_shift else 0
     position = offset

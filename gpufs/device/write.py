@@ -76,7 +76,7 @@ def grow(fs: Fs, record: int, size: int, end: int) -> None:
 
 @device
 def write(fs: Fs, record: int, size: int, epoch: int, source: Address, offset: int, length: int, inline: bool) -> int:
-    """Per team. `pwrite` through the cache, of a range noted as written. With `inline`, a hit makes no call."""
+    """Per team. `pwrite` through the cache, of a range noted as written. With `inline`, a hit makes no further call."""
     position = offset
     while position < offset + length:
         start, own_length, position = cut(fs, position, offset + length)

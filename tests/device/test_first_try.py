@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import script as do
+from numba import cuda
 from script import PAGE, run, run_warps
 from stores import SettledStore
 from support import assert_at_rest, make_file, random_bytes
 
+from gpufs import gfsize, gwrite
 from gpufs.device import calls, records
 from gpufs.device.hits import try_write
 from gpufs.device.layout import Record
@@ -143,3 +145,27 @@ def test_a_call_that_begins_during_a_resize_waits_for_the_new_size(
     with fs.open("f", "r+") as file:
         assert run_warps(fs, [[do.truncate(4, file.fd)], [call._replace(fd=file.fd)]]) == [[0], [result]]
     assert (tmp_path / "f").read_bytes() == contents
+
+
+@cuda.jit
+def grow_and_watch(fs, fd, word, told, shortfall):
+    """A lane of the first warp, not its leader, tells the second how far their writes have come."""
+    for end in range(8, 400, 8):
+        if cuda.grid(1) < LANES:
+            gwrite(fs, fd, word, end - 8)
+            if cuda.laneid == 5:
+                cuda.threadfence()
+                cuda.atomic.max(told, 0, end)
+        else:
+            for _ in range(3):
+                least = cuda.shfl_sync(0xFFFFFFFF, cuda.atomic.add(told, 0, 0) if cuda.laneid == 0 else 0, 0)
+                cuda.threadfence()
+                cuda.atomic.max(shortfall, 0, least - gfsize(fs, fd))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_lane_returns_from_a_write_before_the_size_has_risen(mount, seed):
+    fs, shortfall = mount(seed=seed), np.zeros(1, np.int64)
+    with fs.open("f", "w+") as file:
+        fs.launch(grow_and_watch, 1, 64, fs, file.fd, np.ones(8, np.uint8), np.zeros(1, np.int64), shortfall)
+        assert (shortfall[0], file.size) == (0, 392)
