@@ -107,5 +107,5 @@ def hits(rig: Rig) -> Iterator[Row]:
 
         read_all(PAGE_BYTES)
         yield Row("Second pass, file fits the cache", "misses", Figure([read_all(PAGE_BYTES)[1].misses]))
-        for size_kib in (4, 64):
+        for size_kib in (4, 64, 256):
             yield Row(f"Random {size_kib} KiB hits", "GB/s", rate(size_kib << 10), ceiling)

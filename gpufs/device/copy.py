@@ -84,12 +84,18 @@ def copy(fs: Fs, target: Address, source: Address, size_bytes: int, burst: int =
 
 
 @device
-def copy_pieces(fs: Fs, lanes: int, target: Address, source: Address, size_bytes: int) -> None:
+def copy_pieces(fs: Fs, lanes: int, target: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
     """Per team. Copy the own range of each of these lanes, one after another. None is in local memory."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
-        copy(fs, shuffle(fs, target, lane), shuffle(fs, source, lane), shuffle(fs, size_bytes, lane))
+        copy(fs, shuffle(fs, target, lane), shuffle(fs, source, lane), shuffle(fs, size_bytes, lane), burst)
+
+
+@outlined
+def copy_pieces_apart(fs: Fs, lanes: int, target: Address, source: Address, size_bytes: int) -> None:
+    """Per warp. A call with a short burst, so that its loop reloads no register from the stack."""
+    copy_pieces(fs, lanes, target, source, size_bytes, SHORT_BURST)
 
 
 @device

@@ -5,7 +5,7 @@ Of the lanes that want one page, one pins or fetches it. If it has to fetch, the
 """
 
 from gpufs.device import cache
-from gpufs.device.copy import copy_pieces, deliver
+from gpufs.device.copy import copy_pieces_apart, deliver
 from gpufs.device.fetch import fetch, fetch_inline
 from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Fs, Set
 from gpufs.device.linkage import device, outlined_for_teams
@@ -41,7 +41,7 @@ def _read_hits(
         if scattered:
             deliver(fs, target, source, 0 if frame == NONE else length)
         else:
-            copy_pieces(fs, hits, target, source, length)
+            copy_pieces_apart(fs, hits, target, source, length)
         sync(fs)
         if pinned:
             cache.unpin(fs, frame)
