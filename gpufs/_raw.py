@@ -173,7 +173,7 @@ class RawKernel:
         return f"<gpufs.RawKernel {self.name!r}>"
 
     def _function(self, threads: int = 0) -> Any:
-        """CuPy's kernel. For a block that the library's registers leave no room for, it is linked again with fewer."""
+        """CuPy's kernel. For a block that its registers leave no room for, it is linked again with fewer."""
         key = _cupy_with_gpu().cuda.get_device_id(), threads
         if key not in self._functions:
             function = self._find(None)

@@ -26,6 +26,22 @@ extern "C" __global__ void load(gpufs::Fs fs, int fd, char *out, long long size)
   gread(fs, fd, out + warp * size, size, warp * size);
 }
 """
+# It works on more values than a large block has registers for. The last store never happens.
+HUNGRY = """
+#include <gpufs.cuh>
+extern "C" __global__ void load(gpufs::Fs fs, int fd, char *out, long long size) {
+  const long long warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  unsigned kept[96];
+#pragma unroll
+  for (int i = 0; i < 96; i++) kept[i] = clock();
+  unsigned mixed = 0;
+  for (long long turns = gread(fs, fd, out + warp * size, size, warp * size); turns > 0; turns -= 64) {
+#pragma unroll
+    for (int i = 0; i < 96; i++) kept[i] = mixed = mixed * mixed + kept[i];
+  }
+  if (size == 0) out[0] = mixed;
+}
+"""
 MODULE = gpufs.RawModule(SOURCE, name_expressions=TEMPLATES)
 
 
@@ -144,7 +160,7 @@ def test_an_element_outside_the_array_or_the_file_is_zero_and_raised(fs, tmp_pat
 @pytest.mark.gpu
 @pytest.mark.parametrize("threads", [32, 736, 1024])
 def test_it_is_called_as_cupys_is_with_any_block_and_array(fs, tmp_path, torch, threads):
-    data, kernel = make_file(tmp_path / "f", threads * 200), gpufs.RawKernel(READ, "load")
+    data, kernel = make_file(tmp_path / "f", threads * 200), gpufs.RawKernel(HUNGRY, "load")
     kernel.max_dynamic_shared_size_bytes = 100_000
     with fs.open("f") as file:
         for out in (cupy.zeros(data.size, np.uint8), torch.zeros(data.size, dtype=torch.uint8, device="cuda")):
@@ -153,7 +169,7 @@ def test_it_is_called_as_cupys_is_with_any_block_and_array(fs, tmp_path, torch, 
         kernel((1,), (32,), (fs, file.fd, out, -1))
         with pytest.raises(OSError, match="negative"):
             fs.synchronize()
-    assert kernel.attributes["num_regs"] == kernel.num_regs >= 64
+    assert kernel.attributes["num_regs"] == kernel.num_regs > 80
 
 
 @pytest.mark.gpu
@@ -170,7 +186,7 @@ def test_it_is_captured_in_a_graph(fs, tmp_path):
 
 @pytest.mark.gpu
 def test_a_module_has_globals_a_log_and_clear_errors(fs):
-    code = READ.replace("gread", "int unused; atomicAdd(&calls, 1); gread")
+    code = HUNGRY.replace("unsigned kept", "int unused; atomicAdd(&calls, 1); unsigned kept")
     module, log = gpufs.RawModule("__device__ int calls = 5;" + code), io.StringIO()
     module.compile(log)
     assert "unused" in log.getvalue()

@@ -11,7 +11,7 @@ from kernels import gread_one, read_ranges
 from numba import cuda
 from support import ON_GPU, make_file, stop, wait_until
 
-from gpufs import ggather, gscatter
+from gpufs import ggather, gread, gscatter
 
 SLOW_CYCLES = 200_000_000
 
@@ -33,6 +33,27 @@ def test_a_block_of_any_shape_reads_into_dynamic_shared_memory(fs, tmp_path, gri
     with fs.open("f") as file:
         fs.launch(reverse_tiles, grid, block, fs, file.fd, out, shared_mem=64)
     assert (out == data[:, ::-1]).all()
+
+
+@cuda.jit
+def hungry(fs, fd, out, seeds, mixed):
+    """It keeps more values across the call than the largest block has registers for."""
+    kept = cuda.local.array(48, np.int64)
+    for i in range(48):
+        kept[i] = seeds[i]
+    warp = cuda.grid(1) // 32
+    value = gread(fs, fd, out[warp], warp * out.shape[1])
+    for i in range(48):
+        value = value & kept[i] ^ i
+    mixed[cuda.grid(1)] = value
+
+
+def test_the_largest_block_runs_a_kernel_that_would_take_too_many_registers(fs, tmp_path):
+    data, out, mixed = make_file(tmp_path / "f", 32 * 64), np.zeros((32, 64), np.uint8), np.zeros(1024, np.int64)
+    with fs.open("f") as file:
+        fs.launch(hungry, 1, 1024, fs, file.fd, out, np.full(48, -1), mixed)
+    assert out.tobytes() == data.tobytes()
+    assert (mixed == 64).all()
 
 
 @pytest.fixture
