@@ -50,7 +50,7 @@ from rpc_server.requests import extent
 from rpc_server.stamps import COARSE_TICK_NS, SECOND_NS, TICK_NS
 from rpc_server.worker_state import NO_MAPPING, Handle, Known, Request, Total, Worker
 
-MAX_RUN_BYTES = 16 << 10  # On average over a request. Longer runs are as quick by `pread`, and need no page tables.
+MAX_RUN_BYTES = 16 << 10  # On average over a request. Longer runs go by `pread`, which needs no page tables.
 HITS_UNTIL_MAPPED = 256
 
 _MAX_SETBACKS = 8
