@@ -103,7 +103,8 @@ def read(
 ) -> int:
     """Per team. `pread` on a file that has this size in this epoch.
 
-    With `inline`, its first try is inlined; and unless it `looks`, that try takes the pages to have no frames.
+    With `inline`, which is for a whole warp only, its first try is inlined; and unless it `looks`, that try takes the
+    pages to have no frames.
     """
     end = offset + min(length, size - offset)
     is_step = 1 if length <= SMALL_STEP_PAGES << fs.page_shift else 0
