@@ -31,7 +31,9 @@ def crowd(mount, tmp_path, seed):
     try:
         length = chance.choice([700, 6000, 16_000])
         answers = read_by_name(fs, names, length, offsets=offsets)
-        assert answers == [files[name][at : at + length].tobytes() for name, at in zip(names, offsets, strict=True)]
+        wanted = [files[name][at : at + length].tobytes() for name, at in zip(names, offsets, strict=True)]
+        wrong = [warp for warp, (got, right) in enumerate(zip(answers, wanted, strict=True)) if got != right]
+        assert not wrong, f"seed {seed}: wrong bytes in warps {wrong}"
         assert_at_rest(fs)
         return fs._engine.backend.trace, fs.stats()
     finally:
