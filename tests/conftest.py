@@ -33,6 +33,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     support.IN_FULL |= config.getoption("long")
+    # Under CI pytest diffs the whole of both sides of a failed `==`. That takes minutes on a file's bytes, and the
+    # tests that break a rule on purpose fail such comparisons. Hypothesis still takes an empty name for CI.
+    os.environ.update({name: "" for name in ("CI", "BUILD_NUMBER") if name in os.environ})
 
 
 def pytest_collection_modifyitems(items):
