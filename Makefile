@@ -56,7 +56,8 @@ $(BIN)/pip:
 		{ echo "gpufs needs Python 3.11 or later, and $(PYTHON) is not. Try: make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-# A stamp's name lists the extras that were installed.
+# A stamp's name lists the extras that were installed. An older pip finds no botocore that suits both moto and s3fs.
 .venv/installed-%: setup.cfg | $(BIN)/pip
+	$(if $(findstring dev,$*),$(INSTALLER) install --quiet "pip>=25.1")
 	$(INSTALLER) install --quiet -e ".$(if $(filter base,$*),,[$(subst -,$(comma),$*)])"
 	@touch $@
