@@ -30,7 +30,7 @@ DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDIN
 _STACK_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
 _NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
 _SLEEPING_EVENT = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-_SPIN_S = 0.002
+_SPIN_S = 0.01  # Even the shortest nap would add about a hundredth to a wait of this length.
 _LONGEST_NAP_S = 0.001
 
 
