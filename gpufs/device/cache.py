@@ -155,11 +155,9 @@ def find_dirty(fs: Fs, record: int, page: int) -> int:
 
 
 @device
-def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
-    """Pin a frame if it is ready. Pairs with `release`: its bytes are visible."""
+def try_pin_once(fs: Fs, frame: int, key: int, epoch: int) -> bool:
+    """Pin a frame if it is ready. Pairs with `release`: its bytes are visible. Any further try must be `try_pin`."""
     word = _word(fs, frame)
-    if not _is_ready(load(word), epoch):  # Pins by warps that only poll would starve the one that has to claim it.
-        return False
     seen = atomic_add_acquire(word, Frame.PIN)
     if not _is_ready(seen, epoch) or key_in(fs, frame) != key:
         atomic_add(word, -Frame.PIN)
@@ -167,6 +165,12 @@ def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
     if not seen & Frame.REF:
         touch(fs, frame)
     return True
+
+
+@device
+def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
+    """It looks first, since the brief pins of warps that poll would starve the one that has to claim the frame."""
+    return _is_ready(state_of(fs, frame), epoch) and try_pin_once(fs, frame, key, epoch)
 
 
 @device

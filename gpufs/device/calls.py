@@ -8,7 +8,7 @@ import errno
 import os
 
 from gpufs.device import cache, descriptors, files, names, paths, records, views
-from gpufs.device.hits import try_read, try_write
+from gpufs.device.hits import longest_short, try_read, try_write
 from gpufs.device.layout import (
     ABSENT,
     ERRNO_MASK,
@@ -125,12 +125,20 @@ def finish_gread(
 
 @device
 def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int:
+    """Long hits go as several short reads. Keeping the file's size and epoch for all would take six more registers."""
     fs = with_team(fs, WHOLE_WARP)
-    word, size, epoch = _view_range(fs, fd, Descriptor.READS, target, size_bytes, offset)
-    done = PENDING
-    if word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0:
-        done = try_read(fs, descriptors.record_of(word), size, epoch, target, offset, size_bytes)
-    return done if done >= 0 else finish_gread(fs, fd, word, size, epoch, target, size_bytes, offset, done)
+    left = size_bytes
+    while True:
+        word, size, epoch = _view_range(fs, fd, Descriptor.READS, target, left, offset)
+        done = PENDING
+        if word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0:
+            done = try_read(fs, descriptors.record_of(word), size, epoch, target, offset, left)
+        if done < 0:
+            done = finish_gread(fs, fd, word, size, epoch, target, left, offset, done)
+            return done if done < 0 else size_bytes - left + done
+        if done == left or done < longest_short(fs, offset):
+            return size_bytes - left + done
+        target, offset, left = target + done, offset + done, left - done
 
 
 @device

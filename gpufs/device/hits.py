@@ -1,7 +1,7 @@
 """The part of `gread` and `gwrite` that is inlined into kernels. All of it is per warp.
 
 It serves a *short* range, which has at most a page a lane, if it can have all the pages at once. Otherwise it does
-nothing, and the caller makes one call for the whole range. So few values outlast a copy or a call, and a kernel needs
+nothing, and the caller makes one call for all that is left. So few values outlast a copy or a call, and a kernel needs
 few registers: the more warps are resident, the better they hide each other's trips to memory.
 """
 
@@ -17,8 +17,9 @@ from gpufs.device.writeback import make_dirty, whole_page
 
 
 @device
-def _is_short(fs: Fs, offset: int, length: int) -> bool:
-    return 0 < length <= (LANES << fs.page_shift) - (offset & (1 << fs.page_shift) - 1)
+def longest_short(fs: Fs, offset: int) -> int:
+    """The most bytes that a short range from here can have."""
+    return (LANES << fs.page_shift) - (offset & (1 << fs.page_shift) - 1)
 
 
 @device
@@ -46,15 +47,16 @@ def _copy(fs: Fs, frame: int, buffer: Address, offset: int, length: int, writes:
 
 @device
 def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
-    """The count; or ABSENT if the range is short and none of its pages has a frame; or else PENDING."""
-    length = min(length, size - offset)
-    if not _is_short(fs, offset, length):
-        return PENDING
+    """Read as much as is short. The count; or ABSENT if that is all and no page has a frame; or else PENDING."""
+    wanted = min(length, size - offset)
+    if wanted <= 0:
+        return 0
+    length = min(wanted, longest_short(fs, offset))
     own_length, key, frame = _find(fs, record, offset, length)
     found = ballot(fs, frame != NONE)
     if found != ballot(fs, own_length):
-        return PENDING if found else ABSENT
-    pinned = frame != NONE and cache.try_pin(fs, frame, key, epoch)
+        return PENDING if found or length < wanted else ABSENT
+    pinned = frame != NONE and cache.try_pin_once(fs, frame, key, epoch)
     if ballot(fs, pinned) != found:
         if pinned:
             cache.change(fs, frame, -Frame.PIN)
@@ -71,7 +73,7 @@ def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset
 @device
 def try_write(fs: Fs, record: int, size: int, epoch: int, source: Address, offset: int, length: int) -> bool:
     """Whether it wrote the range."""
-    if not _is_short(fs, offset, length) or offset > MAX_FILE_BYTES - length:
+    if not 0 < length <= longest_short(fs, offset) or offset > MAX_FILE_BYTES - length:
         return False
     own_length, key, frame = _find(fs, record, offset, length)
     if ballot(fs, own_length != 0 and frame == NONE):

@@ -1,11 +1,14 @@
 """The rare ways through `device/hits.py`, the inlined first try of `gread` and `gwrite`."""
 
+import errno
+
 import numpy as np
 import pytest
 import script as do
+from kernels import gread_one
 from numba import cuda
 from script import PAGE, run, run_warps
-from stores import SettledStore
+from stores import SettledStore, hooked_store
 from support import assert_at_rest, make_file, random_bytes
 
 from gpufs import gfsize, gwrite
@@ -64,6 +67,34 @@ def test_an_unaligned_write_to_cached_pages_changes_exactly_its_own_bytes(far_fi
     assert results == [end - start, data.tobytes(), 0]
     assert np.fromfile(tmp_path / "f", np.uint8, offset=FAR).tobytes() == data.tobytes()
     assert (fs.stats() - before).bytes_written == end - start
+
+
+@pytest.mark.parametrize("cached_pages", [LANES - 1, LANES, 2 * LANES, 2 * LANES + 5, 3 * LANES])
+@pytest.mark.parametrize("size", [3 * LANES * SMALL_PAGE, 3 * LANES * SMALL_PAGE - 9], ids=["whole", "ragged"])
+def test_a_long_read_goes_on_from_its_last_hit_to_the_end_of_the_file(mount, tmp_path, cached_pages, size):
+    data = make_file(tmp_path / "f", size)
+    fs = mount(page_bytes=SMALL_PAGE)
+    with fs.open("f") as file:
+        run(fs, do.read(cached_pages * SMALL_PAGE, 0, file.fd))
+        before = fs.stats()
+        assert run(fs, do.read(size + 100, 3, file.fd)) == [data[3:].tobytes()]
+    change = fs.stats() - before
+    assert (change.hits, change.misses) == (cached_pages, 3 * LANES - cached_pages)
+
+
+def test_a_long_read_that_fails_after_its_hits_returns_the_error(mount, tmp_path):
+    def fail_late(offset, length):
+        if offset >= LANES * SMALL_PAGE:
+            raise OSError(errno.EIO, "")
+        return length
+
+    make_file(tmp_path / "f", SPAN)
+    fs = mount(page_bytes=SMALL_PAGE, store=hooked_store(fail_late))
+    with fs.open("f") as file:
+        run(fs, do.read(LANES * SMALL_PAGE, 0, file.fd))
+        assert gread_one(fs, file.fd, 0, SPAN, check=False) == -errno.EIO
+        with pytest.raises(OSError, match="gread"):
+            fs.synchronize()
 
 
 def test_a_read_that_finds_only_some_of_its_frames_ready_keeps_no_pin(fs, tmp_path):

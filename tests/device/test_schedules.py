@@ -108,7 +108,7 @@ BROKEN_RULES = {
     "a pin keeps a frame": [(cache, "_IN_USE", Frame.BUSY)],
     "a hit checks the key after its pin": [
         (cache, "find", find_and_doze),
-        (cache, "try_pin", pin_without_checking_the_key),
+        (cache, "try_pin_once", pin_without_checking_the_key),
     ],
     "an insert locks and scans its set": [(cache, "claim_to_fill", insert_without_looking_again)],
     "a rider compares its path": [
