@@ -82,8 +82,9 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
     for part, size in sizes.items():
         addresses[part] = address if size else 0
         address += size
-    to_verify = np.array([addresses.pop("landings"), addresses.pop("pin_tuples")], np.int64)
-    backend.write(addresses["state"] + State.LANDINGS, to_verify)
+    long_read_slots = settings.slots if settings.direct_io else settings.long_read_slots  # A disk uses no CPU cache.
+    constants = addresses.pop("landings"), addresses.pop("pin_tuples"), long_read_slots
+    backend.write(addresses["state"] + State.LANDINGS, np.array(constants, np.int64))
     fs = Fs(
         team=WHOLE_WARP,
         **addresses,

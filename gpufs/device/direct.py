@@ -46,7 +46,8 @@ def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: in
     has_holes = fs.masks != 0 and length != 0 and records.is_being_written(fs, record)
     place, length, span, span_bytes = _arrange(fs, buffer, length)
     lanes = ballot(fs, length)
-    slot = ring.claim_write_slot(fs) if op == Op.WRITE else ring.claim_read_slot(fs)
+    asked = span_bytes if span_bytes else sums(fs, length)[1]
+    slot = ring.claim_write_slot(fs) if op == Op.WRITE else ring.claim_read_slot(fs, asked)
     if slot < 0:
         return length, slot if length else 0
     staging = ring.staging(fs, slot)
@@ -58,7 +59,6 @@ def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: in
         collect(fs, staging + place, buffer, length)
     receipt = ring.submit(fs, slot, op, count_bits(lanes), shuffle(fs, record, first_bit(lanes)))
     counter = Counter.BYTES_WRITTEN + 0 if op == Op.WRITE else Counter.BYTES_FETCHED + 0
-    asked = span_bytes if span_bytes else sums(fs, length)[1]
     if leads(fs):
         count(fs, counter, asked)
     status = ring.wait(fs, slot, receipt)

@@ -110,7 +110,7 @@ def fetch(
         return PENDING
     has_holes = fs.masks != 0 and records.is_being_written(fs, record)
     stream = readahead.stream(fs, record) if is_step else 0
-    slot = ring.claim_read_slot(fs)
+    slot = ring.claim_read_slot(fs, count_bits(missing) << fs.page_shift)
     if slot < 0:
         return slot
     page = offset >> fs.page_shift

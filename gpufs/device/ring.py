@@ -6,6 +6,10 @@ Slow calls, reads and writes each have a pool of slots, so none can take the oth
 has slots, in the order of their arrival, and an admitted warp then finds a free one: no warp starves, and a request
 that takes long delays no other's claim. A holder of a slot waits only for the server.
 
+A *long* read, which fills over half a slot, is admitted as if its pool were smaller, and short ones may pass it. A
+stream so keeps to staging that fits the CPU's cache, where the server fills it much faster. Short reads need all the
+slots to hide their round trips.
+
 After an error from a claim or `wait` the mount has failed, and the slot must not be released: the server may
 still write to it. Recovery frees it.
 """
@@ -59,11 +63,11 @@ _QUEUE_STEP_NS = 64  # No queue moves faster, so a warp that sleeps this long fo
 
 
 @device
-def _admit(fs: Fs, pool: Address, size: int, turn: int, released: int) -> int:
+def _admit(fs: Fs, pool: Address, room: int, turn: int, released: int) -> int:
     """Per lane. Wait for a turn, and return the slot to look at first, or an error."""
     since_ns = 0
-    while turn - released >= size:
-        pause_ns = min((turn - released - size + 1) * _QUEUE_STEP_NS, LONGEST_PAUSE_NS)
+    while turn - released >= room:
+        pause_ns = min((turn - released - room + 1) * _QUEUE_STEP_NS, LONGEST_PAUSE_NS)
         since_ns = pause(fs, since_ns, pause_ns, pause_ns, False)
         if since_ns < 0:
             return since_ns
@@ -73,7 +77,9 @@ def _admit(fs: Fs, pool: Address, size: int, turn: int, released: int) -> int:
 
 
 @device
-def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
+def _claim(fs: Fs, pool: Address, first: int, size: int, most: int) -> int:
+    """One of `size` slots, once fewer than `most` warps are ahead."""
+    room = min(size, most)
     table = fs.state + State.SLOTS + first * WORD_BYTES
     index = 0
     taken = False
@@ -81,10 +87,10 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
         released = load(pool + Pool.RELEASED)
         turn = atomic_add(pool + Pool.ASKED, 1)
         taken = atomic_cas_acquire(table, 0, TAKEN) == 0  # All in one trip: a lone warp has no need to search.
-        if taken and turn - released >= size:
+        if taken and turn - released >= room:
             atomic_add(table, -TAKEN)  # It is not our turn. An atomic passes the last holder's release on.
             taken = False
-        index = 0 if taken else _admit(fs, pool, size, turn, released)
+        index = 0 if taken else _admit(fs, pool, room, turn, released)
     if ballot(fs, taken):
         sync(fs)
         return first
@@ -95,21 +101,22 @@ def _claim(fs: Fs, pool: Address, first: int, size: int) -> int:
 
 
 @device
-def claim_read_slot(fs: Fs) -> int:
-    """Per team. A slot, or an error."""
-    return _claim(fs, fs.state + State.READ_POOL, SLOW_SLOTS, fs.slots)
+def claim_read_slot(fs: Fs, size_bytes: int) -> int:
+    """Per team. A slot for a request of about this size, or an error."""
+    most = load(fs.state + State.LONG_READ_SLOTS) if size_bytes > fs.stage_bytes >> 1 else MAX_SLOTS
+    return _claim(fs, fs.state + State.READ_POOL, SLOW_SLOTS, fs.slots, most)
 
 
 @device
 def claim_write_slot(fs: Fs) -> int:
     """Per team. A slot, or an error."""
-    return _claim(fs, fs.state + State.WRITE_POOL, SLOW_SLOTS + fs.slots, min(fs.slots, WRITE_SLOTS))
+    return _claim(fs, fs.state + State.WRITE_POOL, SLOW_SLOTS + fs.slots, min(fs.slots, WRITE_SLOTS), MAX_SLOTS)
 
 
 @device
 def claim_slow_slot(fs: Fs) -> int:
     """Per warp. A slot for a slow call, or an error."""
-    return _claim(fs, fs.state + State.SLOW_POOL, 0, min(fs.slots, SLOW_SLOTS))
+    return _claim(fs, fs.state + State.SLOW_POOL, 0, min(fs.slots, SLOW_SLOTS), MAX_SLOTS)
 
 
 @device

@@ -161,7 +161,7 @@ def transfer_verified(fs: Fs, pinned_fd: int, record: int, target: Address, offs
     done = error = 0
     while ballot(fs, done < length):
         has_holes = fs.masks != 0 and done < length and records.is_being_written(fs, record)
-        slot = ring.claim_read_slot(fs)
+        slot = ring.claim_read_slot(fs, sums(fs, length - done if pinned_fd == NONE else 0)[1])
         status, source, moved = slot, 0, slot
         if slot >= 0:
             status, source, moved = read(fs, slot, pinned_fd, record, offset + done, length - done)

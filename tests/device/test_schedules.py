@@ -25,6 +25,7 @@ def crowd(mount, tmp_path, seed):
     names = chance.choices("abc", k=20)
     offsets = [chance.randrange(files[name].size // chance.choice([1, 8])) for name in names]
     options = {"slots": chance.choice([1, 2, 3]), "stage_bytes": chance.choice([512, 4096, 16384])}
+    options["long_read_slots"] = 1 + seed % 3
     fs = mount(
         seed=seed, store=SettledStore, page_bytes=512, cache_bytes=64 * 512, max_open=8, spare_records=1, **options
     )
