@@ -43,7 +43,7 @@ class Fs(NamedTuple):
 
 
 class Pool(IntEnum):
-    """Admits warps to slots in the order of their arrival."""
+    """Admits warps to slots, each by its turn and the number of slots released."""
 
     ASKED = 0
     RELEASED = LINE_BYTES
@@ -117,7 +117,7 @@ class State(IntEnum):
     # The addresses of two parts that only a mount that verifies has; else 0. They never change either.
     LANDINGS = FS + LINE_BYTES
     PIN_TUPLES = LANDINGS + 8  # For each descriptor, if it is PINNED: the address that block 0's tuple would have.
-    LONG_READ_SLOTS = PIN_TUPLES + 8  # Nor does this: `ring` admits a long read once fewer warps are ahead.
+    LONG_READ_SLOTS = PIN_TUPLES + 8  # Nor does this: the size of the pool as a long read sees it.
     SHORTFALLS = LANDINGS + LINE_BYTES  # A word for each Outcome, since no atomic crosses PCIe.
     NEXT_DESCRIPTOR = SHORTFALLS + 8 * OUTCOME_COUNT
     DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`. Then a Detail each.

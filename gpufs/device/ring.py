@@ -78,7 +78,7 @@ def _admit(fs: Fs, pool: Address, room: int, turn: int, released: int) -> int:
 
 @device
 def _claim(fs: Fs, pool: Address, first: int, size: int, most: int) -> int:
-    """One of `size` slots, once fewer than `most` warps are ahead."""
+    """One of `size` slots, with admission as if there were at `most` so many."""
     room = min(size, most)
     table = fs.state + State.SLOTS + first * WORD_BYTES
     index = 0
