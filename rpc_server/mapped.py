@@ -37,7 +37,7 @@ from rpc_server.native import (
     get,
     inner,
     load,
-    prefetch,
+    prefetch_to_l2,
     prefetch_to_write,
     put,
     replace,
@@ -55,7 +55,7 @@ HITS_UNTIL_MAPPED = 256
 
 _MAX_SETBACKS = 8
 _LEAST_MAPPED_BYTES = 1 << 30
-_AHEAD_BYTES = 2048  # How far the prefetches run ahead of the copy.
+_AHEAD_BYTES = 4096  # How far the prefetches run ahead of the copy.
 _PREFETCHED_ROW_BYTES = 1024  # The processor's own prefetcher follows the rest of a longer row.
 _SLOW_NS = 20_000  # With the next: a copy that took longer may have waited for the disk.
 _SLOW_BYTES_A_NS = 4
@@ -125,8 +125,8 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
 @inner
 def _prefetch_row(source: Address, target: Address, length: int) -> None:
     length = min(length, _PREFETCHED_ROW_BYTES)
-    for line in range((source | LINE_BYTES - 1) + 1, source + length, LINE_BYTES):
-        prefetch(line)
+    for line in range(source & -LINE_BYTES, source + length, LINE_BYTES):
+        prefetch_to_l2(line)
     for line in range(target & -LINE_BYTES, target + length, LINE_BYTES):
         prefetch_to_write(line)
 
@@ -135,7 +135,7 @@ def _prefetch_row(source: Address, target: Address, length: int) -> None:
 def _copy_rows(request: Address, mapping: Address) -> None:
     count, staging = get(request + Slot.COUNT), get(request + Request.STAGING)
     for index in range(count):  # All at once, so that the rows' misses in the TLB and the cache overlap.
-        prefetch(mapping + extent(request, index)[1])
+        prefetch_to_l2(mapping + extent(request, index)[1])
     ahead = ahead_bytes = 0
     for index in range(count):
         while ahead < count and (ahead_bytes < _AHEAD_BYTES or ahead <= index + 1):

@@ -27,6 +27,7 @@ EXT4, TMPFS, OVERLAYFS = 0xEF53, 0x01021994, 0x794C7630  # As `file_system` name
 
 _FSTAT = 80 if platform.machine() == "aarch64" else 5  # libc's is a slower call, or in old versions no symbol at all.
 _SECTOR_BYTES = 512
+_L1, _L2 = 3, 2  # As LLVM's prefetch numbers the caches.
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
 _int, _word = types.int32, types.int64
@@ -238,23 +239,29 @@ def relax(builder: Any) -> None:
         builder.call(pause, [])
 
 
-def _prefetch(builder: Any, address: Any, to_write: bool) -> None:
+def _prefetch(builder: Any, address: Any, to_write: bool, locality: int) -> None:
     pointer = _pointer(builder, address, 8)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
-    nearest_cache, data = _INT(3), _INT(1)
+    data = _INT(1)
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, _INT(int(to_write)), nearest_cache, data])
+    builder.call(function, [pointer, _INT(int(to_write)), _INT(locality), data])
 
 
 @operation(types.void, _word)
 def prefetch(builder: Any, address: Any) -> None:
-    """It never faults, like the next."""
-    _prefetch(builder, address, False)
+    """It never faults, like the next two."""
+    _prefetch(builder, address, False, _L1)
+
+
+@operation(types.void, _word)
+def prefetch_to_l2(builder: Any, address: Any) -> None:
+    """For many lines at once."""
+    _prefetch(builder, address, False, _L2)
 
 
 @operation(types.void, _word)
 def prefetch_to_write(builder: Any, address: Any) -> None:
-    _prefetch(builder, address, True)
+    _prefetch(builder, address, True, _L1)
 
 
 @operation(_int, _word)
