@@ -14,6 +14,7 @@ import pytest
 import servers
 import support
 from numba.cuda import codegen, dispatcher
+from numba.cuda.cudadrv import driver
 from numba.cuda.typing.typeof import typeof
 from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 
@@ -140,9 +141,10 @@ def _numba_type(value):
 
 
 @functools.cache
-def _link(kernel, argument_types):
+def _link(kernel, argument_types, **linker_options):
     options = {name: value for name, value in kernel.targetoptions.items() if name != "link"}
-    with for_sm_90():
+    with for_sm_90(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "LinkerOptions", functools.partial(driver.LinkerOptions, **linker_options))
         library = dispatcher._Kernel(kernel.py_func, argument_types, **options).library
         library.get_cubin()
     return library
@@ -182,7 +184,7 @@ def _compile_what_is_simulated(monkeypatch, linked_by_any_worker):
             mark = linked_by_any_worker / hashlib.sha256(name.encode()).hexdigest()
             if not (kernel.py_func.__module__ in _SHARED_KERNELS and mark.exists()):
                 with contextlib.redirect_stderr(io.StringIO()):  # The first one says that it compiles the library.
-                    _link(kernel, argument_types)
+                    _link(kernel, argument_types, optimization_level=0)  # It never runs, and links twice as fast.
                 mark.touch()
 
     monkeypatch.setattr(gpufs.Mount, "launch", launch_and_compile)

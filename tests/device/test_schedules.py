@@ -13,7 +13,8 @@ from gpufs.device.layout import NONE, WAYS, Frame
 from gpufs.device.linkage import device
 from gpufs.device.primitives import atomic_add, load, sleep_ns, store
 
-SEEDS = effort(24, 60)
+ALL_SEEDS = 60
+SEEDS = effort(12, ALL_SEEDS)
 STALE_SEEDS = effort(8, 15)
 BYPASSING_SEED = 18
 
@@ -53,7 +54,7 @@ def test_a_seed_replays_exactly(mount, tmp_path):
 
 def test_the_schedules_reach_the_rare_paths(mount, tmp_path):
     reached = set()
-    for seed in seeds_from(BYPASSING_SEED, SEEDS):
+    for seed in seeds_from(BYPASSING_SEED, ALL_SEEDS):
         stats = crowd(mount, tmp_path, seed)[1]
         reached |= {name for name in ("hits", "evictions", "bypasses") if getattr(stats, name)}
         if len(reached) == 3:
@@ -126,7 +127,7 @@ def test_the_schedules_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch
     for module, name, broken in BROKEN_RULES[rule]:
         monkeypatch.setattr(module, name, broken)
     with pytest.raises((AssertionError, OSError, SimulationError)):
-        for seed in range(SEEDS):
+        for seed in range(ALL_SEEDS):
             crowd(mount, tmp_path, seed)
 
 

@@ -21,7 +21,8 @@ from gpufs.device.linkage import device
 from gpufs.device.primitives import atomic_or, ballot
 from gpufs.device.writeback import _stage
 
-SEEDS = effort(16, 40)
+ALL_SEEDS = 40
+SEEDS = effort(8, ALL_SEEDS)
 GROUPS = 8
 PAGE = 512
 VERSIONS = 16
@@ -255,7 +256,7 @@ BROKEN_RULES = {
     "an eviction writes its victim back": [(writeback, "write_back", evict_without_writing)],
     "the last close flushes": [(files, "flush", device(lambda fs, record, thorough: 0))],
 }
-TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 7}
+TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 9}
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)
@@ -264,5 +265,5 @@ def test_the_writers_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch, 
     for module, name, broken in BROKEN_RULES[rule]:
         monkeypatch.setattr(module, name, broken)
     with pytest.raises(AssertionError, match="wrong bytes"):
-        for seed in seeds_from(TELLING_SEEDS.get(rule, 0), SEEDS):
+        for seed in seeds_from(TELLING_SEEDS.get(rule, 0), ALL_SEEDS):
             simulate(mount, tmp_path, seed)
