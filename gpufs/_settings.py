@@ -93,7 +93,7 @@ class Settings:
     remote: Remote | None = None
     # Only tests and measurements change these.
     slots: int = 384
-    long_read_slots: int = 160  # A checked stream needs this many, and a plain one slows from about 200.
+    long_read_slots: int = 160  # A verified stream needs this many. With many more, any stream slows.
     stage_bytes: int = 128 << 10
     first_ticket: int = 0
     spare_records: int | None = None
