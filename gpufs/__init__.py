@@ -1,9 +1,9 @@
 """A file system that GPU kernels call. The names here are the whole public interface; other submodules are private."""
 
 from gpufs import integrity
-from gpufs._array import Array
-from gpufs._background import Future
-from gpufs._calls import (
+from gpufs._version import __version__ as __version__
+from gpufs.api.array import Array
+from gpufs.api.calls import (
     gappend,
     gclose,
     gfsize,
@@ -25,18 +25,18 @@ from gpufs._calls import (
     gwrite,
     gwrite_row,
 )
-from gpufs._errors import ChecksumError
-from gpufs._file import File
-from gpufs._mount import Mount, mount
-from gpufs._mount_settings import MountSettings
-from gpufs._paths import paths
-from gpufs._raw import RawKernel, RawModule
-from gpufs._stats import Stats
-from gpufs._version import __version__ as __version__
-from gpufs._workers import worker_mount
+from gpufs.api.file import File
+from gpufs.api.mount import Mount, mount
+from gpufs.api.mount_settings import MountSettings
+from gpufs.api.paths import paths
+from gpufs.api.raw import RawKernel, RawModule
+from gpufs.api.worker_mounts import worker_mount
 from gpufs.device.layout import PROT_READ, PROT_WRITE
+from gpufs.host.errors import ChecksumError
+from gpufs.host.futures import Future
+from gpufs.host.stats import Stats
 from gpufs.sim import SimulationError
-from rpc_server.protocol import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY
+from rpc_server.wire.protocol import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY
 
 __all__ = [
     "O_CREAT",

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 
-from rpc_server import addresses
-from rpc_server.linux import prepare_process
+from rpc_server.wire import addresses
+from rpc_server.wire.linux import prepare_process
 
 _MOST_CLIENTS = 512  # A report on them all fits one message.
 
@@ -51,7 +51,7 @@ def main() -> None:
     try:
         root_fd = os.open(options.root, os.O_PATH | os.O_DIRECTORY)
         addresses.check_free(options.address)  # Before the compile, which may be long.
-        from rpc_server.shared import Limits, run
+        from rpc_server.control.shared import Limits, run
 
         limits = Limits(options.max_clients, options.max_open)
         run(root_fd, options.address, options.readonly, limits, options.drain)

@@ -19,11 +19,13 @@ from numba.cuda.typing.typeof import typeof
 from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 
 import gpufs
-from gpufs._devices import choose_device, find_server, replayable
-from gpufs._engine import Engine
-from gpufs._settings import Settings
-from gpufs.device.linkage import FS_TYPE
+from gpufs.api.devices import choose_device, find_server, replayable
+from gpufs.device.warp.linkage import FS_TYPE
+from gpufs.host.engine import Engine
+from gpufs.host.settings import Settings
 from rpc_server.stores.local import LocalStore
+
+pytest_plugins = "remote_fixtures", "verify_fixtures"
 
 _SHARED_KERNELS = "exerciser", "kernels", "lanes", "script"  # Modules in which a name stands for one kernel.
 

@@ -13,7 +13,7 @@ from numba.core.caching import UserProvidedCacheLocator as Locator
 from support import environment
 
 from gpufs._version import __version__
-from rpc_server import native
+from rpc_server.wire import native
 
 BUILD = "from setuptools import build_meta; build_meta.build_wheel('dist')"
 LIST = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
@@ -45,7 +45,7 @@ def borrow_compiled_code(site, cache):
     for library in native._CACHE.parent.glob("sm_*"):
         if not library.suffix:
             (cache / library.name).symlink_to(library)
-    ours, theirs = (Locator.get_suitable_cache_subpath(root / "rpc_server/native.py") for root in (ROOT, site))
+    ours, theirs = (Locator.get_suitable_cache_subpath(root / "rpc_server/wire/native.py") for root in (ROOT, site))
     if (native._CACHE / ours).exists():
         drafts = shutil.ignore_patterns("*.tmp.*")
         shutil.copytree(native._CACHE / ours, cache / native._CACHE.name / theirs, ignore=drafts)
@@ -84,6 +84,6 @@ def test_the_wheel_holds_every_tracked_file_and_runs_the_first_program_elsewhere
     assert np.array_equal(np.load(home / "out.npy"), data)
     assert run(site / "bin/gpufs", "--version", cwd=home, env=installed) == f"gpufs {__version__}\n"
 
-    # Python leaves bytecode beside what it runs, and only the server's own process runs `rpc_server.private`.
-    for package, module in (("gpufs", "_mount"), ("gpufs/cli", "__init__"), ("rpc_server", "private")):
+    # Python leaves bytecode beside what it runs, and only the server's own process runs `rpc_server.control.private`.
+    for package, module in (("gpufs/api", "mount"), ("gpufs/cli", "__init__"), ("rpc_server/control", "private")):
         assert list((site / package / "__pycache__").glob(f"{module}.*.pyc")), f"another copy of {package} ran"

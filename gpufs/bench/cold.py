@@ -9,7 +9,6 @@ import numpy as np
 from numba import cuda
 
 import gpufs
-from gpufs._settings import format_size
 from gpufs.bench import reads, sampling
 from gpufs.bench.data import Words
 from gpufs.bench.gathers import Workload, by_gather
@@ -17,6 +16,7 @@ from gpufs.bench.peers import host
 from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import FILE, PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing, timed
+from gpufs.host.settings import format_size
 
 Draw = Callable[[Rig, int, int], Words]  # The ids of blocks of some size, and how many.
 

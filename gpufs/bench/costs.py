@@ -7,10 +7,10 @@ import sys
 import time
 from collections.abc import Iterator
 
-from gpufs._memory import bookkeeping
 from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import Rig
 from gpufs.bench.timing import cpu_seconds
+from gpufs.host.memory import bookkeeping
 
 _STARTS = 3
 _IDLE_S = 2

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpufs._settings import usable_cpus
 from gpufs.bench.kernels import MULTIPLIER
+from rpc_server.wire.cgroups import usable_cpus
 
 Words = NDArray[np.int64]
 

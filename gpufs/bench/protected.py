@@ -34,7 +34,7 @@ def _rates(rig: Rig, files: dict[str, tuple[gpufs.Mount, str, str | None]]) -> l
 
 
 def verified(rig: Rig) -> Iterator[Row]:
-    from gpufs._protection import protect  # It loads compiled code, and every command imports this module.
+    from rpc_server.stores.protection import protect  # It loads compiled code, and every command imports this module.
 
     name = rig.warm_file()
     protect(str(rig.data.path))

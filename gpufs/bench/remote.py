@@ -13,13 +13,13 @@ import numpy as np
 from numba import cuda
 
 import gpufs
-from gpufs._settings import format_size
 from gpufs.bench import kernels, sampling
 from gpufs.bench.data import Words, pattern, words_at
 from gpufs.bench.peers import why_missing
 from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import STREAM_BYTES, THREADS, Rig
 from gpufs.bench.timing import Timing, timed
+from gpufs.host.settings import format_size
 
 _DELAY_S = 0.02
 _CONNECTIONS = 32

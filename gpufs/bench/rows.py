@@ -11,12 +11,12 @@ import numpy as np
 from numba import cuda
 
 import gpufs
-from gpufs._settings import format_size
 from gpufs.bench.data import Words
 from gpufs.bench.gathers import Gather, Workload, by_gather, by_kernel
 from gpufs.bench.peers import pytorch, resident
 from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import Rig
+from gpufs.host.settings import format_size
 
 ROW_BYTES = 512
 

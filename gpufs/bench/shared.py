@@ -15,7 +15,7 @@ from gpufs.bench.gathers import by_gather
 from gpufs.bench.results import OURS, Figure, Row
 from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing
-from rpc_server.client import child_environment, server_command
+from rpc_server.wire.client import child_environment, server_command
 
 _PRIVATE = "a private server"
 # Runs a command with PR_SET_PDEATHSIG, which ends it if this process is killed, as it is after a failure.

@@ -15,7 +15,7 @@ from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import Rig
 from gpufs.bench.rows import ROW_BYTES
 from gpufs.bench.timing import Work
-from gpufs.device.primitives import LANES
+from gpufs.device.warp.primitives import LANES
 
 _MOST_STEPS = 4096
 

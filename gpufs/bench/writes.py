@@ -10,13 +10,13 @@ import numpy as np
 from numba import cuda
 
 import gpufs
-from gpufs._settings import usable_cpus
 from gpufs.bench import kernels, sampling
 from gpufs.bench.data import Words, pattern
 from gpufs.bench.peers import host, kvik
 from gpufs.bench.results import Figure, Row
 from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, THREADS, Rig
 from gpufs.bench.timing import Timing, Work, timed
+from rpc_server.wire.cgroups import usable_cpus
 
 _OUTPUT = "written.bin"
 _CHECK_WORDS = 1 << 19

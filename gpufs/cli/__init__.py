@@ -11,7 +11,7 @@ from gpufs.cli.doctor import doctor
 from gpufs.cli.protect import protect, verify
 from gpufs.cli.stat import stat
 from gpufs.cli.volume import app as volume
-from rpc_server.client import child_environment, server_command
+from rpc_server.wire.client import child_environment, server_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)

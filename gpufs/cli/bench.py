@@ -14,9 +14,10 @@ from numba import cuda
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from gpufs._settings import format_size, parse_size, usable_cpus
 from gpufs.bench import GROUPS, Rig, chart, plan, report, runner
 from gpufs.bench.results import Row
+from gpufs.host.settings import format_size, parse_size
+from rpc_server.wire.cgroups import usable_cpus
 
 _JSON, _CHART = "gpufs-bench.json", "gpufs-bench.png"
 _STEP_BYTES = 64 << 20

@@ -25,13 +25,13 @@ from cuda.bindings import driver, nvjitlink, nvrtc, nvvm
 from numba import cuda, types
 
 from gpufs import O_CREAT, O_RDONLY, O_WRONLY, gclose, gopen, gread, gwrite, mount
-from gpufs._memory import SharedMemory
-from gpufs._settings import Settings, format_size
 from gpufs.cuda.compiler import Capability, architecture, compile_cpp, compile_python, link
 from gpufs.cuda.gpu import Gpu, checked
-from gpufs.device.primitives import LANES
-from rpc_server.caches import cache_folder
-from rpc_server.worker_state import Worker
+from gpufs.device.warp.primitives import LANES
+from gpufs.host.memory import SharedMemory
+from gpufs.host.settings import Settings, format_size
+from rpc_server.data.worker_state import Worker
+from rpc_server.wire.caches import cache_folder
 
 Version = tuple[int, int]
 
@@ -353,7 +353,10 @@ def _idle_worker() -> Iterator[int]:
 
 
 def check_io_uring(machine: Machine) -> str:
-    from rpc_server import jobs, uring  # Importing these opens the compile cache.
+    from rpc_server.data import (
+        jobs,  # Importing these opens the compile cache.
+        uring,  # Importing these opens the compile cache.
+    )
 
     loss = "so reads from a cold disk use threads, which is slower"
     if os.environ.get("GPUFS_IO_URING") == "0":

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from gpufs.cli.checks import Check, Machine, Result, Status, Unmet, describe
-from rpc_server.client import child_environment
+from rpc_server.wire.client import child_environment
 
 _COMMAND = (sys.executable, "-P", "-c", "from gpufs.cli.checkup import serve; serve()")
 _EXIT_S = 10

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from rpc_server import sidecars
+from rpc_server.wire import sidecars
 
 if TYPE_CHECKING:
-    from gpufs._protection import Advance
+    from rpc_server.stores.protection import Advance
 
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Any sidecars among them are passed over.")]
 
@@ -73,13 +73,13 @@ def protect(
     force: Annotated[bool, typer.Option("--force", help="Replace even a sidecar that seems current.")] = False,
 ) -> None:
     """Write each file's checksums to a sidecar, FILE.gpufs-pi, for mount(verify=True). The file stays as it is."""
-    from gpufs import _protection  # It loads Numba's compiler for the CPU.
+    from rpc_server.stores import protection  # It loads Numba's compiler for the CPU.
 
     def work(path: str, advance: "Advance") -> tuple[_Status, str]:
-        fault = sidecars.MISSING if force else _protection.sidecar_fault(path)
+        fault = sidecars.MISSING if force else protection.sidecar_fault(path)
         if not fault:  # A new one would vouch for any corruption since.
             return _Status.SOUND, "already protected; --force takes its bytes as they now are"
-        _protection.protect(path, advance)
+        protection.protect(path, advance)
         return _Status.SOUND, "protected" + _REPLACED.get(fault, "")
 
     _for_each(files, work)
@@ -87,11 +87,11 @@ def protect(
 
 def verify(files: Files) -> None:
     """Check files against their sidecars. Exit status: 1 if one is corrupt, 3 if a sidecar is no use, 4 on an error."""
-    from gpufs import _protection
+    from rpc_server.stores import protection
 
     def work(path: str, advance: "Advance") -> tuple[_Status, str]:
         lines, count = [], 0
-        for count, bad in enumerate(_protection.bad_blocks(path, advance), 1):
+        for count, bad in enumerate(protection.bad_blocks(path, advance), 1):
             if count <= _MOST_LISTED:
                 lines.append(
                     f"  offset {bad.offset}: {bad.field} is {bad.stored:#x} in the sidecar, not {bad.computed:#x}"

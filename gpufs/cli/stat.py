@@ -17,8 +17,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from rpc_server import addresses
-from rpc_server.client import inquire
+from rpc_server.wire import addresses
+from rpc_server.wire.client import inquire
 
 Report = dict[str, Any]
 

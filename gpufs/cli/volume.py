@@ -13,8 +13,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from gpufs._settings import format_size, parse_size
-from rpc_server.protocol import BLOCK_BYTES
+from gpufs.host.settings import format_size, parse_size
+from rpc_server.wire.protocol import BLOCK_BYTES
 
 if TYPE_CHECKING:
     from rpc_server.stores.volume.upkeep import Findings

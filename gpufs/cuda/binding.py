@@ -7,7 +7,7 @@ from typing import Any, cast
 from numba.core.errors import TypingError
 
 from gpufs.cuda import library
-from gpufs.device.linkage import FS_TYPE, Function, stand_in
+from gpufs.device.warp.linkage import FS_TYPE, Function, stand_in
 
 
 def kernel_call(function: Function, inline: str = "never") -> Function:

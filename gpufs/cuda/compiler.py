@@ -10,11 +10,12 @@ from cuda import core
 from cuda.bindings import nvjitlink
 from numba import cuda, types
 
-from gpufs.device import bulk, calls, cursors, gather, primitives, protection, service
-from gpufs.device.guards import POLYNOMIALS
+from gpufs.device.entry import bulk, calls, cursors, gather, integrity, service
 from gpufs.device.layout import WHOLE_WARP, Fs
-from gpufs.device.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
-from gpufs.device.team import load_fs
+from gpufs.device.warp import primitives
+from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
+from gpufs.device.warp.polynomials import POLYNOMIALS
+from gpufs.device.warp.team import load_fs
 
 Capability = tuple[int, int]
 
@@ -25,7 +26,7 @@ KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
 OWN_KERNELS = (service.serve, gather.gather, bulk.move_array)
-INTEGRITY_KERNELS = (protection.protect_blocks, protection.sum_bytes)
+INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.

@@ -18,11 +18,11 @@ from numba import cuda
 from numba.cuda.core.errors import NumbaPerformanceWarning
 from numpy.typing import NDArray
 
-from gpufs._backend import Shape
+from gpufs.backend import Shape
 from gpufs.cuda import compiler, library
-from gpufs.device import gather, service
+from gpufs.device.entry import gather, service
 from gpufs.device.layout import Fs
-from gpufs.device.primitives import LANES
+from gpufs.device.warp.primitives import LANES
 
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
 _SPREAD_BLOCK_WARPS = 2

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from gpufs.cuda.compiler import CPP_ENTRIES
-from gpufs.device import calls, lane_calls
+from gpufs.device.entry import calls, lane_calls
 from gpufs.device.layout import NONE, PROT_READ, PROT_WRITE, STRIDED, WHOLE_WARP, Call, Fs, View
-from gpufs.device.linkage import OUTLINED, Callers, symbol
-from rpc_server import protocol
+from gpufs.device.warp.linkage import OUTLINED, Callers, symbol
+from rpc_server.wire import protocol
 
 _FLAGS = "O_RDONLY", "O_WRONLY", "O_RDWR", "O_CREAT", "O_EXCL", "O_NOCACHE", "O_NOSYNC", "O_GWRONCE"
 

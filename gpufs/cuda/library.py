@@ -16,9 +16,10 @@ from numba import cuda
 from numba.cuda import dispatcher
 
 from gpufs.cuda import compiler
-from gpufs.device import linkage
-from rpc_server import protocol
-from rpc_server.caches import cache_folder
+from gpufs.device import layout
+from gpufs.device.warp import linkage
+from rpc_server.wire import protocol
+from rpc_server.wire.caches import cache_folder
 
 _Compile = Callable[[compiler.Capability], dict[str, bytes]]
 
@@ -48,8 +49,8 @@ def _build(folder: Path, title: str, compile_files: _Compile, capability: compil
 @functools.cache
 def _folder(prefix: str, title: str, compile_files: _Compile, capability: compiler.Capability) -> Path:
     """It appears whole or not at all. Of several processes that need it, one builds it and the others wait."""
-    device = Path(linkage.__file__).parent
-    sources = [*device.glob("*.py"), *device.glob("*.cu"), Path(protocol.__file__), Path(compiler.__file__)]
+    device = Path(layout.__file__).parent
+    sources = [*device.rglob("*.py"), *device.rglob("*.cu"), Path(protocol.__file__), Path(compiler.__file__)]
     folder = cache_folder(prefix + compiler.architecture(capability), sources, _toolchain())
     if not folder.exists():
         with folder.with_suffix(".lock").open("w") as lock:

@@ -14,8 +14,8 @@ from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from gpufs.cuda import compiler, header, library
-from gpufs.device import calls
-from rpc_server.caches import cache_folder
+from gpufs.device.entry import calls
+from rpc_server.wire.caches import cache_folder
 
 _SOURCE_NAME = "kernel.cu"
 _CUPY_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")

@@ -10,7 +10,7 @@ import mmap
 from enum import IntEnum
 from typing import NamedTuple
 
-from rpc_server.protocol import MAX_SLOTS, MAX_WORKERS, PATH_BYTES, Area
+from rpc_server.wire.protocol import MAX_SLOTS, MAX_WORKERS, PATH_BYTES, Area
 
 WHOLE_WARP = (1 << 32) - 1
 LINE_BYTES = 128  # Words that many warps change lie this far apart.

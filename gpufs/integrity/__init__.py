@@ -10,8 +10,8 @@ is undefined.
 
 from typing import Any
 
-from gpufs.device import guards
-from gpufs.device.protection import Job, sum_bytes
+from gpufs.device.entry.integrity import Job, sum_bytes
+from gpufs.device.warp import polynomials
 from gpufs.integrity._blocks import Side, protect
 from gpufs.integrity._format import Format, IntegrityError, in_range
 from gpufs.integrity._segments import Segments
@@ -64,17 +64,17 @@ def update(
 
 def crc16(data: Any, seed: int = 0, *, stream: Any = None) -> int:
     """CRC16-T10DIF. `seed` is the CRC of what came before: `crc16(b, crc16(a)) == crc16([a, b])`."""
-    return _crc(guards.CRC16, data, seed, stream)
+    return _crc(polynomials.CRC16, data, seed, stream)
 
 
 def crc32c(data: Any, seed: int = 0, *, stream: Any = None) -> int:
     """CRC32C, Castagnoli's. `seed` is the CRC of what came before: `crc32c(b, crc32c(a)) == crc32c([a, b])`."""
-    return _crc(guards.CRC32C, data, seed, stream)
+    return _crc(polynomials.CRC32C, data, seed, stream)
 
 
 def crc64(data: Any, seed: int = 0, *, stream: Any = None) -> int:
     """CRC64-NVMe. `seed` is the CRC of what came before: `crc64(b, crc64(a)) == crc64([a, b])`."""
-    return _crc(guards.CRC64, data, seed, stream)
+    return _crc(polynomials.CRC64, data, seed, stream)
 
 
 def _crc(guard: int, data: Any, seed: int, stream: Any) -> int:

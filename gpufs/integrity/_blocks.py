@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from gpufs.device.primitives import WORD_BYTES
-from gpufs.device.protection import APP_TAG_BYTES, Job, Tags, protect_blocks
+from gpufs.device.entry.integrity import APP_TAG_BYTES, Job, Tags, protect_blocks
+from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.integrity._format import LAYOUTS, Format, IntegrityError
 from gpufs.integrity._segments import Segments
 from gpufs.integrity._work import Work

@@ -5,8 +5,8 @@ import errno
 import operator
 from typing import Any, Literal, NamedTuple
 
-from gpufs.device.guards import CRC16, CRC32C, CRC64
-from gpufs.device.protection import APP_TAG_BYTES
+from gpufs.device.entry.integrity import APP_TAG_BYTES
+from gpufs.device.warp.polynomials import CRC16, CRC32C, CRC64
 
 Field = Literal["guard", "app_tag", "ref_tag"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gpufs._buffers import Buffer, describe_memory
+from gpufs.host.buffers import Buffer, describe_memory
 
 
 class Segments:

@@ -7,12 +7,12 @@ import numpy as np
 from numba import cuda
 from numpy.typing import NDArray
 
-from gpufs._buffers import Workspace, host_bytes
-from gpufs._errors import warn_user
 from gpufs.cuda import unmounted
+from gpufs.device.entry.integrity import LONGEST_TUPLE_BYTES, Job, Segment, Series
 from gpufs.device.layout import WHOLE_WARP, Fs
-from gpufs.device.primitives import VECTOR_BYTES, WORD_BYTES
-from gpufs.device.protection import LONGEST_TUPLE_BYTES, Job, Segment, Series
+from gpufs.device.warp.primitives import VECTOR_BYTES, WORD_BYTES
+from gpufs.host.buffers import Workspace, host_bytes
+from gpufs.host.errors import warn_user
 from gpufs.integrity._segments import Segments, refuse_overlaps
 from gpufs.sim import Simulator
 

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Iterable
 from operator import getitem, xor
 
-from gpufs.device.guards import CRC16, POLYNOMIALS
-from gpufs.device.primitives import ROW_BYTES, VECTOR_BYTES
+from gpufs.device.warp.polynomials import CRC16, POLYNOMIALS
+from gpufs.device.warp.primitives import ROW_BYTES, VECTOR_BYTES
 
 Tables = list[list[int]]  # For each byte of an input, what each of its values adds to a register.
 

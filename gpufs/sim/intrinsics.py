@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba.core.errors import TypingError
 
-from gpufs.device.primitives import LANES
+from gpufs.device.warp.primitives import LANES
 from gpufs.sim.arrays import Array
 from gpufs.sim.errors import SimulationError, Unsupported
 from gpufs.sim.memory import Space, new_bytes, region_of

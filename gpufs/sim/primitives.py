@@ -1,4 +1,4 @@
-"""The primitives that `gpufs.device.primitives` declares and documents, under the same names, on plain ints.
+"""The primitives that `gpufs.device.warp.primitives` declares and documents, under the same names, on plain ints.
 
 Memory is sequentially consistent here, so the ordered variants are the relaxed ones. An atomic makes no call between
 its load and its store, so Python cannot run another thread's `Simulator.write` between them.
@@ -9,7 +9,7 @@ import math
 import sys
 
 from gpufs.device.layout import Fs
-from gpufs.device.primitives import FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
+from gpufs.device.warp.primitives import FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
 from gpufs.sim.crc import crc_for
 from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
 from gpufs.sim.warps import ALL_LANES, Collective, Warp, call_path, current_lane, meet, sleep, step

@@ -19,7 +19,7 @@ from numba.core.errors import TypingError
 from numba.np.numpy_support import as_dtype
 
 from gpufs.device.layout import Fs
-from gpufs.device.primitives import PRIMITIVE_NAMES
+from gpufs.device.warp.primitives import PRIMITIVE_NAMES
 from gpufs.sim import arguments, primitives
 from gpufs.sim.arrays import constant
 from gpufs.sim.errors import Unsupported, usage

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpufs._backend import Shape
-from gpufs.device import service
+from gpufs.backend import Shape
+from gpufs.device.entry import service
 from gpufs.device.layout import Fs
-from gpufs.device.primitives import LANES, WORD_BYTES
+from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
 from gpufs.sim.errors import SimulationError, usage
 from gpufs.sim.memory import WORDS, Region, Space, check_words, new_bytes, region_of

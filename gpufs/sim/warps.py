@@ -21,7 +21,7 @@ from typing import Any, cast
 
 from greenlet import getcurrent, greenlet
 
-from gpufs.device.primitives import LANES
+from gpufs.device.warp.primitives import LANES
 from gpufs.sim.errors import SimulationError, locate
 from gpufs.sim.memory import NO_REGION, Region
 

@@ -17,13 +17,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rpc_server.stamps import Stamp
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.stamps import Stamp
 
 _PREAD = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)
-
-
-def os_error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
 
 
 def check_relative(path: bytes) -> None:

@@ -11,8 +11,9 @@ import os
 import struct
 from collections.abc import Iterator
 
-from rpc_server.stores.base import check_relative, os_error
+from rpc_server.stores.base import check_relative
 from rpc_server.stores.local import LocalStore, path_of
+from rpc_server.wire.file_io import os_error
 
 _OPENAT2 = 437
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_BENEATH = 2, 8

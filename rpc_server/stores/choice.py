@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from rpc_server import sidecars
-from rpc_server.protocol import ACCESS_MASK, O_CREAT, Verify
-from rpc_server.stamps import Stamp
-from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.base import Store
 from rpc_server.stores.local import LocalStore
 from rpc_server.stores.protected import ProtectedStore, is_protected_token
 from rpc_server.stores.volume import is_volume
+from rpc_server.wire import sidecars
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, Verify
+from rpc_server.wire.stamps import Stamp
 
 Result = TypeVar("Result")
 

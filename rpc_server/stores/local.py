@@ -9,9 +9,9 @@ import struct
 import tempfile
 from collections.abc import Iterator
 
-from rpc_server.file_io import sync_folder
-from rpc_server.stamps import SECOND_NS, Stamp
-from rpc_server.stores.base import Store, check_relative, os_error
+from rpc_server.stores.base import Store, check_relative
+from rpc_server.wire.file_io import os_error, sync_folder
+from rpc_server.wire.stamps import SECOND_NS, Stamp
 
 _libc = ctypes.CDLL(None)
 _PREAD, _PWRITE = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.pread, _libc.pwrite))

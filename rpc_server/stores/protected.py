@@ -11,10 +11,11 @@ import hashlib
 import os
 from typing import NamedTuple
 
-from rpc_server import sidecars
-from rpc_server.stamps import Stamp
-from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.base import Store
 from rpc_server.stores.local import LocalStore
+from rpc_server.wire import sidecars
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.stamps import Stamp
 
 _SUFFIX = os.fsencode(sidecars.SUFFIX)
 _NO_SUCH_FILE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG

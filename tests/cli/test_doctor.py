@@ -23,7 +23,7 @@ from gpufs._version import __version__
 from gpufs.cli import app, checks, checkup
 from gpufs.cli.checks import CHECKS, Check, Machine, Result, Status, Unmet
 from gpufs.cuda.gpu import DeviceError
-from rpc_server import uring
+from rpc_server.data import uring
 
 command = importlib.import_module("gpufs.cli.doctor")  # In its package the function hides it.
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from server.by_hand import Client
+from by_hand import Client
 from support import environment
 from typer.testing import CliRunner
 

@@ -10,7 +10,7 @@ from numba import cuda
 from support import environment
 
 from gpufs import gread, gwrite
-from rpc_server.caches import cache_folder
+from rpc_server.wire.caches import cache_folder
 
 BUILD = """
 import time, types

@@ -12,10 +12,10 @@ import gpufs
 from gpufs import gmmap, gmunmap, gwrite
 from gpufs.cuda.arguments import array_at, destination
 from gpufs.cuda.binding import inlined_kernel_call, linked
-from gpufs.device import cursors
+from gpufs.device.entry import cursors
 from gpufs.device.layout import NONE, WAYS, View
-from gpufs.device.linkage import device
-from gpufs.device.team import with_own_team
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.team import with_own_team
 
 move_cursor, end_cursor = linked(cursors.move_cursor), linked(cursors.end_cursor)
 PAGE_WORDS = 64

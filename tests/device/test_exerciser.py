@@ -11,8 +11,10 @@ from stores import CoarseStore, SettledStore
 from support import assert_at_rest, effort, random_bytes, seeds_from
 
 from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
-from gpufs.device import files, ranges, records
-from gpufs.device.linkage import device
+from gpufs.device.files import lifecycle
+from gpufs.device.io import ranges
+from gpufs.device.tables import records
+from gpufs.device.warp.linkage import device
 from rpc_server.stores.local import LocalStore
 
 SEEDS = 200
@@ -289,7 +291,7 @@ def test_files_that_evict_each_other_stay_exact(mount, tmp_path):
 
 
 BROKEN_RULES = {
-    "a truncation drops the dirty bytes past it": (files, "cut_to", device(lambda fs, record, size: 0)),
+    "a truncation drops the dirty bytes past it": (lifecycle, "cut_to", device(lambda fs, record, size: 0)),
     "an uncached call flushes its range": (ranges, "flush_range", device(lambda fs, record, offset, end: 0)),
     "an uncached write outdates the cache": (records, "invalidate", device(lambda fs, record: None)),
 }

@@ -12,12 +12,13 @@ from stores import SettledStore, hooked_store
 from support import assert_at_rest, make_file, random_bytes
 
 from gpufs import gfsize, gwrite
-from gpufs.device import calls, records
-from gpufs.device.hits import try_write
+from gpufs.device.entry import calls
+from gpufs.device.io.hits import try_write
 from gpufs.device.layout import Record
-from gpufs.device.linkage import device
-from gpufs.device.primitives import LANES, fence, sleep_ns
-from gpufs.device.records import snapshot
+from gpufs.device.tables import records
+from gpufs.device.tables.records import snapshot
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.primitives import LANES, fence, sleep_ns
 
 SMALL_PAGE = 512
 FAR = (1 << 32) - 5 * SMALL_PAGE  # A long range from here crosses 32 bits.

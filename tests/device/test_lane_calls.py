@@ -14,8 +14,8 @@ from stores import SettledStore, hooked_store
 from support import ON_GPU, make_file, random_bytes, scaled, stop
 
 from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
-from gpufs.device import read, write
-from gpufs.device.linkage import device
+from gpufs.device.io import read, write
+from gpufs.device.warp.linkage import device
 
 PAGE = 512
 WAYS_TO_READ = {"cached": {}, "uncached": {"flags": O_NOCACHE}, "pinned": {"pin": True}}

@@ -13,8 +13,8 @@ from stores import CoarseStore, SettledStore
 from support import make_file, open_descriptors, scaled
 
 from gpufs import O_RDONLY, gclose, gfsize, gopen
-from rpc_server.client import PrivateServer
 from rpc_server.stores.local import LocalStore
+from rpc_server.wire.client import PrivateServer
 
 
 def test_any_name_that_linux_allows_opens(fs, tmp_path):

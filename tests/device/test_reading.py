@@ -12,7 +12,7 @@ from stores import hooked_store
 from support import ON_GPU, effort, make_file, scaled
 
 from gpufs import O_RDONLY, gclose, gopen, gread
-from rpc_server.protocol import SEQUENCE_MASK
+from rpc_server.wire.protocol import SEQUENCE_MASK
 
 
 def expected(data, reads):

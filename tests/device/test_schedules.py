@@ -8,10 +8,11 @@ from stores import SettledStore
 from support import assert_at_rest, effort, make_file, seeds_from
 
 from gpufs import SimulationError
-from gpufs.device import cache, gates, paths
+from gpufs.device.files import paths, single_flight
 from gpufs.device.layout import NONE, WAYS, Frame
-from gpufs.device.linkage import device
-from gpufs.device.primitives import atomic_add, load, sleep_ns, store
+from gpufs.device.tables import cache
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.primitives import atomic_add, load, sleep_ns, store
 
 ALL_SEEDS = 60
 SEEDS = effort(12, ALL_SEEDS)
@@ -117,7 +118,7 @@ BROKEN_RULES = {
         (paths, "hash_of", device(lambda fs, path, length, flags: 0)),
         (paths, "equal", device(lambda fs, first, second, length: True)),
     ],
-    "a leader counts its riders": [(gates, "_RIDER_SHIFT", 62)],
+    "a leader counts its riders": [(single_flight, "_RIDER_SHIFT", 62)],
 }
 
 

@@ -8,7 +8,7 @@ from spoiling import make_protected
 from stores import hooked_store
 
 from gpufs import O_NOCACHE
-from rpc_server.protocol import Verify
+from rpc_server.wire.protocol import Verify
 
 WARPS = 6
 SLOT_BYTES = 16 << 10

@@ -10,8 +10,8 @@ from stores import hooked_store
 from support import make_file, random_bytes
 
 from gpufs import O_CREAT, O_GWRONCE, O_NOCACHE, O_RDWR, O_WRONLY, PROT_WRITE
-from rpc_server.stores.base import os_error
 from rpc_server.stores.local import LocalStore
+from rpc_server.wire.file_io import os_error
 
 BAD = 1 << 20
 

@@ -14,12 +14,14 @@ from stores import SettledStore
 from support import assert_at_rest, effort, random_bytes, seeds_from
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
-from gpufs.device import cache, fetch, files, masks, records, write, writeback
-from gpufs.device.cache import claim_to_write
+from gpufs.device.files import lifecycle
+from gpufs.device.io import fetch, write, writeback
+from gpufs.device.io.writeback import _stage
 from gpufs.device.layout import NONE, Frame, Record
-from gpufs.device.linkage import device
-from gpufs.device.primitives import atomic_or, ballot
-from gpufs.device.writeback import _stage
+from gpufs.device.tables import cache, masks, records
+from gpufs.device.tables.cache import claim_to_write
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.primitives import atomic_or, ballot
 
 ALL_SEEDS = 40
 SEEDS = effort(8, ALL_SEEDS)
@@ -254,7 +256,7 @@ BROKEN_RULES = {
     ],
     "a writable view's page stays dirty": [(writeback, "writable_views", device(lambda fs, frame: 0))],
     "an eviction writes its victim back": [(writeback, "write_back", evict_without_writing)],
-    "the last close flushes": [(files, "flush", device(lambda fs, record, thorough: 0))],
+    "the last close flushes": [(lifecycle, "flush", device(lambda fs, record, thorough: 0))],
 }
 TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 9}
 

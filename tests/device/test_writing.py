@@ -13,7 +13,7 @@ from stores import SettledStore, hooked_store
 from support import make_file, random_bytes, scaled
 
 from gpufs import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY, PROT_WRITE, gappend, gwrite
-from gpufs.device.flush import BIG_FLUSH_BYTES
+from gpufs.device.io.flush import BIG_FLUSH_BYTES
 
 CACHED_OR_NOT = pytest.mark.parametrize("flag", [0, O_NOCACHE], ids=["cached", "uncached"])
 

@@ -2,10 +2,10 @@ import pytest
 import servers
 from support import effort
 
-from gpufs import _devices
+from gpufs.api import devices
 
 
 @pytest.fixture(autouse=True)
 def _fork_servers(monkeypatch):
     """Each run of an example mounts anew, and a new Python takes a second to become a server."""
-    monkeypatch.setattr(_devices, "PrivateServer", effort(servers.fork_private, _devices.PrivateServer))
+    monkeypatch.setattr(devices, "PrivateServer", effort(servers.fork_private, devices.PrivateServer))

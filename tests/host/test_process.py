@@ -12,7 +12,7 @@ import pytest
 from kernels import gread_many, gread_one, read_by_name
 from support import is_running, make_file, python, scaled, stop, wait_until
 
-from rpc_server.client import PrivateServer
+from rpc_server.wire.client import PrivateServer
 
 PRELUDE = """
 import os, signal, sys, threading, time

@@ -12,14 +12,14 @@ from stores import SettledStore, hooked_store
 from support import stop, wait_until
 
 from gpufs import O_CREAT, O_NOSYNC, O_RDWR, PROT_WRITE
-from gpufs._reset import read_records
-from gpufs.device import cache
 from gpufs.device.layout import Record
-from gpufs.device.linkage import device
-from gpufs.device.primitives import sleep_ns
-from rpc_server.client import PrivateServer
-from rpc_server.stores.base import os_error
+from gpufs.device.tables import cache
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.primitives import sleep_ns
+from gpufs.host.recovery import read_records
 from rpc_server.stores.local import LocalStore
+from rpc_server.wire.client import PrivateServer
+from rpc_server.wire.file_io import os_error
 
 release = cache.release
 

@@ -16,10 +16,10 @@ from stores import hooked_store
 from support import ON_GPU, UNTOUCHED, OnlyDlpack, make_file, random_bytes, scaled, to_numpy
 
 import gpufs
-from gpufs import _transfers
-from gpufs.device import bulk
-from gpufs.device.linkage import device
-from rpc_server.client import PrivateServer
+from gpufs.device.entry import bulk
+from gpufs.device.warp.linkage import device
+from gpufs.host import transfers
+from rpc_server.wire.client import PrivateServer
 
 
 @pytest.fixture(params=["host", "staged", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -231,7 +231,7 @@ def test_the_bytes_before_a_failure_of_the_hosts_write_are_counted(mount):
 
 
 def test_the_host_moves_its_own_arrays_in_steps_and_follows_a_renamed_file(mount, tmp_path, monkeypatch):
-    monkeypatch.setattr(_transfers, "_HOST_STEP_BYTES", 100_000)
+    monkeypatch.setattr(transfers, "_HOST_STEP_BYTES", 100_000)
     fs, data = mount(process=PrivateServer), random_bytes(5_000_000)
     with fs.open("f", "w+") as file:
         os.rename(tmp_path / "f", tmp_path / "g")

@@ -6,9 +6,9 @@ import pytest
 from numba import cuda
 from support import WARP_FS, random_bytes
 
-from gpufs.device.crc import crc32c_of_block
 from gpufs.device.layout import WHOLE_WARP
-from gpufs.device.team import with_team
+from gpufs.device.warp.crc import crc32c_of_block
+from gpufs.device.warp.team import with_team
 from gpufs.sim import Simulator
 
 

@@ -4,9 +4,9 @@ import os
 import threading
 
 import pytest
-from server.by_hand import Client
+from by_hand import Client
 
-from rpc_server import job_threads, uring
+from rpc_server.data import job_threads, uring
 
 
 @pytest.fixture

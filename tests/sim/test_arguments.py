@@ -13,7 +13,7 @@ import gpufs.sim.arguments
 import gpufs.sim.primitives
 from gpufs.cuda.arguments import destination, integer, path_span
 from gpufs.device.layout import STRIDED
-from gpufs.device.primitives import PRIMITIVE_NAMES, load_byte
+from gpufs.device.warp.primitives import PRIMITIVE_NAMES, load_byte
 from gpufs.sim import SimulationError
 
 CONSTANT = np.zeros(4, np.uint8)

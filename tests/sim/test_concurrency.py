@@ -12,8 +12,8 @@ import pytest
 from numba import cuda
 from support import WARP_FS
 
-from gpufs.device.linkage import device
-from gpufs.device.primitives import agree, ballot, clock_ns, load, load_host, sleep_ns, store, store_host
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.primitives import agree, ballot, clock_ns, load, load_host, sleep_ns, store, store_host
 from gpufs.sim import SimulationError, Simulator, scheduler
 
 ONE = (1, 1, 1)

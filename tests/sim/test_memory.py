@@ -7,8 +7,8 @@ import pytest
 from numba import cuda
 from support import WARP_FS
 
-from gpufs.device import primitives
-from gpufs.device.primitives import BURST, ROW_BYTES, load, load_byte, load_host, store, store_byte
+from gpufs.device.warp import primitives
+from gpufs.device.warp.primitives import BURST, ROW_BYTES, load, load_byte, load_host, store, store_byte
 from gpufs.sim import SimulationError
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from gpufs._settings import usable_cpus
+from rpc_server.wire.cgroups import usable_cpus
 
 
 def why_missing(module: str) -> str:

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpufs._settings import format_size, usable_cpus
 from gpufs.bench.peers import many_thread_counts, thread_counts, why_missing
 from gpufs.bench.peers.host import WRITER_THREADS, Writer
 from gpufs.bench.timing import Work
+from gpufs.host.settings import format_size
+from rpc_server.wire.cgroups import usable_cpus
 
 NAME = "KvikIO"
 

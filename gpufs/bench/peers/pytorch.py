@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gpufs._settings import format_size, usable_cpus
 from gpufs.bench.data import Words
 from gpufs.bench.gathers import Batch, Gather
 from gpufs.bench.kernels import chain_modulus
 from gpufs.bench.peers import many_thread_counts, thread_counts, why_missing
 from gpufs.bench.timing import Work
-from gpufs.device.primitives import LANES
+from gpufs.device.warp.primitives import LANES
+from gpufs.host.settings import format_size
+from rpc_server.wire.cgroups import usable_cpus
 
 NAME = "PyTorch"
 

@@ -9,7 +9,7 @@ import numpy as np
 from gpufs.bench.gathers import Batch, Gather
 from gpufs.bench.peers import pytorch, why_missing
 from gpufs.bench.timing import Work
-from gpufs.device.primitives import LANES
+from gpufs.device.warp.primitives import LANES
 
 NAME = "plain GPU array"
 

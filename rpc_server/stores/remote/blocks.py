@@ -22,7 +22,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from rpc_server.native import (
+from rpc_server.wire.native import (
     Address,
     address_of,
     brief,

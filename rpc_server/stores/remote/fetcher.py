@@ -23,8 +23,8 @@ from rpc_server.stores.remote.blocks import ABSENT, REQUESTED, BlockCache, Objec
 from rpc_server.stores.remote.download import FRAMES_HELD, Download
 from rpc_server.stores.remote.lanes import Lanes
 from rpc_server.stores.remote.retries import Failure, Retries
-from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import Source
+from rpc_server.wire.remote import Remote
 
 _REQUEST_BYTES = 4 << 20
 _DENSITY = 2 / 3  # Random reads of a file that is larger than the cache stay below 1/2.

@@ -22,10 +22,10 @@ import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.core import OpenFile
 
-from rpc_server.stamps import SECOND_NS, TICK_NS
 from rpc_server.stores.remote.retries import Failure
-from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import SETTLED_S, Receiver, Version
+from rpc_server.wire.remote import Remote
+from rpc_server.wire.stamps import SECOND_NS, TICK_NS
 
 Result = TypeVar("Result")
 

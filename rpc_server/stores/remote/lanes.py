@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import Source, make_source
+from rpc_server.wire.remote import Remote
 
 LANES = 3
 

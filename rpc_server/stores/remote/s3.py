@@ -10,11 +10,11 @@ from typing import Any
 
 import fsspec
 
-from rpc_server.protocol import SLOW_SLOTS
 from rpc_server.stores.remote.replies import contents_of
 from rpc_server.stores.remote.retries import Failure
-from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import Receiver, Version, in_this_loop
+from rpc_server.wire.protocol import SLOW_SLOTS
+from rpc_server.wire.remote import Remote
 
 _CHUNK_BYTES = 1 << 20
 

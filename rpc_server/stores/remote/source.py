@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from rpc_server.stores.remote.settings import Remote, library_of
+from rpc_server.wire.remote import Remote, library_of
 
 SETTLED_S = 2  # Two writes within this time may get one timestamp.
 

@@ -17,15 +17,16 @@ from typing import Any, NamedTuple, TypeVar
 import fsspec.asyn
 import numpy as np
 
-from rpc_server.protocol import ACCESS_MASK, O_CREAT
-from rpc_server.stamps import Stamp
-from rpc_server.stores.base import DistantStore, Want, check_relative, os_error
+from rpc_server.stores.base import DistantStore, Want, check_relative
 from rpc_server.stores.remote.blocks import BlockCache, Object, forget, pread
 from rpc_server.stores.remote.download import fingerprint
 from rpc_server.stores.remote.fetcher import Fetcher
 from rpc_server.stores.remote.retries import Failure, Retries, as_failure
-from rpc_server.stores.remote.settings import Remote, redacted
 from rpc_server.stores.remote.source import Source, Version, digest, make_source
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT
+from rpc_server.wire.remote import Remote, redacted
+from rpc_server.wire.stamps import Stamp
 
 Result = TypeVar("Result")
 

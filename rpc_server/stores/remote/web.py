@@ -19,8 +19,8 @@ from yarl import URL
 
 from rpc_server.stores.remote.replies import contents_of, version_of
 from rpc_server.stores.remote.retries import Failure
-from rpc_server.stores.remote.settings import Remote
 from rpc_server.stores.remote.source import Receiver, Version, in_this_loop
+from rpc_server.wire.remote import Remote
 
 
 async def _unlimited_session(**options: Any) -> aiohttp.ClientSession:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, home_of, member_of, number_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.parity import fill_in, find_lost
-from rpc_server.tuples import make_tuples
+from rpc_server.wire.checksums import make_tuples
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
 
 
 @functools.cache

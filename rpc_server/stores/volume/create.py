@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rpc_server.file_io import read_fully, sync_folder
-from rpc_server.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.stores.volume import MARKER, link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import ID_BYTES, WHOLE, Marker, State, Superblock, random_word
 from rpc_server.stores.volume.layout import GROUP_ROWS, Shape, check_size, groups, home_of, mask_of, member_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.writer import check_room
+from rpc_server.wire.file_io import read_fully, sync_folder
+from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 
 CHUNK_BYTES = 32 << 10  # A read of 128 KiB is then a stripe of four, and has what a missing chunk is rebuilt from.
 JOURNAL_BYTES = 16 << 20

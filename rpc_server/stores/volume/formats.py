@@ -10,9 +10,9 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
 from rpc_server.stores.volume import MARKER
 from rpc_server.stores.volume.layout import MAX_MEMBERS, MAX_SIZE, Shape
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
 
 VERSION = 1
 WHOLE = -1  # As `Superblock.rebuilt_rows`.

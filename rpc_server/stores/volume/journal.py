@@ -9,11 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.formats import Record, State
 from rpc_server.stores.volume.layout import JOURNAL_OFFSET, Shape
 from rpc_server.stores.volume.members import Member
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
 
 
 def _offset(place: int) -> int:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from numba.extending import register_jitable
 
-from rpc_server.protocol import BLOCK_BYTES, MAX_TAG, TUPLE_BYTES
-from rpc_server.stores.base import os_error
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG, TUPLE_BYTES
 
 MAX_MEMBERS = 32
 MAX_SIZE = 1 << 60

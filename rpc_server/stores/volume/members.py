@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
-from rpc_server.file_io import write_fully
-from rpc_server.protocol import BLOCK_BYTES
 from rpc_server.stores.base import Store
 from rpc_server.stores.volume.formats import PULSE_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import PULSE_OFFSET, mask_of
+from rpc_server.wire.file_io import write_fully
+from rpc_server.wire.protocol import BLOCK_BYTES
 
 FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
 

@@ -6,10 +6,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from rpc_server.native import LINE_BYTES, Address, c_memset, compiled, get, inner, operation, put
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES
 from rpc_server.stores.volume.layout import Shape, member_of, number_of
-from rpc_server.tuples import count_sound, make_tuples
+from rpc_server.wire.checksums import count_sound, make_tuples
+from rpc_server.wire.native import LINE_BYTES, Address, c_memset, compiled, get, inner, operation, put
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
 
 _POLYNOMIAL = 0x11D
 _ORDER = 255

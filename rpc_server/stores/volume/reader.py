@@ -19,7 +19,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from rpc_server.native import (
+from rpc_server.stores.volume.layout import (
+    GROUP_ROWS,
+    MAX_MEMBERS,
+    PULSE_OFFSET,
+    Shape,
+    home_of,
+    mask_of,
+    member_of,
+    number_of,
+)
+from rpc_server.stores.volume.parity import shape_at, solve
+from rpc_server.wire.checksums import count_sound, make_tuples
+from rpc_server.wire.native import (
     LINE_BYTES,
     Address,
     add_atomically,
@@ -36,19 +48,7 @@ from rpc_server.native import (
     store,
     transfer_function,
 )
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
-from rpc_server.stores.volume.layout import (
-    GROUP_ROWS,
-    MAX_MEMBERS,
-    PULSE_OFFSET,
-    Shape,
-    home_of,
-    mask_of,
-    member_of,
-    number_of,
-)
-from rpc_server.stores.volume.parity import shape_at, solve
-from rpc_server.tuples import count_sound, make_tuples
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
 
 _MARK_WORDS = 8192
 _SCRATCH_BLOCKS = 2 * MAX_MEMBERS

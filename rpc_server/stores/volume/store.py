@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpc_server.native import Address
-from rpc_server.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY, O_WRONLY
-from rpc_server.stamps import Stamp
-from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.base import Store
 from rpc_server.stores.volume import reader
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.layout import Shape
 from rpc_server.stores.volume.view import View, open_marker
 from rpc_server.stores.volume.writer import Writer
-from rpc_server.tuples import make_tuples
+from rpc_server.wire.checksums import make_tuples
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.native import Address
+from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY, O_WRONLY
+from rpc_server.wire.stamps import Stamp
 
 _TAKEOVER_S = 2.0  # Linux may tell of a server's death before it has closed the server's files.
 _TRANSFER = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from rpc_server.file_io import sync_folder
-from rpc_server.protocol import BLOCK_BYTES, Area
 from rpc_server.stores.local import LocalStore
 from rpc_server.stores.volume import link_name
 from rpc_server.stores.volume.band import Band
@@ -21,6 +19,8 @@ from rpc_server.stores.volume.layout import GROUP_ROWS, groups, number_of
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.stores.volume.writer import Writer, check_room, home_locked
+from rpc_server.wire.file_io import sync_folder
+from rpc_server.wire.protocol import BLOCK_BYTES, Area
 
 NOTE_ROWS = 256 * GROUP_ROWS  # A rebuild notes how far it is after so many.
 MAX_LISTED = 1 << 18  # A terabyte has a thousand times as many blocks, and all may be lost.

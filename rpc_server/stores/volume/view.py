@@ -18,9 +18,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rpc_server.native import Address
-from rpc_server.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
-from rpc_server.stores.base import Store, os_error
+from rpc_server.stores.base import Store
 from rpc_server.stores.volume import MARKER, inside, link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record, State, Superblock
@@ -28,6 +26,9 @@ from rpc_server.stores.volume.journal import Journal, read_rows
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, first_piece, mask_of, runs
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split
 from rpc_server.stores.volume.reader import Window, tally
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.native import Address
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
 
 PATIENCE_S = 10.0
 

@@ -21,8 +21,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from rpc_server.protocol import BLOCK_BYTES
-from rpc_server.stores.base import os_error
 from rpc_server.stores.volume import link_name
 from rpc_server.stores.volume.band import Band, hole_tuples
 from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
@@ -41,6 +39,8 @@ from rpc_server.stores.volume.layout import (
 )
 from rpc_server.stores.volume.members import Lock, Member
 from rpc_server.stores.volume.view import View, tries
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.protocol import BLOCK_BYTES
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 

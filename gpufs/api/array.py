@@ -1,0 +1,275 @@
+"""The rows of a file, for kernels and for the host."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numba import types
+
+from gpufs.api.closing import Closing
+from gpufs.api.file import File
+from gpufs.cuda.header import ArrayArgument
+from gpufs.device.entry.gather import ITEM_BYTES, gather, windows_of
+from gpufs.device.entry.lane_calls import NO_ROW
+from gpufs.device.layout import HANDLE_SHIFT, NONE, Detail, Move
+from gpufs.device.warp.primitives import LANES
+from gpufs.formats.detect import Layout
+from gpufs.host.buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, host_bytes, on_host
+from gpufs.host.engine import outcome_place
+from gpufs.host.errors import to_exception
+from gpufs.host.tracing import traced
+
+if TYPE_CHECKING:
+    from gpufs.api.mount import Mount
+
+_ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
+_PIECE_BYTES = 256 << 20
+_SORT_BYTES = 48  # For each id of a scatter.
+
+_numbers = itertools.count(1)  # So that no array is taken for one that was closed, or for another mount's.
+
+
+class Array(Closing):
+    """What `Mount.array` returns. Index it by row ids, or pass it to a kernel for `gread_row` and `gwrite_row`.
+
+    Ids are as NumPy's: an integer, a slice, a mask, or an array of any shape whose negative values count from the end.
+    Arrays may be NumPy's, CuPy's, PyTorch's or Numba's. Results are CuPy arrays, or NumPy arrays on the simulator.
+    """
+
+    _numba_type_ = types.int64
+
+    def __init__(self, mount: "Mount", file: File, layout: Layout, pinned: bool) -> None:
+        self._mount = mount
+        self._file = file
+        self._layout = layout
+        self._items_a_row = max(1, -(-layout.row_bytes // ITEM_BYTES))
+        self._windows = windows_of(self.nbytes) if pinned else (0, 1)
+        self._handle = next(_numbers) << HANDLE_SHIFT | file.fd
+        mount._engine.set_detail(file.fd, Detail.HANDLE, self._handle, layout.offset, layout.row_bytes, len(self))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self._layout.row_bytes
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, ids: Any) -> Any:
+        return self.gather(_single_index(ids))
+
+    def __setitem__(self, ids: Any, rows: Any) -> None:
+        self.scatter(_single_index(ids), rows)
+
+    @traced
+    def gather(self, ids: Any, out: Any = None, *, stream: Any = None) -> Any:
+        """Return the rows with these ids, in an array of the shape `ids.shape + self.shape[1:]`.
+
+        Without `out` it waits, and raises IndexError for a bad id. Given a contiguous `out` and contiguous int32 or
+        int64 ids, both on the GPU, it neither allocates nor waits, and can be captured in a CUDA graph. With any `out`
+        a bad id zeroes its row, and `Mount.synchronize` raises the error.
+
+        Args:
+            stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
+        """
+        given = self._describe_ids(ids, stream)
+        target = None if out is None else describe(out, stream)
+        space = Workspace(self._mount._engine.backend, stream, *([given] if target is None else [given, target]))
+        if not (space.holds(given) and given.dtype in _ID_DTYPES):
+            with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
+                given = describe(self._as_int64(xp, given))
+        shape = given.shape + self.shape[1:]
+        if target is None:
+            with space.arrays("it has no `out`") as xp:
+                out = empty(xp, shape, self.dtype)
+            self._move(space, Move.GATHER, given, describe(out), wait=True)
+            return out
+        self._check_out(out, target, shape)
+        if space.holds(target):
+            if target.overlaps(given):
+                with space.arrays("`out` overlaps the ids") as xp:
+                    given = describe(self._as_int64(xp, given).copy())
+            self._move(space, Move.GATHER, given, target, wait=False)
+            return out
+        with space.arrays("`out` is not on the GPU") as xp:
+            staged = xp.empty(target.size * target.dtype.itemsize, np.uint8)
+            self._move(space, Move.GATHER, given, describe(staged), wait=False)
+            with self._mount._engine.interruptible():
+                self._mount._engine.backend.wait_for(space.stream)
+            host_bytes(target)[:] = staged.get()
+        return out
+
+    @traced
+    def scatter(self, ids: Any, rows: Any, *, stream: Any = None) -> None:
+        """Write rows, which are broadcast as in `a[ids] = rows`. Of ids that repeat the last wins.
+
+        It waits until the rows are written as a `gwrite`'s bytes are. A bad id raises IndexError, and nothing is
+        written. While a CUDA graph is captured it takes only what `gather` then does, rows whose ids repeat may mix,
+        and a bad id is left out and raised by `Mount.synchronize`.
+        """
+        if not self._file._writable:
+            raise ValueError(f'{self._file.name!r} is open for reading; open it with mode="r+" to write rows')
+        for some_ids, some_rows in self._pieces(ids, rows):
+            self._scatter(self._describe_ids(some_ids, stream), self._describe_rows(some_rows, stream), stream)
+
+    def _pieces(self, ids: Any, rows: Any) -> Iterator[tuple[Any, Any]]:
+        """A long slice goes a piece at a time, since its rows may not fit in GPU memory."""
+        numbers = range(len(self))[ids] if isinstance(ids, slice) else range(len(self) if ids is Ellipsis else 0)
+        step = max(1, _PIECE_BYTES // (self._layout.row_bytes + _SORT_BYTES))
+        shape = describe(rows).shape if len(numbers) > step else None
+        if shape is None or len(shape) > self.ndim or not _broadcasts(shape, (len(numbers), *self.shape[1:])):
+            yield ids, rows
+            return
+        for start in range(0, len(numbers), step):
+            piece = numbers[start : start + step]
+            is_shared = len(shape) < self.ndim or shape[0] == 1
+            yield np.arange(piece.start, piece.stop, piece.step), rows if is_shared else rows[start : start + step]
+
+    def _scatter(self, given: Buffer, source: Buffer, stream: Any) -> None:
+        space = Workspace(self._mount._engine.backend, stream, given, source)
+        is_plain = given.dtype in _ID_DTYPES and source.shape == given.shape + self.shape[1:]
+        if is_plain and space.holds(given) and space.holds(source) and space.capturing:
+            self._move(space, Move.SCATTER, given, source, wait=False)
+            return
+        with space.arrays("the ids and the rows are not contiguous arrays on the GPU, with a row for each id") as xp:
+            numbers = self._as_int64(xp, given)
+            shape = numbers.shape + self.shape[1:]
+            while len(source.shape) > len(shape) and source.shape[0] == 1:
+                source = source._replace(shape=source.shape[1:], strides=source.strides[1:])
+            if not _broadcasts(source.shape, shape):
+                raise ValueError(f"rows of the shape {source.shape} do not fit {shape}, which is what these ids select")
+            data = xp.ascontiguousarray(xp.broadcast_to(bytes_of(xp, source), (*shape, self.dtype.itemsize)))
+            last = self._last_of_each(xp, numbers.reshape(-1))
+        self._move(space, Move.SCATTER_SOME, describe(last), describe(data), wait=True)
+
+    def fsync(self) -> None:
+        """As `File.fsync`."""
+        self._file.fsync()
+
+    def close(self) -> None:
+        """As `File.close`: it waits for the GPU, and writes back what was written."""
+        if not self.closed:
+            self._mount._engine.wait()
+            self._mount._engine.set_detail(self._file.fd, Detail.HANDLE, 0)
+            self._file.close()
+
+    def __repr__(self) -> str:
+        state = " closed" if self.closed else ""
+        return (
+            f"<gpufs.Array {self._file.name!r} shape={self.shape} dtype={self.dtype} mode={self._file.mode!r}{state}>"
+        )
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError("a gpufs.Array is not read by accident; take rows with a[ids], or all of them with a[:]")
+
+    # An array is a kernel argument: the integer that `_numba_type_` names.
+
+    def __index__(self) -> int:
+        self._file._open_fd()  # Or it says why there is none.
+        return self._handle
+
+    _device_view = __index__
+
+    def _cpp_words(self) -> tuple[int, ...]:
+        layout = self._layout
+        fields = ArrayArgument(self.__index__(), self._file.fd, layout.offset, self.nbytes, len(self))
+        return *fields, *self._mount._cpp_words()
+
+    def _describe_ids(self, ids: Any, stream: Any) -> Buffer:
+        ids = slice(None) if ids is Ellipsis else ids
+        given = describe(np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else ids, stream)
+        if given.dtype.kind == "b" and given.shape != (len(self),):
+            raise IndexError(f"a mask needs a value for each of the {len(self)} rows, and has the shape {given.shape}")
+        if given.dtype.kind not in "biu" and given.size:
+            raise IndexError(f"row ids are integers of up to 64 bits, a slice or a mask, not of the type {given.dtype}")
+        if given.on_gpu or given.dtype.isnative:
+            return given
+        return describe(on_host(given).astype(given.dtype.newbyteorder()))
+
+    def _as_int64(self, xp: ModuleType, ids: Buffer) -> Any:
+        if ids.size == 0:
+            return xp.empty(ids.shape, np.int64)
+        values = xp.ascontiguousarray(bytes_of(xp, ids)).reshape(-1).view(ids.dtype)
+        if ids.dtype.kind == "b":
+            return xp.flatnonzero(values).astype(np.int64, copy=False)
+        if ids.dtype == np.uint64:  # What is too large must not wrap round to a row.
+            values = xp.minimum(values, np.uint64(np.iinfo(np.int64).max))
+        return values.astype(np.int64, copy=False).reshape(ids.shape)
+
+    def _last_of_each(self, xp: ModuleType, ids: Any) -> Any:
+        """The ids counted from the start, with NONE for each that comes again later."""
+        for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
+            if not -len(self) <= extreme < len(self):
+                raise to_exception("scatter", -NO_ROW, self._file._path, extreme)
+        ids = xp.where(ids < 0, ids + len(self), ids)
+        order = xp.argsort(ids, kind="stable")
+        ordered = ids[order]
+        ids[order[:-1]] = xp.where(ordered[:-1] == ordered[1:], NONE, ordered[:-1])
+        return ids
+
+    def _describe_rows(self, rows: Any, stream: Any) -> Buffer:
+        source = describe(rows, stream)
+        if not source.on_gpu:
+            return describe(np.asarray(on_host(source) if hasattr(rows, "dtype") else rows, self.dtype))
+        if source.dtype == np.uint8 != self.dtype and not has_dtype(self.dtype):
+            source = from_bytes(source, self.dtype)
+        if source.dtype != self.dtype:
+            raise TypeError(f"the rows are {source.dtype}, and the array is {self.dtype}; convert them first")
+        return source
+
+    def _check_out(self, out: Any, target: Buffer, shape: tuple[int, ...]) -> None:
+        if not hasattr(out, "shape") and not target.on_gpu:
+            raise TypeError(f"out must be an array, not {type(out).__name__}")
+        is_bytes = target.dtype == np.uint8 and target.size == math.prod(shape) * self.dtype.itemsize
+        if not is_bytes and (target.dtype, target.shape) != (self.dtype, shape):
+            raise ValueError(f"out must be {self.dtype} of the shape {shape}, not {target.dtype} of {target.shape}")
+        if not (target.contiguous and target.writable):
+            raise ValueError("out must be writable, and contiguous in C order")
+
+    def _move(self, space: Workspace, move: Move, ids: Buffer, rows: Buffer, *, wait: bool) -> None:
+        engine, arguments = self._mount._engine, (self.__index__(), move, ids.address, ids.dtype.itemsize, rows.address)
+        items = ids.size * self._items_a_row
+        if items == 0:
+            return
+        arrays = [on_host(buffer) for buffer in (ids, rows) if not buffer.on_gpu]
+        window_shift, windows = self._windows
+
+        def queue(outcome: int) -> None:
+            words = (*arguments, outcome, window_shift, items)
+            engine.backend.spread(gather, engine.fs, words, -(-items // LANES), windows, space.stream, arrays)
+
+        if not wait:
+            with engine.interruptible():
+                queue(0)
+            return
+        with engine.outcome("gather" if move == Move.GATHER else "scatter", self._file._path) as number:
+            queue(engine.fs.host + outcome_place(number))
+            engine.backend.wait_for(space.stream)
+
+
+def _single_index(ids: Any) -> Any:
+    if isinstance(ids, tuple):
+        raise IndexError("a gpufs.Array is indexed by rows alone; index the result, as in a[ids][:, 0]")
+    return ids
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(own in (1, wanted) for own, wanted in zip(shape[::-1], to[::-1], strict=False))

@@ -1,0 +1,76 @@
+"""Choosing what runs a mount's kernels, and the server that goes with it."""
+
+import dataclasses
+import errno
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from gpufs.api.paths import PathName
+from gpufs.backend import Backend
+from gpufs.cuda.gpu import Gpu
+from gpufs.host.engine import StartServer
+from gpufs.host.errors import warn_user
+from gpufs.host.settings import Settings
+from gpufs.sim import Simulator
+from rpc_server.wire import addresses
+from rpc_server.wire.client import PrivateServer, Server, SharedServer, inquire
+from rpc_server.wire.protocol import Geometry
+
+
+def replayable(
+    seed: int, make_store: Callable[[int], Any] | None = None, resident_blocks: int = 4
+) -> tuple[Simulator, StartServer]:
+    """A simulator that steps its own server, so that the seed decides the order of everything."""
+    from rpc_server.control.stepped import SteppedServer  # It loads the server's compiled workers.
+
+    simulator = Simulator(seed, resident_blocks)
+
+    def start_server(memory_fd: int, root_fd: int, geometry: Geometry) -> Server:
+        server = SteppedServer(memory_fd, root_fd, geometry, make_store)
+        simulator.actor = server.step
+        return server
+
+    return simulator, start_server
+
+
+@functools.cache
+def _warn_of_simulator() -> None:
+    warn_user(
+        "gpufs found no GPU, so kernels run on its simulator, which is far slower; `gpufs doctor` says why, and "
+        'device="sim" asks for it quietly'
+    )
+
+
+def choose_device(device: int | str | None, can_replay: bool = True) -> tuple[Backend, StartServer]:
+    if device is None and not cuda.is_available():
+        _warn_of_simulator()
+        device = "sim"
+    if device is None or (isinstance(device, int) and not isinstance(device, bool)):
+        return Gpu(device), PrivateServer
+    if device != "sim":
+        raise ValueError(f'device must be a GPU\'s number, "sim" or None, not {device!r}')
+    seed = os.environ.get("GPUFS_SIM_SEED")
+    if not (seed and can_replay):  # No seed can replay what another process does.
+        return Simulator(), PrivateServer
+    if not seed.isdecimal():
+        raise ValueError(f"GPUFS_SIM_SEED must be a whole number, not {seed!r}")
+    return replayable(int(seed))
+
+
+def find_server(server: PathName, root: str, settings: Settings) -> tuple[str, Settings, StartServer]:
+    """Ask a shared server what it serves. Returns the root and the settings that a mount of it has."""
+    address = addresses.parse(server)
+    offer = inquire(address, "describe", settings.timeout_s)
+    served = os.fsdecode(offer["root"])
+    if root != "." and not os.path.exists(root):
+        message = f"a mount's root is a path of this process, to a folder inside the server's root, {served}"
+        raise FileNotFoundError(errno.ENOENT, message, root)
+    return (
+        served if root == "." else root,
+        dataclasses.replace(settings, server=address, readonly=settings.readonly or offer["readonly"]),
+        functools.partial(SharedServer, address, settings.timeout_s),
+    )

@@ -1,0 +1,1 @@
+"""Moving a file's bytes between buffers, the cache and the server."""

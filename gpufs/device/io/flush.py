@@ -1,0 +1,162 @@
+"""Finding a file's dirty pages, to write them back or to cut them off.
+
+A *sweep* covers a range of pages in *chunks* of a set a lane: the sets of an aligned run of pages, or simply
+all sets in turn if the range is far larger than what is dirty in it. Either way neighbouring lanes find neighbouring
+pages, so requests are large. A lane takes its set's pages in rising order, so a sweep ends however fast others write.
+
+Warps that flush one file at the same time deal the chunks out through its cursor, skipping what is BUSY. That is only
+help: a flush that must be complete then sweeps by itself, unless nothing is dirty any more.
+"""
+
+from gpufs.device.io.writeback import STILL_MAPPED, make_clean, write_back
+from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Record
+from gpufs.device.rpc import ring
+from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off, fails_mount
+from gpufs.device.tables import cache, masks, records
+from gpufs.device.warp.linkage import device, outlined, outlined_for_teams
+from gpufs.device.warp.primitives import LANES, ballot, first_bit, shuffle, sync
+from gpufs.device.warp.team import leads, place, rank, share, width
+
+# What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
+_WRITE, _HELP = -1, -2
+BIG_FLUSH_BYTES = 8 << 20  # One warp alone would take some milliseconds over this.
+_SPARSEST = 16  # Looking this many pages up takes as long as writing one.
+
+
+@device
+def _plan(fs: Fs, first: int, end: int, dirty_pages: int) -> tuple[int, int]:
+    """Per lane. The chunks of a sweep, and whether they go by pages."""
+    if end - first <= max(fs.set_count, dirty_pages * _SPARSEST):
+        return (end - (first & -LANES) + width(fs) - 1) // width(fs) if first < end else 0, 1
+    return (fs.set_count + width(fs) - 1) // width(fs), 0
+
+
+@device
+def _worse(outcome: int, other: int) -> int:
+    """Per lane. The first error outranks STILL_MAPPED, which outranks 0."""
+    return outcome if outcome < 0 or other == 0 else other
+
+
+@device
+def _cut(fs: Fs, record: int, frame: int, key: int, size: int) -> None:
+    """Per team. Drop what lies past `size` from each lane's own BUSY frame, unless NONE, and release it."""
+    kept = size - (cache.page_number(key) << fs.page_shift)
+    sync(fs)
+    masks.paint(fs, ballot(fs, frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
+    make_clean(fs, frame, record, frame != NONE and kept <= 0, 0)
+
+
+@outlined_for_teams
+def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk: int, mode: int) -> int:
+    """Per team. Returns 0, STILL_MAPPED or an error."""
+    set_index = chunk * width(fs) + place(fs)
+    if by_pages:
+        page = (first & -LANES) + set_index
+        set_index = cache.set_of(fs, record, page) if first <= page < end else NONE
+        first, end = page, page + 1
+    elif set_index >= fs.set_count:
+        set_index = NONE
+    next_key, end_key = cache.key_of(record, 0) + first, cache.key_of(record, 0) + end
+    outcome = 0
+    since_ns = 0
+    while since_ns >= 0:
+        frame, key = cache.next_dirty(fs, set_index, next_key, end_key) if set_index != NONE else (NONE, 0)
+        if ballot(fs, frame != NONE) == 0:
+            return outcome
+        free = frame != NONE and cache.state_of(fs, frame) & Frame.BUSY == 0
+        passes = frame != NONE and not free and mode == _HELP
+        lanes = ballot(fs, free)
+        slot = ring.claim_write_slot(fs) if lanes and mode < 0 else 0
+        if slot < 0:
+            return slot
+        owns = free and rank(lanes) < ring.pages_a_request(fs) and cache.try_own(fs, frame, key, Frame.DIRTY)
+        if lanes and mode >= 0:
+            _cut(fs, record, frame if owns else NONE, key, mode)
+        elif lanes:
+            own = write_back(fs, slot, frame if owns else NONE)
+            failed = ballot(fs, own < 0)
+            latest = shuffle(fs, own, first_bit(failed)) if failed else STILL_MAPPED if ballot(fs, own) else 0
+            if fails_mount(latest):
+                return latest
+            ring.release_slot(fs, slot)
+            outcome = _worse(outcome, latest)
+        if owns or passes:
+            next_key = key + 1
+        since_ns = 0 if ballot(fs, owns or passes) else back_off(fs, since_ns, LONGEST_PAUSE_NS)
+    return since_ns
+
+
+@outlined_for_teams
+def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -> int:
+    """Per team. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
+    dirty_pages = records.agreed(fs, record, Record.DIRTY)
+    if dirty_pages == 0:
+        return 0
+    written_first, written_end = records.written_pages(fs, record)
+    first, end = max(first, written_first), min(end, written_end)
+    outcome = 0
+    chunks, by_pages = _plan(fs, first, end, dirty_pages)
+    for chunk in range(chunks):
+        latest = sweep_chunk(fs, record, first, end, by_pages, chunk, mode)
+        if fails_mount(latest) or (latest < 0 and not thorough):
+            return latest
+        outcome = _worse(outcome, latest)
+        if records.agreed(fs, record, Record.DIRTY) == 0:
+            break
+    return outcome
+
+
+@device
+def flush_range(fs: Fs, record: int, offset: int, end: int) -> int:
+    """Per team. Write back the pages of these bytes. Returns 0, STILL_MAPPED or an error."""
+    return sweep(fs, record, offset >> fs.page_shift, (end - 1 >> fs.page_shift) + 1, _WRITE, 0)
+
+
+@device
+def cut_to(fs: Fs, record: int, size: int) -> int:
+    """Per warp. Forget the dirty bytes past `size`, after any write-back of them that is under way. 0 or an error."""
+    return sweep(fs, record, size >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, size, 1)
+
+
+@device
+def has_failed(fs: Fs, record: int) -> bool:
+    """Per warp. Whether a write-back failed, and no flush has succeeded since."""
+    return records.agreed(fs, record, Record.FAILURES) > records.agreed(fs, record, Record.FAILURES_MENDED)
+
+
+@outlined
+def help_flush(fs: Fs, record: int, passes: int) -> int:
+    """Per warp. Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
+    start = records.agreed(fs, record, Record.CURSOR)
+    while not has_failed(fs, record):
+        dirty_pages = records.agreed(fs, record, Record.DIRTY)
+        if dirty_pages == 0:
+            break
+        first, end = records.written_pages(fs, record)  # Each time, since other warps may still be writing.
+        chunks, by_pages = _plan(fs, first, end, dirty_pages)
+        turn = share(fs, records.add(fs, record, Record.CURSOR, 1) if leads(fs) else 0)
+        if turn - start >= passes * chunks or sweep_chunk(fs, record, first, end, by_pages, turn % chunks, _HELP) < 0:
+            break
+    return 0
+
+
+@device
+def help_last_close(fs: Fs, record: int) -> None:
+    """Per warp, in a close that is not the last. That one will be alone, so a few others stay for a big flush."""
+    if records.agreed(fs, record, Record.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
+        return
+    if share(fs, records.add(fs, record, Record.HELPERS, 1) if leads(fs) else 0) < FLUSH_WARPS:
+        help_flush(fs, record, 2)  # The first pass may run ahead of the writers.
+    if leads(fs):
+        records.add(fs, record, Record.HELPERS, -1)
+
+
+@outlined
+def flush(fs: Fs, record: int, thorough: int) -> int:
+    """Per warp. Write back all that was written to a file before this. Returns 0 or an error."""
+    failures = records.agreed(fs, record, Record.FAILURES)
+    help_flush(fs, record, 1)
+    outcome = sweep(fs, record, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
+    if outcome >= 0 and leads(fs):
+        records.raise_to(fs, record, Record.FAILURES_MENDED, failures)
+    return min(outcome, 0)

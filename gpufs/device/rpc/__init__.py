@@ -1,0 +1,1 @@
+"""Requests to the server, and the waits that can end in an error."""

@@ -1,0 +1,112 @@
+"""Every wait goes through here, so every wait backs off and can end in an error.
+
+A wait for the server ends at the mount's timeout. A wait for another warp ends once the server has answered no one for
+that long, because a long queue that moves is no fault. Either also ends when the host aborts or the server dies. All
+of these fail the whole mount until the host recovers it: the server may yet act on a request that was given up.
+
+A wait's whole state is the time at which it began, 0 before its first pause; the functions return that, or an error.
+"""
+
+import errno
+
+from gpufs.device.layout import ERRNO_MASK, TAKEN, Client, Fs, Reason, State
+from gpufs.device.warp.linkage import device
+from gpufs.device.warp.primitives import (
+    WORD_BYTES,
+    Address,
+    atomic_cas_acquire,
+    ballot,
+    clock_ns,
+    first_bit,
+    lane_id,
+    load,
+    load_host,
+    shuffle,
+    sleep_ns,
+    sync,
+)
+from gpufs.device.warp.team import leader, leads, place, share, width
+from rpc_server.wire.protocol import OWNER_MASK, Area, Header
+
+SHORTEST_PAUSE_NS = 100
+LONGEST_PAUSE_NS = 500_000
+_EAGER_NS = 14000  # A lone request is answered within this, and even the shortest sleep would delay it.
+_CHECK_AFTER_NS = 200_000
+_ASK_HOST_AFTER_NS = 50_000_000  # Of a stall. Thousands of warps may be waiting, and each look crosses the link.
+
+
+@device
+def failure(fs: Fs) -> int:
+    """Per lane. The error that has failed the mount, or 0."""
+    code = load(fs.state + State.FAILED)
+    return -(code | Reason.MOUNT) if code else 0
+
+
+@device
+def agreed_failure(fs: Fs) -> int:
+    """Per team. `failure`, as the leader sees it."""
+    return share(fs, failure(fs) if leads(fs) else 0)
+
+
+@device
+def fails_mount(result: int) -> bool:
+    """Per lane."""
+    return result < 0 and -result & ~ERRNO_MASK == Reason.MOUNT
+
+
+@device
+def _check(fs: Fs, stalled_ns: int) -> int:
+    """Per lane. Fail the mount if there is cause, and return `failure`."""
+    if stalled_ns > min(_ASK_HOST_AFTER_NS, fs.timeout_ns):
+        code = load_host(fs.host + Client.ABORT)
+        if code == 0 and load_host(fs.host + Area.HEADER + Header.ALIVE) & OWNER_MASK == 0:
+            code = errno.ECONNRESET
+        if code == 0 and stalled_ns > fs.timeout_ns:
+            code = errno.ETIMEDOUT
+        if code:
+            atomic_cas_acquire(fs.state + State.FAILED, 0, code)
+    return failure(fs)
+
+
+@device
+def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: bool) -> int:
+    """Per lane. Sleep for an eighth of the wait so far, within these bounds. With no lower one, not at first."""
+    now_ns = clock_ns()
+    if since_ns == 0:
+        since_ns = now_ns
+    waited_ns = now_ns - since_ns
+    if waited_ns > _CHECK_AFTER_NS:
+        stalled_ns = waited_ns if for_server else min(waited_ns, now_ns - load(fs.state + State.PROGRESS_NS))
+        error = _check(fs, stalled_ns)
+        if error:
+            return error
+        if stalled_ns > _ASK_HOST_AFTER_NS:
+            longest_ns = LONGEST_PAUSE_NS
+    if shortest_ns or waited_ns > _EAGER_NS:
+        sleep_ns(max(shortest_ns, min(waited_ns >> 3, longest_ns)))
+    return since_ns
+
+
+@device
+def back_off(fs: Fs, since_ns: int, longest_ns: int) -> int:
+    """Per team. Pause in a wait for other warps."""
+    return shuffle(fs, pause(fs, since_ns, SHORTEST_PAUSE_NS, longest_ns, False) if leads(fs) else 0, leader(fs))
+
+
+@device
+def claim_any(fs: Fs, table: Address, count: int, start: int) -> int:
+    """Per team. Set TAKEN in a word of a table that has one free for this team, and return its index or an error."""
+    since_ns = 0
+    while since_ns >= 0:
+        index = min(start + place(fs), count - 1)
+        word = load(table + index * WORD_BYTES)
+        lane = first_bit(ballot(fs, word & TAKEN == 0))
+        won = lane == lane_id() and atomic_cas_acquire(table + index * WORD_BYTES, word, word | TAKEN) == word
+        if ballot(fs, won):
+            sync(fs)
+            return shuffle(fs, index, lane)
+        start += width(fs)
+        if start >= count:
+            start = 0
+            since_ns = shuffle(fs, pause(fs, since_ns, 0, LONGEST_PAUSE_NS, False) if leads(fs) else 0, leader(fs))
+    return since_ns

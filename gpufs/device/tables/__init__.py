@@ -1,0 +1,1 @@
+"""The tables in GPU memory: cache frames, dirty masks, inodes and descriptors."""

@@ -1,0 +1,88 @@
+"""A frame's mask has a bit for each of its bytes, set while the host lacks the byte.
+
+Only the holder of BUSY touches it, and it is all zeros unless the frame is DIRTY.
+"""
+
+from gpufs.device.layout import NONE, Fs
+from gpufs.device.tables import cache
+from gpufs.device.warp.linkage import device, outlined_for_teams
+from gpufs.device.warp.primitives import (
+    SHORT_BURST,
+    VECTOR_BYTES,
+    WORD_BYTES,
+    Address,
+    ballot,
+    copy_vectors,
+    first_bit,
+    load,
+    load_int32,
+    shuffle,
+    store,
+    store_byte,
+    sync,
+)
+from gpufs.device.warp.team import place, width
+
+_WORD_BITS = 64
+_VECTOR_BITS = (1 << VECTOR_BYTES) - 1
+
+
+@device
+def mask_of(fs: Fs, frame: int) -> Address:
+    """Per lane."""
+    return fs.masks + (frame << fs.page_shift - 3)
+
+
+@device
+def _from_bit(bit: int) -> int:
+    """Per lane. A word with this bit and all above it set."""
+    return 0 if bit >= _WORD_BITS else -1 << max(bit, 0)
+
+
+@device
+def paint(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> None:
+    """Per team. Set or clear the bits of the own range, within its page, of each of these lanes' own frames."""
+    while lanes:
+        lane = first_bit(lanes)
+        lanes &= lanes - 1
+        mask, first, last = mask_of(fs, shuffle(fs, frame, lane)), shuffle(fs, start, lane), shuffle(fs, end, lane)
+        bit = (first & -_WORD_BITS) + place(fs) * _WORD_BITS
+        while bit < last:
+            bits = _from_bit(first - bit) & ~_from_bit(last - bit)
+            others = 0 if bits == -1 else load(mask + (bit >> 3)) & ~bits
+            store(mask + (bit >> 3), others | bits if dirty else others)
+            bit += width(fs) * _WORD_BITS
+        sync(fs)  # The next range may be in the same frame.
+
+
+@device
+def _staged_word(address: Address) -> int:
+    """Per lane. From the host's memory or the GPU's."""
+    return load_int32(address + 4) << 32 | load_int32(address) & 0xFFFFFFFF
+
+
+@device
+def _merge_vector(target: Address, source: Address, dirty_bits: int) -> None:
+    """Per lane. A dirty byte is not even stored again as it was, since a view may be writing it."""
+    if dirty_bits == 0:
+        copy_vectors(target, 0, source, 1, SHORT_BURST)
+    elif dirty_bits != _VECTOR_BITS:
+        low, high = _staged_word(source), _staged_word(source + WORD_BYTES)
+        for index in range(VECTOR_BYTES):
+            if dirty_bits >> index & 1 == 0:
+                store_byte(target + index, (low if index < WORD_BYTES else high) >> 8 * (index & WORD_BYTES - 1))
+
+
+@outlined_for_teams
+def merge(fs: Fs, frame: int, source: Address) -> int:
+    """Per team. Fill each lane's own frame, unless NONE, from its own staged page, around the dirty bytes."""
+    lanes = ballot(fs, frame != NONE)
+    while lanes:
+        lane = first_bit(lanes)
+        lanes &= lanes - 1
+        its_frame, staged = shuffle(fs, frame, lane), shuffle(fs, source, lane)
+        for offset in range(place(fs) * VECTOR_BYTES, 1 << fs.page_shift, width(fs) * VECTOR_BYTES):
+            word = load(mask_of(fs, its_frame) + (offset >> 6) * WORD_BYTES)
+            dirty_bits = word >> (offset & _WORD_BITS - 1) & _VECTOR_BITS
+            _merge_vector(cache.page_of(fs, its_frame) + offset, staged + offset, dirty_bits)
+    return 0

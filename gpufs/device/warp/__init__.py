@@ -1,0 +1,1 @@
+"""What lanes can do by themselves: loads, atomics, collectives, copies and CRCs."""

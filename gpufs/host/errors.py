@@ -1,0 +1,121 @@
+"""From the device's error words to exceptions that say what happened and what to do."""
+
+import errno
+import os
+import sys
+import traceback
+import warnings
+
+from gpufs.device.layout import ERRNO_MASK, NONE, Call, Client, Reason, Report
+from gpufs.host.memory import SharedMemory
+from rpc_server.wire import sidecars
+
+_ELEMENT = "gpufs::Array"
+_BY_REASON: dict[int, str] = {
+    Reason.LANES: "all 32 lanes of a warp must make this call together, with the same arguments, and none may have "
+    "returned; index by cuda.grid(1) // 32, and launch blocks of a multiple of 32 threads",
+    Reason.STRIDED: "the array is not contiguous in C order; pass a row or a plain slice, not a column or a step",
+    Reason.LOCAL: "the buffer is a local array, which the warp's other lanes cannot reach; use global or shared memory",
+    Reason.NEGATIVE: "the offset or size is negative",
+    Reason.FLAGS: "these are not valid flags; an open takes one of O_RDONLY, O_WRONLY and O_RDWR, with gpufs's other "
+    "O_ flags, and a view PROT_READ or PROT_WRITE; to append, call gappend",
+    Reason.TRUNCATE: "kernels have no O_TRUNC, because a late block would erase an early one's work; "
+    'empty the file on the host first, with fs.open(path, "w")',
+    Reason.NO_VIEW: "that is not a view that this warp has mapped, or it was unmapped already",
+    Reason.ELEMENT: "the offset is not aligned for the dtype, or no whole element fits in nbytes and the page",
+    Reason.STUCK: "the cache has no room for this page among bytes that cannot be written back; see fs.flush()",
+    Reason.MAPPED: "the file has a writable view; gmunmap it first",
+    Reason.ACCESS: "the descriptor is not open for that; a PROT_WRITE view needs O_RDWR",
+    Reason.MAX_OPEN: "the mount has max_open descriptors open; close some, or mount with a larger max_open",
+    Reason.NO_ARRAY: "that is not an open array of this mount; pass what fs.array returned, and keep it open",
+    Reason.SMALL_BUFFER: "the buffer is smaller than one row of the array",
+    Reason.CUT_SHORT: "the file no longer holds this row; it was truncated after the array was opened",
+}
+_BY_MOUNT_ERRNO = {
+    errno.ECONNRESET: "the mount's server has ended; call fs.recover() to go on",
+    errno.ETIMEDOUT: "the mount's server did not answer within its timeout; call fs.recover() to go on",
+    errno.ECANCELED: "the mount's calls were cancelled; call fs.recover() to go on",
+}
+_BY_ERRNO = {
+    errno.ENOENT: f"{os.strerror(errno.ENOENT)} under the mount's root",
+    errno.EXDEV: "paths are relative to the mount's root, and cannot be absolute or climb out of it; through a shared "
+    "server, a symbolic link must be relative too, and stay inside the server's root",
+    errno.EROFS: "the mount, its server or its file system is read-only, as a mount of a URL always is",
+    errno.EBADF: "the descriptor is not open, or not open for this; pass what this mount's gopen returned, or a File's "
+    "fd, until it is closed; a write needs O_WRONLY or O_RDWR, and a read O_RDONLY or O_RDWR",
+    errno.ESTALE: "the file was replaced or removed while it was open, on a remote or while the mount had no server; "
+    "open it again, or if a local file was only moved, move it back and call fs.recover()",
+    errno.EMFILE: "too many files are open; close some, or raise max_open, a shared server's --max-open or ulimit -n",
+}
+_OF_OPENS = {
+    sidecars.MISSING: f"the file has no sidecar, NAME{sidecars.SUFFIX}, to check it by; make one with `gpufs protect`, "
+    'or mount with verify="if-protected"',
+    sidecars.OUTDATED: "the file's sidecar is outdated, since the file was changed after it was protected; if that "
+    "was meant, run `gpufs protect` again",
+    sidecars.DAMAGED: "the file's sidecar is damaged, though the file may be sound; restore it, or protect anew",
+    sidecars.NEWER: "the file's sidecar, or the volume, is of a later version of gpufs; upgrade this one",
+    errno.EACCES: f"{os.strerror(errno.EACCES)}; in a mount that verifies, that may be for the file's sidecar",
+    errno.EPERM: "not permitted; for one, a mount that verifies changes no protected file and no sidecar",
+    errno.EBUSY: "it is in use; for one, a volume has one writer at a time",
+    errno.EIO: f"{os.strerror(errno.EIO)}; if it is a volume, `gpufs volume status` says why",
+}
+
+
+def warn_user(message: str) -> None:
+    """The warning names the line that called gpufs, however deep the call."""
+    own = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    level = next((level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(own)), 1)
+    warnings.warn(message, stacklevel=level)
+
+
+class RowError(OSError, IndexError):
+    """A row id outside its array. It is both what an index raises and what `synchronize` does."""
+
+
+class ChecksumError(OSError):
+    """A block of a protected file failed its check. Its `errno` is EIO, and its `filename` the file's path."""
+
+    offset: int
+    """In the file. Where several blocks fail at about one time, it is that of one of them."""
+
+
+def to_exception(call: str, error: int, path: bytes | None, where: int = 0) -> OSError:
+    """`error` is an errno with its Reason, not negated. `where` is as in a Report."""
+    code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
+    name = () if path is None else (os.fsdecode(path),)
+    if reason == Reason.NO_ROW:
+        return RowError(code, f"{call}: the array has no {'element' if call == _ELEMENT else 'row'} {where}", *name)
+    if reason == Reason.CORRUPT:
+        advice = "`gpufs verify` on a file, or `gpufs volume scrub` on a volume, tells whether the stored one is bad"
+        corrupt = ChecksumError(code, f"{call}: the block at offset {where} failed its check; {advice}", *name)
+        corrupt.offset = where
+        return corrupt
+    cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
+    if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
+        cause = "not a regular file"
+    elif call.endswith("open") and not cause:
+        cause = _OF_OPENS.get(code)
+    return OSError(code, f"{call}: {cause or os.strerror(code)}", *name)
+
+
+def read_report(shared: SharedMemory) -> OSError:
+    """The error that a kernel left for the host."""
+    report = {field: shared[Client.REPORT + field] for field in Report}
+    error, call = report[Report.ERROR], Call(report[Report.CALL]).name.lower()
+    call = _ELEMENT if report[Report.CALL] == Call.ELEMENT else call
+    path = None
+    if error & ~ERRNO_MASK == Reason.FAILED_OPEN:
+        call = f"{call} was given the result of a failed gopen"
+        path = shared.names.get_failure(report[Report.WARP], error & ERRNO_MASK)
+    elif report[Report.PATH_LENGTH] != NONE:
+        start = Client.REPORT + Report.PATH
+        path = shared.bytes[start : start + report[Report.PATH_LENGTH]] or None
+    elif error & ~ERRNO_MASK == Reason.NO_ARRAY:
+        pass
+    elif report[Report.RECORD] == NONE and call not in ("gmsync", "gmunmap"):
+        call = f"{call} on descriptor {report[Report.FD]}"
+    elif report[Report.RECORD] != NONE:
+        name = shared.names.get(report[Report.RECORD])
+        path = name.path if name.first_version <= report[Report.VERSION] else None
+    return to_exception(call, error, path, report[Report.WHERE])

@@ -1,0 +1,213 @@
+"""Holding files in host memory, where warps read them with no server.
+
+A pin is a read-only mapping of the file, registered with CUDA, so its bytes are the host's page cache itself. Where the
+driver refuses that, it is a copy; so it is of a remote file or a volume, and on the simulator, whose process would die
+of a truncated mapping.
+
+A pin serves one descriptor until the mount sees the file change (`ranges.is_pinned`). The descriptor then reads as any
+other does. Memory is given back only after the GPU has been waited for.
+"""
+
+import contextlib
+import errno
+import logging
+import mmap
+import os
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gpufs.cuda.gpu import Gpu
+from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Record
+from gpufs.host.engine import Engine
+from gpufs.host.settings import format_size
+from gpufs.host.transfers import Transfer
+from rpc_server.wire import sidecars
+from rpc_server.wire.file_io import read_fully
+from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES, Loan
+
+_log = logging.getLogger("gpufs")
+
+
+@dataclass
+class _Pin:
+    fd: int
+    path: bytes
+    start: int
+    end: int | None  # None for the end of the file.
+    memories: list[mmap.mmap] = field(default_factory=list)  # Its bytes; then their tuples, if it is protected.
+
+
+class Pins:
+    """A mount's pins. Any thread may call it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._by_fd: dict[int, _Pin] = {}
+
+    def add(self, fd: int, path: bytes, start: int, end: int | None) -> None:
+        """For a descriptor that no kernel knows of yet, and that is to read nothing before `start`."""
+        with self._lock:
+            pin = self._by_fd[fd] = _Pin(fd, path, start - start % mmap.PAGESIZE, end)
+            self._engine.set_detail(fd, Detail.PIN_CHANGES, NONE)
+            self._hold(pin)
+            self._engine.mark_pinned(fd)
+
+    def remove(self, fd: int) -> None:
+        with self._lock:
+            if fd in self._by_fd:
+                self._withdraw(self._by_fd[fd])
+                del self._by_fd[fd]
+
+    def renew(self, record: int | None) -> None:
+        """Pin this file, or every file, as it now is. One that no longer can be is read through the server."""
+        with self._lock:
+            for pin in self._by_fd.values():
+                if record in (None, self._engine.record(pin.fd)[0]):
+                    self._withdraw(pin)
+                    with contextlib.suppress(OSError):
+                        if self._is_open(pin):
+                            self._hold(pin)
+
+    def close(self) -> None:
+        """With the GPU at rest."""
+        for pin in self._by_fd.values():
+            self._release(pin)
+
+    def _is_open(self, pin: _Pin) -> bool:
+        """A kernel may have closed the descriptor, and its Detail may be another's by now."""
+        word = self._engine.descriptor(pin.fd)
+        return bool(word & Descriptor.OPEN) and word >> Descriptor.GENERATION_SHIFT == pin.fd >> Descriptor.INDEX_BITS
+
+    def _withdraw(self, pin: _Pin) -> None:
+        if self._is_open(pin):
+            self._engine.set_detail(pin.fd, Detail.PIN_CHANGES, NONE)
+        self._engine.wait()
+        self._release(pin)
+
+    def _release(self, pin: _Pin) -> None:
+        while pin.memories:
+            memory = pin.memories.pop()
+            self._engine.backend.unshare(_address(memory))
+            memory.close()
+
+    def _hold(self, pin: _Pin) -> None:
+        engine, name = self._engine, os.fsdecode(pin.path)
+        changes = engine.record(pin.fd)[1][Record.CHANGES]  # Before WRITING, which an open sets the other way round.
+        record, fields = engine.record(pin.fd)
+        if fields[Record.WRITING] or fields[Record.SCRATCH]:
+            raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", name)
+        size, tag = fields[Record.SIZE], fields[Record.PROTECTION] & TAG_MASK
+        end = size if pin.end is None else pin.end
+        if tag:
+            end = max(end, min(size, sidecars.blocks_in(end) * BLOCK_BYTES))
+        if end <= pin.start:
+            return
+        try:
+            with self._borrowed(record, Loan.READ) as fd:
+                address = self._fetch(pin, end - pin.start) if fd is None else self._load(pin, fd, end)
+            if tag:
+                with contextlib.nullcontext() if fd is None else self._borrowed(record, Loan.SIDECAR) as sidecar_fd:
+                    engine.set_pin_tuples(pin.fd, self._hold_tuples(pin, end, tag, sidecar_fd))
+        except BaseException:
+            self._release(pin)
+            raise
+        engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
+        engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
+
+    def _load(self, pin: _Pin, fd: int, end: int) -> int:
+        """Give the pin its memory, and return the address at which kernels see it."""
+        if os.fstat(fd).st_size < end:
+            raise OSError(errno.ESTALE, "pin: the file was truncated after it was opened", os.fsdecode(pin.path))
+        size_bytes = end - pin.start
+        with _naming_shortage(pin, size_bytes):
+            self._check_room(size_bytes)
+            if isinstance(self._engine.backend, Gpu):
+                try:
+                    mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
+                    return self._register(pin, mapping, readonly=True)
+                except (MemoryError, OSError) as error:  # Not every driver has read-only memory.
+                    _log.info("pinning a copy of %r, since its mapping cannot be: %s", os.fsdecode(pin.path), error)
+                    self._release(pin)
+            return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
+
+    def _fetch(self, pin: _Pin, size_bytes: int) -> int:
+        """As `_load`, for a file that only the server can read."""
+        with _naming_shortage(pin, size_bytes):
+            self._check_room(size_bytes)
+            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        count = Transfer(self._engine, pin.fd, pin.path, False, np.frombuffer(memory, np.uint8), pin.start, None).run()
+        if count < size_bytes:
+            raise OSError(errno.ESTALE, "pin: the file is shorter than its array", os.fsdecode(pin.path))
+        with _naming_shortage(pin, size_bytes):
+            return self._register(pin, memory, readonly=False)
+
+    def _hold_tuples(self, pin: _Pin, end: int, tag: int, sidecar_fd: int | None) -> int:
+        """Returns as State.PIN_TUPLES says. A copy that was fetched, and so verified, gets tuples of its own."""
+        first = pin.start // BLOCK_BYTES
+        blocks = sidecars.blocks_in(end) - first
+        if sidecar_fd is not None:
+            with _naming_shortage(pin, blocks * TUPLE_BYTES):
+                tuples = _copy(sidecar_fd, sidecars.tuple_offset(first), blocks * TUPLE_BYTES)
+        else:
+            from rpc_server.wire.checksums import make_tuples  # It loads Numba's compiler for the CPU.
+
+            tuples = mmap.mmap(-1, blocks * TUPLE_BYTES, mmap.MAP_PRIVATE)
+            make_tuples(_address(pin.memories[0]), blocks, _address(tuples), tag, first)
+        with _naming_shortage(pin, len(tuples)):
+            return self._register(pin, tuples, readonly=False) - first * TUPLE_BYTES
+
+    @contextlib.contextmanager
+    def _borrowed(self, record: int, loan: Loan) -> Iterator[int | None]:
+        fd = self._engine.borrow(record, loan)
+        try:
+            yield fd
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+    def _check_room(self, size_bytes: int) -> None:
+        pinned = sum(len(memory) for other in self._by_fd.values() for memory in other.memories)
+        if size_bytes > (available := _available_bytes(pinned)):
+            raise MemoryError(f"only {format_size(available)} is available")
+
+    def _register(self, pin: _Pin, memory: mmap.mmap, readonly: bool) -> int:
+        pin.memories.append(memory)
+        memory.madvise(mmap.MADV_DONTFORK)
+        whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE  # Warps load the last vector, or block, whole.
+        return self._engine.backend.share(_address(memory), whole_pages, readonly)
+
+
+@contextlib.contextmanager
+def _naming_shortage(pin: _Pin, size_bytes: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        cause = f"cannot hold {format_size(size_bytes)} in host memory ({error})"
+        raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", os.fsdecode(pin.path)) from None
+
+
+def _address(memory: mmap.mmap) -> int:
+    return int(np.frombuffer(memory, np.uint8).ctypes.data)
+
+
+def _copy(fd: int, start: int, size_bytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    if read_fully(fd, memory, start) < size_bytes:
+        raise OSError("the file was truncated meanwhile")
+    return memory
+
+
+def _available_bytes(pinned: int) -> float:
+    """Pinning more would have Linux kill some process. The page cache counts as available."""
+    limits = [float("inf")]
+    with contextlib.suppress(OSError):
+        limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - pinned)
+    return min(limits)

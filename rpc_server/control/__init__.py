@@ -1,0 +1,1 @@
+"""Sessions, the private and the shared server, and the requests for names and opens."""

@@ -1,0 +1,192 @@
+"""The names that a mount sees: the store's, and those of its own scratch files.
+
+A scratch file has no name on the host, so nothing is left of it however the mount ends. Its name here is filed under
+its folder's identity, so it moves with the folder. It hides a file that another program later makes under that name.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from rpc_server.control.records import Check, Records
+from rpc_server.stores.choice import Stores
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.names import NameTable, after_rename
+from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
+from rpc_server.wire.stamps import Stamp
+
+_Place = tuple[int, int, bytes]  # A folder's device and inode, and a name in it.
+
+_LISTINGS = 16
+
+
+class Namespace:
+    def __init__(self, stores: Stores, records: Records, names: NameTable, readonly: bool) -> None:
+        self._stores = stores
+        self._store = stores.base
+        self._records = records
+        self._names = names
+        self._readonly = readonly
+        self._lock = threading.Lock()
+        self._listing = threading.Lock()  # Warps that ask at once share one listing, and no open waits for it.
+        self._scratch: dict[_Place, int] = {}
+        self._listings: OrderedDict[Stamp, list[bytes]] = OrderedDict()  # A kernel asks for one name at a time.
+
+    def open(self, path: bytes, flags: int) -> Check:
+        if flags & ~OPEN_FLAGS or flags & ACCESS_MASK == ACCESS_MASK:
+            raise os_error(errno.EINVAL)
+        if flags & (ACCESS_MASK | O_CREAT):
+            self._check_writable()
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                if flags & O_CREAT and flags & O_EXCL:
+                    raise os_error(errno.EEXIST)
+                return self._records.grant_scratch(self._scratch[scratch])
+            if flags & O_NOSYNC:
+                return self._make_scratch(path, flags)
+        if flags & O_CREAT and self._records.is_full and not self._exists(path):
+            raise os_error(errno.EMFILE)  # Before the file is made.
+        return self._stores.open(path, flags, lambda store, fd: self._records.adopt(store, fd, path, flags))
+
+    def find(self, path: bytes) -> Sequence[int]:
+        """The records of the file at a path. It has one for each sidecar that it was opened with, and for none."""
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                return [self._scratch[scratch]]
+        stamp = self._stores.stamp_of_path(path)
+        if self._stores.verifies:
+            return self._records.with_inode(stamp.inode)
+        return [] if (index := self._records.find(stamp)) is None else [index]
+
+    def unlink(self, path: bytes) -> Check | None:
+        """Returns the scratch file that lost its name, if one did."""
+        self._check_writable()
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                return self._drop_scratch(scratch)
+        self._stores.check_may_rename_or_unlink(path)
+        self._store.unlink(path)
+        return None
+
+    def rename(self, old: bytes, new: bytes) -> Check | None:
+        """Returns the scratch file that lost its name, if one did."""
+        self._check_writable()
+        with self._lock:
+            moving, replaced = self._find_scratch(old), self._find_scratch(new)
+            if moving is None:
+                self._check_folder_may_replace(old, new, replaced)
+                self._stores.check_may_rename_or_unlink(old)
+                self._stores.check_may_rename_or_unlink(new)
+                self._names.put_rename(old, new)
+                self._store.rename(old, new)
+                self._follow(old, new)
+            elif moving == replaced:
+                return None
+            elif replaced is None and self._exists(new):
+                raise os_error(errno.EEXIST)  # A file that lasts is not given up for one that does not.
+            place = None if moving is None else self._place(new)
+            dropped = None if replaced is None else self._drop_scratch(replaced)
+            if moving is not None and place is not None:
+                self._scratch[place] = self._scratch.pop(moving)
+                self._records.moved(self._scratch[place], new)
+                self._listings.clear()
+            return dropped
+
+    def mkdir(self, path: bytes) -> None:
+        self._check_writable()
+        with self._lock:
+            if self._find_scratch(path.rstrip(b"/")) is not None:
+                raise os_error(errno.EEXIST)
+        self._store.mkdir(path)
+
+    def list(self, path: bytes) -> list[bytes]:
+        """In the order of their bytes."""
+        with self._listing:
+            stamp = self._store.stamp_of_folder(path)
+            with self._lock:
+                if stamp in self._listings:
+                    return self._listings[stamp]
+            trusted = not stamp.fresh_for_ns(self._store.now_ns())
+            stored = self._store.list(path)
+            with self._lock:
+                names = sorted({*stored, *(place[2] for place in self._scratch if place[:2] == stamp[:2])})
+                if trusted:
+                    self._listings[stamp] = names
+                    if len(self._listings) > _LISTINGS:
+                        self._listings.popitem(last=False)
+            return names
+
+    def _exists(self, path: bytes) -> bool:
+        """Whether the name is taken, if only by a dangling link."""
+        try:
+            self._store.stamp_of_path(path, False)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EISDIR, errno.EINVAL):
+                raise
+            return error.errno != errno.ENOENT
+        return True
+
+    def _folder_named(self, path: bytes) -> tuple[int, int] | None:
+        """The device and inode of the folder that has this name. A link to a folder is none."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return self._store.stamp_of_folder(path, False)[:2]
+        return None
+
+    def _check_writable(self) -> None:
+        if self._readonly:
+            raise os_error(errno.EROFS)
+
+    def _check_folder_may_replace(self, old: bytes, new: bytes, replaced: _Place | None) -> None:
+        """The store knows no scratch files, so it would let a folder take the place of one, or of its folder."""
+        if not self._scratch or (folder := self._folder_named(old)) is None:
+            return
+        if replaced is not None:
+            raise os_error(errno.ENOTDIR)
+        target = self._folder_named(new)
+        if target != folder and any(place[:2] == target for place in self._scratch):
+            raise os_error(errno.ENOTEMPTY)
+
+    def _place(self, path: bytes) -> _Place:
+        folder, name = os.path.split(path)
+        if not name:
+            raise os_error(errno.EISDIR if folder else errno.ENOENT)
+        return *self._store.stamp_of_folder(folder or b".")[:2], name
+
+    def _find_scratch(self, path: bytes) -> _Place | None:
+        if self._scratch:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):  # For the store to say.
+                if (place := self._place(path)) in self._scratch:
+                    return place
+        return None
+
+    def _make_scratch(self, path: bytes, flags: int) -> Check:
+        if self._exists(path):
+            raise os_error(errno.EEXIST)
+        if not flags & O_CREAT:
+            raise os_error(errno.ENOENT)
+        place, fd = self._place(path), self._store.open_nameless(os.path.dirname(path))
+        check = self._records.adopt(self._store, fd, path, O_RDWR | O_NOSYNC)
+        self._scratch[place] = check.record & Extent.RECORD_MASK
+        self._listings.clear()
+        return check
+
+    def _drop_scratch(self, place: _Place) -> Check:
+        check = self._records.grant_scratch(self._scratch[place], unnamed=True)
+        del self._scratch[place]
+        self._listings.clear()
+        return check
+
+    def _follow(self, old: bytes, new: bytes) -> None:
+        """Keep the records' paths true, for error messages and for a later server."""
+        try:
+            if (index := self._records.find(self._stores.stamp_of_path(new))) is not None:
+                self._records.moved(index, new)
+        except IsADirectoryError:
+            for index, path in self._records.held_paths().items():
+                if moved := after_rename(path, old, new):
+                    self._records.moved(index, moved)
+        except OSError:
+            pass  # What moved is nothing that can be open, such as a dangling link.

@@ -1,0 +1,38 @@
+"""A server inside the mount's own process, which the simulator steps so that a seed can replay a run."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from rpc_server.control.channel import Control
+from rpc_server.control.session import Session
+from rpc_server.stores.local import LocalStore
+from rpc_server.wire.protocol import Area, Geometry, Header
+
+
+class SteppedServer:
+    """The same session in this process and with no threads, for a simulator to step in an order that it can replay."""
+
+    def __init__(
+        self, memory_fd: int, root_fd: int, geometry: Geometry, make_store: Callable[[int], Any] | None
+    ) -> None:
+        self.pid = os.getpid()
+        self._session = Session(memory_fd, (make_store or LocalStore)(root_fd), geometry)
+        self._control = Control(self._session)
+        self.step = self._session.step
+        os.pwrite(memory_fd, b"\1", Area.HEADER + Header.ALIVE)
+
+    def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
+        return (self._session.rewind if method == "start" else getattr(self._control, method))(*arguments)
+
+    def borrow(self, record: int, loan: int, timeout_s: float) -> int | None:
+        return self._session.lend(record, loan)
+
+    def can_be_stopped(self) -> bool:
+        return True
+
+    def stop(self, timeout_s: float) -> None:
+        self._session.close()
+
+    def disown(self) -> None:
+        """Nothing here keeps another process alive."""

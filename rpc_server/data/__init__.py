@@ -1,0 +1,1 @@
+"""The compiled workers that move file data, and their paths to the disk."""

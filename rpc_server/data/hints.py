@@ -1,0 +1,81 @@
+"""Hints, passed on to Linux as POSIX_FADV_WILLNEED.
+
+That call can wait for the disk, so it is a job. Hints get a small share of the jobs; those that must wait for one stay
+in their ring, where newer ones may overwrite them.
+"""
+
+from rpc_server.data import jobs
+from rpc_server.data.handles import borrow, give_back, handle_of, is_ordinary, known_of
+from rpc_server.data.reads import reads_directly
+from rpc_server.data.rings import NONE, peek_hint
+from rpc_server.data.worker_state import Handle, Total, Worker
+from rpc_server.wire.native import Address, add, get, inner, load, put, store
+from rpc_server.wire.protocol import (
+    HINT_ENTRIES,
+    HINT_UNIT_SHIFT,
+    LOW_MASK,
+    MAX_HINT_UNITS,
+    SEQUENCE_MASK,
+    SEQUENCE_SHIFT,
+    Extent,
+)
+
+HINT_JOBS = 16
+PIECE_BYTES = 128 << 10  # Linux cuts one call short at the disk's read-ahead size, which is this by default.
+
+
+@inner
+def _take(worker: Address) -> bool:
+    """Move along the ring, if it has anything new. A sound hint becomes the one in hand."""
+    place, word = peek_hint(worker)
+    if word == NONE:
+        return False
+    fields, sequence, units = load(place + 8), word >> SEQUENCE_SHIFT, word & LOW_MASK
+    overwritten = sequence - (get(worker + Worker.HINT_HEAD) + 1) & SEQUENCE_MASK
+    if overwritten:  # Go on from the oldest that may be left.
+        store(worker + Worker.HINT_HEAD, sequence - HINT_ENTRIES & SEQUENCE_MASK)
+        add(worker + Worker.TOTALS + Total.HINTS_DROPPED, overwritten - HINT_ENTRIES + 1)
+        return True
+    store(worker + Worker.HINT_HEAD, sequence)
+    record, offset = fields & Extent.RECORD_MASK, fields >> Extent.LENGTH_SHIFT << HINT_UNIT_SHIFT
+    sound = load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and borrow(worker, record, False) >= 0
+    if (
+        sound
+        and is_ordinary(worker, record)
+        and not reads_directly(handle_of(worker, record), known_of(worker, record))
+    ):
+        put(worker + Worker.HINT_RECORD, record)
+        put(worker + Worker.HINT_OFFSET, offset)
+        put(worker + Worker.HINT_END, offset + (units << HINT_UNIT_SHIFT))
+        add(worker + Worker.TOTALS + Total.HINTS, 1)
+    else:
+        add(worker + Worker.TOTALS + Total.HINTS_DROPPED, 1)
+    return True
+
+
+@inner
+def _queue_piece(worker: Address) -> None:
+    record, offset = get(worker + Worker.HINT_RECORD), get(worker + Worker.HINT_OFFSET)
+    if borrow(worker, record, False) < 0 or not is_ordinary(worker, record):
+        put(worker + Worker.HINT_END, 0)
+        return
+    handle, length = handle_of(worker, record), min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)
+    job = jobs.take_first(worker + Worker.FREE_JOBS)
+    jobs.start(worker, job, handle, load(handle + Handle.READ_FD), 0, length, offset)
+    add(worker + Worker.HINT_OFFSET, length)
+
+
+@inner
+def follow_hints(worker: Address) -> bool:
+    """Take a few steps that do not wait, and say whether there was any to take."""
+    steps = 0
+    while steps < 2 * HINT_JOBS and get(worker + Worker.HINT_JOBS) < HINT_JOBS and get(worker + Worker.FREE_JOBS):
+        if get(worker + Worker.HINT_OFFSET) < get(worker + Worker.HINT_END):
+            _queue_piece(worker)
+        elif not _take(worker):
+            break
+        steps += 1
+    if steps:
+        give_back(worker)
+        jobs.submit(worker)
+    return steps > 0

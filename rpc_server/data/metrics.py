@@ -1,0 +1,65 @@
+"""What a worker counts for `gpufs stat`: bytes, errors by errno, and the time from taking a request to its reply."""
+
+import errno
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpc_server.data.worker_state import ERRNOS, LATENCY_BUCKETS, Tally, Worker
+from rpc_server.wire.native import Address, add, highest_bit, inner
+
+Counts = NDArray[np.int64]  # The words of a Tally, or the sum of several.
+
+_STEP_BITS = 3  # Each doubling of the time has eight buckets.
+_UNIT_SHIFT = 5  # The first sixteen are 32 ns wide.
+
+
+@inner
+def count_reply(worker: Address, elapsed_ns: int, code: int) -> None:
+    """One thread at a time may, for each worker."""
+    units = max(elapsed_ns, 0) >> _UNIT_SHIFT
+    shift = max(highest_bit(units) - _STEP_BITS, 0)
+    bucket = min((shift << _STEP_BITS) + (units >> shift), LATENCY_BUCKETS - 1)
+    add(worker + Worker.TALLY + Tally.LATENCIES + 8 * bucket, 1)
+    if code:
+        add(worker + Worker.TALLY + Tally.ERRORS + 8 * (code if 0 < code < ERRNOS else errno.EIO), 1)
+
+
+def _end_ns(bucket: int) -> int:
+    shift = max((bucket >> _STEP_BITS) - 1, 0)
+    return bucket - (shift << _STEP_BITS) + 1 << shift + _UNIT_SHIFT
+
+
+def empty() -> Counts:
+    return np.zeros(Tally.BYTES // 8, np.int64)
+
+
+def _latencies(counts: Counts) -> Counts:
+    return counts[Tally.LATENCIES // 8 : Tally.ERRORS // 8]
+
+
+def _errors(counts: Counts) -> Counts:
+    return counts[Tally.ERRORS // 8 :]
+
+
+def requests(counts: Counts) -> int:
+    return int(_latencies(counts).sum())
+
+
+def sums(counts: Counts) -> dict[str, int]:
+    return {
+        "requests": requests(counts),
+        "bytes_read": int(counts[Tally.BYTES_READ // 8]),
+        "bytes_written": int(counts[Tally.BYTES_WRITTEN // 8]),
+        "errors": int(_errors(counts).sum()),
+    }
+
+
+def details(counts: Counts) -> dict[str, object]:
+    """`latencies` has a pair for each bucket that is not empty: its end in nanoseconds, and its requests."""
+    return {
+        "errors_by_name": {
+            errno.errorcode.get(code, str(code)): n for code, n in enumerate(_errors(counts).tolist()) if n
+        },
+        "latencies": [(_end_ns(bucket), n) for bucket, n in enumerate(_latencies(counts).tolist()) if n],
+    }

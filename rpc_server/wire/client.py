@@ -1,0 +1,233 @@
+"""A mount's link to its server. `messages.py` and `control.py` describe what passes over it."""
+
+import contextlib
+import dataclasses
+import errno
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgpack
+import zmq
+
+from rpc_server.wire import addresses, messages
+from rpc_server.wire.messages import MAX_CONTROL_BYTES, MAX_REPLY_BYTES
+from rpc_server.wire.protocol import Geometry
+
+_START_TIMEOUT_S = 300  # The first start compiles the workers.
+_GOODBYE_S = 2
+
+
+def server_command(module: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module]
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python that is to import this very copy of the packages, and what this process can."""
+    search_path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+
+
+class Server(Protocol):
+    pid: int
+
+    def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
+        """A method of `control.Control`. Raises OSError."""
+
+    def borrow(self, record: int, loan: int, timeout_s: float) -> int | None:
+        """As `Session.lend`. The caller closes the descriptor."""
+
+    def can_be_stopped(self) -> bool:
+        """Whether it is sure to touch neither the shared memory nor a file of the mount's once `stop` has returned."""
+
+    def stop(self, timeout_s: float) -> None:
+        """End a private server, or leave a shared one."""
+
+    def disown(self) -> None:
+        """In a forked child: let go, so that the server still sees the parent end."""
+
+
+class _Link:
+    """To another process. It sends the attach, whose reply `_connect` takes."""
+
+    def __init__(self, connection: socket.socket, memory_fd: int, root_fd: int, geometry: Geometry) -> None:
+        self._socket = connection
+        self._lock = threading.Lock()
+        self._requests: zmq.Socket[bytes] | None = None
+        self._secret = b""
+        messages.send(connection, messages.greeting("attach", dataclasses.asdict(geometry)), [memory_fd, root_fd])
+
+    def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
+        with self._lock:
+            if self._socket.fileno() < 0:
+                raise _lost()
+            requests = self._requests or self._connect(_START_TIMEOUT_S)
+            message = msgpack.packb([self._secret, method, arguments])
+            if len(message) > MAX_CONTROL_BYTES:
+                raise messages.too_long(MAX_CONTROL_BYTES)
+            with contextlib.suppress(zmq.Again):  # A stalled server's queue is full.
+                requests.send(message, zmq.NOBLOCK)
+            poller = zmq.Poller()
+            poller.register(requests, zmq.POLLIN)
+            poller.register(self._socket.fileno(), zmq.POLLIN)
+            deadline_s = time.monotonic() + timeout_s
+            while (left_s := deadline_s - time.monotonic()) > 0:
+                ready = dict(poller.poll(int(min(left_s, 3600) * 1000) + 1))
+                with contextlib.suppress(zmq.Again):  # What came may be the late reply to an earlier call.
+                    if requests in ready:
+                        return messages.result_of(requests.recv(zmq.NOBLOCK))
+                if self._socket.fileno() in ready:
+                    raise _lost()
+            raise _silent()
+
+    def borrow(self, record: int, loan: int, timeout_s: float) -> int | None:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs:
+                if self._socket.fileno() < 0:
+                    raise _lost()
+                self._socket.settimeout(timeout_s)
+                started_s = time.monotonic()
+                messages.send(self._socket, [record, loan], [theirs.fileno()])
+                if time.monotonic() - started_s >= timeout_s:
+                    raise _silent()
+            with _reply(ours, timeout_s, _lost()) as (_, fds):
+                return os.dup(fds[0]) if fds else None
+
+    def _connect(self, timeout_s: float) -> "zmq.Socket[bytes]":
+        ended = OSError(errno.ECONNRESET, "the gpufs server ended while it started; its own message is on its stderr")
+        with _reply(self._socket, timeout_s, ended) as ((address, self._secret), _):
+            _check_reach(address)
+        requests: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REQ)
+        self._requests = requests
+        for option in (zmq.REQ_RELAXED, zmq.REQ_CORRELATE):  # A call may follow one that timed out.
+            requests.setsockopt(option, 1)
+        requests.setsockopt(zmq.LINGER, 0)
+        requests.connect(address)
+        return requests
+
+    def _close(self) -> None:
+        with self._lock:
+            self._socket.close()
+            if self._requests is not None:
+                self._requests.close()
+
+    def disown(self) -> None:
+        self._socket.close()
+
+
+class PrivateServer(_Link):
+    """A process that serves one mount, and ends with it. It starts in the background; the first call waits for it."""
+
+    def __init__(self, memory_fd: int, root_fd: int, geometry: Geometry) -> None:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            super().__init__(ours, memory_fd, root_fd, geometry)
+            # A session of its own keeps the terminal's Ctrl-C from it: the client still needs it to tidy up.
+            self._process = subprocess.Popen(
+                server_command("rpc_server.control.private"),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=child_environment(),
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def can_be_stopped(self) -> bool:
+        return True
+
+    def stop(self, timeout_s: float) -> None:
+        self._close()
+        self._process.kill()  # It keeps nothing that would need saving.
+        try:
+            self._process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            message = f"the gpufs server (process {self.pid}) is stuck in the operating system and cannot be ended"
+            raise TimeoutError(errno.ETIMEDOUT, message) from None
+
+
+class SharedServer(_Link):
+    """A place in a running `gpufs serve`. If none is at the address, it waits so long for one to come."""
+
+    def __init__(self, address: str, timeout_s: float, memory_fd: int, root_fd: int, geometry: Geometry) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        while True:
+            try:
+                with contextlib.ExitStack() as undo:
+                    connection = undo.enter_context(addresses.connect(address, timeout_s))
+                    super().__init__(connection, memory_fd, root_fd, geometry)
+                    self.pid = addresses.peer_of(connection).pid
+                    self._connect(timeout_s)
+                    undo.pop_all()
+                    return
+            except ConnectionError:
+                if time.monotonic() >= deadline_s:
+                    raise
+                time.sleep(0.05)
+
+    def _hangs_up_within(self, seconds: float) -> bool:
+        if self._socket.fileno() < 0:
+            return True
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        return bool(poller.poll(seconds * 1000))
+
+    def can_be_stopped(self) -> bool:
+        """It is not ours to kill, and one that is only stalled may yet act on a request that was given up."""
+        return self._hangs_up_within(0)
+
+    def stop(self, timeout_s: float) -> None:
+        """It waits a little for the server to let go of the mount's files and of its place."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        self._hangs_up_within(min(timeout_s, _GOODBYE_S))
+        self._close()
+
+
+def inquire(address: str, verb: str, timeout_s: float) -> Any:
+    """Ask a shared server to "describe" itself, or for its "stat"."""
+    with addresses.connect(address, timeout_s) as connection:
+        messages.send(connection, messages.greeting(verb))
+        ended = OSError(errno.ECONNRESET, f"the server at {address} hung up")
+        try:
+            with _reply(connection, timeout_s, ended) as (result, _):
+                return result
+        except TimeoutError:
+            pid = addresses.peer_of(connection).pid
+            raise OSError(errno.ETIMEDOUT, f"the server at {address}, process {pid}, does not answer") from None
+
+
+def _silent() -> OSError:
+    return TimeoutError(errno.ETIMEDOUT, "the gpufs server does not answer; fs.recover() goes on with it, or another")
+
+
+def _lost() -> OSError:
+    return OSError(errno.ECONNRESET, "the gpufs server has ended; fs.recover() goes on with another")
+
+
+@contextlib.contextmanager
+def _reply(connection: socket.socket, timeout_s: float, hang_up: OSError) -> Iterator[tuple[Any, list[int]]]:
+    """Its result, and its descriptors, which are closed at the end."""
+    connection.settimeout(timeout_s)
+    try:
+        with messages.received(connection, MAX_REPLY_BYTES) as (reply, fds):
+            if not reply:
+                raise hang_up
+            yield messages.result_of(reply), fds
+    except TimeoutError as error:
+        raise error if error.errno else _silent() from None
+
+
+def _check_reach(control_address: str) -> None:
+    """ZeroMQ would go on trying in silence."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(control_address.replace("ipc://@", "\0")):
+            where = "it has just ended, or is in another network namespace, such as another container's"
+            raise OSError(errno.ENETUNREACH, f"the gpufs server's control socket cannot be reached: {where}")

@@ -1,0 +1,81 @@
+"""The name table: which file each record stands for, which paths failed to open, and the latest rename.
+
+The server writes it, in the unpinned end of the shared memfd, so it outlives the server. The client reads it to name
+the file in an error, and a new server to find the open files again. The memfd is sparse: an entry costs 256 bytes,
+and a page more if its path does not fit there.
+"""
+
+import os
+import struct
+from typing import NamedTuple
+
+from rpc_server.wire.protocol import PATH_BYTES, Geometry
+
+_ENTRY_BYTES = 256
+_FIELDS = struct.Struct("<QQqqiiH")
+_INLINE_BYTES = _ENTRY_BYTES - _FIELDS.size
+_ERRNOS = 256
+_WARPS = 16384
+
+
+class Name(NamedTuple):
+    device: int
+    inode: int
+    first_version: int  # The record stood for another file before this version.
+    token: int  # As `Store.token`.
+    flags: int  # The access that the file is open for, and O_NOSYNC.
+    sync_errno: int  # Of an fsync that failed, or 0.
+    path: bytes
+
+
+class NameTable:
+    def __init__(self, memory_fd: int, geometry: Geometry) -> None:
+        self._fd = memory_fd
+        self._by_errno = geometry.records
+        self._by_warp = self._by_errno + _ERRNOS
+        self._rename = self._by_warp + _WARPS
+        entries = self._rename + 2
+        self._entries_at = geometry.pinned_bytes
+        self._overflow_at = self._entries_at + entries * _ENTRY_BYTES
+        self.end = self._overflow_at + entries * PATH_BYTES
+
+    def put(self, index: int, name: Name) -> None:
+        if len(name.path) > _INLINE_BYTES:
+            os.pwrite(self._fd, name.path[:PATH_BYTES], self._overflow_at + index * PATH_BYTES)
+        entry = _FIELDS.pack(*name[:-1], min(len(name.path), PATH_BYTES)) + name.path[:_INLINE_BYTES]
+        os.pwrite(self._fd, entry, self._entries_at + index * _ENTRY_BYTES)
+
+    def get(self, index: int) -> Name:
+        entry = os.pread(self._fd, _ENTRY_BYTES, self._entries_at + index * _ENTRY_BYTES)
+        device, inode, first_version, token, flags, sync_errno, length = _FIELDS.unpack_from(entry)
+        path = entry[_FIELDS.size :][:length]
+        if length > _INLINE_BYTES:
+            path = os.pread(self._fd, min(length, PATH_BYTES), self._overflow_at + index * PATH_BYTES)
+        return Name(device, inode, first_version, token, flags, sync_errno, path)
+
+    def put_rename(self, old: bytes, new: bytes) -> None:
+        """Before it is made: the server may die before it has brought the records' paths up to date."""
+        for index, path in enumerate((old, new), self._rename):
+            self.put(index, Name(0, 0, 0, 0, 0, 0, path))
+
+    def get_rename(self) -> tuple[bytes, bytes]:
+        return self.get(self._rename).path, self.get(self._rename + 1).path
+
+    def put_failure(self, warp: int, code: int, path: bytes) -> None:
+        failure = Name(warp % (1 << 63), code, 0, 0, 0, 0, path)
+        self.put(self._by_warp + warp % _WARPS, failure)
+        self.put(self._by_errno + code % _ERRNOS, failure)
+
+    def get_failure(self, warp: int, code: int) -> bytes | None:
+        """The path that this warp last failed to open with this errno, or else that any warp did."""
+        own = self.get(self._by_warp + warp % _WARPS)
+        if own[:2] == (warp, code):
+            return own.path
+        latest = self.get(self._by_errno + code % _ERRNOS)
+        return latest.path if latest[1] == code else None
+
+
+def after_rename(path: bytes, old: bytes, new: bytes) -> bytes | None:
+    """Where a file is once the folder `old` is called `new`, if it is in there."""
+    path, prefix = os.path.normpath(path), os.path.normpath(old) + b"/"
+    return os.path.join(new, path.removeprefix(prefix)) if path.startswith(prefix) else None

@@ -1,0 +1,63 @@
+"""The sidecar of a protected file: a header, then a tuple for each of the file's blocks.
+
+A sidecar is given its file's mtime. While it keeps that, a file with another mtime has been changed. A pair that was
+copied without its times, or lies on a remote, can be told from an outdated one by the size alone.
+"""
+
+import errno
+import struct
+import zlib
+from typing import NamedTuple
+
+from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, MAX_TAG, TUPLE_BYTES
+
+SUFFIX = ".gpufs-pi"
+VERSION = 1
+HEADER_BYTES = 64
+
+# The errnos by which a kernel tells these from corruption, which is EIO.
+MISSING, OUTDATED, DAMAGED, NEWER = errno.ENODATA, errno.EKEYEXPIRED, errno.EBADMSG, errno.EPROTONOSUPPORT
+
+_MAGIC = b"GPUFS-PI"
+_FIELDS = struct.Struct(">8sHHIQq28x")  # The magic, the version, the tag, the block's size, and then a Header's rest.
+_CHECK = struct.Struct(">I")
+
+
+class Header(NamedTuple):
+    tag: int
+    size: int  # The file's, like the next.
+    mtime_ns: int
+
+    def pack(self) -> bytes:
+        fields = _FIELDS.pack(_MAGIC, VERSION, self.tag, BLOCK_BYTES, self.size, self.mtime_ns)
+        return fields + _CHECK.pack(zlib.crc32(fields))
+
+    def check_current(self, size: int, mtime_ns: int, sidecar_mtime_ns: int) -> None:
+        if size != self.size:
+            raise OSError(OUTDATED, f"the file has {size} bytes, and had {self.size} when it was protected")
+        if sidecar_mtime_ns == self.mtime_ns != mtime_ns:
+            raise OSError(OUTDATED, "the file was modified after it was protected")
+
+
+def blocks_in(size: int) -> int:
+    return size + BLOCK_BYTES - 1 >> BLOCK_SHIFT
+
+
+def tuple_offset(block: int) -> int:
+    return HEADER_BYTES + block * TUPLE_BYTES
+
+
+def parse(start: bytes, sidecar_size: int) -> Header:
+    """`start` is its first HEADER_BYTES. Every version keeps the magic, the version and the check in place."""
+    if len(start) < HEADER_BYTES or not start.startswith(_MAGIC):
+        raise OSError(DAMAGED, "the sidecar does not begin as one")
+    if _CHECK.unpack_from(start, _FIELDS.size)[0] != zlib.crc32(start[: _FIELDS.size]):
+        raise OSError(DAMAGED, "the sidecar's header fails its own check")
+    _, version, tag, block_bytes, size, mtime_ns = _FIELDS.unpack_from(start)
+    if version > VERSION:
+        raise OSError(NEWER, f"the sidecar has version {version}, and this gpufs reads up to {VERSION}; upgrade it")
+    if version < 1 or block_bytes != BLOCK_BYTES or not 1 <= tag <= MAX_TAG:
+        raise OSError(DAMAGED, "the sidecar's header holds values that gpufs never writes")
+    if sidecar_size != (whole := tuple_offset(blocks_in(size))):
+        raise OSError(DAMAGED, f"the sidecar has {sidecar_size} bytes, and should have {whole}")
+    return Header(tag, size, mtime_ns)

@@ -1,0 +1,161 @@
+"""The benchmarks themselves, on the simulator and a tiny file. NumPy stands in for the GPU's memory."""
+
+import numpy as np
+import pytest
+from numba import cuda
+from support import ON_GPU
+
+import gpufs
+from gpufs.bench import cold, protected, reads, remote, rows, scaling, shared, steps
+from gpufs.bench.data import words_at
+from gpufs.bench.peers import host, kvik, pytorch, resident
+from gpufs.bench.results import Figure
+from gpufs.bench.rig import Rig
+from rpc_server.wire.protocol import Verify
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
+
+
+class DeviceArray(np.ndarray):
+    def copy_to_device(self, source):
+        self[...] = source
+
+
+def expected(order, out):
+    return words_at(np.asarray(order)[:, None] * out.shape[1] + np.arange(out.shape[1]))
+
+
+class SimulatedRig(Rig):
+    link_rate = Figure([1e9], "the link")
+
+    def __init__(self, folder, size_bytes, mount):
+        self.folder, self.size_bytes, self._mount = folder, size_bytes, mount
+        self.repeats = self.blocks = 1
+        self.buffer = np.zeros(size_bytes // 8, np.int64).view(DeviceArray)
+        self.random = np.random.default_rng(0)
+        self.uniform_peers = {}
+
+    def mount(self, cache_bytes=1 << 18, page_size=4096, verify=False, **options):
+        cache_bytes = max(32 << 10, cache_bytes >> 14 << 14)
+        if "root" in options:
+            return gpufs.mount(cache_size=cache_bytes, device="sim", **options)
+        check = Verify.ALL if verify else Verify.NOTHING
+        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, verify=check, **options)
+
+    def free_bytes(self):
+        return 0
+
+    def fill(self, order, out):
+        out[...] = expected(order, out)
+
+    def check(self, order, out):
+        np.testing.assert_array_equal(out[: len(order)], expected(order, out))
+        out[: len(order)] = 0
+
+
+def take(table):
+    return {"np.take": lambda batch: lambda: np.take(table, batch.ids, axis=0, out=batch.out)}
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, mount):
+    """A benchmark's rows, for a file of so many KiB."""
+    monkeypatch.setattr(cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(cuda, "to_device", np.array)
+    monkeypatch.setattr(cuda, "device_array", np.empty)
+    monkeypatch.setattr(kvik, "why_absent", lambda: "not installed")
+    monkeypatch.setattr(pytorch, "why_absent", lambda: "")
+    monkeypatch.setattr(pytorch, "overlapped_gathers", take)
+    monkeypatch.setattr(pytorch, "round_trips", take)
+    monkeypatch.setattr(resident, "gathers", take)
+    return lambda benchmark, size_kib=128: list(benchmark(SimulatedRig(tmp_path, size_kib << 10, mount)))
+
+
+def measured(found):
+    """The works of these rows, each of which must have our figure, no error, and something to compare."""
+    assert [figure.error for row in found for figure in row.figures if figure.error] == []
+    assert all(row.ours.cpu and any(map(row.ratio, row.others)) for row in found)
+    return [row.work for row in found]
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "works"),
+    [
+        (reads.sequential, ["Sequential read, cold cache"]),
+        (
+            rows.uncached,
+            [
+                "Random 512 B rows, uncached",
+                "Random 512 B rows, uncached, user's kernel",
+                "Random 160 B rows, uncached",
+                "Random 4 KiB rows, uncached",
+            ],
+        ),
+        (rows.pinned, ["Random 512 B rows, pin=True"]),
+        (steps.steps, ["One dependent step of 32 rows, uncached", "One dependent step of 32 rows, pin=True"]),
+    ],
+    ids=["sequential", "rows", "pinned-rows", "steps"],
+)
+def test_a_benchmark_reads_the_right_words_for_each_of_its_rows(run, benchmark, works):
+    assert measured(run(benchmark)) == works
+
+
+def test_a_shared_server_is_timed_beside_a_private_one(run):
+    found = run(shared.beside_private)
+    assert len(measured(found)) == 4
+    assert {peer.name for row in found for peer in row.peers} == {"a private server"}
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "size_kib"), [(scaling.file_size, 1280), (scaling.files, 80), (scaling.warps, 80)]
+)
+def test_ten_times_the_work_is_measured_beside_a_tenth(run, benchmark, size_kib):
+    seconds, _, server_mib = run(benchmark, size_kib)
+    measured([seconds])
+    assert server_mib.ours.median > 1 and server_mib.peers[0].median > 1
+
+
+def test_a_web_server_is_read_beside_fsspec(run):
+    found = run(remote.over_http)
+    assert len(measured(found)) == 3
+    assert {peer.name for row in found for peer in row.peers} == {"fsspec with no GPU"}
+
+
+def test_protected_data_is_timed_beside_plain_data(run):
+    assert measured(run(protected.verified)) == ["Sequential read, verify=True"]
+    assert len(measured(run(protected.volumes))) == 6
+
+
+def test_rows_that_are_all_cached_never_miss(run):
+    found = run(rows.all_cached, 32)
+    assert len(measured(found)) == 2
+    assert [row.hit_rate for row in found] == [1, 1]
+
+
+def test_most_skewed_rows_hit(run):
+    found = run(rows.skewed)
+    assert len(measured(found)) == 2
+    assert all(0.7 < row.hit_rate < 1 for row in found)
+
+
+def test_the_cold_disk_is_read_directly_and_buffered(run, tmp_path):
+    found = run(cold.cold, 512)
+    if found[0].ours.detail:
+        pytest.skip(found[0].ours.detail)
+    assert len(measured(found)) == 4
+
+
+def test_a_disk_that_refuses_o_direct_is_still_read_buffered(run, monkeypatch):
+    monkeypatch.setattr(host, "why_not_direct", lambda path: "refused")
+    found = run(cold.cold, 512)
+    if found[0].ours.detail != "refused":
+        pytest.skip(found[0].ours.detail)
+    assert [bool(row.ours.samples) for row in found] == [False, False, True, True]
+    assert {row.ceiling.label for row in found} == {"O_DIRECT pread, refused"}
+
+
+def test_a_gather_that_moves_nothing_fails_alone(run, monkeypatch):
+    monkeypatch.setattr(rows, "by_kernel", lambda fs, table: lambda batch: lambda: None)
+    found = run(rows.uncached, 32)
+    assert [bool(row.ours.samples) for row in found] == [True, False, True, True]
+    assert "not equal" in found[1].ours.error

@@ -1,0 +1,354 @@
+"""Layouts against the files that NumPy and safetensors write, and against damaged copies of them."""
+
+import contextlib
+import io
+import json
+import struct
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from gpufs.formats.detect import MAX_NPY_HEADER_BYTES, MAX_SAFETENSORS_VALUES, Layout, new_layout, read_layout
+
+pytestmark = pytest.mark.filterwarnings("error")
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+ROWS = np.arange(12, dtype=np.float32).reshape(4, 3)
+ENTRY = {"dtype": "F32", "shape": [4, 3], "data_offsets": [0, 48]}
+NOTHING = {"name": None, "dtype": None, "shape": None, "offset": 0}
+SHAPES = hnp.array_shapes(min_dims=1, max_dims=3, min_side=0, max_side=4)
+SCALARS = st.sampled_from(["?", "u1", "i2", "u4", "i8", "f2", "f4", "f8", "c8", "S3", "U2", "V5", "M8[ns]", "m8[5s]"])
+FIELDS = st.tuples(st.text("aL3é名😀\\'\"/", min_size=1, max_size=4), SCALARS, st.sampled_from([(), (2,), (2, 1)]))
+RECORDS = st.builds(np.dtype, st.lists(FIELDS, min_size=1, max_size=3, unique_by=lambda f: f[0]), align=st.booleans())
+DTYPES = SCALARS.map(np.dtype) | RECORDS
+
+
+def layout_of(path, data, reads=None, **arguments):
+    def read(offset, count):
+        assert offset + count <= len(data)
+        if reads is not None:
+            reads.append((offset, count))
+        return data[offset : offset + count]
+
+    return read_layout(path, read, len(data), **NOTHING | arguments)
+
+
+def assert_rows(path, data, expected, **arguments):
+    layout = layout_of(path, data, **arguments)
+    assert (layout.dtype, layout.shape) == (expected.dtype, expected.shape)
+    assert layout.row_bytes * len(expected) == expected.nbytes
+    rows = np.frombuffer(data[layout.offset : layout.end], layout.dtype)
+    for field in expected.dtype.names or [...]:  # Padding has no value.
+        assert rows[field].tobytes() == expected[field].tobytes()
+
+
+def refusal(path, data, **arguments):
+    with pytest.raises(ValueError) as caught:
+        layout_of(path, data, **arguments)
+    message = str(caught.value)
+    assert message.startswith(repr(path)) and message.isprintable() and len(message) < 1500
+    return message
+
+
+def filled(dtype, shape):
+    size_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, np.random.default_rng(0).bytes(size_bytes))
+
+
+def saved(array, version=None):
+    out = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        np.lib.format.write_array(out, array, version)
+    return out.getvalue()
+
+
+def npy_file(descr="'<f4'", shape="(4, 3)", fortran_order=False, length=0):
+    text = f"{{'descr': {descr}, 'fortran_order': {fortran_order}, 'shape': {shape}}}".ljust(length).encode()
+    return b"\x93NUMPY\2\0" + struct.pack("<I", len(text)) + text + ROWS.tobytes()
+
+
+def tensors_file(text):
+    return struct.pack("<Q", len(text)) + text.encode("latin-1") + ROWS.tobytes()
+
+
+def tensor_file(**changes):
+    return tensors_file(json.dumps({"a": ENTRY | changes}))
+
+
+def bin_file(array):
+    return struct.pack("<II", *array.shape) + array.tobytes()
+
+
+@st.composite
+def damaged(draw, originals):
+    data = bytearray(draw(st.sampled_from(originals)))
+    pieces = st.binary(max_size=2) | st.sampled_from([bytes([char]) for char in b"0123456789-.,L<>[]{}()'\"\\ "])
+    for _ in range(draw(st.integers(1, 2))):
+        at, piece = draw(st.sampled_from(range(len(data)))), draw(pieces)
+        data[at : at + draw(st.sampled_from([len(piece), len(piece), 1]))] = piece
+    return bytes(data[: draw(st.none() | st.none() | st.integers(0, len(data)))])
+
+
+@seeded
+@given(DTYPES, SHAPES, st.sampled_from([None, (3, 0)]))
+def test_what_numpy_saves_has_the_same_rows(dtype, shape, version):
+    assert_rows("a.npy", saved(filled(dtype, shape), version), filled(dtype, shape))
+
+
+@seeded
+@given(DTYPES, SHAPES)
+def test_numpy_loads_a_new_npy_file(dtype, shape):
+    layout, header = new_layout("a.npy", **NOTHING | {"dtype": dtype, "shape": shape})
+    data = header + filled(dtype, shape).tobytes()
+    assert layout == layout_of("a.npy", data) == Layout(dtype, shape, len(header))
+    assert_rows("a.npy", data, np.load(io.BytesIO(data)))
+
+
+def test_a_header_is_read_once_at_any_length_up_to_the_bound():
+    for length, count in (0, 1), (8180, 1), (8181, 2), (MAX_NPY_HEADER_BYTES, 2):
+        reads = []
+        layout = layout_of("a.npy", npy_file(length=length) + bytes(1 << 20), reads)
+        assert (layout.shape, len(reads)) == ((4, 3), count)
+        assert sum(size for _, size in reads) == max(8192, layout.offset)
+
+
+def test_a_new_header_may_outgrow_version_1():
+    dtype = np.dtype([(f"{index:0100}", "u1") for index in range(700)])
+    assert new_layout("a.npy", **NOTHING | {"dtype": dtype, "shape": 0})[1] == saved(np.empty(0, dtype), (2, 0))
+
+
+def test_harmless_oddities_of_npy_are_read():
+    assert_rows("a.npy", npy_file(shape="(4L, 3L)"), ROWS)
+    assert_rows("a.npy", npy_file(shape="(1, 12)", fortran_order=True), ROWS.reshape(1, 12))
+    assert_rows("a.npy", npy_file(shape="(2, 0, 2)", fortran_order=True), np.empty((2, 0, 2), "f4"))
+    assert_rows("a.npy", npy_file("('<f4', (3,))", "(4,)"), ROWS)
+    assert_rows("a.npy", npy_file("'>u1'", "(4, 12)"), ROWS.view("u1"))
+    assert_rows("a.npy", npy_file("[('speed[m/s]', '<f4')]"), ROWS.view([("speed[m/s]", "f4")]))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_dtype_names_the_opaque_items_of_a_npy_file(dtype):
+    array = ROWS.astype(dtype)
+    data = new_layout("a.npy", **NOTHING | {"dtype": dtype, "shape": (4, 3)})[1] + array.tobytes()
+    assert_rows("a.npy", data, array, dtype=dtype)
+    assert_rows("a.npy", data, np.load(io.BytesIO(data)))
+    assert_rows("a.npy", saved(ROWS.astype("bfloat16")), ROWS.astype("bfloat16"), dtype="bfloat16")
+
+
+@seeded
+@given(st.sampled_from(["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8"]), SHAPES)
+def test_what_safetensors_saves_has_the_same_rows(dtype, shape):
+    tensors = {"first": ROWS, "名": filled(dtype, shape)}
+    for name, array in tensors.items():
+        assert_rows("a.safetensors", safetensors.numpy.save(tensors, {"format": "np"}), array, name=name)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
+)
+def test_a_lone_tensor_of_small_floats_needs_no_name(dtype):
+    array = filled(dtype, (4, 3))
+    spec = safetensors.TensorSpec(dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes)
+    assert_rows("a.safetensors", safetensors.serialize({"a": spec}, {"format": "pt"}), array)
+
+
+def test_a_missing_or_wrong_name_lists_a_few_with_the_closest_first():
+    data = safetensors.numpy.save({f"layer.{index}.bias": ROWS for index in range(3000)} | {"word.weight": ROWS})
+    assert "which tensor to read; it holds 3001: 'layer.0.bias'" in refusal("a.safetensors", data)
+    assert "'word.wieght'; it holds 3001: 'word.weight', 'layer" in refusal("a.safetensors", data, name="word.wieght")
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (0, 3), (4, 0)])
+@pytest.mark.parametrize(("path", "dtype"), [("a.fbin", "f4"), ("a.ibin", "i4"), ("a.u8bin", "u1"), ("A.I8BIN", "i1")])
+def test_the_fbin_family_is_read_and_made(path, dtype, shape):
+    data = bin_file(filled(dtype, shape))
+    assert_rows(path, data, filled(dtype, shape))
+    assert new_layout(path, **NOTHING | {"dtype": dtype, "shape": shape}) == (layout_of(path, data), data[:8])
+
+
+def test_ground_truth_gives_its_ids_and_by_offset_its_distances():
+    data = bin_file(ROWS.astype("i4")) + ROWS.tobytes()
+    assert_rows("a.ibin", data, ROWS.astype("i4"))
+    assert_rows("a.ibin", data, ROWS, dtype="f4", shape=(-1, 3), offset=8 + 48)
+
+
+def test_raw_rows_follow_the_arguments_and_need_no_read():
+    data, reads = ROWS.tobytes(), []
+    assert_rows("a", data, ROWS.ravel(), dtype="f4", reads=reads)
+    assert_rows("a", data, ROWS.ravel()[:5], dtype=np.float32, shape=np.int64(5), reads=reads)
+    assert_rows("a", b"x" + data, ROWS, dtype="f4", shape=[-1, 3], offset=1, reads=reads)
+    assert_rows("a", data, ROWS.reshape(2, 2, 3), dtype=(("f4", (3,)), (2,)), reads=reads)
+    assert_rows("a", b"", ROWS[:0], dtype="f4", shape=(-1, 3), reads=reads)
+    assert_rows("a", b"", ROWS[:, :0], dtype="f4", shape=(4, 0), reads=reads)
+    assert not reads
+    assert new_layout("a", name=None, dtype="3f4", shape=4, offset=5) == (Layout(ROWS.dtype, (4, 3), 5), b"")
+
+
+@pytest.mark.parametrize("name", ["float32", "bool", "bfloat16", "float8_e4m3fn"])
+def test_a_torch_dtype_is_known_by_its_name(name):
+    dtype = type("dtype", (), {"__module__": "torch", "__repr__": lambda _: f"torch.{name}"})()
+    assert layout_of("a", bytes(8), dtype=dtype).dtype == name
+
+
+def test_a_file_named_by_its_hash_is_known_by_its_start():
+    assert_rows("blobs/9f2c", saved(ROWS, (1, 0)), ROWS)
+    assert_rows("blobs/9f2c", safetensors.numpy.save({"a": ROWS}), ROWS)
+    assert_rows("blobs/9f2c", safetensors.numpy.save({"a": ROWS}), ROWS, name="a", dtype="f4")
+
+
+@pytest.mark.parametrize(
+    ("path", "data"), [("a.NPY", saved(ROWS)), ("a.SafeTensors", tensor_file()), ("a.fbin", bin_file(ROWS))], ids=len
+)
+def test_a_header_holds_against_other_arguments_and_any_cut(path, data):
+    for arguments in {"dtype": "f4", "shape": (4, 3)}, {"shape": (-1, 3)}, {"dtype": "3f4"}:
+        assert_rows(path, data, ROWS, **arguments)
+    for arguments in {"dtype": "i4"}, {"dtype": "2f4"}, {"shape": (3, 3)}, {"shape": -1}:
+        assert "header says shape (4, 3) of float32" in refusal(path, data, **arguments)
+    for size_bytes in range(len(data)):
+        assert "cut short" in refusal(path, data[:size_bytes])
+
+
+BAD_FILES = [
+    ("a.npy", saved(np.asfortranarray(ROWS)), "Fortran order"),
+    ("a.npy", saved(ROWS.astype(">f4")), "big-endian"),
+    ("a.npy", saved(np.zeros(2, [("a", [("b", ">f4", (2,))])])), "big-endian"),
+    ("a.npy", saved(ROWS.astype(object)), "Python objects"),
+    ("a.npy", saved(np.zeros(2, [("a", "O")])), "Python objects"),
+    ("a.npy", saved(np.array(1.0)), "0-d"),
+    ("a.npy", b"PK\3\4" + bytes(99), "does not start as"),
+    ("a.npy", b"\x93NUMPY\4\0" + bytes(99), "version 4.0"),
+    ("a.npy", npy_file(length=MAX_NPY_HEADER_BYTES + 1), "over the limit"),
+    ("a.npy", npy_file("'S0'"), "no size"),
+    ("a.npy", npy_file("'V2147483647,V2147483647,V4'"), "too large"),
+    ("a.npy", npy_file("'M8[s/0]'"), "divisor"),
+    ("a.npy", npy_file(r"'m' '8[s\x2f0]'", "(4L,)"), "divisor"),
+    ("a.npy", npy_file("()"), "damaged"),
+    ("a.npy", npy_file("[" * 5000), "damaged"),
+    ("a.npy", npy_file(shape="-" * 50_000 + "1"), "damaged"),
+    ("a.npy", npy_file(shape="(-1, 3)"), "negative"),
+    ("a.npy", npy_file(shape="(True, 3)"), "whole numbers"),
+    ("a.npy", npy_file(shape=(1,) * 65), "at most 64"),
+    ("a.npy", npy_file(shape=(0, 2**40, 2**40)), "too large"),
+    ("a.safetensors", b"version https://git-lfs", "over the limit"),
+    ("a.safetensors", tensors_file("{}"), "no tensors"),
+    ("a.safetensors", tensors_file("[]"), "no JSON object"),
+    ("a.safetensors", tensors_file('{"\xff": 1}'), "utf-8"),
+    ("a.safetensors", tensors_file('{"a": 1, "a": 1}'), "twice"),
+    ("a.safetensors", tensors_file('{"a": 1}'), "needs a dtype"),
+    ("a.safetensors", tensors_file("[" * 100_000), "recursion"),
+    ("a.safetensors", tensors_file("[" + "0," * MAX_SAFETENSORS_VALUES + "0]"), "values"),
+    ("a.safetensors", tensor_file(dtype="F4"), "no whole number of bytes"),
+    ("a.safetensors", tensor_file(dtype="\x1b" * 9999), "unknown"),
+    ("a.safetensors", tensor_file(shape=[], data_offsets=[0, 4]), "0-d"),
+    ("a.safetensors", tensor_file(shape=[4.0, 3]), "whole numbers"),
+    ("a.safetensors", tensor_file(shape=[True, 12]), "whole numbers"),
+    ("a.safetensors", tensor_file(data_offsets=[False, 48]), "data_offsets"),
+    ("a.safetensors", tensor_file(data_offsets=[-4, 44]), "data_offsets"),
+    ("a.safetensors", tensor_file(data_offsets=[0, 44]), "offsets span 44"),
+    ("a.safetensors", tensor_file(data_offsets=[4, 52]), "cut short"),
+    ("a.u8bin", bin_file(ROWS), "36 bytes follow"),
+    ("a.fbin", bin_file(ROWS) + ROWS.tobytes(), "48 bytes follow"),
+    ("a.ibin", bin_file(ROWS) + bytes(4), "4 bytes follow"),
+    ("a.fbin", b"\xff" * 8, "too large"),
+    ("a.bin", ROWS.tobytes(), "give dtype"),
+    ("a.bin", b"", "give dtype"),
+]
+
+
+@pytest.mark.parametrize(("path", "data", "cause"), BAD_FILES, ids=[f"{path}: {cause}" for path, _, cause in BAD_FILES])
+def test_a_bad_file_is_refused_with_its_cause(path, data, cause):
+    assert cause in refusal(path, data)
+
+
+@pytest.mark.parametrize(
+    ("path", "arguments", "cause"),
+    [
+        ("a", {"dtype": "f4", "shape": (-1, 5)}, "8 bytes are left after 2 rows"),
+        ("a", {"dtype": "f4", "shape": 13}, "cut short"),
+        ("a", {"dtype": "f4", "shape": (-1, 0)}, "cannot be counted"),
+        ("a", {"dtype": "f4", "shape": (3, -1)}, "none negative"),
+        ("a", {"dtype": "f4", "shape": ()}, "at least one axis"),
+        ("a", {"dtype": "f4", "offset": 52}, "past the end"),
+        ("a", {"dtype": "f4", "offset": -4}, "offset must be"),
+        ("a", {"dtype": ">f4"}, "big-endian"),
+        ("a", {"dtype": "T"}, "no fixed size"),
+        ("a", {"dtype": "f4", "name": "x"}, "picks a tensor"),
+        ("a.npy", {"name": "x"}, "picks a tensor"),
+        ("a.npy", {"offset": 4}, "needs dtype"),
+    ],
+)
+def test_a_wrong_value_is_refused_with_its_cause(path, arguments, cause):
+    assert cause in refusal(path, ROWS.tobytes(), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("name", 1), ("dtype", "f33"), ("dtype", "(2,f4"), ("shape", (1.5,)), ("offset", True)]
+)
+def test_a_wrong_type_is_a_type_error_that_names_the_argument(key, value):
+    with pytest.raises(TypeError, match=key):
+        layout_of("a", b"", **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("path", "arguments", "cause"),
+    [
+        ("a.safetensors", {"name": "a"}, "cannot make"),
+        ("a.npy", {"name": "a"}, "picks a tensor"),
+        ("a.npy", {"dtype": None}, "needs dtype and shape"),
+        ("a", {"shape": (-1, 3)}, "number of rows"),
+        ("a", {"shape": (2**61, 3)}, "too large"),
+        ("a.npy", {"offset": 8}, "offset is for raw"),
+        ("a.npy", {"dtype": [("a", ml_dtypes.bfloat16)]}, "cannot describe"),
+        ("a.fbin", {"dtype": "f8"}, "holds float32"),
+        ("a.fbin", {"shape": 4}, "two axes"),
+        ("a.fbin", {"shape": (2**32, 1)}, "each under"),
+    ],
+)
+def test_a_file_that_cannot_be_made_is_refused_with_its_cause(path, arguments, cause):
+    with pytest.raises(ValueError, match=f"^{path!r}.*{cause}"):
+        new_layout(path, **NOTHING | {"dtype": "f4", "shape": (4, 3)} | arguments)
+
+
+def test_a_failed_read_is_not_blamed_on_the_file():
+    data = npy_file(length=9000)
+
+    def read(offset, count):
+        if offset:
+            raise TimeoutError
+        return data[:count]
+
+    with pytest.raises(TimeoutError):
+        read_layout("a.npy", read, len(data), **NOTHING)
+
+
+def assert_refused_or_right(path, data, load):
+    try:
+        layout = layout_of(path, data)
+    except ValueError:
+        refusal(path, data)
+        return
+    assert 0 < layout.offset <= layout.end <= len(data)
+    expected = None
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        expected = load(data)
+    if expected is not None:
+        assert_rows(path, data, expected)
+
+
+@settings(seeded, max_examples=500)
+@given(damaged([npy_file(), saved(ROWS), saved(filled([("名", "M8[s]"), ("b", "i2", (2,))], (3,)))]))
+def test_a_damaged_npy_file_is_refused_or_read_as_numpy_does(data):
+    assert_refused_or_right("a.npy", data, lambda data: np.load(io.BytesIO(data)))
+
+
+@settings(seeded, max_examples=500)
+@given(damaged([tensor_file(), safetensors.numpy.save({"a": ROWS}, {"format": "np"})]))
+def test_a_damaged_safetensors_file_is_refused_or_read_as_its_library_does(data):
+    assert_refused_or_right("a.safetensors", data, lambda data: safetensors.numpy.load(data).popitem()[1])

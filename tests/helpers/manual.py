@@ -1,0 +1,33 @@
+"""Reading the manual's pages."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
+
+
+class Example(NamedTuple):
+    line: int
+    code: str
+    output: str  # The `text` block that follows with no prose between. Without one, the code must print nothing.
+
+
+def examples(page):
+    text = page.read_text()
+    for block in FENCE.finditer(text):
+        if block[1] == "python":
+            after = FENCE.match(text, block.end() + 1)
+            output = after[2] if after and after[1] == "text" else ""
+            yield Example(text.count("\n", 0, block.start(2)) + 1, block[2], output)
+
+
+def make_first_programs_file(folder):
+    """Returns what that program should leave in `out`."""
+    data = np.random.default_rng(0).integers(0, 256, (8, 4096), np.uint8)
+    (folder / "some/folder").mkdir(parents=True)
+    data.tofile(folder / "some/folder/data.bin")
+    return data

@@ -1,0 +1,158 @@
+"""What many tests share: data, processes, and the check that nothing leaked."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numba import cuda
+
+from gpufs.device.layout import (
+    PAGE_BITS,
+    SET_BYTES,
+    TAKEN,
+    WAYS,
+    WHOLE_WARP,
+    Descriptor,
+    Frame,
+    Fs,
+    Gate,
+    Pool,
+    Record,
+    Set,
+    State,
+)
+from gpufs.host.recovery import read_records
+from rpc_server.control.stepped import SteppedServer
+from rpc_server.wire.protocol import MAX_SLOTS
+
+ON_GPU = cuda.is_available()
+IN_FULL = ON_GPU  # Or with `--long`: `conftest` sets it before the tests are imported.
+UNTOUCHED = 0xEE
+any_way = pytest.mark.parametrize("way", [{}, {"cache": False}, {"pin": True}], ids=["cached", "uncached", "pinned"])
+WARP_FS = Fs(WHOLE_WARP, *[0] * (len(Fs._fields) - 1))  # For a collective outside any mount.
+
+
+def scaled(simulator, gpu):
+    return gpu if ON_GPU else simulator
+
+
+def effort(quick, full):
+    """For what runs alike on any machine. One with a GPU has time for all of it, and so has a run with `--long`."""
+    return full if IN_FULL else quick
+
+
+def seeds_from(first, count):
+    """All of `range(count)`, for a search that ends at its first find. A stale `first` costs only time."""
+    return sorted(range(count), key=lambda seed: seed != first)
+
+
+def random_bytes(size, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+
+def make_file(path, size, seed=0):
+    data = random_bytes(size, seed)
+    data.tofile(path)
+    return data
+
+
+def assert_at_rest(fs):
+    """No slot, pin, view, lock or gate is held, and every count matches what it counts."""
+    engine = fs._engine
+    read, device = engine.backend.read, engine.fs
+    engine.backend.synchronize()
+    state = read(device.state, State.DESCRIPTORS // 8 + device.max_open)
+    assert state[State.FAILED // 8] == 0
+    assert not state[State.SLOTS // 8 :][:MAX_SLOTS].any()
+    for pool in (State.SLOW_POOL, State.READ_POOL, State.WRITE_POOL):
+        assert state[(pool + Pool.ASKED) // 8] == state[(pool + Pool.RELEASED) // 8]
+    assert not (state[State.GATES // 8 : State.VIEWS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
+    words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
+    assert not (words[:, 1] & (Frame.PINS | Frame.VIEWS | Frame.BUSY)).any()
+    assert not state[State.VIEWS // 8 : State.STREAMS // 8].any()
+    keys = words[:, 0][words[:, 0] != 0]
+    assert len(set(keys)) == len(keys)
+    sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, Set.BYTES // 8)
+    assert not (sets[:, Set.LOCK // 8] & 0xFFFFFFFF).any()
+    assert not sets[:, Set.VIEWS // 8 :].any()
+    descriptors = state[State.DESCRIPTORS // 8 :]
+    count = np.count_nonzero(descriptors & Descriptor.OPEN)
+    assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]
+    records = read_records(engine.backend, device)
+    assert records[Record.OPENS].sum() == count
+    assert records[Record.WRITERS].sum() == np.count_nonzero(descriptors[descriptors & TAKEN != 0] & Descriptor.WRITES)
+    assert not records[Record.LOCK].any()
+    assert not records[Record.VIEWS].any()
+    dirty = words[:, 1] & Frame.DIRTY != 0
+    owners = (words[:, 0][dirty] >> PAGE_BITS) - 1
+    assert (np.bincount(owners, minlength=len(records[Record.DIRTY])) == records[Record.DIRTY]).all()
+    assert (records[Record.GRANTS] > 0)[records[Record.OPENS] > 0].all()
+    if not records[Record.FAILURES].any():
+        assert not records[Record.GRANTS][(records[Record.OPENS] == 0) & (records[Record.DIRTY] == 0)].any()
+    if device.masks and fs.cache_size <= 16 << 20:
+        assert not read(device.masks, fs.cache_size // 64).reshape(dirty.size, -1)[~dirty.ravel()].any()
+
+
+def open_descriptors(fs):
+    return int(fs._engine.backend.read(fs._engine.fs.state + State.OPEN_COUNT, 1)[0])
+
+
+class ThreadedServer(SteppedServer):
+    """The real workers, but in this process, where a test can give them a store that misbehaves."""
+
+    def call(self, method, *arguments, timeout_s):
+        return getattr(self._control, method)(*arguments)
+
+    def stop(self, timeout_s):
+        assert self._session.halt(timeout_s)
+        super().stop(timeout_s)
+
+
+def environment(**changes):
+    """For a child process that imports what this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | changes
+
+
+def python(program, *arguments, **changes):
+    """The options of `subprocess` that run a program there."""
+    return {
+        "args": [sys.executable, "-W", "ignore", "-c", program, *arguments],
+        "env": environment(**changes),
+        "text": True,
+    }
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def stop(pid):
+    """With SIGSTOP, which takes a moment to reach every thread."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: all(") T " in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")))
+
+
+def to_numpy(array):
+    """A result on either device."""
+    return array.get() if hasattr(array, "get") else array
+
+
+class OnlyDlpack:
+    """An array that offers no other protocol."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__

@@ -1,0 +1,189 @@
+"""Remotes that refuse, stumble, misbehave or say nothing."""
+
+import errno
+import gzip
+import itertools
+
+import pytest
+from buckets import Bucket
+from support import random_bytes, wait_until
+from websites import cut_short, dead_endpoint, hang_up, ignore_range, status
+
+from rpc_server.wire.protocol import Op, Slot
+
+DATA = random_bytes(100_000).tobytes()
+OFFSET, LENGTH = 30_000, 20_000
+WANTED = DATA[OFFSET : OFFSET + LENGTH]
+SHORT_S = 0.5
+
+
+@pytest.fixture(params=["http", "s3"])
+def connect(request, site, reach):
+    """A client of `site`, which has the file "f". To S3's client, it is an endpoint with the bucket "data"."""
+    site.put("f", DATA)
+    if request.param == "http":
+        return lambda **changes: reach(site.url, **changes)
+    options = {"key": "dummy", "secret": "dummy", "endpoint_url": site.url.removesuffix("/data")}
+    return lambda **changes: reach("s3://data", options, **changes)
+
+
+def read(client, record):
+    return client.read([(record, OFFSET, LENGTH)])[0]
+
+
+def shifted(by):
+    return lambda exchange: exchange.give(range(exchange.span.start + by, exchange.span.stop + by))
+
+
+def fewer_bytes(exchange):
+    exchange.give(exchange.span[:3000])
+
+
+def cut_short_with_no_length(exchange):
+    exchange.headers["Content-Length"] = None
+    cut_short(exchange)
+
+
+def whole_but_cut_short(exchange):
+    ignore_range(exchange)
+    exchange.sent_bytes = OFFSET + 5000
+
+
+def whole_with_the_ranges_header(exchange):
+    exchange.body = exchange.data
+
+
+def unlabelled_range(exchange):
+    del exchange.headers["Content-Range"]
+
+
+def range_as_if_whole(exchange):
+    unlabelled_range(exchange)
+    exchange.status = 200
+
+
+def compressed(exchange):
+    exchange.body, exchange.headers["Content-Encoding"] = gzip.compress(exchange.body), "gzip"
+
+
+def no_body(exchange):
+    exchange.sent_bytes = 0
+
+
+def test_passing_faults_are_tried_again(connect, site):
+    for faults in ([status(429), status(500)], [status(503, Retry_After="0"), status(502)], [hang_up] * 3):
+        client = connect()
+        site.faults = faults.copy()
+        record = client.open(b"f")
+        assert not site.faults
+        site.faults = faults.copy()
+        assert read(client, record) == WANTED
+        assert not site.faults
+
+
+def test_a_fault_that_lasts_gives_eio_after_few_tries_and_is_then_forgotten(connect, site):
+    client = connect(timeout_s=SHORT_S)
+    record = client.open(b"f")
+    site.always = status(503)
+    assert read(client, record) == -errno.EIO
+    assert len(site.reads) < 10
+    assert client.open(b"f") == -errno.EIO
+    site.always = None
+    assert read(client, record) == WANTED
+
+
+def test_a_pause_that_would_outlast_the_timeout_is_not_cut_short(connect, site):
+    client = connect()
+    record = client.open(b"f")
+    site.faults = [status(429, Retry_After="3600")]
+    assert read(client, record) == -errno.EIO
+    assert len(site.reads) == 1
+
+
+def test_a_refusal_is_final(connect, site):
+    client = connect()
+    record = client.open(b"f")
+    for code, number in ((401, errno.EACCES), (403, errno.EACCES), (400, errno.EIO)):
+        site.faults = [status(code)]
+        assert read(client, record) == -number
+    site.faults = [status(403)]
+    assert client.open(b"f") == -errno.EACCES
+    assert read(client, record) == WANTED
+
+
+def test_a_bucket_that_is_not_there_has_no_files(reach):
+    bucket = Bucket()
+    assert reach(f"s3://not-{bucket.name}", bucket.options).open(b"f") == -errno.ENOENT
+
+
+def test_honest_but_odd_replies_give_the_right_bytes(connect, site):
+    repeated = [[fault] * 3 for fault in (ignore_range, cut_short, cut_short_with_no_length, fewer_bytes)]
+    for faults in (*repeated, [shifted(-100)], [whole_but_cut_short] * 2):
+        client, site.faults = connect(), []
+        record = client.open(b"f")
+        site.faults = faults.copy()
+        assert read(client, record) == WANTED, faults[0]
+
+
+def test_replies_that_cannot_be_believed_give_errors_and_leave_nothing_cached(connect, site):
+    client = connect(timeout_s=SHORT_S)
+    for fault in (shifted(1), whole_with_the_ranges_header, unlabelled_range, range_as_if_whole, compressed, no_body):
+        site.always = None
+        record = client.open(b"f")
+        site.always = fault
+        assert read(client, record) in (-errno.EIO, -errno.ESTALE, -errno.EOPNOTSUPP), fault
+    site.always = None
+    assert read(client, client.open(b"f")) == WANTED
+
+
+def test_a_range_that_is_sent_as_if_whole_is_not_taken_for_the_size(site, reach):
+    site.put("f", DATA)
+    site.always = lambda exchange: exchange.span and range_as_if_whole(exchange)
+    assert reach(site.url).open(b"f") == -errno.EOPNOTSUPP
+    site.put("f", b"x")
+    assert reach(site.url).contents(b"f") == b"x"
+
+
+def test_a_change_between_two_tries_at_one_block_gives_estale(connect, site):
+    def cut_short_and_change(exchange):
+        cut_short(exchange)
+        site.put("f", DATA[::-1])
+
+    client = connect()
+    record = client.open(b"f")
+    site.faults = [cut_short_and_change]
+    assert client.read([(record, 8192, 4096)]) == [-errno.ESTALE]
+
+
+def test_a_silent_request_is_made_again(site, reach):
+    site.put("f", DATA)
+    client = reach(site.url, timeout_s=2)
+    record = client.open(b"f")
+    site.faults = [site.silence]
+    assert read(client, record) == WANTED
+
+
+def test_a_silent_remote_holds_up_neither_a_hit_nor_a_halt(connect, site):
+    client = connect(timeout_s=600)
+    record = client.open(b"f")
+    hit, miss = [(record, 0, 100)], [(record, OFFSET, LENGTH)]
+    client.read(hit)
+    site.always, asked = site.silence, len(site.log)
+    client.send(miss, 1)
+    client.stage_paths(1, b"f")
+    client.submit(1, Op.OPEN, 0, 0, 1)
+    wait_until(lambda: len(site.log) >= asked + 2)
+    assert client.read(hit) == [DATA[:100]]
+    assert client.call("halt", 10)
+    assert client.receive(miss, 1) == [client.field(1, Slot.RESULTS)] == [-errno.ECANCELED]
+    site.always = None
+    client.start(held=[record])
+    assert read(client, record) == WANTED
+
+
+def test_a_dead_endpoint_gives_eio(reach):
+    with dead_endpoint() as url:
+        web = reach(url, timeout_s=SHORT_S)
+        s3 = reach("s3://data", {"key": "dummy", "secret": "dummy", "endpoint_url": url}, timeout_s=SHORT_S)
+        for client, call in itertools.product((web, s3), ("open", "names")):
+            assert getattr(client, call)(b"f") == -errno.EIO
