@@ -28,10 +28,11 @@ from gpufs.host.engine import Engine
 from gpufs.host.errors import to_exception
 from gpufs.host.flush import flush_all, flush_to_close
 from gpufs.host.pins import Pins
-from gpufs.host.recovery import records_used
-from gpufs.host.settings import MIN_PAGES, check_settings, default_workers, format_size, parse_size
+from gpufs.host.recovery import inodes_used
+from gpufs.host.settings import MIN_PAGES, check_settings, default_workers
 from gpufs.host.stats import Stats, read_stats
 from gpufs.host.tracing import traced
+from gpufs.units import format_size, parse_size
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 from rpc_server.wire.remote import is_url, redacted
 
@@ -309,17 +310,17 @@ class Mount(Closing):
         """
         engine = self._engine
         if path is None:
-            engine.serve("invalidate", Service.INVALIDATE, 0, records_used(engine.backend, engine.fs))
+            engine.serve("invalidate", Service.INVALIDATE, 0, inodes_used(engine.backend, engine.fs))
             self._pins.renew(None)
             return
         name = encode_within_limit(path)
         try:
-            records = cast(list[int], engine.control("find", name))
+            inodes = cast(list[int], engine.control("find", name))
         except OSError as error:
             raise to_exception("invalidate", error.errno or 0, name) from None
-        for record in records:
-            engine.serve("invalidate", Service.INVALIDATE, record, record + 1, name)
-            self._pins.renew(record)
+        for inode in inodes:
+            engine.serve("invalidate", Service.INVALIDATE, inode, inode + 1, name)
+            self._pins.renew(inode)
 
     @traced
     def recover(self) -> None:

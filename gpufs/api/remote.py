@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gpufs.host.settings import Settings, format_size, parse_size, within
+from gpufs.host.settings import Settings
+from gpufs.units import format_size, parse_size, within
 from rpc_server.wire.remote import Remote, library_of
 
 MOST_WORKERS = 2  # By default. They only copy what has come, and spin while they wait for more.

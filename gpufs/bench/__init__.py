@@ -18,10 +18,10 @@ from gpufs.bench import (
     steps,
     writes,
 )
+from gpufs.bench.harness import Harness
 from gpufs.bench.results import Row
-from gpufs.bench.rig import Rig
 
-Benchmark = Callable[[Rig], Iterator[Row]]
+Benchmark = Callable[[Harness], Iterator[Row]]
 
 GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "sequential": (reads.sequential,),

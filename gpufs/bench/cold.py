@@ -12,13 +12,13 @@ import gpufs
 from gpufs.bench import reads, sampling
 from gpufs.bench.data import Words
 from gpufs.bench.gathers import Workload, by_gather
+from gpufs.bench.harness import FILE, PAGE_BYTES, STREAM_BYTES, Harness
 from gpufs.bench.peers import host
 from gpufs.bench.results import Figure, Row
-from gpufs.bench.rig import FILE, PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing, timed
-from gpufs.host.settings import format_size
+from gpufs.units import format_size
 
-Draw = Callable[[Rig, int, int], Words]  # The ids of blocks of some size, and how many.
+Draw = Callable[[Harness, int, int], Words]  # The ids of blocks of some size, and how many.
 
 _READER = "O_DIRECT pread"
 
@@ -29,27 +29,27 @@ class _Case(NamedTuple):
     unit_bytes: float
     most_bytes: int
     draw: Draw
-    read: Callable[[Rig, gpufs.Mount, int], Timing]  # Ours, of so many bytes.
+    read: Callable[[Harness, gpufs.Mount, int], Timing]  # Ours, of so many bytes.
     threads: tuple[int, ...]
     block_bytes: tuple[int, ...]
 
 
-def _consecutive(rig: Rig, block_bytes: int, count: int) -> Words:
-    return np.arange(count) + rig.random.integers(rig.size_bytes // block_bytes - count + 1)
+def _consecutive(harness: Harness, block_bytes: int, count: int) -> Words:
+    return np.arange(count) + harness.random.integers(harness.size_bytes // block_bytes - count + 1)
 
 
-def _scattered(rig: Rig, block_bytes: int, count: int) -> Words:
-    return rig.random.choice(rig.size_bytes // block_bytes, count, replace=False)
+def _scattered(harness: Harness, block_bytes: int, count: int) -> Words:
+    return harness.random.choice(harness.size_bytes // block_bytes, count, replace=False)
 
 
-def _stream(rig: Rig, fs: gpufs.Mount, size_bytes: int) -> Timing:
+def _stream(harness: Harness, fs: gpufs.Mount, size_bytes: int) -> Timing:
     with fs.open(FILE) as file:
-        order = _consecutive(rig, STREAM_BYTES, size_bytes // STREAM_BYTES)
-        return reads.missing_pass(rig, fs, file.fd, order, STREAM_BYTES)
+        order = _consecutive(harness, STREAM_BYTES, size_bytes // STREAM_BYTES)
+        return reads.missing_pass(harness, fs, file.fd, order, STREAM_BYTES)
 
 
-def _gather(rig: Rig, fs: gpufs.Mount, size_bytes: int) -> Timing:
-    load = Workload(rig, PAGE_BYTES, size_bytes // PAGE_BYTES, partial(_scattered, rig, PAGE_BYTES))
+def _gather(harness: Harness, fs: gpufs.Mount, size_bytes: int) -> Timing:
+    load = Workload(harness, PAGE_BYTES, size_bytes // PAGE_BYTES, partial(_scattered, harness, PAGE_BYTES))
     with load.open(fs) as table:
         return load.run(by_gather(table), load.count, fs)
 
@@ -60,60 +60,61 @@ _CASES = (
 )
 
 
-def _run_bytes(rig: Rig, case: _Case) -> int:
-    return min(rig.size_bytes // 4, case.most_bytes)
+def _run_bytes(harness: Harness, case: _Case) -> int:
+    return min(harness.size_bytes // 4, case.most_bytes)
 
 
-def _plain_run(rig: Rig, draw: Draw, memory: Words, threads: int, block_bytes: int, size_bytes: int) -> Timing:
+def _plain_run(harness: Harness, draw: Draw, memory: Words, threads: int, block_bytes: int, size_bytes: int) -> Timing:
     """The bytes go to the GPU afterwards, only to be checked."""
-    ids = draw(rig, block_bytes, max(1, size_bytes // block_bytes))
+    ids = draw(harness, block_bytes, max(1, size_bytes // block_bytes))
     found = memory[: len(ids) * block_bytes // 8].reshape(len(ids), -1)
-    with host.direct_reader(rig.data.path, threads, ids, found) as work:
+    with host.direct_reader(harness.data.path, threads, ids, found) as work:
         timing = timed(work)
-    out = rig.rows(block_bytes, len(ids))
+    out = harness.rows(block_bytes, len(ids))
     out.copy_to_device(found)
-    rig.check(cuda.to_device(ids), out)
+    harness.check(cuda.to_device(ids), out)
     found.fill(0)
     return timing
 
 
-def _plain_seconds(rig: Rig, case: _Case) -> Figure:
-    memory = host.aligned_words(_run_bytes(rig, case))
+def _plain_seconds(harness: Harness, case: _Case) -> Figure:
+    memory = host.aligned_words(_run_bytes(harness, case))
     runs = {
-        f"{threads} x {format_size(block_bytes)}": partial(_plain_run, rig, case.draw, memory, threads, block_bytes)
+        f"{threads} x {format_size(block_bytes)}": partial(_plain_run, harness, case.draw, memory, threads, block_bytes)
         for threads, block_bytes in itertools.product(case.threads, case.block_bytes)
         if block_bytes <= memory.nbytes
     }
-    return sampling.best(runs, memory.nbytes, rig.repeats, _READER)
+    return sampling.best(runs, memory.nbytes, harness.repeats, _READER)
 
 
-def _our_seconds(rig: Rig, fs: gpufs.Mount, case: _Case) -> Figure:
+def _our_seconds(harness: Harness, fs: gpufs.Mount, case: _Case) -> Figure:
     """Each run opens the file anew, since pages that the server has mapped cannot be evicted."""
 
     def run() -> Timing:
-        if not rig.data.evict():
+        if not harness.data.evict():
             raise AssertionError("the file stayed in the host's page cache between two cold runs")
-        return case.read(rig, fs, _run_bytes(rig, case))
+        return case.read(harness, fs, _run_bytes(harness, case))
 
-    return rig.measure(run)
+    return harness.measure(run)
 
 
-def _row(rig: Rig, case: _Case, way: str, ours: Figure, plain: Figure) -> Row:
-    amount = _run_bytes(rig, case) / case.unit_bytes
+def _row(harness: Harness, case: _Case, way: str, ours: Figure, plain: Figure) -> Row:
+    amount = _run_bytes(harness, case) / case.unit_bytes
     return Row(f"Cold disk, {case.work}, {way}", case.unit, ours.rate(amount), plain.rate(amount))
 
 
-def cold(rig: Rig) -> Iterator[Row]:
+def cold(harness: Harness) -> Iterator[Row]:
     """A file that cannot be evicted, as on tmpfs, is not on a disk alone, whichever way it is read."""
-    not_cold = "" if rig.data.evict() else "the file cannot be evicted from memory here"
-    not_direct = not_cold or host.why_not_direct(rig.data.path)
+    not_cold = "" if harness.data.evict() else "the file cannot be evicted from memory here"
+    not_direct = not_cold or host.why_not_direct(harness.data.path)
     plain = {
-        case: Figure(name=_READER, detail=not_direct) if not_direct else _plain_seconds(rig, case) for case in _CASES
+        case: Figure(name=_READER, detail=not_direct) if not_direct else _plain_seconds(harness, case)
+        for case in _CASES
     }
     for way, why_not in (("direct_io", not_direct), ("buffered", not_cold)):
         if why_not:
-            yield from (_row(rig, case, way, Figure(detail=why_not), plain[case]) for case in _CASES)
+            yield from (_row(harness, case, way, Figure(detail=why_not), plain[case]) for case in _CASES)
             continue
-        with rig.mount(direct_io=way == "direct_io") as fs:
+        with harness.mount(direct_io=way == "direct_io") as fs:
             for case in _CASES:
-                yield _row(rig, case, way, _our_seconds(rig, fs, case), plain[case])
+                yield _row(harness, case, way, _our_seconds(harness, fs, case), plain[case])

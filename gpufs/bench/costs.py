@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Iterator
 
+from gpufs.bench.harness import Harness
 from gpufs.bench.results import Figure, Row
-from gpufs.bench.rig import Rig
 from gpufs.bench.timing import cpu_seconds
 from gpufs.host.memory import bookkeeping
 
@@ -21,16 +21,16 @@ def _cpu_seconds(server_pid: int) -> float:
     return cpu_seconds(server_pid) + time.process_time()
 
 
-def _start_up(rig: Rig) -> Iterator[Row]:
-    command = [sys.executable, "-m", "gpufs.bench.start_up", str(rig.folder), rig.warm_file()]
-    runs = [json.loads(subprocess.check_output(command, timeout=600)) for _ in range(min(_STARTS, rig.repeats))]
+def _start_up(harness: Harness) -> Iterator[Row]:
+    command = [sys.executable, "-m", "gpufs.bench.start_up", str(harness.folder), harness.warm_file()]
+    runs = [json.loads(subprocess.check_output(command, timeout=600)) for _ in range(min(_STARTS, harness.repeats))]
     mounts, contexts, links, plain = zip(*runs, strict=True)
     yield Row("mount, in a new process", "s", Figure(mounts), Figure(contexts, "creating the CUDA context"))
     yield Row("Added to a kernel's first launch", "s", Figure(links), Figure(plain, "a first launch without gpufs"))
 
 
-def costs(rig: Rig) -> Iterator[Row]:
-    with rig.mount() as fs:
+def costs(harness: Harness) -> Iterator[Row]:
+    with harness.mount() as fs:
         time.sleep(1)  # The workers spin for a moment after a start.
         before = _cpu_seconds(fs.server_pid)
         time.sleep(_IDLE_S)
@@ -40,4 +40,4 @@ def costs(rig: Rig) -> Iterator[Row]:
         for name, readonly in (("read-only", True), ("writable", False)):
             size_bytes = sum(bookkeeping(dataclasses.replace(settings, readonly=readonly)).values())
             yield Row(f"Bookkeeping, {name}", "% of cache", Figure([size_bytes / fs.cache_size * 100]))
-    yield from _start_up(rig)
+    yield from _start_up(harness)

@@ -9,9 +9,9 @@ from numba import cuda
 
 import gpufs
 from gpufs.bench import kernels
+from gpufs.bench.harness import PAGE_BYTES, THREADS, Harness
 from gpufs.bench.peers import why_missing
 from gpufs.bench.results import Figure, Row
-from gpufs.bench.rig import PAGE_BYTES, THREADS, Rig
 from gpufs.bench.timing import Timing, timed
 
 SOURCE = """
@@ -44,39 +44,46 @@ extern "C" __global__ void by_array(gpufs::Array<Word> file, const Word *order, 
 """
 
 
-def _rate(rig: Rig, fs: gpufs.Mount, kernel: Any, first: tuple[Any, ...], name: str, cold: bool = False) -> Figure:
+def _rate(
+    harness: Harness, fs: gpufs.Mount, kernel: Any, first: tuple[Any, ...], name: str, cold: bool = False
+) -> Figure:
     """Of reading every page in a random order."""
 
     def run() -> Timing:
-        order, out = cuda.to_device(rig.random.permutation(rig.size_bytes // PAGE_BYTES)), rig.rows(PAGE_BYTES)
+        order, out = (
+            cuda.to_device(harness.random.permutation(harness.size_bytes // PAGE_BYTES)),
+            harness.rows(PAGE_BYTES),
+        )
         shape = out.shape if isinstance(kernel, gpufs.RawKernel) else ()
         if cold:
             fs.invalidate()
-        timing = timed(partial(fs.launch, kernel, rig.blocks, THREADS, *first, order, out, *shape), fs)
-        rig.check(order, out)
+        timing = timed(partial(fs.launch, kernel, harness.blocks, THREADS, *first, order, out, *shape), fs)
+        harness.check(order, out)
         return timing
 
-    return rig.measure(run, name).rate(rig.size_bytes / 1e9)
+    return harness.measure(run, name).rate(harness.size_bytes / 1e9)
 
 
-def same_speed(rig: Rig) -> Iterator[Row]:
-    for kind, cache_bytes in (("misses", None), ("hits", rig.size_bytes)):
+def same_speed(harness: Harness) -> Iterator[Row]:
+    for kind, cache_bytes in (("misses", None), ("hits", harness.size_bytes)):
         work = f"Random 4 KiB {kind} from C++"
         if why := why_missing("cupy"):
             yield Row(work, "GB/s", Figure(detail=why))
             continue
-        with rig.mount(cache_bytes) as fs, fs.open(rig.warm_file()) as file:
-            rate = partial(_rate, rig, fs, first=(fs, file.fd), cold=cache_bytes is None)
+        with harness.mount(cache_bytes) as fs, fs.open(harness.warm_file()) as file:
+            rate = partial(_rate, harness, fs, first=(fs, file.fd), cold=cache_bytes is None)
             ours = rate(gpufs.RawKernel(SOURCE, "read_rows"), name="gpufs")
             yield Row(work, "GB/s", ours, None, [rate(kernels.read_rows, name="the same from Numba")])
 
 
-def cursor(rig: Rig) -> Iterator[Row]:
+def cursor(harness: Harness) -> Iterator[Row]:
     work = "Cached 8 B elements by a cursor"
     if why := why_missing("cupy"):
         yield Row(work, "GB/s", Figure(detail=why))
         return
-    ceiling, module = rig.memory_rate.times(1e-9), gpufs.RawModule(SOURCE)
-    with rig.mount(rig.size_bytes) as fs, fs.array(rig.warm_file(), dtype=np.int64, shape=(-1,)) as array:
-        ours = _rate(rig, fs, module.get_function("by_cursor"), (array,), "gpufs")
-        yield Row(work, "GB/s", ours, ceiling, [_rate(rig, fs, module.get_function("by_array"), (array,), "no cursor")])
+    ceiling, module = harness.memory_rate.times(1e-9), gpufs.RawModule(SOURCE)
+    with harness.mount(harness.size_bytes) as fs, fs.array(harness.warm_file(), dtype=np.int64, shape=(-1,)) as array:
+        ours = _rate(harness, fs, module.get_function("by_cursor"), (array,), "gpufs")
+        yield Row(
+            work, "GB/s", ours, ceiling, [_rate(harness, fs, module.get_function("by_array"), (array,), "no cursor")]
+        )

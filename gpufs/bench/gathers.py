@@ -11,8 +11,8 @@ from numba import cuda
 import gpufs
 from gpufs.bench import kernels, sampling
 from gpufs.bench.data import Words
+from gpufs.bench.harness import FILE, THREADS, Harness
 from gpufs.bench.results import Figure
-from gpufs.bench.rig import FILE, THREADS, Rig
 from gpufs.bench.timing import Timing, Work, timed
 
 
@@ -29,7 +29,7 @@ Gather = Callable[[Batch], Work]  # Only the work that it returns is timed.
 
 @dataclass(frozen=True)
 class Workload:
-    rig: Rig
+    harness: Harness
     row_bytes: int
     count: int
     draw: Callable[[int], Words]  # Fresh ids, for a count up to that of a full run.
@@ -37,28 +37,28 @@ class Workload:
     @property
     def shape(self) -> tuple[int, int]:
         """Of the file, as rows of words."""
-        return self.rig.size_bytes // self.row_bytes, self.row_bytes // 8
+        return self.harness.size_bytes // self.row_bytes, self.row_bytes // 8
 
     def open(self, fs: gpufs.Mount, cache: bool = False, pin: bool = False) -> Any:
         return fs.array(FILE, dtype=np.int64, shape=self.shape, cache=cache, pin=pin)
 
     def mapped(self) -> Words:
         rows, width = self.shape
-        return self.rig.data.mapped()[: rows * width].reshape(rows, width)
+        return self.harness.data.mapped()[: rows * width].reshape(rows, width)
 
     def run(self, gather: Gather, count: int, fs: gpufs.Mount | None = None) -> Timing:
         host_ids = self.draw(count)
-        batch = Batch(host_ids, cuda.to_device(host_ids), self.rig.rows(self.row_bytes, len(host_ids)))
+        batch = Batch(host_ids, cuda.to_device(host_ids), self.harness.rows(self.row_bytes, len(host_ids)))
         timing = timed(gather(batch), fs)
-        self.rig.check(batch.ids, batch.out)
+        self.harness.check(batch.ids, batch.out)
         return timing
 
     def measure(self, gather: Gather, fs: gpufs.Mount) -> Figure:
-        return self.rig.measure(partial(self.run, gather, self.count, fs))
+        return self.harness.measure(partial(self.run, gather, self.count, fs))
 
     def best(self, gathers: Mapping[str, Gather], name: str) -> Figure:
         runs = {setting: partial(self.run, gather) for setting, gather in gathers.items()}
-        return sampling.best(runs, self.count, self.rig.repeats, name)
+        return sampling.best(runs, self.count, self.harness.repeats, name)
 
 
 def by_gather(table: Any) -> Gather:

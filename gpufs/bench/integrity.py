@@ -10,8 +10,8 @@ import numpy as np
 from numba import cuda
 
 from gpufs import integrity
+from gpufs.bench.harness import PAGE_BYTES, Harness
 from gpufs.bench.results import Row
-from gpufs.bench.rig import PAGE_BYTES, Rig
 from gpufs.bench.timing import Timing, timed
 from gpufs.integrity import Format
 
@@ -35,19 +35,19 @@ def _flip_bit(words: Any, index: int) -> None:
     words[index : index + 1].copy_to_device(np.array([words[index] ^ 1], np.int64))
 
 
-def _room(rig: Rig, format: Format, with_blocks: bool) -> Any:
-    """For the tuples of the rig's buffer."""
+def _room(harness: Harness, format: Format, with_blocks: bool) -> Any:
+    """For the tuples of the harness's buffer."""
     return cuda.device_array(
-        rig.size_bytes // format.block_size * (format.tuple_size + with_blocks * format.block_size) // 8, np.int64
+        harness.size_bytes // format.block_size * (format.tuple_size + with_blocks * format.block_size) // 8, np.int64
     )
 
 
-def _check(rig: Rig, words: Any, format: Format, tuples: Any = None) -> Timing:
+def _check(harness: Harness, words: Any, format: Format, tuples: Any = None) -> Timing:
     """A bit of some block is flipped afterwards, and must be found."""
     check = partial(integrity.check, words, format, tuples=tuples)
-    timing, blocks, found = timed(check), rig.size_bytes // format.block_size, None
-    block = int(rig.random.integers(blocks))
-    index = block * (words.size // blocks) + int(rig.random.integers(format.block_size // 8))
+    timing, blocks, found = timed(check), harness.size_bytes // format.block_size, None
+    block = int(harness.random.integers(blocks))
+    index = block * (words.size // blocks) + int(harness.random.integers(format.block_size // 8))
     _flip_bit(words, index)
     try:
         check()
@@ -58,20 +58,20 @@ def _check(rig: Rig, words: Any, format: Format, tuples: Any = None) -> Timing:
     return timing
 
 
-def _checks(rig: Rig) -> Iterator[Titled]:
+def _checks(harness: Harness) -> Iterator[Titled]:
     for name, format in _CHECKS.items():
-        protected = _room(rig, format, with_blocks=True)
-        integrity.insert(rig.buffer, format, out=protected)
-        yield f"Check DIF, {name} blocks", partial(_check, rig, protected, format)
+        protected = _room(harness, format, with_blocks=True)
+        integrity.insert(harness.buffer, format, out=protected)
+        yield f"Check DIF, {name} blocks", partial(_check, harness, protected, format)
         if format is _CRC32C:
-            protected = _room(rig, format, with_blocks=False)
-            integrity.insert(rig.buffer, format, tuples=protected)
-            yield f"Check DIX, {name} blocks", partial(_check, rig, rig.buffer, format, protected)
+            protected = _room(harness, format, with_blocks=False)
+            integrity.insert(harness.buffer, format, tuples=protected)
+            yield f"Check DIX, {name} blocks", partial(_check, harness, harness.buffer, format, protected)
 
 
-def _copies(rig: Rig, order: Any) -> Iterator[Titled]:
+def _copies(harness: Harness, order: Any) -> Iterator[Titled]:
     """Each run writes other tags than the last, or to spoiled memory, so none can pass on another's work."""
-    protected, retagged = (_room(rig, _CRC32C, with_blocks=True) for _ in range(2))
+    protected, retagged = (_room(harness, _CRC32C, with_blocks=True) for _ in range(2))
     formats = (replace(_CRC32C, ref_tag=number) for number in itertools.count(1))
 
     def write(work: Callable[..., None], out: Any) -> Timing:
@@ -81,31 +81,31 @@ def _copies(rig: Rig, order: Any) -> Iterator[Titled]:
         return timing
 
     def strip() -> Timing:
-        timing = timed(lambda: integrity.strip(protected, _CRC32C, out=rig.buffer))
-        rig.check(order, rig.rows(PAGE_BYTES))
+        timing = timed(lambda: integrity.strip(protected, _CRC32C, out=harness.buffer))
+        harness.check(order, harness.rows(PAGE_BYTES))
         return timing
 
-    integrity.insert(rig.buffer, _CRC32C, out=protected)
-    yield "Insert DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.insert, rig.buffer), retagged)
+    integrity.insert(harness.buffer, _CRC32C, out=protected)
+    yield "Insert DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.insert, harness.buffer), retagged)
     yield "Update DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.update, protected, _CRC32C), retagged)
     yield "Strip DIF, CRC32C, 4 KiB blocks", strip
 
 
-def _bare_crc(rig: Rig) -> Timing:
+def _bare_crc(harness: Harness) -> Timing:
     found: list[int] = []
     timing, cut = (
-        timed(lambda: found.append(integrity.crc32c(rig.buffer))),
-        int(rig.random.integers(1, rig.buffer.size)),
+        timed(lambda: found.append(integrity.crc32c(harness.buffer))),
+        int(harness.random.integers(1, harness.buffer.size)),
     )
-    in_two = integrity.crc32c(rig.buffer[cut:], integrity.crc32c(rig.buffer[:cut]))
+    in_two = integrity.crc32c(harness.buffer[cut:], integrity.crc32c(harness.buffer[:cut]))
     _require(found == [in_two], f"a CRC was {found[0]:#x} at once, and {in_two:#x} in two parts")
     return timing
 
 
-def protection(rig: Rig) -> Iterator[Row]:
-    """Whole calls, on the whole of the rig's buffer."""
-    ceiling, order = rig.memory_rate.times(1e-9), cuda.to_device(np.arange(rig.size_bytes // PAGE_BYTES))
-    rig.fill(order, rig.rows(PAGE_BYTES))
-    bare: list[Titled] = [("CRC32C of one buffer", partial(_bare_crc, rig))]
-    for work, run in itertools.chain(_checks(rig), bare, _copies(rig, order)):
-        yield Row(work, "GB/s", rig.measure(run).rate(rig.size_bytes / 1e9), ceiling)
+def protection(harness: Harness) -> Iterator[Row]:
+    """Whole calls, on the whole of the harness's buffer."""
+    ceiling, order = harness.memory_rate.times(1e-9), cuda.to_device(np.arange(harness.size_bytes // PAGE_BYTES))
+    harness.fill(order, harness.rows(PAGE_BYTES))
+    bare: list[Titled] = [("CRC32C of one buffer", partial(_bare_crc, harness))]
+    for work, run in itertools.chain(_checks(harness), bare, _copies(harness, order)):
+        yield Row(work, "GB/s", harness.measure(run).rate(harness.size_bytes / 1e9), ceiling)

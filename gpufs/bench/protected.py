@@ -11,36 +11,38 @@ import numpy as np
 
 import gpufs
 from gpufs.bench import reads, sampling
+from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, Harness
 from gpufs.bench.results import OURS, Figure, Row
-from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing
 from rpc_server.stores.volume import link_name
 
 
-def _stream(rig: Rig, fs: gpufs.Mount, fd: int, counter: str | None) -> Timing:
+def _stream(harness: Harness, fs: gpufs.Mount, fd: int, counter: str | None) -> Timing:
     """One pass, in which this field of `Stats` must rise."""
     before = fs.stats()
-    timing = reads.missing_pass(rig, fs, fd, np.arange(rig.size_bytes // STREAM_BYTES), STREAM_BYTES)
-    least = rig.size_bytes // PAGE_BYTES if counter == "blocks_verified" else 1
+    timing = reads.missing_pass(harness, fs, fd, np.arange(harness.size_bytes // STREAM_BYTES), STREAM_BYTES)
+    least = harness.size_bytes // PAGE_BYTES if counter == "blocks_verified" else 1
     if counter and getattr(fs.stats() - before, counter) < least:
         raise AssertionError(f"a pass had fewer than {least} {counter}")
     return timing
 
 
-def _rates(rig: Rig, files: dict[str, tuple[gpufs.Mount, str, str | None]]) -> list[Figure]:
+def _rates(harness: Harness, files: dict[str, tuple[gpufs.Mount, str, str | None]]) -> list[Figure]:
     """They take turns, so that a change in the machine's speed meets all."""
-    runs = {label: partial(_stream, rig, fs, fs.open(name).fd, counter) for label, (fs, name, counter) in files.items()}
-    return [figure.rate(rig.size_bytes / 1e9) for figure in sampling.in_turns(runs, rig.repeats)]
+    runs = {
+        label: partial(_stream, harness, fs, fs.open(name).fd, counter) for label, (fs, name, counter) in files.items()
+    }
+    return [figure.rate(harness.size_bytes / 1e9) for figure in sampling.in_turns(runs, harness.repeats)]
 
 
-def verified(rig: Rig) -> Iterator[Row]:
+def verified(harness: Harness) -> Iterator[Row]:
     from rpc_server.stores.protection import protect  # It loads compiled code, and every command imports this module.
 
-    name = rig.warm_file()
-    protect(str(rig.data.path))
-    with rig.mount(verify=True) as verifying, rig.mount() as plain:
+    name = harness.warm_file()
+    protect(str(harness.data.path))
+    with harness.mount(verify=True) as verifying, harness.mount() as plain:
         files = {OURS: (verifying, name, "blocks_verified"), "without verify": (plain, name, None)}
-        ours, peer = _rates(rig, files)
+        ours, peer = _rates(harness, files)
     yield Row("Sequential read, verify=True", "GB/s", ours, peers=[peer])
 
 
@@ -51,28 +53,32 @@ def _without_a_member(folder: Path) -> Path:
     return copy
 
 
-def _volume(rig: Rig, level: int, members: int) -> Iterator[Row]:
+def _volume(harness: Harness, level: int, members: int) -> Iterator[Row]:
     from rpc_server.stores.volume.create import import_volume
 
-    name = rig.warm_file()
-    with tempfile.TemporaryDirectory(dir=rig.folder) as scratch, rig.mount() as fs, rig.mount(verify=True) as verifying:
+    name = harness.warm_file()
+    with (
+        tempfile.TemporaryDirectory(dir=harness.folder) as scratch,
+        harness.mount() as fs,
+        harness.mount(verify=True) as verifying,
+    ):
         folder = Path(scratch, "healthy")
-        import_volume(rig.data.path, folder, [scratch] * members, level=level)
-        whole, less_one = (str(path.relative_to(rig.folder)) for path in (folder, _without_a_member(folder)))
+        import_volume(harness.data.path, folder, [scratch] * members, level=level)
+        whole, less_one = (str(path.relative_to(harness.folder)) for path in (folder, _without_a_member(folder)))
         files = {
             "a plain file": (fs, name, None),
             "the healthy volume": (fs, whole, None),
             "degraded": (fs, less_one, "blocks_rebuilt"),
             "verified": (verifying, whole, "blocks_verified"),
         }
-        plain, healthy, degraded, checked = _rates(rig, files)
+        plain, healthy, degraded, checked = _rates(harness, files)
     work = f"RAID{level} of {members}"
     yield Row(f"{work}: sequential read", "GB/s", replace(healthy, name=OURS), peers=[plain])
     yield Row(f"{work}: a member missing", "GB/s", replace(degraded, name=OURS), peers=[healthy])
     yield Row(f"{work}: verify=True", "GB/s", replace(checked, name=OURS), peers=[healthy])
 
 
-def volumes(rig: Rig) -> Iterator[Row]:
+def volumes(harness: Harness) -> Iterator[Row]:
     """All members are on the one disk, which does not matter while they are cached."""
-    yield from _volume(rig, 5, 5)
-    yield from _volume(rig, 6, 6)
+    yield from _volume(harness, 5, 5)
+    yield from _volume(harness, 6, 6)

@@ -15,11 +15,11 @@ from numba import cuda
 import gpufs
 from gpufs.bench import kernels, sampling
 from gpufs.bench.data import Words, pattern, words_at
+from gpufs.bench.harness import STREAM_BYTES, THREADS, Harness
 from gpufs.bench.peers import why_missing
 from gpufs.bench.results import Figure, Row
-from gpufs.bench.rig import STREAM_BYTES, THREADS, Rig
 from gpufs.bench.timing import Timing, timed
-from gpufs.host.settings import format_size
+from gpufs.units import format_size
 
 _DELAY_S = 0.02
 _CONNECTIONS = 32
@@ -64,24 +64,24 @@ def _fetch(url: str, request_bytes: int, kept: Words | None, size_bytes: int) ->
     return timing
 
 
-def _fsspec_seconds(rig: Rig, url: str, size_bytes: int) -> Figure:
+def _fsspec_seconds(harness: Harness, url: str, size_bytes: int) -> Figure:
     """Of its quickest way, which keeps nothing. One more pass keeps every word, to check it."""
     runs = {f"{_CONNECTIONS} of {format_size(size)}": partial(_fetch, url, size, None) for size in _REQUEST_BYTES}
     _fetch(url, _REQUEST_BYTES[1], np.zeros(size_bytes // 8, np.int64), size_bytes)
-    return sampling.best(runs, size_bytes, rig.repeats, "fsspec with no GPU")
+    return sampling.best(runs, size_bytes, harness.repeats, "fsspec with no GPU")
 
 
-def over_http(rig: Rig) -> Iterator[Row]:
+def over_http(harness: Harness) -> Iterator[Row]:
     """Each pass opens a new name, so neither the GPU nor the host has any of it cached."""
     if why := why_missing("fsspec") or why_missing("aiohttp"):
         yield from (Row(work, "GB/s", Figure(detail=why)) for work in _WORKS)
         return
-    size_bytes, names = min(rig.size_bytes, _MOST_BYTES), map(str, itertools.count())
-    out = rig.rows(STREAM_BYTES, size_bytes // STREAM_BYTES)
+    size_bytes, names = min(harness.size_bytes, _MOST_BYTES), map(str, itertools.count())
+    out = harness.rows(STREAM_BYTES, size_bytes // STREAM_BYTES)
     order = cuda.to_device(np.arange(len(out)))
     with (
-        _serving(rig.folder / rig.warm_file()) as url,
-        rig.mount(root=url, connections=_CONNECTIONS) as fs,
+        _serving(harness.folder / harness.warm_file()) as url,
+        harness.mount(root=url, connections=_CONNECTIONS) as fs,
     ):
 
         def by_warps(blocks: int, threads: int, file: gpufs.File) -> None:
@@ -90,11 +90,11 @@ def over_http(rig: Rig) -> Iterator[Row]:
         def run(read: Callable[[gpufs.File], object]) -> Timing:
             with fs.open(next(names)) as file:
                 timing = timed(lambda: read(file), fs)
-            rig.check(order, out)
+            harness.check(order, out)
             return timing
 
-        peer = _fsspec_seconds(rig, url, size_bytes).rate(size_bytes / 1e9)
+        peer = _fsspec_seconds(harness, url, size_bytes).rate(size_bytes / 1e9)
         reads: list[Callable[[gpufs.File], object]]
-        reads = [partial(by_warps, rig.blocks, THREADS), lambda file: file.read(out), partial(by_warps, 1, 32)]
+        reads = [partial(by_warps, harness.blocks, THREADS), lambda file: file.read(out), partial(by_warps, 1, 32)]
         for work, read in zip(_WORKS, reads, strict=True):
-            yield Row(work, "GB/s", rig.measure(partial(run, read)).rate(size_bytes / 1e9), None, [peer])
+            yield Row(work, "GB/s", harness.measure(partial(run, read)).rate(size_bytes / 1e9), None, [peer])

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from gpufs.bench import Benchmark
+from gpufs.bench.harness import Harness
 from gpufs.bench.results import Row
-from gpufs.bench.rig import Rig
 
 _EXIT_S = 10
 
@@ -27,14 +27,14 @@ class Ended(NamedTuple):
     error: str = ""
 
 
-def _serve(parent: Connection, make_rig: Callable[[], Rig], benchmarks: Sequence[Benchmark]) -> None:
+def _serve(parent: Connection, make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends us.
     os.dup2(2, 1)  # Whatever a peer prints must stay out of the JSON.
     try:
-        rig = make_rig()
+        harness = make_harness()
         for benchmark in benchmarks:
             errors: dict[str, str] = {}  # Rows may share a figure.
-            for row in benchmark(rig):
+            for row in benchmark(harness):
                 parent.send(row)
                 for figure in row.figures:
                     if figure.error:
@@ -48,12 +48,12 @@ def _serve(parent: Connection, make_rig: Callable[[], Rig], benchmarks: Sequence
 
 @contextlib.contextmanager
 def _child(
-    make_rig: Callable[[], Rig], benchmarks: Sequence[Benchmark], timeout_s: float
+    make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark], timeout_s: float
 ) -> Iterator[Callable[[], Row | Ended]]:
     """A function that waits for what it has to say next."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(theirs, make_rig, benchmarks), daemon=True)
+    process = context.Process(target=_serve, args=(theirs, make_harness, benchmarks), daemon=True)
 
     def receive() -> Row | Ended:
         if not ours.poll(timeout_s):
@@ -75,12 +75,12 @@ def _child(
 
 
 def run(
-    make_rig: Callable[[], Rig], benchmarks: Sequence[Benchmark], timeout_s: float
+    make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark], timeout_s: float
 ) -> Generator[Row | Ended, None, None]:
     """Each row may take `timeout_s`."""
     left = deque(benchmarks)
     while left:
-        with _child(make_rig, list(left), timeout_s) as receive:
+        with _child(make_harness, list(left), timeout_s) as receive:
             while left:
                 event = receive()
                 yield event

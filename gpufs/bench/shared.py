@@ -12,8 +12,8 @@ import numpy as np
 import gpufs
 from gpufs.bench import reads, rows, sampling
 from gpufs.bench.gathers import by_gather
+from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, Harness
 from gpufs.bench.results import OURS, Figure, Row
-from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, Rig
 from gpufs.bench.timing import Timing
 from rpc_server.wire.client import child_environment, server_command
 
@@ -37,27 +37,27 @@ def _serving(folder: Path) -> Iterator[str]:
             server.kill()
 
 
-def beside_private(rig: Rig) -> Iterator[Row]:
+def beside_private(harness: Harness) -> Iterator[Row]:
     """Both mounts are open throughout and take turns, so that a change in the machine's speed meets both."""
-    name, load = rig.warm_file(), rows.uniform(rig, rows.ROW_BYTES)
-    pages = rig.size_bytes // PAGE_BYTES
+    name, load = harness.warm_file(), rows.uniform(harness, rows.ROW_BYTES)
+    pages = harness.size_bytes // PAGE_BYTES
     lone_reads = min(reads.LONE_READS, pages)
-    with _serving(rig.folder) as address, rig.mount(server=address) as shared, rig.mount() as private:
+    with _serving(harness.folder) as address, harness.mount(server=address) as shared, harness.mount() as private:
 
         def compare(run: Callable[[gpufs.Mount], Timing]) -> list[Figure]:
-            return sampling.in_turns({OURS: partial(run, shared), _PRIVATE: partial(run, private)}, rig.repeats)
+            return sampling.in_turns({OURS: partial(run, shared), _PRIVATE: partial(run, private)}, harness.repeats)
 
         fds = {fs: fs.open(name).fd for fs in (shared, private)}
         tables = {fs: load.open(fs) for fs in (shared, private)}
 
         def stream(fs: gpufs.Mount) -> Timing:
-            return reads.missing_pass(rig, fs, fds[fs], np.arange(rig.size_bytes // STREAM_BYTES), STREAM_BYTES)
+            return reads.missing_pass(harness, fs, fds[fs], np.arange(harness.size_bytes // STREAM_BYTES), STREAM_BYTES)
 
         def scattered(fs: gpufs.Mount, count: int, lone: bool) -> Timing:
-            order = rig.random.permutation(pages)[:count]
-            return reads.missing_pass(rig, fs, fds[fs], order, PAGE_BYTES, reads.LONE_WARP if lone else None)
+            order = harness.random.permutation(pages)[:count]
+            return reads.missing_pass(harness, fs, fds[fs], order, PAGE_BYTES, reads.LONE_WARP if lone else None)
 
-        ours, peer = (figure.rate(rig.size_bytes / 1e9) for figure in compare(stream))
+        ours, peer = (figure.rate(harness.size_bytes / 1e9) for figure in compare(stream))
         yield Row("Shared server: sequential read", "GB/s", ours, peers=[peer])
         ours, peer = (figure.rate(pages / 1e6) for figure in compare(lambda fs: scattered(fs, pages, False)))
         yield Row("Shared server: random 4 KiB misses", "M/s", ours, peers=[peer])

@@ -10,9 +10,9 @@ import gpufs
 from gpufs.bench import kernels
 from gpufs.bench.data import Words, words_at
 from gpufs.bench.gathers import Batch, Workload
+from gpufs.bench.harness import Harness
 from gpufs.bench.peers import pytorch
 from gpufs.bench.results import Figure, Row
-from gpufs.bench.rig import Rig
 from gpufs.bench.rows import ROW_BYTES
 from gpufs.bench.timing import Work
 from gpufs.device.warp.primitives import LANES
@@ -40,13 +40,13 @@ def _pytorch_seconds(load: Workload) -> Figure:
     return load.best(pytorch.round_trips(load.mapped()), pytorch.NAME)
 
 
-def steps(rig: Rig) -> Iterator[Row]:
-    rig.data.warm()
-    rows = rig.size_bytes // ROW_BYTES
-    load = Workload(rig, ROW_BYTES, min(_MOST_STEPS, rows // 4 // LANES), partial(chain, rig.random, rows))
+def steps(harness: Harness) -> Iterator[Row]:
+    harness.data.warm()
+    rows = harness.size_bytes // ROW_BYTES
+    load = Workload(harness, ROW_BYTES, min(_MOST_STEPS, rows // 4 // LANES), partial(chain, harness.random, rows))
     to_us_a_step = 1e6 / load.count
     peer = _pytorch_seconds(load).times(to_us_a_step)
-    with rig.mount() as fs:
+    with harness.mount() as fs:
         for name, pin in (("uncached", False), ("pin=True", True)):
             with load.open(fs, pin=pin) as table:
                 ours = load.measure(partial(_follow, fs, table), fs).times(to_us_a_step)

@@ -12,9 +12,9 @@ from numba import cuda
 import gpufs
 from gpufs.bench import kernels, sampling
 from gpufs.bench.data import Words, pattern
+from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, THREADS, Harness
 from gpufs.bench.peers import host, kvik
 from gpufs.bench.results import Figure, Row
-from gpufs.bench.rig import PAGE_BYTES, STREAM_BYTES, THREADS, Rig
 from gpufs.bench.timing import Timing, Work, timed
 from rpc_server.wire.cgroups import usable_cpus
 
@@ -39,86 +39,90 @@ def _write_new_file(path: Path, words: Words, write: Work, fs: gpufs.Mount | Non
     return timing
 
 
-def _best(rig: Rig, writers: dict[str, host.Writer], words: Words, name: str) -> Figure:
+def _best(harness: Harness, writers: dict[str, host.Writer], words: Words, name: str) -> Figure:
     """The seconds of the fastest."""
-    path = rig.folder / _OUTPUT
+    path = harness.folder / _OUTPUT
 
     def run(writer: host.Writer, count: int) -> Timing:
         return _write_new_file(path, words[:count], partial(writer, path, count))
 
     runs = {setting: partial(run, writer) for setting, writer in writers.items()}
-    return sampling.best(runs, words.size, rig.repeats, name, trial_share=8)
+    return sampling.best(runs, words.size, harness.repeats, name, trial_share=8)
 
 
-def _pwrite_seconds(rig: Rig, words: Words) -> Figure:
-    return _best(rig, host.threaded_pwrites(words), words, "pwrite")
+def _pwrite_seconds(harness: Harness, words: Words) -> Figure:
+    return _best(harness, host.threaded_pwrites(words), words, "pwrite")
 
 
-def _kvikio_seconds(rig: Rig, words: Words) -> Figure:
+def _kvikio_seconds(harness: Harness, words: Words) -> Figure:
     if why := kvik.why_absent():
         return Figure(name=kvik.NAME, detail=why)
-    return _best(rig, kvik.writers(rig.buffer), words, kvik.NAME)
+    return _best(harness, kvik.writers(harness.buffer), words, kvik.NAME)
 
 
-def _fill(rig: Rig, order: Words, row_bytes: int, salt: int = 0) -> None:
-    rig.fill(cuda.to_device(order), rig.rows(row_bytes), salt)
+def _fill(harness: Harness, order: Words, row_bytes: int, salt: int = 0) -> None:
+    harness.fill(cuda.to_device(order), harness.rows(row_bytes), salt)
 
 
-def new_file(rig: Rig) -> Iterator[Row]:
+def new_file(harness: Harness) -> Iterator[Row]:
     """Every warp opens the file, writes its rows and closes it."""
-    size_bytes = rig.size_bytes // 2
+    size_bytes = harness.size_bytes // 2
     rows = size_bytes // STREAM_BYTES
-    _fill(rig, np.arange(rows), STREAM_BYTES)
-    words = rig.buffer[: size_bytes // 8].copy_to_host()
+    _fill(harness, np.arange(rows), STREAM_BYTES)
+    words = harness.buffer[: size_bytes // 8].copy_to_host()
     names = cuda.to_device(gpufs.paths([_OUTPUT]))
 
     def rate(cache_bytes: int) -> Figure:
-        with rig.mount(cache_bytes, readonly=False) as fs:
+        with harness.mount(cache_bytes, readonly=False) as fs:
             launch = partial(
-                fs.launch, kernels.open_and_write, rig.blocks, THREADS, fs, names, rig.rows(STREAM_BYTES), rows
+                fs.launch, kernels.open_and_write, harness.blocks, THREADS, fs, names, harness.rows(STREAM_BYTES), rows
             )
-            return rig.measure(lambda: _write_new_file(rig.folder / _OUTPUT, words, launch, fs)).rate(size_bytes / 1e9)
+            return harness.measure(lambda: _write_new_file(harness.folder / _OUTPUT, words, launch, fs)).rate(
+                size_bytes / 1e9
+            )
 
     evicting, fitting = rate(size_bytes // 4), rate(2 * size_bytes)
-    ceiling, peer = (seconds(rig, words).rate(size_bytes / 1e9) for seconds in (_pwrite_seconds, _kvikio_seconds))
+    ceiling, peer = (seconds(harness, words).rate(size_bytes / 1e9) for seconds in (_pwrite_seconds, _kvikio_seconds))
     yield Row("New file, cache of a quarter", "GB/s", evicting, ceiling)
     yield Row("New file, cache of twice its size", "GB/s", fitting, ceiling)
     yield Row("New file, cache of a quarter, again", "GB/s", evicting, peer)
 
 
-def write_hits(rig: Rig) -> Iterator[Row]:
+def write_hits(harness: Harness) -> Iterator[Row]:
     """Over dirty pages of a file that fits the cache. Each run writes other words, and reads them back."""
-    size_bytes = rig.size_bytes // 2
-    ceiling = rig.memory_rate.times(1e-9)
-    with rig.mount(size_bytes, readonly=False) as fs, fs.open(_OUTPUT, "w+") as file:
+    size_bytes = harness.size_bytes // 2
+    ceiling = harness.memory_rate.times(1e-9)
+    with harness.mount(size_bytes, readonly=False) as fs, fs.open(_OUTPUT, "w+") as file:
 
         def run(row_bytes: int) -> Timing:
             salt, order, rows = (
-                int(rig.random.integers(1, 1 << 62)),
-                rig.random.permutation(size_bytes // row_bytes),
-                rig.rows(row_bytes),
+                int(harness.random.integers(1, 1 << 62)),
+                harness.random.permutation(size_bytes // row_bytes),
+                harness.rows(row_bytes),
             )
-            _fill(rig, order, row_bytes, salt)
+            _fill(harness, order, row_bytes, salt)
             on_gpu = cuda.to_device(order)
-            timing = timed(lambda: fs.launch(kernels.write_rows, rig.blocks, THREADS, fs, file.fd, on_gpu, rows), fs)
-            rig.check(on_gpu, rows, salt)
-            fs.launch(kernels.read_rows, rig.blocks, THREADS, fs, file.fd, on_gpu, rows)
-            rig.check(on_gpu, rows, salt)
+            timing = timed(
+                lambda: fs.launch(kernels.write_rows, harness.blocks, THREADS, fs, file.fd, on_gpu, rows), fs
+            )
+            harness.check(on_gpu, rows, salt)
+            fs.launch(kernels.read_rows, harness.blocks, THREADS, fs, file.fd, on_gpu, rows)
+            harness.check(on_gpu, rows, salt)
             return timing
 
         for size_kib in (4, 64):
-            rate = rig.measure(partial(run, size_kib << 10)).rate(size_bytes / 1e9)
+            rate = harness.measure(partial(run, size_kib << 10)).rate(size_bytes / 1e9)
             yield Row(f"Random {size_kib} KiB write hits", "GB/s", rate, ceiling)
         fs.open(_OUTPUT, "w").close()  # There is no need to write it all back.
-    (rig.folder / _OUTPUT).unlink()
+    (harness.folder / _OUTPUT).unlink()
 
 
-def crowd(rig: Rig) -> Iterator[Row]:
-    warps = min(_CROWD, rig.size_bytes // PAGE_BYTES)
-    _fill(rig, np.arange(warps), PAGE_BYTES)
-    words, path = pattern(0, warps * PAGE_BYTES), rig.folder / _OUTPUT
-    with rig.mount(readonly=False) as fs:
-        arguments = fs, cuda.to_device(gpufs.paths([_OUTPUT])), rig.rows(PAGE_BYTES), warps
+def crowd(harness: Harness) -> Iterator[Row]:
+    warps = min(_CROWD, harness.size_bytes // PAGE_BYTES)
+    _fill(harness, np.arange(warps), PAGE_BYTES)
+    words, path = pattern(0, warps * PAGE_BYTES), harness.folder / _OUTPUT
+    with harness.mount(readonly=False) as fs:
+        arguments = fs, cuda.to_device(gpufs.paths([_OUTPUT])), harness.rows(PAGE_BYTES), warps
         launch = partial(fs.launch, kernels.open_and_write, warps * 32 // THREADS, THREADS, *arguments)
-        seconds = rig.measure(lambda: _write_new_file(path, words, launch, fs))
-    yield Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, _pwrite_seconds(rig, words))
+        seconds = harness.measure(lambda: _write_new_file(path, words, launch, fs))
+    yield Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, _pwrite_seconds(harness, words))

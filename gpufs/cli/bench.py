@@ -14,9 +14,9 @@ from numba import cuda
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from gpufs.bench import GROUPS, Rig, chart, plan, report, runner
+from gpufs.bench import GROUPS, Harness, chart, plan, report, runner
 from gpufs.bench.results import Row
-from gpufs.host.settings import format_size, parse_size
+from gpufs.units import format_size, parse_size
 from rpc_server.wire.cgroups import usable_cpus
 
 _JSON, _CHART = "gpufs-bench.json", "gpufs-bench.png"
@@ -52,13 +52,15 @@ def _gpu_name() -> str:
     return name.decode() if isinstance(name, bytes) else name
 
 
-def _measure(make_rig: Callable[[], Rig], groups: Sequence[str], timeout_s: float, failed: list[str]) -> Iterator[Row]:
+def _measure(
+    make_harness: Callable[[], Harness], groups: Sequence[str], timeout_s: float, failed: list[str]
+) -> Iterator[Row]:
     """Show each row as it comes. A benchmark that fails is shown and noted, and does not cost the others."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     benchmarks = plan(groups)
     with (
-        contextlib.closing(runner.run(make_rig, list(benchmarks), timeout_s)) as events,
+        contextlib.closing(runner.run(make_harness, list(benchmarks), timeout_s)) as events,
         Progress(
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         ) as bar,
@@ -122,7 +124,7 @@ def bench(
     rows: list[Row] = []
     failed: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpufs-bench-", dir=folder) as scratch:
-        for row in _measure(partial(Rig, Path(scratch), size_bytes, repeats), groups, timeout, failed):
+        for row in _measure(partial(Harness, Path(scratch), size_bytes, repeats), groups, timeout, failed):
             rows.append(row)
             with contextlib.suppress(OSError):  # For a run that is cut short. The last save reports any error.
                 _save_json(output, _document(machine, rows))

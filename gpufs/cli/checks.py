@@ -29,7 +29,8 @@ from gpufs.cuda.compiler import Capability, architecture, compile_cpp, compile_p
 from gpufs.cuda.gpu import Gpu, checked
 from gpufs.device.warp.primitives import LANES
 from gpufs.host.memory import SharedMemory
-from gpufs.host.settings import Settings, format_size
+from gpufs.host.settings import Settings
+from gpufs.units import format_size
 from rpc_server.data.worker_state import Worker
 from rpc_server.wire.caches import cache_folder
 

@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from gpufs.host.settings import format_size, parse_size
+from gpufs.units import format_size, parse_size
 from rpc_server.wire.protocol import BLOCK_BYTES
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """The one definition of a mount's GPU memory, and of the words that its kernels share with its host code.
 
-    state | files | sets | frames | masks | landings | pin tuples | pages
+    state | files | sets | frames | masks | landings | pin checksums | pages
     state: pools | tickets | gates | views | streams | counters | descriptors | details
 
 Every enum of offsets is in bytes, and every field is a word.
@@ -102,8 +102,8 @@ class State(IntEnum):
     FAILED = 0  # An errno that fails every call, or 0.
     PROGRESS_NS = LINE_BYTES  # When the server last answered.
     OPEN_COUNT = 2 * LINE_BYTES
-    SLOW_POOL = 3 * LINE_BYTES
-    READ_POOL = SLOW_POOL + Pool.BYTES
+    METADATA_POOL = 3 * LINE_BYTES
+    READ_POOL = METADATA_POOL + Pool.BYTES
     WRITE_POOL = READ_POOL + Pool.BYTES
     SLOTS = WRITE_POOL + Pool.BYTES  # A word each, for `claim_any`.
     TICKETS = SLOTS + 8 * MAX_SLOTS  # A line for each ring: its next ticket, then that of its hints.
@@ -112,12 +112,14 @@ class State(IntEnum):
     STREAMS = VIEWS + VIEW_BUCKETS * 32 * 8  # A word each, for `readahead`.
     COUNTERS = STREAMS + STREAM_COUNT * 8  # A line for each shard.
     REPORT_TAKEN = COUNTERS + COUNTER_SHARDS * LINE_BYTES  # Set by the warp that reports, cleared by the host.
-    RECORD_END = REPORT_TAKEN + LINE_BYTES  # No record from here on was ever used.
-    FS = RECORD_END + LINE_BYTES  # A copy of the `Fs`, which never changes.
+    INODE_END = REPORT_TAKEN + LINE_BYTES  # No inode from here on was ever used.
+    FS = INODE_END + LINE_BYTES  # A copy of the `Fs`, which never changes.
     # The addresses of two parts that only a mount that verifies has; else 0. They never change either.
     LANDINGS = FS + LINE_BYTES
-    PIN_TUPLES = LANDINGS + 8  # For each descriptor, if it is PINNED: the address that block 0's tuple would have.
-    LONG_READ_SLOTS = PIN_TUPLES + 8  # Nor does this: the size of the pool as a long read sees it.
+    PIN_CHECKSUMS = (
+        LANDINGS + 8
+    )  # For each descriptor, if it is PINNED: the address that block 0's checksum would have.
+    LONG_READ_SLOTS = PIN_CHECKSUMS + 8  # Nor does this: the size of the pool as a long read sees it.
     SHORTFALLS = LANDINGS + LINE_BYTES  # A word for each Outcome, since no atomic crosses PCIe.
     NEXT_DESCRIPTOR = SHORTFALLS + 8 * OUTCOME_COUNT
     DESCRIPTORS = NEXT_DESCRIPTOR + LINE_BYTES  # A word each, for `claim_any`. Then a Detail each.
@@ -134,7 +136,7 @@ class Descriptor(IntEnum):
     WRITES = 8
     UNCACHED = 16
     PINNED = 32
-    RECORD_SHIFT = 8
+    INODE_SHIFT = 8
     GENERATION_SHIFT = 32
     INDEX_BITS = 20
     GENERATIONS = 2047  # From 1, so that 0 is no descriptor, and up to what an int32 holds.
@@ -151,17 +153,17 @@ class Detail(IntEnum):
     # If it is PINNED.
     PIN_ADDRESS = 32  # That offset 0 would have.
     PIN_END = 40  # An offset in the file.
-    PIN_CHANGES = 48  # The pinned bytes are the file's while its record's CHANGES is this.
+    PIN_CHANGES = 48  # The pinned bytes are the file's while its inode's CHANGES is this.
     BYTES = 56
 
 
 HANDLE_SHIFT = 32
 
 
-class Record(IntEnum):
+class Inode(IntEnum):
     """A file. The server picks its place in the table."""
 
-    # Read by every call; changed as `records.snapshot` describes.
+    # Read by every call; changed as `inodes.snapshot` describes.
     EPOCH = 0
     SIZE = 8
     # The pages that were written since WRITING was set. Both only rise.
@@ -179,7 +181,7 @@ class Record(IntEnum):
     LOCK = 96
     # Guarded by LOCK.
     VERSION = 104
-    GRANTS = 112
+    OPEN_REFS = 112
     WRITING = 120  # The host may lack bytes, so its size is not to be believed.
     SCRATCH = 128
     TRUNCATING = 136  # One more than the size of a truncation under way, which recovery does again; or 0.
@@ -207,7 +209,7 @@ class Set(IntEnum):
 
 
 SET_BYTES = 16 * WAYS  # The keys of its frames, then their words.
-PAGE_BITS = 42  # A key is `(record + 1) << PAGE_BITS | page`, or 0 for a frame that was never used.
+PAGE_BITS = 42  # A key is `(inode + 1) << PAGE_BITS | page`, or 0 for a frame that was never used.
 MAX_FILE_BYTES = 512 << PAGE_BITS  # 2 PiB. Bytes past it do not exist for a mount.
 
 
@@ -308,7 +310,7 @@ class Report(IntEnum):
     CALL = 16
     WARP = 24
     FD = 32
-    RECORD = 40
+    INODE = 40
     VERSION = 48
     PATH_LENGTH = 56  # Or NONE.
     WHERE = 64  # The row of a Reason.NO_ROW, or the offset of a Reason.CORRUPT.
@@ -319,19 +321,19 @@ class Service(IntEnum):
     OPEN = 1  # (flags, length of the path)
     CLOSE = 2  # (fd)
     SIZE = 3  # (fd)
-    INVALIDATE = 4  # (first record, end)
+    INVALIDATE = 4  # (first inode, end)
     SYNC = 5  # (fd)
     TRUNCATE = 6  # (fd, size)
-    FLUSH = 7  # (record)
-    TRUNCATE_AGAIN = 8  # (record, size)
+    FLUSH = 7  # (inode)
+    TRUNCATE_AGAIN = 8  # (inode, size)
     READ = 9  # (fd, offset), to the mailbox
     WRITE = 10
     BEGIN_READ = 11  # (fd, offset), for an array on the host
     BEGIN_WRITE = 12
     END_WRITE = 13  # (fd, end)
     # These are for up to FLUSH_WARPS warps, and report nothing.
-    HELP = 14  # (record)
-    FLUSH_MANY = 15  # (end of the records)
+    HELP = 14  # (inode)
+    FLUSH_MANY = 15  # (end of the inodes)
 
 
 FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes full.
@@ -343,7 +345,7 @@ class Mailbox(IntEnum):
     LENGTH = 0
     # Written by the GPU.
     RESULT = 8
-    RECORD = 16
+    INODE = 16
     IS_CURRENT = 24  # No byte of the range is dirty, or has to be verified.
     HAS_HOLES = 32  # What the host's file lacks reads as zeros.
     WHERE = 40  # As in a Report.

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpufs.host.settings import whole_number
+from gpufs.units import whole_number
 
 MAX_NPY_HEADER_BYTES = 256 << 10  # Python's parser may take 500 times as much memory.
 MAX_SAFETENSORS_HEADER_BYTES = 100_000_000

@@ -20,9 +20,9 @@ from gpufs.device.layout import (
     Client,
     Descriptor,
     Detail,
+    Inode,
     Mailbox,
     Outcome,
-    Record,
     Report,
     Service,
     State,
@@ -31,7 +31,7 @@ from gpufs.device.tables.descriptors import detail_address, word_offset
 from gpufs.host.errors import read_report, to_exception, warn_user
 from gpufs.host.futures import Background
 from gpufs.host.memory import SharedMemory, set_up_device
-from gpufs.host.recovery import read_records, reset, reset_rings
+from gpufs.host.recovery import read_inodes, reset, reset_rings
 from gpufs.host.settings import Settings
 from rpc_server.wire.client import PrivateServer, Server
 from rpc_server.wire.protocol import Extent, Geometry
@@ -143,10 +143,10 @@ class Engine:
     def _post(self, data: bytes) -> None:
         self.shared.bytes[_DATA : _DATA + len(data)] = data
 
-    def borrow(self, record: int, loan: int) -> int | None:
+    def borrow(self, inode: int, kind: int) -> int | None:
         """As `Server.borrow`. A lost server fails the mount, as it would for a warp, so later calls do not wait."""
         try:
-            return self.server.borrow(record, loan, self.settings.timeout_s)
+            return self.server.borrow(inode, kind, self.settings.timeout_s)
         except (TimeoutError, ConnectionResetError) as error:
             self._fail(error.errno or errno.EIO)
             raise
@@ -159,17 +159,17 @@ class Engine:
         """No kernel may know of the descriptor yet."""
         self._store(self.fs.state + State.DESCRIPTORS + word_offset(fd), self.descriptor(fd) | Descriptor.PINNED)
 
-    def record(self, fd: int) -> tuple[int, dict[Record, int]]:
-        """The number of an open descriptor's record, and its fields."""
-        record = self.descriptor(fd) >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
-        words = self.backend.read(self.fs.files + record * Record.BYTES, Record.BYTES // 8)
-        return record, {field: int(words[field // 8]) for field in Record if field != Record.BYTES}
+    def inode(self, fd: int) -> tuple[int, dict[Inode, int]]:
+        """The number of an open descriptor's inode, and its fields."""
+        inode = self.descriptor(fd) >> Descriptor.INODE_SHIFT & Extent.INODE_MASK
+        words = self.backend.read(self.fs.files + inode * Inode.BYTES, Inode.BYTES // 8)
+        return inode, {field: int(words[field // 8]) for field in Inode if field != Inode.BYTES}
 
     def set_detail(self, fd: int, first: Detail, *words: int) -> None:
         self._store(detail_address(self.fs, fd) + first, *words)
 
-    def set_pin_tuples(self, fd: int, address: int) -> None:
-        self._store(self._load(self.fs.state + State.PIN_TUPLES) + word_offset(fd), address)
+    def set_pin_checksums(self, fd: int, address: int) -> None:
+        self._store(self._load(self.fs.state + State.PIN_CHECKSUMS) + word_offset(fd), address)
 
     @contextlib.contextmanager
     def outcome(self, call: str, path: bytes) -> Iterator[int]:
@@ -233,8 +233,8 @@ class Engine:
         self.backend.synchronize()
         _log.info("recovering the mount of server %d", self.server.pid)
         with self._lock:
-            records = read_records(self.backend, self.fs)
-            has_scratch = bool(records[Record.SCRATCH].any())
+            inodes = read_inodes(self.backend, self.fs)
+            has_scratch = bool(inodes[Inode.SCRATCH].any())
             is_worth_waiting = has_scratch or self._is_shared
             try:
                 halted = self._halt(self.settings.timeout_s if is_worth_waiting and not promptly else _HALT_TIMEOUT_S)
@@ -242,16 +242,16 @@ class Engine:
                     if is_worth_waiting and promptly:
                         return
                     self._replace_server(has_scratch, start_server or self._start_server)
-                self._start_rings(*reset(self.backend, self.fs, records, self.settings.first_ticket, halted))
+                self._start_rings(*reset(self.backend, self.fs, inodes, self.settings.first_ticket, halted))
             except BaseException as error:  # No one serves the rings.
                 code = errno.ETIMEDOUT if isinstance(error, TimeoutError) else errno.ECONNRESET
                 self._fail(code if isinstance(error, OSError) else errno.ECANCELED)
                 raise
             finally:
                 self.take_error()
-            for record in np.flatnonzero(records[Record.TRUNCATING]).tolist():
+            for inode in np.flatnonzero(inodes[Inode.TRUNCATING]).tolist():
                 with contextlib.suppress(OSError):  # Its caller has been told that it failed.
-                    self.serve("truncate", Service.TRUNCATE_AGAIN, record, int(records[Record.TRUNCATING][record]) - 1)
+                    self.serve("truncate", Service.TRUNCATE_AGAIN, inode, int(inodes[Inode.TRUNCATING][inode]) - 1)
 
     @contextlib.contextmanager
     def recovered_to_close(self) -> Iterator[None]:

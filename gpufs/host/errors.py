@@ -113,9 +113,9 @@ def read_report(shared: SharedMemory) -> OSError:
         path = shared.bytes[start : start + report[Report.PATH_LENGTH]] or None
     elif error & ~ERRNO_MASK == Reason.NO_ARRAY:
         pass
-    elif report[Report.RECORD] == NONE and call not in ("gmsync", "gmunmap"):
+    elif report[Report.INODE] == NONE and call not in ("gmsync", "gmunmap"):
         call = f"{call} on descriptor {report[Report.FD]}"
-    elif report[Report.RECORD] != NONE:
-        name = shared.names.get(report[Report.RECORD])
+    elif report[Report.INODE] != NONE:
+        name = shared.names.get(report[Report.INODE])
         path = name.path if name.first_version <= report[Report.VERSION] else None
     return to_exception(call, error, path, report[Report.WHERE])

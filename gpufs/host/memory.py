@@ -7,8 +7,9 @@ import os
 import numpy as np
 
 from gpufs.backend import Backend
-from gpufs.device.layout import SET_BYTES, WHOLE_WARP, Detail, Fs, Record, Set, State
-from gpufs.host.settings import Settings, format_size
+from gpufs.device.layout import SET_BYTES, WHOLE_WARP, Detail, Fs, Inode, Set, State
+from gpufs.host.settings import Settings
+from gpufs.units import format_size
 from rpc_server.wire import protocol
 from rpc_server.wire.linux import sealed_memory
 from rpc_server.wire.names import NameTable
@@ -40,7 +41,9 @@ class SharedMemory:
     def rewind(self, ticket: int) -> None:
         """With both sides at rest: make every ring entry and DONE word older than this ticket."""
         self._words[Area.RINGS // 8 : Area.SLOTS // 8] = ticket << SEQUENCE_SHIFT
-        self._words[(Area.SLOTS + Slot.DONE) // 8 : Area.SLOW_STAGING // 8 : SLOT_BYTES // 8] = ticket << SEQUENCE_SHIFT
+        self._words[(Area.SLOTS + Slot.DONE) // 8 : Area.METADATA_STAGING // 8 : SLOT_BYTES // 8] = (
+            ticket << SEQUENCE_SHIFT
+        )
 
     def close(self) -> None:
         del self._words
@@ -52,12 +55,12 @@ def bookkeeping(settings: Settings) -> dict[str, int]:
     """The bytes of each part of GPU memory but the pages, by its name."""
     sizes = {
         "state": State.DESCRIPTORS + (8 + Detail.BYTES) * settings.max_open,
-        "files": settings.geometry.records * Record.BYTES,
+        "files": settings.geometry.inodes * Inode.BYTES,
         "sets": settings.set_count * Set.BYTES,
         "frames": settings.set_count * SET_BYTES,
         "masks": 0 if settings.readonly else settings.cache_bytes // 8,
         "landings": settings.read_slots * staging_stride(settings.slot_bytes) if settings.verify else 0,
-        "pin_tuples": 8 * settings.max_open if settings.verify else 0,
+        "pin_checksums": 8 * settings.max_open if settings.verify else 0,
     }
     return {part: -(-size // 512) * 512 for part, size in sizes.items()}
 
@@ -83,7 +86,7 @@ def set_up_device(backend: Backend, settings: Settings, shared: SharedMemory) ->
         addresses[part] = address if size else 0
         address += size
     long_read_slots = settings.slots if settings.direct_io else settings.long_read_slots  # A disk uses no CPU cache.
-    constants = addresses.pop("landings"), addresses.pop("pin_tuples"), long_read_slots
+    constants = addresses.pop("landings"), addresses.pop("pin_checksums"), long_read_slots
     backend.write(addresses["state"] + State.LANDINGS, np.array(constants, np.int64))
     fs = Fs(
         team=WHOLE_WARP,

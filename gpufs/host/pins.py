@@ -22,13 +22,13 @@ from pathlib import Path
 import numpy as np
 
 from gpufs.cuda.gpu import Gpu
-from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Record
+from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Inode
 from gpufs.host.engine import Engine
-from gpufs.host.settings import format_size
 from gpufs.host.transfers import Transfer
+from gpufs.units import format_size
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import read_fully
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES, Loan
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, PassedFd
 
 _log = logging.getLogger("gpufs")
 
@@ -39,7 +39,7 @@ class _Pin:
     path: bytes
     start: int
     end: int | None  # None for the end of the file.
-    memories: list[mmap.mmap] = field(default_factory=list)  # Its bytes; then their tuples, if it is protected.
+    memories: list[mmap.mmap] = field(default_factory=list)  # Its bytes; then their checksums, if it is protected.
 
 
 class Pins:
@@ -64,11 +64,11 @@ class Pins:
                 self._withdraw(self._by_fd[fd])
                 del self._by_fd[fd]
 
-    def renew(self, record: int | None) -> None:
+    def renew(self, inode: int | None) -> None:
         """Pin this file, or every file, as it now is. One that no longer can be is read through the server."""
         with self._lock:
             for pin in self._by_fd.values():
-                if record in (None, self._engine.record(pin.fd)[0]):
+                if inode in (None, self._engine.inode(pin.fd)[0]):
                     self._withdraw(pin)
                     with contextlib.suppress(OSError):
                         if self._is_open(pin):
@@ -98,22 +98,22 @@ class Pins:
 
     def _hold(self, pin: _Pin) -> None:
         engine, name = self._engine, os.fsdecode(pin.path)
-        changes = engine.record(pin.fd)[1][Record.CHANGES]  # Before WRITING, which an open sets the other way round.
-        record, fields = engine.record(pin.fd)
-        if fields[Record.WRITING] or fields[Record.SCRATCH]:
+        changes = engine.inode(pin.fd)[1][Inode.CHANGES]  # Before WRITING, which an open sets the other way round.
+        inode, fields = engine.inode(pin.fd)
+        if fields[Inode.WRITING] or fields[Inode.SCRATCH]:
             raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", name)
-        size, tag = fields[Record.SIZE], fields[Record.PROTECTION] & TAG_MASK
+        size, tag = fields[Inode.SIZE], fields[Inode.PROTECTION] & TAG_MASK
         end = size if pin.end is None else pin.end
         if tag:
             end = max(end, min(size, sidecars.blocks_in(end) * BLOCK_BYTES))
         if end <= pin.start:
             return
         try:
-            with self._borrowed(record, Loan.READ) as fd:
+            with self._borrowed(inode, PassedFd.READ) as fd:
                 address = self._fetch(pin, end - pin.start) if fd is None else self._load(pin, fd, end)
             if tag:
-                with contextlib.nullcontext() if fd is None else self._borrowed(record, Loan.SIDECAR) as sidecar_fd:
-                    engine.set_pin_tuples(pin.fd, self._hold_tuples(pin, end, tag, sidecar_fd))
+                with contextlib.nullcontext() if fd is None else self._borrowed(inode, PassedFd.SIDECAR) as sidecar_fd:
+                    engine.set_pin_checksums(pin.fd, self._hold_checksums(pin, end, tag, sidecar_fd))
         except BaseException:
             self._release(pin)
             raise
@@ -147,24 +147,24 @@ class Pins:
         with _naming_shortage(pin, size_bytes):
             return self._register(pin, memory, readonly=False)
 
-    def _hold_tuples(self, pin: _Pin, end: int, tag: int, sidecar_fd: int | None) -> int:
-        """Returns as State.PIN_TUPLES says. A copy that was fetched, and so verified, gets tuples of its own."""
+    def _hold_checksums(self, pin: _Pin, end: int, tag: int, sidecar_fd: int | None) -> int:
+        """Returns as State.PIN_CHECKSUMS says. A copy that was fetched, and so verified, gets checksums of its own."""
         first = pin.start // BLOCK_BYTES
         blocks = sidecars.blocks_in(end) - first
         if sidecar_fd is not None:
-            with _naming_shortage(pin, blocks * TUPLE_BYTES):
-                tuples = _copy(sidecar_fd, sidecars.tuple_offset(first), blocks * TUPLE_BYTES)
+            with _naming_shortage(pin, blocks * CHECKSUM_BYTES):
+                checksums = _copy(sidecar_fd, sidecars.checksum_offset(first), blocks * CHECKSUM_BYTES)
         else:
-            from rpc_server.wire.checksums import make_tuples  # It loads Numba's compiler for the CPU.
+            from rpc_server.wire.checksums import make_checksums  # It loads Numba's compiler for the CPU.
 
-            tuples = mmap.mmap(-1, blocks * TUPLE_BYTES, mmap.MAP_PRIVATE)
-            make_tuples(_address(pin.memories[0]), blocks, _address(tuples), tag, first)
-        with _naming_shortage(pin, len(tuples)):
-            return self._register(pin, tuples, readonly=False) - first * TUPLE_BYTES
+            checksums = mmap.mmap(-1, blocks * CHECKSUM_BYTES, mmap.MAP_PRIVATE)
+            make_checksums(_address(pin.memories[0]), blocks, _address(checksums), tag, first)
+        with _naming_shortage(pin, len(checksums)):
+            return self._register(pin, checksums, readonly=False) - first * CHECKSUM_BYTES
 
     @contextlib.contextmanager
-    def _borrowed(self, record: int, loan: Loan) -> Iterator[int | None]:
-        fd = self._engine.borrow(record, loan)
+    def _borrowed(self, inode: int, kind: PassedFd) -> Iterator[int | None]:
+        fd = self._engine.borrow(inode, kind)
         try:
             yield fd
         finally:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs.backend import Backend
-from gpufs.device.layout import LINE_BYTES, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Fs, Record, Set, State, View
+from gpufs.device.layout import LINE_BYTES, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Fs, Inode, Set, State, View
 from rpc_server.wire.protocol import Extent
 
-RecordTable = dict[Record, NDArray[np.int64]]
+InodeTable = dict[Inode, NDArray[np.int64]]
 
 
 def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
@@ -24,16 +24,16 @@ def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
     backend.write(fs.state + State.PROGRESS_NS, state[State.PROGRESS_NS // 8 :])
 
 
-def records_used(backend: Backend, fs: Fs) -> int:
-    """No record from this one on has ever stood for a file."""
-    return int(backend.read(fs.state + State.RECORD_END, 1)[0])
+def inodes_used(backend: Backend, fs: Fs) -> int:
+    """No inode from this one on has ever stood for a file."""
+    return int(backend.read(fs.state + State.INODE_END, 1)[0])
 
 
-def read_records(backend: Backend, fs: Fs) -> RecordTable:
-    """Each field of the records that were ever used. They are columns of one table, which is their `base`."""
-    count = records_used(backend, fs)
-    table = backend.read(fs.files, count * Record.BYTES // 8).reshape(count, Record.BYTES // 8)
-    return {field: table[:, field // 8] for field in Record if field != Record.BYTES}
+def read_inodes(backend: Backend, fs: Fs) -> InodeTable:
+    """Each field of the inodes that were ever used. They are columns of one table, which is their `base`."""
+    count = inodes_used(backend, fs)
+    table = backend.read(fs.files, count * Inode.BYTES // 8).reshape(count, Inode.BYTES // 8)
+    return {field: table[:, field // 8] for field in Inode if field != Inode.BYTES}
 
 
 def _end_views(backend: Backend, fs: Fs) -> None:
@@ -45,27 +45,27 @@ def _end_views(backend: Backend, fs: Fs) -> None:
         backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros((Set.BYTES - Set.VIEWS) // 8, np.int64))
 
 
-def reset(backend: Backend, fs: Fs, records: RecordTable, ticket: int, same_server: bool) -> tuple[list[int], int]:
-    """No kernel may have run since `records` was read. Returns those for the server to hold, and the top version."""
+def reset(backend: Backend, fs: Fs, inodes: InodeTable, ticket: int, same_server: bool) -> tuple[list[int], int]:
+    """No kernel may have run since `inodes` was read. Returns those for the server to hold, and the top version."""
     _end_views(backend, fs)
     descriptors = backend.read(fs.state + State.DESCRIPTORS, fs.max_open)
     is_open = descriptors & Descriptor.OPEN != 0
     descriptors[~is_open] &= ~TAKEN
     backend.write(fs.state + State.DESCRIPTORS, descriptors)
 
-    owners = descriptors >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
-    for field, counts in ((Record.OPENS, is_open), (Record.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
-        records[field][:] = np.bincount(owners[counts], minlength=len(records[field]))
-    held = (records[Record.OPENS] > 0) | (records[Record.DIRTY] > 0) | (records[Record.TRUNCATING] > 0)
-    records[Record.EPOCH][records[Record.WRITING] > 0] += 2  # An abandoned write may have landed after a fetch.
-    records[Record.FAILURES][held & (records[Record.WRITING] > 0) & (records[Record.WRITERS] == 0)] += 1  # Its close.
-    records[Record.GRANTS][:] = held
-    records[Record.VIEWS][:] = 0
+    owners = descriptors >> Descriptor.INODE_SHIFT & Extent.INODE_MASK
+    for field, counts in ((Inode.OPENS, is_open), (Inode.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
+        inodes[field][:] = np.bincount(owners[counts], minlength=len(inodes[field]))
+    held = (inodes[Inode.OPENS] > 0) | (inodes[Inode.DIRTY] > 0) | (inodes[Inode.TRUNCATING] > 0)
+    inodes[Inode.EPOCH][inodes[Inode.WRITING] > 0] += 2  # An abandoned write may have landed after a fetch.
+    inodes[Inode.FAILURES][held & (inodes[Inode.WRITING] > 0) & (inodes[Inode.WRITERS] == 0)] += 1  # Its close.
+    inodes[Inode.OPEN_REFS][:] = held
+    inodes[Inode.VIEWS][:] = 0
     if not same_server:
-        records[Record.SCRATCH][~held] = 0
-    for field in (Record.WRITING, Record.WRITTEN_FROM, Record.WRITTEN_END):
-        records[field][~held] = 0
-    backend.write(fs.files, cast(NDArray[np.int64], records[Record.EPOCH].base))
+        inodes[Inode.SCRATCH][~held] = 0
+    for field in (Inode.WRITING, Inode.WRITTEN_FROM, Inode.WRITTEN_END):
+        inodes[field][~held] = 0
+    backend.write(fs.files, cast(NDArray[np.int64], inodes[Inode.EPOCH].base))
 
     reset_rings(backend, fs, ticket, int(is_open.sum()))
-    return np.flatnonzero(held).tolist(), int(records[Record.VERSION].max(initial=0))
+    return np.flatnonzero(held).tolist(), int(inodes[Inode.VERSION].max(initial=0))

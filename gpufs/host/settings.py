@@ -1,63 +1,28 @@
 """A mount's settings: checking what the user gave, and fitting the rest to the machine."""
 
 import math
-import operator
-import re
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any
 
 from gpufs.device.layout import WAYS
+from gpufs.units import format_size, parse_size, within
 from rpc_server.wire.cgroups import usable_cpus
-from rpc_server.wire.protocol import MAX_RECORDS, MAX_WORKERS, WRITE_SLOTS, Geometry, Verify, staging_stride
+from rpc_server.wire.protocol import MAX_INODES, MAX_WORKERS, WRITE_SLOTS, Geometry, Verify, staging_stride
 from rpc_server.wire.remote import Remote
 
 MIN_PAGE_BYTES = 512
 MAX_PAGE_BYTES = 2 << 20
 MIN_PAGES = 64
 
-_MAX_OPEN = MAX_RECORDS // 2
+_MAX_OPEN = MAX_INODES // 2
 _MAX_TIMEOUT_S = 1e9
 _MAX_STAGING_BYTES = 120 << 20
-_CACHE_BYTES_A_RECORD = 64 << 10
-_SPARE_RECORDS = 1024
+_CACHE_BYTES_AN_INODE = 64 << 10
+_SPARE_INODES = 1024
 _VERIFY = {False: Verify.NOTHING, True: Verify.ALL, "if-protected": Verify.PROTECTED}
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b|i?)|b?)\s*", re.IGNORECASE)
-
-
-def parse_size(name: str, size: int | str) -> int:
-    """Bytes. KiB, MiB, GiB and TiB, or the bare letters, are powers of 1024; kB, MB, GB and TB of 1000."""
-    if not isinstance(size, str):
-        return whole_number(name, size)
-    match = _SIZE.fullmatch(size)
-    if match is None:
-        raise ValueError(f'{name} must be a number of bytes or text such as "512MiB" or "4GiB", not {size!r}')
-    number, letter, ending = match.groups()
-    unit = (1000 if ending.lower() == "b" else 1024) ** ("kmgt".index(letter.lower()) + 1) if letter else 1
-    return int(Fraction(number) * unit)
-
-
-def format_size(size_bytes: float) -> str:
-    power = min(4, max(0, int(size_bytes).bit_length() - 1) // 10)
-    return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def whole_number(name: str, value: Any) -> int:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    return operator.index(value)
-
-
-def within(name: str, value: Any, most: int) -> int:
-    if not 1 <= whole_number(name, value) <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, not {value}")
-    return int(value)
 
 
 def default_workers() -> int:
-    """Two CPUs are left for the user's own thread and the server's slow calls. Sixteen workers fill any link."""
+    """Two CPUs are left for the user's own thread and the server's metadata requests. Sixteen workers fill any link."""
     return max(1, min(usable_cpus() - 2, 16))
 
 
@@ -78,7 +43,7 @@ class Settings:
     long_read_slots: int = 160  # A verified stream needs this many. With many more, any stream slows.
     stage_bytes: int = 128 << 10
     first_ticket: int = 0
-    spare_records: int | None = None
+    spare_inodes: int | None = None
 
     @property
     def set_count(self) -> int:
@@ -96,12 +61,12 @@ class Settings:
     @property
     def geometry(self) -> Geometry:
         slots = self.read_slots + (0 if self.readonly else min(self.read_slots, WRITE_SLOTS))
-        spare = self.spare_records  # For closed files, whose pages stay cached while they have a record.
+        spare = self.spare_inodes  # For closed files, whose pages stay cached while they have an inode.
         if spare is None:
-            spare = max(_SPARE_RECORDS, self.cache_bytes // _CACHE_BYTES_A_RECORD)
-        records = min(self.max_open + spare, MAX_RECORDS)
+            spare = max(_SPARE_INODES, self.cache_bytes // _CACHE_BYTES_AN_INODE)
+        inodes = min(self.max_open + spare, MAX_INODES)
         options = self.readonly, self.direct_io, int(self.verify)
-        return Geometry(min(self.workers, slots), slots, self.slot_bytes, records, *options)
+        return Geometry(min(self.workers, slots), slots, self.slot_bytes, inodes, *options)
 
 
 def check_settings(

@@ -23,7 +23,7 @@ from gpufs.host.flush import get_ahead
 from gpufs.host.futures import Future
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.file_io import read_fully, write_fully
-from rpc_server.wire.protocol import Loan
+from rpc_server.wire.protocol import PassedFd
 
 Bytes = NDArray[np.uint8]
 
@@ -118,9 +118,9 @@ class Transfer:
             get_ahead(engine, self._fd)
         service = Service.BEGIN_WRITE if self._writes else Service.BEGIN_READ
         answer = engine.ask(self._call, service, self._fd, self._offset, self._length, self._path)
-        loan = Loan.WRITE if self._writes else Loan.READ
+        kind = PassedFd.WRITE if self._writes else PassedFd.READ
         with self._naming_errors():
-            fd = engine.borrow(answer[Mailbox.RECORD], loan) if answer[Mailbox.IS_CURRENT] else None
+            fd = engine.borrow(answer[Mailbox.INODE], kind) if answer[Mailbox.IS_CURRENT] else None
         if fd is None:
             return self._staged(data)
         try:

@@ -4,7 +4,7 @@ Calls go by ZeroMQ, as `[secret, method, arguments]`, to an abstract socket, whi
 are refused as they connect, and the secret keeps other mounts out.
 
 ZeroMQ cannot pass a descriptor, so the Unix socket of the attach stays open beside it. A request for a file's
-descriptor goes that way, as `[record, loan]` with a new socket for its reply. Its hang-up tells the server that the
+descriptor goes that way, as `[inode, kind]` with a new socket for its reply. Its hang-up tells the server that the
 client is gone, and the client that the server will never again touch its memory or files.
 """
 
@@ -49,8 +49,8 @@ class Control:
     def start(self, ticket: int, held: list[int], version: int) -> None:
         _check_below("ticket", ticket, SEQUENCE_MASK + 1)
         _check_below("version", version, _MAX_VERSION)
-        for record in held:
-            _check_below("record", record, self._session.geometry.records)
+        for inode in held:
+            _check_below("inode", inode, self._session.geometry.inodes)
         if self._session.is_started:
             raise ValueError("the rings are being served already")
         self._session.rewind(ticket, held, version)

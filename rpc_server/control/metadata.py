@@ -1,7 +1,7 @@
 """The calls of ring 0, which Python answers.
 
 One thread answers those that are quick on a local disk, since more threads would only fight over the GIL. A call that
-has to wait returns the rest of its work as a function, for a pool to run. With a distant store, every call does.
+has to wait returns the rest of its work as a function, for a pool to run. With a remote store, every call does.
 """
 
 import errno
@@ -16,14 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from mmap import mmap
 from typing import Any
 
+from rpc_server.control.inodes import Inodes
 from rpc_server.control.namespace import Namespace
-from rpc_server.control.records import Records
 from rpc_server.data import rings
 from rpc_server.data.worker_state import Worker
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import NameTable
 from rpc_server.wire.native import Address
-from rpc_server.wire.protocol import LOW_MASK, PATH_BYTES, SLOW_SLOTS, SLOW_STAGE_BYTES, Area, Extent, Op
+from rpc_server.wire.protocol import LOW_MASK, METADATA_SLOTS, METADATA_STAGE_BYTES, PATH_BYTES, Area, Extent, Op
 
 Results = tuple[int, int, int]
 Work = Callable[[], "Results | Work"]
@@ -33,13 +33,13 @@ _DONE = (0, 0, 0)
 _log = logging.getLogger(__name__)
 
 
-class SlowCalls:
-    def __init__(self, shared: mmap, worker: Any, namespace: Namespace, records: Records, names: NameTable) -> None:
+class MetadataRequests:
+    def __init__(self, shared: mmap, worker: Any, namespace: Namespace, inodes: Inodes, names: NameTable) -> None:
         self._shared = shared
         self._request = memoryview(worker).cast("B")[Worker.REQUEST :]
         self._worker: Address = worker.ctypes.data
         self._namespace = namespace
-        self._records = records
+        self._inodes = inodes
         self._names = names
         self._answering = threading.Lock()
         self._under_way: set[int] = set()  # Their slots.
@@ -68,7 +68,7 @@ class SlowCalls:
     def serve_until_stopped(self, all_wait: bool) -> None:
         """When it returns, no call is under way."""
         self._under_way.clear()  # An earlier run leaves a call there if it could not start a thread for it.
-        with ThreadPoolExecutor(SLOW_SLOTS) as pool:
+        with ThreadPoolExecutor(METADATA_SLOTS) as pool:
             begin: Callable[..., object] = pool.submit if all_wait else operator.call
             while (entry := rings.take_when_ready(self._worker)) != rings.NONE:
                 if entry & LOW_MASK not in self._under_way:  # A sound client's never is. This bounds the pool's queue.
@@ -78,7 +78,7 @@ class SlowCalls:
     def _work_of(self, entry: int) -> Work:
         """For the request that the worker has just taken."""
         op, warp, first, second = _REQUEST.unpack_from(self._request)
-        staging = Area.SLOW_STAGING + (entry & LOW_MASK) * SLOW_STAGE_BYTES
+        staging = Area.METADATA_STAGING + (entry & LOW_MASK) * METADATA_STAGE_BYTES
         return functools.partial(self._handlers.get(op, self._refuse), staging, warp, first, second)
 
     def _finish(self, entry: int, taken_ns: int, work: Work, run_later: Callable[..., object]) -> None:
@@ -120,24 +120,24 @@ class SlowCalls:
         def check_again() -> Results:
             time.sleep(check.wait_s)
             try:
-                return self._records.check(check.record & Extent.RECORD_MASK)[:3]
+                return self._inodes.check(check.inode & Extent.INODE_MASK)[:3]
             except OSError:
                 return check[:3]  # Still right, only not trusted for the next open.
 
         return check_again
 
-    def _close(self, staging: int, warp: int, record: int, grants: int) -> Results:
-        return self._records.release(record & Extent.RECORD_MASK, grants, record & ~Extent.RECORD_MASK)
+    def _close(self, staging: int, warp: int, inode: int, open_refs: int) -> Results:
+        return self._inodes.release(inode & Extent.INODE_MASK, open_refs, inode & ~Extent.INODE_MASK)
 
-    def _sync(self, staging: int, warp: int, record: int, unused: int) -> Work:
+    def _sync(self, staging: int, warp: int, inode: int, unused: int) -> Work:
         def sync() -> Results:
-            self._records.sync(record)
+            self._inodes.sync(inode)
             return _DONE
 
         return sync
 
-    def _truncate(self, staging: int, warp: int, record: int, size: int) -> Work:
-        return lambda: (0, self._records.truncate(record, size), 0)
+    def _truncate(self, staging: int, warp: int, inode: int, size: int) -> Work:
+        return lambda: (0, self._inodes.truncate(inode, size), 0)
 
     def _unlink(self, staging: int, warp: int, unused: int, length: int) -> Results:
         dropped = self._namespace.unlink(self._path(staging, length))

@@ -11,23 +11,23 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from rpc_server.control.records import Check, Records
+from rpc_server.control.inodes import Check, Inodes
 from rpc_server.stores.choice import Stores
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import NameTable, after_rename
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
 from rpc_server.wire.stamps import Stamp
 
-_Place = tuple[int, int, bytes]  # A folder's device and inode, and a name in it.
+_Place = tuple[int, int, bytes]  # A folder's device and inode number, and a name in it.
 
 _LISTINGS = 16
 
 
 class Namespace:
-    def __init__(self, stores: Stores, records: Records, names: NameTable, readonly: bool) -> None:
+    def __init__(self, stores: Stores, inodes: Inodes, names: NameTable, readonly: bool) -> None:
         self._stores = stores
         self._store = stores.base
-        self._records = records
+        self._inodes = inodes
         self._names = names
         self._readonly = readonly
         self._lock = threading.Lock()
@@ -44,22 +44,22 @@ class Namespace:
             if (scratch := self._find_scratch(path)) is not None:
                 if flags & O_CREAT and flags & O_EXCL:
                     raise os_error(errno.EEXIST)
-                return self._records.grant_scratch(self._scratch[scratch])
+                return self._inodes.reference_scratch(self._scratch[scratch])
             if flags & O_NOSYNC:
                 return self._make_scratch(path, flags)
-        if flags & O_CREAT and self._records.is_full and not self._exists(path):
+        if flags & O_CREAT and self._inodes.is_full and not self._exists(path):
             raise os_error(errno.EMFILE)  # Before the file is made.
-        return self._stores.open(path, flags, lambda store, fd: self._records.adopt(store, fd, path, flags))
+        return self._stores.open(path, flags, lambda store, fd: self._inodes.adopt(store, fd, path, flags))
 
     def find(self, path: bytes) -> Sequence[int]:
-        """The records of the file at a path. It has one for each sidecar that it was opened with, and for none."""
+        """The inodes of the file at a path. It has one for each sidecar that it was opened with, and for none."""
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
                 return [self._scratch[scratch]]
         stamp = self._stores.stamp_of_path(path)
         if self._stores.verifies:
-            return self._records.with_inode(stamp.inode)
-        return [] if (index := self._records.find(stamp)) is None else [index]
+            return self._inodes.with_ino(stamp.ino)
+        return [] if (index := self._inodes.find(stamp)) is None else [index]
 
     def unlink(self, path: bytes) -> Check | None:
         """Returns the scratch file that lost its name, if one did."""
@@ -91,7 +91,7 @@ class Namespace:
             dropped = None if replaced is None else self._drop_scratch(replaced)
             if moving is not None and place is not None:
                 self._scratch[place] = self._scratch.pop(moving)
-                self._records.moved(self._scratch[place], new)
+                self._inodes.moved(self._scratch[place], new)
                 self._listings.clear()
             return dropped
 
@@ -130,7 +130,7 @@ class Namespace:
         return True
 
     def _folder_named(self, path: bytes) -> tuple[int, int] | None:
-        """The device and inode of the folder that has this name. A link to a folder is none."""
+        """The device and inode number of the folder that has this name. A link to a folder is none."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return self._store.stamp_of_folder(path, False)[:2]
         return None
@@ -168,25 +168,25 @@ class Namespace:
         if not flags & O_CREAT:
             raise os_error(errno.ENOENT)
         place, fd = self._place(path), self._store.open_nameless(os.path.dirname(path))
-        check = self._records.adopt(self._store, fd, path, O_RDWR | O_NOSYNC)
-        self._scratch[place] = check.record & Extent.RECORD_MASK
+        check = self._inodes.adopt(self._store, fd, path, O_RDWR | O_NOSYNC)
+        self._scratch[place] = check.inode & Extent.INODE_MASK
         self._listings.clear()
         return check
 
     def _drop_scratch(self, place: _Place) -> Check:
-        check = self._records.grant_scratch(self._scratch[place], unnamed=True)
+        check = self._inodes.reference_scratch(self._scratch[place], unnamed=True)
         del self._scratch[place]
         self._listings.clear()
         return check
 
     def _follow(self, old: bytes, new: bytes) -> None:
-        """Keep the records' paths true, for error messages and for a later server."""
+        """Keep the inodes' paths true, for error messages and for a later server."""
         try:
-            if (index := self._records.find(self._stores.stamp_of_path(new))) is not None:
-                self._records.moved(index, new)
+            if (index := self._inodes.find(self._stores.stamp_of_path(new))) is not None:
+                self._inodes.moved(index, new)
         except IsADirectoryError:
-            for index, path in self._records.held_paths().items():
+            for index, path in self._inodes.held_paths().items():
                 if moved := after_rename(path, old, new):
-                    self._records.moved(index, moved)
+                    self._inodes.moved(index, moved)
         except OSError:
             pass  # What moved is nothing that can be open, such as a dangling link.

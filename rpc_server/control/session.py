@@ -11,14 +11,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rpc_server.control.metadata import SlowCalls
+from rpc_server.control.inodes import Inodes
+from rpc_server.control.metadata import MetadataRequests
 from rpc_server.control.namespace import Namespace
-from rpc_server.control.records import Records
 from rpc_server.data import dispatcher, handles, job_threads, jobs, remote_workers, rings, sigbus, workers
 from rpc_server.data.direct_io import StagingLock, is_in_memory
 from rpc_server.data.metrics import Counts
-from rpc_server.data.worker_state import Tally, Total, Worker
-from rpc_server.stores.base import DistantStore, Store
+from rpc_server.data.worker_state import Metrics, Total, Worker
+from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.stores.choice import Stores
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire import messages
@@ -26,9 +26,9 @@ from rpc_server.wire.linux import cannot_shrink, sealed_memory
 from rpc_server.wire.names import NameTable
 from rpc_server.wire.native import Address, address_of
 from rpc_server.wire.protocol import (
-    MAX_RECORDS,
+    MAX_INODES,
+    METADATA_SLOTS,
     SLOT_BYTES,
-    SLOW_SLOTS,
     VERSION,
     Area,
     Geometry,
@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 class Session:
     """It is halted at first. Either `start` gives it threads, or its owner calls `step`."""
 
-    def __init__(self, memory_fd: int, store: Store, geometry: Geometry, max_open: int = MAX_RECORDS) -> None:
+    def __init__(self, memory_fd: int, store: Store, geometry: Geometry, max_open: int = MAX_INODES) -> None:
         names = NameTable(memory_fd, geometry)
         # A memfd that could shrink would let a client end the server with SIGBUS.
         if not cannot_shrink(memory_fd) or os.fstat(memory_fd).st_size < names.end:
@@ -57,19 +57,19 @@ class Session:
         self._threads: list[threading.Thread] = []
         self._workers = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
         self._addresses: list[int] = [worker.ctypes.data for worker in self._workers]
-        table = handles.Handles(geometry.records, self._addresses[0], len(self._workers), direct_io, store.fd_ceiling)
+        table = handles.Handles(geometry.inodes, self._addresses[0], len(self._workers), direct_io, store.fd_ceiling)
         self._compile(table)
         self.lends = 0
         with contextlib.ExitStack() as undo:
             shared = undo.enter_context(mmap.mmap(memory_fd, geometry.pinned_bytes))
             self.address = address_of(shared)
             stores = Stores(store, geometry.verify, self.address + Area.HEADER)
-            self.records = Records(geometry, max_open, stores, table, names)
-            self.namespace = Namespace(stores, self.records, names, geometry.readonly)
+            self.inodes = Inodes(geometry, max_open, stores, table, names)
+            self.namespace = Namespace(stores, self.inodes, names, geometry.readonly)
             self._staging_lock = None
             if direct_io:
                 self._staging_lock = undo.enter_context(contextlib.closing(StagingLock(memory_fd)))
-            self._slow_calls = SlowCalls(shared, self._workers[0], self.namespace, self.records, names)
+            self._metadata = MetadataRequests(shared, self._workers[0], self.namespace, self.inodes, names)
             for ring in range(len(self._workers)):
                 undo.callback(os.close, wake_fd := os.eventfd(0))
                 self._set_up(ring, table, wake_fd)
@@ -79,11 +79,11 @@ class Session:
         settings = {
             Worker.SHARED: self.address,
             Worker.RING: ring,
-            Worker.FIRST_SLOT: SLOW_SLOTS if ring else 0,
-            Worker.END_SLOT: SLOW_SLOTS + (self.geometry.slots if ring else 0),
+            Worker.FIRST_SLOT: METADATA_SLOTS if ring else 0,
+            Worker.END_SLOT: METADATA_SLOTS + (self.geometry.slots if ring else 0),
             Worker.STAGE_BYTES: self.geometry.stage_bytes,
             Worker.HANDLES: table.address,
-            Worker.RECORDS: self.geometry.records,
+            Worker.INODES: self.geometry.inodes,
             Worker.PREAD: self._store.pread_address,
             Worker.FORGET: self._store.forget_address,
             Worker.STAGING_STRIDE: staging_stride(self.geometry.stage_bytes),
@@ -99,7 +99,7 @@ class Session:
         slot = np.zeros(SLOT_BYTES, np.uint8)  # Not the client's, which another session may be serving.
         self._workers[0, Worker.SHARED // 8] = slot.ctypes.data - Area.SLOTS
         rings.answer(self._addresses[0], 0, 0, 0, 0, 0)
-        self._tallies[:] = 0
+        self._metrics[:] = 0
         table.offer(0, self._store, None, None)
         table.withdraw(0)
 
@@ -108,7 +108,7 @@ class Session:
         idle = self._addresses[0]
         rings.keep_watch(idle, 0)
         rings.take_when_ready(idle)
-        if isinstance(self._store, DistantStore):
+        if isinstance(self._store, FetchingStore):
             remote_workers.serve_until_stopped(idle)
             dispatcher.answer(0, 0)
         else:
@@ -117,8 +117,8 @@ class Session:
             job_threads.serve(idle, -1)
 
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
-        """While halted: expect `ticket` next on every ring, and hold just these records (see `Records.reconcile`)."""
-        self.records.reconcile(held, version)
+        """While halted: expect `ticket` next on every ring, and hold just these inodes (see `Inodes.reconcile`)."""
+        self.inodes.reconcile(held, version)
         self._workers[:, Worker.HEAD // 8] = self._workers[:, Worker.HINT_HEAD // 8] = ticket
         self._workers[:, Worker.HINT_END // 8] = 0
 
@@ -127,9 +127,9 @@ class Session:
         if self._staging_lock:
             self._staging_lock.acquire()
         self._workers[:, Worker.STOP // 8] = 0
-        self._spawn(self._slow_calls.serve_until_stopped, isinstance(self._store, DistantStore))
+        self._spawn(self._metadata.serve_until_stopped, isinstance(self._store, FetchingStore))
         self._spawn(rings.keep_watch, self._addresses[0], len(self._addresses))
-        if isinstance(self._store, DistantStore):
+        if isinstance(self._store, FetchingStore):
             self._spawn(dispatcher.serve, self._store, self._addresses[1:], self.geometry)
         else:
             for worker in self._addresses[1:]:
@@ -143,12 +143,12 @@ class Session:
     def is_working(self) -> bool:
         """Whether a request is under way, or a worker still expects one."""
         parked, queued = self._workers[:, Worker.PARKED // 8], self._workers[:, Worker.JOBS // 8]
-        return self.is_started and bool(self._slow_calls.is_working or queued.any() or not parked.all())
+        return self.is_started and bool(self._metadata.is_working or queued.any() or not parked.all())
 
     def step(self) -> bool:
         """Answer at most one request of each ring in this thread, and say whether there was any."""
-        self.records.always_wait = True
-        return any([self._slow_calls.serve_one(), *map(workers.serve_one, self._addresses[1:])])
+        self.inodes.always_wait = True
+        return any([self._metadata.serve_one(), *map(workers.serve_one, self._addresses[1:])])
 
     def halt(self, timeout_s: float) -> bool:
         """Take no more requests, and say whether those under way ended in time."""
@@ -163,25 +163,25 @@ class Session:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
 
-    def lend(self, record: int, loan: int) -> int | None:
-        """As `Records.lend`."""
+    def lend(self, inode: int, kind: int) -> int | None:
+        """As `Inodes.lend`."""
         self.lends += 1
-        return self.records.lend(record, loan)
+        return self.inodes.lend(inode, kind)
 
     def totals(self) -> dict[str, int]:
         return {total.name.lower(): int(self._workers[:, (Worker.TOTALS + total) // 8].sum()) for total in Total}
 
     @property
-    def _tallies(self) -> Counts:
-        return self._workers[:, Worker.TALLY // 8 : (Worker.TALLY + Tally.BYTES) // 8]
+    def _metrics(self) -> Counts:
+        return self._workers[:, Worker.METRICS // 8 : (Worker.METRICS + Metrics.BYTES) // 8]
 
-    def tally(self) -> Counts:
+    def metrics(self) -> Counts:
         """Any thread may ask, even after `close`."""
-        return self._tallies.sum(axis=0)
+        return self._metrics.sum(axis=0)
 
     def close(self) -> None:
         """While halted: let go of every file."""
-        self.records.close()
+        self.inodes.close()
         for worker in self._addresses:
             handles.close_own(worker, True)
         self._undo.close()
@@ -204,7 +204,7 @@ class Session:
 
 def compile_all() -> None:
     """Have every compiled function ready, so that no session waits for the compiler."""
-    geometry = Geometry(workers=1, slots=1, stage_bytes=4096, records=1)
+    geometry = Geometry(workers=1, slots=1, stage_bytes=4096, inodes=1)
     with open(sealed_memory(NameTable(-1, geometry).end), "wb", buffering=0) as memory:
         os.pwrite(memory.fileno(), VERSION.to_bytes(8, "little"), Area.HEADER + Header.VERSION)
         with contextlib.closing(Session(memory.fileno(), LocalStore(-1), geometry)) as session:

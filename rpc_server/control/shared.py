@@ -1,6 +1,6 @@
 """A server for many mounts.
 
-Each connection has a thread, and each mount a `Session` with its own workers, records and descriptors. Mounts share no
+Each connection has a thread, and each mount a `Session` with its own workers, inodes and descriptors. Mounts share no
 queue, so Linux's scheduler divides the CPUs among them, and a mount that waits for a disk delays no other. Their slow
 calls do share Python's lock.
 
@@ -172,7 +172,7 @@ class Server:
             with self._lock:
                 self._clients.remove(client)
                 if client.session:
-                    self._of_those_who_left += client.session.tally()
+                    self._of_those_who_left += client.session.metrics()
 
     def _enrol(self, peer: Peer, workers: int) -> _Client:
         with self._lock:
@@ -194,7 +194,7 @@ class Server:
             nonlocal answered, busy_s
             if self._leave_by_s is None:
                 return True
-            before, answered, now_s = answered, metrics.requests(session.tally()) + session.lends, time.monotonic()
+            before, answered, now_s = answered, metrics.requests(session.metrics()) + session.lends, time.monotonic()
             if answered != before or session.is_working:
                 busy_s = now_s
             return now_s < min(busy_s + _QUIET_S, self._leave_by_s)
@@ -211,10 +211,10 @@ class Server:
             whole, refused = self._of_those_who_left.copy(), self._refused
         clients = []
         for client, session in sessions:
-            own = session.tally()
+            own = session.metrics()
             whole += own
             about = {"id": client.number, "pid": client.pid, "attached_s": now_s - client.since_s}
-            clients.append(about | {"open_files": session.records.held_count} | metrics.sums(own))
+            clients.append(about | {"open_files": session.inodes.held_count} | metrics.sums(own))
         return self._describe() | {
             "pid": os.getpid(),
             "protocol": protocol.VERSION,
@@ -236,7 +236,7 @@ def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: flo
         _log.info("each mount may have %d files open; a higher `ulimit -Hn` would allow more", limits.max_open)
     _log.info("starting; the first time, this compiles the workers")
     compile_all()
-    gc.freeze()  # Numba's objects are many, and a collection holds every mount's slow calls up.
+    gc.freeze()  # Numba's objects are many, and a collection holds every mount's metadata requests up.
     server = Server(root, readonly, limits, budget)
     signals_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)

@@ -25,8 +25,8 @@ class SteppedServer:
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         return (self._session.rewind if method == "start" else getattr(self._control, method))(*arguments)
 
-    def borrow(self, record: int, loan: int, timeout_s: float) -> int | None:
-        return self._session.lend(record, loan)
+    def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
+        return self._session.lend(inode, kind)
 
     def can_be_stopped(self) -> bool:
         return True

@@ -6,7 +6,7 @@ It serves any request, however wrong. The faster paths take only sound ones, and
 import errno
 import os
 
-from rpc_server.data.checksum_reads import sidecar_read, tuples_target
+from rpc_server.data.checksum_reads import checksums_target, sidecar_read
 from rpc_server.data.handles import borrow, handle_of, is_ordinary
 from rpc_server.data.requests import extent, in_bounds, note_results, run
 from rpc_server.data.worker_state import RESERVED_WINDOWS, Handle, Request, Total, Worker
@@ -26,7 +26,7 @@ from rpc_server.wire.native import (
     lowest_bit,
     put,
 )
-from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, DENSE_WINDOW_BYTES, TUPLE_BYTES, Op, Slot
+from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, DENSE_WINDOW_BYTES, Op, Slot
 
 _KEEP_SIZE = 1
 
@@ -42,12 +42,14 @@ def bytes_left(fd: int, offset: int, length: int) -> int:
 
 
 @inner
-def _read_fully(pread: Address, fd: int, target: Address, length: int, offset: int, tuples: Address) -> tuple[int, int]:
+def _read_fully(
+    pread: Address, fd: int, target: Address, length: int, offset: int, checksums: Address
+) -> tuple[int, int]:
     """The bytes read, and the errno that cut them short, or 0."""
     done = 0
-    while done < length and not (tuples and done % BLOCK_BYTES):  # Only a file's last block is short.
-        its_tuples = tuples + (done >> BLOCK_SHIFT) * TUPLE_BYTES if tuples else 0
-        count = call_transfer(pread, fd, target + done, length - done, offset + done, its_tuples)
+    while done < length and not (checksums and done % BLOCK_BYTES):  # Only a file's last block is short.
+        its_checksums = checksums + (done >> BLOCK_SHIFT) * CHECKSUM_BYTES if checksums else 0
+        count = call_transfer(pread, fd, target + done, length - done, offset + done, its_checksums)
         if count > 0:
             done += count
         elif count == 0 or last_errno() != errno.EINTR:
@@ -59,10 +61,10 @@ def _read_fully(pread: Address, fd: int, target: Address, length: int, offset: i
 def _read_run(worker: Address, request: Address, first: int, length: int, fd: int) -> tuple[int, int]:
     """As `_read_fully`. The rest of the run is zeros."""
     add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
-    record, offset, _, place = extent(request, first)
-    target, ordinary = get(request + Request.STAGING) + place, is_ordinary(worker, record)
-    tuples = 0 if ordinary else tuples_target(request, first, length)
-    done, code = _read_fully(load(handle_of(worker, record) + Handle.PREAD), fd, target, length, offset, tuples)
+    inode, offset, _, place = extent(request, first)
+    target, ordinary = get(request + Request.STAGING) + place, is_ordinary(worker, inode)
+    checksums = 0 if ordinary else checksums_target(request, first, length)
+    done, code = _read_fully(load(handle_of(worker, inode) + Handle.PREAD), fd, target, length, offset, checksums)
     done = bytes_left(fd, offset, done) if ordinary else done
     c_memset(target + done, 0, length - done)
     return done, code
@@ -70,12 +72,12 @@ def _read_run(worker: Address, request: Address, first: int, length: int, fd: in
 
 @inner
 def read_sidecars(worker: Address, request: Address) -> None:
-    """Stage the tuples for a well-formed request. Those that cannot be read are zeros, which fail their check."""
+    """Stage the checksums for a well-formed request. Those that cannot be read are zeros, which fail their check."""
     first, count = 0, get(request + Slot.COUNT)
     while first < count:
         end, length = run(request, first, count)
-        record, offset, _, place = extent(request, first)
-        if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)) and borrow(worker, record, False) >= 0:
+        inode, offset, _, place = extent(request, first)
+        if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)) and borrow(worker, inode, False) >= 0:
             fd, target, length, offset = sidecar_read(worker, request, first, length)
             done = _read_fully(get(worker + Worker.PREAD), fd, target, length, offset, 0)[0]
             c_memset(target + done, 0, length - done)
@@ -83,9 +85,9 @@ def read_sidecars(worker: Address, request: Address) -> None:
 
 
 @inner
-def _write_fully(worker: Address, record: int, fd: int, source: Address, length: int, offset: int) -> tuple[int, int]:
+def _write_fully(worker: Address, inode: int, fd: int, source: Address, length: int, offset: int) -> tuple[int, int]:
     """The bytes written, and the errno that cut them short, or 0."""
-    pwrite, done = load(handle_of(worker, record) + Handle.PWRITE), 0
+    pwrite, done = load(handle_of(worker, inode) + Handle.PWRITE), 0
     while done < length:
         count = call_transfer(pwrite, fd, source + done, length - done, offset + done, 0)
         if count > 0:
@@ -109,13 +111,13 @@ def _next_bit(mask: Address, start: int, end: int, invert: int) -> int:
 
 @inner
 def _write_masked(
-    worker: Address, record: int, fd: int, source: Address, mask: Address, length: int, offset: int
+    worker: Address, inode: int, fd: int, source: Address, mask: Address, length: int, offset: int
 ) -> tuple[int, int]:
     """One `pwrite` for each run of set bits. Returns how far it got, and the errno that stopped it, or 0."""
     start = _next_bit(mask, 0, length, 0)
     while start < length:
         end = _next_bit(mask, start + 1, length, -1)
-        done, code = _write_fully(worker, record, fd, source + start, end - start, offset + start)
+        done, code = _write_fully(worker, inode, fd, source + start, end - start, offset + start)
         if code:
             return start + done, code
         start = _next_bit(mask, end, length, 0)
@@ -139,21 +141,21 @@ def _reserve(worker: Address, request: Address, fd: int) -> None:
 @inner
 def _move_run(worker: Address, request: Address, first: int, length: int) -> tuple[int, int]:
     op, staging = get(request + Slot.OP), get(request + Request.STAGING)
-    record, offset, _, place = extent(request, first)
+    inode, offset, _, place = extent(request, first)
     stage_bytes = get(worker + Worker.STAGE_BYTES)
     misaligned = op == Op.WRITE_MASKED and (place | length) & 63 != 0
     if misaligned or not in_bounds(offset, length, place, stage_bytes):
         return 0, errno.EINVAL
-    fd = borrow(worker, record, op != Op.READ)
+    fd = borrow(worker, inode, op != Op.READ)
     if fd < 0:
         return 0, -fd
     if op == Op.READ:
         return _read_run(worker, request, first, length, fd)
     if op == Op.WRITE:
-        return _write_fully(worker, record, fd, staging + place, length, offset)
-    if first == 0 and is_ordinary(worker, record):
+        return _write_fully(worker, inode, fd, staging + place, length, offset)
+    if first == 0 and is_ordinary(worker, inode):
         _reserve(worker, request, fd)
-    return _write_masked(worker, record, fd, staging + place, staging + stage_bytes + place // 8, length, offset)
+    return _write_masked(worker, inode, fd, staging + place, staging + stage_bytes + place // 8, length, offset)
 
 
 @inner

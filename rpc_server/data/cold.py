@@ -82,7 +82,7 @@ def _bytes_that_stand(worker: Address, job: Address, offset: int, length: int) -
 def _finish_read(worker: Address, job: Address) -> None:
     kept, first, totals = get(job + Job.REQUEST), get(job + Job.FIRST), worker + Worker.TOTALS
     end, length = run(kept, first, get(kept + Slot.COUNT))
-    record, offset, _, place = extent(kept, first)
+    inode, offset, _, place = extent(kept, first)
     target = get(kept + Request.STAGING) + place
     count = _bytes_that_stand(worker, job, offset, length)
     if count >= 0:
@@ -95,8 +95,8 @@ def _finish_read(worker: Address, job: Address) -> None:
         add(totals + Total.URING_READS if by_uring else totals + Total.THREAD_READS, 1)
         add(totals + Total.DIRECT_READS, 1 if _is_direct(job) else 0)
     else:
-        if get(job + Job.RESULT) == -errno.EINVAL and _is_direct(job) and borrow(worker, record, False) >= 0:
-            put(known_of(worker, record) + Known.REFUSES_DIRECT, 1)
+        if get(job + Job.RESULT) == -errno.EINVAL and _is_direct(job) and borrow(worker, inode, False) >= 0:
+            put(known_of(worker, inode) + Known.REFUSES_DIRECT, 1)
         move(worker, kept, first, end)
         give_back(worker)
         add(totals + Total.QUEUED_REDONE, 1)

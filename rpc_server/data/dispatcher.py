@@ -1,4 +1,4 @@
-"""Taking workers' jobs to a distant store.
+"""Taking workers' jobs to a remote store.
 
 The jobs of all workers come through one pipe, so the store sees neighbouring misses together, and no thread waits for
 any one of them. They go back as those of `job_threads.py` do.
@@ -17,7 +17,7 @@ from rpc_server.data import jobs, remote_workers
 from rpc_server.data.hints import HINT_JOBS
 from rpc_server.data.job_threads import hand_back
 from rpc_server.data.worker_state import Job, Runner, Worker
-from rpc_server.stores.base import DistantStore, Want
+from rpc_server.stores.base import FetchingStore, Want
 from rpc_server.wire.native import Address, brief, get, word_at
 from rpc_server.wire.protocol import MAX_EXTENTS, Geometry
 
@@ -32,7 +32,7 @@ def answer(job: Address, code: int) -> None:
         hand_back(get(job + Job.WORKER), job, -code)
 
 
-def _pass_on(store: DistantStore, pipe_fd: int) -> None:
+def _pass_on(store: FetchingStore, pipe_fd: int) -> None:
     """Until the pipe is closed. Each address was written whole, so a read cuts none."""
     while taken := memoryview(os.read(pipe_fd, _PIPE_BYTES)).cast("q"):
         wants = []
@@ -51,8 +51,8 @@ def _run(stack: contextlib.ExitStack, thread: threading.Thread) -> None:
     stack.callback(thread.join)
 
 
-def serve(store: DistantStore, workers: Sequence[Address], geometry: Geometry) -> None:
-    """Run the workers and their relay, until they have stopped."""
+def serve(store: FetchingStore, workers: Sequence[Address], geometry: Geometry) -> None:
+    """Run the workers and their dispatcher, until they have stopped."""
     slots = -(-geometry.slots // geometry.workers)
     with contextlib.ExitStack() as stack:
         out_fd, in_fd = os.pipe()
@@ -64,6 +64,6 @@ def serve(store: DistantStore, workers: Sequence[Address], geometry: Geometry) -
             for job in jobs.provide(stack, worker, (slots + 1) * MAX_EXTENTS + HINT_JOBS, slots + 1):
                 word_at(job + Job.WORKER).value = worker
             word_at(worker + Worker.JOB_PIPE).value = in_fd
-            word_at(worker + Worker.RUNNER).value = Runner.RELAY
+            word_at(worker + Worker.RUNNER).value = Runner.DISPATCHER
         for worker in workers:
             _run(stack, threading.Thread(target=remote_workers.serve_until_stopped, args=(worker,), daemon=True))

@@ -37,14 +37,10 @@ def _take(worker: Address) -> bool:
         add(worker + Worker.TOTALS + Total.HINTS_DROPPED, overwritten - HINT_ENTRIES + 1)
         return True
     store(worker + Worker.HINT_HEAD, sequence)
-    record, offset = fields & Extent.RECORD_MASK, fields >> Extent.LENGTH_SHIFT << HINT_UNIT_SHIFT
-    sound = load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and borrow(worker, record, False) >= 0
-    if (
-        sound
-        and is_ordinary(worker, record)
-        and not reads_directly(handle_of(worker, record), known_of(worker, record))
-    ):
-        put(worker + Worker.HINT_RECORD, record)
+    inode, offset = fields & Extent.INODE_MASK, fields >> Extent.LENGTH_SHIFT << HINT_UNIT_SHIFT
+    sound = load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and borrow(worker, inode, False) >= 0
+    if sound and is_ordinary(worker, inode) and not reads_directly(handle_of(worker, inode), known_of(worker, inode)):
+        put(worker + Worker.HINT_INODE, inode)
         put(worker + Worker.HINT_OFFSET, offset)
         put(worker + Worker.HINT_END, offset + (units << HINT_UNIT_SHIFT))
         add(worker + Worker.TOTALS + Total.HINTS, 1)
@@ -55,11 +51,11 @@ def _take(worker: Address) -> bool:
 
 @inner
 def _queue_piece(worker: Address) -> None:
-    record, offset = get(worker + Worker.HINT_RECORD), get(worker + Worker.HINT_OFFSET)
-    if borrow(worker, record, False) < 0 or not is_ordinary(worker, record):
+    inode, offset = get(worker + Worker.HINT_INODE), get(worker + Worker.HINT_OFFSET)
+    if borrow(worker, inode, False) < 0 or not is_ordinary(worker, inode):
         put(worker + Worker.HINT_END, 0)
         return
-    handle, length = handle_of(worker, record), min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)
+    handle, length = handle_of(worker, inode), min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)
     job = jobs.take_first(worker + Worker.FREE_JOBS)
     jobs.start(worker, job, handle, load(handle + Handle.READ_FD), 0, length, offset)
     add(worker + Worker.HINT_OFFSET, length)

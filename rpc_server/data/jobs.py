@@ -1,4 +1,4 @@
-"""A worker's queue of calls that may wait for the disk, the same over io_uring, threads and a relay.
+"""A worker's queue of calls that may wait for the disk, the same over io_uring, threads and a dispatcher.
 
     free -> `start` -> under way -> `reap` -> the worker's again -> `retire` -> free
 

@@ -1,7 +1,7 @@
 """Small warm rows, copied from a mapping of the file: one system call a request, where `pread` makes two a row.
 
-A record has one mapping. The first worker to want it claims Handle.MAPPING and makes it; the others do not wait, but
-ask again later. `Handles.withdraw` unmaps it, so it is there for as long as the record is borrowed.
+An inode has one mapping. The first worker to want it claims Handle.MAPPING and makes it; the others do not wait, but
+ask again later. `Handles.withdraw` unmaps it, so it is there for as long as the inode is borrowed.
 
 Each worker decides for itself, in its `Known` entry, whether it uses the mapping:
 

@@ -5,10 +5,10 @@ import errno
 import numpy as np
 from numpy.typing import NDArray
 
-from rpc_server.data.worker_state import ERRNOS, LATENCY_BUCKETS, Tally, Worker
+from rpc_server.data.worker_state import ERRNOS, LATENCY_BUCKETS, Metrics, Worker
 from rpc_server.wire.native import Address, add, highest_bit, inner
 
-Counts = NDArray[np.int64]  # The words of a Tally, or the sum of several.
+Counts = NDArray[np.int64]  # The words of a Metrics, or the sum of several.
 
 _STEP_BITS = 3  # Each doubling of the time has eight buckets.
 _UNIT_SHIFT = 5  # The first sixteen are 32 ns wide.
@@ -20,9 +20,9 @@ def count_reply(worker: Address, elapsed_ns: int, code: int) -> None:
     units = max(elapsed_ns, 0) >> _UNIT_SHIFT
     shift = max(highest_bit(units) - _STEP_BITS, 0)
     bucket = min((shift << _STEP_BITS) + (units >> shift), LATENCY_BUCKETS - 1)
-    add(worker + Worker.TALLY + Tally.LATENCIES + 8 * bucket, 1)
+    add(worker + Worker.METRICS + Metrics.LATENCIES + 8 * bucket, 1)
     if code:
-        add(worker + Worker.TALLY + Tally.ERRORS + 8 * (code if 0 < code < ERRNOS else errno.EIO), 1)
+        add(worker + Worker.METRICS + Metrics.ERRORS + 8 * (code if 0 < code < ERRNOS else errno.EIO), 1)
 
 
 def _end_ns(bucket: int) -> int:
@@ -31,15 +31,15 @@ def _end_ns(bucket: int) -> int:
 
 
 def empty() -> Counts:
-    return np.zeros(Tally.BYTES // 8, np.int64)
+    return np.zeros(Metrics.BYTES // 8, np.int64)
 
 
 def _latencies(counts: Counts) -> Counts:
-    return counts[Tally.LATENCIES // 8 : Tally.ERRORS // 8]
+    return counts[Metrics.LATENCIES // 8 : Metrics.ERRORS // 8]
 
 
 def _errors(counts: Counts) -> Counts:
-    return counts[Tally.ERRORS // 8 :]
+    return counts[Metrics.ERRORS // 8 :]
 
 
 def requests(counts: Counts) -> int:
@@ -49,8 +49,8 @@ def requests(counts: Counts) -> int:
 def sums(counts: Counts) -> dict[str, int]:
     return {
         "requests": requests(counts),
-        "bytes_read": int(counts[Tally.BYTES_READ // 8]),
-        "bytes_written": int(counts[Tally.BYTES_WRITTEN // 8]),
+        "bytes_read": int(counts[Metrics.BYTES_READ // 8]),
+        "bytes_written": int(counts[Metrics.BYTES_WRITTEN // 8]),
         "errors": int(_errors(counts).sum()),
     }
 

@@ -82,14 +82,14 @@ def _read_runs(worker: Address, request: Address, mappable: bool) -> None:
     first, count, kept = 0, get(request + Slot.COUNT), False
     while first < count:
         end, length = run(request, first, count)
-        record, offset, _, place = extent(request, first)
-        fd = borrow(worker, record, False)
+        inode, offset, _, place = extent(request, first)
+        fd = borrow(worker, inode, False)
         is_sound = fd >= 0 and length > 0 and in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES))
-        if not (is_sound and is_ordinary(worker, record)):
+        if not (is_sound and is_ordinary(worker, inode)):
             move(worker, request, first, end)
             first = end
             continue
-        handle, known = handle_of(worker, record), known_of(worker, record)
+        handle, known = handle_of(worker, inode), known_of(worker, inode)
         direct = reads_directly(handle, known)
         # After one cold run the rest are likely cold, and io_uring tries the cache first by itself.
         skip = direct or (kept and get(worker + Worker.RUNNER) == Runner.URING and not get(known + Known.WAITS))
@@ -117,12 +117,12 @@ def _read_runs(worker: Address, request: Address, mappable: bool) -> None:
 @inner
 def read(worker: Address, request: Address) -> None:
     """Answer a well-formed request, now or when its jobs have ended."""
-    record = extent(request, 0)[0]
+    inode = extent(request, 0)[0]
     runs, total, reach = survey(request, get(worker + Worker.STAGE_BYTES))
     mappable = runs > 0 and total <= runs * MAX_RUN_BYTES
-    fd = borrow(worker, record, False) if mappable else -1
+    fd = borrow(worker, inode, False) if mappable else -1
     if fd >= 0:
-        handle, known = handle_of(worker, record), known_of(worker, record)
+        handle, known = handle_of(worker, inode), known_of(worker, inode)
         if 0 < reach <= get(known + Known.USABLE_BYTES) and read_mapped(worker, request, handle, known, fd, total):
             give_back(worker)
             add(worker + Worker.TOTALS + Total.MAPPED_READS, runs)

@@ -1,10 +1,10 @@
-"""The compiled workers of a distant store.
+"""The compiled workers of a remote store.
 
-A worker copies what the store has at hand. At the first byte of a run that is missing it makes a job, which `relay.py`
+A worker copies what the store has at hand. At the first byte of a run that is missing it makes a job, which `dispatcher.py`
 takes to the store, and goes on from that byte when the job comes back. It has a job for every extent that its slots
 can ask for, so it never waits, and a hit is never behind a miss.
 
-`done` counts the bytes of a run that are staged. Tuples from a sidecar come first, and meanwhile it is negative.
+`done` counts the bytes of a run that are staged. Checksums from a sidecar come first, and meanwhile it is negative.
 """
 
 import errno
@@ -36,10 +36,10 @@ from rpc_server.wire.protocol import MAX_EXTENTS, Op, Slot
 @inner
 def _borrow_for(worker: Address, request: Address, first: int, length: int) -> int:
     """As `borrow`, for so many bytes from an extent on, which may be out of bounds."""
-    record, offset, _, place = extent(request, first)
+    inode, offset, _, place = extent(request, first)
     if not in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)):
         return -errno.EINVAL
-    return borrow(worker, record, False)
+    return borrow(worker, inode, False)
 
 
 @inner
@@ -48,8 +48,8 @@ def _rest(
 ) -> tuple[int, Address, int, int]:
     """The fd, target, length and offset of what a run needs next."""
     if done < 0:
-        sidecar_fd, target, tuple_bytes, offset = sidecar_read(worker, request, first, length)
-        return sidecar_fd, target + tuple_bytes + done, -done, offset + tuple_bytes + done
+        sidecar_fd, target, checksum_bytes, offset = sidecar_read(worker, request, first, length)
+        return sidecar_fd, target + checksum_bytes + done, -done, offset + checksum_bytes + done
     _, offset, _, place = extent(request, first)
     return fd, get(request + Request.STAGING) + place + done, length - done, offset + done
 
@@ -73,7 +73,7 @@ def _copy(worker: Address, request: Address, first: int, length: int, fd: int, d
 
 @inner
 def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: int, done: int) -> None:
-    """The run's record is borrowed, and a job is free."""
+    """The run's inode is borrowed, and a job is free."""
     job = job_for(worker, kept, first)
     put(job + Job.DONE, done)
     fd, target, left, offset = _rest(worker, kept, first, length, fd, done)
@@ -82,7 +82,7 @@ def _ask_for_rest(worker: Address, kept: Address, first: int, length: int, fd: i
 
 @inner
 def _read_run(worker: Address, request: Address, first: int, end: int, length: int, fd: int, done: int) -> Address:
-    """End a run, or leave a job for it, and give its record back. `fd` is the borrowed one, or a negative errno.
+    """End a run, or leave a job for it, and give its inode back. `fd` is the borrowed one, or a negative errno.
 
     Returns the request, which is a kept one once it has a job.
     """
@@ -106,8 +106,8 @@ def _read(worker: Address, request: Address) -> Address:
     while first < get(request + Slot.COUNT):
         end, length = run(request, first, get(request + Slot.COUNT))
         fd = _borrow_for(worker, request, first, length)
-        tuple_bytes = sidecar_read(worker, request, first, length)[2] if fd >= 0 else 0
-        request, first = _read_run(worker, request, first, end, length, fd, -tuple_bytes), end
+        checksum_bytes = sidecar_read(worker, request, first, length)[2] if fd >= 0 else 0
+        request, first = _read_run(worker, request, first, end, length, fd, -checksum_bytes), end
     return request
 
 
@@ -155,7 +155,7 @@ def _finish_job(worker: Address) -> bool:
     kept, first = get(job + Job.REQUEST), get(job + Job.FIRST)
     done, failure = get(job + Job.DONE), get(job + Job.RESULT)
     end, length = run(kept, first, get(kept + Slot.COUNT))
-    fd = _borrow_for(worker, kept, first, length)  # While the job still keeps the record from passing to another file.
+    fd = _borrow_for(worker, kept, first, length)  # While the job still keeps the inode from passing to another file.
     jobs.retire(worker, job)
     _read_run(worker, kept, first, end, length, failure or fd, done)
     release(worker, kept)

@@ -4,9 +4,9 @@ import time
 
 from rpc_server.data.metrics import count_reply
 from rpc_server.data.rings import complete, slot_address
-from rpc_server.data.worker_state import Request, Tally, Worker
+from rpc_server.data.worker_state import Metrics, Request, Worker
 from rpc_server.wire.native import Address, add, c_memcpy, clock_ns, get, inner, put
-from rpc_server.wire.protocol import LOW_MASK, MAX_EXTENTS, SLOW_SLOTS, Area, Extent, Op, Slot, Status
+from rpc_server.wire.protocol import LOW_MASK, MAX_EXTENTS, METADATA_SLOTS, Area, Extent, Op, Slot, Status
 
 _MAX_OFFSET = 1 << 62
 
@@ -15,12 +15,12 @@ _MAX_OFFSET = 1 << 62
 def begin(worker: Address, entry: int) -> Address:
     """The request that the worker has just taken. It is the worker's only until the next is taken."""
     request = worker + Worker.REQUEST
-    place = ((entry & LOW_MASK) - SLOW_SLOTS) * get(worker + Worker.STAGING_STRIDE)
+    place = ((entry & LOW_MASK) - METADATA_SLOTS) * get(worker + Worker.STAGING_STRIDE)
     put(request + Request.ENTRY, entry)
     put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
-    op, tuples = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
-    put(request + Request.TUPLES, tuples if op == Op.READ_TUPLED or op == Op.FORGET else 0)
-    if op == Op.READ_TUPLED:
+    op, checksums = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
+    put(request + Request.CHECKSUMS, checksums if op == Op.READ_WITH_CHECKSUMS or op == Op.FORGET else 0)
+    if op == Op.READ_WITH_CHECKSUMS:
         put(request + Slot.OP, Op.READ + 0)
     put(request + Request.STATUS, Status.WHOLE + 0)
     put(request + Request.TAKEN_NS, clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))
@@ -34,11 +34,11 @@ def is_well_formed(request: Address) -> bool:
 
 @inner
 def extent(request: Address, index: int) -> tuple[int, int, int, int]:
-    """The record, file offset, length and place in staging."""
+    """The inode, file offset, length and place in staging."""
     words = request + Slot.ARGUMENTS + index * Extent.BYTES
     fields = get(words + 8)
     length = fields >> Extent.LENGTH_SHIFT & Extent.LENGTH_MASK
-    return fields & Extent.RECORD_MASK, get(words), length, fields >> Extent.STAGE_SHIFT
+    return fields & Extent.INODE_MASK, get(words), length, fields >> Extent.STAGE_SHIFT
 
 
 @inner
@@ -49,10 +49,10 @@ def in_bounds(offset: int, length: int, place: int, stage_bytes: int) -> bool:
 @inner
 def run(request: Address, first: int, end: int) -> tuple[int, int]:
     """Where the extents that continue `first`, in the file and in staging, end; and their length together."""
-    record, offset, total, place = extent(request, first)
+    inode, offset, total, place = extent(request, first)
     for index in range(first + 1, end):
-        next_record, next_offset, length, next_place = extent(request, index)
-        if next_record != record or next_offset != offset + total or next_place != place + total:
+        next_inode, next_offset, length, next_place = extent(request, index)
+        if next_inode != inode or next_offset != offset + total or next_place != place + total:
             return index, total
         total += length
     return end, total
@@ -62,14 +62,14 @@ def run(request: Address, first: int, end: int) -> tuple[int, int]:
 def survey(request: Address, stage_bytes: int) -> tuple[int, int, int]:
     """The number of runs, their bytes together, and how far into the file they reach.
 
-    There are no runs unless the request is *sound*: it names one record, is in bounds, and would fit staging packed.
+    There are no runs unless the request is *sound*: it names one inode, is in bounds, and would fit staging packed.
     """
-    first_record = extent(request, 0)[0]
+    first_inode = extent(request, 0)[0]
     runs = total = reach = 0
     last_offset = last_place = -1
     for index in range(get(request + Slot.COUNT)):
-        record, offset, length, place = extent(request, index)
-        if record != first_record or not in_bounds(offset, length, place, stage_bytes):
+        inode, offset, length, place = extent(request, index)
+        if inode != first_inode or not in_bounds(offset, length, place, stage_bytes):
             return 0, 0, 0
         runs += (offset != last_offset) | (place != last_place)
         last_offset, last_place = offset + length, place + length
@@ -108,9 +108,9 @@ def _count(worker: Address, request: Address) -> None:
         moved += max(result, 0)
         code = max(code, -result)
     if get(request + Slot.OP) == Op.READ:
-        add(worker + Worker.TALLY + Tally.BYTES_READ, moved)
+        add(worker + Worker.METRICS + Metrics.BYTES_READ, moved)
     else:
-        add(worker + Worker.TALLY + Tally.BYTES_WRITTEN, get(worker + Worker.WRITTEN))
+        add(worker + Worker.METRICS + Metrics.BYTES_WRITTEN, get(worker + Worker.WRITTEN))
     now_ns = clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH)
     count_reply(worker, now_ns - get(request + Request.TAKEN_NS), code)
 

@@ -1,7 +1,7 @@
 """The server's end of a ring.
 
 A worker spins on its ring while requests keep coming, then parks on an eventfd. A GPU cannot wake a sleeper, so one
-sentry naps and looks at the parked workers' rings for all of them. It looks again after every nap, so no wake-up is
+waker naps and looks at the parked workers' rings for all of them. It looks again after every nap, so no wake-up is
 lost, and an idle mount costs one timer however many workers it has.
 """
 
@@ -150,7 +150,7 @@ def complete(worker: Address, entry: int, status: int) -> None:
 
 @compiled
 def answer(worker: Address, entry: int, first: int, second: int, third: int, elapsed_ns: int) -> None:
-    """Complete a slow call, and count it. One thread at a time may."""
+    """Complete a metadata request, and count it. One thread at a time may."""
     results = slot_address(worker, entry) + Slot.RESULTS
     store(results, first)
     store(results + 8, second)
@@ -161,7 +161,7 @@ def answer(worker: Address, entry: int, first: int, second: int, third: int, ela
 
 @compiled
 def keep_watch(workers: Address, count: int) -> None:
-    """The sentry. It ends when the first worker is told to stop."""
+    """The waker. It ends when the first worker is told to stop."""
     quiet_naps = 0
     while not load(workers + Worker.STOP):
         c_usleep(_NAP_US if quiet_naps < _NAPS_UNTIL_IDLE else _IDLE_NAP_US)

@@ -15,7 +15,7 @@ class Own(IntEnum):
     """A worker's own descriptor for a file that it reads often."""
 
     SERIAL = 0  # Of the handle that it copies.
-    RECORD = 8
+    INODE = 8
     USES = 16
     FD = 24  # 0 until the file has proved busy. The server's descriptor 0 is never a file of the mount.
     BYTES = 32
@@ -44,8 +44,10 @@ class Request(IntEnum):
     STATUS = STAGING + 8
     UNFINISHED = STATUS + 8  # Of a kept request: its jobs, and one more until the last of them has been queued.
     TAKEN_NS = UNFINISHED + 8
-    TUPLES = TAKEN_NS + 8  # The address for them, in a FORGET or a READ_TUPLED, which is a READ here; else 0.
-    RESULTS = TUPLES + 8
+    CHECKSUMS = (
+        TAKEN_NS + 8
+    )  # The address for them, in a FORGET or a READ_WITH_CHECKSUMS, which is a READ here; else 0.
+    RESULTS = CHECKSUMS + 8
     BYTES = RESULTS + 8 * MAX_EXTENTS
 
 
@@ -66,7 +68,7 @@ class Job(IntEnum):
     SIZE = 72  # The file's before the read, like the next.
     CTIME_NS = 80
     BOUNCE = 88  # The job's own aligned buffer, in a session with direct I/O.
-    WORKER = 96  # Its owner, in a session with a distant store.
+    WORKER = 96  # Its owner, in a session with a remote store.
     DONE = 104  # There too: how far its run had got.
     BYTES = 128
 
@@ -91,7 +93,7 @@ class Runner(IntEnum):
     NONE = 0  # So it makes none, and calls only the store's functions.
     URING = 1
     THREADS = 2
-    RELAY = 3  # They are for a distant store.
+    DISPATCHER = 3  # They are for a remote store.
 
 
 class Total(IntEnum):
@@ -113,8 +115,8 @@ class Total(IntEnum):
     HINTS_DROPPED = 96  # Overwritten, malformed, or of no use.
 
 
-class Tally(IntEnum):
-    """What `tally.py` counts."""
+class Metrics(IntEnum):
+    """What `metrics.py` counts."""
 
     BYTES_READ = 0
     BYTES_WRITTEN = 8
@@ -131,9 +133,9 @@ class Worker(IntEnum):
     END_SLOT = 24
     STAGE_BYTES = 32
     HANDLES = 40  # The address of the handle table.
-    RECORDS = 48
+    INODES = 48
     PREAD = 56  # The address of the function of the mount's own store.
-    FORGET = 64  # The same, if it is a distant one.
+    FORGET = 64  # The same, if it is a remote one.
     STAGING_STRIDE = 72
     WAKE_FD = 80  # An eventfd.
     GUARD = 88  # The address of the thread's `guard.Guard`.
@@ -145,7 +147,7 @@ class Worker(IntEnum):
     # Written by the worker.
     HEAD = 128  # The sequence of the last entry taken.
     PARKED = 136
-    USING = 144  # One more than the record whose descriptor is in use, or 0.
+    USING = 144  # One more than the inode whose descriptor is in use, or 0.
     WRITTEN = 152  # By the request in hand.
     SERIAL = 160  # Of the handle that was last borrowed.
     GIVE_UP_NS = 168  # When to stop spinning.
@@ -155,7 +157,7 @@ class Worker(IntEnum):
     JOBS = 200  # Those that are not free.
     HINT_JOBS = 208  # Those of them that are for hints.
     HINT_HEAD = 216  # The sequence of the last hint taken.
-    HINT_RECORD = 224  # With the next two: what is left of that hint.
+    HINT_INODE = 224  # With the next two: what is left of that hint.
     HINT_OFFSET = 232
     HINT_END = 240
     # Changed by compare and swap, by the worker and its threads.
@@ -168,16 +170,16 @@ class Worker(IntEnum):
     OWN = REQUEST + 1024
     KNOWN = OWN + OWN_DESCRIPTORS * Own.BYTES
     RESERVED = KNOWN + KNOWN_FILES * Known.BYTES  # A word for each window that it has reserved lately.
-    TALLY = RESERVED + 8 * RESERVED_WINDOWS
+    METRICS = RESERVED + 8 * RESERVED_WINDOWS
     BYTES = 28 << 10
 
 
 assert Worker.REQUEST + Request.BYTES <= Worker.OWN
-assert Worker.TALLY + Tally.BYTES <= Worker.BYTES
+assert Worker.METRICS + Metrics.BYTES <= Worker.BYTES
 
 
 class Handle(IntEnum):
-    """What workers know of a record."""
+    """What workers know of an inode."""
 
     # Written by the session.
     SERIAL = 0  # Different for every opening of a file; 0 before the first, and a negative errno after each.
@@ -187,7 +189,7 @@ class Handle(IntEnum):
     SIDECAR_FD = 32
     PREAD = 40  # The address of its store's function, like the next.
     PWRITE = 48
-    # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the record.
+    # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the inode.
     MAPPING = 56  # Its address; or 0 before any worker has tried, or NO_MAPPING.
     MAPPED_BYTES = 64
     MAPPED_CTIME_NS = 72  # If not 0, the mapping shows the file only for as long as this is its ctime.

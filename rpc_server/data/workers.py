@@ -19,7 +19,7 @@ _TIDY_EVERY = 1024
 @inner
 def _begin(worker: Address, entry: int) -> Address:
     request = begin(worker, entry)
-    if get(request + Request.TUPLES) and is_well_formed(request):
+    if get(request + Request.CHECKSUMS) and is_well_formed(request):
         read_sidecars(worker, request)
     return request
 

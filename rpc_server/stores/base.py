@@ -31,10 +31,10 @@ def check_relative(path: bytes) -> None:
 
 class Store(ABC):
     # Workers call the functions at these addresses as they would libc's `pread` and `pwrite`, with a fifth argument.
-    # If that is not 0, the range is whole blocks, and a store that keeps their tuples beside them puts those there.
+    # If that is not 0, the range is whole blocks, and a store that keeps their checksums beside them puts those there.
     pread_address: int
     pwrite_address = 0  # Only for an fd that was opened to write.
-    forget_address = 0  # Only for a distant store: after this one, the range is no longer at hand.
+    forget_address = 0  # Only for a remote store: after this one, the range is no longer at hand.
     fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
 
     @property
@@ -72,11 +72,11 @@ class Store(ABC):
             self.close(fd)
 
     def tag(self, fd: int) -> int:
-        """The one in a protected file's tuples, or 0 for any other file."""
+        """The one in a protected file's checksums, or 0 for any other file."""
         return 0
 
     def sidecar(self, fd: int) -> int | None:
-        """The fd of the file that has its tuples, if they are not beside its blocks."""
+        """The fd of the file that has its checksums, if they are not beside its blocks."""
         return None
 
     def read(self, fd: int, length: int) -> bytes:
@@ -103,7 +103,7 @@ class Store(ABC):
     # Finding a file again, for the server that takes a lost one's place.
 
     def token(self, fd: int) -> int:
-        """What `reopen` needs beside a stamp's device and inode, which may pass to another file."""
+        """What `reopen` needs beside a stamp's device and inode number, which may pass to another file."""
         return 0
 
     def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> int:
@@ -157,7 +157,7 @@ class Want(NamedTuple):
     answer: Callable[[int], None] | None  # None for a hint.
 
 
-class DistantStore(Store):
+class FetchingStore(Store):
     """One whose calls may take a round trip. Its `pread` never waits: it fails with EAGAIN for what is not at hand."""
 
     @abstractmethod

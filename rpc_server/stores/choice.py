@@ -51,7 +51,7 @@ class Stores:
         return self._as_file_or_volume(path, lambda store: (store, store.reopen(path, flags, identity, token)))
 
     def stamp_of_path(self, path: bytes) -> Stamp:
-        """For its device and inode alone. Of a protected file only the inode is its record's."""
+        """For its device and inode number alone. Of a protected file only the inode is its inode's."""
         try:
             return self.base.stamp_of_path(path)
         except IsADirectoryError:

@@ -1,6 +1,6 @@
-"""Files that have a sidecar, for a mount that verifies them. The server only delivers the tuples; the GPU checks them.
+"""Files that have a sidecar, for a mount that verifies them. The server only delivers the checksums; the GPU checks them.
 
-A file with one sidecar is another file than with the next, or with none. So a record is protected, by one tag, for as
+A file with one sidecar is another file than with the next, or with none. So an inode is protected, by one tag, for as
 long as it lasts, and no page that was cached unchecked can serve it.
 """
 

@@ -17,7 +17,7 @@ import numpy as np
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire import sidecars
 from rpc_server.wire.cgroups import usable_cpus
-from rpc_server.wire.checksums import make_tuples
+from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.file_io import read_fully, write_fully
 from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.wire.remote import is_url
@@ -26,7 +26,7 @@ from rpc_server.wire.stamps import COARSE_TICK_NS, SECOND_NS, Stamp
 Advance = Callable[[int], object]  # Is told of the bytes that were done.
 Result = TypeVar("Result")
 
-_TUPLE = np.dtype([("guard", ">u4"), ("application tag", ">u2"), ("padding", ">u2"), ("reference tag", ">u8")])
+_CHECKSUM = np.dtype([("guard", ">u4"), ("application tag", ">u2"), ("padding", ">u2"), ("reference tag", ">u8")])
 _STEP_BYTES = 2 << 20
 _STEPS_AT_ONCE = 256
 _MOST_THREADS = 16
@@ -68,18 +68,18 @@ def _sidecar_of(path: str, file: Stamp) -> Iterator[tuple[int, sidecars.Header]]
 def _each_step(
     fd: int, header: sidecars.Header, use: Callable[[int, np.ndarray], Result], advance: Advance
 ) -> Iterator[Result]:
-    """Compute the file's tuples in several threads, which `use` them with the number of the first. In order."""
+    """Compute the file's checksums in several threads, which `use` them with the number of the first. In order."""
     own = threading.local()
 
     def step(offset: int) -> Result:
         if not hasattr(own, "data"):
             own.data = np.empty(_STEP_BYTES, np.uint8)
         length = min(_STEP_BYTES, header.size - offset)
-        tuples = np.empty(sidecars.blocks_in(length), _TUPLE)
-        own.data[read_fully(fd, own.data[:length], offset) : len(tuples) * BLOCK_BYTES] = 0
-        make_tuples(own.data.ctypes.data, len(tuples), tuples.ctypes.data, header.tag, offset // BLOCK_BYTES)
+        checksums = np.empty(sidecars.blocks_in(length), _CHECKSUM)
+        own.data[read_fully(fd, own.data[:length], offset) : len(checksums) * BLOCK_BYTES] = 0
+        make_checksums(own.data.ctypes.data, len(checksums), checksums.ctypes.data, header.tag, offset // BLOCK_BYTES)
         advance(length)
-        return use(offset // BLOCK_BYTES, tuples)
+        return use(offset // BLOCK_BYTES, checksums)
 
     offsets = range(0, header.size, _STEP_BYTES)
     with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:
@@ -124,8 +124,8 @@ def protect(path: str, advance: Advance = lambda count: None) -> None:
         draft_fd, draft = tempfile.mkstemp(sidecars.SUFFIX, ".", folder)
         undo.callback(os.unlink, draft)
 
-        def write(first: int, tuples: np.ndarray) -> None:
-            write_fully(draft_fd, tuples.tobytes(), sidecars.tuple_offset(first))
+        def write(first: int, checksums: np.ndarray) -> None:
+            write_fully(draft_fd, checksums.tobytes(), sidecars.checksum_offset(first))
 
         try:
             write_fully(draft_fd, header.pack(), 0)
@@ -146,9 +146,9 @@ def bad_blocks(path: str, advance: Advance = lambda count: None) -> Iterator[Bad
 
         def compare(first: int, computed: np.ndarray) -> list[BadBlock]:
             stored, found = np.zeros_like(computed), []
-            read_fully(sidecar_fd, stored.view(np.uint8), sidecars.tuple_offset(first))
+            read_fully(sidecar_fd, stored.view(np.uint8), sidecars.checksum_offset(first))
             for index in np.flatnonzero(stored != computed).tolist():
-                field = next(name for name in _TUPLE.names or () if stored[name][index] != computed[name][index])
+                field = next(name for name in _CHECKSUM.names or () if stored[name][index] != computed[name][index])
                 values = int(stored[field][index]), int(computed[field][index])
                 found.append(BadBlock((first + index) * BLOCK_BYTES, field, *values))
             if found:

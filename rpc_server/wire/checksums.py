@@ -1,4 +1,4 @@
-"""Making and checking the tuples of our own formats, on the host. `protocol.py` says what a tuple holds."""
+"""Making and checking the checksums of our own formats, on the host. `protocol.py` says what a checksum holds."""
 
 import platform
 from typing import Any
@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from rpc_server.wire.native import Address, compiled, get, inner, operation, put
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 _POLYNOMIAL = 0x82F63B78  # CRC32C's, reflected.
 _ONES = 0xFFFFFFFF
@@ -67,23 +67,23 @@ def _words(guard: int, tag: int, number: int) -> tuple[int, int]:
 
 
 @compiled
-def make_tuples(data: Address, blocks: int, tuples: Address, tag: int, first_number: int) -> None:
+def make_checksums(data: Address, blocks: int, checksums: Address, tag: int, first_number: int) -> None:
     """For whole blocks that follow one another, and are numbered so."""
     for start in range(0, blocks, _ABREAST):
         guards = _guards(data + start * BLOCK_BYTES, blocks - start)
         for block in range(start, min(start + _ABREAST, blocks)):
             first, second = _words(guards[block - start], tag, first_number + block)
-            put(tuples + block * TUPLE_BYTES, first)
-            put(tuples + block * TUPLE_BYTES + 8, second)
+            put(checksums + block * CHECKSUM_BYTES, first)
+            put(checksums + block * CHECKSUM_BYTES + 8, second)
 
 
 @compiled
-def count_sound(data: Address, blocks: int, tuples: Address, tag: int, first_number: int) -> int:
-    """How many blocks come before the first whose tuple is not what `make_tuples` would give."""
+def count_sound(data: Address, blocks: int, checksums: Address, tag: int, first_number: int) -> int:
+    """How many blocks come before the first whose checksum is not what `make_checksums` would give."""
     for start in range(0, blocks, _ABREAST):
         guards = _guards(data + start * BLOCK_BYTES, blocks - start)
         for block in range(start, min(start + _ABREAST, blocks)):
-            stored = get(tuples + block * TUPLE_BYTES), get(tuples + block * TUPLE_BYTES + 8)
+            stored = get(checksums + block * CHECKSUM_BYTES), get(checksums + block * CHECKSUM_BYTES + 8)
             if stored != _words(guards[block - start], tag, first_number + block):
                 return block
     return blocks

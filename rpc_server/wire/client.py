@@ -41,7 +41,7 @@ class Server(Protocol):
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         """A method of `control.Control`. Raises OSError."""
 
-    def borrow(self, record: int, loan: int, timeout_s: float) -> int | None:
+    def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
         """As `Session.lend`. The caller closes the descriptor."""
 
     def can_be_stopped(self) -> bool:
@@ -87,7 +87,7 @@ class _Link:
                     raise _lost()
             raise _silent()
 
-    def borrow(self, record: int, loan: int, timeout_s: float) -> int | None:
+    def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
@@ -95,7 +95,7 @@ class _Link:
                     raise _lost()
                 self._socket.settimeout(timeout_s)
                 started_s = time.monotonic()
-                messages.send(self._socket, [record, loan], [theirs.fileno()])
+                messages.send(self._socket, [inode, kind], [theirs.fileno()])
                 if time.monotonic() - started_s >= timeout_s:
                     raise _silent()
             with _reply(ours, timeout_s, _lost()) as (_, fds):

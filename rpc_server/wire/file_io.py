@@ -1,8 +1,11 @@
-"""Whole reads and writes of descriptors, and syncing a folder, for Python on either side."""
+"""File I/O for Python on either side: whole reads and writes, and files that appear whole or not at all."""
 
+import contextlib
 import errno
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -39,3 +42,22 @@ def sync_folder(path: Any, open_path: Callable[[Any, int], int] = os.open) -> No
             raise
     finally:
         os.close(fd)
+
+
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file, or a folder of files. It is then synced and renamed to `path`.
+
+    After an error or a crash, `path` is as it was.
+    """
+    with tempfile.TemporaryDirectory(prefix=".gpufs-draft-", dir=path.parent) as folder:
+        draft = Path(folder, "draft")
+        yield draft
+        for made in [*draft.glob("*"), draft]:
+            fd = os.open(made, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+        draft.replace(path)
+    sync_folder(path.parent)

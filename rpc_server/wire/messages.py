@@ -22,7 +22,7 @@ import msgpack
 from rpc_server.wire import protocol
 
 MAX_SOCKET_BYTES = 4096  # Of a client's message on the Unix socket.
-MAX_CONTROL_BYTES = 8 << 20  # Of one by ZeroMQ. It can name every record.
+MAX_CONTROL_BYTES = 8 << 20  # Of one by ZeroMQ. It can name every inode.
 MAX_REPLY_BYTES = 192 << 10  # Linux's default lets a Unix socket carry no more at once.
 
 _MAX_FDS = 2

@@ -1,4 +1,4 @@
-"""The name table: which file each record stands for, which paths failed to open, and the latest rename.
+"""The name table: which file each inode stands for, which paths failed to open, and the latest rename.
 
 The server writes it, in the unpinned end of the shared memfd, so it outlives the server. The client reads it to name
 the file in an error, and a new server to find the open files again. The memfd is sparse: an entry costs 256 bytes,
@@ -20,8 +20,8 @@ _WARPS = 16384
 
 class Name(NamedTuple):
     device: int
-    inode: int
-    first_version: int  # The record stood for another file before this version.
+    ino: int
+    first_version: int  # The inode stood for another file before this version.
     token: int  # As `Store.token`.
     flags: int  # The access that the file is open for, and O_NOSYNC.
     sync_errno: int  # Of an fsync that failed, or 0.
@@ -31,7 +31,7 @@ class Name(NamedTuple):
 class NameTable:
     def __init__(self, memory_fd: int, geometry: Geometry) -> None:
         self._fd = memory_fd
-        self._by_errno = geometry.records
+        self._by_errno = geometry.inodes
         self._by_warp = self._by_errno + _ERRNOS
         self._rename = self._by_warp + _WARPS
         entries = self._rename + 2
@@ -47,14 +47,14 @@ class NameTable:
 
     def get(self, index: int) -> Name:
         entry = os.pread(self._fd, _ENTRY_BYTES, self._entries_at + index * _ENTRY_BYTES)
-        device, inode, first_version, token, flags, sync_errno, length = _FIELDS.unpack_from(entry)
+        device, ino, first_version, token, flags, sync_errno, length = _FIELDS.unpack_from(entry)
         path = entry[_FIELDS.size :][:length]
         if length > _INLINE_BYTES:
             path = os.pread(self._fd, min(length, PATH_BYTES), self._overflow_at + index * PATH_BYTES)
-        return Name(device, inode, first_version, token, flags, sync_errno, path)
+        return Name(device, ino, first_version, token, flags, sync_errno, path)
 
     def put_rename(self, old: bytes, new: bytes) -> None:
-        """Before it is made: the server may die before it has brought the records' paths up to date."""
+        """Before it is made: the server may die before it has brought the inodes' paths up to date."""
         for index, path in enumerate((old, new), self._rename):
             self.put(index, Name(0, 0, 0, 0, 0, 0, path))
 

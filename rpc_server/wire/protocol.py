@@ -9,10 +9,10 @@ The rest holds the name table of `names.py`. Each word has one writer, because n
 A warp fills a slot, takes the next ticket of a ring, and stores `sequence << 16 | slot` at the ticket's place
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
 `sequence << 16 | ring << 1 | status` in its DONE word: a slot may use any ring, and rings count alike. Ring 0 carries
-the slow calls, in the first `SLOW_SLOTS` slots; the others carry file data, and each has a worker of its own.
+the metadata requests, in the first `METADATA_SLOTS` slots; the others carry file data, and each has a worker of its own.
 
 Each worker also has a ring of *hints*, which need no slot and get no answer. A hint is two words at its ticket's place:
-`sequence << 16 | units`, and `first unit << 20 | record`. Nothing waits for room, so a worker that is overrun skips.
+`sequence << 16 | units`, and `first unit << 20 | inode`. Nothing waits for room, so a worker that is overrun skips.
 """
 
 import os
@@ -22,7 +22,7 @@ from enum import IntEnum
 VERSION = 5  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the entries of a ring, which so has room for every slot.
-SLOW_SLOTS = 64
+METADATA_SLOTS = 64
 MAX_WORKERS = 64
 MAX_EXTENTS = 32
 PATH_BYTES = 4096  # A path is shorter than this.
@@ -35,11 +35,11 @@ DENSE_WINDOW_BYTES = 16 << 20  # Slot.DENSE is such a window of the first extent
 
 WRITE_SLOTS = 32  # At most. Few, so that their bytes are still in the CPU's cache when a worker gets to them.
 
-# A protected file has a *tuple* for each block: T10 protection information of type 1, with no escapes. It holds the
+# A protected file has a *checksum* for each block: T10 protection information of type 1, with no escapes. It holds the
 # block's CRC32C (4 bytes), the file's tag (2), zeros (2) and the block's number (8), all big-endian.
 BLOCK_SHIFT = 12
 BLOCK_BYTES = 1 << BLOCK_SHIFT  # The last block counts as filled with zeros.
-TUPLE_BYTES = 16
+CHECKSUM_BYTES = 16
 MAX_TAG = 0xFFFE  # From 1.
 
 HINT_ENTRIES = 256
@@ -49,7 +49,7 @@ MAX_HINT_UNITS = 2048
 RING_BYTES = 8 * MAX_SLOTS
 HINT_RING_BYTES = 16 * HINT_ENTRIES
 SLOT_BYTES = 1024
-SLOW_STAGE_BYTES = 2 * PATH_BYTES
+METADATA_STAGE_BYTES = 2 * PATH_BYTES
 
 O_RDONLY, O_WRONLY, O_RDWR, O_CREAT, O_EXCL = os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_EXCL
 O_NOCACHE = 1 << 28  # It concerns the client alone.
@@ -67,8 +67,8 @@ class Area(IntEnum):
     RINGS = 32768
     HINTS = RINGS + (1 + MAX_WORKERS) * RING_BYTES  # By the number of the worker's ring.
     SLOTS = HINTS + (1 + MAX_WORKERS) * HINT_RING_BYTES
-    SLOW_STAGING = SLOTS + MAX_SLOTS * SLOT_BYTES
-    STAGING = SLOW_STAGING + SLOW_SLOTS * SLOW_STAGE_BYTES
+    METADATA_STAGING = SLOTS + MAX_SLOTS * SLOT_BYTES
+    STAGING = METADATA_STAGING + METADATA_SLOTS * METADATA_STAGE_BYTES
 
 
 class Header(IntEnum):
@@ -84,55 +84,61 @@ OWNER_MASK = 0x3FFFFFFF
 class Slot(IntEnum):
     # Written by the warp.
     OP = 0
-    COUNT = 8  # Of extents. A slow call has the warp's id here.
-    ARGUMENTS = 16  # Two words an extent, or a slow call's arguments.
+    COUNT = 8  # Of extents. A metadata request has the warp's id here.
+    ARGUMENTS = 16  # Two words an extent, or a metadata request's arguments.
     DENSE = ARGUMENTS + 16 * MAX_EXTENTS  # For WRITE_MASKED: the start and end of a range that will mostly be written.
     REQUEST_END = DENSE + 16
     # Written by the server.
     DONE = 576
-    RESULTS = 640  # A word an extent: its bytes or a negative errno. A slow call has its own meanings.
+    RESULTS = 640  # A word an extent: its bytes or a negative errno. A metadata request has its own meanings.
     WRITTEN = RESULTS + 8 * MAX_EXTENTS  # After a write: the bytes that reached the file.
 
 
 class Extent(IntEnum):
-    """An extent is a file offset, then a word of these fields: the record, the length, and the place in staging."""
+    """An extent is a file offset, then a word of these fields: the inode, the length, and the place in staging."""
 
     BYTES = 16
-    RECORD_MASK = (1 << 20) - 1
+    INODE_MASK = (1 << 20) - 1
     LENGTH_SHIFT = 20
     LENGTH_MASK = (1 << 22) - 1
     STAGE_SHIFT = 42
 
 
-MAX_RECORDS = Extent.RECORD_MASK + 1
+MAX_INODES = Extent.INODE_MASK + 1
 
 
 class Op(IntEnum):
-    """A slow call's first result is a negative errno when it fails."""
+    """A metadata request's first result is a negative errno when it fails."""
 
     # These take extents, as the last two do.
     READ = 1  # What the file does not have is filled with zeros.
     WRITE = 2
     WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In whole 64s.
     # A path is at the start of staging, and a second path, or a name in reply, PATH_BYTES further on.
-    OPEN = 4  # (flags, path's length) -> (record, version, size). It counts one grant.
-    CLOSE = 5  # (record, grants) -> (0, version, size), the last two only with WROTE; the size is -1 if not known.
-    SYNC = 6  # (record)
-    TRUNCATE = 7  # (record, size) -> (0, version)
-    UNLINK = 8  # (0, path's length) -> 0, or as OPEN if a scratch file lost its name, whose grant the client gets.
+    OPEN = 4  # (flags, path's length) -> (inode, version, size). It counts one open reference.
+    CLOSE = (
+        5  # (inode, open references) -> (0, version, size), the last two only with WROTE; the size is -1 if not known.
+    )
+    SYNC = 6  # (inode)
+    TRUNCATE = 7  # (inode, size) -> (0, version)
+    UNLINK = (
+        8  # (0, path's length) -> 0, or as OPEN if a scratch file lost its name, whose open reference the client gets.
+    )
     RENAME = 9  # (second path's length, path's length) -> as UNLINK
     MKDIR = 10  # (0, path's length)
     LIST = 11  # (index, path's length) -> the name's length, or 0
-    READ_TUPLED = 12  # READ, of whole blocks. A protected file's tuples come too, in order, where a mask would be.
-    FORGET = 13  # These blocks failed their check: a store that keeps copies is to drop them, and their tuples'.
+    READ_WITH_CHECKSUMS = (
+        12  # READ, of whole blocks. A protected file's checksums come too, in order, where a mask would be.
+    )
+    FORGET = 13  # These blocks failed their check: a store that keeps copies is to drop them, and their checksums'.
 
 
 class Mark(IntEnum):
-    """Bits above the record in a slow call's first argument or result."""
+    """Bits above the inode in a metadata request's first argument or result."""
 
-    SCRATCH = MAX_RECORDS  # In a result: the file is an O_NOSYNC one.
-    WROTE = MAX_RECORDS << 1  # To CLOSE: the client has written, and has now written all back.
-    DISCARD = MAX_RECORDS << 2  # From CLOSE: nothing was returned; drop the scratch file's dirty bytes, and say so.
+    SCRATCH = MAX_INODES  # In a result: the file is an O_NOSYNC one.
+    WROTE = MAX_INODES << 1  # To CLOSE: the client has written, and has now written all back.
+    DISCARD = MAX_INODES << 2  # From CLOSE: nothing was returned; drop the scratch file's dirty bytes, and say so.
     TAG_SHIFT = 32  # In a result, for a mount that verifies: the tag of a protected file.
 
 
@@ -142,8 +148,8 @@ class Verify(IntEnum):
     ALL = 2  # Other files open only for writing.
 
 
-class Loan(IntEnum):
-    """Which of a record's descriptors the client's host code asks for."""
+class PassedFd(IntEnum):
+    """Which of an inode's descriptors the client's host code asks for."""
 
     READ = 0
     WRITE = 1
@@ -162,7 +168,7 @@ class Geometry:
     workers: int
     slots: int  # For file data: those for reads, then those for writes.
     stage_bytes: int  # Of each of those.
-    records: int
+    inodes: int
     readonly: bool = False
     direct_io: bool = False
     verify: int = Verify.NOTHING
@@ -170,9 +176,9 @@ class Geometry:
     def __post_init__(self) -> None:
         limits = {
             "workers": MAX_WORKERS,
-            "slots": MAX_SLOTS - SLOW_SLOTS,
+            "slots": MAX_SLOTS - METADATA_SLOTS,
             "stage_bytes": 1 << 22,
-            "records": MAX_RECORDS,
+            "inodes": MAX_INODES,
         }
         for name, limit in limits.items():
             if not (isinstance(value := getattr(self, name), int) and 1 <= value <= limit):

@@ -1,4 +1,4 @@
-"""The sidecar of a protected file: a header, then a tuple for each of the file's blocks.
+"""The sidecar of a protected file: a header, then a checksum for each of the file's blocks.
 
 A sidecar is given its file's mtime. While it keeps that, a file with another mtime has been changed. A pair that was
 copied without its times, or lies on a remote, can be told from an outdated one by the size alone.
@@ -9,7 +9,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, MAX_TAG, TUPLE_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, MAX_TAG
 
 SUFFIX = ".gpufs-pi"
 VERSION = 1
@@ -43,8 +43,8 @@ def blocks_in(size: int) -> int:
     return size + BLOCK_BYTES - 1 >> BLOCK_SHIFT
 
 
-def tuple_offset(block: int) -> int:
-    return HEADER_BYTES + block * TUPLE_BYTES
+def checksum_offset(block: int) -> int:
+    return HEADER_BYTES + block * CHECKSUM_BYTES
 
 
 def parse(start: bytes, sidecar_size: int) -> Header:
@@ -58,6 +58,6 @@ def parse(start: bytes, sidecar_size: int) -> Header:
         raise OSError(NEWER, f"the sidecar has version {version}, and this gpufs reads up to {VERSION}; upgrade it")
     if version < 1 or block_bytes != BLOCK_BYTES or not 1 <= tag <= MAX_TAG:
         raise OSError(DAMAGED, "the sidecar's header holds values that gpufs never writes")
-    if sidecar_size != (whole := tuple_offset(blocks_in(size))):
+    if sidecar_size != (whole := checksum_offset(blocks_in(size))):
         raise OSError(DAMAGED, f"the sidecar has {sidecar_size} bytes, and should have {whole}")
     return Header(tag, size, mtime_ns)

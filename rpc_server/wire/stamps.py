@@ -11,7 +11,7 @@ class Stamp(NamedTuple):
     """If it has not changed, neither has the file, unless the stamp was too fresh to tell two writes apart."""
 
     device: int
-    inode: int
+    ino: int
     size: int
     mtime_ns: int
     ctime_ns: int

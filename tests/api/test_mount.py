@@ -13,8 +13,9 @@ import gpufs
 from gpufs import O_RDONLY, gclose, gopen, gread
 from gpufs.cuda.gpu import Gpu
 from gpufs.host.memory import bookkeeping
-from gpufs.host.settings import check_settings, parse_size
+from gpufs.host.settings import check_settings
 from gpufs.sim import Simulator
+from gpufs.units import parse_size
 from rpc_server.wire.cgroups import usable_cpus
 
 

@@ -11,7 +11,7 @@ from gpufs import O_NOCACHE, ChecksumError
 from rpc_server.stores.remote.blocks import ABSENT, BlockCache, Object, forget
 from rpc_server.wire.protocol import Verify
 
-# The tuples of these two blocks lie in different blocks of the host's cache, and neither in that of the header.
+# The checksums of these two blocks lie in different blocks of the host's cache, and neither in that of the header.
 ACROSS = (507 * BLOCK + 5, 2 * BLOCK - 9)
 
 

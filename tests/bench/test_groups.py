@@ -8,9 +8,9 @@ from support import ON_GPU
 import gpufs
 from gpufs.bench import cold, protected, reads, remote, rows, scaling, shared, steps
 from gpufs.bench.data import words_at
+from gpufs.bench.harness import Harness
 from gpufs.bench.peers import host, kvik, pytorch, resident
 from gpufs.bench.results import Figure
-from gpufs.bench.rig import Rig
 from rpc_server.wire.protocol import Verify
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
@@ -25,7 +25,7 @@ def expected(order, out):
     return words_at(np.asarray(order)[:, None] * out.shape[1] + np.arange(out.shape[1]))
 
 
-class SimulatedRig(Rig):
+class SimulatedRig(Harness):
     link_rate = Figure([1e9], "the link")
 
     def __init__(self, folder, size_bytes, mount):

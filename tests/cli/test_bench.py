@@ -29,33 +29,33 @@ SKIPPED = Row("Cold", "us", Figure(detail="no disk"), Figure(name="reader", deta
 # Benchmarks that need no GPU. The child process imports them from this module.
 
 
-def no_rig(*arguments):
+def no_harness(*arguments):
     return None
 
 
-def good(rig):
+def good(harness):
     yield from (READS, SKIPPED)
 
 
-def process_id(rig):
+def process_id(harness):
     yield Row("Process", "id", Figure([os.getpid()]))
 
 
-def with_a_bad_peer(rig):
+def with_a_bad_peer(harness):
     yield Row("Peered", "id", Figure([os.getpid()]), peers=[Figure(name="Bad", error="wrong words")])
     yield SKIPPED
 
 
-def raises(rig):
+def raises(harness):
     yield SKIPPED
     raise OSError("no mount")
 
 
-def dies(rig):
+def dies(harness):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def hangs(rig):
+def hangs(harness):
     time.sleep(200)
 
 
@@ -66,7 +66,7 @@ def bench(*arguments):
 @pytest.fixture
 def canned(monkeypatch, tmp_path):
     """Those benchmarks as groups, run from an empty folder."""
-    monkeypatch.setattr(command, "Rig", no_rig)
+    monkeypatch.setattr(command, "Harness", no_harness)
     monkeypatch.setattr(command, "_gpu_name", lambda: "A card")
     monkeypatch.setattr(command, "_checked_size", lambda size, folder, groups: 1 << 30)
     for benchmark in (good, process_id, with_a_bad_peer, raises, dies):
@@ -78,7 +78,7 @@ def canned(monkeypatch, tmp_path):
 def with_no_child(canned, monkeypatch):
     """It saves the start of a process, where the results are what is tested."""
 
-    def run(make_rig, benchmarks, timeout_s):
+    def run(make_harness, benchmarks, timeout_s):
         for benchmark in benchmarks:
             yield from benchmark(None)
             yield runner.Ended()
@@ -158,7 +158,7 @@ def test_results_that_cannot_be_saved_are_still_printed(with_no_child, tmp_path)
 
 
 def test_a_run_that_is_cut_short_has_shown_and_saved_its_figures(with_no_child, monkeypatch, tmp_path):
-    def interrupted(rig):
+    def interrupted(harness):
         yield READS
         raise KeyboardInterrupt
 
@@ -184,6 +184,6 @@ def test_a_failure_is_shown_and_the_other_rows_go_on_in_a_new_process(canned):
 
 
 def test_a_benchmark_that_hangs_is_given_up_and_its_process_ended():
-    [ended] = runner.run(no_rig, [hangs], timeout_s=1)
+    [ended] = runner.run(no_harness, [hangs], timeout_s=1)
     assert "raise --timeout" in ended.error
     assert not multiprocessing.active_children()

@@ -79,16 +79,16 @@ def busy(serve, tmp_path, monkeypatch):
     server, naps = serve(), iter(range(2))
     with contextlib.closing(Client(tmp_path, server=server.address)) as client:
         client.start()
-        record = client.open(b"f", os.O_RDWR | os.O_CREAT)
+        inode = client.open(b"f", os.O_RDWR | os.O_CREAT)
 
         class Time:
             def sleep(seconds):
                 if next(naps, None) is None:
                     raise KeyboardInterrupt
-                assert [client.write(record, 0, bytes(1000)), client.open(b"no")] == [1000, -errno.ENOENT]
-                assert client.read([(record, 400, 4096)]) == [bytes(600)]
+                assert [client.write(inode, 0, bytes(1000)), client.open(b"no")] == [1000, -errno.ENOENT]
+                assert client.read([(inode, 400, 4096)]) == [bytes(600)]
                 client.call("halt", 20)  # A request is counted just after its reply.
-                client.start(held=[record])
+                client.start(held=[inode])
 
         monkeypatch.setattr(command, "time", Time)
         yield server

@@ -67,7 +67,7 @@ def test_every_request_is_released_to_the_system_and_its_reply_polled_in_a_loop(
 
 
 def test_every_sleep_is_in_a_loop_that_loads_again_and_watches_the_clock(functions):
-    """A slow call waits for a turn, a slot and a reply; and a close for a lock."""
+    """A metadata request waits for a turn, a slot and a reply; and a close for a lock."""
     for code in (functions["ask"], functions["retire"]):
         assert where(code, "nanosleep")
         for sleep in where(code, "nanosleep"):

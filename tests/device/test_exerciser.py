@@ -13,7 +13,7 @@ from support import assert_at_rest, effort, random_bytes, seeds_from
 from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device.files import lifecycle
 from gpufs.device.io import ranges
-from gpufs.device.tables import records
+from gpufs.device.tables import inodes
 from gpufs.device.warp.linkage import device
 from rpc_server.stores.local import LocalStore
 
@@ -268,7 +268,7 @@ def simulate(mount, folder, seed, warps=1):
     store = chance.choice([SettledStore, SettledStore, CoarseStore, LocalStore])
     options = {"slots": chance.choice([1, 3]), "stage_bytes": page * chance.choice([2, 8, 32])}
     fs = mount(
-        seed=seed, store=store, page_bytes=page, cache_bytes=CACHE_PAGES * page, max_open=8, spare_records=1, **options
+        seed=seed, store=store, page_bytes=page, cache_bytes=CACHE_PAGES * page, max_open=8, spare_inodes=1, **options
     )
     try:
         scratch = [(seed + warp) % 7 == 6 for warp in range(warps)]
@@ -291,9 +291,9 @@ def test_files_that_evict_each_other_stay_exact(mount, tmp_path):
 
 
 BROKEN_RULES = {
-    "a truncation drops the dirty bytes past it": (lifecycle, "cut_to", device(lambda fs, record, size: 0)),
-    "an uncached call flushes its range": (ranges, "flush_range", device(lambda fs, record, offset, end: 0)),
-    "an uncached write outdates the cache": (records, "invalidate", device(lambda fs, record: None)),
+    "a truncation drops the dirty bytes past it": (lifecycle, "cut_to", device(lambda fs, inode, size: 0)),
+    "an uncached call flushes its range": (ranges, "flush_range", device(lambda fs, inode, offset, end: 0)),
+    "an uncached write outdates the cache": (inodes, "invalidate", device(lambda fs, inode: None)),
 }
 TELLING_SEEDS = {"an uncached write outdates the cache": 5}
 

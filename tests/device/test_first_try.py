@@ -14,9 +14,9 @@ from support import assert_at_rest, make_file, random_bytes
 from gpufs import gfsize, gwrite
 from gpufs.device.entry import calls
 from gpufs.device.io.hits import try_write
-from gpufs.device.layout import Record
-from gpufs.device.tables import records
-from gpufs.device.tables.records import snapshot
+from gpufs.device.layout import Inode
+from gpufs.device.tables import inodes
+from gpufs.device.tables.inodes import snapshot
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import LANES, fence, sleep_ns
 
@@ -151,11 +151,11 @@ def fence_and_doze():
 
 
 @device
-def snapshot_during_a_resize(fs, record, waits):
+def snapshot_during_a_resize(fs, inode, waits):
     """Holds a first try back until a resize has begun."""
-    while not waits and records.get(fs, record, Record.EPOCH) & 1 == 0:
+    while not waits and inodes.get(fs, inode, Inode.EPOCH) & 1 == 0:
         sleep_ns(100_000)
-    return snapshot(fs, record, waits)
+    return snapshot(fs, inode, waits)
 
 
 @pytest.mark.parametrize(
@@ -170,8 +170,8 @@ def snapshot_during_a_resize(fs, record, waits):
 def test_a_call_that_begins_during_a_resize_waits_for_the_new_size(
     simulated, tmp_path, monkeypatch, call, result, contents
 ):
-    monkeypatch.setattr(records, "fence", fence_and_doze)
-    monkeypatch.setattr(records, "snapshot", snapshot_during_a_resize)
+    monkeypatch.setattr(inodes, "fence", fence_and_doze)
+    monkeypatch.setattr(inodes, "snapshot", snapshot_during_a_resize)
     (tmp_path / "f").write_bytes(b"0123456789")
     fs = simulated()
     with fs.open("f", "r+") as file:

@@ -285,7 +285,7 @@ def test_lanes_of_many_warps_share_pages(mount, tmp_path):
 def test_sharing_pages_notices_a_lane_that_follows_the_wrong_owner(mount, tmp_path, monkeypatch, module):
     share_pages(mount, tmp_path, 0)  # The kernel is compiled for a GPU now, while the library is whole.
     real = module.owner_of
-    careless = device(lambda fs, record, epoch, offset, length: real(fs, record, epoch, offset >> 1, length))
+    careless = device(lambda fs, inode, epoch, offset, length: real(fs, inode, epoch, offset >> 1, length))
     monkeypatch.setattr(module, "owner_of", careless)
     with pytest.raises(AssertionError, match="wrong"):
         share_pages(mount, tmp_path, 0)

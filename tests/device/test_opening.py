@@ -76,11 +76,11 @@ def test_symbolic_links_are_followed_out_of_the_root(mount, tmp_path):
     assert read_by_name(mount(root=tmp_path / "root"), ["model", "sub/../model"], 9) == [b"weights"] * 2
 
 
-def test_many_more_files_than_descriptors_or_records_open_in_turn(mount, tmp_path):
+def test_many_more_files_than_descriptors_or_inodes_open_in_turn(mount, tmp_path):
     names = [f"f{index}" for index in range(scaled(60, 2000))]
     for name in names:
         (tmp_path / name).write_text(name * 3)
-    fs = mount(max_open=4, spare_records=4, process=PrivateServer)
+    fs = mount(max_open=4, spare_inodes=4, process=PrivateServer)
     resource.prlimit(fs.server_pid, resource.RLIMIT_NOFILE, (40, 40))
     for _ in range(2):
         assert read_by_name(fs, names, 20, warps=4) == [(name * 3).encode() for name in names]
@@ -147,7 +147,7 @@ def delete_and_make_again(path, data):
 
 class OneInodeStore(CoarseStore):
     def stamp(self, fd):
-        return super().stamp(fd)._replace(inode=1)
+        return super().stamp(fd)._replace(ino=1)
 
 
 @pytest.mark.parametrize("held", [False, True])
@@ -175,10 +175,10 @@ def test_an_unchanged_file_stays_cached_from_its_first_open(fs, tmp_path):
     assert fs.stats().misses == 10
 
 
-def test_the_record_of_the_file_closed_longest_ago_is_the_one_recycled(mount, tmp_path):
+def test_the_inode_of_the_file_closed_longest_ago_is_the_one_recycled(mount, tmp_path):
     for name in "abcd":
         (tmp_path / name).write_text(name)
-    fs = mount(max_open=1, spare_records=2)
+    fs = mount(max_open=1, spare_inodes=2)
     order = list("abcadac")
     assert read_by_name(fs, order, 1, warps=1) == [name.encode() for name in order]
     assert fs.stats().misses == 4

@@ -29,7 +29,7 @@ def crowd(mount, tmp_path, seed):
     options = {"slots": chance.choice([1, 2, 3]), "stage_bytes": chance.choice([512, 4096, 16384])}
     options["long_read_slots"] = 1 + seed % 3
     fs = mount(
-        seed=seed, store=SettledStore, page_bytes=512, cache_bytes=64 * 512, max_open=8, spare_records=1, **options
+        seed=seed, store=SettledStore, page_bytes=512, cache_bytes=64 * 512, max_open=8, spare_inodes=1, **options
     )
     try:
         length = chance.choice([700, 6000, 16_000])

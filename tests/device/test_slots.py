@@ -29,7 +29,7 @@ def most_at_once(mount, tmp_path):
         held, counts, all_came = set(), [], threading.Event()
 
         def hold(offset, wanted):
-            if wanted == length:  # Not a sidecar's tuples.
+            if wanted == length:  # Not a sidecar's checksums.
                 held.add(offset)
                 counts.append(len(held))
                 if len(held) == WARPS:

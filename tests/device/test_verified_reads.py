@@ -156,13 +156,13 @@ def test_one_call_may_mix_files_that_are_protected_and_not(mount, tmp_path, data
     assert lanes.run(fs, calls) == [its[at : at + 700] for _, its in files for at in (3800, 8500)]
 
 
-def test_a_block_and_its_tuple_from_another_file_are_caught(verifying, tmp_path, data):
+def test_a_block_and_its_checksum_from_another_file_are_caught(verifying, tmp_path, data):
     while True:
         other = make_protected(tmp_path / "g", len(data), seed=1)
-        if (tuples := sidecar(tmp_path / "g").read_bytes())[10:12] != sidecar(tmp_path / "f").read_bytes()[10:12]:
+        if (checksums := sidecar(tmp_path / "g").read_bytes())[10:12] != sidecar(tmp_path / "f").read_bytes()[10:12]:
             break
     overwrite(tmp_path / "f", other[:BLOCK])
-    overwrite(sidecar(tmp_path / "f"), tuples[64:80], 64)
+    overwrite(sidecar(tmp_path / "f"), checksums[64:80], 64)
     with verifying().open("f") as file, pytest.raises(ChecksumError):
         file.read(np.empty(1, np.uint8))
 

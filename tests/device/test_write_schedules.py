@@ -17,8 +17,8 @@ from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device.files import lifecycle
 from gpufs.device.io import fetch, write, writeback
 from gpufs.device.io.writeback import _stage
-from gpufs.device.layout import NONE, Frame, Record
-from gpufs.device.tables import cache, masks, records
+from gpufs.device.layout import NONE, Frame, Inode
+from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.tables.cache import claim_to_write
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import atomic_or, ballot
@@ -179,7 +179,7 @@ def simulate(mount, folder, seed):
     options = {"slots": chance.choice([1, 2, 3]), "stage_bytes": chance.choice([512, 4096, 16384])}
     crowd = Crowd(folder / "shared", seed, 6, 160, chance.choice([2, 4]), grows=seed % 3 == 2, sync_share=0.02)
     fs = mount(
-        seed=seed, store=SettledStore, page_bytes=PAGE, cache_bytes=64 * PAGE, max_open=16, spare_records=1, **options
+        seed=seed, store=SettledStore, page_bytes=PAGE, cache_bytes=64 * PAGE, max_open=16, spare_inodes=1, **options
     )
     try:
         crowd.work(fs, seed, rounds=5, warps_a_block=2)
@@ -218,15 +218,15 @@ def stage_all_of_a_valid_page(fs, slot, lanes, frame):
     whole = frame != NONE and cache.state_of(fs, frame) & Frame.VALID != 0
     if whole:  # Not the last page, whose excess would give the fault away by the file's size alone.
         key = cache.key_in(fs, frame)
-        whole = (cache.page_number(key) + 1) * PAGE <= records.get(fs, cache.record_of(key), Record.SIZE)
+        whole = (cache.page_number(key) + 1) * PAGE <= inodes.get(fs, cache.inode_of(key), Inode.SIZE)
     masks.paint(fs, ballot(fs, whole), frame, 0, PAGE, True)
     _stage(fs, slot, lanes, frame)
 
 
 @device
 def evict_without_writing(fs, slot, frame):
-    record = cache.record_of(cache.key_in(fs, frame)) if frame != NONE else NONE
-    writeback.make_clean(fs, frame, record, frame != NONE, 0)
+    inode = cache.inode_of(cache.key_in(fs, frame)) if frame != NONE else NONE
+    writeback.make_clean(fs, frame, inode, frame != NONE, 0)
     return 0
 
 
@@ -239,11 +239,11 @@ def claim_only_a_pin(fs, set_index, key):
 
 
 @device
-def make_dirty_with_only_a_pin(fs, record, frame, owns, start, length, extra):
+def make_dirty_with_only_a_pin(fs, inode, frame, owns, start, length, extra):
     masks.paint(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     if owns:
         if atomic_or(cache._word(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
-            records.add(fs, record, Record.DIRTY, 1)
+            inodes.add(fs, inode, Inode.DIRTY, 1)
         cache.unpin(fs, frame)
 
 
@@ -256,7 +256,7 @@ BROKEN_RULES = {
     ],
     "a writable view's page stays dirty": [(writeback, "writable_views", device(lambda fs, frame: 0))],
     "an eviction writes its victim back": [(writeback, "write_back", evict_without_writing)],
-    "the last close flushes": [(lifecycle, "flush", device(lambda fs, record, thorough: 0))],
+    "the last close flushes": [(lifecycle, "flush", device(lambda fs, inode, thorough: 0))],
 }
 TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 9}
 

@@ -13,13 +13,13 @@ from rpc_server.wire.protocol import (
     HINT_ENTRIES,
     HINT_RING_BYTES,
     MAX_SLOTS,
+    METADATA_SLOTS,
+    METADATA_STAGE_BYTES,
     PATH_BYTES,
     RING_BYTES,
     SEQUENCE_MASK,
     SEQUENCE_SHIFT,
     SLOT_BYTES,
-    SLOW_SLOTS,
-    SLOW_STAGE_BYTES,
     Area,
     Extent,
     Geometry,
@@ -31,10 +31,10 @@ from rpc_server.wire.protocol import (
 
 
 class Client:
-    """It uses one worker. An extent is a record, an offset and a length; those of a request are staged end to end."""
+    """It uses one worker. An extent is an inode, an offset and a length; those of a request are staged end to end."""
 
     def __init__(self, root, store=None, *, process=False, server=None, slots=8, stage_bytes=128 << 10, **options):
-        self.geometry = Geometry(1, slots, stage_bytes, **{"records": 8} | options)
+        self.geometry = Geometry(1, slots, stage_bytes, **{"inodes": 8} | options)
         self.shared = SharedMemory(self.geometry)
         self._root_fd = os.open(root, os.O_PATH)
         arguments = self.shared.fd, self._root_fd, self.geometry
@@ -82,7 +82,7 @@ class Client:
 
     def submit(self, slot, *words):
         struct.pack_into(f"{len(words)}q", self.shared.bytes, Area.SLOTS + slot * SLOT_BYTES, *words)
-        self.post(int(slot >= SLOW_SLOTS), slot)
+        self.post(int(slot >= METADATA_SLOTS), slot)
 
     def is_done(self, slot):
         return self.field(slot, Slot.DONE) >> SEQUENCE_SHIFT == self._sent[slot]
@@ -98,9 +98,9 @@ class Client:
 
     def ask(self, ring, *words):
         """The first result."""
-        self.submit(ring * SLOW_SLOTS, *words)
-        self.wait(ring * SLOW_SLOTS)
-        return self.field(ring * SLOW_SLOTS, Slot.RESULTS)
+        self.submit(ring * METADATA_SLOTS, *words)
+        self.wait(ring * METADATA_SLOTS)
+        return self.field(ring * METADATA_SLOTS, Slot.RESULTS)
 
     def open(self, path, flags=os.O_RDONLY, length=None):
         self.stage_paths(0, path)
@@ -108,7 +108,7 @@ class Client:
 
     def stage_paths(self, slot, *paths):
         for index, path in enumerate(paths):
-            start = Area.SLOW_STAGING + slot * SLOW_STAGE_BYTES + index * PATH_BYTES
+            start = Area.METADATA_STAGING + slot * METADATA_STAGE_BYTES + index * PATH_BYTES
             self.shared.bytes[start : start + len(path)] = path
 
     def on_path(self, op, path, second=b""):
@@ -118,7 +118,7 @@ class Client:
 
     def names(self, path):
         """All of a folder's, or a negative errno."""
-        names, start = [], Area.SLOW_STAGING + PATH_BYTES
+        names, start = [], Area.METADATA_STAGING + PATH_BYTES
         self.stage_paths(0, path)
         while (length := self.ask(0, Op.LIST, 0, len(names), len(path))) > 0:
             names.append(self.shared.bytes[start : start + length])
@@ -126,28 +126,28 @@ class Client:
 
     def contents(self, path):
         """The start of a file, or the negative errno of its open."""
-        record = self.open(path)
-        if record < 0:
-            return record
-        (data,) = self.read([(record, 0, 4096)])
-        self.release(record)
+        inode = self.open(path)
+        if inode < 0:
+            return inode
+        (data,) = self.read([(inode, 0, 4096)])
+        self.release(inode)
         return data
 
-    def release(self, record):
-        assert self.ask(0, Op.CLOSE, 0, record, 1) == 0
+    def release(self, inode):
+        assert self.ask(0, Op.CLOSE, 0, inode, 1) == 0
 
     def staging(self, index):
         return Area.STAGING + index * staging_stride(self.geometry.stage_bytes)
 
     def send(self, extents, index=0, op=Op.READ):
         words, place = [], 0
-        for record, offset, length in extents:
-            words += offset, record | length << Extent.LENGTH_SHIFT | place << Extent.STAGE_SHIFT
+        for inode, offset, length in extents:
+            words += offset, inode | length << Extent.LENGTH_SHIFT | place << Extent.STAGE_SHIFT
             place += length
-        self.submit(SLOW_SLOTS + index, op, len(extents), *words)
+        self.submit(METADATA_SLOTS + index, op, len(extents), *words)
 
     def counts(self, extents, index=0):
-        slot = SLOW_SLOTS + index
+        slot = METADATA_SLOTS + index
         self.wait(slot)
         if self.field(slot, Slot.DONE) & 1 == Status.WHOLE:
             return [length for _, _, length in extents]
@@ -166,25 +166,25 @@ class Client:
         self.send(extents, index)
         return self.receive(extents, index)
 
-    def write(self, record, offset, data):
+    def write(self, inode, offset, data):
         self.shared.bytes[self.staging(0) : self.staging(0) + len(data)] = data
-        self.send([(record, offset, len(data))], op=Op.WRITE)
-        return self.counts([(record, offset, len(data))])[0]
+        self.send([(inode, offset, len(data))], op=Op.WRITE)
+        return self.counts([(inode, offset, len(data))])[0]
 
-    def hint(self, record, first_unit, units):
+    def hint(self, inode, first_unit, units):
         place = Area.HINTS + HINT_RING_BYTES + 16 * (self._hints % HINT_ENTRIES)
         self._hints = self._hints + 1 & SEQUENCE_MASK
-        self.shared[place + 8] = first_unit << 20 | record
+        self.shared[place + 8] = first_unit << 20 | inode
         self.shared[place] = self._hints << SEQUENCE_SHIFT | units
 
 
-def scattered(rng, record, size, most_bytes=4096):
+def scattered(rng, inode, size, most_bytes=4096):
     """A request of 32 extents or fewer, at any alignment, that end within `size`. Some continue the one before."""
     extents = []
     for _ in range(rng.randint(1, 32)):
         length = rng.choice([0, 1, 160, 511, most_bytes, rng.randint(1, most_bytes)])
         follows = extents and rng.random() < 0.2 and sum(extents[-1][1:]) + length <= size
-        extents.append((record, sum(extents[-1][1:]) if follows else rng.randint(0, size - length), length))
+        extents.append((inode, sum(extents[-1][1:]) if follows else rng.randint(0, size - length), length))
     return extents
 
 

@@ -42,6 +42,6 @@ def check_requests(client, requests, data):
         assert client.receive(extents, index) == expected(data, extents)
 
 
-def check_scattered(client, record, data, seed=0):
+def check_scattered(client, inode, data, seed=0):
     rng = random.Random(seed)
-    check_requests(client, [scattered(rng, record, len(data)) for _ in range(client.geometry.slots)], data)
+    check_requests(client, [scattered(rng, inode, len(data)) for _ in range(client.geometry.slots)], data)

@@ -1,4 +1,4 @@
-"""What the tests of `gpufs.integrity` share: tuples made with ISA-L, and arrays on this machine's device."""
+"""What the tests of `gpufs.integrity` share: checksums made with ISA-L, and arrays on this machine's device."""
 
 import isal
 import numpy as np
@@ -21,7 +21,7 @@ def pack(guard, crc, app_tag, ref_tag):
     return np.frombuffer(b"".join(fields), np.uint8)
 
 
-def tuples_of(blocks, format):
+def checksums_of(blocks, format):
     """A row for each row of `blocks`."""
     crc, step = getattr(isal, format.guard), 0 if format.type == 3 else 1
     return np.array(
@@ -30,7 +30,7 @@ def tuples_of(blocks, format):
 
 
 def interleaved(blocks, format):
-    return np.hstack([blocks, tuples_of(blocks, format)])
+    return np.hstack([blocks, checksums_of(blocks, format)])
 
 
 def on_device(array):

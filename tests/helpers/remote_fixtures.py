@@ -54,7 +54,7 @@ def reach(tmp_path):
 
         def make(url, options=None, **changes):
             store = RemoteStore(_remote(url, options, **changes))
-            client = stack.enter_context(contextlib.closing(Client(tmp_path, lambda fd: store, records=32)))
+            client = stack.enter_context(contextlib.closing(Client(tmp_path, lambda fd: store, inodes=32)))
             client.start()
             return client
 

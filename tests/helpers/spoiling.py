@@ -42,20 +42,20 @@ def spoilt(path, blocks, seed):
     """The bytes of a file of whole blocks, and of its sidecar, with one fault in each of these blocks."""
     random, stored = np.random.default_rng(seed), np.fromfile(sidecar(path), np.uint8)
     good = np.fromfile(path, np.uint8).reshape(-1, BLOCK), stored[HEADER_BYTES:].reshape(-1, 16).copy()
-    data, tuples = good[0].copy(), stored[HEADER_BYTES:].reshape(-1, 16)
+    data, checksums = good[0].copy(), stored[HEADER_BYTES:].reshape(-1, 16)
     for block in blocks:
         other = (block + random.integers(1, len(data))) % len(data)
         kind = random.choice(
-            ["bit", "tuple's bit", "misplaced", "with its tuple", "blank"], p=[0.4, 0.2, 0.15, 0.2, 0.05]
+            ["bit", "checksum's bit", "misplaced", "with its checksum", "blank"], p=[0.4, 0.2, 0.15, 0.2, 0.05]
         )
         if kind.endswith("bit"):
-            victim = data[block] if kind == "bit" else tuples[block]
+            victim = data[block] if kind == "bit" else checksums[block]
             victim[random.integers(victim.size)] ^= 1 << int(random.integers(8))
-        elif kind == "blank":  # Zeros with a zero tuple, or a tuple of ones, pass in other uses of T10's format.
-            data[block] = tuples[block] = random.choice([0, 255])
+        elif kind == "blank":  # Zeros with a zero checksum, or a checksum of ones, pass in other uses of T10's format.
+            data[block] = checksums[block] = random.choice([0, 255])
         else:
             data[block] = good[0][other]
-            tuples[block] = good[1][other if kind == "with its tuple" else block]
+            checksums[block] = good[1][other if kind == "with its checksum" else block]
     return data.tobytes(), stored.tobytes()
 
 
@@ -68,7 +68,7 @@ def spoiling_store(*versions):
             real = _PREAD(self.pread_address)
 
             @_PREAD
-            def pread(fd, target, length, offset, tuples):
+            def pread(fd, target, length, offset, checksums):
                 count = real(fd, target, length, offset, 0)
                 for version in versions:
                     if count > 0 and len(version) == os.fstat(fd).st_size:

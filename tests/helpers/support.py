@@ -20,12 +20,12 @@ from gpufs.device.layout import (
     Frame,
     Fs,
     Gate,
+    Inode,
     Pool,
-    Record,
     Set,
     State,
 )
-from gpufs.host.recovery import read_records
+from gpufs.host.recovery import read_inodes
 from rpc_server.control.stepped import SteppedServer
 from rpc_server.wire.protocol import MAX_SLOTS
 
@@ -68,7 +68,7 @@ def assert_at_rest(fs):
     state = read(device.state, State.DESCRIPTORS // 8 + device.max_open)
     assert state[State.FAILED // 8] == 0
     assert not state[State.SLOTS // 8 :][:MAX_SLOTS].any()
-    for pool in (State.SLOW_POOL, State.READ_POOL, State.WRITE_POOL):
+    for pool in (State.METADATA_POOL, State.READ_POOL, State.WRITE_POOL):
         assert state[(pool + Pool.ASKED) // 8] == state[(pool + Pool.RELEASED) // 8]
     assert not (state[State.GATES // 8 : State.VIEWS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
@@ -82,17 +82,17 @@ def assert_at_rest(fs):
     descriptors = state[State.DESCRIPTORS // 8 :]
     count = np.count_nonzero(descriptors & Descriptor.OPEN)
     assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]
-    records = read_records(engine.backend, device)
-    assert records[Record.OPENS].sum() == count
-    assert records[Record.WRITERS].sum() == np.count_nonzero(descriptors[descriptors & TAKEN != 0] & Descriptor.WRITES)
-    assert not records[Record.LOCK].any()
-    assert not records[Record.VIEWS].any()
+    inodes = read_inodes(engine.backend, device)
+    assert inodes[Inode.OPENS].sum() == count
+    assert inodes[Inode.WRITERS].sum() == np.count_nonzero(descriptors[descriptors & TAKEN != 0] & Descriptor.WRITES)
+    assert not inodes[Inode.LOCK].any()
+    assert not inodes[Inode.VIEWS].any()
     dirty = words[:, 1] & Frame.DIRTY != 0
     owners = (words[:, 0][dirty] >> PAGE_BITS) - 1
-    assert (np.bincount(owners, minlength=len(records[Record.DIRTY])) == records[Record.DIRTY]).all()
-    assert (records[Record.GRANTS] > 0)[records[Record.OPENS] > 0].all()
-    if not records[Record.FAILURES].any():
-        assert not records[Record.GRANTS][(records[Record.OPENS] == 0) & (records[Record.DIRTY] == 0)].any()
+    assert (np.bincount(owners, minlength=len(inodes[Inode.DIRTY])) == inodes[Inode.DIRTY]).all()
+    assert (inodes[Inode.OPEN_REFS] > 0)[inodes[Inode.OPENS] > 0].all()
+    if not inodes[Inode.FAILURES].any():
+        assert not inodes[Inode.OPEN_REFS][(inodes[Inode.OPENS] == 0) & (inodes[Inode.DIRTY] == 0)].any()
     if device.masks and fs.cache_size <= 16 << 20:
         assert not read(device.masks, fs.cache_size // 64).reshape(dirty.size, -1)[~dirty.ravel()].any()
 

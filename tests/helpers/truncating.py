@@ -23,14 +23,14 @@ while True:
 """
 
 
-def read_amid_truncations(client, record, path, data, done, *, cold=False):
+def read_amid_truncations(client, inode, path, data, done, *, cold=False):
     """Until `done(totals)`, every row must be the start of what `data`, which has no zeros, holds there."""
     rng, deadline = random.Random(0), time.monotonic() + 120
     with subprocess.Popen([sys.executable, "-c", TRUNCATOR, path, str(cold)]) as truncator:
         try:
             while not done(client.call("totals")):
                 assert time.monotonic() < deadline, client.call("totals")
-                requests = [scattered(rng, record, len(data)) for _ in range(client.geometry.slots)]
+                requests = [scattered(rng, inode, len(data)) for _ in range(client.geometry.slots)]
                 for _ in range(10):
                     for index, extents in enumerate(requests):
                         client.send(extents, index)

@@ -70,15 +70,15 @@ class Volume:
         return self.count - 1 - stripe % self.count
 
     def offsets(self, row):
-        """Of its block and its tuple."""
+        """Of its block and its checksum."""
         group = 3 + self.journal + row // 256 * 257
         return (group + 1 + row % 256) * BLOCK, group * BLOCK + row % 256 * 16
 
     def get(self, member, row):
         return tuple(peek(self.members[member], *place) for place in zip(self.offsets(row), (BLOCK, 16), strict=True))
 
-    def put(self, member, row, block_and_tuple):
-        for offset, data in zip(self.offsets(row), block_and_tuple, strict=True):
+    def put(self, member, row, block_and_checksum):
+        for offset, data in zip(self.offsets(row), block_and_checksum, strict=True):
             poke(self.members[member], offset, data)
 
     def spoil(self, member, row):
@@ -142,9 +142,9 @@ class File:
     def __exit__(self, *_):
         self.store.close(self.fd)
 
-    def read(self, length, offset, tuples=None):
+    def read(self, length, offset, checksums=None):
         buffer = np.full(length + 64, _UNTOUCHED, np.uint8)
-        where = 0 if tuples is None else tuples.ctypes.data
+        where = 0 if checksums is None else checksums.ctypes.data
         count = _checked(self.mount.pread(self.fd, buffer.ctypes.data, length, offset, where))
         assert buffer[length:].tobytes() == bytes([_UNTOUCHED]) * 64
         return buffer[:count].tobytes()

@@ -15,8 +15,8 @@ from script import run_warps, take_error
 from support import effort
 
 from gpufs import O_CREAT, O_NOCACHE
-from gpufs.device.layout import Record
-from gpufs.host.recovery import read_records
+from gpufs.device.layout import Inode
+from gpufs.host.recovery import read_inodes
 from rpc_server.wire.names import NameTable
 
 PAGE = 512
@@ -122,7 +122,7 @@ def survive(mount, folder, life, kills):
     recover, dirty = fs.recover, []
 
     def note_and_recover():
-        dirty.append(read_records(fs._engine.backend, fs._engine.fs)[Record.DIRTY].any())
+        dirty.append(read_inodes(fs._engine.backend, fs._engine.fs)[Inode.DIRTY].any())
         recover()
 
     fs.recover = note_and_recover

@@ -12,11 +12,11 @@ from stores import SettledStore, hooked_store
 from support import stop, wait_until
 
 from gpufs import O_CREAT, O_NOSYNC, O_RDWR, PROT_WRITE
-from gpufs.device.layout import Record
+from gpufs.device.layout import Inode
 from gpufs.device.tables import cache
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import sleep_ns
-from gpufs.host.recovery import read_records
+from gpufs.host.recovery import read_inodes
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire.client import PrivateServer
 from rpc_server.wire.file_io import os_error
@@ -42,7 +42,7 @@ def test_a_last_close_that_races_another_warps_write_back_still_ends_the_writing
         for _ in range(40):
             fd, _ = run(fs, do.open("f", O_RDWR), do.write(bytes(512)))
             run_warps(fs, [[do.close(fd)], [do.fsync(reader.fd)]])
-            assert not read_records(fs._engine.backend, fs._engine.fs)[Record.WRITING].any()
+            assert not read_inodes(fs._engine.backend, fs._engine.fs)[Inode.WRITING].any()
 
 
 @pytest.mark.parametrize("retry", ["flush", "fsync"])

@@ -96,7 +96,7 @@ def test_kernels_see_a_write_and_no_older_dirty_byte_undoes_it(fs, tmp_path, pla
 
 
 @device
-def no_flush(fs, record, offset, end):
+def no_flush(fs, inode, offset, end):
     return 0
 
 

@@ -9,9 +9,9 @@ from numba import cuda
 from support import ON_GPU
 
 from gpufs import integrity
+from gpufs.bench.harness import Harness
 from gpufs.bench.integrity import protection
 from gpufs.bench.results import Figure
-from gpufs.bench.rig import Rig
 from gpufs.cuda import compiler, library
 
 
@@ -35,7 +35,7 @@ class Words(np.ndarray):
         self[...] = source
 
 
-class SmallRig(Rig):
+class SmallRig(Harness):
     memory_rate = Figure([1e9], "a copy")
 
     def __init__(self):
@@ -51,7 +51,7 @@ class SmallRig(Rig):
 
 
 @pytest.fixture
-def rig(monkeypatch):
+def harness(monkeypatch):
     monkeypatch.setattr(cuda, "synchronize", lambda: None)
     monkeypatch.setattr(cuda, "to_device", np.array)
     monkeypatch.setattr(cuda, "device_array", lambda size, dtype: np.zeros(size, dtype).view(Words))
@@ -59,9 +59,9 @@ def rig(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
-def test_the_benchmark_measures_every_row_and_fails_a_check_that_finds_nothing(rig, monkeypatch):
-    rows = list(protection(rig))
+def test_the_benchmark_measures_every_row_and_fails_a_check_that_finds_nothing(harness, monkeypatch):
+    rows = list(protection(harness))
     assert [row.ours.error for row in rows] == [""] * 9
     assert all(row.ratio(row.ceiling) for row in rows)
     monkeypatch.setattr(integrity, "check", lambda *args, **options: None)
-    assert "was reported as None" in next(protection(rig)).ours.error
+    assert "was reported as None" in next(protection(harness)).ours.error

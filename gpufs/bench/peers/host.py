@@ -17,7 +17,7 @@ from numba import types
 from gpufs.bench.data import Words
 from gpufs.bench.peers import thread_counts
 from gpufs.bench.timing import Work
-from gpufs.host.settings import format_size
+from gpufs.units import format_size
 
 Writer = Callable[[Path, int], None]  # Makes a file of so many words.
 

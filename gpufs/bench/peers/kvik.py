@@ -11,7 +11,7 @@ from typing import Any
 from gpufs.bench.peers import many_thread_counts, thread_counts, why_missing
 from gpufs.bench.peers.host import WRITER_THREADS, Writer
 from gpufs.bench.timing import Work
-from gpufs.host.settings import format_size
+from gpufs.units import format_size
 from rpc_server.wire.cgroups import usable_cpus
 
 NAME = "KvikIO"

@@ -13,7 +13,7 @@ from gpufs.bench.kernels import chain_modulus
 from gpufs.bench.peers import many_thread_counts, thread_counts, why_missing
 from gpufs.bench.timing import Work
 from gpufs.device.warp.primitives import LANES
-from gpufs.host.settings import format_size
+from gpufs.units import format_size
 from rpc_server.wire.cgroups import usable_cpus
 
 NAME = "PyTorch"

@@ -14,7 +14,7 @@ from gpufs.device.io.ranges import read_ranges
 from gpufs.device.io.read import read_if_cached
 from gpufs.device.io.write import grow
 from gpufs.device.layout import Client, Descriptor, Fs, Mailbox, Outcome, State
-from gpufs.device.tables import descriptors, records
+from gpufs.device.tables import descriptors, inodes
 from gpufs.device.warp.linkage import device, outlined
 from gpufs.device.warp.primitives import (
     LANES,
@@ -44,7 +44,7 @@ def _move(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, length: in
     if writes:
         return write_viewed(fs, word, size, epoch, buffer, offset, length)
     length = max(0, min(length, size - offset))
-    cached = read_if_cached(fs, descriptors.record_of(word), epoch, buffer, offset, length)
+    cached = read_if_cached(fs, descriptors.inode_of(word), epoch, buffer, offset, length)
     done = read_ranges(fs, fd, word, size, epoch, buffer + cached, offset + cached, length - cached)
     return done if done < 0 else cached + done
 
@@ -79,15 +79,15 @@ def begin_on_host(fs: Fs, fd: int, offset: int, writes: bool) -> int:
     word, size, _ = view_file(fs, fd, Descriptor.WRITES + 0 if writes else Descriptor.READS + 0)
     if word < 0:
         return word
-    record, end = descriptors.record_of(word), offset + share(fs, load_host(mailbox + Mailbox.LENGTH))
+    inode, end = descriptors.inode_of(word), offset + share(fs, load_host(mailbox + Mailbox.LENGTH))
     if writes and leads(fs):
-        records.note_written(fs, record, offset, end)
-    has_holes = records.is_being_written(fs, record)
-    flushed = flush_range(fs, record, offset, end)
+        inodes.note_written(fs, inode, offset, end)
+    has_holes = inodes.is_being_written(fs, inode)
+    flushed = flush_range(fs, inode, offset, end)
     if leads(fs):
-        store_host(mailbox + Mailbox.RECORD, record)
+        store_host(mailbox + Mailbox.INODE, inode)
         store_host(mailbox + Mailbox.HAS_HOLES, 1 if has_holes else 0)
-        store_host(mailbox + Mailbox.IS_CURRENT, 1 if flushed == 0 and (writes or not verify.covers(fs, record)) else 0)
+        store_host(mailbox + Mailbox.IS_CURRENT, 1 if flushed == 0 and (writes or not verify.covers(fs, inode)) else 0)
     return size
 
 
@@ -96,6 +96,6 @@ def end_on_host(fs: Fs, fd: int, end: int) -> int:
     """The host has written bytes that end here. Returns 0 or an error."""
     word, size, _ = view_file(fs, fd, Descriptor.WRITES)
     if word >= 0 and leads(fs):
-        records.invalidate(fs, descriptors.record_of(word))
-        grow(fs, descriptors.record_of(word), size, end)
+        inodes.invalidate(fs, descriptors.inode_of(word))
+        grow(fs, descriptors.inode_of(word), size, end)
     return min(word, 0)

@@ -26,12 +26,12 @@ from gpufs.device.layout import (
     Call,
     Descriptor,
     Fs,
+    Inode,
     Reason,
-    Record,
     View,
 )
 from gpufs.device.rpc.wait import agreed_failure
-from gpufs.device.tables import cache, descriptors, records
+from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.warp.linkage import device, outlined
 from gpufs.device.warp.primitives import VECTOR_BYTES, Address, agree, is_local, shuffle, sync
 from gpufs.device.warp.team import leads, share, with_team
@@ -41,8 +41,8 @@ _DISAGREE = -(errno.EINVAL | Reason.LANES)
 
 
 @device
-def _finish(fs: Fs, call: int, fd: int, record: int, result: int) -> int:
-    return finish(fs, call, fd, record, 0, result)
+def _finish(fs: Fs, call: int, fd: int, inode: int, result: int) -> int:
+    return finish(fs, call, fd, inode, 0, result)
 
 
 @device
@@ -120,7 +120,7 @@ def finish_gread(
     elif word & (Descriptor.UNCACHED | Descriptor.PINNED):
         result = shuffle(fs, read_ranges(fs, fd, word, size, epoch, target, offset, length if leads(fs) else 0), 0)
     else:
-        result = read(fs, descriptors.record_of(word), size, epoch, target, offset, length, True, done != ABSENT)
+        result = read(fs, descriptors.inode_of(word), size, epoch, target, offset, length, True, done != ABSENT)
     return _finish(fs, Call.GREAD, fd, NONE, result)
 
 
@@ -133,7 +133,7 @@ def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int
         word, size, epoch = _view_range(fs, fd, Descriptor.READS, target, left, offset)
         done = PENDING
         if word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0:
-            done = try_read(fs, descriptors.record_of(word), size, epoch, target, offset, left)
+            done = try_read(fs, descriptors.inode_of(word), size, epoch, target, offset, left)
         if done < 0:
             done = finish_gread(fs, fd, word, size, epoch, target, left, offset, done)
             return done if done < 0 else size_bytes - left + done
@@ -153,16 +153,16 @@ def _write(
         return word if word < 0 else size if appends else 0
     if (size if appends else offset) > MAX_FILE_BYTES - length:
         return -errno.EFBIG
-    record = descriptors.record_of(word)
+    inode = descriptors.inode_of(word)
     if appends:
-        offset = share(fs, records.add(fs, record, Record.SIZE, length) if leads(fs) else 0)
+        offset = share(fs, inodes.add(fs, inode, Inode.SIZE, length) if leads(fs) else 0)
         size = offset + length
     if leads(fs):
-        records.note_written(fs, record, offset, offset + length)
+        inodes.note_written(fs, inode, offset, offset + length)
     if word & Descriptor.UNCACHED:
         done = shuffle(fs, write_ranges(fs, word, size, epoch, source, offset, length if leads(fs) else 0), 0)
     else:
-        done = write(fs, record, size, epoch, source, offset, length, not appends)
+        done = write(fs, inode, size, epoch, source, offset, length, not appends)
     return offset if appends and done >= 0 else done
 
 
@@ -176,7 +176,7 @@ def gwrite(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> in
     fs = with_team(fs, WHOLE_WARP)
     word, size, epoch = _view_range(fs, fd, Descriptor.WRITES, source, size_bytes, offset)
     is_cached = word >= 0 and word & Descriptor.UNCACHED == 0
-    if is_cached and try_write(fs, descriptors.record_of(word), size, epoch, source, offset, size_bytes):
+    if is_cached and try_write(fs, descriptors.inode_of(word), size, epoch, source, offset, size_bytes):
         return size_bytes
     return finish_gwrite(fs, fd, word, size, epoch, source, size_bytes, offset)
 
@@ -197,7 +197,7 @@ def gfsize(fs: Fs, fd: int) -> int:
 @device
 def sync_checked(fs: Fs, fd: int) -> int:
     word = view_file(fs, fd, 0)[0]
-    return word if word < 0 else lifecycle.sync_file(fs, descriptors.record_of(word))
+    return word if word < 0 else lifecycle.sync_file(fs, descriptors.inode_of(word))
 
 
 @outlined
@@ -210,7 +210,7 @@ def truncate_checked(fs: Fs, fd: int, size: int) -> int:
     word = view_file(fs, fd, 0)[0]
     if word >= 0 and word & Descriptor.WRITES == 0:
         return -(errno.EINVAL | Reason.ACCESS)
-    return word if word < 0 else lifecycle.truncate_file(fs, descriptors.record_of(word), size)
+    return word if word < 0 else lifecycle.truncate_file(fs, descriptors.inode_of(word), size)
 
 
 @outlined
@@ -235,7 +235,7 @@ def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) 
     if length < item_bytes or offset & min(item_bytes & -item_bytes, VECTOR_BYTES) - 1:
         return -(errno.EINVAL | Reason.ELEMENT)
     writable = View.WRITABLE + 0 if prot & PROT_WRITE else 0
-    return views.map_view(fs, descriptors.record_of(word), size, epoch, offset, length, item_bytes, writable)
+    return views.map_view(fs, descriptors.inode_of(word), size, epoch, offset, length, item_bytes, writable)
 
 
 @outlined
@@ -247,15 +247,15 @@ def gmmap(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int)
 @device
 def _on_view(fs: Fs, call: int, address: Address, size_bytes: int) -> int:
     result = _DISAGREE if not agree(fs, address, size_bytes, 0, 0) else PENDING if size_bytes else 0
-    record = NONE
+    inode = NONE
     while result == PENDING:  # A warp of another kernel may have the same number, and take our entry for its own.
         frame, lane = views.find_view(fs, address)
         if frame == NONE:
             result = -(errno.EINVAL | Reason.NO_VIEW)
         else:
-            record = cache.record_of(cache.key_in(fs, frame))
+            inode = cache.inode_of(cache.key_in(fs, frame))
             result = views.sync_view(fs, frame) if call == Call.GMSYNC else views.unmap_view(fs, frame, lane)
-    return _finish(fs, call, 0, record, result)
+    return _finish(fs, call, 0, inode, result)
 
 
 @outlined

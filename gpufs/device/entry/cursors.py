@@ -60,10 +60,10 @@ def _has_room(fs: Fs, frame: int) -> bool:
 
 
 @device
-def _join(fs: Fs, record: int, epoch: int, page: int, lanes: int) -> int:
+def _join(fs: Fs, inode: int, epoch: int, page: int, lanes: int) -> int:
     """Per lane. Hold a page for this many lanes, if it is ready and there is room. Returns its frame, or NONE."""
-    key = cache.key_of(record, page)
-    frame = cache.find(fs, cache.set_of(fs, record, page), key)
+    key = cache.key_of(inode, page)
+    frame = cache.find(fs, cache.set_of(fs, inode, page), key)
     if frame == NONE or not _has_room(fs, frame) or not cache.try_pin(fs, frame, key, epoch):
         return NONE
     # The first holder's pin keeps the frame for later ones too, until it has become the view.
@@ -76,11 +76,11 @@ def _join(fs: Fs, record: int, epoch: int, page: int, lanes: int) -> int:
 
 
 @device
-def _try_to_hold(fs: Fs, record: int, epoch: int, offset: int, length: int) -> int:
+def _try_to_hold(fs: Fs, inode: int, epoch: int, offset: int, length: int) -> int:
     """The frame that each lane now holds for its own range, or NONE."""
-    owner = owner_of(fs, record, epoch, offset, length)
+    owner = owner_of(fs, inode, epoch, offset, length)
     lanes = count_bits(match(fs, owner))
-    frame = _join(fs, record, epoch, offset >> fs.page_shift, lanes) if length and owner == lane_id() else NONE
+    frame = _join(fs, inode, epoch, offset >> fs.page_shift, lanes) if length and owner == lane_id() else NONE
     sync(fs)
     return shuffle(fs, frame, owner)
 
@@ -110,8 +110,8 @@ def move_cursor(
     word, size, epoch = (error, 0, 0) if error else descriptors.view_file(fs, fd, Descriptor.READS)
     is_cached = word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
     wanted = item_bytes if holds and is_cached and first_piece(fs, offset, size) >= item_bytes else 0
-    record = descriptors.record_of(word) if wanted else 0
-    frame = _try_to_hold(fs, record, epoch, offset, wanted)
+    inode = descriptors.inode_of(word) if wanted else 0
+    frame = _try_to_hold(fs, inode, epoch, offset, wanted)
     if frame != NONE:
         count(fs, Counter.HITS, 1)
     result = 0
@@ -120,7 +120,7 @@ def move_cursor(
         result = whole(read_checked(fs, fd, target, offset, length, error), length)
         for place in range(length if result < 0 else 0):
             store_byte(target + place, 0)
-        fetched = _try_to_hold(fs, record, epoch, offset, wanted if result > 0 else 0)
+        fetched = _try_to_hold(fs, inode, epoch, offset, wanted if result > 0 else 0)
         frame = fetched if frame == NONE else frame
     page_start = offset >> fs.page_shift << fs.page_shift
     result = min(result, 0) if frame == NONE else frame << View.SIZE_BITS | min(size - page_start, 1 << fs.page_shift)

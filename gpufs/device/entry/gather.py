@@ -94,7 +94,7 @@ def _read_hits(fs: Fs, fd: int, ids: Address, id_bytes: int, buffer: Address, it
     _, offset, place, length = _locate(fs, fd, Move.GATHER + 0, ids, id_bytes, item)
     word, size, epoch = descriptors.view_file(fs, fd, Descriptor.READS)
     wanted = length if word >= 0 and 0 <= offset <= size - length else 0
-    done = read_if_cached(fs, descriptors.record_of(word), epoch, buffer + place, max(offset, 0), wanted)
+    done = read_if_cached(fs, descriptors.inode_of(word), epoch, buffer + place, max(offset, 0), wanted)
     return done if done < length or offset == NONE else NONE
 
 

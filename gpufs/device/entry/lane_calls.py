@@ -8,9 +8,9 @@ import errno
 from gpufs.device.entry.calls import check_range
 from gpufs.device.files.report import finish, plain, remember
 from gpufs.device.io.ranges import is_pinned, read_ranges, write_ranges
-from gpufs.device.layout import HANDLE_SHIFT, MAX_FILE_BYTES, NONE, Call, Descriptor, Detail, Fs, Reason, Record
+from gpufs.device.layout import HANDLE_SHIFT, MAX_FILE_BYTES, NONE, Call, Descriptor, Detail, Fs, Inode, Reason
 from gpufs.device.rpc import ring
-from gpufs.device.tables import cache, descriptors, records
+from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.warp.linkage import device, outlined_for_lanes, outlined_for_teams
 from gpufs.device.warp.primitives import Address, sync
 
@@ -42,7 +42,7 @@ def write_viewed(fs: Fs, word: int, size: int, epoch: int, source: Address, offs
     if word < 0 or length == 0:
         offset = length = 0
     else:
-        records.note_written(fs, descriptors.record_of(word), offset, offset + length)
+        inodes.note_written(fs, descriptors.inode_of(word), offset, offset + length)
     done = write_ranges(fs, word, size, epoch, source, offset, length)
     return word if word < 0 else done
 
@@ -100,11 +100,11 @@ def gwrite_row(fs: Fs, array: int, row: int, source: Address, size_bytes: int) -
 @device
 def _is_at_hand(fs: Fs, fd: int, word: int, offset: int, end: int) -> bool:
     """Per lane. A guess, by the first and the last page."""
-    record = descriptors.record_of(word)
+    inode = descriptors.inode_of(word)
     return is_pinned(fs, fd, word, end) or (
         word & Descriptor.UNCACHED == 0
-        and cache.has_page(fs, record, offset >> fs.page_shift)
-        and cache.has_page(fs, record, end - 1 >> fs.page_shift)
+        and cache.has_page(fs, inode, offset >> fs.page_shift)
+        and cache.has_page(fs, inode, end - 1 >> fs.page_shift)
     )
 
 
@@ -119,8 +119,8 @@ def gprefetch(fs: Fs, fd: int, offset: int, length: int) -> int:
     if word < 0:
         remember(fs, Call.GPREFETCH + 0, word, fd, NONE, 0, 0, NONE)
         return plain(word)
-    record = descriptors.record_of(word)
-    end = offset + min(length, records.get(fs, record, Record.SIZE) - offset)
+    inode = descriptors.inode_of(word)
+    end = offset + min(length, inodes.get(fs, inode, Inode.SIZE) - offset)
     if offset < end and not _is_at_hand(fs, fd, word, offset, end):
-        ring.hint(fs, record, offset, end)
+        ring.hint(fs, inode, offset, end)
     return 0

@@ -4,8 +4,8 @@ from gpufs.device.entry import bulk, calls, lane_calls
 from gpufs.device.files import lifecycle
 from gpufs.device.files.report import where
 from gpufs.device.io.flush import flush, help_flush
-from gpufs.device.layout import FLUSH_WARPS, WHOLE_WARP, Client, Fs, Mailbox, Record, Service
-from gpufs.device.tables import descriptors, records
+from gpufs.device.layout import FLUSH_WARPS, WHOLE_WARP, Client, Fs, Inode, Mailbox, Service
+from gpufs.device.tables import descriptors, inodes
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import LANES, Address, lane_id, load_host, store_host, warp_id
 from gpufs.device.warp.team import leads, with_team
@@ -14,16 +14,16 @@ from gpufs.device.warp.team import leads, with_team
 @device
 def _flush_many(fs: Fs, end: int) -> None:
     """Per warp. Flush this warp's share of the files."""
-    for record in range(warp_id(), end, FLUSH_WARPS):
-        if records.agreed(fs, record, Record.DIRTY) and not records.agreed(fs, record, Record.SCRATCH):
-            flush(fs, record, 1)
+    for inode in range(warp_id(), end, FLUSH_WARPS):
+        if inodes.agreed(fs, inode, Inode.DIRTY) and not inodes.agreed(fs, inode, Inode.SCRATCH):
+            flush(fs, inode, 1)
 
 
 @device
-def _flush_one(fs: Fs, record: int) -> int:
+def _flush_one(fs: Fs, inode: int) -> int:
     """Per warp. Also let go of a file that was held only for its dirty bytes."""
-    error = 0 if records.agreed(fs, record, Record.SCRATCH) else flush(fs, record, 1)
-    return error if error else lifecycle.retire(fs, record)
+    error = 0 if inodes.agreed(fs, inode, Inode.SCRATCH) else flush(fs, inode, 1)
+    return error if error else lifecycle.retire(fs, inode)
 
 
 @device
@@ -48,8 +48,8 @@ def serve(fs: Fs, service: int, first: int, second: int) -> int:
         word, size, _ = calls.view_file(fs, first, 0)
         result = word if word < 0 else size
     elif service == Service.INVALIDATE:
-        for record in range(first + lane_id(), second, LANES):
-            records.invalidate(fs, record)
+        for inode in range(first + lane_id(), second, LANES):
+            inodes.invalidate(fs, inode)
     elif service == Service.SYNC:
         result = calls.sync_checked(fs, first)
     elif service == Service.TRUNCATE:

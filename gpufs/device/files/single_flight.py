@@ -117,8 +117,8 @@ def _ride(fs: Fs, gate: Address) -> int:
 
 
 @device
-def open_record(fs: Fs, path: Address, length: int, flags: int) -> int:
-    """Per warp. Count one open on the file's record, and return the record or an error."""
+def open_inode(fs: Fs, path: Address, length: int, flags: int) -> int:
+    """Per warp. Count one open on the file's inode, and return the inode or an error."""
     path_hash = paths.hash_of(fs, path, length, flags)
     gate = fs.state + State.GATES + path_hash % GATE_COUNT * Gate.BYTES
     role = _ALONE if flags & O_EXCL else _approach(fs, gate, path, length, flags, path_hash)  # Only one may win.
@@ -126,17 +126,17 @@ def open_record(fs: Fs, path: Address, length: int, flags: int) -> int:
         return role
     if role == _RIDER:
         return _ride(fs, gate)
-    slot = ring.claim_slow_slot(fs)
+    slot = ring.claim_metadata_slot(fs)
     opens = 1
     if role == _LEADER:
         opens += share(fs, atomic_add_acquire(gate, _STEP) if leads(fs) else 0) >> _RIDER_SHIFT & _VISITORS
     if slot >= 0:
-        paths.put(ring.slow_staging(fs, slot), path, length)
-    record, version, size = ring.call(fs, slot, Op.OPEN, flags, length)
-    if record >= 0:
-        record = lifecycle.hold(fs, record, version, size, opens, opens if flags & ACCESS_MASK else 0)
+        paths.put(ring.metadata_staging(fs, slot), path, length)
+    inode, version, size = ring.call(fs, slot, Op.OPEN, flags, length)
+    if inode >= 0:
+        inode = lifecycle.hold(fs, inode, version, size, opens, opens if flags & ACCESS_MASK else 0)
     if role == _LEADER and leads(fs):
-        store(gate + Gate.RESULT, record)
-        fence()  # A rider must see the result, and the record as `hold` left it.
+        store(gate + Gate.RESULT, inode)
+        fence()  # A rider must see the result, and the inode as `hold` left it.
         atomic_add(gate, -_SENT)
-    return record
+    return inode

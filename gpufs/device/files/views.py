@@ -24,14 +24,14 @@ from gpufs.device.layout import (
     Counter,
     Frame,
     Fs,
+    Inode,
     Reason,
-    Record,
     Set,
     State,
     View,
 )
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.tables import cache, records
+from gpufs.device.tables import cache, inodes
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import (
     LANES,
@@ -49,7 +49,7 @@ from gpufs.device.warp.primitives import (
     store,
     warp_id,
 )
-from gpufs.device.warp.team import count, leads, settle, share
+from gpufs.device.warp.team import count, leads, release_fence, share
 
 _CROWDED = NO_ROOM - 1  # Only the end of another view can help.
 _MOST_VIEWS = 1 << 12  # Of a frame. It is checked before it is counted, so the field has room for every warp besides.
@@ -109,10 +109,10 @@ def _pin_to_view(fs: Fs, frame: int) -> bool:
 
 
 @device
-def _try_to_view(fs: Fs, record: int, size: int, epoch: int, offset: int, length: int) -> tuple[int, int]:
+def _try_to_view(fs: Fs, inode: int, size: int, epoch: int, offset: int, length: int) -> tuple[int, int]:
     """Per warp. The bytes that can be viewed and their frame; or 0, an error, PENDING or _CROWDED."""
-    key = cache.key_of(record, offset >> fs.page_shift)
-    set_index = cache.set_of(fs, record, offset >> fs.page_shift)
+    key = cache.key_of(inode, offset >> fs.page_shift)
+    set_index = cache.set_of(fs, inode, offset >> fs.page_shift)
     frame = NONE
     done = 0
     if leads(fs):
@@ -124,9 +124,7 @@ def _try_to_view(fs: Fs, record: int, size: int, epoch: int, offset: int, length
             count(fs, Counter.HITS, 1)
     done = share(fs, done)
     if done == 0:
-        done = shuffle(
-            fs, fetch(fs, record, size, epoch, set_index, frame, 0, offset, length if leads(fs) else 0, 1), 0
-        )
+        done = shuffle(fs, fetch(fs, inode, size, epoch, set_index, frame, 0, offset, length if leads(fs) else 0, 1), 0)
         frame = cache.find(fs, set_index, key) if done > 0 and leads(fs) else NONE
     if done == -(errno.ENOMEM | Reason.STUCK) and not share(
         fs, _has_room(fs, set_index, NONE, 1) if leads(fs) else False
@@ -141,7 +139,7 @@ def _try_to_view(fs: Fs, record: int, size: int, epoch: int, offset: int, length
 
 
 @device
-def _make_writable(fs: Fs, record: int, frame: int, offset: int, length: int) -> int:
+def _make_writable(fs: Fs, inode: int, frame: int, offset: int, length: int) -> int:
     """Per warp. Returns 0, an error or _CROWDED."""
     since_ns = 0
     while not share(fs, cache.try_own(fs, frame, cache.key_in(fs, frame), 0) if leads(fs) else False):
@@ -154,23 +152,23 @@ def _make_writable(fs: Fs, record: int, frame: int, offset: int, length: int) ->
         return _CROWDED
     if leads(fs):
         atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), view_unit(frame))
-        records.add(fs, record, Record.VIEWS, 1)
-        records.note_written(fs, record, offset, offset + length)
-    make_dirty(fs, record, frame if leads(fs) else NONE, leads(fs), offset & (1 << fs.page_shift) - 1, length, 0)
+        inodes.add(fs, inode, Inode.VIEWS, 1)
+        inodes.note_written(fs, inode, offset, offset + length)
+    make_dirty(fs, inode, frame if leads(fs) else NONE, leads(fs), offset & (1 << fs.page_shift) - 1, length, 0)
     return 0
 
 
 @device
 def _try_to_map(
-    fs: Fs, record: int, size: int, epoch: int, offset: int, length: int, item_bytes: int, writable: int
+    fs: Fs, inode: int, size: int, epoch: int, offset: int, length: int, item_bytes: int, writable: int
 ) -> int:
     """Per warp. As `map_view`, or PENDING or _CROWDED."""
-    length, frame = _try_to_view(fs, record, size, epoch, offset, length)
+    length, frame = _try_to_view(fs, inode, size, epoch, offset, length)
     if length <= 0:
         return length
     length -= remainder(length, item_bytes)  # To nothing, if another program has just truncated the file.
     lane = _enter(fs, _entry(frame) | writable) if length else NONE
-    error = _make_writable(fs, record, frame, offset, length) if writable and lane != NONE else 0
+    error = _make_writable(fs, inode, frame, offset, length) if writable and lane != NONE else 0
     if lane == NONE or error:
         if lane == lane_id():
             store(_own_entry(fs), 0)
@@ -178,18 +176,18 @@ def _try_to_map(
             cache.change(fs, frame, -Frame.VIEW)
         return _CROWDED if length and lane == NONE else error
     if leads(fs):
-        records.add(fs, record, Record.OPENS, 1)
+        inodes.add(fs, inode, Inode.OPENS, 1)
     return (frame << fs.page_shift) + (offset & (1 << fs.page_shift) - 1) << View.SIZE_BITS | length
 
 
 @device
 def map_view(
-    fs: Fs, record: int, size: int, epoch: int, offset: int, length: int, item_bytes: int, writable: int
+    fs: Fs, inode: int, size: int, epoch: int, offset: int, length: int, item_bytes: int, writable: int
 ) -> int:
     """Per warp. Map whole items of one page. `writable` is View.WRITABLE or 0. Returns as View says, or an error."""
     since_ns = 0
     while since_ns >= 0:
-        result = _try_to_map(fs, record, size, epoch, offset, length, item_bytes, writable)
+        result = _try_to_map(fs, inode, size, epoch, offset, length, item_bytes, writable)
         if result > PENDING:
             return result
         if result == _CROWDED and _holds_a_view(fs):
@@ -216,15 +214,15 @@ def sync_view(fs: Fs, frame: int) -> int:
     """Per warp. Returns 0 or an error."""
     key = cache.key_in(fs, frame)
     offset = cache.page_number(key) << fs.page_shift
-    if records.agreed(fs, cache.record_of(key), Record.SCRATCH):
+    if inodes.agreed(fs, cache.inode_of(key), Inode.SCRATCH):
         return 0
-    return min(flush_range(fs, cache.record_of(key), offset, offset + 1), 0)
+    return min(flush_range(fs, cache.inode_of(key), offset, offset + 1), 0)
 
 
 @device
 def unmap_view(fs: Fs, frame: int, lane: int) -> int:
     """Per warp, with what `find_view` gave. Returns 0, an error, or PENDING if another warp took that word first."""
-    record = cache.record_of(cache.key_in(fs, frame))
+    inode = cache.inode_of(cache.key_in(fs, frame))
     word = 0
     if lane == lane_id():
         word = load(_own_entry(fs))
@@ -233,10 +231,12 @@ def unmap_view(fs: Fs, frame: int, lane: int) -> int:
     word = shuffle(fs, word, lane)
     if word == 0:
         return PENDING
-    settle(fs)  # The view's loads and stores come before any write-back that finds it gone, and the frame's next use.
+    release_fence(
+        fs
+    )  # The view's loads and stores come before any write-back that finds it gone, and the frame's next use.
     if leads(fs):
         if word & View.WRITABLE:
             atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), -view_unit(frame))
         cache.change(fs, frame, -Frame.VIEW)
         store(fs.state + State.PROGRESS_NS, clock_ns())
-    return lifecycle.end_view(fs, record, word & View.WRITABLE)
+    return lifecycle.end_view(fs, inode, word & View.WRITABLE)

@@ -6,7 +6,7 @@ the buffers follow one another, as the rows of an array do, so do the staged byt
 
 from gpufs.device.layout import Counter, Fs
 from gpufs.device.rpc import ring
-from gpufs.device.tables import records
+from gpufs.device.tables import inodes
 from gpufs.device.warp.copy import are_many_and_short, collect, copy, deliver
 from gpufs.device.warp.linkage import device, outlined_for_teams
 from gpufs.device.warp.primitives import (
@@ -20,7 +20,7 @@ from gpufs.device.warp.primitives import (
     match,
     shuffle,
 )
-from gpufs.device.warp.team import count, leads, rank, settle, sums
+from gpufs.device.warp.team import count, leads, rank, release_fence, sums
 from rpc_server.wire.protocol import Op, Status
 
 _MISALIGNED = VECTOR_BYTES - 1
@@ -42,9 +42,9 @@ def _arrange(fs: Fs, buffer: Address, length: int) -> tuple[int, int, Address, i
 
 
 @device
-def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: int) -> tuple[int, int]:
+def _move(fs: Fs, op: int, inode: int, buffer: Address, offset: int, length: int) -> tuple[int, int]:
     """Per team. One request. Returns the bytes of the lane's own range that it carried, and their count or error."""
-    has_holes = fs.masks != 0 and length != 0 and records.is_being_written(fs, record)
+    has_holes = fs.masks != 0 and length != 0 and inodes.is_being_written(fs, inode)
     place, length, span, span_bytes = _arrange(fs, buffer, length)
     lanes = ballot(fs, length)
     asked = span_bytes if span_bytes else sums(fs, length)[1]
@@ -53,12 +53,12 @@ def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: in
         return length, slot if length else 0
     staging = ring.staging(fs, slot)
     if length:
-        ring.put_extent(fs, slot, rank(lanes), record, offset, length, place)
+        ring.put_extent(fs, slot, rank(lanes), inode, offset, length, place)
     if op == Op.WRITE and span_bytes:
         copy(fs, staging + (span & _MISALIGNED), span, span_bytes)
     elif op == Op.WRITE:
         collect(fs, staging + place, buffer, length)
-    receipt = ring.submit(fs, slot, op, count_bits(lanes), shuffle(fs, record, first_bit(lanes)))
+    receipt = ring.submit(fs, slot, op, count_bits(lanes), shuffle(fs, inode, first_bit(lanes)))
     counter = Counter.BYTES_WRITTEN + 0 if op == Op.WRITE else Counter.BYTES_FETCHED + 0
     if leads(fs):
         count(fs, counter, asked)
@@ -74,21 +74,21 @@ def _move(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: in
             copy(fs, span, staging + (span & _MISALIGNED), span_bytes)
         else:
             deliver(fs, buffer, staging + place, max(done, 0))
-    settle(fs)
+    release_fence(fs)
     ring.release_slot(fs, slot)
     return length, done
 
 
 @outlined_for_teams
-def transfer(fs: Fs, op: int, record: int, buffer: Address, offset: int, length: int) -> int:
+def transfer(fs: Fs, op: int, inode: int, buffer: Address, offset: int, length: int) -> int:
     """Per team. Read or write each lane's own range, of which no page is dirty. Returns its own count or error."""
     takes_part = length != 0
     done = error = 0
     while ballot(fs, done < length):
-        wanted, moved = _move(fs, op, record, buffer + done, offset + done, length - done)
+        wanted, moved = _move(fs, op, inode, buffer + done, offset + done, length - done)
         done += max(moved, 0)
         if moved != wanted:
             length, error = done, min(moved, 0)
-    if op == Op.WRITE and lane_id() == first_bit(ballot(fs, takes_part) & match(fs, record)):
-        records.invalidate(fs, record)  # Also after an error: some of the bytes may have been written.
+    if op == Op.WRITE and lane_id() == first_bit(ballot(fs, takes_part) & match(fs, inode)):
+        inodes.invalidate(fs, inode)  # Also after an error: some of the bytes may have been written.
     return error if error else done

@@ -9,11 +9,11 @@ import errno
 from gpufs.device.io import readahead, verify
 from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reason
 from gpufs.device.rpc import ring
-from gpufs.device.tables import cache, masks, records
+from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.warp.copy import copy_aligned, deliver
 from gpufs.device.warp.linkage import device, outlined_for_teams
 from gpufs.device.warp.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, is_local, shuffle, sync
-from gpufs.device.warp.team import count, leads, rank, settle
+from gpufs.device.warp.team import count, leads, rank, release_fence
 from rpc_server.wire.protocol import Op, Status
 
 _SMALL_PAGE_SHIFT = 10  # Several such pages are copied side by side.
@@ -42,7 +42,7 @@ def _note_claims(fs: Fs, asks: bool, frame: int, inserted: bool, ahead: bool) ->
 
 @device
 def _request(
-    fs: Fs, slot: int, record: int, frame: int, inserted: bool, ahead: bool, page_start: int
+    fs: Fs, slot: int, inode: int, frame: int, inserted: bool, ahead: bool, page_start: int
 ) -> tuple[int, Address, int]:
     """Per team. Ask for the own page of each lane whose own `frame` is claimed or FULL.
 
@@ -52,14 +52,14 @@ def _request(
     lanes = ballot(fs, asks)
     if lanes == 0:
         return 0, 0, PENDING
-    if ballot(fs, asks and verify.covers(fs, record)):
+    if ballot(fs, asks and verify.covers(fs, inode)):
         _note_claims(fs, asks, frame, inserted, ahead)
-        status, checked, fetched = verify.read(fs, slot, NONE, record, page_start, 1 << fs.page_shift if asks else 0)
+        status, checked, fetched = verify.read(fs, slot, NONE, inode, page_start, 1 << fs.page_shift if asks else 0)
         return status, checked, fetched if asks else PENDING
     index = rank(lanes)
     if asks:
-        ring.put_extent(fs, slot, index, record, page_start, 1 << fs.page_shift, index << fs.page_shift)
-    receipt = ring.submit(fs, slot, Op.READ, count_bits(lanes), record)
+        ring.put_extent(fs, slot, index, inode, page_start, 1 << fs.page_shift, index << fs.page_shift)
+    receipt = ring.submit(fs, slot, Op.READ, count_bits(lanes), inode)
     _note_claims(fs, asks, frame, inserted, ahead)  # While the server works, this costs nothing.
     if leads(fs):
         count(fs, Counter.BYTES_FETCHED, count_bits(lanes) << fs.page_shift)
@@ -90,7 +90,7 @@ def _land(fs: Fs, frame: int, dirty: bool, staged: Address, target: Address, sta
 
 def fetch(
     fs: Fs,
-    record: int,
+    inode: int,
     size: int,
     epoch: int,
     set_index: int,
@@ -110,25 +110,25 @@ def fetch(
     missing = ballot(fs, misses)
     if missing == 0:
         return PENDING
-    has_holes = fs.masks != 0 and records.is_being_written(fs, record)
-    stream = readahead.stream(fs, record) if is_step else 0
+    has_holes = fs.masks != 0 and inodes.is_being_written(fs, inode)
+    stream = readahead.stream(fs, inode) if is_step else 0
     slot = ring.claim_read_slot(fs, count_bits(missing) << fs.page_shift)
     if slot < 0:
         return slot
     page = offset >> fs.page_shift
-    extra_page = readahead.plan(fs, shuffle(fs, stream, 0), record, size, missing, page) if is_step else NONE
+    extra_page = readahead.plan(fs, shuffle(fs, stream, 0), inode, size, missing, page) if is_step else NONE
     ahead = extra_page != NONE and length == 0
     if ahead:
-        page, set_index = extra_page, cache.set_of(fs, record, extra_page)
-        found = cache.find(fs, set_index, cache.key_of(record, page))
+        page, set_index = extra_page, cache.set_of(fs, inode, extra_page)
+        found = cache.find(fs, set_index, cache.key_of(inode, page))
     claim = cache.AGAIN
     if ahead or (misses and rank(missing) < ring.pages_a_request(fs)):
-        claim = cache.claim_to_fill(fs, set_index, found, cache.key_of(record, page), epoch)
+        claim = cache.claim_to_fill(fs, set_index, found, cache.key_of(inode, page), epoch)
     bypasses = target != 0 and not ahead and cache.BLOCKED <= claim <= cache.FULL
     frame = claim if claim >= 0 else cache.FULL if bypasses else cache.AGAIN
     dirty = frame >= 0 and found != NONE and cache.state_of(fs, frame) & Frame.DIRTY != 0
     page_bytes, page_start = 1 << fs.page_shift, page << fs.page_shift
-    status, staged, fetched = _request(fs, slot, record, frame, found == NONE and frame >= 0, ahead, page_start)
+    status, staged, fetched = _request(fs, slot, inode, frame, found == NONE and frame >= 0, ahead, page_start)
     if fetched >= 0 and has_holes:
         fetched = page_bytes
 
@@ -137,7 +137,7 @@ def fetch(
     done = fetched if fetched < 0 else min(length, max(0, page_start + fetched - offset))
     fills = frame >= 0 and (valid or done > 0)
     _land(fs, frame if fills else NONE, dirty, staged, target, offset - page_start, max(done, 0) if target else 0)
-    settle(fs)
+    release_fence(fs)
     if frame >= 0:
         pin = Frame.PIN + 0 if done > 0 and target == 0 else 0
         cache.release(fs, frame, pin + (cache.validation(0, epoch) if valid else 0))

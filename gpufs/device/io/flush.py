@@ -9,10 +9,10 @@ help: a flush that must be complete then sweeps by itself, unless nothing is dir
 """
 
 from gpufs.device.io.writeback import STILL_MAPPED, make_clean, write_back
-from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Record
+from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Inode
 from gpufs.device.rpc import ring
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off, fails_mount
-from gpufs.device.tables import cache, masks, records
+from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.warp.linkage import device, outlined, outlined_for_teams
 from gpufs.device.warp.primitives import LANES, ballot, first_bit, shuffle, sync
 from gpufs.device.warp.team import leads, place, rank, share, width
@@ -38,25 +38,25 @@ def _worse(outcome: int, other: int) -> int:
 
 
 @device
-def _cut(fs: Fs, record: int, frame: int, key: int, size: int) -> None:
+def _cut(fs: Fs, inode: int, frame: int, key: int, size: int) -> None:
     """Per team. Drop what lies past `size` from each lane's own BUSY frame, unless NONE, and release it."""
     kept = size - (cache.page_number(key) << fs.page_shift)
     sync(fs)
     masks.paint(fs, ballot(fs, frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
-    make_clean(fs, frame, record, frame != NONE and kept <= 0, 0)
+    make_clean(fs, frame, inode, frame != NONE and kept <= 0, 0)
 
 
 @outlined_for_teams
-def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk: int, mode: int) -> int:
+def sweep_chunk(fs: Fs, inode: int, first: int, end: int, by_pages: int, chunk: int, mode: int) -> int:
     """Per team. Returns 0, STILL_MAPPED or an error."""
     set_index = chunk * width(fs) + place(fs)
     if by_pages:
         page = (first & -LANES) + set_index
-        set_index = cache.set_of(fs, record, page) if first <= page < end else NONE
+        set_index = cache.set_of(fs, inode, page) if first <= page < end else NONE
         first, end = page, page + 1
     elif set_index >= fs.set_count:
         set_index = NONE
-    next_key, end_key = cache.key_of(record, 0) + first, cache.key_of(record, 0) + end
+    next_key, end_key = cache.key_of(inode, 0) + first, cache.key_of(inode, 0) + end
     outcome = 0
     since_ns = 0
     while since_ns >= 0:
@@ -71,7 +71,7 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk:
             return slot
         owns = free and rank(lanes) < ring.pages_a_request(fs) and cache.try_own(fs, frame, key, Frame.DIRTY)
         if lanes and mode >= 0:
-            _cut(fs, record, frame if owns else NONE, key, mode)
+            _cut(fs, inode, frame if owns else NONE, key, mode)
         elif lanes:
             own = write_back(fs, slot, frame if owns else NONE)
             failed = ballot(fs, own < 0)
@@ -87,76 +87,76 @@ def sweep_chunk(fs: Fs, record: int, first: int, end: int, by_pages: int, chunk:
 
 
 @outlined_for_teams
-def sweep(fs: Fs, record: int, first: int, end: int, mode: int, thorough: int) -> int:
+def sweep(fs: Fs, inode: int, first: int, end: int, mode: int, thorough: int) -> int:
     """Per team. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
-    dirty_pages = records.agreed(fs, record, Record.DIRTY)
+    dirty_pages = inodes.agreed(fs, inode, Inode.DIRTY)
     if dirty_pages == 0:
         return 0
-    written_first, written_end = records.written_pages(fs, record)
+    written_first, written_end = inodes.written_pages(fs, inode)
     first, end = max(first, written_first), min(end, written_end)
     outcome = 0
     chunks, by_pages = _plan(fs, first, end, dirty_pages)
     for chunk in range(chunks):
-        latest = sweep_chunk(fs, record, first, end, by_pages, chunk, mode)
+        latest = sweep_chunk(fs, inode, first, end, by_pages, chunk, mode)
         if fails_mount(latest) or (latest < 0 and not thorough):
             return latest
         outcome = _worse(outcome, latest)
-        if records.agreed(fs, record, Record.DIRTY) == 0:
+        if inodes.agreed(fs, inode, Inode.DIRTY) == 0:
             break
     return outcome
 
 
 @device
-def flush_range(fs: Fs, record: int, offset: int, end: int) -> int:
+def flush_range(fs: Fs, inode: int, offset: int, end: int) -> int:
     """Per team. Write back the pages of these bytes. Returns 0, STILL_MAPPED or an error."""
-    return sweep(fs, record, offset >> fs.page_shift, (end - 1 >> fs.page_shift) + 1, _WRITE, 0)
+    return sweep(fs, inode, offset >> fs.page_shift, (end - 1 >> fs.page_shift) + 1, _WRITE, 0)
 
 
 @device
-def cut_to(fs: Fs, record: int, size: int) -> int:
+def cut_to(fs: Fs, inode: int, size: int) -> int:
     """Per warp. Forget the dirty bytes past `size`, after any write-back of them that is under way. 0 or an error."""
-    return sweep(fs, record, size >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, size, 1)
+    return sweep(fs, inode, size >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, size, 1)
 
 
 @device
-def has_failed(fs: Fs, record: int) -> bool:
+def has_failed(fs: Fs, inode: int) -> bool:
     """Per warp. Whether a write-back failed, and no flush has succeeded since."""
-    return records.agreed(fs, record, Record.FAILURES) > records.agreed(fs, record, Record.FAILURES_MENDED)
+    return inodes.agreed(fs, inode, Inode.FAILURES) > inodes.agreed(fs, inode, Inode.FAILURES_MENDED)
 
 
 @outlined
-def help_flush(fs: Fs, record: int, passes: int) -> int:
+def help_flush(fs: Fs, inode: int, passes: int) -> int:
     """Per warp. Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
-    start = records.agreed(fs, record, Record.CURSOR)
-    while not has_failed(fs, record):
-        dirty_pages = records.agreed(fs, record, Record.DIRTY)
+    start = inodes.agreed(fs, inode, Inode.CURSOR)
+    while not has_failed(fs, inode):
+        dirty_pages = inodes.agreed(fs, inode, Inode.DIRTY)
         if dirty_pages == 0:
             break
-        first, end = records.written_pages(fs, record)  # Each time, since other warps may still be writing.
+        first, end = inodes.written_pages(fs, inode)  # Each time, since other warps may still be writing.
         chunks, by_pages = _plan(fs, first, end, dirty_pages)
-        turn = share(fs, records.add(fs, record, Record.CURSOR, 1) if leads(fs) else 0)
-        if turn - start >= passes * chunks or sweep_chunk(fs, record, first, end, by_pages, turn % chunks, _HELP) < 0:
+        turn = share(fs, inodes.add(fs, inode, Inode.CURSOR, 1) if leads(fs) else 0)
+        if turn - start >= passes * chunks or sweep_chunk(fs, inode, first, end, by_pages, turn % chunks, _HELP) < 0:
             break
     return 0
 
 
 @device
-def help_last_close(fs: Fs, record: int) -> None:
+def help_last_close(fs: Fs, inode: int) -> None:
     """Per warp, in a close that is not the last. That one will be alone, so a few others stay for a big flush."""
-    if records.agreed(fs, record, Record.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
+    if inodes.agreed(fs, inode, Inode.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
         return
-    if share(fs, records.add(fs, record, Record.HELPERS, 1) if leads(fs) else 0) < FLUSH_WARPS:
-        help_flush(fs, record, 2)  # The first pass may run ahead of the writers.
+    if share(fs, inodes.add(fs, inode, Inode.HELPERS, 1) if leads(fs) else 0) < FLUSH_WARPS:
+        help_flush(fs, inode, 2)  # The first pass may run ahead of the writers.
     if leads(fs):
-        records.add(fs, record, Record.HELPERS, -1)
+        inodes.add(fs, inode, Inode.HELPERS, -1)
 
 
 @outlined
-def flush(fs: Fs, record: int, thorough: int) -> int:
+def flush(fs: Fs, inode: int, thorough: int) -> int:
     """Per warp. Write back all that was written to a file before this. Returns 0 or an error."""
-    failures = records.agreed(fs, record, Record.FAILURES)
-    help_flush(fs, record, 1)
-    outcome = sweep(fs, record, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
+    failures = inodes.agreed(fs, inode, Inode.FAILURES)
+    help_flush(fs, inode, 1)
+    outcome = sweep(fs, inode, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
     if outcome >= 0 and leads(fs):
-        records.raise_to(fs, record, Record.FAILURES_MENDED, failures)
+        inodes.raise_to(fs, inode, Inode.FAILURES_MENDED, failures)
     return min(outcome, 0)

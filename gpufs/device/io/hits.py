@@ -9,7 +9,7 @@ from gpufs.device.io.pieces import cut
 from gpufs.device.io.write import grow
 from gpufs.device.io.writeback import make_dirty, whole_page
 from gpufs.device.layout import ABSENT, MAX_FILE_BYTES, NONE, PENDING, Counter, Frame, Fs
-from gpufs.device.tables import cache, records
+from gpufs.device.tables import cache, inodes
 from gpufs.device.warp.copy import SMALL, copy
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import LANES, SHORT_BURST, Address, ballot, count_bits, shuffle, sync
@@ -23,12 +23,12 @@ def longest_short(fs: Fs, offset: int) -> int:
 
 
 @device
-def _find(fs: Fs, record: int, offset: int, length: int) -> tuple[int, int, int]:
+def _find(fs: Fs, inode: int, offset: int, length: int) -> tuple[int, int, int]:
     """The length of the lane's own piece, its page's key, and that page's frame or NONE."""
     start, own_length, _ = cut(fs, offset, offset + length)
     page = start >> fs.page_shift
-    key = cache.key_of(record, page)
-    return own_length, key, cache.find(fs, cache.set_of(fs, record, page), key) if own_length else NONE
+    key = cache.key_of(inode, page)
+    return own_length, key, cache.find(fs, cache.set_of(fs, inode, page), key) if own_length else NONE
 
 
 @device
@@ -46,13 +46,13 @@ def _copy(fs: Fs, frame: int, buffer: Address, offset: int, length: int, writes:
 
 
 @device
-def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
+def try_read(fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Read as much as is short. The count; or ABSENT if that is all and no page has a frame; or else PENDING."""
     wanted = min(length, size - offset)
     if wanted <= 0:
         return 0
     length = min(wanted, longest_short(fs, offset))
-    own_length, key, frame = _find(fs, record, offset, length)
+    own_length, key, frame = _find(fs, inode, offset, length)
     found = ballot(fs, frame != NONE)
     if found != ballot(fs, own_length):
         return PENDING if found or length < wanted else ABSENT
@@ -71,15 +71,15 @@ def try_read(fs: Fs, record: int, size: int, epoch: int, target: Address, offset
 
 
 @device
-def try_write(fs: Fs, record: int, size: int, epoch: int, source: Address, offset: int, length: int) -> bool:
+def try_write(fs: Fs, inode: int, size: int, epoch: int, source: Address, offset: int, length: int) -> bool:
     """Whether it wrote the range."""
     if not 0 < length <= longest_short(fs, offset) or offset > MAX_FILE_BYTES - length:
         return False
-    own_length, key, frame = _find(fs, record, offset, length)
+    own_length, key, frame = _find(fs, inode, offset, length)
     if ballot(fs, own_length != 0 and frame == NONE):
         return False
     if leads(fs):
-        records.note_written(fs, record, offset, offset + length)
+        inodes.note_written(fs, inode, offset, offset + length)
     owns = frame != NONE and cache.try_own(fs, frame, key, 0)
     if ballot(fs, frame != NONE and not owns):
         if owns:
@@ -87,9 +87,9 @@ def try_write(fs: Fs, record: int, size: int, epoch: int, source: Address, offse
         return False
     extra = whole_page(fs, frame, epoch, own_length) if owns else 0
     _copy(fs, frame, source, offset, length, True)
-    make_dirty(fs, record, frame, owns, offset & (1 << fs.page_shift) - 1 if leads(fs) else 0, own_length, extra)
+    make_dirty(fs, inode, frame, owns, offset & (1 << fs.page_shift) - 1 if leads(fs) else 0, own_length, extra)
     sync(fs)
     if leads(fs):
-        grow(fs, record, size, offset + length)
+        grow(fs, inode, size, offset + length)
     sync(fs)
     return True

@@ -35,7 +35,7 @@ def long_range(fs: Fs, buffer: Address, position: int, end: int) -> int:
 
 
 @device
-def owner_of(fs: Fs, record: int, epoch: int, offset: int, length: int) -> int:
+def owner_of(fs: Fs, inode: int, epoch: int, offset: int, length: int) -> int:
     """Per team. The lane that acts for all whose own pieces are of this lane's page, in its epoch."""
-    key = cache.key_of(record, offset >> fs.page_shift) if length else NONE
+    key = cache.key_of(inode, offset >> fs.page_shift) if length else NONE
     return first_bit(match(fs, key) & match(fs, epoch))

@@ -14,8 +14,8 @@ from gpufs.device.io import direct, verify
 from gpufs.device.io.flush import flush_range
 from gpufs.device.io.read import read_scattered
 from gpufs.device.io.write import grow, write_scattered
-from gpufs.device.layout import NONE, Counter, Descriptor, Detail, Fs, Record
-from gpufs.device.tables import descriptors, records
+from gpufs.device.layout import NONE, Counter, Descriptor, Detail, Fs, Inode
+from gpufs.device.tables import descriptors, inodes
 from gpufs.device.warp.copy import deliver
 from gpufs.device.warp.linkage import device, outlined_for_teams
 from gpufs.device.warp.primitives import (
@@ -36,16 +36,16 @@ _FEW_THREADS = 512  # More keep the host busy translating, and a second look at 
 
 
 @device
-def _make_current(fs: Fs, record: int, offset: int, length: int) -> int:
+def _make_current(fs: Fs, inode: int, offset: int, length: int) -> int:
     """Write back the pages of each lane's own range. Returns its own 0, STILL_MAPPED or error."""
-    is_dirty = fs.masks != 0 and length != 0 and load_acquire(records.field(fs, record, Record.DIRTY)) != 0
+    is_dirty = fs.masks != 0 and length != 0 and load_acquire(inodes.field(fs, inode, Inode.DIRTY)) != 0
     lanes = ballot(fs, is_dirty)
     own = 0
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
         start = shuffle(fs, offset, lane)
-        outcome = flush_range(fs, shuffle(fs, record, lane), start, start + shuffle(fs, length, lane))
+        outcome = flush_range(fs, shuffle(fs, inode, lane), start, start + shuffle(fs, length, lane))
         own = outcome if lane == lane_id() else own
     return own
 
@@ -55,7 +55,7 @@ def is_pinned(fs: Fs, fd: int, word: int, end: int) -> bool:
     """Per lane. Whether host memory has the file's bytes of a range that ends here."""
     if word & Descriptor.PINNED == 0:
         return False
-    changes = records.get(fs, descriptors.record_of(word), Record.CHANGES)
+    changes = inodes.get(fs, descriptors.inode_of(word), Inode.CHANGES)
     pin_changes, pin_end = descriptors.detail(fs, fd, Detail.PIN_CHANGES), descriptors.detail(fs, fd, Detail.PIN_END)
     return changes == pin_changes and end <= pin_end
 
@@ -75,34 +75,34 @@ def _read_pinned(fs: Fs, fd: int, target: Address, offset: int, length: int) -> 
 def read_ranges(fs: Fs, fd: int, word: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Returns the lane's own count or error."""
     length = max(0, min(length, size - offset))
-    record = descriptors.record_of(word) if length else 0
+    inode = descriptors.inode_of(word) if length else 0
     done = 0
     pinned = length != 0 and is_pinned(fs, fd, word, offset + length)
-    checked = length != 0 and verify.covers(fs, record)
+    checked = length != 0 and verify.covers(fs, inode)
     if ballot(fs, pinned and not checked):
         done, length = (length, 0) if pinned and not checked else (0, length)
         _read_pinned(fs, fd, target, offset, done)
     uncached = length if word & Descriptor.UNCACHED or pinned else 0
     if ballot(fs, uncached):
-        uncached = uncached if _make_current(fs, record, offset, uncached) >= 0 else 0
-        done += direct.transfer(fs, Op.READ + 0, record, target, offset, 0 if checked else uncached)
+        uncached = uncached if _make_current(fs, inode, offset, uncached) >= 0 else 0
+        done += direct.transfer(fs, Op.READ + 0, inode, target, offset, 0 if checked else uncached)
         if ballot(fs, checked):
             pinned_fd = fd if pinned else NONE
-            done += verify.transfer_verified(fs, pinned_fd, record, target, offset, uncached if checked else 0)
-    return done + read_scattered(fs, record, size, epoch, target, offset, length - uncached)
+            done += verify.transfer_verified(fs, pinned_fd, inode, target, offset, uncached if checked else 0)
+    return done + read_scattered(fs, inode, size, epoch, target, offset, length - uncached)
 
 
 @outlined_for_teams
 def write_ranges(fs: Fs, word: int, size: int, epoch: int, source: Address, offset: int, length: int) -> int:
     """Of ranges that were noted as written. Returns the lane's own count or error."""
-    record = descriptors.record_of(word) if length else 0
+    inode = descriptors.inode_of(word) if length else 0
     done = 0
     uncached = length if word & Descriptor.UNCACHED else 0
     if ballot(fs, uncached):
         # A page that is still dirty would later be written back over these bytes.
-        uncached = uncached if _make_current(fs, record, offset, uncached) == 0 else 0
-        done = direct.transfer(fs, Op.WRITE + 0, record, source, offset, uncached)
+        uncached = uncached if _make_current(fs, inode, offset, uncached) == 0 else 0
+        done = direct.transfer(fs, Op.WRITE + 0, inode, source, offset, uncached)
         sync(fs)
         if done > 0:
-            grow(fs, record, size, offset + done)
-    return done + write_scattered(fs, record, size, epoch, source, offset, length - uncached)
+            grow(fs, inode, size, offset + done)
+    return done + write_scattered(fs, inode, size, epoch, source, offset, length - uncached)

@@ -19,15 +19,15 @@ from gpufs.device.warp.team import count, leads
 
 @device
 def _read_hits(
-    fs: Fs, record: int, epoch: int, target: Address, offset: int, length: int, scattered: bool, looks: bool
+    fs: Fs, inode: int, epoch: int, target: Address, offset: int, length: int, scattered: bool, looks: bool
 ) -> tuple[bool, bool, int, int]:
     """Per team. Read each lane's own piece if its page is ready.
 
     Returns whether it did, whether it is the lane to fetch the page, the page's set, and the frame that it found.
     """
-    key = cache.key_of(record, offset >> fs.page_shift)
-    set_index = cache.set_of(fs, record, offset >> fs.page_shift)
-    owner = owner_of(fs, record, epoch, offset, length) if scattered else lane_id()
+    key = cache.key_of(inode, offset >> fs.page_shift)
+    set_index = cache.set_of(fs, inode, offset >> fs.page_shift)
+    owner = owner_of(fs, inode, epoch, offset, length) if scattered else lane_id()
     owns = length != 0 and owner == lane_id()
     found = cache.find(fs, set_index, key) if owns and looks else NONE
     pinned = found != NONE and cache.try_pin(fs, found, key, epoch)
@@ -53,7 +53,7 @@ def _read_hits(
 @device
 def _try_pieces(
     fs: Fs,
-    record: int,
+    inode: int,
     size: int,
     epoch: int,
     target: Address,
@@ -64,19 +64,19 @@ def _try_pieces(
     looks: bool,
 ) -> int:
     """Per team. Try once to read each lane's own piece. Returns the lane's own count, an error, PENDING or NO_ROOM."""
-    hit, fetches, set_index, found = _read_hits(fs, record, epoch, target, offset, length, scattered, looks)
+    hit, fetches, set_index, found = _read_hits(fs, inode, epoch, target, offset, length, scattered, looks)
     if ballot(fs, fetches) == 0:
         return length
     if fetches:
         prefetch(cache.set_field(fs, set_index, Set.LOCK))
-    miss = record, size, epoch, set_index, found, target, offset, length if fetches else 0, is_step
+    miss = inode, size, epoch, set_index, found, target, offset, length if fetches else 0, is_step
     fetched = fetch(fs, *miss) if scattered else fetch_inline(fs, *miss)
     return fetched if fetches else length if hit or length == 0 else PENDING
 
 
 @outlined_for_teams
 def finish_pieces(
-    fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int, done: int
+    fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int, done: int
 ) -> int:
     """Per team. Go on from PENDING, or what `_try_pieces` returned, until each lane has its own count or error."""
     since_ns = 0
@@ -87,19 +87,17 @@ def finish_pieces(
             return done
         cleaned = 0
         if ballot(fs, done == NO_ROOM):
-            cleaned = make_room(fs, cache.set_of(fs, record, offset >> fs.page_shift) if done == NO_ROOM else NONE)
+            cleaned = make_room(fs, cache.set_of(fs, inode, offset >> fs.page_shift) if done == NO_ROOM else NONE)
         since_ns = min(cleaned, 0) if cleaned or pending != before else back_off(fs, since_ns, LONGEST_PAUSE_NS)
         if since_ns >= 0:
-            again = _try_pieces(
-                fs, record, size, epoch, target, offset, length if done <= PENDING else 0, True, 0, True
-            )
+            again = _try_pieces(fs, inode, size, epoch, target, offset, length if done <= PENDING else 0, True, 0, True)
             done = again if done <= PENDING else done
     return since_ns if done <= PENDING else done
 
 
 @device
 def read(
-    fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int, inline: bool, looks: bool
+    fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int, inline: bool, looks: bool
 ) -> int:
     """Per team. `pread` on a file that has this size in this epoch.
 
@@ -114,10 +112,10 @@ def read(
         done = PENDING
         if inline:
             done = _try_pieces(
-                fs, record, size, epoch, target + start - offset, start, own_length, False, is_step, looks
+                fs, inode, size, epoch, target + start - offset, start, own_length, False, is_step, looks
             )
         if ballot(fs, done != own_length):
-            done = finish_pieces(fs, record, size, epoch, target + start - offset, start, own_length, done)
+            done = finish_pieces(fs, inode, size, epoch, target + start - offset, start, own_length, done)
             short = ballot(fs, done != own_length)
             if short:
                 return shuffle(fs, done if done < 0 else start + done - offset, first_bit(short))
@@ -125,7 +123,7 @@ def read(
 
 
 @device
-def read_scattered(fs: Fs, record: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
+def read_scattered(fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Per team. Read each lane's own range, which lies within its own file. Returns its own count or error."""
     position, end = offset, offset + length
     error = 0
@@ -134,9 +132,9 @@ def read_scattered(fs: Fs, record: int, size: int, epoch: int, target: Address, 
         rest = target + position - offset
         if lane == NONE:
             wanted = first_piece(fs, position, end)
-            done = finish_pieces(fs, record, size, epoch, rest, position, wanted, PENDING)
+            done = finish_pieces(fs, inode, size, epoch, rest, position, wanted, PENDING)
         else:
-            file = shuffle(fs, record, lane), shuffle(fs, size, lane), shuffle(fs, epoch, lane)
+            file = shuffle(fs, inode, lane), shuffle(fs, size, lane), shuffle(fs, epoch, lane)
             its_range = shuffle(fs, rest, lane), shuffle(fs, position, lane), shuffle(fs, end - position, lane)
             done = read(fs, *file, *its_range, False, True)
             wanted, done = (end - position, done) if lane == lane_id() else (0, 0)
@@ -147,12 +145,12 @@ def read_scattered(fs: Fs, record: int, size: int, epoch: int, target: Address, 
 
 
 @device
-def read_if_cached(fs: Fs, record: int, epoch: int, target: Address, offset: int, length: int) -> int:
+def read_if_cached(fs: Fs, inode: int, epoch: int, target: Address, offset: int, length: int) -> int:
     """Per team. Read each lane's own range up to its first page that is not ready. Returns its own count."""
     position, end = offset, offset + length
     while ballot(fs, position < end):
         wanted = first_piece(fs, position, end)
-        if _read_hits(fs, record, epoch, target + position - offset, position, wanted, True, True)[0]:
+        if _read_hits(fs, inode, epoch, target + position - offset, position, wanted, True, True)[0]:
             position += wanted
         else:
             end = position

@@ -30,31 +30,31 @@ _STREAK_BITS = 3
 _SURE_STREAK = 2
 _FULL_STREAK = 5
 _FIRST_WINDOW = 4
-_RECORD_MASK = (1 << 16) - 1
+_INODE_MASK = (1 << 16) - 1
 
 
 @device
-def _word(fs: Fs, record: int) -> Address:
-    return fs.state + State.STREAMS + (warp_id() + record * 0x9E3 & STREAM_COUNT - 1) * WORD_BYTES
+def _word(fs: Fs, inode: int) -> Address:
+    return fs.state + State.STREAMS + (warp_id() + inode * 0x9E3 & STREAM_COUNT - 1) * WORD_BYTES
 
 
 @device
-def stream(fs: Fs, record: int) -> int:
+def stream(fs: Fs, inode: int) -> int:
     """Per lane. What `plan` needs, loaded early so that its trip overlaps others."""
-    return load(_word(fs, record))
+    return load(_word(fs, inode))
 
 
 @device
-def plan(fs: Fs, seen: int, record: int, size: int, missing: int, page: int) -> int:
+def plan(fs: Fs, seen: int, inode: int, size: int, missing: int, page: int) -> int:
     """Per warp, whose lanes have consecutive own pages, some `missing`. The page that this lane is to add, or NONE."""
     first = shuffle(fs, page, first_bit(missing))
     lane_0_page = first - first_bit(missing)
     idle = count_bits(ballot(fs, missing >> lane_id()))  # The lane after the last that misses.
-    file = (record & _RECORD_MASK) + 1 << PAGE_BITS
+    file = (inode & _INODE_MASK) + 1 << PAGE_BITS
     streak = min((seen & (1 << _STREAK_BITS) - 1) + 1, _FULL_STREAK) if seen >> _STREAK_BITS == file + first else 0
     window = _FIRST_WINDOW << streak - _SURE_STREAK if streak >= _SURE_STREAK else 0
     end = max(idle, min(idle + window, LANES, pages_a_request(fs)))
     if leads(fs):
-        store(_word(fs, record), file + lane_0_page + end << _STREAK_BITS | streak)
+        store(_word(fs, inode), file + lane_0_page + end << _STREAK_BITS | streak)
     own = lane_0_page + lane_id()
     return own if idle <= lane_id() < end and own << fs.page_shift < size else NONE

@@ -5,10 +5,10 @@ no write can land over a later one. A page that fails stays dirty, and becomes S
 dirty too, since the view may change it at any time.
 """
 
-from gpufs.device.layout import NONE, WAY_BITS, WAYS, WHOLE_WARP, Counter, Frame, Fs, Record, Set
+from gpufs.device.layout import NONE, WAY_BITS, WAYS, WHOLE_WARP, Counter, Frame, Fs, Inode, Set
 from gpufs.device.rpc import ring
 from gpufs.device.rpc.wait import agreed_failure, fails_mount
-from gpufs.device.tables import cache, masks, records
+from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.warp.copy import copy_aligned
 from gpufs.device.warp.linkage import device, outlined_for_teams
 from gpufs.device.warp.primitives import (
@@ -22,7 +22,7 @@ from gpufs.device.warp.primitives import (
     shuffle,
     sync,
 )
-from gpufs.device.warp.team import count, leader, leads, rank, settle
+from gpufs.device.warp.team import count, leader, leads, rank, release_fence
 from rpc_server.wire.protocol import DENSE_WINDOW_BYTES, Op
 
 STILL_MAPPED = 1
@@ -49,8 +49,8 @@ def whole_page(fs: Fs, frame: int, epoch: int, length: int) -> int:
 
 
 @device
-def make_dirty(fs: Fs, record: int, frame: int, owns: bool, start: int, length: int, extra: int) -> None:
-    """Per team. Mark the own range of each lane's own BUSY frame, if it has one, of its own `record`.
+def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: int, extra: int) -> None:
+    """Per team. Mark the own range of each lane's own BUSY frame, if it has one, of its own `inode`.
 
     The one lane that `owns` a frame releases it with its `extra`.
     """
@@ -60,21 +60,21 @@ def make_dirty(fs: Fs, record: int, frame: int, owns: bool, start: int, length: 
     masks.paint(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     newly = ballot(fs, word & Frame.DIRTY == 0)
     if newly:
-        alike = newly & match(fs, record)
+        alike = newly & match(fs, inode)
         if lane_id() == first_bit(alike):
-            records.add(fs, record, Record.DIRTY, count_bits(alike))
-    settle(fs)
+            inodes.add(fs, inode, Inode.DIRTY, count_bits(alike))
+    release_fence(fs)
     if owns:
         cache.release(fs, frame, extra + (~word & Frame.DIRTY))
 
 
 @device
-def make_clean(fs: Fs, frame: int, record: int, cleans: bool, extra: int) -> None:
+def make_clean(fs: Fs, frame: int, inode: int, cleans: bool, extra: int) -> None:
     """Per team. Release each lane's own BUSY frame, if it has one: as clean if it `cleans`, else with its `extra`."""
     masks.paint(fs, ballot(fs, cleans), frame, 0, 1 << fs.page_shift, False)
     if cleans:
-        records.add(fs, record, Record.DIRTY, -1)  # First: a close that finds no dirty frame must count none either.
-    settle(fs)
+        inodes.add(fs, inode, Inode.DIRTY, -1)  # First: a close that finds no dirty frame must count none either.
+    release_fence(fs)
     if cleans:
         cache.release(fs, frame, -(cache.state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK)))
     elif frame >= 0:
@@ -99,13 +99,13 @@ def _stage(fs: Fs, slot: int, lanes: int, frame: int) -> None:
 @device
 def _dense_window(fs: Fs, key: int) -> tuple[int, int]:
     """Per team. The window of the file around this page if samples find most of it dirty, or else nothing."""
-    record = cache.record_of(key)
+    inode = cache.inode_of(key)
     start = cache.page_number(key) << fs.page_shift & -DENSE_WINDOW_BYTES
     stride = DENSE_WINDOW_BYTES // LANES
     sample = start + lane_id() * (stride + stride // LANES)  # Out of step with any round pattern of writes.
-    if count_bits(ballot(fs, cache.find_dirty(fs, record, sample >> fs.page_shift) != NONE)) < LANES * 3 // 4:
+    if count_bits(ballot(fs, cache.find_dirty(fs, inode, sample >> fs.page_shift) != NONE)) < LANES * 3 // 4:
         return 0, 0
-    return start, min(start + DENSE_WINDOW_BYTES, records.agreed(fs, record, Record.SIZE))
+    return start, min(start + DENSE_WINDOW_BYTES, inodes.agreed(fs, inode, Inode.SIZE))
 
 
 @outlined_for_teams
@@ -118,7 +118,7 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
     has = frame != NONE
     lanes = ballot(fs, has)
     key = cache.key_in(fs, frame) if has else 0
-    record = cache.record_of(key)
+    inode = cache.inode_of(key)
     mapped = has and writable_views(fs, frame) != 0
     page_bytes = 1 << fs.page_shift
     # Once the mount has failed, an earlier request for one of these pages may still be on its way.
@@ -128,22 +128,22 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
         _stage(fs, slot, lanes, frame)
         if has:
             offset = cache.page_number(key) << fs.page_shift
-            ring.put_extent(fs, slot, rank(lanes), record, offset, page_bytes, rank(lanes) << fs.page_shift)
+            ring.put_extent(fs, slot, rank(lanes), inode, offset, page_bytes, rank(lanes) << fs.page_shift)
         first_key = shuffle(fs, key, first_bit(lanes))
         dense = _dense_window(fs, first_key) if count_bits(lanes) == min(ring.pages_a_request(fs), LANES) else (0, 0)
         if leads(fs):
             ring.put_dense(fs, slot, *dense)
-        receipt = ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes), cache.record_of(first_key))
+        receipt = ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes), cache.inode_of(first_key))
         status = ring.wait(fs, slot, receipt)
     written = ring.moved(fs, slot, status, rank(lanes), page_bytes) if has else min(status, 0)
     stuck = 0
     if has and status >= 0:
         stuck = (Frame.STUCK + 0 if written < 0 else 0) - (cache.state_of(fs, frame) & Frame.STUCK)
         if written < 0:
-            records.add(fs, record, Record.FAILURES, 1)
+            inodes.add(fs, inode, Inode.FAILURES, 1)
     if lanes and status >= 0 and leads(fs):
         count(fs, Counter.BYTES_WRITTEN, ring.written(fs, slot))
-    make_clean(fs, frame, record, written > 0 and not mapped, stuck)
+    make_clean(fs, frame, inode, written > 0 and not mapped, stuck)
     return written if written < 0 else STILL_MAPPED if mapped else 0
 
 
@@ -162,7 +162,7 @@ def _own_victims(fs: Fs, set_index: int) -> int:
         return NONE
     run = min(ring.pages_a_request(fs), LANES)
     neighbour = (shuffle(fs, key, first_bit(victims)) & -run) + lane_id()
-    dirty = cache.find_dirty(fs, cache.record_of(neighbour), cache.page_number(neighbour))
+    dirty = cache.find_dirty(fs, cache.inode_of(neighbour), cache.page_number(neighbour))
     joins = fs.team == WHOLE_WARP and lane_id() < run and dirty != NONE
     if count_bits(ballot(fs, joins)) > run // 4 or joins:
         frame, key = dirty if joins else NONE, neighbour
@@ -189,6 +189,6 @@ def make_room(fs: Fs, set_index: int) -> int:
         if fails_mount(result):
             return result
         sent += 1
-    settle(fs)
+    release_fence(fs)
     ring.release_slot(fs, slot)
     return sent

@@ -2,7 +2,7 @@
 
 A team claims a slot, fills it, submits it, waits, uses what came back, and releases the slot.
 
-Slow calls, reads and writes each have a pool of slots, so none can take the others'. A pool admits as many warps as it
+Metadata requests, reads and writes each have a pool of slots, so none can take the others'. A pool admits as many warps as it
 has slots, in the order of their arrival, and an admitted warp then finds a free one: no warp starves, and a request
 that takes long delays no other's claim. A holder of a slot waits only for the server.
 
@@ -36,19 +36,19 @@ from gpufs.device.warp.primitives import (
     sync,
     warp_id,
 )
-from gpufs.device.warp.team import count, leader, leads, settle, share
+from gpufs.device.warp.team import count, leader, leads, release_fence, share
 from rpc_server.wire.protocol import (
     HINT_ENTRIES,
     HINT_RING_BYTES,
     HINT_UNIT_SHIFT,
     MAX_HINT_UNITS,
     MAX_SLOTS,
+    METADATA_SLOTS,
+    METADATA_STAGE_BYTES,
     RING_BYTES,
     SEQUENCE_MASK,
     SEQUENCE_SHIFT,
     SLOT_BYTES,
-    SLOW_SLOTS,
-    SLOW_STAGE_BYTES,
     WRITE_SLOTS,
     Area,
     Extent,
@@ -104,31 +104,31 @@ def _claim(fs: Fs, pool: Address, first: int, size: int, most: int) -> int:
 def claim_read_slot(fs: Fs, size_bytes: int) -> int:
     """Per team. A slot for a request of about this size, or an error."""
     most = load(fs.state + State.LONG_READ_SLOTS) if size_bytes > fs.stage_bytes >> 1 else MAX_SLOTS
-    return _claim(fs, fs.state + State.READ_POOL, SLOW_SLOTS, fs.slots, most)
+    return _claim(fs, fs.state + State.READ_POOL, METADATA_SLOTS, fs.slots, most)
 
 
 @device
 def claim_write_slot(fs: Fs) -> int:
     """Per team. A slot, or an error."""
-    return _claim(fs, fs.state + State.WRITE_POOL, SLOW_SLOTS + fs.slots, min(fs.slots, WRITE_SLOTS), MAX_SLOTS)
+    return _claim(fs, fs.state + State.WRITE_POOL, METADATA_SLOTS + fs.slots, min(fs.slots, WRITE_SLOTS), MAX_SLOTS)
 
 
 @device
-def claim_slow_slot(fs: Fs) -> int:
-    """Per warp. A slot for a slow call, or an error."""
-    return _claim(fs, fs.state + State.SLOW_POOL, 0, min(fs.slots, SLOW_SLOTS), MAX_SLOTS)
+def claim_metadata_slot(fs: Fs) -> int:
+    """Per warp. A slot for a metadata request, or an error."""
+    return _claim(fs, fs.state + State.METADATA_POOL, 0, min(fs.slots, METADATA_SLOTS), MAX_SLOTS)
 
 
 @device
 def release_slot(fs: Fs, slot: int) -> None:
-    """Per team, after `settle`: every lane has read its staging before the next holder lets the server overwrite it."""
+    """Per team, after `release_fence`: every lane has read its staging before the next holder lets the server overwrite it."""
     if leads(fs):
         store(fs.state + State.SLOTS + slot * WORD_BYTES, 0)
         pool = (
-            State.SLOW_POOL
-            if slot < SLOW_SLOTS
+            State.METADATA_POOL
+            if slot < METADATA_SLOTS
             else State.READ_POOL
-            if slot < SLOW_SLOTS + fs.slots
+            if slot < METADATA_SLOTS + fs.slots
             else State.WRITE_POOL
         )
         atomic_add(fs.state + pool + Pool.RELEASED, 1)
@@ -142,7 +142,7 @@ def _field(fs: Fs, slot: int, field: int) -> Address:
 @device
 def staging_offset(fs: Fs, slot: int) -> int:
     """Per lane. Of a slot for file data, from that of the first."""
-    return (slot - SLOW_SLOTS) * _staging_stride(fs.stage_bytes)
+    return (slot - METADATA_SLOTS) * _staging_stride(fs.stage_bytes)
 
 
 @device
@@ -158,9 +158,9 @@ def pages_a_request(fs: Fs) -> int:
 
 
 @device
-def slow_staging(fs: Fs, slot: int) -> Address:
+def metadata_staging(fs: Fs, slot: int) -> Address:
     """Per lane."""
-    return fs.host + Area.SLOW_STAGING + slot * SLOW_STAGE_BYTES
+    return fs.host + Area.METADATA_STAGING + slot * METADATA_STAGE_BYTES
 
 
 @device
@@ -170,9 +170,9 @@ def put_arguments(fs: Fs, slot: int, index: int, first: int, second: int) -> Non
 
 
 @device
-def put_extent(fs: Fs, slot: int, index: int, record: int, offset: int, length: int, place: int) -> None:
+def put_extent(fs: Fs, slot: int, index: int, inode: int, offset: int, length: int, place: int) -> None:
     """Per lane. `place` is an offset into the slot's staging."""
-    put_arguments(fs, slot, index, offset, record | length << Extent.LENGTH_SHIFT | place << Extent.STAGE_SHIFT)
+    put_arguments(fs, slot, index, offset, inode | length << Extent.LENGTH_SHIFT | place << Extent.STAGE_SHIFT)
 
 
 @device
@@ -188,10 +188,10 @@ def result(fs: Fs, slot: int, index: int) -> int:
 
 
 @device
-def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
+def submit(fs: Fs, slot: int, op: int, extents: int, inode: int) -> int:
     """Per team. Send the request that the lanes have put in the slot. Returns what the leader needs for `wait`.
 
-    Reads go to all workers. Writes to one `record` go to one, since Linux makes them take turns in any case.
+    Reads go to all workers. Writes to one `inode` go to one, since Linux makes them take turns in any case.
     """
     if leads(fs):
         store_host_pair(_field(fs, slot, Slot.OP), op, extents)
@@ -199,7 +199,7 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
     receipt = 0
     if leads(fs):
         reads = op != Op.WRITE and op != Op.WRITE_MASKED
-        ring = 0 if slot < SLOW_SLOTS else 1 + remainder(slot - SLOW_SLOTS if reads else record, fs.workers)
+        ring = 0 if slot < METADATA_SLOTS else 1 + remainder(slot - METADATA_SLOTS if reads else inode, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
         ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
         sequence = (ticket + 1) & SEQUENCE_MASK
@@ -211,16 +211,14 @@ def submit(fs: Fs, slot: int, op: int, extents: int, record: int) -> int:
 
 
 @device
-def hint(fs: Fs, record: int, offset: int, end: int) -> None:
+def hint(fs: Fs, inode: int, offset: int, end: int) -> None:
     """Per lane. Tell the server that these bytes will be read. It takes no slot, and the hint may be overwritten."""
     ring = 1 + remainder(warp_id() + lane_id(), fs.workers)
     ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES + WORD_BYTES, 1)
     first = offset >> HINT_UNIT_SHIFT
     units = min((end - 1 >> HINT_UNIT_SHIFT) + 1 - first, MAX_HINT_UNITS)
     entry = fs.host + Area.HINTS + ring * HINT_RING_BYTES + (ticket & HINT_ENTRIES - 1) * 2 * WORD_BYTES
-    store_host_pair(
-        entry, (ticket + 1 & SEQUENCE_MASK) << SEQUENCE_SHIFT | units, first << Extent.LENGTH_SHIFT | record
-    )
+    store_host_pair(entry, (ticket + 1 & SEQUENCE_MASK) << SEQUENCE_SHIFT | units, first << Extent.LENGTH_SHIFT | inode)
 
 
 @device
@@ -257,7 +255,7 @@ def moved(fs: Fs, slot: int, status: int, index: int, length: int) -> int:
 
 @device
 def exchange(fs: Fs, slot: int, op: int, first: int, second: int) -> int:
-    """Per warp. Make a slow call. Returns as `wait` does."""
+    """Per warp. Make a metadata request. Returns as `wait` does."""
     if leads(fs):
         put_arguments(fs, slot, 0, first, second)
     return wait(fs, slot, submit(fs, slot, op, warp_id(), 0))
@@ -265,11 +263,11 @@ def exchange(fs: Fs, slot: int, op: int, first: int, second: int) -> int:
 
 @device
 def call(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int, int]:
-    """Per warp. Make a slow call and release its slot, which may be the error of a claim. Returns the three results."""
+    """Per warp. Make a metadata request and release its slot, which may be the error of a claim. Returns the three results."""
     status = slot if slot < 0 else exchange(fs, slot, op, first, second)
     if status < 0:
         return status, 0, 0
     own = result(fs, slot, lane_id()) if lane_id() < 3 else 0
-    settle(fs)
+    release_fence(fs)
     release_slot(fs, slot)
     return shuffle(fs, own, 0), shuffle(fs, own, 1), shuffle(fs, own, 2)

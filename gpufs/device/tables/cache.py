@@ -52,12 +52,12 @@ _EPOCH = Frame.EPOCH_MASK << Frame.EPOCH_SHIFT
 
 
 @device
-def key_of(record: int, page: int) -> int:
-    return (record + 1) << PAGE_BITS | page
+def key_of(inode: int, page: int) -> int:
+    return (inode + 1) << PAGE_BITS | page
 
 
 @device
-def record_of(key: int) -> int:
+def inode_of(key: int) -> int:
     return (key >> PAGE_BITS) - 1
 
 
@@ -67,12 +67,12 @@ def page_number(key: int) -> int:
 
 
 @device
-def set_of(fs: Fs, record: int, page: int) -> int:
+def set_of(fs: Fs, inode: int, page: int) -> int:
     """Each run of `set_count` pages covers every set once, so a lone file that fits never misses twice."""
     run = multiply_high(page << 2, fs.set_inverse)  # The quotient, or one less.
     if page - run * fs.set_count >= fs.set_count:
         run += 1
-    mixed = (record * 0x61C88647 + (run & _HASH_MASK) * 0x2C1B3C6D) & _HASH_MASK
+    mixed = (inode * 0x61C88647 + (run & _HASH_MASK) * 0x2C1B3C6D) & _HASH_MASK
     mixed = (mixed ^ mixed >> 15) * 0x297A2D39 & _HASH_MASK
     set_index = page - run * fs.set_count + (mixed * fs.set_count >> _HASH_BITS)
     return set_index - fs.set_count if set_index >= fs.set_count else set_index
@@ -136,9 +136,9 @@ def find(fs: Fs, set_index: int, key: int) -> int:
 
 
 @device
-def has_page(fs: Fs, record: int, page: int) -> bool:
+def has_page(fs: Fs, inode: int, page: int) -> bool:
     """Whether it had a frame a moment ago, ready or not."""
-    return find(fs, set_of(fs, record, page), key_of(record, page)) != NONE
+    return find(fs, set_of(fs, inode, page), key_of(inode, page)) != NONE
 
 
 @device
@@ -147,9 +147,9 @@ def touch(fs: Fs, frame: int) -> None:
 
 
 @device
-def find_dirty(fs: Fs, record: int, page: int) -> int:
+def find_dirty(fs: Fs, inode: int, page: int) -> int:
     """The frame in which this page was dirty a moment ago, and neither STUCK nor mapped; or NONE."""
-    frame = find(fs, set_of(fs, record, page), key_of(record, page))
+    frame = find(fs, set_of(fs, inode, page), key_of(inode, page))
     is_dirty = frame != NONE and state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK | Frame.VIEWS) == Frame.DIRTY
     return frame if is_dirty else NONE
 
@@ -326,5 +326,5 @@ def validation(word: int, epoch: int) -> int:
 
 @device
 def release(fs: Fs, frame: int, amount: int) -> None:
-    """Give up BUSY, and add to the word. After `team.settle` if anything was changed: the next user must see it all."""
+    """Give up BUSY, and add to the word. After `team.release_fence` if anything was changed: the next user must see it all."""
     change(fs, frame, amount - Frame.BUSY)

@@ -9,7 +9,7 @@ import errno
 from gpufs.device.files import lifecycle, single_flight
 from gpufs.device.layout import ERRNO_MASK, TAKEN, Counter, Descriptor, Detail, Fs, Reason, State
 from gpufs.device.rpc.wait import claim_any, failure
-from gpufs.device.tables import records
+from gpufs.device.tables import inodes
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import (
     WORD_BYTES,
@@ -48,9 +48,9 @@ _detail_address = device(detail_address)
 
 
 @device
-def record_of(word: int) -> int:
+def inode_of(word: int) -> int:
     """Per lane."""
-    return word >> Descriptor.RECORD_SHIFT & Extent.RECORD_MASK
+    return word >> Descriptor.INODE_SHIFT & Extent.INODE_MASK
 
 
 @device
@@ -80,12 +80,12 @@ def is_in_range(fs: Fs, fd: int) -> bool:
 
 @device
 def view_file(fs: Fs, fd: int, needed: int, waits: bool = True) -> tuple[int, int, int]:
-    """Per lane. The word of a descriptor that has these bits, or an error; then `records.snapshot`."""
+    """Per lane. The word of a descriptor that has these bits, or an error; then `inodes.snapshot`."""
     error = failure(fs)
     word = look_up(fs, fd, Descriptor.OPEN)
     if error or word < 0 or word & needed != needed:
         return error if error else word if word < 0 else -errno.EBADF, 0, 0
-    size, epoch = records.snapshot(fs, record_of(word), waits)
+    size, epoch = inodes.snapshot(fs, inode_of(word), waits)
     return size if size < 0 else word, size, epoch
 
 
@@ -99,11 +99,11 @@ def _reserve(fs: Fs) -> int:
 
 
 @device
-def _publish(fs: Fs, index: int, record: int, flags: int) -> int:
+def _publish(fs: Fs, index: int, inode: int, flags: int) -> int:
     """Per lane. Returns the descriptor."""
     generation = (load(_word(fs, index)) >> Descriptor.GENERATION_SHIFT) % Descriptor.GENERATIONS + 1
-    fence()  # A warp that is handed the descriptor must see the record as this open left it.
-    word = generation << Descriptor.GENERATION_SHIFT | record << Descriptor.RECORD_SHIFT | Descriptor.OPEN | TAKEN
+    fence()  # A warp that is handed the descriptor must see the inode as this open left it.
+    word = generation << Descriptor.GENERATION_SHIFT | inode << Descriptor.INODE_SHIFT | Descriptor.OPEN | TAKEN
     if flags & ACCESS_MASK != O_WRONLY:
         word |= Descriptor.READS
     if flags & ACCESS_MASK != O_RDONLY:
@@ -130,11 +130,11 @@ def open_path(fs: Fs, path: Address, length: int, flags: int) -> int:
     index = start if start < 0 else claim_any(fs, fs.state + State.DESCRIPTORS, fs.max_open, start)
     if index < 0:
         return index
-    record = single_flight.open_record(fs, path, length, flags & ~O_NOCACHE)
-    if record < 0:
+    inode = single_flight.open_inode(fs, path, length, flags & ~O_NOCACHE)
+    if inode < 0:
         free(fs, index)
-        return record
-    return share(fs, _publish(fs, index, record, flags) if leads(fs) else 0)
+        return inode
+    return share(fs, _publish(fs, index, inode, flags) if leads(fs) else 0)
 
 
 @device
@@ -152,4 +152,4 @@ def close(fs: Fs, fd: int) -> tuple[int, bool]:
     word = share(fs, _shut(fs, fd) if leads(fs) else 0)
     if word < 0:
         return word, False
-    return lifecycle.close_record(fs, record_of(word), word & Descriptor.WRITES), True
+    return lifecycle.close_inode(fs, inode_of(word), word & Descriptor.WRITES), True

@@ -81,7 +81,7 @@ def share(fs: Fs, value: int) -> int:
 
 
 @device
-def settle(fs: Fs) -> None:
+def release_fence(fs: Fs) -> None:
     """Per team. Make any lane's next store or atomic a release of all that the team has read and written."""
     sync(fs)
     fence()

@@ -57,7 +57,7 @@ class _Head(IntEnum):
 
 
 @transfer_function
-def pread(fd: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+def pread(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     """Up to the end of a block."""
     block_bytes = get(fd + _Head.BLOCK_BYTES)
     block, start = divmod(offset, block_bytes)
@@ -79,7 +79,7 @@ def pread(fd: Address, target: Address, length: int, offset: int, tuples: Addres
 
 
 @transfer_function
-def forget(fd: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+def forget(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     block_bytes, end = get(fd + _Head.BLOCK_BYTES), min(offset + length, get(fd + _Head.SIZE))
     for block in range(offset // block_bytes, (end + block_bytes - 1) // block_bytes):
         place = get(fd + _Head.TABLE) + 8 * block

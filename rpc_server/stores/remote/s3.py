@@ -13,7 +13,7 @@ import fsspec
 from rpc_server.stores.remote.replies import contents_of
 from rpc_server.stores.remote.retries import Failure
 from rpc_server.stores.remote.source import Receiver, Version, in_this_loop
-from rpc_server.wire.protocol import SLOW_SLOTS
+from rpc_server.wire.protocol import METADATA_SLOTS
 from rpc_server.wire.remote import Remote
 
 _CHUNK_BYTES = 1 << 20
@@ -25,7 +25,7 @@ def _contents_of(reply: dict[str, Any]) -> tuple[Version, int]:
 
 class S3Source:
     def __init__(self, remote: Remote) -> None:
-        config = {"max_pool_connections": remote.connections + SLOW_SLOTS, "retries": {"total_max_attempts": 1}}
+        config = {"max_pool_connections": remote.connections + METADATA_SLOTS, "retries": {"total_max_attempts": 1}}
         config |= remote.options.get("config_kwargs") or {}
         options = {**remote.options, **in_this_loop(), "config_kwargs": config, "use_listings_cache": False}
         self._client = fsspec.filesystem("s3", **options)

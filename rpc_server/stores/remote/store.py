@@ -1,7 +1,7 @@
 """The store of a URL. Its methods run in the server's threads, and hand all that touches the network to the loop.
 
 Each version of an object is a file of its own, whose stamp never changes. So an open descriptor keeps to the version
-that it opened, and a later open of a changed object gets another record, with nothing cached.
+that it opened, and a later open of a changed object gets another inode, with nothing cached.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import fsspec.asyn
 import numpy as np
 
-from rpc_server.stores.base import DistantStore, Want, check_relative
+from rpc_server.stores.base import FetchingStore, Want, check_relative
 from rpc_server.stores.remote.blocks import BlockCache, Object, forget, pread
 from rpc_server.stores.remote.download import fingerprint
 from rpc_server.stores.remote.fetcher import Fetcher
@@ -56,7 +56,7 @@ async def _connect(remote: Remote) -> Source:
     return source
 
 
-class RemoteStore(DistantStore):
+class RemoteStore(FetchingStore):
     pread_address = pread.address
     forget_address = forget.address
 

@@ -1,4 +1,4 @@
-"""One file striped over member files, with parity and tuples. notes/volumes.md has the format and the protocol.
+"""One file striped over member files, with parity and checksums. notes/volumes.md has the format and the protocol.
 
     store (fds) -> reader (compiled: sound blocks, and those of missing members)
                \\-> view (the state, any read, repairs) and writer -> journal -> band -> parity

@@ -8,18 +8,18 @@ import numpy as np
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, home_of, member_of, number_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.parity import fill_in, find_lost
-from rpc_server.wire.checksums import make_tuples
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.wire.checksums import make_checksums
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 
 @functools.cache
 def _first_word_for_zeros(tag: int) -> int:
     block, words = np.zeros(BLOCK_BYTES, np.uint8), np.zeros(2, ">u8")
-    make_tuples(block.ctypes.data, 1, words.ctypes.data, tag, 0)
+    make_checksums(block.ctypes.data, 1, words.ctypes.data, tag, 0)
     return int(words[0])
 
 
-def hole_tuples(shape: Shape, rows: range) -> np.ndarray:
+def hole_checksums(shape: Shape, rows: range) -> np.ndarray:
     """For rows of zeros, by member and row."""
     numbers, roles = np.arange(rows.start, rows.stop), np.arange(shape.members)[:, None]
     words = np.full((shape.members, len(rows), 2), _first_word_for_zeros(shape.tag), ">u8")
@@ -35,7 +35,7 @@ class Band:
         self.shape = shape
         self.rows = rows
         self.blocks = np.zeros((shape.members, len(rows), BLOCK_BYTES), np.uint8)
-        self.tuples = np.zeros((shape.members, len(rows), TUPLE_BYTES), np.uint8)
+        self.checksums = np.zeros((shape.members, len(rows), CHECKSUM_BYTES), np.uint8)
         self.lost = np.zeros(len(rows), np.int64)  # As `mend` found them.
         self.unknown = np.zeros(len(rows), np.int64)  # Those that it could not compute. They still fail their checks.
 
@@ -46,34 +46,34 @@ class Band:
         return self.blocks[index].reshape(-1)
 
     def read_blocks(self, index: int, member: Member, rows: range, offset: int) -> None:
-        """After their tuples, which it voids for a block that cannot be read."""
-        blocks, tuples = self.blocks[index, self.part(rows)], self.tuples[index, self.part(rows)]
+        """After their checksums, which it voids for a block that cannot be read."""
+        blocks, checksums = self.blocks[index, self.part(rows)], self.checksums[index, self.part(rows)]
         if rows and not member.read_into(blocks, offset):
             for at, block in enumerate(blocks):
                 if not member.read_into(block, offset + at * BLOCK_BYTES):
-                    tuples[at] = 0
+                    checksums[at] = 0
 
     def read_home(self, index: int, member: Member, rows: range) -> None:
         """The rows are in one group, as for the next."""
-        block_offset, tuple_offset = home_of(self.shape, rows.start)
-        if member.read_into(self.tuples[index, self.part(rows)], tuple_offset):
+        block_offset, checksum_offset = home_of(self.shape, rows.start)
+        if member.read_into(self.checksums[index, self.part(rows)], checksum_offset):
             self.read_blocks(index, member, rows, block_offset)
         else:
-            self.tuples[index, self.part(rows)] = 0
+            self.checksums[index, self.part(rows)] = 0
 
     def write_home(self, index: int, member: Member, rows: range | None = None) -> None:
         rows = rows or self.rows
-        block_offset, tuple_offset = home_of(self.shape, rows.start)
+        block_offset, checksum_offset = home_of(self.shape, rows.start)
         member.write(self.blocks[index, self.part(rows)], block_offset)
-        member.write(self.tuples[index, self.part(rows)], tuple_offset)
+        member.write(self.checksums[index, self.part(rows)], checksum_offset)
 
     def _run(self, function: Callable[..., None], masks: np.ndarray) -> None:
         words = np.array(self.shape, np.int64)
-        addresses = (array.ctypes.data for array in (self.blocks, self.tuples, masks))
+        addresses = (array.ctypes.data for array in (self.blocks, self.checksums, masks))
         function(words.ctypes.data, self.rows.start, len(self.rows), *addresses)
 
     def encode(self) -> None:
-        """Make the parity and all the tuples, from the data."""
+        """Make the parity and all the checksums, from the data."""
         self._run(fill_in, np.full(len(self.rows), -1, np.int64))
 
     def mend(self) -> None:
@@ -88,18 +88,18 @@ class Band:
         if has_spare.any():  # Then a block that is out of date shows, and is not made into a wrong one.
             is_past_reach |= has_spare & self.contradictions()
         self.unknown = np.where(is_past_reach, self.lost, 0)
-        self.tuples[self.unknown >> np.arange(self.shape.members)[:, None] & 1 == 1] = 0
+        self.checksums[self.unknown >> np.arange(self.shape.members)[:, None] & 1 == 1] = 0
 
     def copy(self, rows: range) -> "Band":
         other = Band(self.shape, rows)
-        other.blocks[:], other.tuples[:] = self.blocks[:, self.part(rows)], self.tuples[:, self.part(rows)]
+        other.blocks[:], other.checksums[:] = self.blocks[:, self.part(rows)], self.checksums[:, self.part(rows)]
         return other
 
     def contradictions(self) -> np.ndarray:
         """For each row, whether its parity is not that of its data."""
         other = self.copy(self.rows)
         other.encode()
-        return np.asarray((other.tuples != self.tuples).any(axis=(0, 2)))
+        return np.asarray((other.checksums != self.checksums).any(axis=(0, 2)))
 
     def mended_rows(self, index: int) -> list[int]:
         return [self.rows[at] for at in np.flatnonzero((self.lost & ~self.unknown) >> index & 1)]

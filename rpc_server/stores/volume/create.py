@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rpc_server.stores.volume import MARKER, link_name
-from rpc_server.stores.volume.band import Band, hole_tuples
+from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import ID_BYTES, WHOLE, Marker, State, Superblock, random_word
 from rpc_server.stores.volume.layout import GROUP_ROWS, Shape, check_size, groups, home_of, mask_of, member_of
 from rpc_server.stores.volume.members import Member
@@ -60,8 +60,8 @@ def create_volume(
     """A volume of zeros. Returns its members' paths. If it fails, it leaves nothing."""
 
     def fill(shape: Shape, rows: range, files: list[Member]) -> None:
-        for member, tuples in zip(files, hole_tuples(shape, rows), strict=True):
-            member.write(tuples, home_of(shape, rows.start)[1])
+        for member, checksums in zip(files, hole_checksums(shape, rows), strict=True):
+            member.write(checksums, home_of(shape, rows.start)[1])
 
     return _make(Path(folder), members, _shape(len(members), level, chunk_bytes, journal_bytes), size, fill, progress)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rpc_server.stores.volume import MARKER
 from rpc_server.stores.volume.layout import MAX_MEMBERS, MAX_SIZE, Shape
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 VERSION = 1
 WHOLE = -1  # As `Superblock.rebuilt_rows`.
@@ -135,7 +135,7 @@ class Pulse(NamedTuple):
 
 
 class Record(NamedTuple):
-    """In each member, a header block with this and the tuples of the member's blocks of the rows; then those blocks."""
+    """In each member, a header block with this and the checksums of the member's blocks of the rows; then those blocks."""
 
     journal_id: int
     place: int  # Of the header, in blocks from the journal's start.
@@ -152,8 +152,8 @@ class Record(NamedTuple):
     def end(self) -> int:
         return self.place + 1 + self.row_count
 
-    def pack(self, tuples: bytes) -> bytes:
-        return _sealed((_RECORD.pack(*self) + tuples).ljust(BLOCK_BYTES - _CHECKSUM.size, b"\0"))
+    def pack(self, checksums: bytes) -> bytes:
+        return _sealed((_RECORD.pack(*self) + checksums).ljust(BLOCK_BYTES - _CHECKSUM.size, b"\0"))
 
     @staticmethod
     def unpack(raw: bytes) -> "tuple[Record, bytes] | None":
@@ -161,5 +161,5 @@ class Record(NamedTuple):
         if body is None:
             return None
         record = Record(*_RECORD.unpack_from(body))
-        tuples = body[_RECORD.size :][: record.row_count * TUPLE_BYTES]
-        return (record, tuples) if _are_possible(record.size, record.first_row, record.changed_ns) else None
+        checksums = body[_RECORD.size :][: record.row_count * CHECKSUM_BYTES]
+        return (record, checksums) if _are_possible(record.size, record.first_row, record.changed_ns) else None

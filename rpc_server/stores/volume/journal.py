@@ -1,6 +1,6 @@
 """The redo journal, which is striped over the members as the volume is.
 
-A record holds whole rows, with their parity and tuples, so it is mended as any rows are. It counts if every row of it
+A record holds whole rows, with their parity and checksums, so it is mended as any rows are. It counts if every row of it
 can be, and the journal ends before the first that does not count. A row's latest record stands for its home.
 """
 
@@ -13,7 +13,7 @@ from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.formats import Record, State
 from rpc_server.stores.volume.layout import JOURNAL_OFFSET, Shape
 from rpc_server.stores.volume.members import Member
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 
 def _offset(place: int) -> int:
@@ -21,17 +21,17 @@ def _offset(place: int) -> int:
 
 
 def write_record(record: Record, band: Band, index: int, member: Member) -> None:
-    member.write(record.pack(band.tuples[index].tobytes()) + band.blocks[index].tobytes(), _offset(record.place))
+    member.write(record.pack(band.checksums[index].tobytes()) + band.blocks[index].tobytes(), _offset(record.place))
 
 
 def read_rows(record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
-    """The tuples come from the headers, so blocks that an earlier journal left there fail their checks."""
+    """The checksums come from the headers, so blocks that an earlier journal left there fail their checks."""
     skipped = rows.start - record.first_row
     for index, member in live.items():
         header = Record.unpack(member.read(BLOCK_BYTES, _offset(record.place)))
         if header and header[0] == record:
-            tuples = np.frombuffer(header[1], np.uint8).reshape(-1, TUPLE_BYTES)
-            band.tuples[index, band.part(rows)] = tuples[skipped : skipped + len(rows)]
+            checksums = np.frombuffer(header[1], np.uint8).reshape(-1, CHECKSUM_BYTES)
+            band.checksums[index, band.part(rows)] = checksums[skipped : skipped + len(rows)]
             band.read_blocks(index, member, rows, _offset(record.place + 1 + skipped))
 
 

@@ -1,6 +1,6 @@
 """Where each block lies. A member is
 
-    two superblocks | the pulse | the journal | groups, each a block of tuples and then the blocks that they guard
+    two superblocks | the pulse | the journal | groups, each a block of checksums and then the blocks that they guard
 
 A *row* is the blocks at one place in every member, and a stripe is `chunk_blocks` rows. In a stripe each member has a
 *role*: data chunk 0, 1, ..., then P, then Q. A row's *home* is its place in the groups, as opposed to the journal.
@@ -16,16 +16,16 @@ from typing import NamedTuple
 from numba.extending import register_jitable
 
 from rpc_server.wire.file_io import os_error
-from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG, TUPLE_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, MAX_TAG
 
 MAX_MEMBERS = 32
 MAX_SIZE = 1 << 60
 
 PULSE_OFFSET = 2 * BLOCK_BYTES
 JOURNAL_OFFSET = 3 * BLOCK_BYTES
-GROUP_ROWS = BLOCK_BYTES // TUPLE_BYTES
+GROUP_ROWS = BLOCK_BYTES // CHECKSUM_BYTES
 
-_MAX_CHUNK_BYTES = 512 << 10  # So that a chunk's tuples fit in a journal record's header.
+_MAX_CHUNK_BYTES = 512 << 10  # So that a chunk's checksums fit in a journal record's header.
 _MAX_JOURNAL_BYTES = 1 << 30
 _PARITY_SHIFT = 56
 
@@ -95,7 +95,7 @@ def member_of(shape: Shape, stripe: int, role: int) -> int:
 
 @register_jitable
 def number_of(shape: Shape, row: int, role: int) -> int:
-    """The one in the block's tuple. It has no branch, so that `row` and `role` may be arrays."""
+    """The one in the block's checksum. It has no branch, so that `row` and `role` may be arrays."""
     data_members = shape.members - shape.parities
     of_data = (row // shape.chunk_blocks * data_members + role) * shape.chunk_blocks + row % shape.chunk_blocks
     of_parity = (role - data_members + 1 << _PARITY_SHIFT) + row
@@ -104,13 +104,13 @@ def number_of(shape: Shape, row: int, role: int) -> int:
 
 @register_jitable
 def home_of(shape: Shape, row: int) -> tuple[int, int]:
-    """The offsets of the row's block and of its tuple, in every member."""
+    """The offsets of the row's block and of its checksum, in every member."""
     group = JOURNAL_OFFSET + (shape.journal_blocks + row // GROUP_ROWS * (1 + GROUP_ROWS)) * BLOCK_BYTES
-    return group + (1 + row % GROUP_ROWS) * BLOCK_BYTES, group + row % GROUP_ROWS * TUPLE_BYTES
+    return group + (1 + row % GROUP_ROWS) * BLOCK_BYTES, group + row % GROUP_ROWS * CHECKSUM_BYTES
 
 
 def groups(start: int, end: int) -> list[range]:
-    """These rows, cut where a block of tuples comes between them."""
+    """These rows, cut where a block of checksums comes between them."""
     edges = range(start - start % GROUP_ROWS, end, GROUP_ROWS) if start < end else ()
     return [range(max(start, edge), min(end, edge + GROUP_ROWS)) for edge in edges]
 

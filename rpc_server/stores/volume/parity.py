@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba import types
 
 from rpc_server.stores.volume.layout import Shape, member_of, number_of
-from rpc_server.wire.checksums import count_sound, make_tuples
+from rpc_server.wire.checksums import count_sound, make_checksums
 from rpc_server.wire.native import LINE_BYTES, Address, c_memset, compiled, get, inner, operation, put
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 _POLYNOMIAL = 0x11D
 _ORDER = 255
@@ -111,11 +111,11 @@ def shape_at(words: Address) -> Shape:
     return Shape(get(words), get(words + 8), get(words + 16), get(words + 24), get(words + 32))
 
 
-# These two work on a `Band`: its blocks and tuples by member and then by row, and a word of lost members for each row.
+# These two work on a `Band`: its blocks and checksums by member and then by row, and a word of lost members for each row.
 
 
 @compiled
-def find_lost(words: Address, first_row: int, rows: int, blocks: Address, tuples: Address, masks: Address) -> None:
+def find_lost(words: Address, first_row: int, rows: int, blocks: Address, checksums: Address, masks: Address) -> None:
     shape = shape_at(words)
     for role in range(shape.members):
         at = 0
@@ -123,7 +123,7 @@ def find_lost(words: Address, first_row: int, rows: int, blocks: Address, tuples
             row = first_row + at
             member = member_of(shape, row // shape.chunk_blocks, role)
             place, count = member * rows + at, min(rows - at, shape.chunk_blocks - row % shape.chunk_blocks)
-            own, number, sound = tuples + place * TUPLE_BYTES, number_of(shape, row, role), 0
+            own, number, sound = checksums + place * CHECKSUM_BYTES, number_of(shape, row, role), 0
             if get(own):  # Only to be quick with a missing member.
                 sound = count_sound(blocks + place * BLOCK_BYTES, count, own, shape.tag, number)
             at += sound
@@ -133,8 +133,8 @@ def find_lost(words: Address, first_row: int, rows: int, blocks: Address, tuples
 
 
 @compiled
-def fill_in(words: Address, first_row: int, rows: int, blocks: Address, tuples: Address, masks: Address) -> None:
-    """Compute the lost blocks and their tuples. A negative mask asks for the parity, and every tuple."""
+def fill_in(words: Address, first_row: int, rows: int, blocks: Address, checksums: Address, masks: Address) -> None:
+    """Compute the lost blocks and their checksums. A negative mask asks for the parity, and every checksum."""
     shape = shape_at(words)
     data_members, stride = shape.members - shape.parities, rows * BLOCK_BYTES
     at = 0
@@ -151,7 +151,11 @@ def fill_in(words: Address, first_row: int, rows: int, blocks: Address, tuples: 
                 own = start + member * stride
                 if role >= data_members:
                     _sum(shape, stripe, 1 << member, start, stride, length, own, role - data_members)
-                make_tuples(
-                    own, count, tuples + (member * rows + at) * TUPLE_BYTES, shape.tag, number_of(shape, row, role)
+                make_checksums(
+                    own,
+                    count,
+                    checksums + (member * rows + at) * CHECKSUM_BYTES,
+                    shape.tag,
+                    number_of(shape, row, role),
                 )
         at += count

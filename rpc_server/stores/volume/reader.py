@@ -30,7 +30,7 @@ from rpc_server.stores.volume.layout import (
     number_of,
 )
 from rpc_server.stores.volume.parity import shape_at, solve
-from rpc_server.wire.checksums import count_sound, make_tuples
+from rpc_server.wire.checksums import count_sound, make_checksums
 from rpc_server.wire.native import (
     LINE_BYTES,
     Address,
@@ -48,7 +48,7 @@ from rpc_server.wire.native import (
     store,
     transfer_function,
 )
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header
 
 _MARK_WORDS = 8192
 _SCRATCH_BLOCKS = 2 * MAX_MEMBERS
@@ -83,9 +83,9 @@ class _Scratch(IntEnum):
 
     BLOCKS = 0
     EDGE = _SCRATCH_BLOCKS * BLOCK_BYTES  # A block of which only a part is wanted.
-    TUPLES = EDGE + BLOCK_BYTES
-    OWN_TUPLES = TUPLES + _SCRATCH_BLOCKS * TUPLE_BYTES  # Of a chunk that goes straight to the caller.
-    END = OWN_TUPLES + GROUP_ROWS * TUPLE_BYTES
+    CHECKSUMS = EDGE + BLOCK_BYTES
+    OWN_CHECKSUMS = CHECKSUMS + _SCRATCH_BLOCKS * CHECKSUM_BYTES  # Of a chunk that goes straight to the caller.
+    END = OWN_CHECKSUMS + GROUP_ROWS * CHECKSUM_BYTES
 
 
 @operation(types.int64)
@@ -96,27 +96,27 @@ def _scratch(builder: Any) -> Any:
 
 
 @inner
-def _fetch(window: Address, shape: Shape, row: int, role: int, count: int, target: Address, tuples: Address) -> bool:
+def _fetch(window: Address, shape: Shape, row: int, role: int, count: int, target: Address, checksums: Address) -> bool:
     """Read blocks of one chunk, and say whether all are sound."""
     fd = load(window + _Word.FDS + 8 * member_of(shape, row // shape.chunk_blocks, role))
-    block_offset, tuple_offset = home_of(shape, row)
+    block_offset, checksum_offset = home_of(shape, row)
     return bool(
-        _pread(fd, tuples, count * TUPLE_BYTES, tuple_offset) == count * TUPLE_BYTES
+        _pread(fd, checksums, count * CHECKSUM_BYTES, checksum_offset) == count * CHECKSUM_BYTES
         and _pread(fd, target, count * BLOCK_BYTES, block_offset) == count * BLOCK_BYTES
-        and count_sound(target, count, tuples, shape.tag, number_of(shape, row, role)) == count
+        and count_sound(target, count, checksums, shape.tag, number_of(shape, row, role)) == count
     )
 
 
 @inner
 def _rebuild(window: Address, shape: Shape, missing: int, row: int, count: int, scratch: Address) -> bool:
-    """Put all the data of these rows in the scratch, by member, with the tuples of what was read."""
+    """Put all the data of these rows in the scratch, by member, with the checksums of what was read."""
     stripe, needed = row // shape.chunk_blocks, shape.members - shape.parities
     for role in range(shape.members):
         member = member_of(shape, stripe, role)
         if needed and not missing >> member & 1:
             needed -= 1
-            blocks, tuples = scratch + member * count * BLOCK_BYTES, scratch + _Scratch.TUPLES
-            if not _fetch(window, shape, row, role, count, blocks, tuples + member * count * TUPLE_BYTES):
+            blocks, checksums = scratch + member * count * BLOCK_BYTES, scratch + _Scratch.CHECKSUMS
+            if not _fetch(window, shape, row, role, count, blocks, checksums + member * count * CHECKSUM_BYTES):
                 return False
     solve(shape, stripe, missing, scratch, count * BLOCK_BYTES, count * BLOCK_BYTES)
     return True
@@ -124,7 +124,7 @@ def _rebuild(window: Address, shape: Shape, missing: int, row: int, count: int, 
 
 @inner
 def _read_strip(
-    window: Address, row: int, rows: int, first: int, end: int, target: Address, tuples: Address, scratch: Address
+    window: Address, row: int, rows: int, first: int, end: int, target: Address, checksums: Address, scratch: Address
 ) -> int:
     """Those of the blocks from `first` to `end` that are in these rows of one stripe. Returns as `_read_blocks`."""
     shape, missing = shape_at(window + _Word.SHAPE), load(window + _Word.MISSING)
@@ -144,22 +144,22 @@ def _read_strip(
         top, bottom = max(first - number, 0), min(end - number, rows)
         if top >= bottom:
             continue
-        place, count, own = number + top - first, bottom - top, scratch + _Scratch.OWN_TUPLES
+        place, count, own = number + top - first, bottom - top, scratch + _Scratch.OWN_CHECKSUMS
         if low <= top and bottom <= high:
             held = member * (high - low) + top - low
-            own = scratch + _Scratch.TUPLES + held * TUPLE_BYTES
+            own = scratch + _Scratch.CHECKSUMS + held * CHECKSUM_BYTES
             c_memcpy(target + place * BLOCK_BYTES, scratch + held * BLOCK_BYTES, count * BLOCK_BYTES)
-            if tuples and missing >> member & 1:
-                make_tuples(scratch + held * BLOCK_BYTES, count, own, shape.tag, number + top)
+            if checksums and missing >> member & 1:
+                make_checksums(scratch + held * BLOCK_BYTES, count, own, shape.tag, number + top)
         elif not _fetch(window, shape, row + top, role, count, target + place * BLOCK_BYTES, own):
             return -1
-        if tuples:
-            c_memcpy(tuples + place * TUPLE_BYTES, own, count * TUPLE_BYTES)
+        if checksums:
+            c_memcpy(checksums + place * CHECKSUM_BYTES, own, count * CHECKSUM_BYTES)
     return rebuilt
 
 
 @inner
-def _read_blocks(window: Address, first: int, end: int, target: Address, tuples: Address, scratch: Address) -> int:
+def _read_blocks(window: Address, first: int, end: int, target: Address, checksums: Address, scratch: Address) -> int:
     """Returns how many it rebuilt, or -1."""
     shape = shape_at(window + _Word.SHAPE)
     chunk, rebuilt = shape.chunk_blocks, 0
@@ -170,7 +170,7 @@ def _read_blocks(window: Address, first: int, end: int, target: Address, tuples:
             return -1
         for top in range(0, chunk, step):
             count = _read_strip(
-                window, stripe * chunk + top, min(step, chunk - top), first, end, target, tuples, scratch
+                window, stripe * chunk + top, min(step, chunk - top), first, end, target, checksums, scratch
             )
             if count < 0:
                 return -1
@@ -191,7 +191,7 @@ def _is_unchanged(window: Address, version: int) -> bool:
 
 
 @inner
-def _read(window: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+def _read(window: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     """The count, or -1 to leave it to Python."""
     version = load(window + _Word.VERSION)
     if version & 1 or offset < 0:
@@ -204,8 +204,8 @@ def _read(window: Address, target: Address, length: int, offset: int, tuples: Ad
         block, skipped = divmod(offset + done, BLOCK_BYTES)
         whole = 0 if skipped else (length - done) // BLOCK_BYTES
         into = target + done if whole else scratch + _Scratch.EDGE
-        own_tuples = tuples + done // BLOCK_BYTES * TUPLE_BYTES if tuples else 0
-        count = _read_blocks(window, block, block + max(whole, 1), into, own_tuples, scratch)
+        own_checksums = checksums + done // BLOCK_BYTES * CHECKSUM_BYTES if checksums else 0
+        count = _read_blocks(window, block, block + max(whole, 1), into, own_checksums, scratch)
         if count < 0:
             return -1
         moved = whole * BLOCK_BYTES if whole else min(length - done, BLOCK_BYTES - skipped)
@@ -227,21 +227,21 @@ def _as_libc(result: int) -> int:
 
 
 @transfer_function
-def pread(fd: Address, target: Address, length: int, offset: int, tuples: Address) -> int:
+def pread(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     window = get(fd + Handle.WINDOW)
     if not window:
         set_errno(errno.EBADF)
         return -1
-    count = _read(window, target, length, offset, tuples)
+    count = _read(window, target, length, offset, checksums)
     if count >= 0:
         return count
-    return _as_libc(call_transfer(get(fd + Handle.SLOW_READ), fd, target, length, offset, tuples))
+    return _as_libc(call_transfer(get(fd + Handle.SLOW_READ), fd, target, length, offset, checksums))
 
 
 @transfer_function
-def pwrite(fd: Address, source: Address, length: int, offset: int, tuples: Address) -> int:
+def pwrite(fd: Address, source: Address, length: int, offset: int, checksums: Address) -> int:
     """It sets errno here, since leaving Python could change it."""
-    return _as_libc(call_transfer(get(fd + Handle.WRITE), fd, source, length, offset, tuples))
+    return _as_libc(call_transfer(get(fd + Handle.WRITE), fd, source, length, offset, checksums))
 
 
 @brief
@@ -252,7 +252,7 @@ def _set(address: Address, value: int) -> None:
 
 
 @brief
-def tally(address: Address, amount: int) -> None:
+def metrics(address: Address, amount: int) -> None:
     add_atomically(address, amount)
 
 

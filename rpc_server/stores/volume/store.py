@@ -23,7 +23,7 @@ from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.layout import Shape
 from rpc_server.stores.volume.view import View, open_marker
 from rpc_server.stores.volume.writer import Writer
-from rpc_server.wire.checksums import make_tuples
+from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.native import Address
 from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY, O_WRONLY
@@ -49,9 +49,9 @@ class _Open(NamedTuple):
 
 
 def _callback(function: Callable[[int, Address, int, int, Address], int]) -> Any:
-    def call(fd: int, buffer: Address, length: int, offset: int, tuples: Address) -> int:
+    def call(fd: int, buffer: Address, length: int, offset: int, checksums: Address) -> int:
         try:
-            return function(fd, buffer, length, offset, tuples) if min(length, offset) >= 0 else -errno.EINVAL
+            return function(fd, buffer, length, offset, checksums) if min(length, offset) >= 0 else -errno.EINVAL
         except OSError as error:
             return -(error.errno or errno.EIO)
         except BaseException:  # ctypes would return any number.
@@ -66,8 +66,8 @@ def _compile() -> None:
     band = Band(Shape(3, 1, 1, 2, 1), range(1))
     band.mend()
     band.encode()
-    make_tuples(band.blocks.ctypes.data, 1, band.tuples.ctypes.data, 1, 0)
-    reader.tally(band.lost.ctypes.data, 0)
+    make_checksums(band.blocks.ctypes.data, 1, band.checksums.ctypes.data, 1, 0)
+    reader.metrics(band.lost.ctypes.data, 0)
     reader.Window(0)
 
 
@@ -177,7 +177,7 @@ class VolumeStore(Store):
     # Facts.
 
     def stamp(self, fd: int) -> Stamp:
-        """The folder's device and inode, since a copy of a volume has the same id. Both times are the last change's."""
+        """The folder's device and inode number, since a copy of a volume has the same id. Both times are the last change's."""
         with self._held(fd) as (volume, _, _):
             volume.view.refresh()
             journal = volume.view.journal
@@ -196,13 +196,13 @@ class VolumeStore(Store):
 
     # Bytes.
 
-    def _read(self, fd: int, target: Address, length: int, offset: int, tuples: Address) -> int:
-        if tuples and offset % BLOCK_BYTES:
+    def _read(self, fd: int, target: Address, length: int, offset: int, checksums: Address) -> int:
+        if checksums and offset % BLOCK_BYTES:
             raise os_error(errno.EINVAL)
         with self._held(fd) as (volume, _, _):
-            return volume.view.read(target, length, offset, tuples)
+            return volume.view.read(target, length, offset, checksums)
 
-    def _write(self, fd: int, source: Address, length: int, offset: int, tuples: Address) -> int:
+    def _write(self, fd: int, source: Address, length: int, offset: int, checksums: Address) -> int:
         data = ctypes.string_at(source, length)  # The client could change the source under the parity's feet.
         with self._writer(fd) as writer:
             return writer.write(data, offset) if data else 0

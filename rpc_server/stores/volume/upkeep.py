@@ -154,7 +154,7 @@ def _outvote(band: Band, row: int) -> Band | None:
     if band.shape.parities == 2 and not band.lost[row - band.rows.start]:
         for index in range(band.shape.members):
             trial = band.copy(range(row, row + 1))
-            trial.tuples[index] = 0
+            trial.checksums[index] = 0
             trial.mend()
             if not trial.unknown.any():
                 return trial

@@ -20,15 +20,15 @@ import numpy as np
 
 from rpc_server.stores.base import Store
 from rpc_server.stores.volume import MARKER, inside, link_name
-from rpc_server.stores.volume.band import Band, hole_tuples
+from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record, State, Superblock
 from rpc_server.stores.volume.journal import Journal, read_rows
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, first_piece, mask_of, runs
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split
-from rpc_server.stores.volume.reader import Window, tally
+from rpc_server.stores.volume.reader import Window, metrics
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.native import Address
-from rpc_server.wire.protocol import BLOCK_BYTES, TUPLE_BYTES, Header
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header
 
 PATIENCE_S = 10.0
 
@@ -94,8 +94,8 @@ class View:
         return mask_of(self.live)
 
     def count(self, rebuilt: int, repaired: int) -> None:
-        tally(self._header + Header.BLOCKS_REBUILT, rebuilt)
-        tally(self._header + Header.BLOCKS_REPAIRED, repaired)
+        metrics(self._header + Header.BLOCKS_REBUILT, rebuilt)
+        metrics(self._header + Header.BLOCKS_REPAIRED, repaired)
 
     # Keeping up.
 
@@ -219,18 +219,20 @@ class View:
                 for index, member in self.live.items():
                     band.read_home(index, member, run)
             else:
-                band.tuples[:, band.part(run)] = hole_tuples(self.shape, run)
+                band.checksums[:, band.part(run)] = hole_checksums(self.shape, run)
         band.mend()
         return band
 
-    def read(self, target: Address, length: int, offset: int, tuples: Address) -> int:
+    def read(self, target: Address, length: int, offset: int, checksums: Address) -> int:
         """As `Store.pread_address` says, but it raises."""
         done = 0
         try:
             while done < length:
                 piece, band, size = self._read_piece(offset + done, length - done)
                 known = band.known_bytes(piece)
-                _copy_out(band, piece, known, target + done, tuples and tuples + done // BLOCK_BYTES * TUPLE_BYTES)
+                _copy_out(
+                    band, piece, known, target + done, checksums and checksums + done // BLOCK_BYTES * CHECKSUM_BYTES
+                )
                 done += known
                 if known < piece.length:
                     raise os_error(errno.EIO)
@@ -283,18 +285,20 @@ class View:
                 if rows and not member.error and member.try_lock(Lock.HOME):
                     try:
                         for run in runs(rows) if self._stands(state, rows) and member in self.live.values() else ():
-                            band.write_home(index, member, run)  # Unreadable tuples can only be replaced all at once.
+                            band.write_home(
+                                index, member, run
+                            )  # Unreadable checksums can only be replaced all at once.
                             repaired.update((index, row) for row in run)
                     finally:
                         member.unlock(Lock.HOME)
         return repaired
 
 
-def _copy_out(band: Band, piece: Piece, length: int, target: Address, tuples: Address) -> None:
+def _copy_out(band: Band, piece: Piece, length: int, target: Address, checksums: Address) -> None:
     if not length:
         return
     data = np.concatenate([band.bytes_of(index)[start:end] for index, start, end in piece.spans])
     ctypes.memmove(target, data.ctypes.data, length)
-    if tuples:
-        own = np.concatenate([band.tuples[index, blocks_of(start, end)] for index, start, end in piece.spans])
-        ctypes.memmove(tuples, own.ctypes.data, -(-length // BLOCK_BYTES) * TUPLE_BYTES)
+    if checksums:
+        own = np.concatenate([band.checksums[index, blocks_of(start, end)] for index, start, end in piece.spans])
+        ctypes.memmove(checksums, own.ctypes.data, -(-length // BLOCK_BYTES) * CHECKSUM_BYTES)

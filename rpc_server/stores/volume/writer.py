@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from rpc_server.stores.volume import link_name
-from rpc_server.stores.volume.band import Band, hole_tuples
+from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
 from rpc_server.stores.volume.journal import write_record
 from rpc_server.stores.volume.layout import (
@@ -271,8 +271,8 @@ class Writer:
             self._settle_roster()
 
     def _write_holes(self, rows: range) -> None:
-        tuples, (_, offset) = hole_tuples(self._view.shape, rows), home_of(self._view.shape, rows.start)
-        self._on_all(lambda index, member: member.write(tuples[index], offset))
+        checksums, (_, offset) = hole_checksums(self._view.shape, rows), home_of(self._view.shape, rows.start)
+        self._on_all(lambda index, member: member.write(checksums[index], offset))
 
     def _sync_journal(self) -> None:
         if self._synced_blocks < self._view.journal.end:

@@ -88,8 +88,8 @@ def test_a_forged_name_table_reopens_nothing_outside(serve, connect, root):
     (root / "link").symlink_to("../outside/f")
     client = connect(root, server=serve(root).address)
     client.call("halt", 20)
-    for record, path in enumerate((b"../outside/f", b"link")):
-        client.shared.names.put(record, forged._replace(path=path))
+    for inode, path in enumerate((b"../outside/f", b"link")):
+        client.shared.names.put(inode, forged._replace(path=path))
     client.start(held=[0, 1])
     assert client.read([(0, 0, 9), (1, 0, 9)]) == [-errno.ESTALE] * 2
 

@@ -14,10 +14,10 @@ from rpc_server.control.channel import Control
 from rpc_server.wire import addresses, messages, protocol
 from rpc_server.wire.protocol import (
     MAX_EXTENTS,
+    METADATA_SLOTS,
     O_NOSYNC,
     OPEN_FLAGS,
     SEQUENCE_MASK,
-    SLOW_SLOTS,
     Area,
     Extent,
     Mark,
@@ -57,7 +57,7 @@ class Faulty:
             return items if self.chance.random() < 0.8 else dict(zip("abc", items, strict=False))
         return self.chance.choice([self.word(8), self.word(8), self.path(), "text", None, True, 0.001, float("nan")])
 
-    def slow_call(self, slot):
+    def metadata_request(self, slot):
         op = self.chance.choice([Op.OPEN] * 3 + [*Op, self.word(16)])
         paths = self.path(), self.path()
         self.client.stage_paths(slot, *paths)
@@ -72,14 +72,16 @@ class Faulty:
         self.client.submit(slot, op, self.word(100), first, second)
 
     def transfer(self, slot):
-        count, record, words = self.chance.choice([1, 1, 2, 3, 3, MAX_EXTENTS]), self.word(8), []
+        count, inode, words = self.chance.choice([1, 1, 2, 3, 3, MAX_EXTENTS]), self.word(8), []
         for _ in range(count):
-            record = record if self.chance.random() < 0.9 else self.word(8)
-            fields = record | self.word(9) * 64 << Extent.LENGTH_SHIFT | self.word(56) * 64 << Extent.STAGE_SHIFT
+            inode = inode if self.chance.random() < 0.9 else self.word(8)
+            fields = inode | self.word(9) * 64 << Extent.LENGTH_SHIFT | self.word(56) * 64 << Extent.STAGE_SHIFT
             words += self.word(20_000), (fields + (1 << 63)) % (1 << 64) - (1 << 63)
         for field in (Slot.DENSE, Slot.DENSE + 8):
             self.client.shared[Area.SLOTS + slot * protocol.SLOT_BYTES + field] = self.word(20_000)
-        op = self.chance.choice([Op.READ, Op.READ, Op.WRITE, Op.WRITE_MASKED, Op.READ_TUPLED, Op.FORGET, self.word(5)])
+        op = self.chance.choice(
+            [Op.READ, Op.READ, Op.WRITE, Op.WRITE_MASKED, Op.READ_WITH_CHECKSUMS, Op.FORGET, self.word(5)]
+        )
         self.client.submit(slot, op, count if self.chance.random() < 0.9 else self.word(40), *words)
 
     def ring_entries(self, count):
@@ -87,11 +89,11 @@ class Faulty:
         for _ in range(count):
             draw = self.chance.random()
             if draw < 0.2:
-                self.slow_call(self.chance.randrange(1, SLOW_SLOTS))
+                self.metadata_request(self.chance.randrange(1, METADATA_SLOTS))
             elif draw < 0.75:
-                self.transfer(SLOW_SLOTS + self.chance.randrange(1, SLOTS))
+                self.transfer(METADATA_SLOTS + self.chance.randrange(1, SLOTS))
             elif draw < 0.9:
-                self.client.hint(self.word(8) & Extent.RECORD_MASK, self.word(8) % (1 << 43), self.word(8) & 0xFFFF)
+                self.client.hint(self.word(8) & Extent.INODE_MASK, self.word(8) % (1 << 43), self.word(8) & 0xFFFF)
             else:
                 self.client.post(self.chance.randrange(2), self.word(1000) & 0xFFFF | 1)
         for ring in range(2):  # Each has then been read to its end.
@@ -119,9 +121,7 @@ class Faulty:
         self.sent += count + 1
 
     def greeting(self):
-        sizes = {name: self.word(3) for name in ("workers", "slots", "records")} | {
-            "stage_bytes": self.word(3) % 3 * 64
-        }
+        sizes = {name: self.word(3) for name in ("workers", "slots", "inodes")} | {"stage_bytes": self.word(3) % 3 * 64}
         verb = self.chance.choice(["attach", "attach", "attach", "stat", self.value()])
         fds = [self.client.shared.fd, self.client._root_fd]
         with addresses.connect(self.address, 20) as connection:
@@ -131,11 +131,11 @@ class Faulty:
                 assert reply
 
     def start_again(self):
-        """With some records that it has made up, and a link to the outside if it has removed that."""
+        """With some inodes that it has made up, and a link to the outside if it has removed that."""
         assert self.client.call("halt", 20)
         names = self.client.shared.names
-        for record in range(0, 8, 3):
-            names.put(record, names.get(self.word(8) % 8)._replace(path=self.path(), flags=self.word(3) % (1 << 31)))
+        for inode in range(0, 8, 3):
+            names.put(inode, names.get(self.word(8) % 8)._replace(path=self.path(), flags=self.word(3) % (1 << 31)))
         for name in ("link",) if (self.folder / "d").is_symlink() else ("link", "d/link"):  # It may have renamed one.
             with contextlib.suppress(OSError):
                 (self.folder / name).symlink_to("../" * (2 + name.count("/")) + "outside")
@@ -152,22 +152,22 @@ def test_the_server_stays_up_stays_inside_and_serves_another_client(serve, conne
     data, chance = bytearray(make_file(root / "sound/f", 100_000)), random.Random(1)
     server = serve(root)
     sound = connect(root / "sound", server=server.address)
-    record, before = sound.open(b"f", os.O_RDWR), servers.holdings(server.pid)
+    inode, before = sound.open(b"f", os.O_RDWR), servers.holdings(server.pid)
     client = connect(root / "faulty", server=server.address, slots=SLOTS, stage_bytes=STAGE_BYTES)
     faulty = Faulty(client, server.address, root / "faulty", seed=0)
     while faulty.sent < TOTAL:
         faulty.start_again()
-        extents = scattered(chance, record, len(data))
+        extents = scattered(chance, inode, len(data))
         sound.send(extents)
         faulty.ring_entries(900)
         assert sound.receive(extents) == expected(data, extents)
-        assert client.shared.bytes.find(SECRET[:12], Area.SLOW_STAGING) < 0
+        assert client.shared.bytes.find(SECRET[:12], Area.METADATA_STAGING) < 0
         assert not any(str(outside) in name for name in servers.descriptors(server.pid))
         faulty.control_messages(100)
         faulty.greeting()
         offset = chance.randrange(len(data) - 99)
         data[offset : offset + 99] = content = chance.randbytes(99)
-        assert sound.write(record, offset, content) == 99
+        assert sound.write(inode, offset, content) == 99
     own = next(found for found in server.stat()["clients"] if found["id"] == 2)
     assert own["errors"] > TOTAL / 10
     assert own["requests"] - own["errors"] > TOTAL / 20

@@ -18,7 +18,7 @@ from support import make_file, python, wait_until
 import gpufs
 from rpc_server.wire import addresses, messages, protocol
 from rpc_server.wire.client import SharedServer, inquire
-from rpc_server.wire.protocol import PATH_BYTES, SLOW_SLOTS, Op
+from rpc_server.wire.protocol import METADATA_SLOTS, PATH_BYTES, Op
 
 NEW_FILE = os.O_RDWR | os.O_CREAT
 NOBODY = 65534
@@ -32,17 +32,17 @@ def refusal(address, message):
     return raised.value
 
 
-def test_one_clients_records_mean_nothing_to_another(serve, connect, tmp_path):
+def test_one_clients_inodes_mean_nothing_to_another(serve, connect, tmp_path):
     (tmp_path / "mine").write_bytes(b"mine")
     address = serve().address
     owner, other = connect(server=address), connect(server=address)
-    record = owner.open(b"mine", os.O_RDWR)
-    assert other.read([(record, 0, 4)]) == [-errno.EBADF]
-    assert other.write(record, 0, b"lost") == -errno.EBADF
-    assert [other.ask(0, op, 0, record, 1) for op in (Op.TRUNCATE, Op.SYNC, Op.CLOSE)] == [-errno.EBADF] * 3
+    inode = owner.open(b"mine", os.O_RDWR)
+    assert other.read([(inode, 0, 4)]) == [-errno.EBADF]
+    assert other.write(inode, 0, b"lost") == -errno.EBADF
+    assert [other.ask(0, op, 0, inode, 1) for op in (Op.TRUNCATE, Op.SYNC, Op.CLOSE)] == [-errno.EBADF] * 3
     with pytest.raises(OSError, match="Bad file descriptor"):
-        other.server.borrow(record, False, 20)
-    assert owner.read([(record, 0, 9)]) == [b"mine"]
+        other.server.borrow(inode, False, 20)
+    assert owner.read([(inode, 0, 9)]) == [b"mine"]
 
 
 @pytest.mark.parametrize("operation", ["pread", "mkdir", "sync"])
@@ -53,14 +53,14 @@ def test_a_client_whose_every_slot_is_stuck_delays_no_other(serve, connect, tmp_
     for name in ("busy", "quiet"):
         (tmp_path / name).mkdir()
     busy, quiet = (connect(tmp_path / name, server=address) for name in ("busy", "quiet"))
-    record = busy.open(b"f", NEW_FILE)
-    slots = range(SLOW_SLOTS, SLOW_SLOTS + 8) if operation == "pread" else range(SLOW_SLOTS)
+    inode = busy.open(b"f", NEW_FILE)
+    slots = range(METADATA_SLOTS, METADATA_SLOTS + 8) if operation == "pread" else range(METADATA_SLOTS)
     for slot in slots:
         if operation == "pread":
-            busy.send([(record, 0, 1)], slot - SLOW_SLOTS)
+            busy.send([(inode, 0, 1)], slot - METADATA_SLOTS)
         else:
             busy.stage_paths(slot, b"d")
-            busy.submit(slot, *((Op.MKDIR, 0, 0, 1) if operation == "mkdir" else (Op.SYNC, 0, record, 0)))
+            busy.submit(slot, *((Op.MKDIR, 0, 0, 1) if operation == "mkdir" else (Op.SYNC, 0, inode, 0)))
     wait_until(lambda: flag.stat().st_size)
     assert quiet.on_path(Op.MKDIR, b"d") == 0
     own = quiet.open(b"d/f", NEW_FILE)
@@ -75,8 +75,8 @@ def test_a_client_that_is_killed_is_freed_and_what_it_synced_is_in_the_file(serv
     data = make_file(tmp_path / "shared", 100_000)
     server = serve()
     other = connect(server=server.address)
-    record = other.open(b"shared")
-    other.read([(record, 0, 1)])  # Its worker has then started.
+    inode = other.open(b"shared")
+    other.read([(inode, 0, 1)])  # Its worker has then started.
     before = holdings(server.pid)
     program = """
 import os, sys, gpufs, script as do
@@ -92,7 +92,7 @@ os._exit(0)
         assert client.wait(200) == -signal.SIGKILL
         wait_until(lambda: holdings(server.pid) == before)
     assert other.contents(b"f") == b"synced"
-    assert other.read([(record, 5000, 9000)]) == expected(data, [(record, 5000, 9000)])
+    assert other.read([(inode, 5000, 9000)]) == expected(data, [(inode, 5000, 9000)])
     assert [client["open_files"] for client in server.stat()["clients"]] == [1]
     assert sorted(os.listdir(tmp_path)) == ["f", "shared"]
 
@@ -140,10 +140,10 @@ def test_a_server_that_is_short_of_descriptors_refuses_in_time_and_lives(serve, 
     server = serve(fds=512, max_open=1000)
     assert server.stat()["limits"]["max_open"] == 128
     for name in "ab":
-        greedy = connect(server=server.address, records=1000)
-        records = [greedy.open(f"{name}{number}".encode(), NEW_FILE) for number in range(129)]
-        assert (min(records[:80]), records[-1]) == (0, -errno.EMFILE)
-        assert len(list(tmp_path.glob(f"{name}*"))) == sum(record >= 0 for record in records)
+        greedy = connect(server=server.address, inodes=1000)
+        inodes = [greedy.open(f"{name}{number}".encode(), NEW_FILE) for number in range(129)]
+        assert (min(inodes[:80]), inodes[-1]) == (0, -errno.EMFILE)
+        assert len(list(tmp_path.glob(f"{name}*"))) == sum(inode >= 0 for inode in inodes)
     assert all(greedy.read([(0, 0, 1)]) == [b""] for _ in range(20))
     assert greedy.ask(0, Op.SYNC, 0, 0, 0) == 0
     late = [connect(server=server.address) for _ in range(4)]
@@ -202,10 +202,10 @@ def test_a_read_only_server_changes_nothing_whatever_its_client_claims(serve, co
     client = connect(server=address, readonly=True)
     changes = [client.on_path(op, b"f", b"g") for op in (Op.UNLINK, Op.RENAME, Op.MKDIR)]
     assert [*changes, client.open(b"f", os.O_RDWR), client.open(b"g", os.O_CREAT)] == [-errno.EROFS] * 5
-    record = client.open(b"f")
-    assert max(client.write(record, 0, b"x"), client.ask(0, Op.TRUNCATE, 0, record, 0)) < 0
+    inode = client.open(b"f")
+    assert max(client.write(inode, 0, b"x"), client.ask(0, Op.TRUNCATE, 0, inode, 0)) < 0
     client.call("halt", 20)
-    client.shared.names.put(1, client.shared.names.get(record)._replace(flags=os.O_RDWR))
+    client.shared.names.put(1, client.shared.names.get(inode)._replace(flags=os.O_RDWR))
     client.start(held=[1])
     assert client.write(1, 0, b"x") == -errno.ESTALE
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"f": b"abc"}
@@ -252,8 +252,8 @@ def test_a_drain_finishes_what_is_under_way_takes_no_one_new_and_ends(serve, con
     flag.touch()
     server = serve(store=functools.partial(servers.held_up, "pwrite", flag), drain_s=100)
     client = connect(server=server.address)
-    record, counts = client.open(b"f", NEW_FILE), []
-    writer = threading.Thread(target=lambda: counts.append(client.write(record, 0, b"late")))
+    inode, counts = client.open(b"f", NEW_FILE), []
+    writer = threading.Thread(target=lambda: counts.append(client.write(inode, 0, b"late")))
     writer.start()
     wait_until(lambda: flag.stat().st_size)
     os.kill(server.pid, signal.SIGTERM)
@@ -262,7 +262,7 @@ def test_a_drain_finishes_what_is_under_way_takes_no_one_new_and_ends(serve, con
         server.stat()
     flag.unlink()
     writer.join()
-    assert client.write(record, 4, b"r") == 1
+    assert client.write(inode, 4, b"r") == 1
     server.process.join(20)
     assert (server.process.exitcode, counts, (tmp_path / "f").read_bytes()) == (0, [4], b"later")
 
@@ -270,10 +270,10 @@ def test_a_drain_finishes_what_is_under_way_takes_no_one_new_and_ends(serve, con
 def test_a_drain_waits_for_a_client_that_only_borrows_descriptors(serve, connect):
     server = serve()
     client = connect(server=server.address)
-    record = client.open(b"f", NEW_FILE)
+    inode = client.open(b"f", NEW_FILE)
     os.kill(server.pid, signal.SIGTERM)
     for _ in range(15):
-        os.close(client.server.borrow(record, True, 20))
+        os.close(client.server.borrow(inode, True, 20))
         server.process.join(0.1)
     assert server.process.is_alive()
 

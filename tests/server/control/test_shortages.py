@@ -24,9 +24,9 @@ def test_a_sync_that_lacked_a_descriptor_is_done_again_and_a_failed_one_is_not(c
             raise os_error(failures.pop())
 
     client = connect(store=watched_store(fail_once, synced.append, SettledStore))
-    record = client.open(b"f", NEW_FILE)
-    assert client.ask(0, Op.SYNC, 0, record, 0) == -code
-    assert client.ask(0, Op.SYNC, 0, record, 0) == (-code if is_kept else 0)
+    inode = client.open(b"f", NEW_FILE)
+    assert client.ask(0, Op.SYNC, 0, inode, 0) == -code
+    assert client.ask(0, Op.SYNC, 0, inode, 0) == (-code if is_kept else 0)
     assert synced.count("sync_folder") == (0 if is_kept else 1)
 
 
@@ -35,12 +35,12 @@ def test_a_slot_whose_call_got_no_thread_is_served_again_after_a_restart(connect
         raise RuntimeError("can't start new thread")
 
     client, deaths = connect(store=SettledStore), queue.SimpleQueue()
-    record = client.open(b"f", NEW_FILE)
+    inode = client.open(b"f", NEW_FILE)
     with monkeypatch.context() as patch:
         patch.setattr(ThreadPoolExecutor, "submit", refuse)
         patch.setattr(threading, "excepthook", deaths.put)
-        client.submit(0, Op.SYNC, 0, record, 0)
+        client.submit(0, Op.SYNC, 0, inode, 0)
         assert deaths.get(timeout=20).exc_type is RuntimeError
     assert client.call("halt", 20)
-    client.start(held=[record])
-    assert client.ask(0, Op.SYNC, 0, record, 0) == 0
+    client.start(held=[inode])
+    assert client.ask(0, Op.SYNC, 0, inode, 0) == 0

@@ -14,29 +14,29 @@ from truncating import read_amid_truncations
 from rpc_server.data import direct_io, jobs, uring
 from rpc_server.data.worker_state import Handle, Known, Uring, Worker
 from rpc_server.wire.native import word_at
-from rpc_server.wire.protocol import SLOW_SLOTS, Op
+from rpc_server.wire.protocol import METADATA_SLOTS, Op
 
 SIZE = (8 << 20) + 77
 
 
-def read_cold_until(client, total, least, record, path, data):
+def read_cold_until(client, total, least, inode, path, data):
     """A quick disk can answer even an RWF_NOWAIT read, so one round may not do."""
     for seed in range(200):
         evict(path)
-        check_scattered(client, record, data, seed)
+        check_scattered(client, inode, data, seed)
         if client.total(total) >= least:
             return
     pytest.fail(f"too few {total}: {client.call('totals')}")
 
 
-def send_cold(client, record, path, offset, length):
+def send_cold(client, inode, path, offset, length):
     """Behind a closed gate: a request in the first slot whose read is queued."""
     for _ in range(200):
         evict(path)
-        client.send([(record, offset, length)])
-        wait_until(lambda: client.worker[Worker.JOBS // 8] or client.is_done(SLOW_SLOTS))
-        if not client.is_done(SLOW_SLOTS):
-            return [(record, offset, length)]
+        client.send([(inode, offset, length)])
+        wait_until(lambda: client.worker[Worker.JOBS // 8] or client.is_done(METADATA_SLOTS))
+        if not client.is_done(METADATA_SLOTS):
+            return [(inode, offset, length)]
     pytest.fail("no read was cold")
 
 
@@ -53,8 +53,8 @@ def test_cold_rows_are_the_files_bytes(connect, tmp_path, queued, process):
 def test_cold_streams_and_the_end_of_the_file_are_read(connect, tmp_path, queued):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect(slots=66)
-    record = client.open(b"f")
-    requests = [[(record, (32 * index + page) * 4096, 4096) for page in range(32)] for index in range(66)]
+    inode = client.open(b"f")
+    requests = [[(inode, (32 * index + page) * 4096, 4096) for page in range(32)] for index in range(66)]
     check_requests(client, requests[::-1], data)
     totals = client.call("totals")
     assert totals[queued] > 0
@@ -106,15 +106,15 @@ def test_reads_that_io_uring_will_not_take_are_done_by_pread(connect, tmp_path, 
 def test_cold_reads_are_queued_where_the_file_system_will_not_say_what_is_cold(connect, tmp_path, queued):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect()
-    record = client.open(b"f")
-    client.read([(record, 0, 1)])
-    client.worker[(Worker.KNOWN + record * Known.BYTES + Known.WAITS) // 8] = 1
-    read_cold_until(client, queued, 100, record, tmp_path / "f", data)
+    inode = client.open(b"f")
+    client.read([(inode, 0, 1)])
+    client.worker[(Worker.KNOWN + inode * Known.BYTES + Known.WAITS) // 8] = 1
+    read_cold_until(client, queued, 100, inode, tmp_path / "f", data)
     (tmp_path / "f").read_bytes()
     for seed in range(10):
-        check_scattered(client, record, data, seed)
+        check_scattered(client, inode, data, seed)
     before = client.total("pread_reads") + client.total("mapped_reads")
-    check_scattered(client, record, data)
+    check_scattered(client, inode, data)
     assert client.total("pread_reads") + client.total("mapped_reads") > before
 
 
@@ -125,7 +125,7 @@ def test_a_warm_read_passes_one_that_waits(connect, tmp_path, gate):
     passing = [(client.open(b"warm"), 0, 100)]
     assert client.read(passing, 1) == [bytes(warm)]
     wait_until(lambda: client.worker[Worker.PARKED // 8])
-    assert not client.is_done(SLOW_SLOTS)
+    assert not client.is_done(METADATA_SLOTS)
     gate.set()
     assert client.receive(waiting) == expected(cold, waiting)
 
@@ -159,10 +159,10 @@ def test_rows_are_short_or_right_while_another_process_truncates_the_file(connec
     data = bytes(make_cold_file(tmp_path / "f", 256 << 10) | 1)
     (tmp_path / "f").write_bytes(data)
     client = connect(process=True, direct_io=direct_io)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     read_amid_truncations(
         client,
-        record,
+        inode,
         tmp_path / "f",
         data,
         lambda totals: totals["queued_redone"] >= 20 and totals[queued] >= 2000,
@@ -173,10 +173,10 @@ def test_rows_are_short_or_right_while_another_process_truncates_the_file(connec
 def test_a_close_waits_for_the_files_reads(connect, tmp_path, gate):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect()
-    record = client.open(b"f")
-    extents = send_cold(client, record, tmp_path / "f", 1 << 20, 100_000)
-    client.submit(0, Op.CLOSE, 0, record, 1)
-    wait_until(lambda: word_at(int(client.worker[Worker.HANDLES // 8]) + record * Handle.BYTES).value == -errno.EBADF)
+    inode = client.open(b"f")
+    extents = send_cold(client, inode, tmp_path / "f", 1 << 20, 100_000)
+    client.submit(0, Op.CLOSE, 0, inode, 1)
+    wait_until(lambda: word_at(int(client.worker[Worker.HANDLES // 8]) + inode * Handle.BYTES).value == -errno.EBADF)
     time.sleep(0.05)
     assert not client.is_done(0)
     gate.set()
@@ -191,7 +191,7 @@ def test_a_halt_waits_for_a_threads_read(connect, tmp_path, gate):
     assert not client.call("halt", 0.1)
     gate.set()
     assert client.call("halt", 20)
-    assert client.is_done(SLOW_SLOTS)
+    assert client.is_done(METADATA_SLOTS)
     assert client.receive(extents) == expected(data, extents)
 
 
@@ -207,20 +207,20 @@ def test_a_halt_waits_for_a_read_in_io_uring(connect, tmp_path, with_uring, monk
         assert not client.call("halt", 0.1)
         disk.write(b"x" * 4096)
     assert client.call("halt", 20)
-    assert client.is_done(SLOW_SLOTS)
+    assert client.is_done(METADATA_SLOTS)
     assert client.receive(extents) == [b"x" * 4096]
 
 
 def test_a_restart_leaves_no_thread_or_descriptor_behind(connect, tmp_path, queued):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect(direct_io=True)
-    record, left = client.open(b"f"), set()
+    inode, left = client.open(b"f"), set()
     for ticket in (5, 1 << 40, 0):
-        check_scattered(client, record, data)
-        client.release(record)
+        check_scattered(client, inode, data)
+        client.release(inode)
         wait_until(lambda: client.worker[Worker.PARKED // 8])
         assert client.call("halt", 20)
         left.add((threading.active_count(), len(os.listdir("/proc/self/fd"))))
         client.start(ticket)
-        record = client.open(b"f")
+        inode = client.open(b"f")
     assert len(left) == 1

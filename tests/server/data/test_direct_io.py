@@ -33,12 +33,12 @@ def data(tmp_path):
 def test_reads_at_any_alignment_leave_nothing_in_the_hosts_cache(connect, tmp_path, data, queued):
     before = cached_pages(tmp_path / "f")
     client = connect(direct_io=True, slots=32)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     for seed in range(3):
-        check_scattered(client, record, data, seed)
+        check_scattered(client, inode, data, seed)
     edges = [0, 1, 4095, 4096, SIZE & -4096, SIZE - 1, SIZE, SIZE + 1, 1 << 40]
     for length in (1, 4095, 4096, 4097, (128 << 10) - 1, 128 << 10):
-        check_requests(client, [[(record, offset, length)] for offset in edges], data)
+        check_requests(client, [[(inode, offset, length)] for offset in edges], data)
     totals = client.call("totals")
     assert totals["direct_reads"] == totals[queued] > totals["bounced_reads"] > 0
     assert totals["queued_redone"] == totals["mapped_reads"] == 0
@@ -47,30 +47,30 @@ def test_reads_at_any_alignment_leave_nothing_in_the_hosts_cache(connect, tmp_pa
 
 def test_only_unaligned_reads_are_bounced(connect, data, queued):
     client = connect(direct_io=True)
-    record = client.open(b"f")
-    check_requests(client, [[(record, 8192 * row, 4096) for row in range(32)]], data)
+    inode = client.open(b"f")
+    check_requests(client, [[(inode, 8192 * row, 4096) for row in range(32)]], data)
     assert (client.total("direct_reads"), client.total("bounced_reads")) == (32, 0)
-    check_requests(client, [[(record, 0, 100), (record, 8192, 4096)]], data)  # The second, by its place in staging.
+    check_requests(client, [[(inode, 0, 100), (inode, 8192, 4096)]], data)  # The second, by its place in staging.
     assert (client.total("direct_reads"), client.total("bounced_reads")) == (34, 2)
 
 
 def test_the_largest_pages_are_read(connect, data, queued):
     client = connect(direct_io=True, stage_bytes=2 << 20, slots=20)
-    record = client.open(b"f")
-    check_requests(client, [[(record, 273 * index, 2 << 20)] for index in range(20)], data)
+    inode = client.open(b"f")
+    check_requests(client, [[(inode, 273 * index, 2 << 20)] for index in range(20)], data)
     assert client.total("direct_reads") == 20
 
 
 def test_reads_see_the_writes_before_them(connect, tmp_path, data, queued):
     client, rng, model = connect(direct_io=True), random.Random(0), bytearray(data)
-    record = client.open(b"f", os.O_RDWR)
+    inode = client.open(b"f", os.O_RDWR)
     with open(tmp_path / "f", "r+b", buffering=0) as other:
         for round in range(40):
             offset, new = rng.choice([rng.randrange(SIZE), len(model)]), rng.randbytes(rng.choice([1, 700, 9000]))
-            written = client.write(record, offset, new) if round % 2 else os.pwrite(other.fileno(), new, offset)
+            written = client.write(inode, offset, new) if round % 2 else os.pwrite(other.fileno(), new, offset)
             assert written == len(new)
             model[offset : offset + len(new)] = new
-            check_requests(client, [[(record, max(0, offset - 5000), 20000)]], model)
+            check_requests(client, [[(inode, max(0, offset - 5000), 20000)]], model)
     assert client.total("direct_reads") == 40
     assert (tmp_path / "f").read_bytes() == model
 
@@ -101,9 +101,9 @@ def test_a_file_that_refuses_to_be_read_directly_is_not_asked_again(connect, tmp
     data = make_file(tmp_path / "f", SIZE)
     monkeypatch.setattr(direct_io, "reopen", lambda fd: os.open("/proc/self/ns/mnt", os.O_RDONLY))  # Reads give EINVAL.
     client = connect(direct_io=True)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     for offset in range(5):
-        check_requests(client, [[(record, offset, 100)]], data)
+        check_requests(client, [[(inode, offset, 100)]], data)
     assert (client.total("queued_redone"), client.total("direct_reads")) == (1, 0)
 
 
@@ -146,9 +146,9 @@ def test_a_server_starts_only_once_it_has_the_staging_lock(tmp_path, monkeypatch
 
 def test_a_server_killed_amid_reads_is_replaced(connect, data, queued):
     client = connect(direct_io=True, process=True, slots=64)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     for index in range(64):
-        client.send([(record, 4096 * index, 128 << 10)], index)
+        client.send([(inode, 4096 * index, 128 << 10)], index)
     client.replace_server()
-    client.start(held=[record])
-    check_scattered(client, record, data)
+    client.start(held=[inode])
+    check_scattered(client, inode, data)

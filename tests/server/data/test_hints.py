@@ -24,9 +24,9 @@ def taken(client):
 def test_the_longest_hint_wakes_a_worker_and_is_read_whole(connect, tmp_path, queued):
     make_cold_file(tmp_path / "f", 2 * MAX_HINT_UNITS * UNIT)
     client = connect()
-    record = client.open(b"f")
+    inode = client.open(b"f")
     wait_until(lambda: client.worker[Worker.PARKED // 8])
-    client.hint(record, 1000, MAX_HINT_UNITS)
+    client.hint(inode, 1000, MAX_HINT_UNITS)
     wait_until(lambda: cached_units(tmp_path / "f")[1000:][:MAX_HINT_UNITS].all())
     assert not cached_units(tmp_path / "f")[:500].any()
     assert taken(client) == (1, 0)
@@ -35,9 +35,9 @@ def test_the_longest_hint_wakes_a_worker_and_is_read_whole(connect, tmp_path, qu
 def test_bad_hints_are_dropped_and_the_next_is_followed(connect, tmp_path, queued):
     make_cold_file(tmp_path / "f", 1 << 20)
     client = connect(process=True)
-    record = client.open(b"f")
-    bad = [(record + 1, 0, 1), (1000, 0, 1), (record, -1, 1), (record, 0, 0), (record, 0, MAX_HINT_UNITS + 1)]
-    for hint in [*bad, (record, (1 << 43) - 1, MAX_HINT_UNITS), (record, 200, 1)]:
+    inode = client.open(b"f")
+    bad = [(inode + 1, 0, 1), (1000, 0, 1), (inode, -1, 1), (inode, 0, 0), (inode, 0, MAX_HINT_UNITS + 1)]
+    for hint in [*bad, (inode, (1 << 43) - 1, MAX_HINT_UNITS), (inode, 200, 1)]:
         client.hint(*hint)
     wait_until(lambda: cached_units(tmp_path / "f")[200])
     assert taken(client) == (2, len(bad))
@@ -49,9 +49,9 @@ def test_a_worker_that_is_overrun_serves_requests_and_skips_to_the_newest_hints(
     make_cold_file(tmp_path / "cold", 8 << 20)
     warm = make_file(tmp_path / "warm", 100)
     client = connect(ticket=ticket)
-    record, count = client.open(b"cold"), 5 * HINT_ENTRIES + 3
+    inode, count = client.open(b"cold"), 5 * HINT_ENTRIES + 3
     for unit in range(count):
-        client.hint(record, unit, 1)
+        client.hint(inode, unit, 1)
     wait_until(lambda: client.worker[Worker.HINT_JOBS // 8])
     assert client.read([(client.open(b"warm"), 0, 100)]) == [bytes(warm)]
     gate.set()
@@ -63,9 +63,9 @@ def test_a_worker_that_is_overrun_serves_requests_and_skips_to_the_newest_hints(
 def test_a_file_that_is_read_directly_gets_no_hints(connect, tmp_path):
     make_cold_file(tmp_path / "f", 1 << 20)
     client = connect(direct_io=True)
-    record = client.open(b"f")
-    client.read([(record, 0, 1)])
+    inode = client.open(b"f")
+    client.read([(inode, 0, 1)])
     if not client.total("direct_reads"):
         pytest.skip("the temporary folder refuses O_DIRECT")
-    client.hint(record, 0, 100)
+    client.hint(inode, 0, 100)
     wait_until(lambda: taken(client) == (0, 1))

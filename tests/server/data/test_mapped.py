@@ -22,18 +22,18 @@ from rpc_server.wire.stamps import TICK_NS
 SIZE = 1 << 20
 
 
-def read_until(client, done, record, data, start=0):
+def read_until(client, done, inode, data, start=0):
     """Read and check rows from `start` on, until `done(totals)`."""
     rng, deadline = random.Random(0), time.monotonic() + 60
     while not done(client.call("totals")):
         assert time.monotonic() < deadline, client.call("totals")
-        extents = [(record, start + at, length) for _, at, length in scattered(rng, record, len(data) - start)]
+        extents = [(inode, start + at, length) for _, at, length in scattered(rng, inode, len(data) - start)]
         assert client.read(extents) == expected(data, extents)
 
 
-def read_mapped(client, record, data, requests=1, start=0):
+def read_mapped(client, inode, data, requests=1, start=0):
     enough = client.total("mapped_requests") + requests
-    read_until(client, lambda totals: totals["mapped_requests"] >= enough, record, data, start)
+    read_until(client, lambda totals: totals["mapped_requests"] >= enough, inode, data, start)
 
 
 @pytest.fixture(params=["disk", "tmpfs"])
@@ -69,24 +69,24 @@ def test_a_write_that_copies_a_file_up_from_an_overlays_lower_layer_is_seen(conn
     lower, merged = overlay
     data = make_file(lower / "f", SIZE)
     client = connect(merged)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     if mapped_first:
-        read_mapped(client, record, data)
+        read_mapped(client, inode, data)
     data = make_file(merged / "f", SIZE, 1)
     time.sleep(2 * TICK_NS / 1e9)
     for row in range(HITS_UNTIL_MAPPED + 10):
         if row == HITS_UNTIL_MAPPED - 2:  # So that it is back on the descriptor from before the copy.
             wait_until(lambda: client.worker[Worker.PARKED // 8])
-        assert client.read([(record, row, 100)]) == [bytes(data[row:][:100])]
+        assert client.read([(inode, row, 100)]) == [bytes(data[row:][:100])]
     assert client.total("mapped_requests") > 0
 
 
 def test_mapped_rows_are_the_files_bytes_at_any_alignment(connect, folder):
     data = make_file(folder / "f", SIZE + 77)
     client = connect(folder)
-    record = client.open(b"f")
-    read_mapped(client, record, data, 300)
-    ends = [(record, len(data) - 5, 5), (record, len(data) - 5, 100), (record, len(data), 1), (record, 1 << 40, 9)]
+    inode = client.open(b"f")
+    read_mapped(client, inode, data, 300)
+    ends = [(inode, len(data) - 5, 5), (inode, len(data) - 5, 100), (inode, len(data), 1), (inode, 1 << 40, 9)]
     for extents in (ends[:1], ends):
         assert client.read(extents) == expected(data, extents)
 
@@ -94,11 +94,11 @@ def test_mapped_rows_are_the_files_bytes_at_any_alignment(connect, folder):
 def test_a_parked_worker_still_uses_the_mapping(connect, tmp_path):
     data = make_file(tmp_path / "f", SIZE)
     client = connect()
-    record = client.open(b"f")
-    read_mapped(client, record, data)
+    inode = client.open(b"f")
+    read_mapped(client, inode, data)
     before = client.total("mapped_requests")
     time.sleep(0.1)
-    assert client.read([(record, 7, 9)]) == [bytes(data[7:16])]
+    assert client.read([(inode, 7, 9)]) == [bytes(data[7:16])]
     assert client.total("mapped_requests") == before + 1
 
 
@@ -106,13 +106,13 @@ def test_a_parked_worker_still_uses_the_mapping(connect, tmp_path):
 def test_bytes_added_after_the_mapping_was_made_are_read_and_then_mapped(connect, folder):
     data = bytes(make_file(folder / "f", SIZE))
     client = connect(folder)
-    record = client.open(b"f")
-    read_mapped(client, record, data)
+    inode = client.open(b"f")
+    read_mapped(client, inode, data)
     data += data[::-1]
     with open(folder / "f", "ab") as file:
         file.write(data[SIZE:])
-    assert client.read([(record, SIZE - 3, 10)]) == [data[SIZE - 3 : SIZE + 7]]
-    read_mapped(client, record, data, 10, start=SIZE)
+    assert client.read([(inode, SIZE - 3, 10)]) == [data[SIZE - 3 : SIZE + 7]]
+    read_mapped(client, inode, data, 10, start=SIZE)
 
 
 @pytest.mark.parametrize(("offset", "faults"), [(5000, 0), (SIZE // 2, 1)])
@@ -120,11 +120,11 @@ def test_bytes_added_after_the_mapping_was_made_are_read_and_then_mapped(connect
 def test_a_row_past_a_new_end_is_short_and_not_zeros(connect, folder, offset, faults):
     data = make_file(folder / "f", SIZE)
     client = connect(folder, process=True)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     for round in range(1, 3):
-        read_mapped(client, record, data)
+        read_mapped(client, inode, data)
         os.truncate(folder / "f", 5010)
-        assert client.read([(record, offset, 100)]) == [bytes(data[:5010][offset:])]
+        assert client.read([(inode, offset, 100)]) == [bytes(data[:5010][offset:])]
         assert (client.total("mapped_redone"), client.total("mapped_faults")) == (round, round * faults)
         data.tofile(folder / "f")
 
@@ -134,10 +134,10 @@ def test_rows_are_short_or_right_while_another_process_truncates_and_regrows_the
     data = bytes(make_file(folder / "f", 32 << 10) | 1)
     (folder / "f").write_bytes(data)
     client = connect(folder, process=True)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     read_amid_truncations(
         client,
-        record,
+        inode,
         folder / "f",
         data,
         lambda totals: totals["mapped_redone"] >= 40 and totals["mapped_faults"] >= 5,
@@ -147,10 +147,10 @@ def test_rows_are_short_or_right_while_another_process_truncates_and_regrows_the
 def test_a_change_that_leaves_the_size_as_it_was_is_noticed(connect, folder):
     data = make_file(folder / "f", SIZE)
     client = connect(folder)
-    record = client.open(b"f")
-    read_mapped(client, record, data)
+    inode = client.open(b"f")
+    read_mapped(client, inode, data)
     data.tofile(folder / "f")
-    assert client.read([(record, 7, 9)]) == [bytes(data[7:16])]
+    assert client.read([(inode, 7, 9)]) == [bytes(data[7:16])]
     assert client.total("mapped_redone") == 1
 
 
@@ -173,12 +173,12 @@ def test_a_file_is_not_mapped_while_its_ctime_is_too_fresh_to_show_a_change(conn
 def test_a_mapping_that_waits_for_the_disk_is_left(connect, tmp_path):
     data = make_cold_file(tmp_path / "f", 64 * SIZE)
     client = connect()
-    record = client.open(b"f")
-    read_mapped(client, record, data[:8192])
+    inode = client.open(b"f")
+    read_mapped(client, inode, data[:8192])
     read_until(
         client,
         lambda totals: totals["mapped_cold"] and totals["uring_reads"] + totals["thread_reads"] > 200,
-        record,
+        inode,
         data,
     )
 
@@ -186,11 +186,11 @@ def test_a_mapping_that_waits_for_the_disk_is_left(connect, tmp_path):
 def test_the_totals_count_each_read_by_its_path(connect, tmp_path):
     data = make_file(tmp_path / "f", SIZE)
     client = connect()
-    record = client.open(b"f")
-    extents = [(record, 0, 10), (record, 10, 10), (record, 5000, 10)]
+    inode = client.open(b"f")
+    extents = [(inode, 0, 10), (inode, 10, 10), (inode, 5000, 10)]
     client.read(extents)
     assert {name: count for name, count in client.call("totals").items() if count} == {"pread_reads": 2}
-    read_mapped(client, record, data)
+    read_mapped(client, inode, data)
     before = client.call("totals")
     client.read(extents)
     assert Counter(client.call("totals")) - Counter(before) == {"mapped_reads": 2, "mapped_requests": 1}
@@ -200,20 +200,20 @@ def test_a_close_unmaps_the_file_and_the_next_file_gets_its_own_bytes(connect, t
     client = connect()
     for seed in range(10):
         data = make_file(tmp_path / f"f{seed}", SIZE, seed)
-        record = client.open(b"f%d" % seed)
-        read_mapped(client, record, data, 3)
+        inode = client.open(b"f%d" % seed)
+        read_mapped(client, inode, data, 3)
         assert str(tmp_path) in Path("/proc/self/maps").read_text()
-        client.release(record)
+        client.release(inode)
         assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_long_runs_are_not_mapped(connect, tmp_path):
     data = make_file(tmp_path / "f", SIZE)
     client = connect()
-    record = client.open(b"f")
-    read_mapped(client, record, data)
+    inode = client.open(b"f")
+    read_mapped(client, inode, data)
     before = client.total("mapped_requests")
-    extents = [(record, 1 + 4096 * page, 4096) for page in range(32)]
+    extents = [(inode, 1 + 4096 * page, 4096) for page in range(32)]
     assert client.read(extents) == expected(data, extents)
     assert client.total("mapped_requests") == before
 

@@ -31,9 +31,9 @@ def test_a_scan_by_rows_makes_few_requests(reach, site):
     data = random_bytes(256 * BLOCK)
     site.put("f", data)
     client = reach(site.url, cache_bytes=1024 * BLOCK)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     for offset in range(0, len(data), 512):
-        assert client.read([(record, offset, 512)]) == [data[offset : offset + 512].tobytes()]
+        assert client.read([(inode, offset, 512)]) == [data[offset : offset + 512].tobytes()]
     assert len(site.reads) < 256 / 4
     assert sum(map(len, site.reads)) == len(data)
 
@@ -42,8 +42,8 @@ def test_neighbouring_misses_share_requests(reach, site):
     data = random_bytes(256 * BLOCK)
     site.put("f", data)
     client = reach(site.url, cache_bytes=1024 * BLOCK, connections=1)
-    record = client.open(b"f")
-    rows = [(record, block * BLOCK + 7, 512) for block in random.Random(0).sample(range(256), 256)]
+    inode = client.open(b"f")
+    rows = [(inode, block * BLOCK + 7, 512) for block in random.Random(0).sample(range(256), 256)]
     requests = [rows[index::SLOTS] for index in range(SLOTS)]
     assert read_at_once(client, requests) == [expected(data, extents) for extents in requests]
     assert len(site.reads) < 256 / 4
@@ -53,9 +53,9 @@ def test_far_misses_are_in_flight_together_and_fetch_little_else(reach, site):
     data = random_bytes(1024 * BLOCK)
     site.put("f", data)
     client = reach(site.url, connections=16)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.always = site.silence
-    extents = [(record, (32 * index + 16) * BLOCK, 512) for index in range(32)]
+    extents = [(inode, (32 * index + 16) * BLOCK, 512) for index in range(32)]
     client.send(extents)
     wait_until(lambda: len(site.reads) >= 16)
     assert len(site.reads) == 16
@@ -70,7 +70,7 @@ def test_files_larger_than_the_cache_read_right_under_many_requests(reach, place
     for index, data in enumerate(files):
         place.put(str(index), data)
     opened = [(client.open(b"%d" % index), data) for index, data in enumerate(files)] * (SLOTS // 2)
-    requests = [scattered(rng, record, len(data)) for record, data in opened]
+    requests = [scattered(rng, inode, len(data)) for inode, data in opened]
     wanted = [expected(data, extents) for (_, data), extents in zip(opened, requests, strict=True)]
     assert read_at_once(client, requests) == wanted
 
@@ -80,12 +80,12 @@ def test_eviction_and_faults_together_give_no_wrong_byte(reach, site, faults):
     data, rng = random_bytes(256 * BLOCK), random.Random(0)
     site.put("f", data)
     client = reach(site.url, cache_bytes=LEAST_CACHE)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.faults = faults * 2000
-    requests = [scattered(rng, record, len(data)) for _ in range(SLOTS)]
+    requests = [scattered(rng, inode, len(data)) for _ in range(SLOTS)]
     for _ in range(2):
         before = len(site.reads)
-        client.hint(record, 0, 1)
+        client.hint(inode, 0, 1)
         assert read_at_once(client, requests) == [expected(data, extents) for extents in requests]
         assert len(site.reads) > before  # The second time, because blocks were evicted.
 
@@ -94,9 +94,9 @@ def test_a_change_amid_many_requests_gives_old_bytes_or_estale(reach, site):
     data, rng = random_bytes(256 * BLOCK), random.Random(0)
     site.put("f", data)
     client = reach(site.url, cache_bytes=LEAST_CACHE, connections=4)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.faults = [None, None, lambda exchange: site.put("f", ~data)]
-    extents = [(record, block * BLOCK, 512) for block in rng.sample(range(0, 256, 4), 64)]
+    extents = [(inode, block * BLOCK, 512) for block in rng.sample(range(0, 256, 4), 64)]
     rows = itertools.chain(*read_at_once(client, [extents[:32], extents[32:]]))
     outcomes = {row == old or row for row, old in zip(rows, expected(data, extents), strict=True)}
     assert outcomes == {True, -errno.ESTALE}

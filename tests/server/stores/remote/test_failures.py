@@ -27,8 +27,8 @@ def connect(request, site, reach):
     return lambda **changes: reach("s3://data", options, **changes)
 
 
-def read(client, record):
-    return client.read([(record, OFFSET, LENGTH)])[0]
+def read(client, inode):
+    return client.read([(inode, OFFSET, LENGTH)])[0]
 
 
 def shifted(by):
@@ -74,41 +74,41 @@ def test_passing_faults_are_tried_again(connect, site):
     for faults in ([status(429), status(500)], [status(503, Retry_After="0"), status(502)], [hang_up] * 3):
         client = connect()
         site.faults = faults.copy()
-        record = client.open(b"f")
+        inode = client.open(b"f")
         assert not site.faults
         site.faults = faults.copy()
-        assert read(client, record) == WANTED
+        assert read(client, inode) == WANTED
         assert not site.faults
 
 
 def test_a_fault_that_lasts_gives_eio_after_few_tries_and_is_then_forgotten(connect, site):
     client = connect(timeout_s=SHORT_S)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.always = status(503)
-    assert read(client, record) == -errno.EIO
+    assert read(client, inode) == -errno.EIO
     assert len(site.reads) < 10
     assert client.open(b"f") == -errno.EIO
     site.always = None
-    assert read(client, record) == WANTED
+    assert read(client, inode) == WANTED
 
 
 def test_a_pause_that_would_outlast_the_timeout_is_not_cut_short(connect, site):
     client = connect()
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.faults = [status(429, Retry_After="3600")]
-    assert read(client, record) == -errno.EIO
+    assert read(client, inode) == -errno.EIO
     assert len(site.reads) == 1
 
 
 def test_a_refusal_is_final(connect, site):
     client = connect()
-    record = client.open(b"f")
+    inode = client.open(b"f")
     for code, number in ((401, errno.EACCES), (403, errno.EACCES), (400, errno.EIO)):
         site.faults = [status(code)]
-        assert read(client, record) == -number
+        assert read(client, inode) == -number
     site.faults = [status(403)]
     assert client.open(b"f") == -errno.EACCES
-    assert read(client, record) == WANTED
+    assert read(client, inode) == WANTED
 
 
 def test_a_bucket_that_is_not_there_has_no_files(reach):
@@ -120,18 +120,18 @@ def test_honest_but_odd_replies_give_the_right_bytes(connect, site):
     repeated = [[fault] * 3 for fault in (ignore_range, cut_short, cut_short_with_no_length, fewer_bytes)]
     for faults in (*repeated, [shifted(-100)], [whole_but_cut_short] * 2):
         client, site.faults = connect(), []
-        record = client.open(b"f")
+        inode = client.open(b"f")
         site.faults = faults.copy()
-        assert read(client, record) == WANTED, faults[0]
+        assert read(client, inode) == WANTED, faults[0]
 
 
 def test_replies_that_cannot_be_believed_give_errors_and_leave_nothing_cached(connect, site):
     client = connect(timeout_s=SHORT_S)
     for fault in (shifted(1), whole_with_the_ranges_header, unlabelled_range, range_as_if_whole, compressed, no_body):
         site.always = None
-        record = client.open(b"f")
+        inode = client.open(b"f")
         site.always = fault
-        assert read(client, record) in (-errno.EIO, -errno.ESTALE, -errno.EOPNOTSUPP), fault
+        assert read(client, inode) in (-errno.EIO, -errno.ESTALE, -errno.EOPNOTSUPP), fault
     site.always = None
     assert read(client, client.open(b"f")) == WANTED
 
@@ -150,23 +150,23 @@ def test_a_change_between_two_tries_at_one_block_gives_estale(connect, site):
         site.put("f", DATA[::-1])
 
     client = connect()
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.faults = [cut_short_and_change]
-    assert client.read([(record, 8192, 4096)]) == [-errno.ESTALE]
+    assert client.read([(inode, 8192, 4096)]) == [-errno.ESTALE]
 
 
 def test_a_silent_request_is_made_again(site, reach):
     site.put("f", DATA)
     client = reach(site.url, timeout_s=2)
-    record = client.open(b"f")
+    inode = client.open(b"f")
     site.faults = [site.silence]
-    assert read(client, record) == WANTED
+    assert read(client, inode) == WANTED
 
 
 def test_a_silent_remote_holds_up_neither_a_hit_nor_a_halt(connect, site):
     client = connect(timeout_s=600)
-    record = client.open(b"f")
-    hit, miss = [(record, 0, 100)], [(record, OFFSET, LENGTH)]
+    inode = client.open(b"f")
+    hit, miss = [(inode, 0, 100)], [(inode, OFFSET, LENGTH)]
     client.read(hit)
     site.always, asked = site.silence, len(site.log)
     client.send(miss, 1)
@@ -177,8 +177,8 @@ def test_a_silent_remote_holds_up_neither_a_hit_nor_a_halt(connect, site):
     assert client.call("halt", 10)
     assert client.receive(miss, 1) == [client.field(1, Slot.RESULTS)] == [-errno.ECANCELED]
     site.always = None
-    client.start(held=[record])
-    assert read(client, record) == WANTED
+    client.start(held=[inode])
+    assert read(client, inode) == WANTED
 
 
 def test_a_dead_endpoint_gives_eio(reach):

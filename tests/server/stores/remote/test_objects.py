@@ -18,11 +18,11 @@ def test_any_range_reads_as_it_is(reach, place):
     data, rng = random_bytes(100_001), random.Random(0)
     place.put("folder/f", data)
     client = reach(place.url, place.options)
-    record = client.open(b"folder/f")
-    extents = [(record, 100_000, 10), (record, 100_001, 10), (record, 1 << 40, 10), (record, 4095, 8194)]
+    inode = client.open(b"folder/f")
+    extents = [(inode, 100_000, 10), (inode, 100_001, 10), (inode, 1 << 40, 10), (inode, 4095, 8194)]
     for _ in range(10):
         assert client.read(extents) == expected(data, extents)
-        extents = scattered(rng, record, len(data))
+        extents = scattered(rng, inode, len(data))
 
 
 def test_the_smallest_files_read_as_they_are(reach, place):
@@ -66,8 +66,8 @@ def test_an_open_file_keeps_to_its_version(reach, place, new_size):
     old, new = random_bytes(50_000), random_bytes(new_size or 0, 1)
     place.put("f", old)
     client = reach(place.url, place.options)
-    record = client.open(b"f")
-    first, last = (record, 0, 100), (record, 49_000, 100)
+    inode = client.open(b"f")
+    first, last = (inode, 0, 100), (inode, 49_000, 100)
     assert client.read([first]) == expected(old, [first])
     place.put("f", new) if new_size else place.delete("f")
     assert client.read([first, last]) == [old[:100].tobytes(), -errno.ESTALE]
@@ -109,10 +109,10 @@ def test_pythons_own_server_gives_no_mix_of_two_writes_in_one_second(reach, tmp_
     with plain_server(tmp_path) as url:
         client = reach(url)
         old.tofile(tmp_path / "a #?%")
-        record = client.open(b"a #?%")
-        assert client.read([(record, 0, 100)]) == [old[:100].tobytes()]
+        inode = client.open(b"a #?%")
+        assert client.read([(inode, 0, 100)]) == [old[:100].tobytes()]
         new.tofile(tmp_path / "a #?%")
-        assert client.read([(record, 40_000, 100)]) == [-errno.ESTALE]
+        assert client.read([(inode, 40_000, 100)]) == [-errno.ESTALE]
         os.utime(tmp_path / "a #?%", (1e9, 1e9))  # So that this open need not wait.
         assert client.read([(client.open(b"a #?%"), 40_000, 100)]) == [new[40_000:40_100].tobytes()]
         assert (client.names(b"."), client.names(b"empty")) == ([b"a #?%", b"empty"], [])
@@ -139,10 +139,10 @@ def test_an_archive_that_is_rewritten_gives_no_mix(reach, tmp_path):
     old, new = random_bytes(50_000), random_bytes(50_000, 1)
     write(old)
     client = reach(f"zip://::file://{tmp_path}/a.zip")
-    record = client.open(b"f")
-    assert client.read([(record, 0, 100)]) == [old[:100].tobytes()]
+    inode = client.open(b"f")
+    assert client.read([(inode, 0, 100)]) == [old[:100].tobytes()]
     write(new)
-    assert client.read([(record, 30_000, 100)]) == [-errno.ESTALE]
+    assert client.read([(inode, 30_000, 100)]) == [-errno.ESTALE]
     assert client.contents(b"f") == new[:4096].tobytes()
 
 

@@ -38,9 +38,9 @@ def slow_reads(monkeypatch):
     """The offsets of the reads that compiled code left to Python."""
     offsets, read = [], View.read
 
-    def noted(view, target, length, offset, tuples):
+    def noted(view, target, length, offset, checksums):
         offsets.append(offset)
-        return read(view, target, length, offset, tuples)
+        return read(view, target, length, offset, checksums)
 
     monkeypatch.setattr(View, "read", noted)
     return offsets

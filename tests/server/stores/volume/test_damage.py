@@ -119,7 +119,7 @@ def test_a_sector_that_cannot_be_read_costs_only_its_block(tmp_path, monkeypatch
     assert scrub_volume(volume.folder) == Findings(repaired=4)
 
 
-def test_a_scrub_replaces_a_sector_of_tuples_that_cannot_be_read(tmp_path, monkeypatch):
+def test_a_scrub_replaces_a_sector_of_checksums_that_cannot_be_read(tmp_path, monkeypatch):
     """Linux must read a block to change a part of it."""
     volume, read_into, write = Volume(tmp_path, count=3, size=300 * 2 * BLOCK), Member.read_into, Member.write
     bad = {(volume.members[1].stat().st_ino, volume.offsets(0)[1] // BLOCK)}
@@ -161,7 +161,7 @@ def test_one_who_may_only_read_gets_every_byte_and_changes_none(tmp_path, attach
 
 
 @LEVELS
-def test_a_scrub_repairs_data_parity_and_a_block_of_tuples(tmp_path, here, level, count):
+def test_a_scrub_repairs_data_parity_and_a_block_of_checksums(tmp_path, here, level, count):
     volume = Volume(tmp_path, level, count, size=600 * 3 * BLOCK)
     for row in range(300, 300 + count):
         volume.spoil(row % count, row)

@@ -21,7 +21,7 @@ from rpc_server.stores.volume.upkeep import Findings, scrub_volume, volume_statu
 FIXTURE = Path(__file__).parents[3] / "fixtures/volume-1"
 
 
-def tuple_of(block, tag, number):
+def checksum_of(block, tag, number):
     return struct.pack(">IHHQ", isal.crc32c(block), tag, 0, number)
 
 
@@ -30,19 +30,21 @@ def assert_as_isal_has_it(volume, data, tag):
     stripes = np.frombuffer(data, np.uint8).reshape(-1, volume.width, volume.chunk * BLOCK)
     for number in range(len(data) // BLOCK):
         block = data[number * BLOCK :][:BLOCK]
-        assert volume.get(*volume.locate(number)) == (block, tuple_of(block, tag, number))
+        assert volume.get(*volume.locate(number)) == (block, checksum_of(block, tag, number))
     for stripe, chunks in enumerate(stripes):
         for which, parity in enumerate(isal.parities(chunks, volume.parities)):
             for row, block in enumerate(map(bytes, parity.reshape(-1, BLOCK)), stripe * volume.chunk):
                 member = (volume.p_of(stripe) + which) % volume.count
-                assert volume.get(member, row) == (block, tuple_of(block, tag, (which + 1 << 56) + row))
+                assert volume.get(member, row) == (block, checksum_of(block, tag, (which + 1 << 56) + row))
 
 
 @pytest.mark.parametrize(
     ("level", "count", "chunk", "size"),
     [(5, 3, 8, 2_200_000), (5, 5, 1, 99_999), (6, 4, 2, 70_000), (6, 12, 1, 500_000)],
 )
-def test_blocks_tuples_and_parity_are_isals_after_an_import_and_after_writes(tmp_path, here, level, count, chunk, size):
+def test_blocks_checksums_and_parity_are_isals_after_an_import_and_after_writes(
+    tmp_path, here, level, count, chunk, size
+):
     volume = Volume(tmp_path, level, count, size, chunk)
     data = volume.data
     with here.open(os.O_RDWR) as file:
@@ -55,18 +57,18 @@ def test_blocks_tuples_and_parity_are_isals_after_an_import_and_after_writes(tmp
 
 
 @pytest.mark.parametrize("way", ["healthy", "degraded", "journal"])
-def test_a_read_gives_the_tuples_of_its_blocks(tmp_path, here, way):
+def test_a_read_gives_the_checksums_of_its_blocks(tmp_path, here, way):
     volume = Volume(tmp_path, 6, 5, size=20 * BLOCK + 7, journal=64)
     with volume.without(*[1, 2] * (way == "degraded")), here.open(os.O_RDWR) as file:
         if way == "journal":
             file.write(volume.data, 0)
         tag, padded = here.store.tag(file.fd), volume.data + bytes(BLOCK - 7)
         for first, blocks in (0, 32), (3, 9), (20, 1), (19, 4), (21, 1):
-            tuples = np.zeros((33, 16), np.uint8)
-            assert file.read(blocks * BLOCK, first * BLOCK, tuples) == volume.data[first * BLOCK :][: blocks * BLOCK]
+            checksums = np.zeros((33, 16), np.uint8)
+            assert file.read(blocks * BLOCK, first * BLOCK, checksums) == volume.data[first * BLOCK :][: blocks * BLOCK]
             numbers = range(first, min(first + blocks, 21))
-            wanted = b"".join(tuple_of(padded[number * BLOCK :][:BLOCK], tag, number) for number in numbers)
-            assert tuples.tobytes() == wanted.ljust(tuples.nbytes, b"\0")
+            wanted = b"".join(checksum_of(padded[number * BLOCK :][:BLOCK], tag, number) for number in numbers)
+            assert checksums.tobytes() == wanted.ljust(checksums.nbytes, b"\0")
 
 
 @pytest.mark.parametrize("lost", [(), (0,), (1, 4), (2, 3)])

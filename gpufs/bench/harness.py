@@ -25,7 +25,7 @@ THREADS = 128
 _BLOCKS_A_MULTIPROCESSOR = 32
 
 
-class Rig:
+class Harness:
     def __init__(self, folder: Path, size_bytes: int, repeats: int) -> None:
         self.folder = folder
         self.size_bytes = size_bytes

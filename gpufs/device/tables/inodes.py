@@ -1,12 +1,12 @@
-"""The records of files: their sizes, their epochs, what has been written to them, and their locks.
+"""The inodes of files: their sizes, their epochs, what has been written to them, and their locks.
 
 A frame serves a call only if it was filled in the call's own epoch, so raising a file's epoch forgets its clean bytes.
-Epochs never start again, not even when a record passes to another file.
+Epochs never start again, not even when an inode passes to another file.
 
-A holder of a record's lock may wait for a slot or a frame, but for no other lock.
+A holder of an inode's lock may wait for a slot or a frame, but for no other lock.
 """
 
-from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, PENDING, Fs, Record
+from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, PENDING, Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
 from gpufs.device.warp.linkage import device, outlined_for_lanes
 from gpufs.device.warp.primitives import (
@@ -28,34 +28,34 @@ _LOCK_PAUSE_NS = 50_000
 
 
 @device
-def field(fs: Fs, record: int, offset: int) -> Address:
+def field(fs: Fs, inode: int, offset: int) -> Address:
     """Per lane."""
-    return fs.files + record * Record.BYTES + offset
+    return fs.files + inode * Inode.BYTES + offset
 
 
 @device
-def get(fs: Fs, record: int, offset: int) -> int:
+def get(fs: Fs, inode: int, offset: int) -> int:
     """Per lane."""
-    return load(field(fs, record, offset))
+    return load(field(fs, inode, offset))
 
 
 @device
-def agreed(fs: Fs, record: int, offset: int) -> int:
+def agreed(fs: Fs, inode: int, offset: int) -> int:
     """Per team. A field that may be changing, as the leader sees it."""
-    return share(fs, load_acquire(field(fs, record, offset)) if leads(fs) else 0)
+    return share(fs, load_acquire(field(fs, inode, offset)) if leads(fs) else 0)
 
 
 @device
-def add(fs: Fs, record: int, offset: int, amount: int) -> int:
+def add(fs: Fs, inode: int, offset: int, amount: int) -> int:
     """Per lane. Returns the old value."""
-    return atomic_add(field(fs, record, offset), amount)
+    return atomic_add(field(fs, inode, offset), amount)
 
 
 @device
-def raise_to(fs: Fs, record: int, offset: int, value: int) -> None:
+def raise_to(fs: Fs, inode: int, offset: int, value: int) -> None:
     """Per lane. Looking first spares the word most of its atomics."""
-    if get(fs, record, offset) < value:
-        atomic_max(field(fs, record, offset), value)
+    if get(fs, inode, offset) < value:
+        atomic_max(field(fs, inode, offset), value)
 
 
 @outlined_for_lanes
@@ -65,7 +65,7 @@ def pause_for_resize(fs: Fs, since_ns: int) -> int:
 
 
 @device
-def snapshot(fs: Fs, record: int, waits: bool) -> tuple[int, int]:
+def snapshot(fs: Fs, inode: int, waits: bool) -> tuple[int, int]:
     """Per lane. The file's size, or an error, and the epoch in which it had that size.
 
     The pair must match, or the zeros after the end of one version of the file could pass for bytes of another. So the
@@ -73,8 +73,8 @@ def snapshot(fs: Fs, record: int, waits: bool) -> tuple[int, int]:
     """
     since_ns = 0
     while since_ns >= 0:
-        epoch = load(field(fs, record, Record.EPOCH))
-        pair = load_pair_acquire(field(fs, record, Record.EPOCH))  # The two loads overlap, and cost one trip.
+        epoch = load(field(fs, inode, Inode.EPOCH))
+        pair = load_pair_acquire(field(fs, inode, Inode.EPOCH))  # The two loads overlap, and cost one trip.
         if epoch & 1 == 0 and (pair ^ epoch) & (1 << FOLD_BITS) - 1 == 0:
             return pair >> FOLD_BITS, epoch
         since_ns = pause_for_resize(fs, since_ns) if waits else PENDING
@@ -82,46 +82,46 @@ def snapshot(fs: Fs, record: int, waits: bool) -> tuple[int, int]:
 
 
 @device
-def resize(fs: Fs, record: int, size: int, grow_only: bool) -> None:
+def resize(fs: Fs, inode: int, size: int, grow_only: bool) -> None:
     """Per lane, with the lock. Begin a new epoch."""
-    atomic_add(field(fs, record, Record.EPOCH), 1)
-    atomic_add(field(fs, record, Record.CHANGES), 1)
+    atomic_add(field(fs, inode, Inode.EPOCH), 1)
+    atomic_add(field(fs, inode, Inode.CHANGES), 1)
     fence()
     if grow_only:
-        atomic_max(field(fs, record, Record.SIZE), min(size, MAX_FILE_BYTES))
+        atomic_max(field(fs, inode, Inode.SIZE), min(size, MAX_FILE_BYTES))
     else:
-        store(field(fs, record, Record.SIZE), min(size, MAX_FILE_BYTES))
+        store(field(fs, inode, Inode.SIZE), min(size, MAX_FILE_BYTES))
     fence()
-    atomic_add(field(fs, record, Record.EPOCH), 1)
+    atomic_add(field(fs, inode, Inode.EPOCH), 1)
 
 
 @device
-def invalidate(fs: Fs, record: int) -> None:
+def invalidate(fs: Fs, inode: int) -> None:
     """Per lane. Begin a new epoch at the same size."""
-    atomic_add(field(fs, record, Record.EPOCH), 2)
+    atomic_add(field(fs, inode, Inode.EPOCH), 2)
 
 
 @device
-def is_being_written(fs: Fs, record: int) -> bool:
+def is_being_written(fs: Fs, inode: int) -> bool:
     """Per lane. If so before a request is sent, what the host's file lacks is a hole, not another's truncation."""
-    return get(fs, record, Record.WRITING) != 0
+    return get(fs, inode, Inode.WRITING) != 0
 
 
 @device
-def note_written(fs: Fs, record: int, offset: int, end: int) -> None:
+def note_written(fs: Fs, inode: int, offset: int, end: int) -> None:
     """Per lane, before these bytes are written."""
     first, last = (1 << PAGE_BITS) - (offset >> fs.page_shift), (end - 1 >> fs.page_shift) + 1
-    seen_first, seen_last = get(fs, record, Record.WRITTEN_FROM), get(fs, record, Record.WRITTEN_END)  # In one trip.
+    seen_first, seen_last = get(fs, inode, Inode.WRITTEN_FROM), get(fs, inode, Inode.WRITTEN_END)  # In one trip.
     if seen_first < first:
-        atomic_max(field(fs, record, Record.WRITTEN_FROM), first)
+        atomic_max(field(fs, inode, Inode.WRITTEN_FROM), first)
     if seen_last < last:
-        atomic_max(field(fs, record, Record.WRITTEN_END), last)
+        atomic_max(field(fs, inode, Inode.WRITTEN_END), last)
 
 
 @device
-def written_pages(fs: Fs, record: int) -> tuple[int, int]:
+def written_pages(fs: Fs, inode: int) -> tuple[int, int]:
     """Per team. A range that holds every dirty page."""
-    return (1 << PAGE_BITS) - agreed(fs, record, Record.WRITTEN_FROM), agreed(fs, record, Record.WRITTEN_END)
+    return (1 << PAGE_BITS) - agreed(fs, inode, Inode.WRITTEN_FROM), agreed(fs, inode, Inode.WRITTEN_END)
 
 
 @device
@@ -136,15 +136,15 @@ def _wait_for_lock(fs: Fs, lock: Address) -> int:
 
 
 @device
-def lock(fs: Fs, record: int) -> int:
+def lock(fs: Fs, inode: int) -> int:
     """Per warp. Returns 0 with the lock, or an error without it."""
-    return share(fs, _wait_for_lock(fs, field(fs, record, Record.LOCK)) if leads(fs) else 0)
+    return share(fs, _wait_for_lock(fs, field(fs, inode, Inode.LOCK)) if leads(fs) else 0)
 
 
 @device
-def unlock(fs: Fs, record: int) -> None:
+def unlock(fs: Fs, inode: int) -> None:
     """Per warp."""
     sync(fs)
     if leads(fs):
         fence()
-        store(field(fs, record, Record.LOCK), 0)
+        store(field(fs, inode, Inode.LOCK), 0)
