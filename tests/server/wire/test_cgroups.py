@@ -1,0 +1,13 @@
+"""The limits that a container puts on a process."""
+
+from rpc_server.wire.cgroups import memory_limit_bytes
+
+
+def test_the_memory_limit_is_the_least_of_the_cgroups_and_its_ancestors(tmp_path):
+    membership = tmp_path / "membership"
+    assert memory_limit_bytes(tmp_path, membership) is None
+    (tmp_path / "pod" / "own").mkdir(parents=True)
+    membership.write_text("0::/pod/own\n")
+    for folder, text, limit in [("pod/own", "max", None), ("", 900, 900), ("pod", 500, 500), ("pod/own", 700, 500)]:
+        (tmp_path / folder / "memory.max").write_text(f"{text}\n")
+        assert memory_limit_bytes(tmp_path, membership) == limit
