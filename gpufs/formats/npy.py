@@ -1,0 +1,82 @@
+"""NumPy's .npy files, of versions 1.0 to 3.0. NumPy parses and writes the header."""
+
+import ast
+import contextlib
+import io
+import re
+import struct
+import threading
+import warnings
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from gpufs.formats.layout import Header, Layout, Shape, brief, checked_layout
+
+MAX_HEADER_BYTES = 256 << 10  # Python's parser may take 500 times as much memory.
+
+_DIVIDED_TIME_UNIT = re.compile(r"(?:[Mm]8|datetime64|timedelta64)\[[^][]*/")
+_WARNINGS_LOCK = threading.Lock()  # Two threads in catch_warnings at once could leave all warnings off.
+
+
+def matches(start: bytes) -> bool:
+    return start.startswith(npy_format.MAGIC_PREFIX)
+
+
+def read(header: Header, name: str | None = None) -> Layout:
+    magic = header.take(0, npy_format.MAGIC_LEN)
+    if not matches(magic):
+        raise ValueError("it does not start as a .npy file does; save it with numpy.save")
+    major, minor = npy_format.read_magic(io.BytesIO(magic))
+    if major not in (1, 2, 3) or minor:
+        raise ValueError(f"it is of .npy version {major}.{minor}, and only 1.0, 2.0 and 3.0 are known")
+    width = 2 if major == 1 else 4
+    body = header.take_sized(npy_format.MAGIC_LEN, width, MAX_HEADER_BYTES)
+    try:
+        shape, fortran_order, dtype = _parse(body.decode("utf-8" if major == 3 else "latin-1"))
+    except Exception as error:  # NumPy lets out whatever Python's parser and np.dtype raise.
+        raise ValueError(f"its .npy header is damaged: {brief(error) or type(error).__name__}") from None
+    layout = checked_layout(dtype, shape, npy_format.MAGIC_LEN + width + len(body))
+    if fortran_order and 0 not in shape and sum(axis > 1 for axis in shape) > 1:
+        raise ValueError("it is in Fortran order, so its rows are scattered; save numpy.ascontiguousarray(array)")
+    return layout
+
+
+def _parse(text: str) -> tuple[Shape, bool, np.dtype]:
+    """Parse a header of any version as one of 2.0, escaping what Latin-1 lacks. NumPy has no public reader of 3.0."""
+    body = text.encode("latin-1", "backslashreplace")
+    with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
+        # np.dtype("M8[s/0]") kills the process with SIGFPE. Escapes could hide it, and Python 2 wrote 3 as 3L.
+        if _DIVIDED_TIME_UNIT.search(repr(ast.literal_eval(re.sub(r"(?<=\d)L", "", text)))):
+            raise ValueError("a unit of time has a divisor")
+        return npy_format.read_array_header_2_0(
+            io.BytesIO(struct.pack("<I", len(body)) + body), max_header_size=len(body)
+        )
+
+
+def new_header(layout: Layout, suffix: str) -> bytes:
+    dtype = as_saved(layout.dtype)
+    descr = npy_format.dtype_to_descr(npy_format.drop_metadata(dtype))
+    fields = {"descr": _Escaped(descr) if dtype.names else descr, "fortran_order": False, "shape": layout.shape}
+    out = io.BytesIO()
+    try:
+        npy_format.write_array_header_1_0(out, fields)
+    except ValueError:  # It is over 64 KiB.
+        npy_format.write_array_header_2_0(out, fields)
+    header = out.getvalue()
+    with contextlib.suppress(ValueError):
+        if read(Header(lambda start, count: header[start : start + count], len(header), suffix)).dtype == dtype:
+            return header
+    raise ValueError(f"a .npy header cannot describe the dtype {brief(dtype)}; make a raw file instead")
+
+
+class _Escaped(list):
+    """A list of fields that prints as ASCII, to fit a header of 1.0 or 2.0. NumPy has no public writer of 3.0."""
+
+    def __repr__(self) -> str:
+        return ascii(list(self))
+
+
+def as_saved(dtype: np.dtype) -> np.dtype:
+    """Return the dtype that a header records for this one. An extension's type, such as bfloat16, is opaque bytes."""
+    return np.dtype(f"V{dtype.itemsize}") if dtype.isbuiltin == 2 else dtype
