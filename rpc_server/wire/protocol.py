@@ -9,7 +9,7 @@ The rest holds the name table of `names.py`. Each word has one writer, because n
 A warp fills a slot, takes the next ticket of a ring, and stores `sequence << 16 | slot` at the ticket's place
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
 `sequence << 16 | ring << 1 | status` in its DONE word: a slot may use any ring, and rings count alike. Ring 0 carries
-the metadata requests, in the first `METADATA_SLOTS` slots; the others carry file data, and each has a worker of its own.
+the metadata requests, in the first `METADATA_SLOTS` slots. The others carry file data, and each has one worker.
 
 Each worker also has a ring of *hints*, which need no slot and get no answer. A hint is two words at its ticket's place:
 `sequence << 16 | units`, and `first unit << 20 | inode`. Nothing waits for room, so a worker that is overrun skips.
@@ -18,10 +18,11 @@ Each worker also has a ring of *hints*, which need no slot and get no answer. A 
 import os
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any, Self
 
-VERSION = 5  # Of this layout and of `messages.py`. A server refuses a client of any other.
+VERSION = 6  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
-MAX_SLOTS = 1024  # Also the entries of a ring, which so has room for every slot.
+MAX_SLOTS = 1024  # Also the number of entries in a ring, so a ring has room for every slot.
 METADATA_SLOTS = 64
 MAX_WORKERS = 64
 MAX_EXTENTS = 32
@@ -31,7 +32,7 @@ SEQUENCE_SHIFT = 16
 SEQUENCE_MASK = (1 << 47) - 1
 LOW_MASK = (1 << SEQUENCE_SHIFT) - 1  # The slot of a ring entry.
 
-DENSE_WINDOW_BYTES = 16 << 20  # Slot.DENSE is such a window of the first extent's file, or less, or empty.
+DENSE_WINDOW_BYTES = 16 << 20  # The longest range that Slot.DENSE may name, in the first extent's file.
 
 WRITE_SLOTS = 32  # At most. Few, so that their bytes are still in the CPU's cache when a worker gets to them.
 
@@ -40,7 +41,7 @@ WRITE_SLOTS = 32  # At most. Few, so that their bytes are still in the CPU's cac
 BLOCK_SHIFT = 12
 BLOCK_BYTES = 1 << BLOCK_SHIFT  # The last block counts as filled with zeros.
 CHECKSUM_BYTES = 16
-MAX_TAG = 0xFFFE  # From 1.
+MAX_TAG = 0xFFFE  # Tags start at 1.
 
 HINT_ENTRIES = 256
 HINT_UNIT_SHIFT = 12  # A hint's range is in units of 4 KiB.
@@ -59,39 +60,62 @@ ACCESS_MASK = O_WRONLY | O_RDWR
 OPEN_FLAGS = ACCESS_MASK | O_CREAT | O_EXCL | O_NOSYNC
 
 
-class Area(IntEnum):
-    """Where each part begins."""
-
-    HEADER = 0
-    CLIENT = 4096
-    RINGS = 32768
-    HINTS = RINGS + (1 + MAX_WORKERS) * RING_BYTES  # By the number of the worker's ring.
-    SLOTS = HINTS + (1 + MAX_WORKERS) * HINT_RING_BYTES
-    METADATA_STAGING = SLOTS + MAX_SLOTS * SLOT_BYTES
-    STAGING = METADATA_STAGING + METADATA_SLOTS * METADATA_STAGE_BYTES
+def field(size_bytes: int = 8, align: int = 8) -> Any:
+    """Declare the next member of a `Layout`. One of no bytes marks an end."""
+    return size_bytes, align
 
 
-class Header(IntEnum):
-    VERSION = 0  # Written by the client.
-    ALIVE = 64  # A robust futex that the server holds. Linux clears the owner's bits of this word when it dies.
-    BLOCKS_REBUILT = 128  # Of volumes. The server's threads add to this and the next atomically.
-    BLOCKS_REPAIRED = 136
+class Layout(IntEnum):
+    """The byte offsets of a structure's fields. Each is placed after the one before it, so no two can overlap."""
+
+    _end: int
+
+    def __new__(cls, size_bytes: int, align: int = 8) -> Self:
+        offset = -(-getattr(cls, "_end", 0) // align) * align
+        cls._end = offset + size_bytes
+        member = int.__new__(cls, offset)
+        member._value_ = offset
+        return member
+
+
+class Area(Layout):
+    """The parts of the shared memory."""
+
+    HEADER = field(4096)
+    CLIENT = field(28 << 10)
+    RINGS = field((1 + MAX_WORKERS) * RING_BYTES)
+    HINTS = field((1 + MAX_WORKERS) * HINT_RING_BYTES)  # Indexed by the number of the worker's ring.
+    SLOTS = field(MAX_SLOTS * SLOT_BYTES)
+    METADATA_STAGING = field(METADATA_SLOTS * METADATA_STAGE_BYTES)
+    STAGING = field(0, align=4096)  # Its size depends on the Geometry.
+
+
+class Header(Layout):
+    VERSION = field()  # Written by the client.
+    ALIVE = field(align=64)  # A robust futex that the server holds. Linux clears OWNER_MASK's bits when it dies.
+    BLOCKS_REBUILT = field(align=64)  # Of volumes. The server's threads add to this and the next atomically.
+    BLOCKS_REPAIRED = field()
+    BYTES = field(0)
 
 
 OWNER_MASK = 0x3FFFFFFF
 
 
-class Slot(IntEnum):
+class Slot(Layout):
     # Written by the warp.
-    OP = 0
-    COUNT = 8  # Of extents. A metadata request has the warp's id here.
-    ARGUMENTS = 16  # Two words an extent, or a metadata request's arguments.
-    DENSE = ARGUMENTS + 16 * MAX_EXTENTS  # For WRITE_MASKED: the start and end of a range that will mostly be written.
-    REQUEST_END = DENSE + 16
+    OP = field()
+    COUNT = field()  # The number of extents. A metadata request has the warp's id here.
+    ARGUMENTS = field(16 * MAX_EXTENTS)  # Two words an extent, or a metadata request's arguments.
+    DENSE = field(16)  # For WRITE_MASKED: the start and end of a range that will mostly be written. It may be empty.
+    REQUEST_END = field(0)
     # Written by the server.
-    DONE = 576
-    RESULTS = 640  # A word an extent: its bytes or a negative errno. A metadata request has its own meanings.
-    WRITTEN = RESULTS + 8 * MAX_EXTENTS  # After a write: the bytes that reached the file.
+    DONE = field(align=64)
+    RESULTS = field(8 * MAX_EXTENTS, align=64)  # Each extent's count or negative errno, or what `Op` says.
+    WRITTEN = field()  # After a write: the bytes that reached the file.
+    BYTES = field(0)
+
+
+assert Header.BYTES <= Area.CLIENT and Slot.BYTES <= SLOT_BYTES
 
 
 class Extent(IntEnum):
@@ -108,29 +132,23 @@ MAX_INODES = Extent.INODE_MASK + 1
 
 
 class Op(IntEnum):
-    """A metadata request's first result is a negative errno when it fails."""
+    """What a slot asks for. A metadata request's first result is a negative errno when it fails."""
 
-    # These take extents, as the last two do.
+    # Requests for file data, which take extents.
     READ = 1  # What the file does not have is filled with zeros.
     WRITE = 2
-    WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In whole 64s.
-    # A path is at the start of staging, and a second path, or a name in reply, PATH_BYTES further on.
+    WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In multiples of 64.
+    READ_WITH_CHECKSUMS = 12  # READ, of whole blocks. A protected file's checksums come too, where a mask would be.
+    FORGET = 13  # These blocks failed their check: a store that keeps copies is to drop them, and their checksums.
+    # Metadata requests. A path is at the start of staging, and a second path, or a name in reply, PATH_BYTES after it.
     OPEN = 4  # (flags, path's length) -> (inode, version, size). It counts one open reference.
-    CLOSE = (
-        5  # (inode, open references) -> (0, version, size), the last two only with WROTE; the size is -1 if not known.
-    )
+    CLOSE = 5  # (inode, open references) -> (0, version, size or -1), the last two only with Mark.WROTE.
     SYNC = 6  # (inode)
     TRUNCATE = 7  # (inode, size) -> (0, version)
-    UNLINK = (
-        8  # (0, path's length) -> 0, or as OPEN if a scratch file lost its name, whose open reference the client gets.
-    )
+    UNLINK = 8  # (0, path's length) -> 0; or as OPEN, if a scratch file lost its name, whose reference the client gets.
     RENAME = 9  # (second path's length, path's length) -> as UNLINK
     MKDIR = 10  # (0, path's length)
     LIST = 11  # (index, path's length) -> the name's length, or 0
-    READ_WITH_CHECKSUMS = (
-        12  # READ, of whole blocks. A protected file's checksums come too, in order, where a mask would be.
-    )
-    FORGET = 13  # These blocks failed their check: a store that keeps copies is to drop them, and their checksums'.
 
 
 class Mark(IntEnum):
@@ -143,6 +161,8 @@ class Mark(IntEnum):
 
 
 class Verify(IntEnum):
+    """Which files a mount verifies."""
+
     NOTHING = 0
     PROTECTED = 1  # Other files are read unchecked.
     ALL = 2  # Other files open only for writing.
@@ -167,7 +187,7 @@ class Geometry:
 
     workers: int
     slots: int  # For file data: those for reads, then those for writes.
-    stage_bytes: int  # Of each of those.
+    stage_bytes: int  # The staging memory of each such slot.
     inodes: int
     readonly: bool = False
     direct_io: bool = False
@@ -192,5 +212,5 @@ class Geometry:
 
 
 def staging_stride(stage_bytes: int) -> int:
-    """A slot's staged bytes are followed by a bit for each."""
+    """The distance between two slots' staging: the staged bytes, then a mask with a bit for each."""
     return stage_bytes + (stage_bytes >> 3)
