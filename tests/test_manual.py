@@ -9,12 +9,12 @@ from manual import FENCE, ROOT, examples, make_first_programs_file
 
 import gpufs
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "notes").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "notes").rglob("*.md"))]
 
 
 @pytest.fixture
 def session(tmp_path, monkeypatch, capsys):
-    """Runs examples as one Python session in an empty folder. Being in this process, each simulated kernel is also
+    """Run examples as one Python session in an empty folder. Being in this process, each simulated kernel is also
     compiled for a GPU."""
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
@@ -40,16 +40,29 @@ def test_the_readmes_programs_run_and_the_first_reads_its_file(session, tmp_path
         session(ROOT / "README.md", example)
 
 
-def test_the_tutorial_runs_in_order_and_prints_what_it_shows(session):
-    page = ROOT / "notes/tutorial.md"
+def run_whole_page(session, name):
+    """Run a guide page's examples in order, and return the names that they define. Each output shown is compared."""
+    page = ROOT / "notes/guide" / name
     for example in examples(page):
         names = session(page, example)
-    assert names["fs"].closed
-    assert sum(bool(example.output) for example in examples(page)) == page.read_text().count("```text")
+    assert sum(bool(example.output) for example in examples(page)) == page.read_text().count("```text") > 0
+    return names
+
+
+def test_the_tutorial_runs_in_order_and_prints_what_it_shows(session):
+    assert run_whole_page(session, "tutorial.md")["fs"].closed
+
+
+def test_the_pytorch_page_runs_in_order_and_prints_what_it_shows(session, torch):
+    assert run_whole_page(session, "pytorch.md")["fs"].closed
+
+
+def test_the_integrity_example_prints_what_it_shows(session):
+    run_whole_page(session, "protecting-data.md")
 
 
 def anchors(page):
-    """As GitHub makes them of headings, numbering those that repeat."""
+    """Return the anchors that GitHub makes of a page's headings, numbering those that repeat."""
     headings = re.findall(r"^#+ +(.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
     plain = [re.sub(r"[^\w\- ]", "", heading.strip().lower()).replace(" ", "-") for heading in headings]
     return {f"{name}-{count}" if (count := plain[:i].count(name)) else name for i, name in enumerate(plain)}
@@ -68,6 +81,11 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_relative_link_and_anchor_resolves(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_a_broken_link_is_noticed_and_code_is_no_link(tmp_path):

@@ -17,6 +17,7 @@ class Example(NamedTuple):
 
 
 def examples(page):
+    """Yield each Python block of a page, with the output that the page shows for it."""
     text = page.read_text()
     for block in FENCE.finditer(text):
         if block[1] == "python":
@@ -26,7 +27,7 @@ def examples(page):
 
 
 def make_first_programs_file(folder):
-    """Returns what that program should leave in `out`."""
+    """Write the file that the README's first program reads, and return what the program should leave in `out`."""
     data = np.random.default_rng(0).integers(0, 256, (8, 4096), np.uint8)
     (folder / "some/folder").mkdir(parents=True)
     data.tofile(folder / "some/folder/data.bin")
