@@ -10,6 +10,7 @@ An open file is an *fd*: a number that is not negative, and that means something
 import contextlib
 import ctypes
 import errno
+import hashlib
 import os
 import queue
 import time
@@ -20,13 +21,18 @@ from typing import NamedTuple
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.stamps import Stamp
 
-_PREAD = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)
+Transfer = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)  # The functions at `Store.pread_address` and so on.
 
 
 def check_relative(path: bytes) -> None:
-    """A path may not itself be absolute or climb out."""
+    """Raise EXDEV for a path that is absolute, or that climbs out of the root."""
     if path.startswith(b"/") or (b".." in path and os.path.normpath(path).split(b"/")[0] == b".."):
         raise os_error(errno.EXDEV)
+
+
+def digest(*parts: object) -> int:
+    """Hash values to 64 bits that are the same in every process, for a made-up device or inode number."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 class Store(ABC):
@@ -34,7 +40,7 @@ class Store(ABC):
     # If that is not 0, the range is whole blocks, and a store that keeps their checksums beside them puts those there.
     pread_address: int
     pwrite_address = 0  # Only for an fd that was opened to write.
-    forget_address = 0  # Only for a remote store: after this one, the range is no longer at hand.
+    forget_address = 0  # Only for a FetchingStore: it drops the range from the host's cache.
     fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
 
     @property
@@ -58,7 +64,7 @@ class Store(ABC):
     def stamp(self, fd: int) -> Stamp: ...
 
     def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
-        """It changes when the listing may have."""
+        """Return a stamp that changes whenever the folder's listing may have."""
         raise os_error(errno.EOPNOTSUPP)
 
     def list(self, path: bytes) -> list[bytes]:
@@ -72,16 +78,16 @@ class Store(ABC):
             self.close(fd)
 
     def tag(self, fd: int) -> int:
-        """The one in a protected file's checksums, or 0 for any other file."""
+        """Return the application tag in a protected file's checksums, or 0 for any other file."""
         return 0
 
     def sidecar(self, fd: int) -> int | None:
-        """The fd of the file that has its checksums, if they are not beside its blocks."""
+        """Return the fd of the file's sidecar, or None if it has none or the store delivers the checksums itself."""
         return None
 
     def read(self, fd: int, length: int) -> bytes:
-        """The start of a file."""
-        data, pread = bytearray(length), _PREAD(self.pread_address)
+        """Return the first `length` bytes of a file, waiting for them if need be."""
+        data, pread = bytearray(length), Transfer(self.pread_address)
         address, done = ctypes.addressof(ctypes.c_char.from_buffer(data)), 0
         while done < length and (count := pread(fd, address + done, length - done, done, 0)):
             if count > 0:
@@ -94,19 +100,20 @@ class Store(ABC):
         raise os_error(code)
 
     def now_ns(self) -> int:
-        """By the clock that stamps are made with."""
+        """Return the time by the clock that stamps the store's files."""
         return time.time_ns()
 
     def cancel(self) -> None:  # noqa: B027
-        """Soon end the fetches and calls that are waiting now, with ECANCELED. A wait for a disk cannot be ended."""
+        """Make the fetches and calls that are waiting end soon, with ECANCELED. A wait for a disk cannot be ended."""
 
     # Finding a file again, for the server that takes a lost one's place.
 
     def token(self, fd: int) -> int:
-        """What `reopen` needs beside a stamp's device and inode number, which may pass to another file."""
+        """Return a number that tells this file from a later one that gets its device and inode number."""
         return 0
 
     def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> int:
+        """Open a path again. Raise ESTALE unless it still has this device and inode number, and this token."""
         with contextlib.ExitStack() as undo:
             fd = self.open(path, flags)
             undo.callback(self.close, fd)
@@ -118,24 +125,25 @@ class Store(ABC):
     # Writing.
 
     def duplicate(self, fd: int) -> int:
-        """One more open of the same file."""
+        """Return another fd for the same open file."""
         raise os_error(errno.EROFS)
 
     def open_nameless(self, folder: bytes) -> int:
-        """A new file that no folder lists."""
+        """Create a file on this folder's disk that no folder lists, and return its fd."""
         raise os_error(errno.EROFS)
 
     def truncate(self, fd: int, size: int) -> None:
         raise os_error(errno.EROFS)
 
     def publish(self, fd: int) -> None:
-        """Let later opens, anywhere, see what was written."""
+        """Let later opens, on any machine, see what was written."""
         raise os_error(errno.EROFS)
 
     def sync(self, fd: int) -> None:
         raise os_error(errno.EROFS)
 
     def sync_name(self, fd: int) -> None:
+        """Make the file's entry in its folder durable."""
         raise os_error(errno.EROFS)
 
     def unlink(self, path: bytes) -> None:
@@ -158,13 +166,14 @@ class Want(NamedTuple):
 
 
 class FetchingStore(Store):
-    """One whose calls may take a round trip. Its `pread` never waits: it fails with EAGAIN for what is not at hand."""
+    """A store whose calls may take a round trip. Its `pread` never waits: it gives EAGAIN for what is not cached."""
 
     @abstractmethod
     def fetch(self, wants: Sequence[Want]) -> None:
-        """Return at once, and call each answer once, from any thread: with 0 when its first byte has come, or an errno.
+        """Start to fetch these ranges, and return at once.
 
-        The fd of a hint may be closed as soon as this returns. The others stay open until their answers.
+        Each answer is called once, from any thread: with 0 when the range's first byte has come, or with an errno. The
+        fd of a hint may be closed as soon as this returns. The others stay open until their answers.
         """
 
     def _recover_read(self, code: int, want: Want) -> None:

@@ -18,7 +18,7 @@ from rpc_server.wire.file_io import os_error
 _OPENAT2 = 437
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_BENEATH = 2, 8
 _HOW = struct.Struct("QQQ")  # struct open_how: the flags, the mode, the way to resolve.
-_TRIES = 1000  # Linux gives a ".." up whenever anything on the machine is renamed meanwhile.
+_TRIES = 1000  # A ".." fails with EAGAIN whenever anything on the machine is renamed meanwhile.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -61,7 +61,7 @@ class Root:
 
 
 class BeneathStore(LocalStore):
-    """For one mount, whose own root is the server's or a folder in it. That descriptor must stay open."""
+    """One mount's files, under the server's root or a folder in it. The caller keeps `folder_fd` open."""
 
     def __init__(self, root: Root, folder_fd: int) -> None:
         super().__init__(root.fd)
@@ -76,7 +76,7 @@ class BeneathStore(LocalStore):
 
     @property
     def _prefix(self) -> bytes:
-        """Where the mount's folder is now, since anyone may rename it."""
+        """The path from the server's root to the mount's folder, found anew since anyone may rename the folder."""
         return b"" if self._folder_fd is None else os.path.relpath(path_of(self._folder_fd), self._root.path()) + b"/"
 
     def _open(self, path: bytes, flags: int) -> int:

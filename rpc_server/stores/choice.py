@@ -1,4 +1,4 @@
-"""Which store has the file at a path: the mount's own, or one that is laid over it."""
+"""Choose the store of the file at a path: the mount's base store, or one for protected files or volumes over it."""
 
 import errno
 import threading
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from rpc_server.stores.base import Store
 from rpc_server.stores.local import LocalStore
-from rpc_server.stores.protected import ProtectedStore, is_protected_token
+from rpc_server.stores.protected import ProtectedStore
 from rpc_server.stores.volume import is_volume
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import os_error
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class Stores:
-    """Any thread may call it. `header` is the address of the shared memory's."""
+    """The stores of one mount, for any thread. `header` is the address of the shared memory's header."""
 
     def __init__(self, base: Store, verify: int, header: int) -> None:
         self.base = base
@@ -30,7 +30,11 @@ class Stores:
         self._volumes: Store | None = None
 
     def open(self, path: bytes, flags: int, adopt: Callable[[Store, int], Result]) -> Result:
-        """`adopt` takes the fd over, and raises EISDIR for a folder: so an ordinary file costs no further call."""
+        """Open a file in its store, and return what `adopt` makes of the store and the fd.
+
+        `adopt` takes the fd over, and raises EISDIR for a folder. Only then is a volume looked for, so that an ordinary
+        file costs no further call.
+        """
         if self.verifies and flags & (ACCESS_MASK | O_CREAT):
             self._protected.check_unprotected(path, follow=True)
         elif self.verifies and (fd := self._protected.try_to_open(path)) is not None:
@@ -45,13 +49,13 @@ class Stores:
         return self._as_file_or_volume(path, open_in)
 
     def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> tuple[Store, int]:
-        """In the store that gave the token, whether or not the file has a sidecar by now."""
-        if is_protected_token(token):
+        """Open a file again in the store that gave the token, whether or not the file has a sidecar by now."""
+        if token < 0:  # Only a ProtectedStore's is.
             return self._protected, self._protected.reopen(path, flags, identity, token)
         return self._as_file_or_volume(path, lambda store: (store, store.reopen(path, flags, identity, token)))
 
     def stamp_of_path(self, path: bytes) -> Stamp:
-        """For its device and inode number alone. Of a protected file only the inode is its inode's."""
+        """Stamp a file or a volume, to identify it. An open protected file has this `ino` but another device."""
         try:
             return self.base.stamp_of_path(path)
         except IsADirectoryError:

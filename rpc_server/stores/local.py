@@ -21,11 +21,11 @@ _STATX_BIRTH = struct.Struct("=I76xqI")
 
 
 def path_of(fd: int) -> bytes:
-    """Where the open file or folder is now."""
+    """Return the present path of an open file or folder."""
     return os.readlink(b"/proc/self/fd/%d" % fd)
 
 
-def _file_stamp(status: os.stat_result) -> Stamp:
+def file_stamp(status: os.stat_result) -> Stamp:
     if not stat.S_ISREG(status.st_mode):
         raise os_error(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL)
     return _stamp(status)
@@ -36,7 +36,7 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 
 class LocalStore(Store):
-    """Its fds are descriptors. Only regular files can be open. Symbolic links are followed wherever they lead."""
+    """A store whose fds are descriptors. It opens only regular files, and follows symbolic links wherever they lead."""
 
     def __init__(self, root_fd: int) -> None:
         self._root_fd = root_fd
@@ -60,12 +60,12 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def _named(self, path: bytes) -> Iterator[tuple[int, bytes]]:
-        """A folder's descriptor and a path from there, for a call that makes or removes a name."""
+        """Yield a folder's descriptor and a path from there, for a call that makes or removes a name."""
         check_relative(path)
         yield self._root_fd, path
 
     def _open_absolute(self, path: bytes, flags: int) -> int:
-        """For a path that Linux gave."""
+        """Open a path that `path_of` gave."""
         return os.open(path, flags)
 
     @contextlib.contextmanager
@@ -87,19 +87,19 @@ class LocalStore(Store):
         return fd
 
     def open_beside_target(self, path: bytes, suffix: bytes) -> int:
-        """For reading, the file whose name is that of where a path's links lead, and this suffix."""
+        """Open for reading the file whose name is this path's, with its links resolved, and then the suffix."""
         with self._opened(path, os.O_PATH) as fd:
-            _file_stamp(os.fstat(fd))
+            file_stamp(os.fstat(fd))
             return self._open_absolute(path_of(fd) + suffix, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
 
     def close(self, fd: int) -> None:
         os.close(fd)
 
     def stamp(self, fd: int) -> Stamp:
-        return _file_stamp(os.fstat(fd))
+        return file_stamp(os.fstat(fd))
 
     def token(self, fd: int) -> int:
-        """When the file was made, or 0 if its file system does not say."""
+        """Return the file's birth time, or 0 if its file system does not say."""
         status = _Statx()
         if _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
             return 0
@@ -107,7 +107,7 @@ class LocalStore(Store):
         return max(0, int(seconds * SECOND_NS + nanoseconds)) if answered & _STATX_BTIME else 0
 
     def stamp_of_path(self, path: bytes, follow: bool = True) -> Stamp:
-        return _file_stamp(self._status(path, follow))
+        return file_stamp(self._status(path, follow))
 
     def stamp_of_folder(self, path: bytes, follow: bool = True) -> Stamp:
         status = self._status(path, follow)
@@ -119,7 +119,6 @@ class LocalStore(Store):
         return os.dup(fd)
 
     def open_nameless(self, folder: bytes) -> int:
-        """On this folder's disk."""
         with (
             self._opened(folder or b".", os.O_PATH | os.O_DIRECTORY) as folder_fd,
             tempfile.TemporaryFile(dir=f"/proc/self/fd/{folder_fd}/.", buffering=0) as file,

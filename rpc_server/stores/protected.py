@@ -1,17 +1,16 @@
-"""Files that have a sidecar, for a mount that verifies them. The server only delivers the checksums; the GPU checks them.
+"""Files that have a sidecar, for a mount that verifies. The server only delivers the checksums; the GPU checks them.
 
-A file with one sidecar is another file than with the next, or with none. So an inode is protected, by one tag, for as
-long as it lasts, and no page that was cached unchecked can serve it.
+A file gets a new identity with each sidecar, and has yet another with none. So an inode is protected, by one tag, for
+as long as it lasts, and no page that was cached unchecked can serve it.
 """
 
 import contextlib
 import errno
 import functools
-import hashlib
 import os
 from typing import NamedTuple
 
-from rpc_server.stores.base import Store
+from rpc_server.stores.base import Store, digest
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import os_error
@@ -21,19 +20,14 @@ _SUFFIX = os.fsencode(sidecars.SUFFIX)
 _NO_SUCH_FILE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG
 
 
-def is_protected_token(token: int) -> bool:
-    """No other store's is negative."""
-    return token < 0
-
-
 class _Sidecar(NamedTuple):
     fd: int
     tag: int
-    device: int  # Of the pair.
+    device: int  # Made up from the file and this sidecar, so that the pair has an identity of its own.
 
 
 class ProtectedStore(Store):
-    """It is read-only. Its fds are the base's, so data takes all of the base's paths."""
+    """A read-only store over another. Its fds are the base's, so data is read in all the ways that the base allows."""
 
     def __init__(self, base: Store) -> None:
         self._base = base
@@ -45,7 +39,7 @@ class ProtectedStore(Store):
         return self._base.is_plain
 
     def _open_sidecar(self, path: bytes, follow: bool) -> tuple[int, Stamp] | None:
-        """The one beside this name; or else, if it may `follow` links, the one beside the file itself."""
+        """Open and stamp the sidecar beside this name; or else, with `follow`, the one beside the links' target."""
         ways = [lambda: self._base.open(path + _SUFFIX, os.O_RDONLY)]
         if follow and isinstance(self._base, LocalStore):
             ways.append(functools.partial(self._base.open_beside_target, path, _SUFFIX))
@@ -62,14 +56,14 @@ class ProtectedStore(Store):
         return None
 
     def check_unprotected(self, path: bytes, follow: bool) -> None:
-        """Before the file at a path, if there is one, is changed in any way."""
+        """Raise EPERM if the path names a protected file or a sidecar, neither of which may be changed."""
         if found := self._open_sidecar(path, follow):
             self._base.close(found[0])
         if found or path.endswith(_SUFFIX):
             raise os_error(errno.EPERM)
 
     def try_to_open(self, path: bytes) -> int | None:
-        """For reading; or None if it has no sidecar."""
+        """Open a file for reading, with its sidecar. Return None if it has none, and raise if that is unusable."""
         if (found := self._open_sidecar(path, follow=True)) is None:
             return None
         sidecar_fd, sidecar = found
@@ -79,8 +73,7 @@ class ProtectedStore(Store):
             file = self._base.stamp(fd)
             header = sidecars.parse(self._base.read(sidecar_fd, sidecars.HEADER_BYTES), sidecar.size)
             header.check_current(file.size, file.mtime_ns, sidecar.mtime_ns)
-            pair = hashlib.blake2b(repr((file.device, sidecar[:2], header)).encode(), digest_size=8)
-            self._sidecars[fd] = _Sidecar(sidecar_fd, header.tag, int.from_bytes(pair.digest()))
+            self._sidecars[fd] = _Sidecar(sidecar_fd, header.tag, digest(file.device, sidecar[:2], header))
             undo.pop_all()
         return fd
 
@@ -111,4 +104,4 @@ class ProtectedStore(Store):
         return self._base.now_ns()
 
     def token(self, fd: int) -> int:
-        return ~self._base.token(fd)
+        return ~self._base.token(fd)  # Negative, as no other store's is.

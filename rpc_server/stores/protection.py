@@ -1,41 +1,40 @@
-"""Writing a file's sidecar, and checking the file against it, on the host. `wire.sidecars` has the format."""
+"""Write a file's sidecar, and check the file against it, on the host. `wire.sidecars` has the format."""
 
 import contextlib
 import errno
 import os
 import secrets
 import stat
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from rpc_server.stores.local import LocalStore
+from rpc_server.stores.local import file_stamp
 from rpc_server.wire import sidecars
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.checksums import make_checksums
-from rpc_server.wire.file_io import read_fully, write_fully
+from rpc_server.wire.file_io import drafted, read_fully, write_fully
 from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.wire.remote import is_url
 from rpc_server.wire.stamps import COARSE_TICK_NS, SECOND_NS, Stamp
 
-Advance = Callable[[int], object]  # Is told of the bytes that were done.
+Advance = Callable[[int], object]  # A progress callback, which gets the bytes done since its last call.
 Result = TypeVar("Result")
 
 _CHECKSUM = np.dtype([("guard", ">u4"), ("application tag", ">u2"), ("padding", ">u2"), ("reference tag", ">u8")])
 _STEP_BYTES = 2 << 20
 _STEPS_AT_ONCE = 256
 _MOST_THREADS = 16
-_files = LocalStore(-1)  # For what needs no root.
 
 
 class BadBlock(NamedTuple):
     offset: int
-    field: str  # The first that differs.
+    field: str  # The first field of the checksum that differs.
     stored: int
     computed: int
 
@@ -46,16 +45,16 @@ def _opened(path: str) -> Iterator[tuple[int, Stamp]]:
         raise OSError(errno.EINVAL, "this takes local files; protect a copy, and upload it with its sidecar")
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO would block.
     try:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
+        if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file; name a folder's files, and `scrub` a volume")
-        yield fd, _files.stamp(fd)
+        yield fd, file_stamp(status)
     finally:
         os.close(fd)
 
 
 @contextlib.contextmanager
 def _sidecar_of(path: str, file: Stamp) -> Iterator[tuple[int, sidecars.Header]]:
-    """If it is current."""
+    """Open the file's sidecar and parse its header. Raise if it is missing, damaged or outdated."""
     places = (name + sidecars.SUFFIX for name in (path, os.path.realpath(path)))
     if (place := next(filter(os.path.isfile, places), None)) is None:
         raise OSError(sidecars.MISSING, "it has no sidecar")
@@ -68,18 +67,18 @@ def _sidecar_of(path: str, file: Stamp) -> Iterator[tuple[int, sidecars.Header]]
 def _each_step(
     fd: int, header: sidecars.Header, use: Callable[[int, np.ndarray], Result], advance: Advance
 ) -> Iterator[Result]:
-    """Compute the file's checksums in several threads, which `use` them with the number of the first. In order."""
-    own = threading.local()
+    """Compute a file's checksums in threads, and yield in order what `use(first_block, checksums)` returns there."""
+    local = threading.local()
 
     def step(offset: int) -> Result:
-        if not hasattr(own, "data"):
-            own.data = np.empty(_STEP_BYTES, np.uint8)
-        length = min(_STEP_BYTES, header.size - offset)
+        if not hasattr(local, "data"):
+            local.data = np.empty(_STEP_BYTES, np.uint8)
+        first, length = offset // BLOCK_BYTES, min(_STEP_BYTES, header.size - offset)
         checksums = np.empty(sidecars.blocks_in(length), _CHECKSUM)
-        own.data[read_fully(fd, own.data[:length], offset) : len(checksums) * BLOCK_BYTES] = 0
-        make_checksums(own.data.ctypes.data, len(checksums), checksums.ctypes.data, header.tag, offset // BLOCK_BYTES)
+        local.data[read_fully(fd, local.data[:length], offset) : len(checksums) * BLOCK_BYTES] = 0
+        make_checksums(local.data.ctypes.data, len(checksums), checksums.ctypes.data, header.tag, first)
         advance(length)
-        return use(offset // BLOCK_BYTES, checksums)
+        return use(first, checksums)
 
     offsets = range(0, header.size, _STEP_BYTES)
     with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:
@@ -88,15 +87,15 @@ def _each_step(
 
 
 def _check_unchanged(fd: int, before: Stamp) -> None:
-    if _files.stamp(fd)[:4] != before[:4]:  # A new link or mode changes only the ctime.
+    if file_stamp(os.fstat(fd))[:4] != before[:4]:  # A new link or mode changes only the ctime.
         raise OSError(errno.EBUSY, "the file was changed while it was read; try again once its writer has ended")
 
 
-def _make_alike(fd: int, file: os.stat_result, mtime_ns: int) -> None:
-    """As far as the user may, and the file system keeps such things."""
+def _copy_attributes(fd: int, file: os.stat_result, mtime_ns: int) -> None:
+    """Give a sidecar its file's mtime, mode and owners, as far as the user may and the file system keeps them."""
     for change in (
         lambda: os.utime(fd, ns=(mtime_ns, mtime_ns)),
-        lambda: os.fchmod(fd, file.st_mode & 0o666),
+        lambda: os.fchmod(fd, (file.st_mode & 0o666) | stat.S_IRUSR),  # Its owner must open it, to sync it.
         lambda: os.fchown(fd, -1, file.st_gid),
         lambda: os.fchown(fd, file.st_uid, -1),
     ):
@@ -105,7 +104,7 @@ def _make_alike(fd: int, file: os.stat_result, mtime_ns: int) -> None:
 
 
 def sidecar_fault(path: str) -> int:
-    """0 if it has a sidecar that is current; else MISSING, OUTDATED or DAMAGED. One of a later version raises."""
+    """Return 0 if the file's sidecar is current; else MISSING, OUTDATED or DAMAGED. Raise for a later version's."""
     try:
         with _opened(path) as (_, file), _sidecar_of(path, file):
             return 0
@@ -116,32 +115,26 @@ def sidecar_fault(path: str) -> int:
 
 
 def protect(path: str, advance: Advance = lambda count: None) -> None:
-    """The sidecar appears whole and durable, or an earlier one stays."""
-    folder = os.path.dirname(os.path.abspath(path))
-    with _opened(path) as (fd, file), contextlib.ExitStack() as undo:
+    """Write a file's sidecar. It appears whole and durable, or else any earlier one stays."""
+    with (
+        _opened(path) as (fd, file),
+        drafted(Path(path + sidecars.SUFFIX)) as draft_path,
+        draft_path.open("xb", buffering=0) as draft,
+    ):
         time.sleep(min(file.fresh_for_ns(time.time_ns()), COARSE_TICK_NS) / SECOND_NS)  # So any later write will show.
         header = sidecars.Header(1 + secrets.randbelow(MAX_TAG), file.size, file.mtime_ns)
-        draft_fd, draft = tempfile.mkstemp(sidecars.SUFFIX, ".", folder)
-        undo.callback(os.unlink, draft)
 
         def write(first: int, checksums: np.ndarray) -> None:
-            write_fully(draft_fd, checksums.tobytes(), sidecars.checksum_offset(first))
+            write_fully(draft.fileno(), checksums.tobytes(), sidecars.checksum_offset(first))
 
-        try:
-            write_fully(draft_fd, header.pack(), 0)
-            list(_each_step(fd, header, write, advance))
-            _check_unchanged(fd, file)
-            _make_alike(draft_fd, os.fstat(fd), file.mtime_ns)
-            os.fsync(draft_fd)
-        finally:
-            os.close(draft_fd)
-        os.replace(draft, path + sidecars.SUFFIX)
-        undo.pop_all()
-    _files.sync_folder(os.fsencode(folder))
+        write_fully(draft.fileno(), header.pack(), 0)
+        list(_each_step(fd, header, write, advance))
+        _check_unchanged(fd, file)
+        _copy_attributes(draft.fileno(), os.fstat(fd), file.mtime_ns)
 
 
 def bad_blocks(path: str, advance: Advance = lambda count: None) -> Iterator[BadBlock]:
-    """In order. A sidecar that cannot be used raises OSError, with one of the errnos of `sidecars`."""
+    """Yield the blocks that fail their checks, in order. An unusable sidecar raises one of the errnos of `sidecars`."""
     with _opened(path) as (fd, file), _sidecar_of(path, file) as (sidecar_fd, header):
 
         def compare(first: int, computed: np.ndarray) -> list[BadBlock]:

@@ -58,7 +58,7 @@ class _Head(IntEnum):
 
 @transfer_function
 def pread(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
-    """Up to the end of a block."""
+    """Copy from the cache, up to the end of one block. Fail with EAGAIN if the block is not there."""
     block_bytes = get(fd + _Head.BLOCK_BYTES)
     block, start = divmod(offset, block_bytes)
     count = min(length, get(fd + _Head.SIZE) - offset, block_bytes - start)
@@ -91,7 +91,7 @@ def forget(fd: Address, target: Address, length: int, offset: int, checksums: Ad
 
 @brief
 def _set_entry(place: Address, entry: int) -> None:
-    """Pairs with `pread`: a worker sees the bytes before their entry, and a cleared entry before any new bytes."""
+    """Store an entry, so that `pread` sees a block's bytes before its entry, and a cleared entry before new bytes."""
     store(place, entry)
     fence()
 
@@ -104,7 +104,7 @@ def _scatter(memory: Address, block_bytes: int, frames: np.ndarray, start: int, 
         start, source, length = 0, source + count, length - count
 
 
-# NumPy would give up the GIL at each step of these two, and keep every download waiting for the lock meanwhile.
+# The next two are compiled because NumPy would give up the GIL at each step, while every download waits for the lock.
 
 
 @brief
@@ -119,7 +119,7 @@ def _count_from(entries: np.ndarray, least: int, density: float) -> int:
 
 @brief
 def first_absent(entries: np.ndarray, most: int) -> list[int]:
-    """Their indices."""
+    """Return the indices of the first ABSENT entries, `most` at most."""
     found = []
     for index in range(len(entries)):
         if entries[index] == ABSENT:
@@ -141,12 +141,12 @@ class Object:
         self.waiting: dict[int, list[Callable[[int], None]]] = {}  # Answers, by block.
         self.opens = 0
         self.is_stale = False  # The remote no longer has this version.
-        self.is_whole_only = False  # Its server ignores ranges.
+        self.ignores_ranges = False  # Its server ignores ranges.
         self.whole_lock = asyncio.Lock()  # Such a server is sent one request at a time.
 
 
 class BlockCache:
-    """Hold its `lock` for all but `head_of` and `fill`. Fewer frames than it has may be taken at once."""
+    """The frames. Hold `lock` for all but `head_of` and `fill`, and never have all the frames taken at once."""
 
     def __init__(self, size_bytes: int, block_bytes: int) -> None:
         self.lock = threading.RLock()
@@ -167,12 +167,12 @@ class BlockCache:
         self.fill([], 0, memoryview(b""))
 
     def head_of(self, item: Object) -> np.ndarray:
-        """Workers may read the object by this array's address, for as long as both are kept."""
+        """Make an object's `_Head`. Its address is an fd for `pread`, for as long as it and the object are kept."""
         words = item.size, item.table_address, self.block_bytes, self._address, self._used.ctypes.data
         return np.array(words, np.int64)
 
     def take_frame(self) -> int:
-        """One to fill, and then to `publish` or `give_back`."""
+        """Return a frame to fill, evicting a block if need be. The caller must `publish` it or `give_back`."""
         if self._free:
             return self._free.pop()
         looks = 0
@@ -188,7 +188,7 @@ class BlockCache:
             self._used[frame] = 0
 
     def fill(self, frames: list[int], start: int, data: memoryview) -> None:
-        """From this byte of the first on. It gives up the GIL once for all."""
+        """Copy data into consecutive frames, from byte `start` of the first. It gives up the GIL only once."""
         source = np.frombuffer(data, np.uint8).ctypes.data
         _scatter(self._address, self.block_bytes, np.array(frames, np.int64), start, source, len(data))
 
@@ -196,16 +196,14 @@ class BlockCache:
         self._free.append(frame)
 
     def publish(self, frame: int, item: Object, block: int) -> None:
-        """As a block that is not cached."""
-        self._owners[frame], self._used[frame] = (
-            (item, block),
-            1,
-        )  # Read-ahead must outlast a turn of the hand.
+        """Let workers read a filled frame as this block, which must not be cached already."""
+        self._owners[frame] = item, block
+        self._used[frame] = 1  # Read-ahead must outlast a turn of the hand.
         self._serial = self._serial % _SERIALS + 1
         _set_entry(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
 
     def count_recent(self, entries: np.ndarray, density: float) -> int:
-        """The recent blocks in the longest stretch that ends these and has such a share of them.
+        """Count the recent blocks in the longest tail of `entries` in which their share is at least `density`.
 
         A block is recent if it is requested, or among the latest to come, as many as fill half of the cache.
         """

@@ -1,15 +1,16 @@
 """One range of an object, on its way into the cache.
 
-Every reply is held against the version that was opened and the offset that was asked for before a byte of it is kept.
-A block is published as soon as it is whole, and a new try goes on from the byte at which the last one stopped.
+Every reply is checked against the version that was opened and the offset that was asked for before any of it is kept.
+A block is published as soon as it is whole, and a new attempt goes on from the byte at which the last one stopped.
 """
 
 import errno
 from collections.abc import Callable
 
+from rpc_server.stores.base import digest
 from rpc_server.stores.remote.blocks import BlockCache, Object
-from rpc_server.stores.remote.retries import Failure, Try
-from rpc_server.stores.remote.source import Source, Version, digest
+from rpc_server.stores.remote.retries import Attempt, Failure
+from rpc_server.stores.remote.source import Source, Version
 
 FRAMES_HELD = 5  # The most that a download fills at once.
 
@@ -19,7 +20,7 @@ class _RangeIgnored(Exception):
 
 
 def fingerprint(version: Version, size: int) -> int:
-    """The second word of an object's identity."""
+    """Hash an object's version and size, for the second word of its identity."""
     return digest(version.tag, size)
 
 
@@ -31,22 +32,22 @@ class Download:
         self._offset = blocks.start * cache.block_bytes
         self._end = min(blocks.stop * cache.block_bytes, item.size)
         self._frames: list[int] = []  # For the block at the offset, and those after it.
-        self._try: Try | None = None
+        self._attempt: Attempt | None = None
         self._skipped_bytes = 0  # To pass over, in a reply that begins again from the start.
 
-    async def attempt(self, source: Source, this: Try) -> None:
-        """It ends early, with the object marked `is_whole_only`, if the server turns out to ignore ranges."""
-        self._try = this
+    async def run(self, source: Source, attempt: Attempt) -> None:
+        """Request the rest of the range once. If the server ignores ranges, mark the object so and return early."""
+        self._attempt = attempt
         try:
             await source.read(self._item.path, self._offset, self._end, self)
         except _RangeIgnored:
-            self._item.is_whole_only = True
+            self._item.ignores_ranges = True
             return
         except Exception:
             if self._offset < self._end:
                 raise
         if self._offset < self._end:
-            raise Failure(errno.EIO, "a reply was cut short", may_pass=True)
+            raise Failure(errno.EIO, "a reply was cut short", is_transient=True)
 
     def close(self) -> None:
         with self._cache.lock:
@@ -58,23 +59,23 @@ class Download:
         if fingerprint(version, item.size if version.size is None else version.size) != item.identity[1]:
             raise Failure(errno.ESTALE, "it has changed")
         if offset > self._offset:
-            raise Failure(errno.EIO, "a reply has other bytes than were asked for", may_pass=True)
-        if offset == 0 < self._offset and not item.is_whole_only:
+            raise Failure(errno.EIO, "a reply has other bytes than were asked for", is_transient=True)
+        if offset == 0 < self._offset and not item.ignores_ranges:
             raise _RangeIgnored
         self._skipped_bytes = self._offset - offset
 
     def take(self, data: bytes) -> None:
-        assert self._try
-        self._try.hear()
+        assert self._attempt
+        self._attempt.reset_timer()
         rest, self._skipped_bytes = memoryview(data)[self._skipped_bytes :], max(0, self._skipped_bytes - len(data))
         while rest:
             if self._offset == self._end:
-                raise Failure(errno.EIO, "a reply is too long")  # To hang up. `attempt` has all that it asked for.
+                raise Failure(errno.EIO, "a reply is too long")  # To hang up. `run` has all that it asked for.
             rest = rest[self._store(rest) :]
-            self._try.has_advanced = True
+            self._attempt.has_advanced = True
 
     def _store(self, data: memoryview) -> int:
-        """As much as its frames hold. Returns how much that is."""
+        """Store as much data as FRAMES_HELD frames take, publish the blocks that are whole, and return the count."""
         cache, item, size = self._cache, self._item, self._cache.block_bytes
         first, start = divmod(self._offset, size)
         count = min(len(data), FRAMES_HELD * size - start, self._end - self._offset)

@@ -1,5 +1,7 @@
-"""Deciding which ranges to ask for, and when. It runs in fsspec's event loop, and the downloads in lanes.
-Both hold the cache's lock to touch its tables or the queues.
+"""Decide which ranges to ask for, and when.
+
+The fetcher runs in fsspec's event loop, and its downloads in others. All hold the cache's lock to touch its tables or
+the queues.
 
 A REQUESTED block is in one of two queues, or in a request. Those that a worker waits for go first. When a connection is
 free, the first block in line takes its queued neighbours along, so misses merge the more, the longer they wait.
@@ -15,13 +17,13 @@ import functools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable
+from typing import Any
 
 from rpc_server.stores.base import Want
 from rpc_server.stores.remote.blocks import ABSENT, REQUESTED, BlockCache, Object, first_absent
 from rpc_server.stores.remote.download import FRAMES_HELD, Download
-from rpc_server.stores.remote.lanes import Lanes
+from rpc_server.stores.remote.loops import DownloadLoops
 from rpc_server.stores.remote.retries import Failure, Retries
 from rpc_server.stores.remote.source import Source
 from rpc_server.wire.remote import Remote
@@ -31,22 +33,13 @@ _DENSITY = 2 / 3  # Random reads of a file that is larger than the cache stay be
 _LEAST_WINDOW_BYTES = 16 << 20
 _WINDOW_SHARE = 1 / 16  # Of the timeout: no more is read ahead than has lately come in such a time.
 
-_Method = TypeVar("_Method", bound=Callable[..., None])
 _Queue = OrderedDict[tuple[Object, int], None]
-
-
-def _locked(method: _Method) -> _Method:
-    def locked(self: "Fetcher", *arguments: object) -> None:
-        with self._cache.lock:
-            method(self, *arguments)
-
-    return cast(_Method, locked)
 
 
 class Fetcher:
     def __init__(self, remote: Remote, cache: BlockCache, retries: Retries) -> None:
         self._cache = cache
-        self._lanes = Lanes(remote)
+        self._loops = DownloadLoops(remote)
         self._retries = retries
         self._connections = min(remote.connections, cache.frames // 2 // FRAMES_HELD)
         self._request_blocks = max(1, min(_REQUEST_BYTES // cache.block_bytes, cache.frames // 8))
@@ -55,45 +48,45 @@ class Fetcher:
         self._urgent: _Queue = OrderedDict()
         self._later: _Queue = OrderedDict()
         self._requests: dict[asyncio.Task[None], tuple[Object, range]] = {}
-        self._sent: dict[tuple[Object, int], asyncio.Task[None]] = {}  # The blocks that those have yet to bring.
-        self._lately = 0.0  # Blocks that have come, fading with age.
-        self._lately_s = 0.0
+        self._sent: dict[tuple[Object, int], asyncio.Task[None]] = {}  # The blocks that requests have yet to bring.
+        self._recent_blocks = 0.0  # Blocks that have come, fading with age.
+        self._recent_at_s = 0.0
 
-    @_locked
     def want(self, wants: Iterable[tuple[Object, Want]]) -> None:
-        size, fronts = self._cache.block_bytes, []
-        for item, (_, offset, length, answer) in wants:
-            first, end = offset // size, min((offset + length - 1) // size + 1, len(item.table))
-            if answer is None:
-                self._queue_for_later(item, first, end)
-            elif first >= end or item.table[first] > 0:
-                answer(0)
-            elif item.is_stale:
-                answer(errno.ESTALE)
-            else:
-                runs_low = len(self._later) < self._most_ahead // 4
-                if first not in item.waiting and (runs_low or item.table[first] == ABSENT):
-                    fronts.append((item, first))
-                item.waiting.setdefault(first, []).append(answer)
-                self._queue_now(item, range(first, end))
-        for item, block in fronts:
-            self._read_ahead(item, block)
-        self._send()
+        with self._cache.lock:
+            size, misses = self._cache.block_bytes, []
+            for item, (_, offset, length, answer) in wants:
+                first, end = offset // size, min((offset + length - 1) // size + 1, len(item.table))
+                if answer is None:
+                    self._queue_for_later(item, first, end)
+                elif first >= end or item.table[first] > 0:
+                    answer(0)
+                elif item.is_stale:
+                    answer(errno.ESTALE)
+                else:
+                    runs_low = len(self._later) < self._most_ahead // 4
+                    if first not in item.waiting and (runs_low or item.table[first] == ABSENT):
+                        misses.append((item, first))
+                    item.waiting.setdefault(first, []).append(answer)
+                    self._queue_now(item, range(first, end))
+            for item, block in misses:
+                self._read_ahead(item, block)
+            self._send()
 
-    @_locked
     def forget(self, item: Object) -> None:
-        """Read no further ahead in an object, if it is closed."""
-        if not item.opens:
-            for place in [place for place in self._later if place[0] is item]:
-                self._settle(*place, errno.ECANCELED)
+        """Drop an object's queued read-ahead, unless it has been opened again."""
+        with self._cache.lock:
+            if not item.opens:
+                for place in [place for place in self._later if place[0] is item]:
+                    self._resolve(*place, errno.ECANCELED)
 
-    @_locked
     def cancel(self) -> None:
-        for queue in (self._urgent, self._later):
-            while queue:
-                self._settle(*queue.popitem()[0], errno.ECANCELED)
-        for task in self._requests:
-            task.cancel()
+        with self._cache.lock:
+            for queue in (self._urgent, self._later):
+                while queue:
+                    self._resolve(*queue.popitem()[0], errno.ECANCELED)
+            for task in self._requests:
+                task.cancel()
 
     def _queue_now(self, item: Object, blocks: range) -> None:
         for block in blocks:
@@ -103,12 +96,12 @@ class Fetcher:
                 item.table[block] = REQUESTED
 
     def _room(self) -> int:
-        """For blocks that no one waits for."""
-        window = min(self._most_ahead, max(int(self._came(0)), _LEAST_WINDOW_BYTES // self._cache.block_bytes))
+        """Return how many more blocks may be queued that no one waits for."""
+        window = min(self._most_ahead, max(int(self._note_arrivals(0)), _LEAST_WINDOW_BYTES // self._cache.block_bytes))
         return window - len(self._later) - len(self._sent)
 
     def _queue_for_later(self, item: Object, first: int, end: int) -> None:
-        """As far as there is room. It is cut at the end of a request, or else those would shrink to a block."""
+        """Queue absent blocks as far as there is room. Cut at a request's edge, or requests would shrink to a block."""
         room = self._room()
         if room <= 0 or item.is_stale:
             return
@@ -124,11 +117,11 @@ class Fetcher:
             step = min(1 << ahead.bit_length() - 1, self._request_blocks)
             self._queue_for_later(item, block + 1, (block + 1 + ahead) // step * step)
 
-    def _came(self, blocks: int) -> float:
+    def _note_arrivals(self, blocks: int) -> float:
         now_s = time.monotonic()
-        self._lately = self._lately * math.exp((self._lately_s - now_s) / self._memory_s) + blocks
-        self._lately_s = now_s
-        return self._lately
+        self._recent_blocks = self._recent_blocks * math.exp((self._recent_at_s - now_s) / self._memory_s) + blocks
+        self._recent_at_s = now_s
+        return self._recent_blocks
 
     def _send(self) -> None:
         while len(self._requests) < self._connections and (queue := self._urgent or self._later):
@@ -154,19 +147,19 @@ class Fetcher:
     async def _request(self, item: Object, blocks: range) -> None:
         if item.is_stale:
             raise Failure(errno.ESTALE, "it has changed")
-        if not item.is_whole_only:
+        if not item.ignores_ranges:
             await self._download(item, blocks)
-        if item.is_whole_only:
+        if item.ignores_ranges:
             async with item.whole_lock:
-                if self._owed(asyncio.current_task(), item, blocks):
+                if self._still_due(asyncio.current_task(), item, blocks):
                     await self._download(item, self._worth_keeping(item, blocks))
 
-    def _owed(self, task: "asyncio.Task[Any] | None", item: Object, blocks: range) -> list[int]:
-        """A block that has come may since have been evicted, and be another request's."""
+    def _still_due(self, task: "asyncio.Task[Any] | None", item: Object, blocks: range) -> list[int]:
+        """Return the blocks that a request has yet to bring. One that came and was evicted may be another's now."""
         return [block for block in blocks if self._sent.get((item, block)) is task]
 
     def _worth_keeping(self, item: Object, blocks: range) -> range:
-        """Of a reply that begins at the object's start: all of it, or as much as half of the cache holds."""
+        """Choose the blocks to keep of a reply with the whole object: all, or as many as half of the cache holds."""
         most = self._cache.frames // 2
         if len(item.table) <= most:
             return range(len(item.table))
@@ -176,28 +169,29 @@ class Fetcher:
     async def _download(self, item: Object, blocks: range) -> None:
         async def work(source: Source) -> None:
             with contextlib.closing(Download(self._cache, item, blocks, self._on_block)) as download:
-                await self._retries.run(item.path, functools.partial(download.attempt, source))
+                await self._retries.run(item.path, functools.partial(download.run, source))
 
-        await self._lanes.run(work)
+        await self._loops.run(work)
 
     def _on_block(self, item: Object, block: int) -> None:
-        self._came(1)
-        self._settle(item, block, 0)
+        self._note_arrivals(1)
+        self._resolve(item, block, 0)
 
-    @_locked
     def _on_end(self, task: "asyncio.Task[None]") -> None:
-        item, blocks = self._requests.pop(task)
-        error = None if task.cancelled() else task.exception()
-        code = errno.ECANCELED if task.cancelled() else error.code if isinstance(error, Failure) else errno.EIO
-        if error and not isinstance(error, Failure):
-            self._retries.warn(item.path, code, type(error).__name__)
-        if code in (errno.ESTALE, errno.ENOENT, errno.EISDIR, errno.ENOTDIR):
-            item.is_stale, code = True, errno.ESTALE
-        for block in self._owed(task, item, blocks):
-            self._settle(item, block, code)
-        self._send()
+        with self._cache.lock:
+            item, blocks = self._requests.pop(task)
+            error = None if task.cancelled() else task.exception()
+            code = errno.ECANCELED if task.cancelled() else error.code if isinstance(error, Failure) else errno.EIO
+            if error and not isinstance(error, Failure):
+                self._retries.warn(item.path, code, type(error).__name__)
+            if code in (errno.ESTALE, errno.ENOENT, errno.EISDIR, errno.ENOTDIR):
+                item.is_stale, code = True, errno.ESTALE
+            for block in self._still_due(task, item, blocks):
+                self._resolve(item, block, code)
+            self._send()
 
-    def _settle(self, item: Object, block: int, code: int) -> None:
+    def _resolve(self, item: Object, block: int, code: int) -> None:
+        """Take a block out of the queues, and answer those who wait for it with 0 or an errno."""
         for place in (self._urgent, self._later, self._sent):
             place.pop((item, block), None)
         if item.table[block] == REQUESTED:

@@ -1,6 +1,6 @@
 """Any other file system of fsspec's, by its blocking methods.
 
-Those do not say which version they read. So each read is followed by a look, and its bytes count only if the version is
+Those do not say which version they read. So each read is followed by a stat, and its bytes count only if the version is
 still that of the open. Each thread has a client of its own, since some, such as FTP's, cannot be shared.
 """
 
@@ -35,7 +35,7 @@ _TIMES = ("mtime", "lastmodified", "last_modified", "updated", "modify", "modifi
 
 
 def _settles_in_s(moment: Any) -> float:
-    """Infinite for what is no time."""
+    """Return the seconds until a timestamp is too old for another write to share it; infinity if it is no time."""
     with contextlib.suppress(TypeError, ValueError):
         moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
         seconds = float(moment.timestamp() if isinstance(moment, datetime) else moment)
@@ -52,13 +52,13 @@ def _version_of(info: dict[str, Any]) -> Version:
     return Version(info.get("size"), repr(tags or times), bool(tags) or wait_s <= 0, wait_s)
 
 
-def _look(files: Any, name: str) -> Version:
+def _stat(files: Any, name: str) -> Version:
     files.invalidate_cache()
     return _version_of(files.info(name))
 
 
 class _Client:
-    """One thread's. That of an archive reads the index only once, so it is made anew when the archive changes."""
+    """One thread's file system. An archive's reads the index only once, so it is made anew when the archive changes."""
 
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
@@ -70,20 +70,20 @@ class _Client:
 
     def _archive(self) -> Version | None:
         file = getattr(self.files, "of", None) if isinstance(self.files, AbstractArchiveFileSystem) else None
-        return _look(file.fs, file.path) if isinstance(file, OpenFile) else None
+        return _stat(file.fs, file.path) if isinstance(file, OpenFile) else None
 
     def follow_archive(self) -> None:
         if (archive := self._archive()) and (self._indexed is None or archive[:3] != self._indexed[:3]):
             self._connect()
             self._indexed = archive
 
-    def look(self, name: str) -> Version:
-        """A member is of its archive's version."""
-        version, archive = _look(self.files, name), self._archive()
+    def stat(self, name: str) -> Version:
+        """Return a file's version. That of an archive's member includes the archive's."""
+        version, archive = _stat(self.files, name), self._archive()
         if archive is None:
             return version
         if self._indexed is None or archive[:2] != self._indexed[:2]:
-            raise Failure(errno.EIO, "the archive keeps changing", may_pass=True)
+            raise Failure(errno.EIO, "the archive keeps changing", is_transient=True)
         return archive._replace(size=version.size, tag=repr((version.tag, archive[:2])), is_sure=self._indexed.is_sure)
 
     def list(self, folder: str) -> list[bytes]:
@@ -98,13 +98,13 @@ class GenericSource:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._threads = ThreadPoolExecutor(remote.connections + 1)  # An open is not to wait for a read.
-        self._own = threading.local()
+        self._local = threading.local()
 
     async def _run(self, call: Callable[[_Client, str], Result], path: bytes) -> Result:
         def run() -> Result:
-            if not hasattr(self._own, "client"):
-                self._own.client = _Client(self._remote)
-            client = self._own.client
+            if not hasattr(self._local, "client"):
+                self._local.client = _Client(self._remote)
+            client = self._local.client
             client.follow_archive()
             return call(client, posixpath.join(client.root, os.fsdecode(path)) if path else client.root)
 
@@ -113,14 +113,14 @@ class GenericSource:
     async def connect(self) -> None:
         await self._run(lambda client, name: None, b"")
 
-    async def look(self, path: bytes) -> Version:
-        return await self._run(_Client.look, path)
+    async def stat(self, path: bytes) -> Version:
+        return await self._run(_Client.stat, path)
 
     async def read(self, path: bytes, start: int, end: int, receiver: Receiver) -> None:
-        def read_and_look(client: _Client, name: str) -> tuple[bytes, Version]:
-            return client.files.cat_file(name, start=start, end=end), client.look(name)
+        def read_and_stat(client: _Client, name: str) -> tuple[bytes, Version]:
+            return client.files.cat_file(name, start=start, end=end), client.stat(name)
 
-        data, version = await self._run(read_and_look, path)
+        data, version = await self._run(read_and_stat, path)
         is_whole = len(data) == version.size  # Then the range was ignored, or was all of it.
         receiver.begin(version, 0 if is_whole else start)
         if is_whole or len(data) == end - start:  # Or else nothing says which bytes these are.

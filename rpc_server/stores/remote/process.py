@@ -14,10 +14,12 @@ def prepare() -> None:
     # Libraries log URLs, which may hold credentials. With this handler, Python prints none of that.
     logging.getLogger().addHandler(logging.NullHandler())
     logging.getLogger("rpc_server").addHandler(logging.StreamHandler())
-    # The GIL changes hands at each receive, so those are to be few. Their buffers are to be used again, not mapped
-    # and faulted in anew. Another Python or libc may lack either setting, and is then only slower.
+    # Few large receives, in place of asyncio's 256 KiB, since the GIL changes hands at each. That saves about a tenth
+    # of a download's CPU time. asyncio has no public setting for it; one that ignores this name is only slower.
     with contextlib.suppress(AttributeError):
         asyncio.selector_events._SelectorTransport.max_size = _RECEIVE_BYTES  # type: ignore[attr-defined]
+    # Each receive allocates a buffer. Unless malloc keeps those, they are mapped and faulted in anew, which costs 40%
+    # more CPU time at the least. Only glibc has this call.
     with contextlib.suppress(AttributeError):
         for setting, size_bytes in _KEPT_BY_MALLOC.items():
             ctypes.CDLL(None).mallopt(setting, size_bytes)

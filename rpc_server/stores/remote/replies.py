@@ -1,4 +1,4 @@
-"""Reading the head of an HTTP reply, from a web server or from S3."""
+"""Parse the head of an HTTP reply, from a web server or from S3."""
 
 import errno
 import math
@@ -21,7 +21,7 @@ def _seconds(date: str) -> float | None:
 
 
 def version_of(headers: Mapping[str, str], size: int | None) -> Version:
-    """Headers are looked up in lower case."""
+    """Return the version that a reply's headers give. Their names are looked up in lower case."""
     etag, modified = headers.get("etag", ""), headers.get("last-modified", "")
     modified_s, now_s = _seconds(modified), _seconds(headers.get("date", ""))
     wait_s = math.inf if modified_s is None or now_s is None else modified_s + SETTLED_S - now_s
@@ -31,7 +31,7 @@ def version_of(headers: Mapping[str, str], size: int | None) -> Version:
 
 
 def contents_of(status: int, headers: Mapping[str, str]) -> tuple[Version, int]:
-    """The version that a successful reply's body is of, and the offset at which it begins."""
+    """Return the version of a successful reply's body, and the offset at which the body begins."""
     length = int(headers["content-length"]) if "content-length" in headers else None
     if status == HTTPStatus.OK and "content-range" not in headers:
         return version_of(headers, length), 0
@@ -40,5 +40,5 @@ def contents_of(status: int, headers: Mapping[str, str]) -> tuple[Version, int]:
         raise Failure(errno.EIO, f"a reply with the status {status} does not say which bytes it has")
     start, end = int(found[1]), int(found[2]) + 1
     if length not in (None, end - start):
-        raise Failure(errno.EIO, "a reply's Content-Length and Content-Range disagree", may_pass=True)
+        raise Failure(errno.EIO, "a reply's Content-Length and Content-Range disagree", is_transient=True)
     return version_of(headers, None if found[3] == "*" else int(found[3])), start

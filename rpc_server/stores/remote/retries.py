@@ -1,4 +1,4 @@
-"""Which failures may pass, and trying again until they do or the mount's timeout draws near.
+"""Tell transient failures from permanent ones, and retry the first kind until the mount's timeout draws near.
 
 A library's message may quote a URL or a header, and so a credential. None is passed on: a cause is told by its type
 and its HTTP status alone.
@@ -27,7 +27,7 @@ _WARN_EVERY_S = 10.0
 
 _BY_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT, 414: errno.ENAMETOOLONG}
 _BY_STATUS |= {416: errno.ESTALE}  # We ask only for bytes that the object had.
-_PASSING_STATUSES = HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS
+_TRANSIENT_STATUSES = HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS
 _BY_TYPE = {
     FileNotFoundError: errno.ENOENT,
     PermissionError: errno.EACCES,
@@ -35,20 +35,20 @@ _BY_TYPE = {
     NotADirectoryError: errno.ENOTDIR,
     MemoryError: errno.ENOMEM,
 }
-_LASTING = ssl.SSLCertVerificationError, ImportError, TypeError, ValueError, LookupError, NotImplementedError
+_PERMANENT = ssl.SSLCertVerificationError, ImportError, TypeError, ValueError, LookupError, NotImplementedError
 _SAFE_WORDS = re.compile(r"unexpected keyword argument '\w+'|Protocol not known: [\w+.-]+$")
-_ANSWERS = errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ESTALE  # Their numbers say it all.
+_SELF_EXPLANATORY = errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ESTALE  # These need no warning.
 
 _log = logging.getLogger(__name__)
 
 
 class Failure(OSError):
-    """Its message holds no credential."""
+    """An error of the remote, whose message holds no credential."""
 
-    def __init__(self, code: int, cause: str, *, may_pass: bool = False, pause_s: float = 0) -> None:
+    def __init__(self, code: int, cause: str, *, is_transient: bool = False, pause_s: float = 0) -> None:
         super().__init__(code, cause)
         self.code = code
-        self.may_pass = may_pass
+        self.is_transient = is_transient
         self.pause_s = pause_s  # The least that the server asks for.
 
 
@@ -59,7 +59,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _reply_of(error: BaseException) -> tuple[int, Any] | None:
-    """The status and the headers, wherever botocore, aiohttp, requests or a cloud's library keeps them."""
+    """Return an error's HTTP status and headers, wherever botocore, aiohttp, requests or a cloud's library has them."""
     reply = getattr(error, "response", None)
     if isinstance(reply, dict) and "HTTPStatusCode" in (about := reply.get("ResponseMetadata", {})):
         return about["HTTPStatusCode"], about.get("HTTPHeaders")
@@ -74,12 +74,12 @@ def as_failure(error: Exception) -> Failure:
         return error
     causes, name = list(_causes(error)), type(error).__name__
     if any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes):  # Their "400" is no server's.
-        return Failure(errno.EIO, "a reply was cut short or garbled", may_pass=True)
+        return Failure(errno.EIO, "a reply was cut short or garbled", is_transient=True)
     for status, headers in filter(None, map(_reply_of, causes)):
         code = _BY_STATUS.get(status, errno.EACCES if isinstance(error, PermissionError) else errno.EIO)
         pause = str((headers or {}).get("retry-after", ""))
-        may_pass = status >= 500 or status in _PASSING_STATUSES
-        return Failure(code, f"HTTP status {status}", may_pass=may_pass, pause_s=int(pause) if pause.isdecimal() else 0)
+        is_transient, pause_s = status >= 500 or status in _TRANSIENT_STATUSES, int(pause) if pause.isdecimal() else 0
+        return Failure(code, f"HTTP status {status}", is_transient=is_transient, pause_s=pause_s)
     for kind, code in _BY_TYPE.items():
         if isinstance(error, kind):
             return Failure(code, os.strerror(code))
@@ -88,26 +88,26 @@ def as_failure(error: Exception) -> Failure:
     if isinstance(error, ImportError):
         return Failure(errno.ENOPKG, str(error))
     words = _SAFE_WORDS.search(str(error))
-    may_pass = not any(isinstance(cause, _LASTING) for cause in causes)
-    return Failure(errno.EIO, words[0] if words else name, may_pass=may_pass)
+    is_transient = not any(isinstance(cause, _PERMANENT) for cause in causes)
+    return Failure(errno.EIO, words[0] if words else name, is_transient=is_transient)
 
 
-class Try:
-    """Tell it of progress: a try is dropped after a silence, and one that got further does not count as failed."""
+class Attempt:
+    """One try of a request. It times out after a silence, and does not count as failed if it `has_advanced`."""
 
     def __init__(self, silence_s: float) -> None:
         self.timer = asyncio.timeout(silence_s)
         self.has_advanced = False
         self._silence_s = silence_s
 
-    def hear(self) -> None:
+    def reset_timer(self) -> None:
         now_s = asyncio.get_running_loop().time()
         if (self.timer.when() or 0) - now_s < 0.9 * self._silence_s and not self.timer.expired():
             self.timer.reschedule(now_s + self._silence_s)
 
 
 class Retries:
-    """For one store, in its event loop.
+    """The retry policy of one store.
 
     A kernel that ignores errors would wait out each of its reads in turn. So once a request has been given up, others
     get one try each, until one is answered or a second passes without any. And a remote that is only silent is waited
@@ -119,40 +119,40 @@ class Retries:
         self._down_until_s = 0.0
         self._warned_s: dict[int, float] = {}
 
-    async def run(self, path: bytes, attempt: Callable[[Try], Awaitable[Result]]) -> Result:
-        """Raises Failure."""
+    async def run(self, path: bytes, work: Callable[[Attempt], Awaitable[Result]]) -> Result:
+        """Await `work` until it succeeds, and return its result. Raise Failure on giving up."""
         since_s, pause_s, silence_s = time.monotonic(), _FIRST_PAUSE_S, self._timeout_s * _SILENCE_SHARE
         while True:
-            this = Try(silence_s)
+            attempt = Attempt(silence_s)
             try:
-                async with this.timer:
-                    result = await attempt(this)
+                async with attempt.timer:
+                    result = await work(attempt)
             except Exception as error:
                 failure = as_failure(error)
             else:
                 self._down_until_s = 0
                 return result
             now_s = time.monotonic()
-            if this.has_advanced or not failure.may_pass:
+            if attempt.has_advanced or not failure.is_transient:
                 self._down_until_s, since_s, pause_s = 0, now_s, _FIRST_PAUSE_S
-            if this.timer.expired() and now_s - since_s < self._timeout_s:
+            if attempt.timer.expired() and now_s - since_s < self._timeout_s:
                 self.warn(path, errno.ETIMEDOUT, f"no answer for {silence_s:g} s; trying again")
                 silence_s *= 2
                 continue
-            wait_s = 0 if this.has_advanced else random.uniform(pause_s / 2, pause_s)
+            wait_s = 0 if attempt.has_advanced else random.uniform(pause_s / 2, pause_s)
             wait_s, pause_s = max(wait_s, failure.pause_s), min(2 * pause_s, _LONGEST_PAUSE_S)
-            if not failure.may_pass:
+            if not failure.is_transient:
                 break
             if now_s < self._down_until_s or now_s + wait_s - since_s > self._timeout_s * _RETRY_SHARE:
                 self._down_until_s = now_s + _DOWN_S
                 break
             await asyncio.sleep(wait_s)
-        if failure.code not in _ANSWERS:
+        if failure.code not in _SELF_EXPLANATORY:
             self.warn(path, failure.code, failure.strerror)
         raise failure from None
 
     def warn(self, path: bytes, code: int, cause: str | None) -> None:
-        """A kernel gets only a number."""
+        """Log a failure's cause, since a kernel gets only an errno. Each errno is logged once in _WARN_EVERY_S."""
         if time.monotonic() >= self._warned_s.get(code, -_WARN_EVERY_S) + _WARN_EVERY_S:
             self._warned_s[code] = time.monotonic()
             _log.warning("gpufs: reading %r from the remote: %s", os.fsdecode(path) or ".", cause)

@@ -1,7 +1,8 @@
 """S3, over the connection of s3fs.
 
 Its `cat_file` does not show which version the bytes are of, and it cuts a key at "?versionId=". So objects are read by
-S3's own calls.
+S3's own calls. `_call_s3` and `_ls` are the coroutines of its public `call_s3` and `ls`, named by fsspec's convention.
+Unlike the bare client, they apply the user's options, such as `requester_pays`, and turn S3's errors into OSErrors.
 """
 
 import errno
@@ -49,7 +50,7 @@ class S3Source:
         reply: dict[str, Any] = await self._client._call_s3(method, Bucket=self._bucket, **arguments)
         return reply
 
-    async def look(self, path: bytes) -> Version:
+    async def stat(self, path: bytes) -> Version:
         key = self._key(path)
         try:
             return _contents_of(await self._call("head_object", Key=key))[0]

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple, TypeVar
 import fsspec.asyn
 import numpy as np
 
-from rpc_server.stores.base import FetchingStore, Want, check_relative
+from rpc_server.stores.base import FetchingStore, Want, check_relative, digest
 from rpc_server.stores.remote.blocks import BlockCache, Object, forget, pread
 from rpc_server.stores.remote.download import fingerprint
 from rpc_server.stores.remote.fetcher import Fetcher
+from rpc_server.stores.remote.loops import make_source
 from rpc_server.stores.remote.retries import Failure, Retries, as_failure
-from rpc_server.stores.remote.source import Source, Version, digest, make_source
+from rpc_server.stores.remote.source import Source, Version
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT
 from rpc_server.wire.remote import Remote, redacted
@@ -87,13 +88,13 @@ class RemoteStore(FetchingStore):
         finally:
             self._calls.discard(future)
 
-    async def _look(self, path: bytes) -> Version:
-        """A timestamp that is too fresh to tell two writes apart is waited out."""
-        version = await self._retries.run(path, lambda _: self._source.look(path))
+    async def _stat(self, path: bytes) -> Version:
+        """Ask for an object's version. If its timestamp is too fresh to tell two writes apart, wait and ask again."""
+        version = await self._retries.run(path, lambda _: self._source.stat(path))
         until_s = time.monotonic() + self._longest_settling_s
         while not version.is_sure and time.monotonic() + version.settles_in_s <= until_s:
             await asyncio.sleep(version.settles_in_s)
-            version = await self._retries.run(path, lambda _: self._source.look(path))
+            version = await self._retries.run(path, lambda _: self._source.stat(path))
         if version.size is None:
             self._retries.warn(path, errno.EOPNOTSUPP, "the server does not say how large it is")
             raise Failure(errno.EOPNOTSUPP, "it has no size")
@@ -105,7 +106,7 @@ class RemoteStore(FetchingStore):
         name = _normal(path)
         if not name:
             raise os_error(errno.EISDIR)
-        version = self._wait_for(self._look(name))
+        version = self._wait_for(self._stat(name))
         if os.path.basename(path) in (b"", b"."):
             raise os_error(errno.ENOTDIR)
         size = version.size or 0
@@ -114,7 +115,7 @@ class RemoteStore(FetchingStore):
         return self.reopen(path, flags, identity, size)
 
     def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> int:
-        """With no request, since each read checks the version. The token is the size."""
+        """Open a known version with no request, since each read checks the version. The token is the size."""
         with self._lock:
             item = self._objects.get(identity)
             if item is None:

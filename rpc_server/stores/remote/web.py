@@ -24,7 +24,7 @@ from rpc_server.wire.remote import Remote
 
 
 async def _unlimited_session(**options: Any) -> aiohttp.ClientSession:
-    """A request that waited for one of aiohttp's 100 connections would look like a silent server."""
+    """Make a session with no limit on connections: a request that waited for one would look like a silent server."""
     defaults: dict[str, Any] = {"read_bufsize": 4 << 20}  # With less, each chunk pauses its socket.
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **defaults | options)
 
@@ -34,7 +34,7 @@ def web_client(options: dict[str, Any]) -> Any:
 
 
 class _Index(HTMLParser):
-    """A folder's page."""
+    """A parser of a folder's index page."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -83,8 +83,8 @@ class WebSource:
                 raise Failure(errno.EOPNOTSUPP, "the server compresses it, though asked not to")
             yield reply
 
-    async def look(self, path: bytes) -> Version:
-        """By a GET, since a signed URL allows no other method, and a HEAD's ETag need not be the same."""
+    async def stat(self, path: bytes) -> Version:
+        """Find the version by a GET, since a signed URL allows no other method, and a HEAD's ETag may differ."""
         async with self._get_range(path, 0, 1) as reply:
             if reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return version_of(reply.headers, 0)
@@ -109,7 +109,7 @@ class WebSource:
                 receiver.take(data)
 
     async def list(self, path: bytes) -> list[bytes]:
-        """The links of its index page that lead into it."""
+        """Return the names that the folder's index page links to within the folder."""
         async with self._get(path + b"/" if path else b"", {}) as reply:
             reply.raise_for_status()
             if reply.content_type not in ("text/html", "application/xhtml+xml"):

@@ -98,6 +98,16 @@ def test_a_file_that_changes_while_it_is_protected_keeps_its_old_sidecar(tmp_pat
     assert (sidecar(tmp_path / "f").read_bytes(), len(os.listdir(tmp_path))) == (old, 2)
 
 
+@pytest.mark.parametrize(("mode", "sidecar_mode"), [(0o600, 0o600), (0o444, 0o444), (0o750, 0o640)])
+def test_a_sidecar_gets_its_files_mode_and_mtime(tmp_path, mode, sidecar_mode):
+    make_file(path := tmp_path / "f", 9)
+    path.chmod(mode)
+    protection.protect(str(path))
+    status = sidecar(path).stat()
+    assert (status.st_mode & 0o777, status.st_mtime_ns) == (sidecar_mode, path.stat().st_mtime_ns)
+    assert sorted(tmp_path.iterdir()) == [path, sidecar(path)]
+
+
 @pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2])
 def test_the_fixture_of_version_1_is_read_wherever_it_is_copied(verifying, tmp_path, copy):
     shutil.copytree(FIXTURE, tmp_path / "copy", copy_function=copy)
