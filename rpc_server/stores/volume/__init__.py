@@ -1,13 +1,17 @@
-"""One file striped over member files, with parity and checksums. notes/volumes.md has the format and the protocol.
+"""One file striped over member files, with parity and checksums. The manual has the format and the protocol.
 
-    store (fds) -> reader (compiled: sound blocks, and those of missing members)
+    store (fds) -> reader (compiled: intact blocks, and those of missing members)
                \\-> view (the state, any read, repairs) and writer -> journal -> band -> parity
                                                                              \\-> members -> formats, layout
 
 `create` and `upkeep` are for the command line. This module alone imports no compiled code.
+
+The *roster* is the set of members that have missed no write, and a member is *live* if it is there and up to date. The
+*pulse* is a few bytes in each member that a writer changes with every step, so that readers need no lock.
 """
 
 import errno
+import os
 
 from rpc_server.stores.base import Store
 
@@ -19,11 +23,11 @@ def link_name(link: int) -> str:
 
 
 def inside(folder: bytes, name: str) -> bytes:
-    return folder + b"/" + name.encode() if folder else name.encode()
+    return os.path.join(folder, name.encode())
 
 
 def is_volume(base: Store, path: bytes) -> bool:
-    """Whether it is a folder with a marker. It may still fail to open."""
+    """Tell whether a path is a folder with a volume's marker. It may still fail to open."""
     try:
         base.stamp_of_path(inside(path, MARKER))
     except OSError as error:

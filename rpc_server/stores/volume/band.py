@@ -1,4 +1,4 @@
-"""Rows of all members, in private memory."""
+"""A band: consecutive rows of all members, in private memory, where Python checks, reconstructs and encodes them."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _first_word_for_zeros(tag: int) -> int:
 
 
 def hole_checksums(shape: Shape, rows: range) -> np.ndarray:
-    """For rows of zeros, by member and row."""
+    """Return the checksums of rows of zeros, by member and row."""
     numbers, roles = np.arange(rows.start, rows.stop), np.arange(shape.members)[:, None]
     words = np.full((shape.members, len(rows), 2), _first_word_for_zeros(shape.tag), ">u8")
     members = member_of(shape, numbers // shape.chunk_blocks, roles)
@@ -29,15 +29,15 @@ def hole_checksums(shape: Shape, rows: range) -> np.ndarray:
 
 
 class Band:
-    """It starts as zeros, which are lost blocks. `lost` and `unknown` have a word a row, with a bit a member."""
+    """Blocks and checksums by member and row, at first all invalid. `lost` and `unknown` have a member mask a row."""
 
     def __init__(self, shape: Shape, rows: range) -> None:
         self.shape = shape
         self.rows = rows
         self.blocks = np.zeros((shape.members, len(rows), BLOCK_BYTES), np.uint8)
         self.checksums = np.zeros((shape.members, len(rows), CHECKSUM_BYTES), np.uint8)
-        self.lost = np.zeros(len(rows), np.int64)  # As `mend` found them.
-        self.unknown = np.zeros(len(rows), np.int64)  # Those that it could not compute. They still fail their checks.
+        self.lost = np.zeros(len(rows), np.int64)  # The blocks that failed their checks in `reconstruct`.
+        self.unknown = np.zeros(len(rows), np.int64)  # Those of them that it could not compute.
 
     def part(self, rows: range) -> slice:
         return slice(rows.start - self.rows.start, rows.stop - self.rows.start)
@@ -46,7 +46,7 @@ class Band:
         return self.blocks[index].reshape(-1)
 
     def read_blocks(self, index: int, member: Member, rows: range, offset: int) -> None:
-        """After their checksums, which it voids for a block that cannot be read."""
+        """Read a member's blocks, after their checksums. Void the checksum of any that cannot be read."""
         blocks, checksums = self.blocks[index, self.part(rows)], self.checksums[index, self.part(rows)]
         if rows and not member.read_into(blocks, offset):
             for at, block in enumerate(blocks):
@@ -54,7 +54,7 @@ class Band:
                     checksums[at] = 0
 
     def read_home(self, index: int, member: Member, rows: range) -> None:
-        """The rows are in one group, as for the next."""
+        """Read a member's blocks and checksums from their home. The rows are in one group, as in `write_home`."""
         block_offset, checksum_offset = home_of(self.shape, rows.start)
         if member.read_into(self.checksums[index, self.part(rows)], checksum_offset):
             self.read_blocks(index, member, rows, block_offset)
@@ -76,19 +76,19 @@ class Band:
         """Make the parity and all the checksums, from the data."""
         self._run(fill_in, np.full(len(self.rows), -1, np.int64))
 
-    def mend(self) -> None:
-        """Check every block, and compute those that fail."""
+    def reconstruct(self) -> None:
+        """Check every block, and compute from the parity those that fail. The unknown ones go on failing."""
         self._run(find_lost, self.lost)
         if not self.lost.any():
             return
         counts = np.bitwise_count(self.lost)
-        is_past_reach = counts > self.shape.parities
-        self._run(fill_in, np.where(is_past_reach, 0, self.lost))
+        is_unrecoverable = counts > self.shape.parities
+        self._run(fill_in, np.where(is_unrecoverable, 0, self.lost))
         has_spare = (counts > 0) & (counts < self.shape.parities)
         if has_spare.any():  # Then a block that is out of date shows, and is not made into a wrong one.
-            is_past_reach |= has_spare & self.contradictions()
-        self.unknown = np.where(is_past_reach, self.lost, 0)
-        self.checksums[self.unknown >> np.arange(self.shape.members)[:, None] & 1 == 1] = 0
+            is_unrecoverable |= has_spare & self.contradictions()
+        self.unknown = np.where(is_unrecoverable, self.lost, 0)
+        self.checksums[(self.unknown >> np.arange(self.shape.members)[:, None]) & 1 == 1] = 0
 
     def copy(self, rows: range) -> "Band":
         other = Band(self.shape, rows)
@@ -96,29 +96,30 @@ class Band:
         return other
 
     def contradictions(self) -> np.ndarray:
-        """For each row, whether its parity is not that of its data."""
+        """Return, for each row, whether its parity disagrees with its data."""
         other = self.copy(self.rows)
         other.encode()
         return np.asarray((other.checksums != self.checksums).any(axis=(0, 2)))
 
-    def mended_rows(self, index: int) -> list[int]:
-        return [self.rows[at] for at in np.flatnonzero((self.lost & ~self.unknown) >> index & 1)]
+    def reconstructed_rows(self, index: int) -> list[int]:
+        return [self.rows[at] for at in np.flatnonzero(((self.lost & ~self.unknown) >> index) & 1)]
 
     def known_bytes(self, piece: Piece) -> int:
-        """How many of the piece's come before its first unknown block."""
+        """Count the bytes of a piece that come before its first unknown block."""
         count = 0
         for index, start, end in piece.spans if self.unknown.any() else ():
             for at in blocks_of(start, end):
-                if self.unknown[at] >> index & 1:
+                if (self.unknown[at] >> index) & 1:
                     return count + max(0, at * BLOCK_BYTES - start)
             count += end - start
         return piece.length
 
     def unknown_data(self) -> list[int]:
-        """The numbers in the volume of the unknown blocks that are not parity."""
+        """Return the numbers, in the volume, of the unknown blocks that are not parity."""
+        shape = self.shape
         return [
-            number_of(self.shape, row, role)
-            for row in (self.rows[at] for at in np.flatnonzero(self.unknown))
-            for role in range(self.shape.data_members)
-            if self.unknown[row - self.rows.start] >> member_of(self.shape, row // self.shape.chunk_blocks, role) & 1
+            number_of(shape, self.rows[at], role)
+            for at in np.flatnonzero(self.unknown)
+            for role in range(shape.data_members)
+            if (self.unknown[at] >> member_of(shape, self.rows[at] // shape.chunk_blocks, role)) & 1
         ]

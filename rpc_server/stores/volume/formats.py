@@ -1,6 +1,6 @@
 """The bytes of the marker, a superblock, the pulse and a journal record's header.
 
-The last three are little-endian, and begin with the zlib CRC-32 of the rest.
+The last three are little-endian, and begin with their *CRC*: zlib's CRC-32 of the rest. A *checksum* is a block's.
 """
 
 import errno
@@ -18,11 +18,11 @@ VERSION = 1
 WHOLE = -1  # As `Superblock.rebuilt_rows`.
 ID_BYTES = 16
 PULSE_BYTES = 32
-SUPERBLOCK_BYTES = 512  # The checksum, the magic and the version are so in every version.
+SUPERBLOCK_BYTES = 512  # Its CRC, magic and version keep their places in every version.
 
 _MAX_COUNTER = (1 << 63) - (1 << 50)
 _MAGIC = b"gpufsvol"
-_CHECKSUM = struct.Struct("<I")
+_CRC = struct.Struct("<I")
 _SUPERBLOCK = struct.Struct("<8sI16sIIIIIIq7q")
 _PULSE = struct.Struct("<4xqqq")
 _RECORD = struct.Struct("<4xqqqqqq")
@@ -32,13 +32,13 @@ def random_word() -> int:
     return int.from_bytes(os.urandom(8)) >> 1
 
 
-def _sealed(body: bytes) -> bytes:
-    return _CHECKSUM.pack(zlib.crc32(body)) + body
+def _with_crc(body: bytes) -> bytes:
+    return _CRC.pack(zlib.crc32(body)) + body
 
 
-def _unsealed(raw: bytes, size_bytes: int) -> bytes | None:
-    body = raw[_CHECKSUM.size : size_bytes]
-    return body if len(raw) >= size_bytes and raw.startswith(_CHECKSUM.pack(zlib.crc32(body))) else None
+def _checked_body(raw: bytes, size_bytes: int) -> bytes | None:
+    body = raw[_CRC.size : size_bytes]
+    return body if len(raw) >= size_bytes and raw.startswith(_CRC.pack(zlib.crc32(body))) else None
 
 
 def _are_possible(size: int, *counters: int) -> bool:
@@ -77,7 +77,7 @@ class State(NamedTuple):
     nonce: int  # Random, since two histories can reach the same generation.
     parent: int  # The nonce of the generation before.
     roster: int  # A bit for each member that has missed no write.
-    journal_id: int  # Records with any other are void.
+    journal_id: int  # Journal records with any other id are void.
     size: int  # This and the next are as of before the journal's records.
     changed_ns: int
 
@@ -94,16 +94,11 @@ class Superblock(NamedTuple):
 
     def pack(self) -> bytes:
         fields = self.volume_id, self.index, *self.shape, self.rebuilt_rows, *self.state
-        return _sealed(_SUPERBLOCK.pack(_MAGIC, VERSION, *fields).ljust(SUPERBLOCK_BYTES - _CHECKSUM.size, b"\0"))
-
-    @property
-    def offset(self) -> int:
-        """Generations take turns, so that a torn write leaves the one before."""
-        return self.state.generation % 2 * BLOCK_BYTES
+        return _with_crc(_SUPERBLOCK.pack(_MAGIC, VERSION, *fields).ljust(SUPERBLOCK_BYTES - _CRC.size, b"\0"))
 
     @staticmethod
     def unpack(raw: bytes) -> "Superblock | None":
-        body = _unsealed(raw, SUPERBLOCK_BYTES)
+        body = _checked_body(raw, SUPERBLOCK_BYTES)
         if body is None or not body.startswith(_MAGIC):
             return None
         _, version, volume_id, index, *fields = _SUPERBLOCK.unpack_from(body)
@@ -119,23 +114,23 @@ class Superblock(NamedTuple):
 
 
 class Pulse(NamedTuple):
-    """Its first word, which has the checksum, tells readers that they must look at the volume again."""
+    """A sign of change. When its first word, which has the CRC, changes, readers must look at the volume again."""
 
     nonce: int
     journal_id: int
     synced_blocks: int  # So much of that journal is known to be on the disks.
 
     def pack(self) -> bytes:
-        return _sealed(_PULSE.pack(*self))
+        return _with_crc(_PULSE.pack(*self))
 
     @staticmethod
     def unpack(raw: bytes) -> "Pulse | None":
-        body = _unsealed(raw, PULSE_BYTES)
+        body = _checked_body(raw, PULSE_BYTES)
         return None if body is None else Pulse(*_PULSE.unpack(body))
 
 
 class Record(NamedTuple):
-    """In each member, a header block with this and the checksums of the member's blocks of the rows; then those blocks."""
+    """A journal record's header. In each member it fills a block, with the checksums of the blocks that follow it."""
 
     journal_id: int
     place: int  # Of the header, in blocks from the journal's start.
@@ -153,11 +148,11 @@ class Record(NamedTuple):
         return self.place + 1 + self.row_count
 
     def pack(self, checksums: bytes) -> bytes:
-        return _sealed((_RECORD.pack(*self) + checksums).ljust(BLOCK_BYTES - _CHECKSUM.size, b"\0"))
+        return _with_crc((_RECORD.pack(*self) + checksums).ljust(BLOCK_BYTES - _CRC.size, b"\0"))
 
     @staticmethod
     def unpack(raw: bytes) -> "tuple[Record, bytes] | None":
-        body = _unsealed(raw, BLOCK_BYTES)
+        body = _checked_body(raw, BLOCK_BYTES)
         if body is None:
             return None
         record = Record(*_RECORD.unpack_from(body))

@@ -1,7 +1,7 @@
 """The redo journal, which is striped over the members as the volume is.
 
-A record holds whole rows, with their parity and checksums, so it is mended as any rows are. It counts if every row of it
-can be, and the journal ends before the first that does not count. A row's latest record stands for its home.
+A record holds whole rows, with their parity and checksums, so it is reconstructed as any rows are. It counts if
+all its rows can be, and the journal ends before the first that does not. A row's latest record overrides its home.
 """
 
 import errno
@@ -25,7 +25,7 @@ def write_record(record: Record, band: Band, index: int, member: Member) -> None
 
 
 def read_rows(record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
-    """The checksums come from the headers, so blocks that an earlier journal left there fail their checks."""
+    """Read rows of a record. Their checksums are in its headers, so blocks of an earlier journal fail their checks."""
     skipped = rows.start - record.first_row
     for index, member in live.items():
         header = Record.unpack(member.read(BLOCK_BYTES, _offset(record.place)))
@@ -36,7 +36,7 @@ def read_rows(record: Record, rows: range, band: Band, live: Mapping[int, Member
 
 
 class Journal:
-    """The records that are known of the one that a state names."""
+    """The records found so far of the journal that a state names."""
 
     def __init__(self, shape: Shape, state: State) -> None:
         self._shape = shape
@@ -56,11 +56,11 @@ class Journal:
     def band_of(self, record: Record, live: Mapping[int, Member]) -> Band:
         band = Band(self._shape, record.rows)
         read_rows(record, record.rows, band, live)
-        band.mend()
+        band.reconstruct()
         return band
 
     def scan(self, live: Mapping[int, Member], synced_blocks: int) -> None:
-        """Add the records that have come. One that was synced counts even if damaged, so its rows give EIO."""
+        """Add the records that are new. One that was synced counts even if damaged, so that its rows give EIO."""
         self.synced_blocks = synced_blocks
         while record := self._next_header(live):
             if record.end > synced_blocks and self.band_of(record, live).unknown.any():

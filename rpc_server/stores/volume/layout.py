@@ -1,6 +1,6 @@
 """Where each block lies. A member is
 
-    two superblocks | the pulse | the journal | groups, each a block of checksums and then the blocks that they guard
+    two superblocks | the pulse | the journal | groups, each a block of checksums and then the blocks that they cover
 
 A *row* is the blocks at one place in every member, and a stripe is `chunk_blocks` rows. In a stripe each member has a
 *role*: data chunk 0, 1, ..., then P, then Q. A row's *home* is its place in the groups, as opposed to the journal.
@@ -49,7 +49,7 @@ class Shape(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Of data, as in the next."""
+        """The bytes of data in a row, without its parity."""
         return self.data_members * BLOCK_BYTES
 
     @property
@@ -57,7 +57,7 @@ class Shape(NamedTuple):
         return self.data_members * self.chunk_bytes
 
     def rows_for(self, size: int) -> int:
-        """Whole stripes."""
+        """Return how many rows hold `size` bytes, in whole stripes."""
         return -(-size // self.stripe_bytes) * self.chunk_blocks
 
     def member_bytes(self, rows: int) -> int:
@@ -83,47 +83,47 @@ def check_size(size: int) -> None:
 
 
 def mask_of(members: Iterable[int]) -> int:
-    """A bit for each of these indices."""
+    """Return the mask that has a bit for each of these members' indices."""
     return sum(1 << index for index in members)
 
 
 @register_jitable
 def member_of(shape: Shape, stripe: int, role: int) -> int:
-    """md's left-symmetric layout."""
+    """Return the member that has a role in a stripe, by md's left-symmetric layout."""
     return (shape.parities + role - 1 - stripe) % shape.members
 
 
 @register_jitable
 def number_of(shape: Shape, row: int, role: int) -> int:
-    """The one in the block's checksum. It has no branch, so that `row` and `role` may be arrays."""
+    """Return the number in a block's checksum. It has no branch, so that `row` and `role` may be arrays."""
     data_members = shape.members - shape.parities
     of_data = (row // shape.chunk_blocks * data_members + role) * shape.chunk_blocks + row % shape.chunk_blocks
-    of_parity = (role - data_members + 1 << _PARITY_SHIFT) + row
+    of_parity = ((role - data_members + 1) << _PARITY_SHIFT) + row
     return of_data + (role >= data_members) * (of_parity - of_data)
 
 
 @register_jitable
 def home_of(shape: Shape, row: int) -> tuple[int, int]:
-    """The offsets of the row's block and of its checksum, in every member."""
+    """Return the offsets of a row's block and of its checksum, which are the same in every member."""
     group = JOURNAL_OFFSET + (shape.journal_blocks + row // GROUP_ROWS * (1 + GROUP_ROWS)) * BLOCK_BYTES
     return group + (1 + row % GROUP_ROWS) * BLOCK_BYTES, group + row % GROUP_ROWS * CHECKSUM_BYTES
 
 
 def groups(start: int, end: int) -> list[range]:
-    """These rows, cut where a block of checksums comes between them."""
+    """Split a range of rows at the edges of groups."""
     edges = range(start - start % GROUP_ROWS, end, GROUP_ROWS) if start < end else ()
     return [range(max(start, edge), min(end, edge + GROUP_ROWS)) for edge in edges]
 
 
 def runs(rows: list[int]) -> Iterator[range]:
-    """Of sorted rows, each within a group."""
+    """Yield the runs of consecutive rows in a sorted list, split at the edges of groups."""
     for _, same in itertools.groupby(enumerate(rows), lambda item: item[1] - item[0]):
         run = [row for _, row in same]
         yield from groups(run[0], run[-1] + 1)
 
 
 class Piece(NamedTuple):
-    """Bytes of one stripe, and the rows that they are in, each of which has some of them."""
+    """Consecutive bytes within one stripe, and the rows that hold them. Each of those rows holds some."""
 
     length: int
     rows: range
@@ -131,11 +131,12 @@ class Piece(NamedTuple):
 
 
 def blocks_of(start: int, end: int) -> range:
-    """Those that have any of these bytes."""
+    """Return the blocks that hold any of these bytes."""
     return range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
 
 
 def first_piece(shape: Shape, offset: int, length: int) -> Piece:
+    """Return the longest piece that starts a range of the volume's bytes."""
     stripe, start = divmod(offset, shape.stripe_bytes)
     end, chunk = min(start + length, shape.stripe_bytes), shape.chunk_bytes
     top, bottom = 0, shape.chunk_blocks

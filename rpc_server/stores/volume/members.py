@@ -6,7 +6,8 @@ import errno
 import fcntl
 import os
 import struct
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any
 
@@ -27,14 +28,14 @@ _libc = ctypes.CDLL(None)
 
 
 class Lock(IntEnum):
-    """The byte of a member that is locked."""
+    """A member's locks, each by the byte that it covers."""
 
     WRITER = 0  # For as long as the volume is open to write.
     HOME = 1  # While rows are written at home, by the writer or as a repair.
 
 
 class Member:
-    """What one of the folder's links leads to. Without an `fd`, `error` says why; with one, why it is read-only."""
+    """The file behind one of a volume's links. `error` says why it has no `fd`, or else why it is read-only."""
 
     def __init__(self, fd: int = -1, error: int = 0) -> None:
         self.fd = fd
@@ -43,7 +44,7 @@ class Member:
         self.identity = status and (status.st_dev, status.st_ino)
 
     def read(self, length: int, offset: int) -> bytes:
-        """Less, if the rest cannot be read."""
+        """Return the bytes at an offset: fewer or none, if they cannot be read."""
         try:
             return os.pread(self.fd, length, offset)
         except OSError:
@@ -59,7 +60,7 @@ class Member:
         write_fully(self.fd, data, offset)
 
     def start_sync(self) -> None:
-        """So that the disks work at once, while the members are synced in turn."""
+        """Start the writeback, so that all disks work at once while the members are synced in turn."""
         _libc.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
     def sync(self) -> None:
@@ -79,9 +80,13 @@ class Member:
         return self.read(PULSE_BYTES, PULSE_OFFSET)
 
     def superblock(self) -> Superblock | None:
-        """The later of the two."""
+        """Return the later of the member's two superblocks, or None if neither is valid."""
         both = (Superblock.unpack(self.read(BLOCK_BYTES, offset)) for offset in (0, BLOCK_BYTES))
-        return max(filter(None, both), key=lambda own: (own.state.generation, own.rebuilt_rows == WHOLE), default=None)
+        return max(filter(None, both), key=lambda sb: (sb.state.generation, sb.rebuilt_rows == WHOLE), default=None)
+
+    def write_superblock(self, superblock: Superblock) -> None:
+        """Write a superblock. Generations alternate between two places, so that a torn write leaves the one before."""
+        self.write(superblock.pack(), superblock.state.generation % 2 * BLOCK_BYTES)
 
     def try_lock(self, lock: Lock) -> bool:
         try:
@@ -99,8 +104,21 @@ class Member:
         return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
+def check_room(members: Iterable[Member], length: int) -> None:
+    """Raise ENOSPC unless the members can grow to this length. An allocation would fill the disk before it failed."""
+    wanted: Counter[int] = Counter()
+    for member in members:
+        try:
+            status, disk = os.fstat(member.fd), os.fstatvfs(member.fd)
+        except OSError:
+            continue  # The allocation will fail too.
+        wanted[status.st_dev] += max(0, length - status.st_size)
+        if disk.f_blocks and wanted[status.st_dev] > disk.f_bavail * disk.f_frsize:
+            raise OSError(errno.ENOSPC, f"a disk has no room for members of {length:,} bytes")
+
+
 def follow_link(base: Store, path: bytes, known: Member, to_write: bool) -> Member:
-    """`known` itself, unless the link now leads elsewhere or to a file that has become writable, if that is wanted."""
+    """Open a link's member. Return `known` if it is the same file, unless `to_write` and it has become writable."""
     try:
         is_same = base.stamp_of_path(path)[:2] == known.identity
         if is_same and not (to_write and known.error):
@@ -117,29 +135,30 @@ def follow_link(base: Store, path: bytes, known: Member, to_write: bool) -> Memb
         return known if (known.fd, known.error) == (-1, error.errno) else Member(error=error.errno or errno.EIO)
 
 
-def _followers(top: Superblock, found: Mapping[Member, Superblock]) -> dict[int, Member]:
-    """A crash can leave a member one generation behind, or with another try at this one. Neither has missed a write.
+def _live_members(top: Superblock, found: Mapping[Member, Superblock]) -> dict[int, Member]:
+    """Return the members that have missed no write as of the superblock `top`, by index.
 
-    Nor has one that is whole at this very state and off its roster: a rebuild was about to add it.
+    A crash can leave such a member one generation behind, or with another try at this one. One that is whole at this
+    very state counts even if it is off the roster: a rebuild was about to add it.
     """
     state = top.state
     return {
-        own.index: member
-        for member, own in sorted(found.items(), key=lambda item: (item[1].index, item[1].state.generation))
-        if (own.state.nonce == state.parent or own.state.parent == state.parent)
-        and (own.shape, own.rebuilt_rows) == (top.shape, WHOLE)
-        and (state.roster >> own.index & 1 or own.state == state)
+        sb.index: member
+        for member, sb in sorted(found.items(), key=lambda item: (item[1].index, item[1].state.generation))
+        if (sb.state.nonce == state.parent or sb.state.parent == state.parent)
+        and (sb.shape, sb.rebuilt_rows) == (top.shape, WHOLE)
+        and ((state.roster >> sb.index) & 1 or sb.state == state)
     }
 
 
 def elect(found: Mapping[Member, Superblock]) -> tuple[Superblock, dict[int, Member]]:
-    """The latest of one volume's superblocks, and the members that are *live* by it, by index."""
-    latest = max(own.state.generation for own in found.values())
-    tops = {own.state: own for own in found.values() if own.state.generation == latest}
-    return max(((top, _followers(top, found)) for top in tops.values()), key=lambda choice: len(choice[1]))
+    """Return the latest of one volume's superblocks, and the members that are live by it, by index."""
+    latest = max(sb.state.generation for sb in found.values())
+    tops = {sb.state: sb for sb in found.values() if sb.state.generation == latest}
+    return max(((top, _live_members(top, found)) for top in tops.values()), key=lambda choice: len(choice[1]))
 
 
 def is_split(found: Mapping[Member, Superblock], live: Mapping[int, Member]) -> bool:
-    """Whether some member went on without any that is live, as two of RAID6's four can."""
+    """Tell whether some member was written without any that is live, as two of RAID6's four can be."""
     ours = mask_of(live)
-    return bool(live) and any(not (own.state.roster | 1 << own.index) & ours for own in found.values())
+    return bool(live) and any(not (sb.state.roster | (1 << sb.index)) & ours for sb in found.values())

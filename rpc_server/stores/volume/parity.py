@@ -23,7 +23,7 @@ _P, _ONE = cast(tuple[int, int], np.arange(2))  # Numba would compile a function
 def _powers_of_two() -> np.ndarray:
     powers = [1]
     while len(powers) < _ORDER:
-        powers.append(powers[-1] << 1 ^ (powers[-1] >> 7) * _POLYNOMIAL)
+        powers.append((powers[-1] << 1) ^ ((powers[-1] >> 7) * _POLYNOMIAL))
     return np.array(powers)
 
 
@@ -47,7 +47,7 @@ def _times(builder: Any, line: Any, factor: Any) -> Any:
 
 @operation(types.void, _word, _word, _word)
 def _mix_line(builder: Any, target: Any, factor: Any, source: Any) -> None:
-    """With a constant factor, the compiler drops the steps that it does not need."""
+    """Do `_mix` on one cache line. With a constant factor, the compiler drops the steps that it does not need."""
     target, source = (builder.inttoptr(address, _LINE.as_pointer()) for address in (target, source))
     old, added = (builder.load(pointer, typ=_LINE, align=1) for pointer in (target, source))
     builder.store(builder.xor(_times(builder, old, factor), added), target, align=1)
@@ -55,7 +55,7 @@ def _mix_line(builder: Any, target: Any, factor: Any, source: Any) -> None:
 
 @inner
 def _mix(target: Address, factor: int, source: Address, length: int) -> None:
-    """target = factor * target + source. With the target as its own source, that is a product with `factor ^ 1`."""
+    """Set target = factor * target + source. With the target as its own source, that is a product with `factor ^ 1`."""
     for at in range(0, length, LINE_BYTES):
         if factor == 1:
             _mix_line(target + at, 1, source + at)
@@ -69,17 +69,17 @@ def _mix(target: Address, factor: int, source: Address, length: int) -> None:
 def _sum(
     shape: Shape, stripe: int, lost: int, blocks: Address, stride: int, length: int, target: Address, parity: int
 ) -> None:
-    """P (0) or Q (1) of the data that is not lost, by Horner's rule; plus that parity, unless it is lost."""
+    """Compute P (0) or Q (1) of the data that is not lost, by Horner's rule. Add the stored one unless it is lost."""
     data_members = shape.members - shape.parities
     c_memset(target, 0, length)
     for role in range(data_members - 1, -1, -1):
         member = member_of(shape, stripe, role)
-        if not lost >> member & 1:
+        if not (lost >> member) & 1:
             _mix(target, 1 + parity, blocks + member * stride, length)
         elif parity:
             _mix(target, (1 + parity) ^ 1, target, length)
     member = member_of(shape, stripe, data_members + parity)
-    if not lost >> member & 1:
+    if not (lost >> member) & 1:
         _mix(target, _ONE, blocks + member * stride, length)
 
 
@@ -89,12 +89,12 @@ def solve(shape: Shape, stripe: int, lost: int, blocks: Address, stride: int, le
     data_members = shape.members - shape.parities
     x = y = -1
     for role in range(data_members):
-        if lost >> member_of(shape, stripe, role) & 1:
+        if (lost >> member_of(shape, stripe, role)) & 1:
             x, y = role, x
     if x < 0:
         return
     at_x = blocks + member_of(shape, stripe, x) * stride
-    needs_q = int(y >= 0) | lost >> member_of(shape, stripe, data_members) & 1
+    needs_q = int(y >= 0) | ((lost >> member_of(shape, stripe, data_members)) & 1)
     _sum(shape, stripe, lost, blocks, stride, length, at_x, needs_q)
     if y >= 0:  # The sums are Dx + Dy and 2^x Dx + 2^y Dy.
         at_y = blocks + member_of(shape, stripe, y) * stride
@@ -111,11 +111,12 @@ def shape_at(words: Address) -> Shape:
     return Shape(get(words), get(words + 8), get(words + 16), get(words + 24), get(words + 32))
 
 
-# These two work on a `Band`: its blocks and checksums by member and then by row, and a word of lost members for each row.
+# The next two work on a `Band`: its blocks and checksums by member and row, and a mask of lost members for each row.
 
 
 @compiled
 def find_lost(words: Address, first_row: int, rows: int, blocks: Address, checksums: Address, masks: Address) -> None:
+    """Set the bit of each block that fails its check."""
     shape = shape_at(words)
     for role in range(shape.members):
         at = 0
@@ -123,12 +124,12 @@ def find_lost(words: Address, first_row: int, rows: int, blocks: Address, checks
             row = first_row + at
             member = member_of(shape, row // shape.chunk_blocks, role)
             place, count = member * rows + at, min(rows - at, shape.chunk_blocks - row % shape.chunk_blocks)
-            own, number, sound = checksums + place * CHECKSUM_BYTES, number_of(shape, row, role), 0
-            if get(own):  # Only to be quick with a missing member.
-                sound = count_sound(blocks + place * BLOCK_BYTES, count, own, shape.tag, number)
-            at += sound
-            if sound < count:
-                put(masks + 8 * at, get(masks + 8 * at) | 1 << member)
+            stored, number, valid = checksums + place * CHECKSUM_BYTES, number_of(shape, row, role), 0
+            if get(stored):  # Only to be quick with a missing member.
+                valid = count_sound(blocks + place * BLOCK_BYTES, count, stored, shape.tag, number)
+            at += valid
+            if valid < count:
+                put(masks + 8 * at, get(masks + 8 * at) | (1 << member))
                 at += 1
 
 
@@ -147,15 +148,9 @@ def fill_in(words: Address, first_row: int, rows: int, blocks: Address, checksum
             solve(shape, stripe, wanted, start, stride, length)
         for role in range(shape.members):
             member = member_of(shape, stripe, role)
-            if wanted >> member & 1:
-                own = start + member * stride
+            if (wanted >> member) & 1:
+                target, sums = start + member * stride, checksums + (member * rows + at) * CHECKSUM_BYTES
                 if role >= data_members:
-                    _sum(shape, stripe, 1 << member, start, stride, length, own, role - data_members)
-                make_checksums(
-                    own,
-                    count,
-                    checksums + (member * rows + at) * CHECKSUM_BYTES,
-                    shape.tag,
-                    number_of(shape, row, role),
-                )
+                    _sum(shape, stripe, 1 << member, start, stride, length, target, role - data_members)
+                make_checksums(target, count, sums, shape.tag, number_of(shape, row, role))
         at += count

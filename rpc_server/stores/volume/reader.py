@@ -1,10 +1,10 @@
-"""The compiled `pread`. It serves sound blocks at home and rebuilds those of missing members; the rest is for Python.
+"""The compiled `pread`. It serves intact blocks at home and rebuilds those of missing members; the rest is for Python.
 
-It takes no lock. What it knows of a volume is in a `Window`, which Python changes under the volume's lock:
+It takes no lock. What it knows of a volume is in a `Window`, a seqlock that Python writes under the volume's lock:
 
-    VERSION even (open) -> odd (shut) -> the next even number
+    VERSION even (valid) -> odd (invalid) -> the next even number
 
-A read stands if the version was even and is the same afterwards, and so is the pulse of each watched member. A writer
+A read is valid if the version was even and is the same afterwards, and so is the pulse of each watched member. A writer
 in this process changes the version, and one in any other every pulse, before it touches a row's home. From then until
 the journal is emptied the row's stripe is marked, and is not read here. Nothing waits, and nothing is tried twice.
 """
@@ -57,7 +57,7 @@ _pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, t
 
 
 class Handle(IntEnum):
-    """The address of these words is an fd. The functions return a count or a negative errno."""
+    """The words whose address is a volume's fd. The last two are callbacks that return a count or a negative errno."""
 
     WINDOW = 0  # 0 if the fd does not read.
     SLOW_READ = 8
@@ -69,8 +69,8 @@ class _Word(IntEnum):
     HEADER = 8
     SIZE = 16
     HOME_BYTES = 24  # Of the stripes that have a home.
-    MISSING = 32  # A bit for each member, as in the next.
-    WATCHED = 40
+    MISSING = 32  # A mask of members.
+    WATCHED = 40  # The members whose pulses a read compares.
     SHAPE = 48
     FDS = SHAPE + 8 * len(Shape._fields)
     PULSES = FDS + 8 * MAX_MEMBERS
@@ -79,13 +79,13 @@ class _Word(IntEnum):
 
 
 class _Scratch(IntEnum):
-    """On the reader's stack, where the client cannot write."""
+    """Offsets in the working memory of a read. It is on the reader's stack, where the client cannot write."""
 
     BLOCKS = 0
     EDGE = _SCRATCH_BLOCKS * BLOCK_BYTES  # A block of which only a part is wanted.
     CHECKSUMS = EDGE + BLOCK_BYTES
-    OWN_CHECKSUMS = CHECKSUMS + _SCRATCH_BLOCKS * CHECKSUM_BYTES  # Of a chunk that goes straight to the caller.
-    END = OWN_CHECKSUMS + GROUP_ROWS * CHECKSUM_BYTES
+    DIRECT_CHECKSUMS = CHECKSUMS + _SCRATCH_BLOCKS * CHECKSUM_BYTES  # Of a chunk that goes straight to the caller.
+    END = DIRECT_CHECKSUMS + GROUP_ROWS * CHECKSUM_BYTES
 
 
 @operation(types.int64)
@@ -97,7 +97,7 @@ def _scratch(builder: Any) -> Any:
 
 @inner
 def _fetch(window: Address, shape: Shape, row: int, role: int, count: int, target: Address, checksums: Address) -> bool:
-    """Read blocks of one chunk, and say whether all are sound."""
+    """Read blocks of one chunk, and return whether all pass their checks."""
     fd = load(window + _Word.FDS + 8 * member_of(shape, row // shape.chunk_blocks, role))
     block_offset, checksum_offset = home_of(shape, row)
     return bool(
@@ -113,7 +113,7 @@ def _rebuild(window: Address, shape: Shape, missing: int, row: int, count: int, 
     stripe, needed = row // shape.chunk_blocks, shape.members - shape.parities
     for role in range(shape.members):
         member = member_of(shape, stripe, role)
-        if needed and not missing >> member & 1:
+        if needed and not (missing >> member) & 1:
             needed -= 1
             blocks, checksums = scratch + member * count * BLOCK_BYTES, scratch + _Scratch.CHECKSUMS
             if not _fetch(window, shape, row, role, count, blocks, checksums + member * count * CHECKSUM_BYTES):
@@ -126,14 +126,14 @@ def _rebuild(window: Address, shape: Shape, missing: int, row: int, count: int, 
 def _read_strip(
     window: Address, row: int, rows: int, first: int, end: int, target: Address, checksums: Address, scratch: Address
 ) -> int:
-    """Those of the blocks from `first` to `end` that are in these rows of one stripe. Returns as `_read_blocks`."""
+    """Read those of the blocks from `first` to `end` that lie in these rows of one stripe. Return as `_read_blocks`."""
     shape, missing = shape_at(window + _Word.SHAPE), load(window + _Word.MISSING)
     stripe, data_members = row // shape.chunk_blocks, shape.members - shape.parities
     low, high, rebuilt = rows, 0, 0
     for role in range(data_members):
         number = number_of(shape, row, role)
         top, bottom = max(first - number, 0), min(end - number, rows)
-        if top < bottom and missing >> member_of(shape, stripe, role) & 1:
+        if top < bottom and (missing >> member_of(shape, stripe, role)) & 1:
             low, high, rebuilt = min(low, top), max(high, bottom), rebuilt + bottom - top
     if rebuilt and (
         rows * shape.members > _SCRATCH_BLOCKS or not _rebuild(window, shape, missing, row + low, high - low, scratch)
@@ -144,23 +144,23 @@ def _read_strip(
         top, bottom = max(first - number, 0), min(end - number, rows)
         if top >= bottom:
             continue
-        place, count, own = number + top - first, bottom - top, scratch + _Scratch.OWN_CHECKSUMS
+        place, count, sums = number + top - first, bottom - top, scratch + _Scratch.DIRECT_CHECKSUMS
         if low <= top and bottom <= high:
             held = member * (high - low) + top - low
-            own = scratch + _Scratch.CHECKSUMS + held * CHECKSUM_BYTES
+            sums = scratch + _Scratch.CHECKSUMS + held * CHECKSUM_BYTES
             c_memcpy(target + place * BLOCK_BYTES, scratch + held * BLOCK_BYTES, count * BLOCK_BYTES)
-            if checksums and missing >> member & 1:
-                make_checksums(scratch + held * BLOCK_BYTES, count, own, shape.tag, number + top)
-        elif not _fetch(window, shape, row + top, role, count, target + place * BLOCK_BYTES, own):
+            if checksums and (missing >> member) & 1:
+                make_checksums(scratch + held * BLOCK_BYTES, count, sums, shape.tag, number + top)
+        elif not _fetch(window, shape, row + top, role, count, target + place * BLOCK_BYTES, sums):
             return -1
         if checksums:
-            c_memcpy(checksums + place * CHECKSUM_BYTES, own, count * CHECKSUM_BYTES)
+            c_memcpy(checksums + place * CHECKSUM_BYTES, sums, count * CHECKSUM_BYTES)
     return rebuilt
 
 
 @inner
 def _read_blocks(window: Address, first: int, end: int, target: Address, checksums: Address, scratch: Address) -> int:
-    """Returns how many it rebuilt, or -1."""
+    """Read the volume's blocks from `first` to `end`. Return how many were rebuilt, or -1 to leave it to Python."""
     shape = shape_at(window + _Word.SHAPE)
     chunk, rebuilt = shape.chunk_blocks, 0
     stripe_blocks = (shape.members - shape.parities) * chunk
@@ -169,9 +169,8 @@ def _read_blocks(window: Address, first: int, end: int, target: Address, checksu
         if load(window + _Word.MARKS + 8 * (stripe % _MARK_WORDS)):
             return -1
         for top in range(0, chunk, step):
-            count = _read_strip(
-                window, stripe * chunk + top, min(step, chunk - top), first, end, target, checksums, scratch
-            )
+            row, rows = stripe * chunk + top, min(step, chunk - top)
+            count = _read_strip(window, row, rows, first, end, target, checksums, scratch)
             if count < 0:
                 return -1
             rebuilt += count
@@ -183,7 +182,7 @@ def _is_unchanged(window: Address, version: int) -> bool:
     fence()
     watched, word = load(window + _Word.WATCHED), stack_word()
     for member in range(MAX_MEMBERS):
-        if watched >> member & 1:
+        if (watched >> member) & 1:
             count = _pread(load(window + _Word.FDS + 8 * member), word, 8, PULSE_OFFSET)
             if count != 8 or get(word) != load(window + _Word.PULSES + 8 * member):
                 return False
@@ -192,7 +191,7 @@ def _is_unchanged(window: Address, version: int) -> bool:
 
 @inner
 def _read(window: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
-    """The count, or -1 to leave it to Python."""
+    """Read any range of bytes. Return the count, or -1 to leave it to Python."""
     version = load(window + _Word.VERSION)
     if version & 1 or offset < 0:
         return -1
@@ -204,8 +203,8 @@ def _read(window: Address, target: Address, length: int, offset: int, checksums:
         block, skipped = divmod(offset + done, BLOCK_BYTES)
         whole = 0 if skipped else (length - done) // BLOCK_BYTES
         into = target + done if whole else scratch + _Scratch.EDGE
-        own_checksums = checksums + done // BLOCK_BYTES * CHECKSUM_BYTES if checksums else 0
-        count = _read_blocks(window, block, block + max(whole, 1), into, own_checksums, scratch)
+        sums = checksums + done // BLOCK_BYTES * CHECKSUM_BYTES if checksums else 0
+        count = _read_blocks(window, block, block + max(whole, 1), into, sums, scratch)
         if count < 0:
             return -1
         moved = whole * BLOCK_BYTES if whole else min(length - done, BLOCK_BYTES - skipped)
@@ -240,43 +239,43 @@ def pread(fd: Address, target: Address, length: int, offset: int, checksums: Add
 
 @transfer_function
 def pwrite(fd: Address, source: Address, length: int, offset: int, checksums: Address) -> int:
-    """It sets errno here, since leaving Python could change it."""
+    """Pass a write to Python. errno is set here, since the return from Python could change it."""
     return _as_libc(call_transfer(get(fd + Handle.WRITE), fd, source, length, offset, checksums))
 
 
 @brief
 def _set(address: Address, value: int) -> None:
-    """Readers see it after all that came before, and before all that follows."""
+    """Store a word that readers see after all that came before, and before all that follows."""
     store(address, value)
     fence()
 
 
 @brief
-def metrics(address: Address, amount: int) -> None:
+def add_to_counter(address: Address, amount: int) -> None:
     add_atomically(address, amount)
 
 
 class Window:
-    """Readers may use its `address` for as long as it is kept. Descriptors that it has shown must stay taken."""
+    """What compiled reads know of a volume. Descriptors that it has published must stay taken while it lasts."""
 
     def __init__(self, header: Address) -> None:
         self._words = np.zeros(_Word.END // 8, np.int64)
         self._words[_Word.HEADER // 8] = header
         self.address: Address = self._words.ctypes.data
         self._version = 0
-        self.shut()
+        self.invalidate()
 
-    def shut(self) -> None:
+    def invalidate(self) -> None:
         self._version |= 1
         _set(self.address + _Word.VERSION, self._version)
 
-    def show(self, shape: Shape, home_rows: int, fds: Mapping[int, int], pulses: Mapping[int, bytes]) -> None:
-        """Open it, and void the reads under way. The shape must be the same each time."""
-        self.shut()
+    def publish(self, shape: Shape, home_rows: int, fds: Mapping[int, int], pulses: Mapping[int, bytes]) -> None:
+        """Let compiled reads use this state, and void those under way. The shape must be the same each time."""
+        self.invalidate()
         words = self._words
         words[_Word.SHAPE // 8 : _Word.FDS // 8] = shape
         words[_Word.HOME_BYTES // 8] = home_rows * shape.row_bytes
-        words[_Word.MISSING // 8] = mask_of(range(shape.members)) & ~mask_of(fds)
+        words[_Word.MISSING // 8] = mask_of(member for member in range(shape.members) if member not in fds)
         words[_Word.WATCHED // 8] = mask_of(pulses)
         for member in range(shape.members):
             words[_Word.FDS // 8 + member] = fds.get(member, -1)
@@ -286,11 +285,11 @@ class Window:
         _set(self.address + _Word.VERSION, self._version)
 
     def unmark_all(self) -> None:
-        self.shut()
+        self.invalidate()
         self._words[_Word.MARKS // 8 :] = 0
 
     def mark(self, stripes: Iterable[int], size: int) -> None:
-        """These are in the journal, and the volume now has this size."""
+        """Leave these stripes, which are in the journal, to Python, and set the volume's size."""
         for stripe in stripes:
             self._words[_Word.MARKS // 8 + stripe % _MARK_WORDS] = 1
         _set(self.address + _Word.SIZE, size)

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpc_server.stores.base import Store
+from rpc_server.stores.base import Store, Transfer
 from rpc_server.stores.volume import reader
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.layout import Shape
-from rpc_server.stores.volume.view import View, open_marker
+from rpc_server.stores.volume.view import View
 from rpc_server.stores.volume.writer import Writer
 from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.file_io import os_error
@@ -30,7 +30,6 @@ from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, 
 from rpc_server.wire.stamps import Stamp
 
 _TAKEOVER_S = 2.0  # Linux may tell of a server's death before it has closed the server's files.
-_TRANSFER = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)
 
 
 @dataclass(eq=False)
@@ -58,24 +57,24 @@ def _callback(function: Callable[[int, Address, int, int, Address], int]) -> Any
             traceback.print_exc()
             return -errno.EIO
 
-    return _TRANSFER(call)
+    return Transfer(call)
 
 
-def _compile() -> None:
-    """So that no worker does."""
+def _precompile() -> None:
+    """Load all the compiled code now, so that no worker has to."""
     band = Band(Shape(3, 1, 1, 2, 1), range(1))
-    band.mend()
+    band.reconstruct()
     band.encode()
     make_checksums(band.blocks.ctypes.data, 1, band.checksums.ctypes.data, 1, 0)
-    reader.metrics(band.lost.ctypes.data, 0)
+    reader.add_to_counter(band.lost.ctypes.data, 0)
     reader.Window(0)
 
 
 class VolumeStore(Store):
-    """`base` finds the folders, and its fds are descriptors. The counts of blocks go to the mount's `header`."""
+    """The volumes in `base`, whose fds must be descriptors. Rebuilt and repaired blocks are counted in `header`."""
 
     def __init__(self, base: Store, header: Address) -> None:
-        _compile()
+        _precompile()
         self._base = base
         self._header = header
         self._lock = threading.Lock()
@@ -88,22 +87,15 @@ class VolumeStore(Store):
     # Opens.
 
     def open(self, path: bytes, flags: int) -> int:
-        identity = self._base.stamp_of_folder(path)[:2]
-        marker_fd, marker = open_marker(self._base, path)
-        self._base.close(marker_fd)
-        if flags & O_CREAT and flags & O_EXCL:
-            raise os_error(errno.EEXIST)
+        view = View(self._base, path, self._header)
         with self._lock:
-            if volume := self._volumes.get((identity, marker.volume_id)):
-                volume.users += 1
-        if volume is None:
-            view = View(self._base, path, self._header)
-            with self._lock:
-                volume = self._volumes.setdefault((view.identity, view.marker.volume_id), _Volume(view))
-                volume.users += 1
-            if volume.view is not view:
-                view.close()
+            volume = self._volumes.setdefault((view.identity, view.marker.volume_id), _Volume(view))
+            volume.users += 1
+        if volume.view is not view:
+            view.close()
         try:
+            if flags & O_CREAT and flags & O_EXCL:
+                raise os_error(errno.EEXIST)
             with volume.lock:
                 volume.view.path = path
                 volume.view.review()
@@ -154,7 +146,7 @@ class VolumeStore(Store):
             return self._add(volume, access)
 
     def close(self, fd: int) -> None:
-        """The last one that writes makes a checkpoint. The fd is closed even if that fails."""
+        """Close an fd, even if this raises. Closing the last that writes makes a checkpoint."""
         with self._held(fd) as (volume, access, _):
             with self._lock:
                 del self._opens[fd]
@@ -174,10 +166,10 @@ class VolumeStore(Store):
                     raise
             time.sleep(0.01)
 
-    # Facts.
+    # Attributes.
 
     def stamp(self, fd: int) -> Stamp:
-        """The folder's device and inode number, since a copy of a volume has the same id. Both times are the last change's."""
+        """Stamp a volume with its folder's identity, since a copy has the same id, and the time of its last change."""
         with self._held(fd) as (volume, _, _):
             volume.view.refresh()
             journal = volume.view.journal
@@ -212,7 +204,7 @@ class VolumeStore(Store):
             writer.truncate(size)
 
     def publish(self, fd: int) -> None:
-        """Every open reads the journal, so there is only a failure to report."""
+        """Raise if the writer has failed. Every open reads the journal, so there is nothing to send."""
         with self._held(fd) as (volume, _, _):
             if volume.writer:
                 volume.writer.check()
@@ -227,6 +219,6 @@ class VolumeStore(Store):
                     member.sync()
 
     def sync_name(self, fd: int) -> None:
-        """The folder may have been renamed."""
+        """Sync the volume's folder and those above it, since it may have been renamed."""
         with self._held(fd) as (volume, _, _):
             self._base.sync_name(volume.view.marker_fd)

@@ -1,4 +1,4 @@
-"""Looking after a volume: its status, a scrub and a rebuild. The last two are its writer while they run."""
+"""A volume's status, scrub and rebuild. The last two are its writer while they run."""
 
 import contextlib
 import errno
@@ -16,19 +16,19 @@ from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.create import Name, Progress, link_text, member_path, no_progress
 from rpc_server.stores.volume.formats import SUPERBLOCK_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import GROUP_ROWS, groups, number_of
-from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member
+from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, check_room
 from rpc_server.stores.volume.view import View, tries
-from rpc_server.stores.volume.writer import Writer, check_room, home_locked
+from rpc_server.stores.volume.writer import Writer, home_locked
 from rpc_server.wire.file_io import sync_folder
 from rpc_server.wire.protocol import BLOCK_BYTES, Area
 
-NOTE_ROWS = 256 * GROUP_ROWS  # A rebuild notes how far it is after so many.
+PROGRESS_ROWS = 256 * GROUP_ROWS  # A rebuild saves its progress after so many.
 MAX_LISTED = 1 << 18  # A terabyte has a thousand times as many blocks, and all may be lost.
 
 
 @dataclass
 class Findings:
-    """The lists have the numbers of the volume's blocks, in order. Those after the first MAX_LISTED are counted."""
+    """What a scrub or a rebuild found. Blocks are listed by number, in order; past MAX_LISTED they are only counted."""
 
     repaired: int = 0
     unrepaired: int = 0  # They can be rebuilt, but could not be written.
@@ -51,16 +51,16 @@ def _viewed(folder: Name) -> Iterator[View]:
 
 
 def _condition(view: View, member: Member) -> str:
-    own = view.found.get(member)
+    sb = view.found.get(member)
     if member.fd < 0:
         return "missing" if member.error == errno.ENOENT else "unreadable"
-    if own is None:
+    if sb is None:
         return "unrecognised"
-    if own.volume_id != view.marker.volume_id:
+    if sb.volume_id != view.marker.volume_id:
         return "foreign"
     if view.top and member in view.live.values():
-        return "short" if member.length() < own.shape.member_bytes(own.shape.rows_for(view.top.state.size)) else "ok"
-    return "stale" if own.rebuilt_rows == WHOLE else "rebuilding"
+        return "short" if member.length() < sb.shape.member_bytes(sb.shape.rows_for(view.top.state.size)) else "ok"
+    return "stale" if sb.rebuilt_rows == WHOLE else "rebuilding"
 
 
 def _describe(view: View, folder: Name) -> list[dict[str, Any]]:
@@ -70,15 +70,15 @@ def _describe(view: View, folder: Name) -> list[dict[str, Any]]:
             "path": os.path.realpath(Path(folder, link_name(link))),
             "state": _condition(view, member),
             "error": os.strerror(member.error) if member.fd < 0 else None,
-            "index": own.index if (own := view.found.get(member)) else None,
-            "generation": own.state.generation if own else None,
+            "index": sb.index if (sb := view.found.get(member)) else None,
+            "generation": sb.state.generation if sb else None,
         }
         for link, member in enumerate(view.links)
     ]
 
 
 def volume_status(folder: Name) -> dict[str, Any]:
-    """Fit for JSON. It writes nothing, and reads no rows at home. The state is healthy, degraded or failed."""
+    """Describe a volume, fit for JSON, as healthy, degraded or failed. It writes nothing, and reads no home."""
     with _viewed(folder) as view:
         for _ in tries("read"):
             problem = None
@@ -89,10 +89,10 @@ def volume_status(folder: Name) -> dict[str, Any]:
                     raise
                 problem = error.strerror
             members, top = _describe(view, folder), view.top
-            short = [member for member, own in zip(view.links, members, strict=True) if own["state"] == "short"]
+            short = [member for member, row in zip(view.links, members, strict=True) if row["state"] == "short"]
             if all(member.superblock() == view.found[member] for member in short):  # Else a writer has cut it.
                 break
-        is_whole = all(own["state"] == "ok" for own in members)
+        is_whole = all(row["state"] == "ok" for row in members)
         return {
             "id": view.marker.volume_id.hex(),
             "state": "failed" if problem else "healthy" if is_whole else "degraded",
@@ -107,8 +107,8 @@ def volume_status(folder: Name) -> dict[str, Any]:
         }
 
 
-def _list(view: View, numbers: Iterable[int], listed: list[int]) -> int:
-    """Add those that are within the volume. Returns how many had no room."""
+def _add_to_list(view: View, numbers: Iterable[int], listed: list[int]) -> int:
+    """List those of these blocks that are within the volume. Return how many did not fit."""
     within, room = sorted(n for n in numbers if n * BLOCK_BYTES < view.journal.size), MAX_LISTED - len(listed)
     listed += within[:room]
     return len(within[room:])
@@ -128,18 +128,18 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
             band = view.gather(range(start, min(start + GROUP_ROWS, view.home_rows)))
             repaired = len(view.repair(band, list(band.rows)))
             findings.repaired += repaired
-            findings.unrepaired += sum(len(band.mended_rows(index)) for index in view.live) - repaired
+            findings.unrepaired += sum(len(band.reconstructed_rows(index)) for index in view.live) - repaired
             lost, doubtful = band.unknown_data(), set[int]()
             for at in np.flatnonzero(band.contradictions() & (np.bitwise_count(band.lost) <= view.shape.parities)):
                 row = band.rows[at]
-                if outvoted := _outvote(band, row):
+                if corrected := _corrected(band, row):
                     writer.begin()
-                    writer.commit(outvoted, view.journal.size)
+                    writer.commit(corrected, view.journal.size)
                     findings.repaired += 1
                 else:
                     doubtful.update(number_of(view.shape, row, role) for role in range(view.shape.data_members))
-            findings.more_lost += _list(view, lost, findings.lost)
-            findings.more_doubtful += _list(view, doubtful.difference(lost), findings.doubtful)
+            findings.more_lost += _add_to_list(view, lost, findings.lost)
+            findings.more_doubtful += _add_to_list(view, doubtful.difference(lost), findings.doubtful)
             _report(view, band.rows.stop, progress)
         if view.roster == view.state.roster:
             writer.checkpoint()  # It syncs the repairs, and writes both superblocks anew.
@@ -149,13 +149,13 @@ def scrub_volume(folder: Name, progress: Progress = no_progress) -> Findings:
     return findings
 
 
-def _outvote(band: Band, row: int) -> Band | None:
-    """The row with one block replaced so that all agree. It takes two parities to tell which."""
+def _corrected(band: Band, row: int) -> Band | None:
+    """Return a row with the one block replaced that disagrees with the rest, or None. It takes two parities to tell."""
     if band.shape.parities == 2 and not band.lost[row - band.rows.start]:
         for index in range(band.shape.members):
             trial = band.copy(range(row, row + 1))
             trial.checksums[index] = 0
-            trial.mend()
+            trial.reconstruct()
             if not trial.unknown.any():
                 return trial
     return None
@@ -188,7 +188,7 @@ def rebuild_volume(
             writer.lock(member)
         with home_locked(targets.values()):
             _fill(view, writer, targets, findings, progress)
-        writer.enlist(targets)
+        writer.add_members(targets)
         if not targets.keys() <= view.live.keys():
             raise OSError(errno.EIO, "a rebuilt member failed as it was being added")
         findings.rebuilt_members = links
@@ -220,13 +220,13 @@ def _repoint(folder: Path, link: int, path: Path) -> None:
 
 
 def _open_target(view: View, folder: Path, link: int, opened: contextlib.ExitStack) -> Member:
-    """A new file, a blank one as a crash may leave, or a member of this volume that no other link makes live."""
+    """Open the file to rebuild into: a new one, a blank one as a crash may leave, or a member that is not live."""
     path = Path(os.path.realpath(folder / link_name(link)))
     member = Member(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666))
     opened.callback(os.close, member.fd)
-    own = member.superblock()
+    sb = member.superblock()
     is_blank = path.is_file() and member.read(SUPERBLOCK_BYTES + 1, 0) == bytes(min(member.length(), SUPERBLOCK_BYTES))
-    is_ours = own.volume_id == view.marker.volume_id if own else is_blank
+    is_ours = sb.volume_id == view.marker.volume_id if sb else is_blank
     others = (other for other in view.live.values() if other is not view.links[link])
     if not is_ours or any(other.identity == member.identity for other in others):
         advice = "move it away, or rebuild onto a new path"
@@ -238,8 +238,8 @@ def _open_target(view: View, folder: Path, link: int, opened: contextlib.ExitSta
     return view.links[link] if view.links[link].identity == member.identity and not view.links[link].error else member
 
 
-def _note(view: View, targets: dict[int, Member], rows: int) -> None:
-    """Once those rows are on the disk. One superblock is always whole."""
+def _save_progress(view: View, targets: dict[int, Member], rows: int) -> None:
+    """Sync the targets, and record in them that so many rows are rebuilt. One superblock is always whole."""
     for offset in (0, BLOCK_BYTES):
         for index, member in targets.items():
             member.sync()
@@ -249,31 +249,31 @@ def _note(view: View, targets: dict[int, Member], rows: int) -> None:
 
 
 def _rows_done(view: View, index: int, member: Member) -> int:
-    own = member.superblock()
-    if own is None or (own.index, own.state.changed_ns) != (index, view.state.changed_ns):
+    sb = member.superblock()
+    if sb is None or (sb.index, sb.state.changed_ns) != (index, view.state.changed_ns):
         return 0
-    return max(own.rebuilt_rows, 0) if member.length() >= view.shape.member_bytes(view.home_rows) else 0
+    return max(sb.rebuilt_rows, 0) if member.length() >= view.shape.member_bytes(view.home_rows) else 0
 
 
 def _fill(view: View, writer: Writer, targets: dict[int, Member], findings: Findings, progress: Progress) -> None:
-    """The new members' blocks that are lost fail their checks, as the others do."""
+    """Write all rows to the targets, from where an earlier run stopped. Lost blocks fail their checks there too."""
     length = view.shape.member_bytes(view.home_rows)
-    first = noted = min(view.home_rows, *(_rows_done(view, index, member) for index, member in targets.items()))
+    first = saved = min(view.home_rows, *(_rows_done(view, index, member) for index, member in targets.items()))
     check_room(targets.values(), length)
-    _note(view, targets, first)
+    _save_progress(view, targets, first)
     for member in targets.values():
         member.trim(length)
         member.allocate(0, length)
-    for start in range(first, view.home_rows, NOTE_ROWS):
-        end = min(start + NOTE_ROWS, view.home_rows)
+    for start in range(first, view.home_rows, PROGRESS_ROWS):
+        end = min(start + PROGRESS_ROWS, view.home_rows)
         for group in groups(start, end):
             band = view.gather(group)
-            findings.more_lost += _list(view, band.unknown_data(), findings.lost)
+            findings.more_lost += _add_to_list(view, band.unknown_data(), findings.lost)
             for index, member in targets.items():
                 band.write_home(index, member)
             _report(view, group.stop, progress)
         if findings.lost:
             writer.confirm()  # If a member has just failed, the new one must not take its place and make it stale.
         else:  # Another run must come upon the lost blocks too.
-            noted = end
-        _note(view, targets, noted)
+            saved = end
+        _save_progress(view, targets, saved)

@@ -2,7 +2,7 @@
 
 One thread at a time uses a view. A writer in another process is never waited for. It only adds to a journal, writes at
 home only the rows that are in it, and changes the pulses before it disturbs anything. So a read looks again afterwards,
-and stands unless the state has changed or a row that it read at home is now in the journal. The second try reads that
+and is valid unless the state has changed or a row that it read at home is now in the journal. The next try reads that
 row there, so only one checkpoint after another can keep a read trying, for PATIENCE_S at most.
 
 A repair holds the member's HOME lock from that second look to its write, and is left out if the lock is taken.
@@ -25,7 +25,7 @@ from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record,
 from rpc_server.stores.volume.journal import Journal, read_rows
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, first_piece, mask_of, runs
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split
-from rpc_server.stores.volume.reader import Window, metrics
+from rpc_server.stores.volume.reader import Window, add_to_counter
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.native import Address
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header
@@ -34,7 +34,10 @@ PATIENCE_S = 10.0
 
 
 def tries(what: str, pause_s: float = 0) -> Iterator[None]:
-    """For a loop that another process can hold up. The count allows for this process having been stopped."""
+    """Pace a loop that another process can hold up, and raise ETIMEDOUT after PATIENCE_S.
+
+    A few tries are always allowed, since this process may have been stopped meanwhile.
+    """
     deadline = time.monotonic() + PATIENCE_S
     for count in itertools.count():
         if count > 3 and time.monotonic() > deadline:
@@ -44,7 +47,7 @@ def tries(what: str, pause_s: float = 0) -> Iterator[None]:
         yield
 
 
-def open_marker(base: Store, path: bytes) -> tuple[int, Marker]:
+def _open_marker(base: Store, path: bytes) -> tuple[int, Marker]:
     try:
         fd = base.open(inside(path, MARKER), os.O_RDONLY)
     except FileNotFoundError:
@@ -57,7 +60,7 @@ def open_marker(base: Store, path: bytes) -> tuple[int, Marker]:
 
 
 class View:
-    """`shape`, `state` and `journal` are there once `refresh` has returned."""
+    """An open volume. `shape`, `state` and `journal` exist once `refresh` has returned."""
 
     shape: Shape
     state: State
@@ -69,15 +72,15 @@ class View:
         self._base = base
         self._header = header
         self.window = Window(header)
-        self.marker_fd, self.marker = open_marker(base, path)  # It keeps the folder's inode number taken.
+        self.marker_fd, self.marker = _open_marker(base, path)  # It keeps the folder's inode number taken.
         self._retired_fds: list[int] = []
         self.links = [Member()] * self.marker.members
-        self.claimed: list[Member] | None = None  # While this view's own writer has the volume: the only ones heeded.
+        self.claimed: list[Member] | None = None  # The members that this view's writer holds, if it has one.
         self.found: dict[Member, Superblock] = {}  # Of any volume.
         self.top: Superblock | None = None
         self.live: dict[int, Member] = {}
-        self.pulses: dict[Member, bytes] | None = None  # None if what is known is not to be used.
-        self._marked = 0  # Of the journal's records.
+        self.pulses: dict[Member, bytes] | None = None  # None while the view is invalid.
+        self._marked = 0  # How many of the journal's records the window knows of.
 
     def close(self) -> None:
         for fd in (self.marker_fd, *self._retired_fds, *(member.fd for member in self.links if member.fd >= 0)):
@@ -90,22 +93,22 @@ class View:
 
     @property
     def roster(self) -> int:
-        """What the state's would be, if it were written now."""
+        """The mask of the live members, which the next state will record."""
         return mask_of(self.live)
 
     def count(self, rebuilt: int, repaired: int) -> None:
-        metrics(self._header + Header.BLOCKS_REBUILT, rebuilt)
-        metrics(self._header + Header.BLOCKS_REPAIRED, repaired)
+        add_to_counter(self._header + Header.BLOCKS_REBUILT, rebuilt)
+        add_to_counter(self._header + Header.BLOCKS_REPAIRED, repaired)
 
     # Keeping up.
 
     def refresh(self) -> None:
-        """Catch up with other processes. It raises if the volume cannot be used."""
+        """Catch up with other processes' writes. Raise if the volume cannot be used."""
         if self.pulses is not None and all(member.pulse() == pulse for member, pulse in self.pulses.items()):
             return
-        self.forget()
+        self.invalidate()
         for _ in tries("read"):
-            pulses = {member: member.pulse() for member in self._heeded()}
+            pulses = {member: member.pulse() for member in self._candidates()}
             self.found = self._superblocks()
             try:
                 self._adopt(pulses)
@@ -118,27 +121,27 @@ class View:
             if failure:
                 raise failure
             self.pulses = pulses
-            self.show()
+            self.publish()
             return
 
     def review(self, to_write: bool = False) -> None:
-        """As `refresh`, and notice too what a user has done to the links and the members."""
+        """Refresh, and also notice what a user has done to the links and the members."""
         if self._follow_links(to_write) or self._superblocks() != self.found:
-            self.forget()
+            self.invalidate()
         self.refresh()
 
-    def forget(self) -> None:
-        self.window.shut()
+    def invalidate(self) -> None:
+        self.window.invalidate()
         self.pulses = None
 
-    def _heeded(self) -> list[Member]:
+    def _candidates(self) -> list[Member]:
         return [member for member in self.links if member.fd >= 0] if self.claimed is None else self.claimed
 
     def _superblocks(self) -> dict[Member, Superblock]:
-        return {member: own for member in self._heeded() if (own := member.superblock())}
+        return {member: sb for member in self._candidates() if (sb := member.superblock())}
 
     def _follow_links(self, to_write: bool = False) -> bool:
-        """Say whether any has changed. If the folder has moved, the members that are open stay."""
+        """Open the members anew where links have changed, and return whether any has. A moved folder keeps its own."""
         try:
             if self.claimed is not None or self._base.stamp_of_folder(self.path)[:2] != self.identity:
                 return False
@@ -148,16 +151,16 @@ class View:
         for link, known in enumerate(before):
             self.links[link] = follow_link(self._base, inside(self.path, link_name(link)), known, to_write)
             if self.links[link] is not known:
-                self.forget()
+                self.invalidate()
                 if known.fd >= 0:  # A compiled read may still use the number, which must not go to another file.
                     self._retired_fds.append(os.dup2(self.marker_fd, known.fd, inheritable=False))
         return self.links != before
 
     def _adopt(self, pulses: dict[Member, bytes]) -> None:
         ours = {
-            member: own
-            for member, own in self.found.items()
-            if (own.volume_id, own.shape.members) == self.marker and own.shape == getattr(self, "shape", own.shape)
+            member: sb
+            for member, sb in self.found.items()
+            if (sb.volume_id, sb.shape.members) == self.marker and sb.shape == getattr(self, "shape", sb.shape)
         }
         self.top, self.live = elect(ours) if ours else (None, {})
         if is_split(ours, self.live):
@@ -168,8 +171,8 @@ class View:
             raise OSError(errno.EIO, f"{lost}, which is more than its parity makes up for")
         self.shape = self.top.shape
         self.enter(self.top.state)
-        beats = filter(None, map(Pulse.unpack, pulses.values()))
-        synced = (beat.synced_blocks for beat in beats if beat.journal_id == self.journal.id)
+        unpacked = filter(None, map(Pulse.unpack, pulses.values()))
+        synced = (pulse.synced_blocks for pulse in unpacked if pulse.journal_id == self.journal.id)
         self.journal.scan(self.live, max(synced, default=0))
 
     def check_permission(self) -> None:
@@ -178,9 +181,9 @@ class View:
                 raise OSError(member.error, f"{link_name(link)}: {os.strerror(member.error)}")
 
     def enter(self, state: State) -> None:
-        """The journal is scanned anew in another's generation, since a writer may have dropped its last records."""
-        is_own = self.claimed is not None and self.pulses is not None
-        if state != getattr(self, "state", None) and not (is_own and state.journal_id == self.journal.id):
+        """Take up a state. Unless our own writer made it, scan the journal anew: its last records may be dropped."""
+        is_writing = self.claimed is not None and self.pulses is not None
+        if state != getattr(self, "state", None) and not (is_writing and state.journal_id == self.journal.id):
             self.window.unmark_all()
             self.journal, self._marked = Journal(self.shape, state), 0
         self.state = state
@@ -191,24 +194,24 @@ class View:
         stripes = (record.first_row // self.shape.chunk_blocks for record in new if record.row_count)
         self.window.mark(stripes, self.journal.size)
 
-    def show(self) -> None:
-        """A writer goes on with all members but as many as the parities, so watching one more than that is enough."""
+    def publish(self) -> None:
+        """Let compiled reads use the view. A writer can lack only as many members as parities, so watch one more."""
         pulses = self.pulses or {}
         readable = [index for index, member in self.live.items() if len(pulses[member]) == PULSE_BYTES]
         watched = readable[: self.shape.parities + 1] if self.claimed is None else []
         self.mark()
         if self.claimed is not None or len(watched) == min(self.shape.parities + 1, len(self.live)):
             fds = {index: member.fd for index, member in self.live.items()}
-            self.window.show(self.shape, self.home_rows, fds, {index: pulses[self.live[index]] for index in watched})
+            self.window.publish(self.shape, self.home_rows, fds, {index: pulses[self.live[index]] for index in watched})
 
     # Reading.
 
     def _source(self, row: int) -> Record | bool:
-        """A record, or else whether the row has a home. If not, it is a hole."""
+        """Return a row's journal record; or else True if the row has a home, and False if it is a hole."""
         return self.journal.by_row.get(row) or row < self.home_rows
 
     def gather(self, rows: range) -> Band:
-        """Rows of one group, mended. Only a writer can be sure that they did not change meanwhile."""
+        """Read and reconstruct rows of one group. Only a writer can be sure that they did not change meanwhile."""
         band = Band(self.shape, rows)
         for source, same in itertools.groupby(rows, self._source):
             numbers = list(same)
@@ -220,19 +223,18 @@ class View:
                     band.read_home(index, member, run)
             else:
                 band.checksums[:, band.part(run)] = hole_checksums(self.shape, run)
-        band.mend()
+        band.reconstruct()
         return band
 
     def read(self, target: Address, length: int, offset: int, checksums: Address) -> int:
-        """As `Store.pread_address` says, but it raises."""
+        """Read as `Store.pread_address` says, but raise OSError in place of returning -1."""
         done = 0
         try:
             while done < length:
                 piece, band, size = self._read_piece(offset + done, length - done)
                 known = band.known_bytes(piece)
-                _copy_out(
-                    band, piece, known, target + done, checksums and checksums + done // BLOCK_BYTES * CHECKSUM_BYTES
-                )
+                sums = checksums and checksums + done // BLOCK_BYTES * CHECKSUM_BYTES
+                _copy_out(band, piece, known, target + done, sums)
                 done += known
                 if known < piece.length:
                     raise os_error(errno.EIO)
@@ -252,42 +254,42 @@ class View:
             piece = first_piece(self.shape, offset, min(length, size - offset))
             at_home = [row for row in piece.rows if self._source(row) is True]
             band = self.gather(piece.rows)
-            if self._stands(state, at_home):
+            if self._is_still_valid(state, at_home):
                 break
         if band.lost.any():
             wanted = {
                 (index, piece.rows[at])
                 for index, start, end in piece.spans
                 for at in blocks_of(start, end)
-                if (band.lost[at] & ~band.unknown[at]) >> index & 1
+                if ((band.lost[at] & ~band.unknown[at]) >> index) & 1
             }
-            repaired = self.repair(band, self._hiding_nothing(at_home))
+            repaired = self.repair(band, self._safe_to_repair(at_home))
             self.count(len(wanted | repaired), len(repaired))
         return piece, band, size
 
-    def _hiding_nothing(self, rows: list[int]) -> list[int]:
-        """Only its length tells that a member was cut short, so its last row is left to a scrub."""
+    def _safe_to_repair(self, rows: list[int]) -> list[int]:
+        """Leave out the last row if a member was cut short, since writing it would hide that from a scrub."""
         with contextlib.suppress(OSError):
             if all(member.length() >= self.shape.member_bytes(self.home_rows) for member in self.live.values()):
                 return rows
         return [row for row in rows if row != self.home_rows - 1]
 
-    def _stands(self, state: State, at_home: list[int]) -> bool:
+    def _is_still_valid(self, state: State, at_home: list[int]) -> bool:
         self.refresh()
         return self.state == state and not any(row in self.journal.by_row for row in at_home)
 
     def repair(self, band: Band, at_home: list[int]) -> set[tuple[int, int]]:
-        """Write back what was mended in these rows, where that is allowed now. Returns the members and rows."""
+        """Write back the reconstructed blocks of these rows, where that is allowed now. Return each (member, row)."""
         state, repaired = self.state, set[tuple[int, int]]()
         for index, member in list(self.live.items()):
-            rows = sorted(set(band.mended_rows(index)).intersection(at_home))
+            rows = sorted(set(band.reconstructed_rows(index)).intersection(at_home))
             with contextlib.suppress(OSError):
                 if rows and not member.error and member.try_lock(Lock.HOME):
                     try:
-                        for run in runs(rows) if self._stands(state, rows) and member in self.live.values() else ():
-                            band.write_home(
-                                index, member, run
-                            )  # Unreadable checksums can only be replaced all at once.
+                        for run in (
+                            runs(rows) if self._is_still_valid(state, rows) and member in self.live.values() else ()
+                        ):
+                            band.write_home(index, member, run)  # Unreadable checksums must be replaced all at once.
                             repaired.update((index, row) for row in run)
                     finally:
                         member.unlock(Lock.HOME)
@@ -300,5 +302,5 @@ def _copy_out(band: Band, piece: Piece, length: int, target: Address, checksums:
     data = np.concatenate([band.bytes_of(index)[start:end] for index, start, end in piece.spans])
     ctypes.memmove(target, data.ctypes.data, length)
     if checksums:
-        own = np.concatenate([band.checksums[index, blocks_of(start, end)] for index, start, end in piece.spans])
-        ctypes.memmove(checksums, own.ctypes.data, -(-length // BLOCK_BYTES) * CHECKSUM_BYTES)
+        sums = np.concatenate([band.checksums[index, blocks_of(start, end)] for index, start, end in piece.spans])
+        ctypes.memmove(checksums, sums.ctypes.data, -(-length // BLOCK_BYTES) * CHECKSUM_BYTES)

@@ -1,7 +1,7 @@
 """The one writer of a volume. It holds the WRITER lock of every live member, and one thread at a time uses it.
 
     claimed -> begun (at its first change) -> closed
-                     \\-> failed: too few members are left. It lets go, and every later call gives that errno.
+                     \\-> failed: too few members are left. It unlocks them, and every later call gives that errno.
 
 A write adds records to the journal, and syncs nothing. A checkpoint syncs the journal, writes its rows at home, syncs
 them, and only then names a new journal. A member that fails a write or a sync is left off the roster, durably, before
@@ -16,7 +16,6 @@ import errno
 import functools
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -37,25 +36,12 @@ from rpc_server.stores.volume.layout import (
     member_of,
     runs,
 )
-from rpc_server.stores.volume.members import Lock, Member
+from rpc_server.stores.volume.members import Lock, Member, check_room
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.protocol import BLOCK_BYTES
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-
-
-def check_room(members: Iterable[Member], length: int) -> None:
-    """Before they are allocated up to this length, which would fill a disk on the way to failing."""
-    wanted: Counter[int] = Counter()
-    for member in members:
-        try:
-            status, disk = os.fstat(member.fd), os.fstatvfs(member.fd)
-        except OSError:
-            continue  # The allocation will fail too.
-        wanted[status.st_dev] += max(0, length - status.st_size)
-        if disk.f_blocks and wanted[status.st_dev] > disk.f_bavail * disk.f_frsize:
-            raise OSError(errno.ENOSPC, f"a disk has no room for members of {length:,} bytes")
 
 
 @contextlib.contextmanager
@@ -80,7 +66,7 @@ class Writer:
         try:
             self._claim()
         except BaseException:
-            self._let_go()
+            self._unlock_all()
             raise
 
     def _claim(self) -> None:
@@ -94,7 +80,7 @@ class Writer:
             for member in unlocked:
                 self.lock(member)
         view.claimed = list(view.live.values())
-        view.forget()
+        view.invalidate()
         view.refresh()
 
     def lock(self, member: Member) -> None:
@@ -105,10 +91,10 @@ class Writer:
             raise OSError(errno.EBUSY, "another process or mount is writing the volume")
         self._locked.append(member)
 
-    def _let_go(self) -> None:
+    def _unlock_all(self) -> None:
         if self._locked:
             self._view.claimed = None
-            self._view.forget()
+            self._view.invalidate()
         while self._locked:
             self._locked.pop().unlock(Lock.WRITER)
 
@@ -117,7 +103,7 @@ class Writer:
             if not self._failure and self._view.journal.records:
                 self.checkpoint()
         finally:
-            self._let_go()
+            self._unlock_all()
 
     def check(self) -> None:
         if self._failure:
@@ -126,7 +112,7 @@ class Writer:
     # Changes.
 
     def write(self, data: bytes, offset: int) -> int:
-        """The count. It raises only if nothing was written."""
+        """Write bytes through the journal, and return the count. Raise only if none was written, or on a failure."""
         check_size(offset + len(data))
         view, source, done = self._view, np.frombuffer(data, np.uint8), 0
         self.begin()
@@ -157,17 +143,17 @@ class Writer:
         self.checkpoint()
 
     def sync(self) -> None:
-        """It also makes an earlier writer's last records durable."""
+        """Make the journal durable, with any records that an earlier writer left in it."""
         self.check()
         self._view.refresh()
         if self._view.journal.records:
             self.begin()
-            with self._or_fail():
+            with self._fail_on_error():
                 self._sync_journal()
-                self._settle_roster()
+                self._commit_roster()
 
     def _updated(self, piece: Piece, source: np.ndarray) -> Band:
-        """The piece's rows as they will be. EIO if they would keep a block that is not known."""
+        """Return a piece's rows with `source` written over it. Raise EIO if they would keep an unknown data block."""
         view, shape = self._view, self._view.shape
         band = Band(shape, piece.rows) if piece.length == shape.stripe_bytes else view.gather(piece.rows)
         for index, start, end in piece.spans:
@@ -177,13 +163,13 @@ class Writer:
             stripe = piece.rows.start // shape.chunk_blocks
             if (band.unknown & mask_of(member_of(shape, stripe, role) for role in range(shape.data_members))).any():
                 raise os_error(errno.EIO)
-            mended = sum(len(band.mended_rows(index)) for index in view.live)
-            view.count(mended, mended)
+            repaired = sum(len(band.reconstructed_rows(index)) for index in view.live)
+            view.count(repaired, repaired)
         band.encode()
         return band
 
     def commit(self, band: Band, size: int) -> None:
-        """Rows of one stripe, and the volume's size, as one record."""
+        """Append one record to the journal, with rows of one stripe and the volume's new size."""
         view = self._view
         if view.journal.end + 1 + len(band.rows) > view.shape.journal_blocks:
             self.checkpoint()
@@ -191,12 +177,12 @@ class Writer:
         journal = view.journal
         changed_ns = max(time.time_ns(), journal.changed_ns + 1)
         record = Record(journal.id, journal.end, band.rows.start, len(band.rows), size, changed_ns)
-        with self._or_fail():
+        with self._fail_on_error():
             self._on_all(functools.partial(write_record, record, band))
             journal.add(record)
             view.mark()
-            self._beat()
-            self._settle_roster()
+            self._write_pulse()
+            self._commit_roster()
 
     def _reserve(self, rows: int) -> None:
         """Allocate homes now, so that a full disk fails this call and costs no member. They read as zeros."""
@@ -211,7 +197,7 @@ class Writer:
             try:
                 member.allocate(old, new)
             except OSError as error:
-                with self._or_fail():
+                with self._fail_on_error():
                     if error.errno not in _NO_ROOM:
                         self._drop(index, error)
                         continue
@@ -222,23 +208,23 @@ class Writer:
     # Checkpoints.
 
     def begin(self) -> None:
-        """Before any change. The first time, it finishes what an earlier writer left, and starts a journal."""
+        """Prepare for a change. The first time, finish what an earlier writer left, and start a new journal."""
         self.check()
         view = self._view
         view.refresh()
         if self._journal_id == view.journal.id:
-            with self._or_fail():
-                self._settle_roster()
+            with self._fail_on_error():
+                self._commit_roster()
             if view.journal.size < view.state.size:  # Growth would bring back what was cut off.
                 self._checkpoint()
             return
         home_bytes = view.shape.member_bytes(view.home_rows)
-        with self._or_fail():
+        with self._fail_on_error():
             self.confirm()  # Some may be a generation behind.
             for index, member in list(view.live.items()):
                 if member.length() < home_bytes and len(view.live) > view.shape.data_members:
                     self._drop(index, os_error(errno.EIO))  # Growth would hide that it was cut short.
-            self._settle_roster()
+            self._commit_roster()
             self._on_all(lambda _, member: member.trim(home_bytes))
             for record in view.journal.records:  # One that only just counts would not outlast another loss.
                 self._on_all(functools.partial(write_record, record, view.journal.band_of(record, view.live)))
@@ -255,10 +241,10 @@ class Writer:
         shape, journal = view.shape, view.journal
         rows = shape.rows_for(journal.size)
         self._reserve(rows)
-        with home_locked(list(view.live.values())), self._or_fail():
+        with home_locked(list(view.live.values())), self._fail_on_error():
             if journal.records:
                 self._sync_journal()
-                view.show()
+                view.publish()
                 for group in groups(view.home_rows, rows):
                     self._write_holes(group)
                 for run in runs(sorted(journal.by_row)):
@@ -268,7 +254,7 @@ class Writer:
             self._advance(journal_id=random_word(), size=journal.size, changed_ns=journal.changed_ns)
             self._journal_id = view.journal.id
             self._on_all(lambda _, member: member.trim(shape.member_bytes(rows)))
-            self._settle_roster()
+            self._commit_roster()
 
     def _write_holes(self, rows: range) -> None:
         checksums, (_, offset) = hole_checksums(self._view.shape, rows), home_of(self._view.shape, rows.start)
@@ -278,30 +264,31 @@ class Writer:
         if self._synced_blocks < self._view.journal.end:
             self._sync_all()
             self._synced_blocks = self._view.journal.end
-            self._beat()
+            self._write_pulse()
 
     # The state.
 
     def confirm(self) -> None:
-        """Give each live member the state's superblock, durably. It raises if too few take it."""
-        with self._or_fail():
+        """Give each live member the state's superblock, durably. Raise if too few take it."""
+        with self._fail_on_error():
             self._on_all(functools.partial(self._write_superblock, self._view.state))
             self._sync_all()
 
-    def enlist(self, rebuilt: dict[int, Member]) -> None:
-        """Members that are locked, and have all rows on their disks, become live. The journal is empty."""
+    def add_members(self, rebuilt: dict[int, Member]) -> None:
+        """Make rebuilt members live. They must be locked and have all rows on their disks, and the journal be empty."""
         view = self._view
-        with self._or_fail():
+        with self._fail_on_error():
             view.live = dict(sorted((view.live | rebuilt).items()))
             view.claimed = list(view.live.values())
             self.confirm()
             self._advance()
 
-    def _settle_roster(self) -> None:
+    def _commit_roster(self) -> None:
         if self._view.state.roster != self._view.roster:
             self._advance()
 
     def _advance(self, **changes: int) -> None:
+        """Change the state, in two synced generations with the same roster. A member that fails restarts the count."""
         view, steps = self._view, 0
         state = view.state._replace(**changes)
         while steps < 2 or state.roster != view.roster:
@@ -311,15 +298,15 @@ class Writer:
             self._sync_all()
             if steps == 2:
                 view.enter(state)
-                self._beat()
-        view.show()
+                self._write_pulse()
+        view.publish()
 
     def _write_superblock(self, state: State, index: int, member: Member) -> None:
         view = self._view
-        own = view.found[member] = Superblock(view.marker.volume_id, index, view.shape, WHOLE, state)
-        member.write(own.pack(), own.offset)
+        view.found[member] = Superblock(view.marker.volume_id, index, view.shape, WHOLE, state)
+        member.write_superblock(view.found[member])
 
-    def _beat(self) -> None:
+    def _write_pulse(self) -> None:
         view = self._view
         pulse = Pulse(random_word(), view.journal.id, max(self._synced_blocks, view.journal.synced_blocks)).pack()
         self._on_all(lambda _, member: member.write(pulse, PULSE_OFFSET))
@@ -332,6 +319,7 @@ class Writer:
         self._on_all(lambda _, member: member.sync())
 
     def _on_all(self, action: Callable[[int, Member], None]) -> None:
+        """Call `action` for each live member, and drop those for which it fails."""
         for index, member in list(self._view.live.items()):
             try:
                 action(index, member)
@@ -346,11 +334,11 @@ class Writer:
             raise error
 
     @contextlib.contextmanager
-    def _or_fail(self) -> Iterator[None]:
-        """Around steps that cannot be left half done. The members are then as after a crash."""
+    def _fail_on_error(self) -> Iterator[None]:
+        """Guard steps that cannot be left half done. An error fails the writer, and leaves members as a crash would."""
         try:
             yield
         except BaseException as error:
             self._failure = getattr(error, "errno", None) or errno.EIO
-            self._let_go()
+            self._unlock_all()
             raise

@@ -212,7 +212,7 @@ def test_raid6_does_not_rebuild_a_bad_block_from_one_that_missed_a_write(tmp_pat
         file.read(1, 2 * BLOCK)
 
 
-def test_damage_to_the_journal_is_mended_and_past_the_reach_is_eio_and_not_old_data(tmp_path, attach):
+def test_damage_to_the_journal_is_reconstructed_and_past_the_reach_is_eio_and_not_old_data(tmp_path, attach):
     volume, writer, new = Volume(tmp_path), attach(), noise(BLOCK, 1)
     file = writer.open(os.O_RDWR)
     file.write(new, 0)

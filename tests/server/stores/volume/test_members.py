@@ -188,7 +188,7 @@ def interrupt_after(calls):
 
 @pytest.mark.parametrize("written_between", [False, True])
 def test_an_interrupted_rebuild_goes_on_unless_the_volume_has_changed(tmp_path, here, monkeypatch, written_between):
-    monkeypatch.setattr(upkeep, "NOTE_ROWS", 2)
+    monkeypatch.setattr(upkeep, "PROGRESS_ROWS", 2)
     volume, seen = Volume(tmp_path, 6, 5), []
     for member in volume.members[1:3]:
         member.unlink()
@@ -204,7 +204,7 @@ def test_an_interrupted_rebuild_goes_on_unless_the_volume_has_changed(tmp_path, 
 
 
 def test_a_member_that_vanishes_during_a_rebuild_is_not_given_up_for_the_unfinished_one(tmp_path, here, monkeypatch):
-    monkeypatch.setattr(upkeep, "NOTE_ROWS", 2)
+    monkeypatch.setattr(upkeep, "PROGRESS_ROWS", 2)
     volume, read_into = Volume(tmp_path), Member.read_into
     volume.members[0].unlink()
     with pytest.MonkeyPatch.context() as patch, fails_with(errno.EIO):
@@ -221,7 +221,7 @@ def test_a_member_that_vanishes_during_a_rebuild_is_not_given_up_for_the_unfinis
 
 
 def test_a_rebuild_that_was_interrupted_still_reports_the_blocks_that_it_could_not_make(tmp_path, monkeypatch):
-    monkeypatch.setattr(upkeep, "NOTE_ROWS", 2)
+    monkeypatch.setattr(upkeep, "PROGRESS_ROWS", 2)
     volume = Volume(tmp_path)
     volume.spoil(*volume.locate(0))
     volume.members[volume.locate(2)[0]].unlink()
