@@ -49,9 +49,8 @@ def _parse(text: str) -> tuple[Shape, bool, np.dtype]:
         # np.dtype("M8[s/0]") kills the process with SIGFPE. Escapes could hide it, and Python 2 wrote 3 as 3L.
         if _DIVIDED_TIME_UNIT.search(repr(ast.literal_eval(re.sub(r"(?<=\d)L", "", text)))):
             raise ValueError("a unit of time has a divisor")
-        return npy_format.read_array_header_2_0(
-            io.BytesIO(struct.pack("<I", len(body)) + body), max_header_size=len(body)
-        )
+        stream = io.BytesIO(struct.pack("<I", len(body)) + body)
+        return npy_format.read_array_header_2_0(stream, max_header_size=len(body))
 
 
 def new_header(layout: Layout, suffix: str) -> bytes:

@@ -37,7 +37,7 @@ def insert(data: Any, format: Format, *, out: Any = None, tuples: Any = None, st
 
 
 def strip(data: Any, format: Format, *, out: Any, tuples: Any = None, stream: Any = None) -> None:
-    """As `check`, and copy the bare blocks to `out`."""
+    """Check the blocks as `check` does, and copy them to `out` without their tuples."""
     target = Side(None, Segments("out", out, stream, is_output=True))
     protect(format, _source(data, format, tuples, stream), target, stream)
 
@@ -52,7 +52,7 @@ def update(
     out_tuples: Any = None,
     stream: Any = None,
 ) -> None:
-    """As `check`, and then as `insert` with the tags of `new_format`, to `out` and `out_tuples`.
+    """Check the blocks, and then `insert` tuples with the tags of `new_format`, into `out` and `out_tuples`.
 
     A block that escapes its check gets a tuple of all ones, and not a guard that would vouch for it.
     """
@@ -63,17 +63,17 @@ def update(
 
 
 def crc16(data: Any, seed: int = 0, *, stream: Any = None) -> int:
-    """CRC16-T10DIF. `seed` is the CRC of what came before: `crc16(b, crc16(a)) == crc16([a, b])`."""
+    """Return the CRC16-T10DIF. `seed` is the CRC of what came before: `crc16(b, crc16(a)) == crc16([a, b])`."""
     return _crc(polynomials.CRC16, data, seed, stream)
 
 
 def crc32c(data: Any, seed: int = 0, *, stream: Any = None) -> int:
-    """CRC32C, Castagnoli's. `seed` is the CRC of what came before: `crc32c(b, crc32c(a)) == crc32c([a, b])`."""
+    """Return the CRC32C. `seed` is the CRC of what came before: `crc32c(b, crc32c(a)) == crc32c([a, b])`."""
     return _crc(polynomials.CRC32C, data, seed, stream)
 
 
 def crc64(data: Any, seed: int = 0, *, stream: Any = None) -> int:
-    """CRC64-NVMe. `seed` is the CRC of what came before: `crc64(b, crc64(a)) == crc64([a, b])`."""
+    """Return the CRC64-NVMe. `seed` is the CRC of what came before: `crc64(b, crc64(a)) == crc64([a, b])`."""
     return _crc(polynomials.CRC64, data, seed, stream)
 
 

@@ -1,4 +1,4 @@
-"""The host's side of `device.protection.protect_blocks`, which is all four operations on blocks."""
+"""The host's side of the kernel `protect_blocks`, which does all of check, insert, strip and update."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Side(NamedTuple):
 
 
 def protect(format: Format, source: Side, target: Side, stream: Any) -> None:
-    """`format` gives the block size and the guard of both sides."""
+    """Run the kernel, and raise for the first bad block. `format` gives the block size and the guard of both sides."""
     assert source.data is not None
     blocks, rest = divmod(source.data.size_bytes, source.stride(format.block_size))
     if rest:
@@ -69,7 +69,7 @@ def _add_side(work: Work, format: Format, blocks: int, side: Side, fields: tuple
 
 
 def _masks(format: Format) -> bytearray:
-    """The bits of a tuple that are compared."""
+    """Return the bits of a tuple that are compared."""
     layout = LAYOUTS[format.guard]
     masks, fields = bytearray(layout.tuple_bytes), layout.fields
     masks[fields["guard"]] = b"\xff" * (layout.guard_bits // 8)
@@ -80,13 +80,14 @@ def _masks(format: Format) -> bytearray:
 
 
 def _escape(format: Format) -> int:
+    """Return a mask of the bytes of a tuple that, if all are 0xFF, excuse its block from the check."""
     fields = LAYOUTS[format.guard].fields
     spans = [fields["app_tag"], fields["ref_tag"]] if format.type == 3 else [fields["app_tag"]]
     return sum((1 << span.stop) - (1 << span.start) for span in spans) if format.escapes else 0
 
 
 def _failure(format: Format, blocks: int, findings: list[int]) -> IntegrityError:
-    tuples = bytes(word >> 8 & 0xFF for word in findings), bytes(word & 0xFF for word in findings), _masks(format)
+    tuples = bytes((word >> 8) & 0xFF for word in findings), bytes(word & 0xFF for word in findings), _masks(format)
     for field, span in LAYOUTS[format.guard].fields.items():
         expected, actual, mask = (int.from_bytes(whole[span]) for whole in tuples)
         if (expected ^ actual) & mask:

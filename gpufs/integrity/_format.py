@@ -1,4 +1,4 @@
-"""What a tuple holds, and the error of one that is wrong."""
+"""The format of a tuple, and the error for one that is wrong."""
 
 import dataclasses
 import errno
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
     @property
     def fields(self) -> dict[Field, slice]:
-        """The bytes of each, in the order in which failures are reported."""
+        """The bytes of each field, in the order in which failures are reported."""
         guard_bytes = self.guard_bits // 8
         return {
             "guard": slice(0, guard_bytes),
@@ -67,7 +67,7 @@ class Format:
     def __post_init__(self) -> None:
         if self.guard not in tuple(LAYOUTS):
             raise ValueError(f'guard must be "crc16", "crc32c" or "crc64", not {self.guard!r}')
-        largest_ref_tag = _LARGEST_BLOCK_NUMBER if self.type == 1 else (1 << 8 * LAYOUTS[self.guard].ref_tag_bytes) - 1
+        largest_ref_tag = _LARGEST_BLOCK_NUMBER if self.type == 1 else 256 ** LAYOUTS[self.guard].ref_tag_bytes - 1
         ranges = {
             "block_size": (1, _LARGEST_BLOCK_BYTES),
             "type": (1, 3),
@@ -80,7 +80,7 @@ class Format:
 
     @property
     def tuple_size(self) -> int:
-        """In bytes: 8 with the CRC16 guard, and otherwise 16."""
+        """A tuple's size in bytes: 8 with the CRC16 guard, and otherwise 16."""
         return LAYOUTS[self.guard].tuple_bytes
 
 

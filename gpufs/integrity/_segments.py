@@ -9,7 +9,7 @@ from gpufs.host.buffers import Buffer, describe_memory
 class Segments:
     def __init__(self, name: str, value: Any, stream: Any, is_output: bool = False) -> None:
         self.name, self.is_output = name, is_output
-        self.buffers: list[Buffer] = []  # Less the empty ones.
+        self.buffers: list[Buffer] = []  # Without the empty ones.
         self.sizes: list[int] = []
         is_list = isinstance(value, list | tuple)
         for index, item in enumerate(value if is_list else [value]):
@@ -29,7 +29,7 @@ class Segments:
 
 
 def refuse_overlaps(lists: Iterable[Segments]) -> None:
-    """Inputs may share bytes, but an output shares none, even with itself."""
+    """Raise if an output shares bytes with any segment, even another of its own. Inputs may share them."""
     spans = [
         (buffer.address, buffer.address + size_bytes, segments.is_output, segments.name)
         for segments in lists

@@ -1,7 +1,7 @@
-"""Running kernels without a GPU, from the same source, with every address checked and the schedule drawn from a seed.
+"""Run kernels without a GPU, from the same source, with every address checked and the schedule drawn from a seed.
 
-In layers: errors, scalars < memory < warps < arrays, scheduler < what stands in for real objects (primitives,
-intrinsics, standard, arguments) < rebind < simulator.
+The layers, from the bottom: errors and scalars; memory; warps; arrays and scheduler; the stand-ins for what a kernel
+calls (primitives, intrinsics, standard, arguments); rebind; simulator.
 """
 
 from gpufs.sim.errors import SimulationError

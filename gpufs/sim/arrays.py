@@ -51,7 +51,7 @@ class Array:
             raise TypingError("cannot store to a read-only array")
 
     def address(self) -> int:
-        """Where the first element is, as the primitives take it."""
+        """Return the first element's address, as the primitives take it. A local array has lane 0's in every lane."""
         lane, region = current_lane(), self.region
         if region.space is Space.CONSTANT:
             lane.warp.grid.constants[region.start] = region
@@ -137,7 +137,7 @@ def _stored(value: Any, convert: Any) -> Any:
 
 
 def constant(data: NDArray[Any]) -> Array:
-    """A read-only copy, as Numba makes of an array that a kernel finds among its globals."""
+    """Make a read-only copy of an array, as Numba does of one that a kernel finds among its globals."""
     frozen = np.array(data)
     frozen.flags.writeable = False
     return Array(frozen, region_of(frozen, Space.CONSTANT))

@@ -14,7 +14,7 @@ class SimulationError(RuntimeError):
 
 
 def locate(stack: Iterable[tuple[FrameType, int]]) -> str:
-    """The user's line in a stack, given innermost frame first, and the innermost line if that is another."""
+    """Name the user's line in a stack, and the innermost line if that is another. The innermost frame comes first."""
     lines = [
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for frame, line in stack
@@ -27,6 +27,7 @@ def locate(stack: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def usage(function: Callable[..., object]) -> str:
+    """Return a function's name and parameters, for the message about a wrong call."""
     return f"{function.__name__}({', '.join(inspect.signature(function).parameters)})"
 
 

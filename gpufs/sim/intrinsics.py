@@ -1,4 +1,4 @@
-"""What stands for `numba.cuda` in a simulated kernel. `INTRINSICS` has it by name."""
+"""The stand-ins for `numba.cuda` in a simulated kernel. `INTRINSICS` has them by name."""
 
 import functools
 import math
@@ -14,9 +14,9 @@ from gpufs.device.warp.primitives import LANES
 from gpufs.sim.arrays import Array
 from gpufs.sim.errors import SimulationError, Unsupported
 from gpufs.sim.memory import Space, new_bytes, region_of
-from gpufs.sim.primitives import JUNK_WORD, fence, lanes_voting
+from gpufs.sim.primitives import POISON_WORD, fence, lanes_voting
 from gpufs.sim.scalars import Int32, Integer, UInt32, UInt64, converter, dtype_of, reader, scalar
-from gpufs.sim.warps import ALL_LANES, Collective, Index, Lane, barrier, current_lane, meet, sleep, step
+from gpufs.sim.warps import ALL_LANES, Collective, Index, Lane, barrier, current_lane, meet, sleep, yield_point
 
 _STATIC_SHARED_LIMIT_BYTES = 48 << 10
 _LOCAL_ALIGNMENT_BYTES = 16
@@ -64,6 +64,7 @@ def _gridsize(dimensions: int) -> Any:
 
 
 def _call_site() -> tuple[object, int]:
+    """Identify the instruction of the kernel that called this function's caller."""
     frame = sys._getframe(2)
     return id(frame.f_code), frame.f_lasti
 
@@ -112,11 +113,12 @@ def _constant_array(array: Any) -> Array:
 
 
 def _update(array: Array, index: Any, operation: Callable[..., Any], *operands: Any) -> Any:
+    """Apply an atomic operation to an array's element, and return the old value."""
     array.require_writable()
     data = array.data
     if array.region.space is Space.LOCAL or data.itemsize < 4 or data.dtype.kind not in "iuf":
         raise TypingError(f"there are no atomics on {data.dtype} in {array.region.space.value}")
-    warp, convert = step(), converter(data.dtype)
+    warp, convert = yield_point(), converter(data.dtype)
     old = reader(data.dtype)(data[index])
     new = convert(operation(old, *map(convert, operands)))
     if new == old:
@@ -166,7 +168,7 @@ def _collective(name: str, mask: int) -> Collective:
 
 def _meet(name: str, mask: int, value: Any) -> Any:
     mask = int(mask) & ALL_LANES
-    if not mask >> current_lane().index & 1:
+    if not (mask >> current_lane().index) & 1:
         raise SimulationError(f"a lane calls {name} with the mask {mask:#x}, which leaves it out")
     return meet(_collective(name, mask), value)
 
@@ -187,7 +189,7 @@ def _shuffle(name: str, source_lane: Callable[[int, int], int]) -> Callable[...,
             return values[source]
         if not 0 <= source < LANES:
             return value
-        return value.cast(JUNK_WORD) if isinstance(value, Integer) else type(value)(JUNK_WORD)
+        return value.cast(POISON_WORD) if isinstance(value, Integer) else type(value)(POISON_WORD)
 
     return shuffle
 
@@ -246,7 +248,7 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return kind(np.longdouble(a) * np.longdouble(b) + np.longdouble(c))
 
 
-# These are values, not objects, so a kernel reads them afresh from the module each time.
+# Per-lane values, which a kernel must read afresh from the module each time.
 LANE_VALUES: dict[str, Callable[[], int]] = {
     "laneid": lambda: Int32(current_lane().index),
     "warpsize": lambda: Int32(LANES),

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from gpufs.sim.errors import SimulationError
 
-JUNK_BYTE = 0xCD
-_JUNK_LIMIT_BYTES = 32 << 20  # The rest of a larger allocation stays untouched, and so takes no room until it is used.
+POISON_BYTE = 0xCD
+_POISON_LIMIT_BYTES = 32 << 20  # The rest of a larger allocation stays untouched, and so takes no room until used.
 _ALIGNMENT_BYTES = 256
 
 # The whole address space, so no view of anyone's buffer is ever held. An item of WORDS is one 8-byte load or store.
@@ -34,7 +34,7 @@ class Region(NamedTuple):
     end: int
     space: Space
     writable: bool = True
-    lane_stride: int = 0  # Local memory has lane 0's addresses in every lane; a lane's own copy lies this much further.
+    lane_stride: int = 0  # Local memory has lane 0's addresses in every lane. The lanes' copies are this far apart.
     owner: object = None  # Keeps the memory alive.
 
 
@@ -47,19 +47,19 @@ def region_of(array: NDArray[Any], space: Space, lane_stride: int = 0) -> Region
 
 
 def new_bytes(size_bytes: int, zeroed_bytes: int = 0) -> NDArray[np.uint8]:
-    """Aligned memory that holds junk after its first `zeroed_bytes`."""
+    """Allocate aligned memory. After its first `zeroed_bytes` it holds poison, to show reads of what was never set."""
     try:
         padded = np.zeros(size_bytes + _ALIGNMENT_BYTES, np.uint8)
     except (MemoryError, ValueError):
         raise MemoryError(f"the simulator cannot allocate {size_bytes:,} bytes") from None
     skipped = -padded.ctypes.data % _ALIGNMENT_BYTES
     aligned = padded[skipped : skipped + size_bytes]
-    aligned[zeroed_bytes : zeroed_bytes + _JUNK_LIMIT_BYTES] = JUNK_BYTE
+    aligned[zeroed_bytes : zeroed_bytes + _POISON_LIMIT_BYTES] = POISON_BYTE
     return aligned
 
 
 def find(regions: Iterable[Region], address: int, size_bytes: int, storing: bool) -> Region:
-    """The region that allows an access. Regions may overlap, as two views of one array do."""
+    """Return the region that allows an access, or raise. Regions may overlap, as two views of one array do."""
     reason = "is outside all live memory"
     for region in regions:
         if region.start <= address < region.end:

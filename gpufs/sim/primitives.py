@@ -11,10 +11,10 @@ import sys
 from gpufs.device.layout import Fs
 from gpufs.device.warp.primitives import FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
 from gpufs.sim.crc import crc_for
-from gpufs.sim.memory import BYTES, JUNK_BYTE, WORDS, Space, check_alignment, check_words, find
-from gpufs.sim.warps import ALL_LANES, Collective, Warp, call_path, current_lane, meet, sleep, step
+from gpufs.sim.memory import BYTES, POISON_BYTE, WORDS, Space, check_alignment, check_words, find
+from gpufs.sim.warps import ALL_LANES, Collective, Warp, call_path, current_lane, meet, sleep, yield_point
 
-JUNK_WORD = int.from_bytes(bytes([JUNK_BYTE]) * WORD_BYTES, signed=True)
+POISON_WORD = int.from_bytes(bytes([POISON_BYTE]) * WORD_BYTES, signed=True)
 _ROW_WORDS = ROW_BYTES // WORD_BYTES
 _HALF = 1 << 63
 _MASK = (1 << 64) - 1
@@ -28,13 +28,9 @@ def _all_agree(values: dict[int, object]) -> int:
     return int(len(values) == LANES and len(set(values.values())) == 1)
 
 
-def _by_lane(values: dict[int, object]) -> dict[int, object]:
-    return values
-
-
 @functools.lru_cache(maxsize=1 << 16)  # Far more than can be under way at once.
 def _collective(name: str, team: int) -> Collective:
-    return Collective(name, lanes_voting if name == "ballot" else _by_lane, team, one_line=True)
+    return Collective(name, lanes_voting if name == "ballot" else dict, team, one_line=True)
 
 
 @functools.cache
@@ -59,7 +55,7 @@ def warp_id() -> int:
 
 
 def arrived() -> int:
-    """Lanes that came by different calls are apart on a GPU too, where those are inlined."""
+    """Return the lanes that came by the same chain of calls. A GPU inlines calls, so it keeps the others apart too."""
     return meet(_arrival(call_path(sys._getframe())), True)
 
 
@@ -72,7 +68,7 @@ def ballot(fs: Fs, vote: int) -> int:
 
 
 def shuffle(fs: Fs, value: int, lane: int) -> int:
-    return meet(_collective("shuffle", fs.team), value).get(lane % LANES, JUNK_WORD)
+    return meet(_collective("shuffle", fs.team), value).get(lane % LANES, POISON_WORD)
 
 
 def match(fs: Fs, value: int) -> int:
@@ -84,7 +80,7 @@ def agree(fs: Fs, a: int, b: int, c: int, d: int) -> int:
 
 
 def multiply_high(a: int, b: int) -> int:
-    return a * b >> 64
+    return (a * b) >> 64
 
 
 def remainder(a: int, b: int) -> int:
@@ -106,7 +102,7 @@ def _check_word(warp: Warp, word: int, space: Space, storing: bool, checked: set
 
 
 def load(word: int) -> int:
-    warp = step()
+    warp = yield_point()
     if word not in warp.grid.device_words:
         _check_word(warp, word, Space.DEVICE, False, warp.grid.device_words)
     warp.polled = True
@@ -116,35 +112,36 @@ def load(word: int) -> int:
 def load_pair_acquire(vector: int) -> int:
     check_alignment(vector, VECTOR_BYTES)
     first = load(vector)
-    return WORDS[(vector >> 3) + 1] << FOLD_BITS | first & (1 << FOLD_BITS) - 1
+    return (WORDS[(vector >> 3) + 1] << FOLD_BITS) | (first & ((1 << FOLD_BITS) - 1))
 
 
 def match_pair(vector: int, value: int) -> int:
     check_alignment(vector, VECTOR_BYTES)
-    return (load(vector) == value) | (load(vector + WORD_BYTES) == value) << 1
+    return (load(vector) == value) | ((load(vector + WORD_BYTES) == value) << 1)
 
 
 def prefetch(word: int) -> None:
-    """There is no cache to fill."""
+    """Do nothing, since there is no cache to fill."""
 
 
-def _step_to_change(word: int) -> Warp:
-    warp = step()
+def _before_store(word: int) -> Warp:
+    warp = yield_point()
     if word not in warp.grid.device_words:
         _check_word(warp, word, Space.DEVICE, True, warp.grid.device_words)
     return warp
 
 
 def store(word: int, value: int) -> None:
-    _step_to_change(word).advanced = True
+    _before_store(word).advanced = True
     WORDS[word >> 3] = value
 
 
 def fence() -> None:
-    step()
+    yield_point()
 
 
 def _finish_atomic(warp: Warp, word: int, old: int) -> int:
+    """Note for the deadlock check whether an atomic changed its word, and return the old value."""
     if WORDS[word >> 3] == old:
         warp.polled = True
     else:
@@ -153,35 +150,35 @@ def _finish_atomic(warp: Warp, word: int, old: int) -> int:
 
 
 def atomic_add(word: int, value: int) -> int:
-    warp = _step_to_change(word)
+    warp = _before_store(word)
     old = WORDS[word >> 3]
     WORDS[word >> 3] = ((old + value + _HALF) & _MASK) - _HALF
     return _finish_atomic(warp, word, old)
 
 
 def atomic_and(word: int, value: int) -> int:
-    warp = _step_to_change(word)
+    warp = _before_store(word)
     old = WORDS[word >> 3]
     WORDS[word >> 3] = old & value
     return _finish_atomic(warp, word, old)
 
 
 def atomic_or(word: int, value: int) -> int:
-    warp = _step_to_change(word)
+    warp = _before_store(word)
     old = WORDS[word >> 3]
     WORDS[word >> 3] = old | value
     return _finish_atomic(warp, word, old)
 
 
 def atomic_xor(word: int, value: int) -> int:
-    warp = _step_to_change(word)
+    warp = _before_store(word)
     old = WORDS[word >> 3]
     WORDS[word >> 3] = old ^ value
     return _finish_atomic(warp, word, old)
 
 
 def atomic_max(word: int, value: int) -> int:
-    warp = _step_to_change(word)
+    warp = _before_store(word)
     old = WORDS[word >> 3]
     if value > old:
         WORDS[word >> 3] = value
@@ -189,15 +186,15 @@ def atomic_max(word: int, value: int) -> int:
 
 
 def atomic_cas_acquire(word: int, expected: int, value: int) -> int:
-    warp = _step_to_change(word)
+    warp = _before_store(word)
     old = WORDS[word >> 3]
     if old == expected:
         WORDS[word >> 3] = value
     return _finish_atomic(warp, word, old)
 
 
-def _step_to_host(word: int) -> Warp:
-    warp = step()
+def _before_host_access(word: int) -> Warp:
+    warp = yield_point()
     if word not in warp.grid.host_words:
         _check_word(warp, word, Space.HOST, False, warp.grid.host_words)
     warp.advanced = True  # A wait for the host is no deadlock: the host may yet answer.
@@ -205,18 +202,18 @@ def _step_to_host(word: int) -> Warp:
 
 
 def load_host(word: int) -> int:
-    _step_to_host(word)
+    _before_host_access(word)
     return WORDS[word >> 3]
 
 
 def store_host(word: int, value: int) -> None:
-    _step_to_host(word)
+    _before_host_access(word)
     WORDS[word >> 3] = value
 
 
 def store_host_pair(vector: int, first: int, second: int) -> None:
     check_alignment(vector, VECTOR_BYTES)
-    check_words(_step_to_host(vector).regions(), vector, VECTOR_BYTES, Space.HOST, True)
+    check_words(_before_host_access(vector).regions(), vector, VECTOR_BYTES, Space.HOST, True)
     WORDS[vector >> 3] = first
     WORDS[(vector >> 3) + 1] = second
 
@@ -246,17 +243,17 @@ def _target(warp: Warp, address: int, size_bytes: int) -> int:
 
 
 def load_byte(address: int) -> int:
-    return BYTES[_source(step(), address, 1)]
+    return BYTES[_source(yield_point(), address, 1)]
 
 
 def load_int32(address: int) -> int:
     check_alignment(address, 4)
-    start = _source(step(), address, 4)
+    start = _source(yield_point(), address, 4)
     return int.from_bytes(BYTES[start : start + 4], sys.byteorder, signed=True)
 
 
 def store_byte(address: int, value: int) -> None:
-    BYTES[_target(step(), address, 1)] = value & 0xFF
+    BYTES[_target(yield_point(), address, 1)] = value & 0xFF
 
 
 def copy_vectors(target: int, twin: int, source: int, count: int, burst: int) -> None:
@@ -269,7 +266,7 @@ def copy_vectors(target: int, twin: int, source: int, count: int, burst: int) ->
     if (target | source) % VECTOR_BYTES:
         check_alignment(target, VECTOR_BYTES)
         check_alignment(source, VECTOR_BYTES)
-    warp = step()
+    warp = yield_point()
     size_bytes = (count - 1) * ROW_BYTES + VECTOR_BYTES
     to, start, words = _target(warp, target, size_bytes) >> 3, _source(warp, source, size_bytes) >> 3, size_bytes >> 3
     WORDS[to : to + words : _ROW_WORDS] = WORDS[start : start + words : _ROW_WORDS]
@@ -278,7 +275,7 @@ def copy_vectors(target: int, twin: int, source: int, count: int, burst: int) ->
 
 def copy_shifted_vector(target: int, source: int) -> None:
     check_alignment(target, VECTOR_BYTES)
-    warp = step()
+    warp = yield_point()
     # A GPU cannot fault on a vector that holds a valid byte, but an aligned source has none in its second.
     start = _source(warp, source, VECTOR_BYTES if source % VECTOR_BYTES else VECTOR_BYTES + 1)
     to = _target(warp, target, VECTOR_BYTES)
@@ -287,7 +284,7 @@ def copy_shifted_vector(target: int, source: int) -> None:
 
 def copy_clipped(target: int, source: int, size_bytes: int, start: int, stride: int) -> None:
     check_alignment(source + start, VECTOR_BYTES)
-    warp = step()
+    warp = yield_point()
     for offset in range(start, min(size_bytes, start + SHORT_BURST * stride), stride):
         first = max(offset, 0)
         length = min(offset + VECTOR_BYTES, size_bytes) - first
@@ -299,7 +296,7 @@ def copy_ranges(target: int, source: int, size_bytes: int) -> None:
     if size_bytes:
         for number in (target, source, size_bytes):
             check_alignment(number, VECTOR_BYTES)
-        warp = step()
+        warp = yield_point()
         to, at = _target(warp, target, size_bytes), _source(warp, source, size_bytes)
         BYTES[to : to + size_bytes] = BYTES[at : at + size_bytes]
 
@@ -307,7 +304,7 @@ def copy_ranges(target: int, source: int, size_bytes: int) -> None:
 def crc_share(guard: int, seed: int, address: int, size_bytes: int, place: int) -> int:
     if not 0 < size_bytes <= 1 << 30:
         raise ValueError(f"crc_share takes 1 to 2**30 bytes, not {size_bytes}")
-    crc, warp, skipped = crc_for(guard), step(), address % VECTOR_BYTES
+    crc, warp, skipped = crc_for(guard), yield_point(), address % VECTOR_BYTES
     warp.advanced = True
     start = _source(warp, address, size_bytes)
     data, offsets = BYTES[start : start + size_bytes], range(place * VECTOR_BYTES - skipped, size_bytes, ROW_BYTES)

@@ -32,7 +32,7 @@ class Integer(int):
 
     @classmethod
     def cast(cls, value: Any) -> "Integer":
-        """The low bits of an integer, or of a float's whole part."""
+        """Convert a number to this type, keeping the low bits of an integer, or of a float's whole part."""
         if type(value) is cls:
             return value
         if not isinstance(value, int) and not math.isfinite(value):
@@ -80,7 +80,7 @@ def _widened(value: int) -> type[Integer]:
 
 
 def _with_other_number(name: str, left: Any, right: Any) -> Any:
-    """An operation between an integer and something that is not a Python int."""
+    """Apply an operator to an integer and something that is not a Python int."""
     operation = getattr(operator, f"__{name}__")
     other = right if isinstance(left, int) else left
     if isinstance(other, np.integer | np.bool_):
@@ -91,7 +91,7 @@ def _with_other_number(name: str, left: Any, right: Any) -> Any:
 
 
 def _wrapping(name: str) -> Callable[[Any, Any], Any]:
-    """An operation whose low 64 bits do not depend on whether its operands are signed."""
+    """Make an operator whose low 64 bits do not depend on whether its operands are signed."""
     exact = getattr(int, f"__{name}__")
 
     def operation(left: Any, right: Any) -> Any:
@@ -116,7 +116,7 @@ def _on_common_type(name: str, exact: Callable[[int, int], int]) -> Callable[[An
 
 
 def _shift(exact: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
-    """Only the left operand decides the sign. A GPU takes any count outside 0 to 63 as 64."""
+    """Make a shift. Only the left operand decides the sign, and a GPU takes any count outside 0 to 63 as 64."""
 
     def operation(left: Any, count: Any) -> Any:
         value = exact(left, operator.index(count) if 0 <= count < 64 else 64)
@@ -150,7 +150,7 @@ _define("truediv", lambda left, right: np.float64(left) / right)
 
 
 def scalar(value: Any) -> Any:
-    """A host number with the type that Numba gives it. Anything else is returned as it is."""
+    """Give a host number the type that Numba would. Return anything else as it is."""
     if isinstance(value, Integer | bool):
         return value
     if isinstance(value, int):
@@ -171,7 +171,7 @@ def map_tuple(convert: Callable[[Any], Any], values: tuple[Any, ...]) -> tuple[A
 
 @functools.cache
 def converter(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
-    """What converts any number to a dtype, as a cast or a store does."""
+    """Return the function that converts any number to a dtype, as a cast or a store does."""
     if dtype in _INTEGERS:
         return _INTEGERS[dtype].cast
     return bool if dtype.kind == "b" else dtype.type
@@ -179,7 +179,7 @@ def converter(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
 
 @functools.cache
 def reader(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
-    """What turns an array's element into a kernel's number."""
+    """Return the function that turns an array's element into a kernel's number."""
     return _INTEGERS.get(dtype) or converter(dtype)
 
 

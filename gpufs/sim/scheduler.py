@@ -1,8 +1,9 @@
 """Which warp runs next, and what time it is.
 
-A warp of a resident block is `runnable`, among the `sleepers`, `stalled` (one at most), or in none of them because it
-waits at a barrier or has exited. Between two turns no lane is running and this state is whole: only there does the
-actor run, and only there may a launch be interrupted and later resumed.
+Warps run one at a time, each for a *turn* of some accesses to memory that others can see. A warp of a resident block is
+`runnable`, among the `sleepers`, `stalled` (held back on purpose; one at most), or in none of them because it waits at
+a barrier or has exited. Only between two turns may a launch be interrupted and later resumed, and only there does the
+*actor* run: a function that plays the host, such as a stepped server. With one, time is virtual and a seed repeats.
 
 Progress: turns go to runnable warps at random. One due sleeper joins them every `wake_turns`, so that many pollers
 cannot crowd out a warp that has work, or at once if nothing else can run. A stall ends after a bounded number of turns.
@@ -37,7 +38,7 @@ _DESCRIBED_WARPS = 8
 
 
 class Schedule:
-    """What lasts from one launch to the next: the random choices, their digest, the actor and its clock."""
+    """The state that lasts across launches: the random source, a hash of its choices, the actor and the clock."""
 
     def __init__(self, seed: int, actor: Callable[[], bool] | None) -> None:
         self.random = random.Random(seed)
@@ -49,8 +50,8 @@ class Schedule:
         return time.monotonic_ns() if self.actor is None else self.virtual_ns
 
 
-class Style(NamedTuple):
-    """A launch's habits. Different bugs need different ones, and a uniform choice at every step has only one."""
+class Strategy(NamedTuple):
+    """How one launch is scheduled. It is drawn at random, since different bugs show under different schedules."""
 
     budget_bits: int  # A turn has fewer than 2 ** budget_bits shared accesses, and is most often short.
     stall_chance: float
@@ -58,13 +59,13 @@ class Style(NamedTuple):
     wake_turns: int
 
     @classmethod
-    def draw(cls, source: random.Random) -> "Style":
+    def draw(cls, source: random.Random) -> "Strategy":
         choice = source.choice
         return cls(choice((4, 6, 8)), choice((0, 0.001, 0.01)), choice((0.02, 0.2, 1)), choice((16, 64)))
 
 
 def _indices(shape: Index) -> "itertools.product[Index]":
-    """As (z, y, x), so that x runs fastest."""
+    """Iterate over the indices of a shape as (z, y, x), so that x runs fastest."""
     x, y, z = (map(Int32, range(size)) for size in shape)
     return itertools.product(z, y, x)
 
@@ -73,7 +74,7 @@ class Launch:
     def __init__(self, grid: Grid, schedule: Schedule, resident_blocks: int) -> None:
         self._grid = grid
         self._schedule = schedule
-        self._style = Style.draw(schedule.random)
+        self._strategy = Strategy.draw(schedule.random)
         self._room = resident_blocks
         self._threads = [index[::-1] for index in _indices(grid.block_shape)]
         self._waiting_blocks = enumerate(_indices(grid.shape))
@@ -88,7 +89,7 @@ class Launch:
         self._quiet_since_ns: int | None = None
 
     def admit_blocks(self) -> bool:
-        """Fill the room that there is, and return whether any block is resident."""
+        """Start as many waiting blocks as there is room for, and return whether any block is resident."""
         while len(self._blocks) < self._room and (waiting := next(self._waiting_blocks, None)):
             number, index = waiting
             block = Block(self._grid, number, index[::-1], self._threads)
@@ -103,9 +104,9 @@ class Launch:
             block.discard()
 
     def step_actor(self) -> None:
-        """Give the actor its chance. It always has one before time jumps."""
+        """Run the actor, at random. It always runs if no warp can, before virtual time jumps."""
         actor = self._schedule.actor
-        if actor is None or (self._runnable and self._schedule.random.random() >= self._style.actor_chance):
+        if actor is None or (self._runnable and self._schedule.random.random() >= self._strategy.actor_chance):
             return
         if actor():
             self._schedule.trace = hash((self._schedule.trace, -1))
@@ -114,31 +115,31 @@ class Launch:
     def run_turn(self) -> None:
         schedule, runnable = self._schedule, self._runnable
         self._turns += 1
-        if self._stalled or not runnable or self._turns % self._style.wake_turns == 0:
+        if self._stalled or not runnable or self._turns % self._strategy.wake_turns == 0:
             self._wake()
         chance = schedule.random.random
         warp = runnable.pop(int(chance() * len(runnable)))
-        budget = int(2 ** (chance() * self._style.budget_bits)) - 1
+        budget = int(2 ** (chance() * self._strategy.budget_bits)) - 1
         schedule.trace = hash((schedule.trace, warp.number, budget))
         schedule.virtual_ns += _TURN_NS
         try:
             warp.run_turn(budget)
         except Exception as error:
-            _blame_lane(warp, error)
+            _raise_with_place(warp, error)
             raise
-        self._file(warp)
+        self._requeue(warp)
         self._quiet_turns += 1
         if self._quiet_turns > _DEADLOCK_TURNS:
             self._check_for_deadlock()
 
-    def _file(self, warp: Warp) -> None:
+    def _requeue(self, warp: Warp) -> None:
         """Put a warp where it belongs after its turn."""
         source = self._schedule.random
         if warp.copied:
             warp.copied = False
             self._idle_wakeups = self._quiet_turns = 0
         if warp.ready:
-            if self._stalled is None and source.random() < self._style.stall_chance:
+            if self._stalled is None and source.random() < self._strategy.stall_chance:
                 self._stalled, self._stall_turns = warp, source.randrange(_LONGEST_STALL_TURNS)
             else:
                 self._runnable.append(warp)
@@ -157,7 +158,7 @@ class Launch:
             block.discard()
 
     def _waking_time_ns(self, warp: Warp) -> int:
-        """Virtual sleeps stretch while nothing happens, so that a long timeout takes few polls."""
+        """Return when a warp's sleep ends. Virtual sleeps stretch while all is idle, so a timeout takes few polls."""
         stretch = 1 if self._schedule.actor is None else 1 + self._idle_wakeups // _WAKEUPS_PER_STRETCH
         return self._schedule.clock_ns() + min(max(warp.sleep_ns, 0), _LONGEST_SLEEP_NS) * stretch
 
@@ -173,7 +174,7 @@ class Launch:
             self._quiet_turns += _WAKEUP_TURNS
             if not self._stalled:  # A stall is the simulator's doing, and must not make anyone time out.
                 self._idle_until(sleepers[0][0])
-        elif not sleepers or self._turns % self._style.wake_turns or sleepers[0][0] > self._schedule.clock_ns():
+        elif not sleepers or self._turns % self._strategy.wake_turns or sleepers[0][0] > self._schedule.clock_ns():
             return
         runnable.append(heapq.heappop(sleepers)[-1])
 
@@ -211,7 +212,7 @@ class Launch:
         raise SimulationError("\n".join(lines))
 
 
-def _blame_lane(warp: Warp, error: Exception) -> None:
+def _raise_with_place(warp: Warp, error: Exception) -> None:
     """If the error came out of a lane, raise it with that lane's name and line."""
     for lane in warp.lanes:
         if lane.dead:

@@ -30,7 +30,7 @@ def _plain_range(*bounds: int) -> range:
 
 
 def _int(value: Any) -> Any:
-    """Numba leaves an integer's type as it is."""
+    """Do as Numba's `int`, which leaves an integer's type as it is."""
     return value if isinstance(value, Integer) else NumberType(np.dtype(np.int64))(value)
 
 
@@ -39,7 +39,7 @@ def _enumerate(items: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]
 
 
 def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
-    """`min` or `max`, whose result has a type that fits all the arguments, not that of the chosen one."""
+    """Wrap `min` or `max`, so that its result has a type that fits all the arguments, and not only the chosen one."""
 
     def extreme(*values: Any) -> Any:
         values = tuple(values[0]) if len(values) == 1 else values

@@ -1,9 +1,10 @@
 """Lanes, warps and blocks: who waits for whom within a block.
 
 A lane is a greenlet. It is running, or in one place: its warp's `ready`, `sleeping` or `at_barrier` list, or one of its
-warp's `meetings`; or it has exited. A lane that must wait files itself and switches straight to the next ready lane, so
-lanes run one after another, never in lockstep. The last one switches to the scheduler, where `Warp.run_turn` sends on
-the lanes of every complete meeting. All of this runs on one thread, so nothing is locked.
+warp's `meetings`; or it has exited. A *meeting* is a collective, such as a ballot, that some lanes have reached. A lane
+that must wait adds itself to such a place and switches straight to the next ready lane, so lanes run one after another,
+never in lockstep. The last one switches to the scheduler, where `Warp.run_turn` makes the lanes of every complete
+meeting ready again. All of this runs on one thread, so nothing is locked.
 
 Progress: each shared access spends the turn's budget, and the lane that finds it spent goes to the back of `ready`, so
 a spinning lane starves no other. Lanes that wait for the rest of the warp to stop (sleepers, and callers of
@@ -53,9 +54,9 @@ class Collective:
 
     name: str
     combine: Callable[[dict[int, Any]], Any]
-    mask: int = ALL_LANES  # The lanes that must come unless they have exited; 0 for those that happen to.
-    one_line: bool = False  # Whether lanes that come from different lines are an error,
-    one_stack: bool = False  # and whether that holds for their callers too.
+    mask: int = ALL_LANES  # The lanes that must come unless they have exited. With 0, any lanes will do.
+    one_line: bool = False  # Whether it is an error for lanes to come from different lines.
+    one_stack: bool = False  # Whether it is an error for their callers' lines to differ, too.
 
 
 class Meeting:
@@ -75,7 +76,7 @@ class Lane(greenlet):
     warp: "Warp"
 
     def run(self) -> None:
-        """Run a kernel each time that the lane is handed out. In between, hold nothing of the last one."""
+        """Run the kernel each time that the lane is reused. In between, hold no reference to the last launch."""
         cast(greenlet, self.parent).switch()
         while True:
             self.warp.grid.body()
@@ -87,7 +88,7 @@ class Lane(greenlet):
         return warp.ready.pop() if warp.ready else warp.scheduler
 
     def is_live(self) -> bool:
-        return bool(self.warp.live >> self.index & 1)
+        return bool((self.warp.live >> self.index) & 1)
 
     def stack(self) -> Iterator[tuple[Any, int]]:
         return traceback.walk_stack(self.gr_frame)
@@ -97,7 +98,7 @@ current_lane = cast(Callable[[], Lane], getcurrent)
 
 
 class _SpareLanes(threading.local):
-    """Making a greenlet costs as much as thirty switches, so those that have exited are used again."""
+    """Lanes that have exited, kept for reuse, since making a greenlet costs as much as thirty switches."""
 
     def __init__(self) -> None:
         self.lanes: list[Lane] = []
@@ -134,7 +135,7 @@ class Warp:
         # What the lanes did, for the scheduler to read and clear.
         self.polled = False  # Looked at a word and left it as it was.
         self.advanced = False  # Did something that an endless wait would not.
-        self.copied = False
+        self.copied = False  # Stored bytes, as opposed to a word.
 
     def _take_lane(self, index: int, thread: Index) -> Lane:
         lane = _SPARE.take()
@@ -184,7 +185,7 @@ class Warp:
         )
 
     def describe(self) -> str:
-        """Where each live lane is."""
+        """Say where each live lane is, for an error's message."""
         waits = {index: f"wait at {kind.name}" for kind, meeting in self.meetings.items() for index in meeting.values}
         waits |= {lane.index: "wait at syncthreads" for lane in self.at_barrier}
         places: dict[str, list[int]] = {}
@@ -230,7 +231,7 @@ class Block:
 
 
 def call_path(frame: FrameType | None) -> tuple[int, ...]:
-    """The offset of each call that led to a frame. Since the kernel is one, they tell the functions too."""
+    """Return the bytecode offset of each call that led to a frame. Within one kernel, these identify the calls."""
     offsets = []
     while frame is not None:
         offsets.append(frame.f_lasti)
@@ -239,7 +240,7 @@ def call_path(frame: FrameType | None) -> tuple[int, ...]:
 
 
 def _same_lines(lanes: list[Lane]) -> bool:
-    """Offsets are quick to compare, but Python may compile one line twice, so only lines can prove a difference."""
+    """Tell whether lanes are at the same lines. Equal offsets prove it quickly, but one line may compile twice."""
     offsets = {call_path(lane.gr_frame) for lane in lanes}
     return len(offsets) == 1 or len({tuple((frame.f_code, n) for frame, n in lane.stack()) for lane in lanes}) == 1
 
@@ -252,8 +253,8 @@ def _ranges(numbers: list[int]) -> str:
 # The rest is called by a running lane.
 
 
-def step() -> Warp:
-    """Come before an access that others can see: any other lane may run first. Returns the caller's warp."""
+def yield_point() -> Warp:
+    """Let other lanes run, if the turn is spent, before an access that they could see. Return the caller's warp."""
     lane = current_lane()
     warp = lane.warp
     warp.budget -= 1

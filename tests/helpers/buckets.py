@@ -30,7 +30,7 @@ def _client():
 
 
 class Bucket:
-    """A new one. `url` has a prefix, under which `put` and `delete` work."""
+    """A new bucket. `url` has a prefix, under which `put` and `delete` work."""
 
     def __init__(self):
         self.name = f"test-{secrets.token_hex(6)}"

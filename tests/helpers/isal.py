@@ -35,7 +35,7 @@ def crc64(data, seed=0):
 
 
 def parities(chunks, count):
-    """P, or P and Q, of rows of bytes whose length is a multiple of 64."""
+    """Return P, or P and Q, of rows of bytes whose length is a multiple of 64."""
     rows, length = len(chunks) + count, len(chunks[0])
     memory = np.zeros(rows * length + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][: rows * length].reshape(rows, length)

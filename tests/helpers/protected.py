@@ -1,4 +1,4 @@
-"""What the tests of `gpufs.integrity` share: checksums made with ISA-L, and arrays on this machine's device."""
+"""What the tests of `gpufs.integrity` share: tuples made with ISA-L, and arrays on this machine's device."""
 
 import isal
 import numpy as np
@@ -22,7 +22,7 @@ def pack(guard, crc, app_tag, ref_tag):
 
 
 def checksums_of(blocks, format):
-    """A row for each row of `blocks`."""
+    """Return the tuple of each row of `blocks`, as rows."""
     crc, step = getattr(isal, format.guard), 0 if format.type == 3 else 1
     return np.array(
         [pack(format.guard, crc(block), format.app_tag, format.ref_tag + n * step) for n, block in enumerate(blocks)]
@@ -57,7 +57,7 @@ class Scattered:
         return cls(np.full(np.size(contents), UNTOUCHED, np.uint8), cuts, skew)
 
     def assert_holds(self, contents):
-        """And that no byte between the segments has changed."""
+        """Assert that the segments hold `contents`, and that no byte between them has changed."""
         memory = to_numpy(self._memory)
         assert np.array_equal(np.concatenate([memory[span] for span in self._spans]), np.ravel(contents))
         assert (memory[self._between] == UNTOUCHED).all()

@@ -13,7 +13,7 @@ from rpc_server.wire.remote import Remote
 
 
 class Folder:
-    """As a `Bucket`, through the code for any other file system of fsspec's."""
+    """A local folder with a `Bucket`'s methods, which is read by the generic fsspec source."""
 
     def __init__(self, root):
         self.url = f"file://{root}"
@@ -43,13 +43,13 @@ def place(request, tmp_path):
 
 
 def _remote(url, options=None, **changes):
-    """A cache of 256 blocks of 4 KiB, so that small files reach every path."""
+    """Return settings with a cache of 256 blocks of 4 KiB, so that small files reach every path."""
     return dataclasses.replace(Remote(url, options or {}, 20, cache_bytes=1 << 20, block_bytes=4096), **changes)
 
 
 @pytest.fixture
 def reach(tmp_path):
-    """A started `Client` of a URL, given its options and any other field of `Remote`."""
+    """A function that starts a `Client` of a URL, given its options and any other field of `Remote`."""
     with contextlib.ExitStack() as stack:
 
         def make(url, options=None, **changes):
@@ -69,5 +69,5 @@ def _mount_url(mount, url, options=None, timeout_s=20, verify=Verify.NOTHING, pa
 
 @pytest.fixture
 def mount_url(mount):
-    """The same for a mount, whose server is in this process."""
+    """A function that mounts a URL, with the server in this process."""
     return functools.partial(_mount_url, mount)

@@ -26,7 +26,7 @@ def make_protected(path, size, seed=0):
 
 
 def overwrite(path, data, offset=0):
-    """As a disk would, with no trace in the mtime."""
+    """Change a file's bytes as a failing disk would, with no trace in the mtime."""
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(offset)
@@ -39,7 +39,7 @@ def flip(path, offset):
 
 
 def spoilt(path, blocks, seed):
-    """The bytes of a file of whole blocks, and of its sidecar, with one fault in each of these blocks."""
+    """Return the bytes of a file of whole blocks, and of its sidecar, with one fault in each of these blocks."""
     random, stored = np.random.default_rng(seed), np.fromfile(sidecar(path), np.uint8)
     good = np.fromfile(path, np.uint8).reshape(-1, BLOCK), stored[HEADER_BYTES:].reshape(-1, 16).copy()
     data, checksums = good[0].copy(), stored[HEADER_BYTES:].reshape(-1, 16)
@@ -60,7 +60,7 @@ def spoilt(path, blocks, seed):
 
 
 def spoiling_store(*versions):
-    """After each good read, it overwrites the staging memory from that version of the file which has the same size."""
+    """Make a store that overwrites what each read delivered, from the one of `versions` that has the file's size."""
 
     class Store(LocalStore):
         def __init__(self, root_fd):

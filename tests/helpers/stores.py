@@ -13,7 +13,7 @@ _TRANSFER = ctypes.CFUNCTYPE(
 
 
 def _intercept(address, hook):
-    """`hook(offset, length)` returns how many bytes may really move, or raises the OSError to report."""
+    """Wrap a pread or pwrite. `hook(offset, length)` returns how many bytes may move, or raises the OSError to give."""
     real = _TRANSFER(address)
 
     @_TRANSFER
@@ -40,7 +40,7 @@ def hooked_store(on_read=None, on_write=None, base=LocalStore):
 
 
 def watched_store(before, after=lambda name: None, base=LocalStore):
-    """Every operation is told to `before`, which may raise its error. A transfer takes two steps, so it can be torn."""
+    """Make a store that calls `before`, which may raise, at each operation. A transfer takes two steps, to be torn."""
 
     def transfer(name):
         def step(offset, length):
@@ -72,7 +72,7 @@ class CoarseStore(LocalStore):
 
 
 class SettledStore(LocalStore):
-    """Every stamp looks old at once, so no open waits and none depends on the real clock."""
+    """A store whose stamps all look old at once, so that no open waits or depends on the real clock."""
 
     def now_ns(self):
         return time.time_ns() + 10**10

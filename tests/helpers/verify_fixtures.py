@@ -8,11 +8,11 @@ from rpc_server.wire.protocol import Verify
 
 @pytest.fixture
 def verifying(mount):
-    """As `mount`, with `verify=True`."""
+    """The `mount` fixture, with `verify=True`."""
     return functools.partial(mount, verify=Verify.ALL)
 
 
 @pytest.fixture
 def data(tmp_path):
-    """Of the protected file "f", which has five blocks and part of a sixth."""
+    """The bytes of the protected file "f", which has five blocks and part of a sixth."""
     return make_protected(tmp_path / "f", 5 * 4096 + 1000)

@@ -1,4 +1,4 @@
-"""Volumes for tests, and a store driven as a server drives it. Places in members are worked out here anew."""
+"""Volumes for tests, and a store driven as a server drives it. The layout is worked out here independently."""
 
 import contextlib
 import ctypes
@@ -47,7 +47,7 @@ def flip(path, offset, bit=0):
 
 
 class Volume:
-    """`root/name`, with members beside it."""
+    """A new volume of random bytes at `root/name`, with its members beside it."""
 
     def __init__(self, root, level=5, count=4, size=100_000, chunk=2, journal=12, name="v", seed=0):
         self.level, self.count, self.chunk, self.journal = level, count, chunk, journal
@@ -62,7 +62,7 @@ class Volume:
         import_volume(source, self.folder, self.members, level=level, **sizes)
 
     def locate(self, block):
-        """Its member and row."""
+        """Return the member and the row that hold a block of the volume."""
         stripe, role = divmod(block // self.chunk, self.width)
         return (self.p_of(stripe) + self.parities + role) % self.count, stripe * self.chunk + block % self.chunk
 
@@ -70,7 +70,7 @@ class Volume:
         return self.count - 1 - stripe % self.count
 
     def offsets(self, row):
-        """Of its block and its checksum."""
+        """Return the offsets in a member of a row's block and of its checksum."""
         group = 3 + self.journal + row // 256 * 257
         return (group + 1 + row % 256) * BLOCK, group * BLOCK + row % 256 * 16
 
@@ -85,7 +85,7 @@ class Volume:
         flip(self.members[member], self.offsets(row)[0] + 100)
 
     def losses(self):
-        """Every set of members that it can do without."""
+        """Return every set of members that the volume can do without."""
         sizes = range(self.parities + 1)
         return [lost for size in sizes for lost in itertools.combinations(range(self.count), size)]
 
@@ -120,7 +120,7 @@ class Mount:
             return file.contents()
 
     def abandon(self):
-        """As a killed server does: its descriptors close, and nothing more is written."""
+        """Act as a killed server does: close the descriptors, and write nothing more."""
         for volume in self.store._volumes.values():
             volume.view.close()
         self.store._volumes.clear()

@@ -112,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Website:
-    """`url` has a prefix, under which `put` and `delete` work. Each request takes one of `faults`, or else `always`."""
+    """A web server. `put` and `delete` work under `url`. Each request takes one of `faults`, or else `always`."""
 
     def __init__(self, tls=None):
         self.options = {}
@@ -136,7 +136,7 @@ class Website:
         del self._files[f"/data/{path}"]
 
     def silence(self, exchange):
-        """A fault that lasts until `speak` is set."""
+        """Hold a reply back until `speak` is set. It is a fault."""
         self.speak.wait(_LONGEST_WAIT_S)
 
     @property
@@ -177,13 +177,13 @@ class _Quiet(SimpleHTTPRequestHandler):
 
 
 def plain_server(folder):
-    """`python -m http.server`, which has no ranges and no ETags, as a context that gives its URL."""
+    """Return a context that runs `python -m http.server`, which has no ranges and no ETags, and gives its URL."""
     return _running(functools.partial(_Quiet, directory=folder))
 
 
 @contextlib.contextmanager
 def dead_endpoint():
-    """The URL of a port that refuses connections, and that no one else can take meanwhile."""
+    """Yield the URL of a port that refuses connections, and that no one else can take meanwhile."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{holder.getsockname()[1]}"
