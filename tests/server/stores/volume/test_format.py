@@ -1,4 +1,4 @@
-"""What is on the disks is what notes/volumes.md says, by ISA-L's reckoning, and stays readable."""
+"""What is on the disks is what the manual says, by ISA-L's reckoning, and stays readable."""
 
 import errno
 import hashlib
