@@ -16,7 +16,7 @@ def _limit() -> int:
 
 
 def _needed_by(mounts: Iterable[int]) -> int:
-    """Apart from their files. A worker has an eventfd, and a ring or a pipe."""
+    """The descriptors, files apart, of mounts with these numbers of workers. A worker takes up to three."""
     return _SPARE + sum(3 * workers + 16 for workers in mounts)
 
 
@@ -26,7 +26,7 @@ class Budget:
         self.ceiling = limit - min(max(needed, limit // 8), limit // 2)
 
     def files_a_mount(self, verifies: bool = False) -> int:
-        """One mount may take half of the descriptors for files. A sidecar takes one too."""
+        """How many files a mount may open: half of the descriptors for files, of which a sidecar takes one too."""
         return self.ceiling // (4 if verifies else 2)
 
     def covers(self, mounts: Iterable[int]) -> bool:

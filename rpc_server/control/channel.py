@@ -67,14 +67,14 @@ class Control:
         return self._session.namespace.find(path)
 
     def totals(self) -> dict[str, int]:
-        return self._session.totals()
+        return self._session.workers.totals()
 
 
 def attend(client: socket.socket, session: Session, stay: Callable[[], bool] | None = None) -> None:
     """Answer an attach, and then the client's calls until it hangs up, or `stay`, which is asked often, says no.
 
-    It leaves the session as it is, running or not. Until the first start, nothing touches the shared memory: the client
-    may have given this attach up, and be using another.
+    The session is left as it is, running or not. Until the first start, nothing touches the shared memory: the
+    client may have given this attach up, and be using another.
     """
     address, secret = f"ipc://@gpufs-{secrets.token_hex(12)}", secrets.token_bytes(16)
     alive = marked_alive(session.address + Area.HEADER + Header.ALIVE)
@@ -86,7 +86,7 @@ def attend(client: socket.socket, session: Session, stay: Callable[[], bool] | N
         poller.register(client.fileno(), zmq.POLLIN)
         while stay is None or stay():
             ready = dict(poller.poll(None if stay is None else 100))
-            if client.fileno() in ready and not _lend(session, client):
+            if client.fileno() in ready and not _pass_descriptor(session, client):
                 return
             with contextlib.suppress(zmq.Again):  # Also after a poll, if what came was no request.
                 message = requests.recv_multipart(zmq.NOBLOCK)[0]
@@ -120,14 +120,18 @@ def _answer(control: Control, secret: bytes, message: bytes) -> list[Any]:
     return messages.reply_to(call)
 
 
-def _lend(session: Session, client: socket.socket) -> bool:
+def _pass_descriptor(session: Session, client: socket.socket) -> bool:
     """Answer a request for a descriptor. Returns False if the client has hung up instead."""
+
+    def duplicate() -> int | None:
+        return session.inodes.descriptor_to_pass(*messages.decode(message, MAX_SOCKET_BYTES))
+
     with messages.received(client, MAX_SOCKET_BYTES) as (message, fds):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # What it sent may be no socket.
             for fd in fds[:1]:
                 asker = socket.socket(fileno=fd)
                 stack.callback(asker.detach)
-                code, result = messages.reply_to(lambda: session.lend(*messages.decode(message, MAX_SOCKET_BYTES)))
+                code, result = messages.reply_to(duplicate)
                 if code or result is None:
                     messages.send(asker, [code, result])
                 else:

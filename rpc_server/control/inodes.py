@@ -1,7 +1,7 @@
 """The server maps each file to an inode, which is what the GPU's cache and descriptors refer to.
 
-An inode is *held* while there are open references on it: one for each OPEN that the client has not yet returned, and one for the
-name of a scratch file. The file is then open on the host. An inode without open references keeps its number, and so its cached
+An inode is *held* while it has open references: one for each OPEN that the client has not yet closed, and one for the
+name of a scratch file. The file is then open on the host. An inode that is not held keeps its number, and so its cached
 pages, until it is the oldest and a number is needed. Its *version* rises whenever its bytes may differ from what the
 client has cached, and never repeats, also across inodes and servers.
 """
@@ -21,23 +21,15 @@ from rpc_server.stores.base import Store
 from rpc_server.stores.choice import Stores
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import Name, NameTable, after_rename
-from rpc_server.wire.protocol import (
-    ACCESS_MASK,
-    O_CREAT,
-    O_NOSYNC,
-    O_RDONLY,
-    O_RDWR,
-    O_WRONLY,
-    Geometry,
-    Mark,
-    PassedFd,
-)
+from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_NOSYNC, O_RDONLY, O_RDWR, O_WRONLY, Mark, PassedFd
 from rpc_server.wire.stamps import SECOND_NS, TICK_NS, Stamp
 
 _NO_DESCRIPTOR = errno.EMFILE, errno.ENFILE
 
 
 class Check(NamedTuple):
+    """What an open tells the client."""
+
     inode: int  # With its marks.
     version: int
     size: int
@@ -69,18 +61,19 @@ class _Inode:
 
 
 class Inodes:
-    """Any thread may call it. Stamps are taken under the lock, so a later version never has an earlier size."""
+    """The inodes. Any thread may call it. Stamps are taken under its lock: no later version has an older size."""
 
-    def __init__(self, geometry: Geometry, max_held: int, stores: Stores, handles: Handles, names: NameTable) -> None:
+    def __init__(self, stores: Stores, handles: Handles, names: NameTable, max_held: int, readonly: bool) -> None:
         self.always_wait = False  # For a fresh stamp, so that what stays cached does not depend on the real clock.
-        self._readonly = geometry.readonly
+        self.descriptors_asked_for = 0
+        self._readonly = readonly
         self._max_held = max_held
         self._stores = stores
         self._handles = handles
         self._names = names
         self._lock = threading.Lock()
         self._versions = itertools.count(1)
-        self._unused = (index for index in range(geometry.inodes) if index not in self._by_index)
+        self._unused = (index for index in range(handles.count) if index not in self._by_index)
         self._by_index: dict[int, _Inode] = {}
         self._by_file: dict[tuple[int, int], _Inode] = {}
         self._closed: OrderedDict[int, _Inode] = OrderedDict()  # Oldest first.
@@ -135,7 +128,7 @@ class Inodes:
             return self._check(inode, inode.store.stamp(inode.fd))
 
     def release(self, index: int, open_refs: int, marks: int) -> tuple[int, int, int]:
-        """As Op.CLOSE."""
+        """Drop some of an inode's open references, and return the results of Op.CLOSE."""
         with self._lock:
             inode = self._held(index)
             if not 0 <= open_refs <= inode.open_refs - inode.scratch_named:
@@ -147,7 +140,7 @@ class Inodes:
             return outcome
 
     def truncate(self, index: int, size: int) -> int:
-        """Returns a version that is later than any that was given for the old size."""
+        """Set a file's size, and return a version that is later than any that was given for the old size."""
         with self._borrowed(index) as (inode, fd):
             inode.store.truncate(fd, size)
         with self._lock:
@@ -158,7 +151,7 @@ class Inodes:
             return inode.version
 
     def sync(self, index: int) -> None:
-        """Linux reports a failure to one fsync and may drop the bytes, so syncs take turns and a failure is kept."""
+        """Sync a file. Syncs take turns and a failure is kept, since Linux reports it once and may drop the bytes."""
         with self._lock:
             if self._held(index).store.is_readonly:
                 return
@@ -171,9 +164,10 @@ class Inodes:
                 if inode.name.sync_errno:
                     raise os_error(inode.name.sync_errno)
 
-    def lend(self, index: int, kind: int) -> int | None:
+    def descriptor_to_pass(self, index: int, kind: int) -> int | None:
         """A new descriptor with which the client's host code reads or writes the file by itself, if it can."""
         with self._lock:
+            self.descriptors_asked_for += 1
             inode = self._held(index)
             fd = inode.write_fd if kind == PassedFd.WRITE else inode.read_fd
             if fd is not None and kind == PassedFd.SIDECAR:
@@ -187,7 +181,7 @@ class Inodes:
         return None if inode is None else inode.index
 
     def with_ino(self, ino: int) -> list[int]:
-        """On any device."""
+        """The inodes of the files with this `ino`, on any device."""
         with self._lock:
             return [inode.index for inode in self._by_index.values() if inode.name.ino == ino]
 
@@ -202,15 +196,14 @@ class Inodes:
             return {index: inode.name.path for index, inode in self._by_index.items() if inode.open_refs}
 
     def reconcile(self, held: list[int], version: int) -> None:
-        """Agree with a client that abandoned requests, or had another server: it has one open reference on each of `held`.
+        """Agree with a client that abandoned requests, or had another server.
 
-        `version` is the highest that it has seen.
+        It has one open reference on each of `held`, and `version` is the highest that it has seen.
         """
         wanted = set(held)
         if len(wanted) > self._max_held:
-            raise OSError(
-                errno.EMFILE, f"the mount has {len(wanted)} files open, which is over the server's --max-open"
-            )
+            message = f"the mount has {len(wanted)} files open, which is over the server's --max-open"
+            raise OSError(errno.EMFILE, message)
         with self._lock:
             self._versions = itertools.count(max(version + 1, next(self._versions)))
             for inode in self._by_index.values():
@@ -234,7 +227,7 @@ class Inodes:
 
     @contextlib.contextmanager
     def _borrowed(self, index: int) -> Iterator[tuple[_Inode, int]]:
-        """A descriptor to use without the lock, whatever the client closes meanwhile."""
+        """Yield an inode and a descriptor to use without the lock, whatever the client closes meanwhile."""
         with self._lock:
             inode = self._held(index)
             fd = inode.store.duplicate(inode.fd)
@@ -261,7 +254,7 @@ class Inodes:
         return inode
 
     def _wake(self, inode: _Inode, token: int, stamp: Stamp, flags: int) -> None:
-        """A closed inode's inode number may since have gone to another file."""
+        """Make ready an inode that is not held. Its `ino` may since have gone to another file."""
         self._closed.pop(inode.index, None)
         if token != inode.name.token:
             inode.name = inode.name._replace(token=token, path=b"")  # So `_hold` will write the name out.
@@ -271,16 +264,15 @@ class Inodes:
             inode.trusted, inode.version = None, next(self._versions)
 
     def _hold(self, inode: _Inode, fd: int, flags: int, path: bytes) -> None:
-        before = inode.read_fd, inode.write_fd
-        if inode.read_fd is None and flags & ACCESS_MASK != O_WRONLY:
-            inode.read_fd = fd
-        if inode.write_fd is None and flags & ACCESS_MASK != O_RDONLY:
-            inode.write_fd = fd
-        access = O_RDONLY if inode.write_fd is None else O_WRONLY if inode.read_fd is None else O_RDWR
-        if (inode.name.path, inode.name.flags) != (path, access | flags & O_NOSYNC):
-            self._note(inode, path=path, flags=access | flags & O_NOSYNC)
-        if (inode.read_fd, inode.write_fd) != before:
-            self._handles.offer(inode.index, inode.store, inode.read_fd, inode.write_fd)
+        """Keep a descriptor as the inode's for reading or for writing, if it has none for that, and note the path."""
+        read_fd = fd if inode.read_fd is None and flags & ACCESS_MASK != O_WRONLY else inode.read_fd
+        write_fd = fd if inode.write_fd is None and flags & ACCESS_MASK != O_RDONLY else inode.write_fd
+        if (read_fd, write_fd) != (inode.read_fd, inode.write_fd):
+            self._handles.offer(inode.index, inode.store, read_fd, write_fd)
+            inode.read_fd, inode.write_fd = read_fd, write_fd
+        access = O_RDONLY if write_fd is None else O_WRONLY if read_fd is None else O_RDWR
+        if (inode.name.path, inode.name.flags) != (path, access | (flags & O_NOSYNC)):
+            self._note(inode, path=path, flags=access | (flags & O_NOSYNC))
 
     def _set_open_refs(self, inode: _Inode, open_refs: int) -> None:
         inode.open_refs = open_refs
@@ -342,6 +334,7 @@ class Inodes:
             return
 
     def _check(self, inode: _Inode, stamp: Stamp) -> Check:
+        """Raise the inode's version unless the stamp is the trusted one, and say what the client is to be told."""
         if inode.name.flags & O_NOSYNC:  # No one else can change it.
             return Check(inode.index | Mark.SCRATCH, inode.version, stamp.size)
         wait_ns = 0
@@ -352,4 +345,4 @@ class Inodes:
         worth_waiting = wait_ns <= TICK_NS and (inode.write_fd is None or self.always_wait)
         tag = inode.store.tag(inode.fd) if self._stores.verifies else 0
         wait_s = wait_ns / SECOND_NS if worth_waiting else 0
-        return Check(inode.index | tag << Mark.TAG_SHIFT, inode.version, stamp.size, wait_s)
+        return Check(inode.index | (tag << Mark.TAG_SHIFT), inode.version, stamp.size, wait_s)

@@ -1,7 +1,7 @@
-"""The calls of ring 0, which Python answers.
+"""The metadata requests of ring 0, which Python answers.
 
-One thread answers those that are quick on a local disk, since more threads would only fight over the GIL. A call that
-has to wait returns the rest of its work as a function, for a pool to run. With a remote store, every call does.
+One thread answers those that are quick on a local disk, since more threads would only fight over the GIL. A request
+that has to wait returns the rest of its work as a function, for a pool to run. With a remote store the pool runs all.
 """
 
 import errno
@@ -18,7 +18,7 @@ from typing import Any
 
 from rpc_server.control.inodes import Inodes
 from rpc_server.control.namespace import Namespace
-from rpc_server.data import rings
+from rpc_server.data import replies, rings
 from rpc_server.data.worker_state import Worker
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import NameTable
@@ -43,43 +43,33 @@ class MetadataRequests:
         self._names = names
         self._answering = threading.Lock()
         self._under_way: set[int] = set()  # Their slots.
-        self._handlers: dict[int, Callable[[int, int, int, int], Results | Work]] = {
-            Op.OPEN: self._open,
-            Op.CLOSE: self._close,
-            Op.SYNC: self._sync,
-            Op.TRUNCATE: self._truncate,
-            Op.UNLINK: self._unlink,
-            Op.RENAME: self._rename,
-            Op.MKDIR: self._mkdir,
-            Op.LIST: self._list,
-        }
 
     @property
     def is_working(self) -> bool:
         return bool(self._under_way)
 
     def serve_one(self) -> bool:
-        """Answer the next call, if there is one, before returning."""
+        """Answer the next request, if there is one, before returning."""
         entry = rings.take(self._worker)
         if entry != rings.NONE:
             self._finish(entry, time.monotonic_ns(), self._work_of(entry), operator.call)
         return entry != rings.NONE
 
     def serve_until_stopped(self, all_wait: bool) -> None:
-        """When it returns, no call is under way."""
-        self._under_way.clear()  # An earlier run leaves a call there if it could not start a thread for it.
+        """Serve ring 0 until its worker is told to stop, and then wait for the requests that are under way."""
+        self._under_way.clear()  # An earlier run leaves a slot there if it could not start a thread for it.
         with ThreadPoolExecutor(METADATA_SLOTS) as pool:
             begin: Callable[..., object] = pool.submit if all_wait else operator.call
             while (entry := rings.take_when_ready(self._worker)) != rings.NONE:
-                if entry & LOW_MASK not in self._under_way:  # A sound client's never is. This bounds the pool's queue.
+                if entry & LOW_MASK not in self._under_way:  # Only a faulty client's is. This bounds the pool's queue.
                     self._under_way.add(entry & LOW_MASK)
                     begin(self._finish, entry, time.monotonic_ns(), self._work_of(entry), pool.submit)
 
     def _work_of(self, entry: int) -> Work:
-        """For the request that the worker has just taken."""
+        """The function that answers the request which the worker has just taken."""
         op, warp, first, second = _REQUEST.unpack_from(self._request)
         staging = Area.METADATA_STAGING + (entry & LOW_MASK) * METADATA_STAGE_BYTES
-        return functools.partial(self._handlers.get(op, self._refuse), staging, warp, first, second)
+        return functools.partial(self._perform, op, staging, warp, first, second)
 
     def _finish(self, entry: int, taken_ns: int, work: Work, run_later: Callable[..., object]) -> None:
         try:
@@ -94,7 +84,7 @@ class MetadataRequests:
             return
         self._under_way.discard(entry & LOW_MASK)
         with self._answering:
-            rings.answer(self._worker, entry, *outcome, time.monotonic_ns() - taken_ns)
+            replies.reply_to_metadata(self._worker, entry, *outcome, time.monotonic_ns() - taken_ns)
 
     def _path(self, staging: int, length: int) -> bytes:
         if not 0 <= length < PATH_BYTES:
@@ -104,11 +94,31 @@ class MetadataRequests:
             raise os_error(errno.EINVAL)
         return path
 
-    def _refuse(self, staging: int, warp: int, first: int, second: int) -> Results:
-        raise os_error(errno.EINVAL)
+    def _perform(self, op: int, staging: int, warp: int, first: int, second: int) -> Results | Work:
+        """Do what a request asks, or the part of it that does not wait. `Op` says what the last two arguments are."""
+        scratch = None
+        match op:
+            case Op.OPEN:
+                return self._open(self._path(staging, second), first, warp)
+            case Op.CLOSE:
+                return self._inodes.release(first & Extent.INODE_MASK, second, first & ~Extent.INODE_MASK)
+            case Op.SYNC:
+                return functools.partial(self._sync, first)
+            case Op.TRUNCATE:
+                return lambda: (0, self._inodes.truncate(first, second), 0)
+            case Op.LIST:
+                return self._list(self._path(staging, second), first, staging + PATH_BYTES)
+            case Op.UNLINK:
+                scratch = self._namespace.unlink(self._path(staging, second))
+            case Op.RENAME:
+                scratch = self._namespace.rename(self._path(staging, second), self._path(staging + PATH_BYTES, first))
+            case Op.MKDIR:
+                self._namespace.mkdir(self._path(staging, second))
+            case _:
+                raise os_error(errno.EINVAL)
+        return scratch[:3] if scratch else _DONE
 
-    def _open(self, staging: int, warp: int, flags: int, length: int) -> Results | Work:
-        path = self._path(staging, length)
+    def _open(self, path: bytes, flags: int, warp: int) -> Results | Work:
         try:
             check = self._namespace.open(path, flags)
         except OSError as error:
@@ -126,33 +136,12 @@ class MetadataRequests:
 
         return check_again
 
-    def _close(self, staging: int, warp: int, inode: int, open_refs: int) -> Results:
-        return self._inodes.release(inode & Extent.INODE_MASK, open_refs, inode & ~Extent.INODE_MASK)
-
-    def _sync(self, staging: int, warp: int, inode: int, unused: int) -> Work:
-        def sync() -> Results:
-            self._inodes.sync(inode)
-            return _DONE
-
-        return sync
-
-    def _truncate(self, staging: int, warp: int, inode: int, size: int) -> Work:
-        return lambda: (0, self._inodes.truncate(inode, size), 0)
-
-    def _unlink(self, staging: int, warp: int, unused: int, length: int) -> Results:
-        dropped = self._namespace.unlink(self._path(staging, length))
-        return dropped[:3] if dropped else _DONE
-
-    def _rename(self, staging: int, warp: int, new_length: int, length: int) -> Results:
-        dropped = self._namespace.rename(self._path(staging, length), self._path(staging + PATH_BYTES, new_length))
-        return dropped[:3] if dropped else _DONE
-
-    def _mkdir(self, staging: int, warp: int, unused: int, length: int) -> Results:
-        self._namespace.mkdir(self._path(staging, length))
+    def _sync(self, inode: int) -> Results:
+        self._inodes.sync(inode)
         return _DONE
 
-    def _list(self, staging: int, warp: int, index: int, length: int) -> Results:
-        names = self._namespace.list(self._path(staging, length))
+    def _list(self, path: bytes, index: int, target: int) -> Results:
+        names = self._namespace.list(path)
         name = names[index][: PATH_BYTES - 1] if 0 <= index < len(names) else b""
-        self._shared[staging + PATH_BYTES : staging + PATH_BYTES + len(name) + 1] = name + b"\0"
+        self._shared[target : target + len(name) + 1] = name + b"\0"
         return len(name), 0, 0

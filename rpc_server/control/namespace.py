@@ -18,7 +18,7 @@ from rpc_server.wire.names import NameTable, after_rename
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOSYNC, O_RDWR, OPEN_FLAGS, Extent
 from rpc_server.wire.stamps import Stamp
 
-_Place = tuple[int, int, bytes]  # A folder's device and inode number, and a name in it.
+_Place = tuple[int, int, bytes]  # A folder's device and `ino`, and a name in it.
 
 _LISTINGS = 16
 
@@ -62,7 +62,7 @@ class Namespace:
         return [] if (index := self._inodes.find(stamp)) is None else [index]
 
     def unlink(self, path: bytes) -> Check | None:
-        """Returns the scratch file that lost its name, if one did."""
+        """Remove a name, and return the scratch file that lost it, if one did."""
         self._check_writable()
         with self._lock:
             if (scratch := self._find_scratch(path)) is not None:
@@ -72,7 +72,7 @@ class Namespace:
         return None
 
     def rename(self, old: bytes, new: bytes) -> Check | None:
-        """Returns the scratch file that lost its name, if one did."""
+        """Rename a file or a folder, and return the scratch file that lost its name to it, if one did."""
         self._check_writable()
         with self._lock:
             moving, replaced = self._find_scratch(old), self._find_scratch(new)
@@ -103,7 +103,7 @@ class Namespace:
         self._store.mkdir(path)
 
     def list(self, path: bytes) -> list[bytes]:
-        """In the order of their bytes."""
+        """The names in a folder, scratch files' included, in the order of their bytes."""
         with self._listing:
             stamp = self._store.stamp_of_folder(path)
             with self._lock:
@@ -130,7 +130,7 @@ class Namespace:
         return True
 
     def _folder_named(self, path: bytes) -> tuple[int, int] | None:
-        """The device and inode number of the folder that has this name. A link to a folder is none."""
+        """The device and `ino` of the folder that has this name. A link to a folder is none."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return self._store.stamp_of_folder(path, False)[:2]
         return None
@@ -140,7 +140,7 @@ class Namespace:
             raise os_error(errno.EROFS)
 
     def _check_folder_may_replace(self, old: bytes, new: bytes, replaced: _Place | None) -> None:
-        """The store knows no scratch files, so it would let a folder take the place of one, or of its folder."""
+        """Raise if a folder would replace a scratch file, or one's folder. The store knows of neither."""
         if not self._scratch or (folder := self._folder_named(old)) is None:
             return
         if replaced is not None:

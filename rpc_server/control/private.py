@@ -17,7 +17,7 @@ from rpc_server.wire.remote import Remote
 
 
 def _store_at(root_fd: int) -> Store:
-    """A folder's, or the one that a file of settings describes."""
+    """The store of a folder, or of the remote root that a file of settings describes."""
     if stat.S_ISDIR(os.fstat(root_fd).st_mode):
         return LocalStore(root_fd)
     from rpc_server.stores.remote import process
@@ -30,7 +30,7 @@ def _store_at(root_fd: int) -> Store:
 def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
     from rpc_server.control.channel import attend
     from rpc_server.control.session import Session
-    from rpc_server.wire.caches import announcing_compiles  # After `prepare_process`.
+    from rpc_server.wire.caches import announcing_compiles  # These three must follow `prepare_process`.
 
     with announcing_compiles(), messages.received(client, messages.MAX_SOCKET_BYTES) as (message, fds):
         if not message:  # The client left while the server was starting.
@@ -42,7 +42,6 @@ def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
         except (OSError, ValueError) as error:
             messages.send(client, messages.refusal(error))
             return
-        session.compile_threads()
         attend(client, session)
         os._exit(0)  # A thread may be stuck in a read, and nothing here is worth waiting for it.
 

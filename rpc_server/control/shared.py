@@ -1,8 +1,8 @@
 """A server for many mounts.
 
 Each connection has a thread, and each mount a `Session` with its own workers, inodes and descriptors. Mounts share no
-queue, so Linux's scheduler divides the CPUs among them, and a mount that waits for a disk delays no other. Their slow
-calls do share Python's lock.
+queue, so Linux's scheduler divides the CPUs among them, and a mount that waits for a disk delays no other. Their
+metadata requests do share Python's lock.
 
 A mount's thread closes its socket last of all, since the client takes the hang-up to mean that no write of this server
 can still land. A session whose workers are stuck in the operating system therefore keeps its place until they return.
@@ -26,8 +26,9 @@ from typing import Any, NamedTuple
 
 from rpc_server.control.budget import Budget
 from rpc_server.control.channel import attend
-from rpc_server.control.session import Session, compile_all
+from rpc_server.control.session import Session
 from rpc_server.data import metrics
+from rpc_server.data.pool import compile_all
 from rpc_server.stores.beneath import BeneathStore, Root
 from rpc_server.wire import addresses, messages, protocol
 from rpc_server.wire.addresses import Peer
@@ -56,7 +57,7 @@ class _Client:
 
 
 class Server:
-    """Any thread may call it."""
+    """The connections and the mounts of `gpufs serve`. Any thread may call it."""
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class Server:
         self._of_those_who_left = metrics.empty()
 
     def accept_until(self, listener: socket.socket, stop_fd: int) -> None:
-        """Until that descriptor can be read."""
+        """Accept connections until `stop_fd` can be read."""
         listener.setblocking(False)
         poller = select.poll()
         for fd in (listener.fileno(), stop_fd):
@@ -94,7 +95,7 @@ class Server:
                 time.sleep(0.1)
 
     def drain(self, seconds: float) -> None:
-        """From now on, leave each mount once it is quiet, or after so long."""
+        """From now on, leave each mount once it is quiet, or when `seconds` have passed."""
         self._leave_by_s = time.monotonic() + seconds
 
     @property
@@ -172,7 +173,7 @@ class Server:
             with self._lock:
                 self._clients.remove(client)
                 if client.session:
-                    self._of_those_who_left += client.session.metrics()
+                    self._of_those_who_left += client.session.workers.metrics()
 
     def _enrol(self, peer: Peer, workers: int) -> _Client:
         with self._lock:
@@ -188,13 +189,15 @@ class Server:
             return self._clients[-1]
 
     def _stay_with(self, session: Session) -> Callable[[], bool]:
+        """A function that says whether to go on serving a mount, which during a drain means while it is busy."""
         answered, busy_s = -1, 0.0
 
         def stay() -> bool:
             nonlocal answered, busy_s
             if self._leave_by_s is None:
                 return True
-            before, answered, now_s = answered, metrics.requests(session.metrics()) + session.lends, time.monotonic()
+            before, now_s = answered, time.monotonic()
+            answered = metrics.requests(session.workers.metrics()) + session.inodes.descriptors_asked_for
             if answered != before or session.is_working:
                 busy_s = now_s
             return now_s < min(busy_s + _QUIET_S, self._leave_by_s)
@@ -211,10 +214,10 @@ class Server:
             whole, refused = self._of_those_who_left.copy(), self._refused
         clients = []
         for client, session in sessions:
-            own = session.metrics()
-            whole += own
+            counts = session.workers.metrics()
+            whole += counts
             about = {"id": client.number, "pid": client.pid, "attached_s": now_s - client.since_s}
-            clients.append(about | {"open_files": session.inodes.held_count} | metrics.sums(own))
+            clients.append(about | {"open_files": session.inodes.held_count} | metrics.sums(counts))
         return self._describe() | {
             "pid": os.getpid(),
             "protocol": protocol.VERSION,

@@ -11,7 +11,7 @@ from rpc_server.wire.protocol import Area, Geometry, Header
 
 
 class SteppedServer:
-    """The same session in this process and with no threads, for a simulator to step in an order that it can replay."""
+    """A `client.Server` whose session has no threads. Each call of `step` answers at most one request of each ring."""
 
     def __init__(
         self, memory_fd: int, root_fd: int, geometry: Geometry, make_store: Callable[[int], Any] | None
@@ -26,7 +26,7 @@ class SteppedServer:
         return (self._session.rewind if method == "start" else getattr(self._control, method))(*arguments)
 
     def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
-        return self._session.lend(inode, kind)
+        return self._session.inodes.descriptor_to_pass(inode, kind)
 
     def can_be_stopped(self) -> bool:
         return True
@@ -35,4 +35,4 @@ class SteppedServer:
         self._session.close()
 
     def disown(self) -> None:
-        """Nothing here keeps another process alive."""
+        """Do nothing, since no other process is watching this one."""

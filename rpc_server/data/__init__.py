@@ -1,1 +1,9 @@
-"""The compiled workers that move file data, and their paths to the disk."""
+"""The compiled workers that move file data. A read passes through these modules, in order:
+
+1. `workers.py` has the loop.
+2. `rings.py` takes the request from its ring.
+3. `reads.py` reads what is at hand, from the host's page cache.
+4. `deferred.py` makes a job of each run that is not, and checks what the job brings.
+5. `jobs.py` has the job run by io_uring, by a thread or by a store's dispatcher.
+6. `replies.py` completes the slot.
+"""

@@ -1,34 +1,27 @@
 """The blocking path: the store's own functions, one call after another.
 
-It serves any request, however wrong. The faster paths take only sound ones, and leave whatever is odd to this.
+It serves any extent, however wrong. The faster paths take only valid ones, and leave whatever is odd to this.
 """
 
 import errno
 import os
 
-from rpc_server.data.checksum_reads import checksums_target, sidecar_read
-from rpc_server.data.handles import borrow, handle_of, is_ordinary
-from rpc_server.data.requests import extent, in_bounds, note_results, run
-from rpc_server.data.worker_state import RESERVED_WINDOWS, Handle, Request, Total, Worker
-from rpc_server.wire.native import (
-    EXT4,
-    Address,
-    add,
-    c_fallocate,
-    c_lseek,
-    c_memset,
-    call_transfer,
-    file_system,
-    get,
-    inner,
-    last_errno,
-    load,
-    lowest_bit,
-    put,
-)
+from rpc_server.data.handles import borrow, give_back, handle_of, source_of
+from rpc_server.data.replies import note_results
+from rpc_server.data.requests import Read, Run, checksums_target, data_read, extent, in_bounds, run_at, sidecar_read
+from rpc_server.data.worker_state import RESERVED_WINDOWS, Handle, Request, Source, Total, Worker
+from rpc_server.wire import libc
+from rpc_server.wire.linux import EXT4
+from rpc_server.wire.native import Address, add, c_memset, call_transfer, get, inner, last_errno, load, lowest_bit, put
 from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, DENSE_WINDOW_BYTES, Op, Slot
 
 _KEEP_SIZE = 1
+
+
+@inner
+def _borrow_for(worker: Address, run: Run, to_write: bool) -> int:
+    """Borrow a run's descriptor, or return a negative errno, as for a run that is out of bounds."""
+    return borrow(worker, run.inode, to_write) if in_bounds(worker, run) else -errno.EINVAL
 
 
 @inner
@@ -37,19 +30,17 @@ def bytes_left(fd: int, offset: int, length: int) -> int:
 
     A truncation sets the size and then zeroes the cut page in place, and a read under way returns those zeros.
     """
-    size = c_lseek(fd, 0, os.SEEK_END)
+    size = libc.lseek(fd, 0, os.SEEK_END)
     return length if size < 0 else max(0, min(length, size - offset))
 
 
 @inner
-def _read_fully(
-    pread: Address, fd: int, target: Address, length: int, offset: int, checksums: Address
-) -> tuple[int, int]:
-    """The bytes read, and the errno that cut them short, or 0."""
+def read_fully(pread: Address, read: Read, checksums: Address) -> tuple[int, int]:
+    """Call a store's `pread` until the read or the file ends. Returns the count, and the errno that cut it short."""
     done = 0
-    while done < length and not (checksums and done % BLOCK_BYTES):  # Only a file's last block is short.
+    while done < read.length and not (checksums and done % BLOCK_BYTES):  # Only a file's last block is short.
         its_checksums = checksums + (done >> BLOCK_SHIFT) * CHECKSUM_BYTES if checksums else 0
-        count = call_transfer(pread, fd, target + done, length - done, offset + done, its_checksums)
+        count = call_transfer(pread, read.fd, read.target + done, read.length - done, read.offset + done, its_checksums)
         if count > 0:
             done += count
         elif count == 0 or last_errno() != errno.EINTR:
@@ -58,51 +49,77 @@ def _read_fully(
 
 
 @inner
-def _read_run(worker: Address, request: Address, first: int, length: int, fd: int) -> tuple[int, int]:
-    """As `_read_fully`. The rest of the run is zeros."""
+def _read_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
+    """Stage a run, with zeros for what could not be read. Returns as `read_fully`."""
+    fd = _borrow_for(worker, run, False)
+    if fd < 0:
+        return 0, -fd
     add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
-    inode, offset, _, place = extent(request, first)
-    target, ordinary = get(request + Request.STAGING) + place, is_ordinary(worker, inode)
-    checksums = 0 if ordinary else checksums_target(request, first, length)
-    done, code = _read_fully(load(handle_of(worker, inode) + Handle.PREAD), fd, target, length, offset, checksums)
-    done = bytes_left(fd, offset, done) if ordinary else done
-    c_memset(target + done, 0, length - done)
+    read, is_host_file = data_read(request, run, fd), source_of(worker, run.inode) == Source.HOST_FILE
+    checksums = 0 if is_host_file else checksums_target(request, run)
+    done, code = read_fully(load(handle_of(worker, run.inode) + Handle.PREAD), read, checksums)
+    done = bytes_left(fd, run.offset, done) if is_host_file else done
+    c_memset(read.target + done, 0, run.length - done)
     return done, code
 
 
 @inner
-def read_sidecars(worker: Address, request: Address) -> None:
-    """Stage the checksums for a well-formed request. Those that cannot be read are zeros, which fail their check."""
-    first, count = 0, get(request + Slot.COUNT)
-    while first < count:
-        end, length = run(request, first, count)
-        inode, offset, _, place = extent(request, first)
-        if in_bounds(offset, length, place, get(worker + Worker.STAGE_BYTES)) and borrow(worker, inode, False) >= 0:
-            fd, target, length, offset = sidecar_read(worker, request, first, length)
-            done = _read_fully(get(worker + Worker.PREAD), fd, target, length, offset, 0)[0]
-            c_memset(target + done, 0, length - done)
-        first = end
+def read_blocking(worker: Address, request: Address, run: Run) -> None:
+    """Read a run, and note its results. The caller gives the borrowed inode back."""
+    while True:
+        done, code = _read_run(worker, request, run)
+        first = note_results(request, run.first, run.end, done, code)
+        if first == run.end:
+            return
+        run = run_at(request, first)
 
 
 @inner
-def _write_fully(worker: Address, inode: int, fd: int, source: Address, length: int, offset: int) -> tuple[int, int]:
-    """The bytes written, and the errno that cut them short, or 0."""
-    pwrite, done = load(handle_of(worker, inode) + Handle.PWRITE), 0
-    while done < length:
-        count = call_transfer(pwrite, fd, source + done, length - done, offset + done, 0)
+def read_sidecars(worker: Address, request: Address) -> None:
+    """Stage the checksums of a request's host files. Those that cannot be read are zeros, which fail their check."""
+    first = 0
+    while first < get(request + Slot.COUNT):
+        run = run_at(request, first)
+        if _borrow_for(worker, run, False) >= 0 and source_of(worker, run.inode) == Source.HOST_FILE:
+            handle = handle_of(worker, run.inode)
+            read = sidecar_read(request, run, handle)
+            done = read_fully(load(handle + Handle.PREAD), read, 0)[0]
+            c_memset(read.target + done, 0, read.length - done)
+        first = run.end
+
+
+@inner
+def forget(worker: Address, request: Address) -> None:
+    """Have the stores that keep copies drop those of a request's extents, and of their checksums."""
+    for index in range(get(request + Slot.COUNT)):
+        run = extent(request, index)
+        fd, handle = _borrow_for(worker, run, False), handle_of(worker, run.inode)
+        if fd >= 0 and load(handle + Handle.FORGET):
+            for read in (data_read(request, run, fd), sidecar_read(request, run, handle)):
+                if read.length:
+                    call_transfer(load(handle + Handle.FORGET), read.fd, 0, read.length, read.offset, 0)
+    give_back(worker)
+
+
+@inner
+def _write_range(worker: Address, request: Address, run: Run, fd: int, start: int, end: int) -> tuple[int, int]:
+    """Write a run's bytes from `start` to `end`. Returns how far it got, and the errno that stopped it, or 0."""
+    pwrite, source = load(handle_of(worker, run.inode) + Handle.PWRITE), get(request + Request.STAGING) + run.place
+    while start < end:
+        count = call_transfer(pwrite, fd, source + start, end - start, run.offset + start, 0)
         if count > 0:
-            done += count
+            start += count
             add(worker + Worker.WRITTEN, count)
         elif count == 0 or last_errno() != errno.EINTR:
-            return done, last_errno() if count else errno.EIO
-    return done, 0
+            return start, last_errno() if count else errno.EIO
+    return end, 0
 
 
 @inner
 def _next_bit(mask: Address, start: int, end: int, invert: int) -> int:
     """The first bit from `start` that is set, or clear if `invert` is -1; or `end`, which is a multiple of 64."""
     while start < end:
-        word = (load(mask + (start >> 6) * 8) ^ invert) & -1 << (start & 63)
+        word = (load(mask + (start >> 6) * 8) ^ invert) & (-1 << (start & 63))
         if word:
             return (start & -64) + lowest_bit(word)
         start = (start & -64) + 64
@@ -110,18 +127,16 @@ def _next_bit(mask: Address, start: int, end: int, invert: int) -> int:
 
 
 @inner
-def _write_masked(
-    worker: Address, inode: int, fd: int, source: Address, mask: Address, length: int, offset: int
-) -> tuple[int, int]:
-    """One `pwrite` for each run of set bits. Returns how far it got, and the errno that stopped it, or 0."""
-    start = _next_bit(mask, 0, length, 0)
-    while start < length:
-        end = _next_bit(mask, start + 1, length, -1)
-        done, code = _write_fully(worker, inode, fd, source + start, end - start, offset + start)
+def _write_masked(worker: Address, request: Address, run: Run, fd: int) -> tuple[int, int]:
+    """Write each stretch of a run whose bits are set in the mask. Returns as `_write_range`."""
+    mask = get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES) + run.place // 8
+    start = _next_bit(mask, 0, run.length, 0)
+    while start < run.length:
+        end, code = _write_range(worker, request, run, fd, start, _next_bit(mask, start + 1, run.length, -1))
         if code:
-            return start + done, code
-        start = _next_bit(mask, end, length, 0)
-    return length, 0
+            return end, code
+        start = _next_bit(mask, end, run.length, 0)
+    return run.length, 0
 
 
 @inner
@@ -134,34 +149,29 @@ def _reserve(worker: Address, request: Address, fd: int) -> None:
     reserved = worker + Worker.RESERVED + 8 * (window % RESERVED_WINDOWS)
     if get(reserved) != window:
         put(reserved, window)
-        if file_system(fd, worker + Worker.SCRATCH) == EXT4:
-            c_fallocate(fd, _KEEP_SIZE, start, end - start)
+        if libc.file_system(fd, worker + Worker.SCRATCH) == EXT4:
+            libc.fallocate(fd, _KEEP_SIZE, start, end - start)
 
 
 @inner
-def _move_run(worker: Address, request: Address, first: int, length: int) -> tuple[int, int]:
-    op, staging = get(request + Slot.OP), get(request + Request.STAGING)
-    inode, offset, _, place = extent(request, first)
-    stage_bytes = get(worker + Worker.STAGE_BYTES)
-    misaligned = op == Op.WRITE_MASKED and (place | length) & 63 != 0
-    if misaligned or not in_bounds(offset, length, place, stage_bytes):
-        return 0, errno.EINVAL
-    fd = borrow(worker, inode, op != Op.READ)
+def _write_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
+    is_masked = get(request + Slot.OP) == Op.WRITE_MASKED
+    fd = -errno.EINVAL if is_masked and (run.place | run.length) & 63 else _borrow_for(worker, run, True)
     if fd < 0:
         return 0, -fd
-    if op == Op.READ:
-        return _read_run(worker, request, first, length, fd)
-    if op == Op.WRITE:
-        return _write_fully(worker, inode, fd, staging + place, length, offset)
-    if first == 0 and is_ordinary(worker, inode):
+    if not is_masked:
+        return _write_range(worker, request, run, fd, 0, run.length)
+    if run.first == 0 and source_of(worker, run.inode) == Source.HOST_FILE:
         _reserve(worker, request, fd)
-    return _write_masked(worker, inode, fd, staging + place, staging + stage_bytes + place // 8, length, offset)
+    return _write_masked(worker, request, run, fd)
 
 
 @inner
-def move(worker: Address, request: Address, first: int, end: int) -> None:
-    """Move these extents, and note their results. It borrows descriptors, and the caller gives the last one back."""
-    while first < end:
-        run_end, length = run(request, first, end)
-        done, code = _move_run(worker, request, first, length)
-        first = note_results(request, first, run_end, done, code)
+def write(worker: Address, request: Address) -> None:
+    """Write a request's extents, and note their results."""
+    first = 0
+    while first < get(request + Slot.COUNT):
+        run = run_at(request, first)
+        done, code = _write_run(worker, request, run)
+        first = note_results(request, first, run.end, done, code)
+    give_back(worker)

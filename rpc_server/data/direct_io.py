@@ -9,25 +9,15 @@ import fcntl
 import os
 import time
 
-from rpc_server.wire.native import TMPFS, address_of, compiled, file_system, private_memory
+from rpc_server.wire.linux import is_in_memory
 
 ALIGNMENT = 4096  # Of offsets, lengths and addresses. A disk that needs more answers EINVAL, and is read as usual.
 
 _LOCK_TIMEOUT_S = 20
 
 
-@compiled
-def _is_in_memory(fd: int, scratch: int) -> bool:
-    return file_system(fd, scratch) == TMPFS
-
-
-def is_in_memory(fd: int) -> bool:
-    with private_memory(4096) as scratch:
-        return _is_in_memory(fd, address_of(scratch))
-
-
 def reopen(fd: int) -> int | None:
-    """A descriptor that reads the same file with O_DIRECT, unless that is refused or there is no cache to bypass."""
+    """Open a descriptor's file again with O_DIRECT, unless that is refused or there is no cache to bypass."""
     if is_in_memory(fd):
         return None
     try:
@@ -65,6 +55,6 @@ class StagingLock:
                 time.sleep(0.005)
 
     def close(self) -> None:
-        """With no read under way."""
+        """Release the lock. No read may be under way."""
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         os.close(self.fd)

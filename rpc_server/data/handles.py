@@ -1,4 +1,4 @@
-"""The host descriptors that workers use, by inode.
+"""The descriptors and the functions with which workers read and write each inode.
 
 A worker names the inode in its USING word before it looks the descriptor up, and `Handles.withdraw` waits for that
 word to change, so a descriptor is never closed, and its number never reused, under a transfer. The same goes
@@ -10,79 +10,94 @@ opens a file again for itself once it has read it a few times.
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import time
 
 import numpy as np
 
-from rpc_server.data import direct_io
-from rpc_server.data.worker_state import KNOWN_FILES, OWN_DESCRIPTORS, Handle, Known, Own, Worker
-from rpc_server.stores.base import Store
-from rpc_server.wire.native import (
-    Address,
-    c_close,
-    c_memset,
-    c_munmap,
-    c_open,
-    compiled,
-    fence,
-    get,
-    inner,
-    load,
-    put,
-    store,
-    store_byte,
-)
+from rpc_server.data import direct_io, dispatcher, job_threads
+from rpc_server.data.worker_state import KNOWN_FILES, REOPENED_FILES, Handle, Known, Reopened, Source, Worker
+from rpc_server.stores.base import FetchingStore, Store
+from rpc_server.wire import libc
+from rpc_server.wire.native import Address, add, c_memset, compiled, fence, get, inner, load, put, store
 
-_USES_UNTIL_OWN = 16
-_PREFIX = tuple(b"/proc/self/fd/")
+_USES_UNTIL_REOPENED = 16
 _REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 
 
 class Handles:
-    """The session's side. One thread at a time may call it."""
+    """The table of handles, as the session writes it. `base` is the mount's store. One thread at a time may call it."""
 
-    def __init__(self, inodes: int, workers: Address, worker_count: int, direct_io: bool, fd_ceiling: int) -> None:
-        self._table = np.zeros((inodes, Handle.BYTES // 8), np.int64)
-        self.address = self._table.ctypes.data
-        self._workers = workers, worker_count
+    def __init__(self, inodes: int, workers: list[Address], base: Store, direct_io: bool) -> None:
+        table = np.zeros(inodes * Handle.BYTES // 8, np.int64)
+        self.address: Address = table.ctypes.data
+        self.count = inodes
+        self._words = table.data
+        self._workers = workers[0], len(workers)
+        self._base = base
         self._serials = itertools.count(1)
         self._direct_io = direct_io
-        self._fd_ceiling = fd_ceiling
         self._direct_fds: dict[int, int] = {}
+        self._dispatcher_fds: dict[Store, int] = {}
+        self._dispatchers = contextlib.ExitStack()
 
     def offer(self, inode: int, store: Store, read_fd: int | None, write_fd: int | None) -> None:
-        """A descriptor that was offered stays, until `withdraw`."""
-        needs_direct = self._direct_io and store.is_plain and inode not in self._direct_fds
-        if needs_direct and read_fd is not None and (fd := direct_io.reopen(read_fd)) is not None:
-            if fd < self._fd_ceiling:
-                self._direct_fds[inode] = fd
-            else:
-                os.close(fd)
-        sidecar_fd = None if read_fd is None else store.sidecar(read_fd)
-        fds = [-1 if fd is None else fd for fd in (read_fd, write_fd, self._direct_fds.get(inode), sidecar_fd)]
-        words = *fds, store.pread_address, store.pwrite_address
-        _offer(self.address + inode * Handle.BYTES, next(self._serials), words)
+        """Let workers use these fds of a store for an inode. They must stay open until `withdraw`."""
+        reader = self._base if store.pread_address == self._base.pread_address else store  # Whose fds they are.
+        source = Source.HOST_FILE if reader is self._base else Source.BLOCKING
+        if isinstance(reader, FetchingStore):
+            source = Source.FETCHING
+            if reader not in self._dispatcher_fds:
+                thread = job_threads.started(functools.partial(dispatcher.dispatch, reader), 1)
+                self._dispatcher_fds[reader] = self._dispatchers.enter_context(thread)
+        if self._direct_io and source == Source.HOST_FILE and read_fd is not None and inode not in self._direct_fds:
+            self._open_directly(inode, read_fd)
+        words = {
+            Handle.SOURCE: source,
+            Handle.READ_FD: read_fd,
+            Handle.WRITE_FD: write_fd,
+            Handle.DIRECT_FD: self._direct_fds.get(inode),
+            Handle.SIDECAR_FD: None if read_fd is None else store.sidecar(read_fd),
+            Handle.DISPATCHER_FD: self._dispatcher_fds.get(reader),
+            Handle.PREAD: store.pread_address,
+            Handle.PWRITE: store.pwrite_address,
+            Handle.FORGET: reader.forget_address,
+        }
+        start = inode * Handle.BYTES
+        for field, word in words.items():
+            self._words[(start + field) // 8] = -1 if word is None else word
+        publish(self.address + start, next(self._serials))
+
+    def _open_directly(self, inode: int, read_fd: int) -> None:
+        fd = direct_io.reopen(read_fd)
+        if fd is not None and fd < self._base.fd_ceiling:
+            self._direct_fds[inode] = fd
+        elif fd is not None:
+            os.close(fd)
 
     def withdraw(self, inode: int, code: int = errno.EBADF) -> None:
-        """Have transfers fail with `code`, and wait until none is under way."""
-        while not _withdraw(self.address + inode * Handle.BYTES, inode, code, *self._workers):
+        """Have an inode's transfers fail with `code`, and wait until none is under way."""
+        while not try_to_withdraw(self.address + inode * Handle.BYTES, inode, code, *self._workers):
             time.sleep(0.001)
         if inode in self._direct_fds:
             with contextlib.suppress(OSError):  # Nothing was written through it.
                 os.close(self._direct_fds.pop(inode))
 
+    def close(self) -> None:
+        """End the stores' dispatchers. No job may be under way."""
+        self._dispatchers.close()
+
 
 @compiled
-def _offer(handle: Address, serial: int, words: tuple[int, ...]) -> None:
-    for index, word in enumerate(words):
-        store(handle + Handle.READ_FD + 8 * index, word)
+def publish(handle: Address, serial: int) -> None:
+    """Store a handle's serial. Pairs with the load in `borrow`: the handle's other words are visible."""
     store(handle + Handle.SERIAL, serial)
 
 
 @compiled
-def _withdraw(handle: Address, inode: int, code: int, workers: Address, count: int) -> bool:
+def try_to_withdraw(handle: Address, inode: int, code: int, workers: Address, count: int) -> bool:
     store(handle + Handle.SERIAL, -code)
     fence()  # Pairs with the one in `borrow`: the worker sees the withdrawal, or we see its USING word.
     used = False
@@ -91,7 +106,7 @@ def _withdraw(handle: Address, inode: int, code: int, workers: Address, count: i
     if used or load(handle + Handle.JOBS):  # In this order: a worker counts a job before it gives the inode back.
         return False
     if load(handle + Handle.MAPPING) > 0:
-        c_munmap(load(handle + Handle.MAPPING), load(handle + Handle.MAPPED_BYTES))
+        libc.munmap(load(handle + Handle.MAPPING), load(handle + Handle.MAPPED_BYTES))
     store(handle + Handle.MAPPING, 0)
     return True
 
@@ -102,46 +117,32 @@ def handle_of(worker: Address, inode: int) -> Address:
 
 
 @inner
-def is_ordinary(worker: Address, inode: int) -> bool:
-    """Whether the borrowed inode's fds are those of the mount's own store. Others are for their own functions."""
-    return load(handle_of(worker, inode) + Handle.PREAD) == get(worker + Worker.PREAD)
+def source_of(worker: Address, inode: int) -> int:
+    """The `Source` of the borrowed inode."""
+    return load(handle_of(worker, inode) + Handle.SOURCE)
 
 
 @inner
-def _serial_of(worker: Address, inode: int) -> int:
-    """Different for every opening of a file."""
-    return load(handle_of(worker, inode) + Handle.SERIAL)
+def reads_directly(handle: Address, known: Address) -> bool:
+    return load(handle + Handle.DIRECT_FD) >= 0 and not get(known + Known.REFUSES_DIRECT)
 
 
 @inner
 def reopen(worker: Address, fd: int) -> int:
-    """A new open file description for the same file, or 0."""
-    path = worker + Worker.SCRATCH
-    end = path
-    for byte in _PREFIX:
-        store_byte(end, byte)
-        end += 1
-    power = 1
-    while power * 10 <= fd:
-        power *= 10
-    while power:
-        store_byte(end, 48 + fd // power % 10)
-        power //= 10
-        end += 1
-    store_byte(end, 0)
-    own = max(c_open(path, _REOPEN_FLAGS), 0)
-    if own >= get(worker + Worker.FD_CEILING):
-        c_close(own)
+    """Open a descriptor's file again, for reading. Returns the new descriptor, or 0."""
+    new_fd = max(libc.open(libc.proc_path(fd, worker + Worker.SCRATCH), _REOPEN_FLAGS), 0)
+    if new_fd >= get(worker + Worker.FD_CEILING):
+        libc.close(new_fd)
         return 0
-    return own
+    return new_fd
 
 
 @inner
-def _forget(own: Address) -> None:
-    if get(own + Own.FD):
-        c_close(get(own + Own.FD))
-    put(own + Own.FD, 0)
-    put(own + Own.USES, 0)
+def _close(reopened: Address) -> None:
+    if get(reopened + Reopened.FD):
+        libc.close(get(reopened + Reopened.FD))
+    put(reopened + Reopened.FD, 0)
+    put(reopened + Reopened.USES, 0)
 
 
 @inner
@@ -152,22 +153,24 @@ def borrow(worker: Address, inode: int, to_write: bool) -> int:
     if get(worker + Worker.USING) != inode + 1:
         store(worker + Worker.USING, inode + 1)
         fence()
-    serial = _serial_of(worker, inode)
+    handle = handle_of(worker, inode)
+    serial = load(handle + Handle.SERIAL)
     if serial <= 0:
         return serial or -errno.EBADF
     put(worker + Worker.SERIAL, serial)
-    fd = load(handle_of(worker, inode) + Handle.WRITE_FD if to_write else handle_of(worker, inode) + Handle.READ_FD)
+    fd = load(handle + Handle.WRITE_FD if to_write else handle + Handle.READ_FD)
     if fd < 0 or to_write:
         return fd if fd >= 0 else -errno.EBADF
-    own = worker + Worker.OWN + inode % OWN_DESCRIPTORS * Own.BYTES
-    if get(own + Own.SERIAL) != serial:
-        _forget(own)
-        put(own + Own.SERIAL, serial)
-        put(own + Own.INODE, inode)
-    put(own + Own.USES, get(own + Own.USES) + 1)
-    if get(own + Own.USES) == _USES_UNTIL_OWN and get(worker + Worker.FD_CEILING) and is_ordinary(worker, inode):
-        put(own + Own.FD, reopen(worker, fd))
-    return get(own + Own.FD) or fd
+    reopened = worker + Worker.REOPENED + inode % REOPENED_FILES * Reopened.BYTES
+    if get(reopened + Reopened.SERIAL) != serial:
+        _close(reopened)
+        put(reopened + Reopened.SERIAL, serial)
+        put(reopened + Reopened.INODE, inode)
+    add(reopened + Reopened.USES, 1)
+    is_due = get(reopened + Reopened.USES) == _USES_UNTIL_REOPENED
+    if is_due and get(worker + Worker.FD_CEILING) and source_of(worker, inode) == Source.HOST_FILE:
+        put(reopened + Reopened.FD, reopen(worker, fd))
+    return get(reopened + Reopened.FD) or fd
 
 
 @inner
@@ -186,9 +189,10 @@ def give_back(worker: Address) -> None:
 
 
 @compiled
-def close_own(worker: Address, all_of_them: bool) -> None:
-    """Close the worker's own descriptors of files that were withdrawn: they would keep a deleted file's space."""
-    for index in range(OWN_DESCRIPTORS):
-        own = worker + Worker.OWN + index * Own.BYTES
-        if all_of_them or _serial_of(worker, get(own + Own.INODE)) != get(own + Own.SERIAL):
-            _forget(own)
+def close_reopened(worker: Address, all_of_them: bool) -> None:
+    """Close the worker's private descriptors of files that were withdrawn: they would keep a deleted file's space."""
+    for index in range(REOPENED_FILES):
+        reopened = worker + Worker.REOPENED + index * Reopened.BYTES
+        handle = handle_of(worker, get(reopened + Reopened.INODE))
+        if all_of_them or load(handle + Handle.SERIAL) != get(reopened + Reopened.SERIAL):
+            _close(reopened)

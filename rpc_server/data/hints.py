@@ -1,14 +1,14 @@
-"""Hints, passed on to Linux as POSIX_FADV_WILLNEED.
+"""Hints, passed on to Linux as POSIX_FADV_WILLNEED, or to a fetching store.
 
-That call can wait for the disk, so it is a job. Hints get a small share of the jobs; those that must wait for one stay
-in their ring, where newer ones may overwrite them.
+Either can wait, so it takes a job. Hints get a small share of the jobs; those that must wait for one stay in their
+ring, where newer ones may overwrite them.
 """
 
 from rpc_server.data import jobs
-from rpc_server.data.handles import borrow, give_back, handle_of, is_ordinary, known_of
-from rpc_server.data.reads import reads_directly
+from rpc_server.data.handles import borrow, give_back, handle_of, known_of, reads_directly, source_of
+from rpc_server.data.requests import Read
 from rpc_server.data.rings import NONE, peek_hint
-from rpc_server.data.worker_state import Handle, Total, Worker
+from rpc_server.data.worker_state import Handle, Source, Total, Worker
 from rpc_server.wire.native import Address, add, get, inner, load, put, store
 from rpc_server.wire.protocol import (
     HINT_ENTRIES,
@@ -25,21 +25,30 @@ PIECE_BYTES = 128 << 10  # Linux cuts one call short at the disk's read-ahead si
 
 
 @inner
+def _borrow_if_hinted(worker: Address, inode: int) -> bool:
+    """Borrow an inode, and say whether it is open and a hint can speed its reads."""
+    if borrow(worker, inode, False) < 0:
+        return False
+    if source_of(worker, inode) == Source.HOST_FILE and get(worker + Worker.RUNNER):
+        return not reads_directly(handle_of(worker, inode), known_of(worker, inode))
+    return source_of(worker, inode) == Source.FETCHING
+
+
+@inner
 def _take(worker: Address) -> bool:
-    """Move along the ring, if it has anything new. A sound hint becomes the one in hand."""
+    """Move along the ring, if it has anything new. A valid hint becomes the one in hand."""
     place, word = peek_hint(worker)
     if word == NONE:
         return False
     fields, sequence, units = load(place + 8), word >> SEQUENCE_SHIFT, word & LOW_MASK
-    overwritten = sequence - (get(worker + Worker.HINT_HEAD) + 1) & SEQUENCE_MASK
+    overwritten = (sequence - (get(worker + Worker.HINT_HEAD) + 1)) & SEQUENCE_MASK
     if overwritten:  # Go on from the oldest that may be left.
-        store(worker + Worker.HINT_HEAD, sequence - HINT_ENTRIES & SEQUENCE_MASK)
+        store(worker + Worker.HINT_HEAD, (sequence - HINT_ENTRIES) & SEQUENCE_MASK)
         add(worker + Worker.TOTALS + Total.HINTS_DROPPED, overwritten - HINT_ENTRIES + 1)
         return True
     store(worker + Worker.HINT_HEAD, sequence)
-    inode, offset = fields & Extent.INODE_MASK, fields >> Extent.LENGTH_SHIFT << HINT_UNIT_SHIFT
-    sound = load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and borrow(worker, inode, False) >= 0
-    if sound and is_ordinary(worker, inode) and not reads_directly(handle_of(worker, inode), known_of(worker, inode)):
+    inode, offset = fields & Extent.INODE_MASK, (fields >> Extent.LENGTH_SHIFT) << HINT_UNIT_SHIFT
+    if load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and _borrow_if_hinted(worker, inode):
         put(worker + Worker.HINT_INODE, inode)
         put(worker + Worker.HINT_OFFSET, offset)
         put(worker + Worker.HINT_END, offset + (units << HINT_UNIT_SHIFT))
@@ -52,12 +61,12 @@ def _take(worker: Address) -> bool:
 @inner
 def _queue_piece(worker: Address) -> None:
     inode, offset = get(worker + Worker.HINT_INODE), get(worker + Worker.HINT_OFFSET)
-    if borrow(worker, inode, False) < 0 or not is_ordinary(worker, inode):
+    if not _borrow_if_hinted(worker, inode):
         put(worker + Worker.HINT_END, 0)
         return
     handle, length = handle_of(worker, inode), min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)
     job = jobs.take_first(worker + Worker.FREE_JOBS)
-    jobs.start(worker, job, handle, load(handle + Handle.READ_FD), 0, length, offset)
+    jobs.start(worker, job, handle, Read(load(handle + Handle.READ_FD), 0, length, offset))
     add(worker + Worker.HINT_OFFSET, length)
 
 

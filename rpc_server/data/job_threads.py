@@ -1,4 +1,4 @@
-"""Running a worker's jobs in threads, where io_uring is forbidden.
+"""Running jobs in threads: a worker's, where io_uring is forbidden, or a store's dispatcher.
 
 Jobs' addresses go to the threads through a pipe, and come back on a list to which any thread may add and from which
 only the worker takes.
@@ -8,15 +8,12 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from rpc_server.data.worker_state import Job, Worker
+from rpc_server.data.worker_state import Handle, Job, Worker
+from rpc_server.wire import libc
 from rpc_server.wire.native import (
     Address,
-    c_eventfd_write,
-    c_fadvise,
-    c_read,
-    c_write,
     call_transfer,
     compiled,
     get,
@@ -26,25 +23,26 @@ from rpc_server.wire.native import (
     put,
     replace,
     stack_word,
-    word_at,
 )
 
 
 @contextlib.contextmanager
-def started(worker: Address, count: int) -> Iterator[None]:
-    """Give the worker this many threads, or as many as the system allows. Raises OSError if that is none."""
+def started(run_jobs: Callable[[int], object], count: int) -> Iterator[int]:
+    """Start this many threads, or as many as the system allows, and yield the pipe that takes jobs to them.
+
+    Each calls `run_jobs` with the pipe's other end, which is to return when it reads an address of 0.
+    """
     out_fd, in_fd = os.pipe()
     threads = []
     try:
         with contextlib.suppress(RuntimeError):
             for _ in range(count):
-                thread = threading.Thread(target=serve, args=(worker, out_fd), daemon=True)
+                thread = threading.Thread(target=run_jobs, args=(out_fd,), daemon=True)
                 thread.start()
                 threads.append(thread)
         if not threads:
             raise OSError(errno.EAGAIN, "no thread can be started")
-        word_at(worker + Worker.JOB_PIPE).value = in_fd
-        yield
+        yield in_fd
     finally:
         os.write(in_fd, bytes(8 * len(threads)))
         for thread in threads:
@@ -54,8 +52,9 @@ def started(worker: Address, count: int) -> Iterator[None]:
 
 
 @inner
-def hand_back(worker: Address, job: Address, result: int) -> None:
-    """Any thread may. Pairs with the swap in `reap`: the result and the bytes read are visible."""
+def hand_back(job: Address, result: int) -> None:
+    """End a job, from any thread. Pairs with the swap in `reap`: the result and the bytes read are visible."""
+    worker = get(job + Job.WORKER)
     put(job + Job.RESULT, result)
     while True:
         others = load(worker + Worker.FINISHED_JOBS)
@@ -63,7 +62,7 @@ def hand_back(worker: Address, job: Address, result: int) -> None:
         if replace(worker + Worker.FINISHED_JOBS, others, job):
             break
     if not others:  # The worker sleeps only after it has found the list empty.
-        c_eventfd_write(get(worker + Worker.WAKE_FD), 1)
+        libc.eventfd_write(get(worker + Worker.WAKE_FD), 1)
 
 
 @inner
@@ -76,18 +75,19 @@ def reap(worker: Address) -> Address:
 
 
 @inner
-def push(worker: Address, job: Address) -> None:
-    put(worker + Worker.SCRATCH, job)
-    if c_write(get(worker + Worker.JOB_PIPE), worker + Worker.SCRATCH, 8) < 0:
-        hand_back(worker, job, -last_errno())
+def push(pipe_fd: int, job: Address) -> None:
+    word = stack_word()
+    put(word, job)
+    if libc.write(pipe_fd, word, 8) < 0:
+        hand_back(job, -last_errno())
 
 
 @compiled
-def serve(worker: Address, pipe_fd: int) -> None:
+def serve(pipe_fd: int) -> None:
     """Run jobs until one's address is 0."""
     word = stack_word()
     while True:
-        count = c_read(pipe_fd, word, 8)
+        count = libc.read(pipe_fd, word, 8)
         if count < 0 and last_errno() == errno.EINTR:
             continue
         if count != 8 or not load(word):
@@ -95,7 +95,8 @@ def serve(worker: Address, pipe_fd: int) -> None:
         job = load(word)
         fd, offset, length = get(job + Job.FD), get(job + Job.OFFSET), get(job + Job.LENGTH)
         if get(job + Job.BUFFER):
-            count = call_transfer(get(worker + Worker.PREAD), fd, get(job + Job.BUFFER), length, offset, 0)
-            hand_back(worker, job, count if count >= 0 else -last_errno())
+            pread = get(get(job + Job.HANDLE) + Handle.PREAD)
+            count = call_transfer(pread, fd, get(job + Job.BUFFER), length, offset, 0)
+            hand_back(job, count if count >= 0 else -last_errno())
         else:
-            hand_back(worker, job, -c_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED))
+            hand_back(job, -libc.fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED))

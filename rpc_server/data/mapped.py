@@ -19,22 +19,15 @@ import time
 
 from rpc_server.data.handles import reopen
 from rpc_server.data.requests import extent
-from rpc_server.data.sigbus import Guard, arm, disarm
+from rpc_server.data.sigbus import Guard
 from rpc_server.data.worker_state import NO_MAPPING, Handle, Known, Request, Total, Worker
+from rpc_server.wire import libc
+from rpc_server.wire.linux import OVERLAYFS, TMPFS
 from rpc_server.wire.native import (
     LINE_BYTES,
-    OVERLAYFS,
-    TMPFS,
     Address,
-    Usage,
     add,
-    c_close,
-    c_madvise,
     c_memcpy,
-    c_mmap,
-    clock_ns,
-    file_status,
-    file_system,
     finish_loads,
     get,
     inner,
@@ -45,7 +38,6 @@ from rpc_server.wire.native import (
     replace,
     set_jump,
     store,
-    thread_usage,
 )
 from rpc_server.wire.protocol import Slot
 from rpc_server.wire.stamps import COARSE_TICK_NS, SECOND_NS, TICK_NS
@@ -64,7 +56,7 @@ _SLOW_BYTES_A_NS = 4
 @inner
 def _has_new_major_faults(worker: Address) -> bool:
     before = get(worker + Worker.MAJOR_FAULTS)
-    put(worker + Worker.MAJOR_FAULTS, thread_usage(Usage.MAJOR_FAULTS, worker + Worker.SCRATCH))
+    put(worker + Worker.MAJOR_FAULTS, libc.thread_usage(libc.Usage.MAJOR_FAULTS, worker + Worker.SCRATCH))
     return get(worker + Worker.MAJOR_FAULTS) != before
 
 
@@ -79,9 +71,9 @@ def _map(handle: Address, fd: int, size: int, only_ctime_ns: int) -> None:
     if not replace(handle + Handle.MAPPING, 0, NO_MAPPING):
         return
     size = max(2 * size, _LEAST_MAPPED_BYTES)  # Room to grow into, which costs only addresses.
-    mapping = c_mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+    mapping = libc.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
     if mapping != NO_MAPPING:
-        c_madvise(mapping, size, mmap.MADV_RANDOM)
+        libc.madvise(mapping, size, mmap.MADV_RANDOM)
         put(handle + Handle.MAPPED_BYTES, size)
         put(handle + Handle.MAPPED_CTIME_NS, only_ctime_ns)
         store(handle + Handle.MAPPING, mapping)  # Pairs with the load in `consider`: those two are visible.
@@ -89,16 +81,16 @@ def _map(handle: Address, fd: int, size: int, only_ctime_ns: int) -> None:
 
 @inner
 def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
-    """After warm reads of small rows: start to use the mapping, if it is time."""
+    """Start to use a file's mapping, if enough reads of small rows have been warm."""
     if get(known + Known.HITS) < HITS_UNTIL_MAPPED << get(known + Known.SETBACKS) or not get(worker + Worker.GUARD):
         return
     put(known + Known.HITS, 0)
     put(known + Known.USABLE_BYTES, 0)
-    now_ns = clock_ns(time.CLOCK_REALTIME, worker + Worker.SCRATCH)
-    size, ctime_ns, allocated = file_status(fd, worker + Worker.SCRATCH)
+    now_ns = libc.clock_ns(time.CLOCK_REALTIME, worker + Worker.SCRATCH)
+    size, ctime_ns, allocated = libc.file_status(fd, worker + Worker.SCRATCH)
     if size <= 0 or now_ns < ctime_ns + (TICK_NS if ctime_ns % SECOND_NS else COARSE_TICK_NS):
         return
-    kind = file_system(fd, worker + Worker.SCRATCH)
+    kind = libc.file_system(fd, worker + Worker.SCRATCH)
     unknown = get(known + Known.WAITS) and kind != TMPFS and kind != OVERLAYFS
     if unknown or (kind == TMPFS and allocated < size):  # tmpfs fills every hole that a mapping reads.
         _set_back(known)
@@ -112,7 +104,7 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
         if not new_fd:
             return
         _map(handle, new_fd, size, ctime_ns)
-        c_close(new_fd)
+        libc.close(new_fd)
     if load(handle + Handle.MAPPING) == NO_MAPPING or get(handle + Handle.MAPPED_CTIME_NS) not in (0, ctime_ns):
         _set_back(known)
         return
@@ -135,17 +127,17 @@ def _prefetch_row(source: Address, target: Address, length: int) -> None:
 def _copy_rows(request: Address, mapping: Address) -> None:
     count, staging = get(request + Slot.COUNT), get(request + Request.STAGING)
     for index in range(count):  # All at once, so that the rows' misses in the TLB and the cache overlap.
-        prefetch_to_l2(mapping + extent(request, index)[1])
+        prefetch_to_l2(mapping + extent(request, index).offset)
     ahead = ahead_bytes = 0
     for index in range(count):
         while ahead < count and (ahead_bytes < _AHEAD_BYTES or ahead <= index + 1):
-            _, offset, length, place = extent(request, ahead)
-            _prefetch_row(mapping + offset, staging + place, length)
+            row = extent(request, ahead)
+            _prefetch_row(mapping + row.offset, staging + row.place, row.length)
             ahead += 1
-            ahead_bytes += length
-        _, offset, length, place = extent(request, index)
-        c_memcpy(staging + place, mapping + offset, length)
-        ahead_bytes -= length
+            ahead_bytes += row.length
+        row = extent(request, index)
+        c_memcpy(staging + row.place, mapping + row.offset, row.length)
+        ahead_bytes -= row.length
 
 
 @inner
@@ -157,22 +149,23 @@ def _copy_unless_fault(guard: Address, request: Address, mapping: Address) -> bo
 
 
 @inner
-def read_mapped(worker: Address, request: Address, handle: Address, known: Address, fd: int, total: int) -> bool:
-    """Stage the whole of a sound request that lies within Known.USABLE_BYTES, or say that it must be read again."""
+def read(worker: Address, request: Address, handle: Address, known: Address, fd: int, total: int) -> bool:
+    """Stage the whole of a valid request that lies within Known.USABLE_BYTES, or say that it must be read again."""
     guard, mapping = get(worker + Worker.GUARD), get(handle + Handle.MAPPING)
-    slow_ns = clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH) + _SLOW_NS + total // _SLOW_BYTES_A_NS
-    arm(guard, mapping, get(handle + Handle.MAPPED_BYTES))
+    slow_ns = libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH) + _SLOW_NS + total // _SLOW_BYTES_A_NS
+    store(guard + Guard.START, mapping)
+    store(guard + Guard.END, mapping + get(handle + Handle.MAPPED_BYTES))
     copied = _copy_unless_fault(guard, request, mapping)
-    disarm(guard)
+    store(guard + Guard.END, 0)
     finish_loads()
-    size, ctime_ns, _ = file_status(fd, worker + Worker.SCRATCH)
+    size, ctime_ns, _ = libc.file_status(fd, worker + Worker.SCRATCH)
     if not copied or size != get(known + Known.SIZE) or ctime_ns != get(known + Known.CTIME_NS):
         put(known + Known.USABLE_BYTES, 0)
         add(worker + Worker.TOTALS + Total.MAPPED_REDONE, 1)
         add(worker + Worker.TOTALS + Total.MAPPED_FAULTS, 0 if copied else 1)
         return False
     add(worker + Worker.TOTALS + Total.MAPPED_REQUESTS, 1)
-    if clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH) > slow_ns and _has_new_major_faults(worker):
+    if libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH) > slow_ns and _has_new_major_faults(worker):
         _set_back(known)
         put(known + Known.HITS, 0)
         add(worker + Worker.TOTALS + Total.MAPPED_COLD, 1)

@@ -16,7 +16,7 @@ _UNIT_SHIFT = 5  # The first sixteen are 32 ns wide.
 
 @inner
 def count_reply(worker: Address, elapsed_ns: int, code: int) -> None:
-    """One thread at a time may, for each worker."""
+    """Count a reply's time and its errno. One thread at a time may call it for each worker."""
     units = max(elapsed_ns, 0) >> _UNIT_SHIFT
     shift = max(highest_bit(units) - _STEP_BITS, 0)
     bucket = min((shift << _STEP_BITS) + (units >> shift), LATENCY_BUCKETS - 1)
@@ -27,7 +27,7 @@ def count_reply(worker: Address, elapsed_ns: int, code: int) -> None:
 
 def _end_ns(bucket: int) -> int:
     shift = max((bucket >> _STEP_BITS) - 1, 0)
-    return bucket - (shift << _STEP_BITS) + 1 << shift + _UNIT_SHIFT
+    return (bucket - (shift << _STEP_BITS) + 1) << (shift + _UNIT_SHIFT)
 
 
 def empty() -> Counts:
@@ -56,10 +56,9 @@ def sums(counts: Counts) -> dict[str, int]:
 
 
 def details(counts: Counts) -> dict[str, object]:
-    """`latencies` has a pair for each bucket that is not empty: its end in nanoseconds, and its requests."""
+    """The errors by name, and the latencies: each bucket that is not empty, as its end in nanoseconds and its count."""
+    errors, latencies = enumerate(_errors(counts).tolist()), enumerate(_latencies(counts).tolist())
     return {
-        "errors_by_name": {
-            errno.errorcode.get(code, str(code)): n for code, n in enumerate(_errors(counts).tolist()) if n
-        },
-        "latencies": [(_end_ns(bucket), n) for bucket, n in enumerate(_latencies(counts).tolist()) if n],
+        "errors_by_name": {errno.errorcode.get(code, str(code)): n for code, n in errors if n},
+        "latencies": [(_end_ns(bucket), n) for bucket, n in latencies if n],
     }

@@ -1,124 +1,97 @@
-"""A request for file data, once a worker has copied it: its extents, its results and its reply."""
+"""What a request for file data asks for: its extents, the runs that they form, and their checksums."""
 
-import time
+from typing import NamedTuple
 
-from rpc_server.data.metrics import count_reply
-from rpc_server.data.rings import complete, slot_address
-from rpc_server.data.worker_state import Metrics, Request, Worker
-from rpc_server.wire.native import Address, add, c_memcpy, clock_ns, get, inner, put
-from rpc_server.wire.protocol import LOW_MASK, MAX_EXTENTS, METADATA_SLOTS, Area, Extent, Op, Slot, Status
+from rpc_server.data.worker_state import Handle, Request, Worker
+from rpc_server.wire.native import Address, get, inner, load
+from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, Extent, Slot
+from rpc_server.wire.sidecars import HEADER_BYTES
 
 _MAX_OFFSET = 1 << 62
 
 
-@inner
-def begin(worker: Address, entry: int) -> Address:
-    """The request that the worker has just taken. It is the worker's only until the next is taken."""
-    request = worker + Worker.REQUEST
-    place = ((entry & LOW_MASK) - METADATA_SLOTS) * get(worker + Worker.STAGING_STRIDE)
-    put(request + Request.ENTRY, entry)
-    put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
-    op, checksums = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
-    put(request + Request.CHECKSUMS, checksums if op == Op.READ_WITH_CHECKSUMS or op == Op.FORGET else 0)
-    if op == Op.READ_WITH_CHECKSUMS:
-        put(request + Slot.OP, Op.READ + 0)
-    put(request + Request.STATUS, Status.WHOLE + 0)
-    put(request + Request.TAKEN_NS, clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))
-    return request
+class Run(NamedTuple):
+    """One extent, or several that continue each other in the file and in staging."""
+
+    first: int  # The index of its first extent.
+    end: int  # The index after its last.
+    inode: int
+    offset: int
+    length: int
+    place: int  # In the slot's staging.
+
+
+class Read(NamedTuple):
+    """The arguments of a `pread`."""
+
+    fd: int
+    target: Address
+    length: int
+    offset: int
 
 
 @inner
-def is_well_formed(request: Address) -> bool:
-    return Op.READ <= get(request + Slot.OP) <= Op.WRITE_MASKED and 0 < get(request + Slot.COUNT) <= MAX_EXTENTS
-
-
-@inner
-def extent(request: Address, index: int) -> tuple[int, int, int, int]:
-    """The inode, file offset, length and place in staging."""
+def extent(request: Address, index: int) -> Run:
     words = request + Slot.ARGUMENTS + index * Extent.BYTES
     fields = get(words + 8)
-    length = fields >> Extent.LENGTH_SHIFT & Extent.LENGTH_MASK
-    return fields & Extent.INODE_MASK, get(words), length, fields >> Extent.STAGE_SHIFT
+    length = (fields >> Extent.LENGTH_SHIFT) & Extent.LENGTH_MASK
+    return Run(index, index + 1, fields & Extent.INODE_MASK, get(words), length, fields >> Extent.STAGE_SHIFT)
 
 
 @inner
-def in_bounds(offset: int, length: int, place: int, stage_bytes: int) -> bool:
-    return 0 <= offset < _MAX_OFFSET and 0 <= place <= stage_bytes - length
+def run_at(request: Address, first: int) -> Run:
+    """The longest run that begins at this extent."""
+    _, end, inode, offset, length, place = extent(request, first)
+    while end < get(request + Slot.COUNT):
+        following = extent(request, end)
+        if following.inode != inode or following.offset != offset + length or following.place != place + length:
+            break
+        end, length = end + 1, length + following.length
+    return Run(first, end, inode, offset, length, place)
 
 
 @inner
-def run(request: Address, first: int, end: int) -> tuple[int, int]:
-    """Where the extents that continue `first`, in the file and in staging, end; and their length together."""
-    inode, offset, total, place = extent(request, first)
-    for index in range(first + 1, end):
-        next_inode, next_offset, length, next_place = extent(request, index)
-        if next_inode != inode or next_offset != offset + total or next_place != place + total:
-            return index, total
-        total += length
-    return end, total
+def in_bounds(worker: Address, run: Run) -> bool:
+    return 0 <= run.offset < _MAX_OFFSET and 0 <= run.place <= get(worker + Worker.STAGE_BYTES) - run.length
 
 
 @inner
-def survey(request: Address, stage_bytes: int) -> tuple[int, int, int]:
+def survey(worker: Address, request: Address) -> tuple[int, int, int]:
     """The number of runs, their bytes together, and how far into the file they reach.
 
-    There are no runs unless the request is *sound*: it names one inode, is in bounds, and would fit staging packed.
+    The number is 0 unless the request names one inode, is in bounds, and would fit staging if packed.
     """
-    first_inode = extent(request, 0)[0]
+    inode = extent(request, 0).inode
     runs = total = reach = 0
     last_offset = last_place = -1
     for index in range(get(request + Slot.COUNT)):
-        inode, offset, length, place = extent(request, index)
-        if inode != first_inode or not in_bounds(offset, length, place, stage_bytes):
+        row = extent(request, index)
+        if row.inode != inode or not in_bounds(worker, row):
             return 0, 0, 0
-        runs += (offset != last_offset) | (place != last_place)
-        last_offset, last_place = offset + length, place + length
-        total += length
+        runs += (row.offset != last_offset) | (row.place != last_place)
+        last_offset, last_place = row.offset + row.length, row.place + row.length
+        total += row.length
         reach = max(reach, last_offset)
-    return runs if total <= stage_bytes else 0, total, reach
+    return runs if total <= get(worker + Worker.STAGE_BYTES) else 0, total, reach
 
 
 @inner
-def note_results(request: Address, first: int, end: int, done: int, code: int) -> int:
-    """Share out the bytes moved of a run, and the errno that cut it short. Returns the extent to go on from."""
-    for index in range(first, end):
-        length = extent(request, index)[2]
-        if code or done < length:
-            put(request + Request.STATUS, Status.SEE_RESULTS + 0)
-        if code and done < length:
-            put(request + Request.RESULTS + 8 * index, -code)
-            return index + 1  # The pages after a bad one get their own try.
-        put(request + Request.RESULTS + 8 * index, min(done, length))
-        done = max(0, done - length)
-    return end
+def data_read(request: Address, run: Run, fd: int) -> Read:
+    """The read that stages a run's bytes."""
+    return Read(fd, get(request + Request.STAGING) + run.place, run.length, run.offset)
 
 
 @inner
-def refuse(request: Address, code: int) -> None:
-    put(request + Request.STATUS, Status.SEE_RESULTS + 0)
-    for index in range(MAX_EXTENTS):
-        put(request + Request.RESULTS + 8 * index, -code)
+def checksums_target(request: Address, run: Run) -> Address:
+    """Where the checksums of a run that is in bounds go; or 0 if none are asked for, or it is not whole blocks."""
+    if not get(request + Request.CHECKSUMS) or (run.offset | run.length | run.place) % BLOCK_BYTES:
+        return 0
+    return get(request + Request.CHECKSUMS) + (run.place >> BLOCK_SHIFT) * CHECKSUM_BYTES
 
 
 @inner
-def _count(worker: Address, request: Address) -> None:
-    is_whole, moved, code = get(request + Request.STATUS) == Status.WHOLE, 0, 0
-    for index in range(max(1, min(get(request + Slot.COUNT), MAX_EXTENTS))):
-        result = extent(request, index)[2] if is_whole else get(request + Request.RESULTS + 8 * index)
-        moved += max(result, 0)
-        code = max(code, -result)
-    if get(request + Slot.OP) == Op.READ:
-        add(worker + Worker.METRICS + Metrics.BYTES_READ, moved)
-    else:
-        add(worker + Worker.METRICS + Metrics.BYTES_WRITTEN, get(worker + Worker.WRITTEN))
-    now_ns = clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH)
-    count_reply(worker, now_ns - get(request + Request.TAKEN_NS), code)
-
-
-@inner
-def reply(worker: Address, request: Address) -> None:
-    entry, status = get(request + Request.ENTRY), get(request + Request.STATUS)
-    if status != Status.WHOLE:
-        c_memcpy(slot_address(worker, entry) + Slot.RESULTS, request + Request.RESULTS, 8 * MAX_EXTENTS)
-    complete(worker, entry, status)
-    _count(worker, request)  # While the reply crosses the link.
+def sidecar_read(request: Address, run: Run, handle: Address) -> Read:
+    """The read that stages a run's checksums from its file's sidecar. Its length is 0 if there is no need."""
+    fd, target = load(handle + Handle.SIDECAR_FD), checksums_target(request, run)
+    length = (run.length >> BLOCK_SHIFT) * CHECKSUM_BYTES if fd >= 0 and target else 0
+    return Read(fd, target, length, HEADER_BYTES + (run.offset >> BLOCK_SHIFT) * CHECKSUM_BYTES)

@@ -1,4 +1,4 @@
-"""The server's end of a ring.
+"""Taking requests from a ring, and waiting for them.
 
 A worker spins on its ring while requests keep coming, then parks on an eventfd. A GPU cannot wake a sleeper, so one
 waker naps and looks at the parked workers' rings for all of them. It looks again after every nap, so no wake-up is
@@ -7,17 +7,13 @@ lost, and an idle mount costs one timer however many workers it has.
 
 import time
 
-from rpc_server.data.metrics import count_reply
-from rpc_server.data.worker_state import Worker
+from rpc_server.data.handles import close_reopened
+from rpc_server.data.worker_state import Request, Worker
+from rpc_server.wire import libc
 from rpc_server.wire.native import (
     LINE_BYTES,
     Address,
-    c_eventfd_read,
-    c_eventfd_write,
     c_memcpy,
-    c_sched_yield,
-    c_usleep,
-    clock_ns,
     compiled,
     get,
     inner,
@@ -33,6 +29,7 @@ from rpc_server.wire.protocol import (
     LOW_MASK,
     MAX_EXTENTS,
     MAX_SLOTS,
+    METADATA_SLOTS,
     RING_BYTES,
     SEQUENCE_MASK,
     SEQUENCE_SHIFT,
@@ -41,6 +38,7 @@ from rpc_server.wire.protocol import (
     Extent,
     Op,
     Slot,
+    Status,
 )
 
 NONE = -1
@@ -50,7 +48,6 @@ _POLLS_A_ROUND = 512
 _NAP_US = 1000
 _IDLE_NAP_US = 4000
 _NAPS_UNTIL_IDLE = 500
-_MONOTONIC = time.CLOCK_MONOTONIC
 
 
 @inner
@@ -72,9 +69,9 @@ def peek_hint(worker: Address) -> tuple[Address, int]:
     """The place of the next hint, and its first word or NONE. It is from a later lap if the worker was overrun."""
     head = load(worker + Worker.HINT_HEAD)
     ring = get(worker + Worker.SHARED) + Area.HINTS + get(worker + Worker.RING) * HINT_RING_BYTES
-    place = ring + 16 * (head & HINT_ENTRIES - 1)
+    place = ring + 16 * (head & (HINT_ENTRIES - 1))
     word = load(place)
-    ahead = (word >> SEQUENCE_SHIFT) - (head + 1) & SEQUENCE_MASK
+    ahead = ((word >> SEQUENCE_SHIFT) - (head + 1)) & SEQUENCE_MASK
     return place, word if word >= 0 and ahead <= SEQUENCE_MASK >> 1 and ahead % HINT_ENTRIES == 0 else NONE
 
 
@@ -86,7 +83,7 @@ def _prefetch_request(slot: Address) -> None:
 
 @compiled
 def take(worker: Address) -> int:
-    """The next entry, with its request copied to the worker, or NONE. An entry for no slot of this ring is dropped."""
+    """Copy the next request to Worker.REQUEST, and return its entry or NONE. One for another ring's slot is dropped."""
     entry = _peek(worker)
     if entry == NONE:
         return NONE
@@ -107,67 +104,65 @@ def take(worker: Address) -> int:
 
 
 @inner
-def linger(worker: Address, polls: int) -> bool:
-    """Pause after this many polls in a row have found nothing. False means that it is time to park."""
-    relax()
-    if polls % _POLLS_A_ROUND:
-        return True
-    now_ns = clock_ns(_MONOTONIC, worker + Worker.SCRATCH)
-    if polls == _POLLS_A_ROUND:
-        put(worker + Worker.GIVE_UP_NS, now_ns + _SPIN_NS)
-    c_sched_yield()
-    return now_ns < get(worker + Worker.GIVE_UP_NS)
+def take_request(worker: Address) -> Address:
+    """Take the next request for file data, and return its `Request` or 0. The next one taken will overwrite it."""
+    entry = take(worker)
+    if entry == NONE:
+        return 0
+    request = worker + Worker.REQUEST
+    place = ((entry & LOW_MASK) - METADATA_SLOTS) * get(worker + Worker.STAGING_STRIDE)
+    put(request + Request.ENTRY, entry)
+    put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
+    op, checksums = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
+    put(request + Request.CHECKSUMS, checksums if op == Op.READ_WITH_CHECKSUMS or op == Op.FORGET else 0)
+    if op == Op.READ_WITH_CHECKSUMS:
+        put(request + Slot.OP, Op.READ + 0)
+    put(request + Request.STATUS, Status.WHOLE + 0)
+    put(request + Request.TAKEN_NS, libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))
+    return request
 
 
 @inner
-def park(worker: Address) -> None:
+def idle(worker: Address, polls: int) -> int:
+    """Pause after this many polls in a row have found nothing, and in the end park. Returns the count to go on from."""
+    relax()
+    if polls % _POLLS_A_ROUND:
+        return polls
+    now_ns = libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH)
+    if polls == _POLLS_A_ROUND:
+        put(worker + Worker.GIVE_UP_NS, now_ns + _SPIN_NS)
+    libc.sched_yield()
+    if now_ns < get(worker + Worker.GIVE_UP_NS):
+        return polls
+    close_reopened(worker, True)  # A parked worker would not notice a withdrawal.
     store(worker + Worker.PARKED, 1)
-    if not load(worker + Worker.STOP):  # The session posts the eventfd after it sets this.
-        c_eventfd_read(load(worker + Worker.WAKE_FD), worker + Worker.SCRATCH)
+    if not load(worker + Worker.STOP):  # The eventfd is posted after this is set, and when a job ends.
+        libc.eventfd_read(load(worker + Worker.WAKE_FD), worker + Worker.SCRATCH)
     store(worker + Worker.PARKED, 0)
+    return 0
 
 
 @compiled
 def take_when_ready(worker: Address) -> int:
-    """`take`, waiting for an entry. NONE means that the worker is to stop."""
+    """Wait for an entry, and `take` it. NONE means that the worker is to stop."""
     polls = 0
     while not load(worker + Worker.STOP):
         entry = take(worker)
         if entry != NONE:
             return entry
-        polls += 1
-        if not linger(worker, polls):
-            park(worker)
-            polls = 0
+        polls = idle(worker, polls + 1)
     return NONE
 
 
-@inner
-def complete(worker: Address, entry: int, status: int) -> None:
-    """Pairs with the warp's acquire: the results and the staged bytes are visible."""
-    store(slot_address(worker, entry) + Slot.DONE, entry & ~LOW_MASK | get(worker + Worker.RING) << 1 | status)
-
-
 @compiled
-def answer(worker: Address, entry: int, first: int, second: int, third: int, elapsed_ns: int) -> None:
-    """Complete a metadata request, and count it. One thread at a time may."""
-    results = slot_address(worker, entry) + Slot.RESULTS
-    store(results, first)
-    store(results + 8, second)
-    store(results + 16, third)
-    complete(worker, entry, 0)
-    count_reply(worker, elapsed_ns, max(-first, 0))
-
-
-@compiled
-def keep_watch(workers: Address, count: int) -> None:
-    """The waker. It ends when the first worker is told to stop."""
+def run_waker(workers: Address, count: int) -> None:
+    """Wake each parked worker that has work, until the first is told to stop. That one, ring 0's, takes no hints."""
     quiet_naps = 0
     while not load(workers + Worker.STOP):
-        c_usleep(_NAP_US if quiet_naps < _NAPS_UNTIL_IDLE else _IDLE_NAP_US)
+        libc.usleep(_NAP_US if quiet_naps < _NAPS_UNTIL_IDLE else _IDLE_NAP_US)
         quiet_naps += 1
         for worker in range(workers, workers + count * Worker.BYTES, Worker.BYTES + 0):
             if not load(worker + Worker.PARKED):
                 quiet_naps = 0
-            elif _peek(worker) != NONE or (load(worker + Worker.RUNNER) and peek_hint(worker)[1] != NONE):
-                c_eventfd_write(load(worker + Worker.WAKE_FD), 1)
+            elif _peek(worker) != NONE or (worker != workers and peek_hint(worker)[1] != NONE):
+                libc.eventfd_write(load(worker + Worker.WAKE_FD), 1)

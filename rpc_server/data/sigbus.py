@@ -1,6 +1,6 @@
 """Surviving the SIGBUS of a mapped page that a truncation has taken away, or that the disk cannot read.
 
-A worker `arm`s its guard with the mapping's range, calls `set_jump` on the guard's buffer, copies, and `disarm`s. The
+A worker arms its guard with the mapping's range, calls `set_jump` on the guard's buffer, copies, and disarms it. The
 handler jumps back to that buffer. It finds the guard at the foot of the thread's signal stack, so threads share nothing
 and it takes no lock. Any other SIGBUS ends the process, as it would have.
 """
@@ -8,29 +8,15 @@ and it takes no lock. Any other SIGBUS ends the process, as it would have.
 import contextlib
 import ctypes
 import functools
-import platform
 import signal
 import struct
 from collections.abc import Iterator
-from enum import IntEnum
 from typing import Any
 
 from rpc_server.data.worker_state import Worker
-from rpc_server.wire.native import (
-    Address,
-    address_of,
-    c_longjmp,
-    c_raise,
-    c_signal,
-    inner,
-    load,
-    private_memory,
-    signal_handler,
-    store,
-    word_at,
-)
-
-KNOWN_MACHINE = platform.machine() in ("x86_64", "aarch64")  # The fast paths spell out these machines' C structures.
+from rpc_server.wire import libc
+from rpc_server.wire.native import Address, address_of, load, private_memory, signal_handler, word_at
+from rpc_server.wire.protocol import Layout, field
 
 _STACK_BYTES = 128 << 10
 _MAGIC = int.from_bytes(b"gpufsbus", "little")
@@ -45,31 +31,20 @@ _CONTEXT_STACK, _CONTEXT_STACK_BYTES = 16, 32  # In ucontext_t.
 _libc = ctypes.CDLL(None)
 
 
-class Guard(IntEnum):
-    MAGIC = 0
-    START = 8
-    END = 16  # 0 while it is not armed.
-    JUMP = 64  # A jmp_buf.
-
-
-@inner
-def arm(guard: Address, start: Address, length: int) -> None:
-    store(guard + Guard.START, start)
-    store(guard + Guard.END, start + length)
-
-
-@inner
-def disarm(guard: Address) -> None:
-    store(guard + Guard.END, 0)
+class Guard(Layout):
+    MAGIC = field()
+    START = field()
+    END = field()  # 0 while it is not armed.
+    JUMP = field(512, align=64)  # A jmp_buf.
 
 
 def _on_bus_error(number: int, info: Address, context: Address) -> None:
     guard = load(context + _CONTEXT_STACK)
     ours = load(context + _CONTEXT_STACK_BYTES) == _STACK_BYTES and load(guard + Guard.MAGIC) == _MAGIC
     if ours and load(guard + Guard.START) <= load(info + _INFO_ADDRESS) < load(guard + Guard.END):
-        c_longjmp(guard + Guard.JUMP, 1)
-    c_signal(_SIGBUS, _DEFAULT_ACTION)
-    c_raise(_SIGBUS)
+        libc.longjmp(guard + Guard.JUMP, 1)
+    libc.signal(_SIGBUS, _DEFAULT_ACTION)
+    libc.raise_signal(_SIGBUS)
 
 
 @functools.cache
@@ -80,7 +55,7 @@ def handler() -> Any:
 @contextlib.contextmanager
 def guarding(worker: Address) -> Iterator[None]:
     """Give the calling thread, which runs this worker, a guard. If that is refused, the worker's GUARD stays 0."""
-    field = word_at(worker + Worker.GUARD)
+    guard = word_at(worker + Worker.GUARD)
     # The jump restores no signal mask, so the signal must not be blocked while it is handled.
     action = _ACTION.pack(handler().address, _SA_SIGINFO | _SA_ONSTACK | _SA_NODEFER, 0)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SIGBUS])
@@ -88,9 +63,9 @@ def guarding(worker: Address) -> Iterator[None]:
         struct.pack_into("q", stack, Guard.MAGIC, _MAGIC)
         foot = address_of(stack)
         if not (_libc.sigaltstack(_STACK.pack(foot, 0, _STACK_BYTES), None) or _libc.sigaction(_SIGBUS, action, None)):
-            field.value = foot
+            guard.value = foot
         try:
             yield
         finally:
-            field.value = 0
+            guard.value = 0
             _libc.sigaltstack(_STACK.pack(0, _SS_DISABLE, 0), None)

@@ -12,18 +12,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from rpc_server.data.worker_state import Job, Uring, Worker
-from rpc_server.wire.native import (
-    Address,
-    address_of,
-    c_memset,
-    c_syscall,
-    get,
-    inner,
-    load_32,
-    put,
-    store_32,
-    word_at,
-)
+from rpc_server.wire import libc
+from rpc_server.wire.native import Address, address_of, c_memset, get, inner, load_32, put, store_32, word_at
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427
 _REGISTER_FILES, _REGISTER_EVENTFD = 2, 4
@@ -102,12 +92,12 @@ def opened(worker: Address, job_count: int, kept_fd: int | None) -> Iterator[Non
 
 @inner
 def _submission(ring: Address, index: int) -> Address:
-    return get(ring + Uring.SUBMISSIONS) + (index & get(ring + Uring.ENTRIES) - 1) * _Submission.BYTES
+    return get(ring + Uring.SUBMISSIONS) + (index & (get(ring + Uring.ENTRIES) - 1)) * _Submission.BYTES
 
 
 @inner
 def push(ring: Address, job: Address) -> None:
-    """The job starts at the next `submit`."""
+    """Queue a job, which starts at the next `submit`."""
     tail = load_32(get(ring + Uring.SUBMISSION_TAIL))
     entry, buffer = _submission(ring, tail), get(job + Job.BUFFER)
     c_memset(entry, 0, _Submission.BYTES + 0)
@@ -126,8 +116,8 @@ def submit(ring: Address) -> Address:
     """Start what was pushed, and return 0. If Linux will not, take one job back and return it: then call again."""
     tail = load_32(get(ring + Uring.SUBMISSION_TAIL))
     while tail != load_32(get(ring + Uring.SUBMISSION_HEAD)):
-        waiting = tail - load_32(get(ring + Uring.SUBMISSION_HEAD)) & _MASK_32
-        if c_syscall(_ENTER, get(ring + Uring.FD), waiting, 0, 0, 0, 0) <= 0:
+        waiting = (tail - load_32(get(ring + Uring.SUBMISSION_HEAD))) & _MASK_32
+        if libc.syscall(_ENTER, get(ring + Uring.FD), waiting, 0, 0, 0, 0) <= 0:
             store_32(get(ring + Uring.SUBMISSION_TAIL), tail - 1)
             return get(_submission(ring, tail - 1) + _Submission.JOB)
     return 0
@@ -139,8 +129,8 @@ def reap(ring: Address) -> Address:
     head = load_32(get(ring + Uring.COMPLETION_HEAD))
     if head == load_32(get(ring + Uring.COMPLETION_TAIL)):
         return 0
-    entry = get(ring + Uring.COMPLETIONS) + (head & 2 * get(ring + Uring.ENTRIES) - 1) * _Completion.BYTES
+    entry = get(ring + Uring.COMPLETIONS) + (head & (2 * get(ring + Uring.ENTRIES) - 1)) * _Completion.BYTES
     job = get(entry + _Completion.JOB)
-    put(job + Job.RESULT, load_32(entry + _Completion.RESULT) << 32 >> 32)
+    put(job + Job.RESULT, (load_32(entry + _Completion.RESULT) << 32) >> 32)  # Extends the sign.
     store_32(get(ring + Uring.COMPLETION_HEAD), head + 1)
     return job

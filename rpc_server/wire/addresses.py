@@ -30,9 +30,9 @@ def default() -> str:
 
 
 def parse(address: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str:
-    """The address in a form that outlasts a `chdir`."""
+    """Check an address, and return it in a form that outlasts a `chdir`."""
     try:
-        text = os.fsdecode(address).removeprefix("ipc://")
+        text = os.fsdecode(address)
     except TypeError:
         raise TypeError(f"a server's address is a socket's path or \"@name\", not {address!r}") from None
     if text in ("", "@") or "\0" in text or re.match(r"\w+://|[\w.\[\]:-]*:\d+$", text):
@@ -45,14 +45,13 @@ def parse(address: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str:
 
 
 def peer_of(connection: socket.socket) -> Peer:
-    return Peer(
-        *_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[:2]
-    )
+    pid, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return Peer(pid, uid)
 
 
 @contextlib.contextmanager
 def _short(address: str) -> Iterator[str]:
-    """A name for `bind` or `connect`, however deep the socket's folder is."""
+    """Yield a name that is short enough for `bind` or `connect`, however deep the socket's folder is."""
     if address.startswith("@"):
         yield "\0" + address[1:]
     elif len(os.fsencode(address)) <= _MAX_NAME_BYTES:
@@ -66,14 +65,14 @@ def _short(address: str) -> Iterator[str]:
 
 
 def _is_no_socket(address: str) -> bool:
-    """Whether the address is the name of something else."""
+    """Whether the address names a file that is not a socket."""
     with contextlib.suppress(OSError):
         return not address.startswith("@") and not stat.S_ISSOCK(os.lstat(address).st_mode)
     return False
 
 
 def connect(address: str, timeout_s: float) -> socket.socket:
-    """To a server of this user. Raises ConnectionRefusedError if no one listens there."""
+    """Connect to a server of this user. Raises ConnectionRefusedError if no one listens there."""
     with contextlib.ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         connection.settimeout(timeout_s)
@@ -88,9 +87,8 @@ def connect(address: str, timeout_s: float) -> socket.socket:
         except OSError as error:
             raise OSError(error.errno, f"cannot reach a gpufs server at {address}: {error.strerror}") from None
         if (owner := peer_of(connection).uid) != os.geteuid():
-            raise OSError(
-                errno.EACCES, f"the server at {address} belongs to user {owner}, and only that user may use it"
-            )
+            message = f"the server at {address} belongs to user {owner}, and only that user may use it"
+            raise OSError(errno.EACCES, message)
         undo.pop_all()
     return connection
 
@@ -107,8 +105,8 @@ def check_free(address: str) -> None:
 
 
 @contextlib.contextmanager
-def _turn_at(path: str) -> Iterator[None]:
-    """Of two servers that start together, neither may remove the other's socket."""
+def _folder_locked(path: str) -> Iterator[None]:
+    """Lock a socket's folder, so that of two servers that start together neither removes the other's socket."""
     folder_fd = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems lock no folders.
@@ -120,9 +118,10 @@ def _turn_at(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def listening(address: str) -> Iterator[socket.socket]:
+    """Yield a socket that listens at the address, and remove its file afterwards."""
     is_file = not address.startswith("@")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        with _turn_at(address) if is_file else contextlib.nullcontext(), _short(address) as name:
+        with _folder_locked(address) if is_file else contextlib.nullcontext(), _short(address) as name:
             check_free(address)
             if is_file:
                 with contextlib.suppress(FileNotFoundError):

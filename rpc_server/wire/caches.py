@@ -50,7 +50,7 @@ class _Notice(event.Listener):
         self.is_given = True
 
     def on_end(self, _: event.Event) -> None:
-        """Another function may follow."""
+        """Say nothing, since another function may follow."""
 
 
 @contextlib.contextmanager

@@ -1,14 +1,13 @@
 """Making and checking the checksums of our own formats, on the host. `protocol.py` says what a checksum holds."""
 
-import platform
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 
-from rpc_server.wire.native import Address, compiled, get, inner, operation, put
+from rpc_server.wire.linux import IS_ARM
+from rpc_server.wire.native import Address, call_function, compiled, get, inner, operation, put
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 _POLYNOMIAL = 0x82F63B78  # CRC32C's, reflected.
@@ -20,7 +19,7 @@ _WORD, _INT = ir.IntType(64), ir.IntType(32)
 def _byte_table() -> np.ndarray:
     table = np.arange(256)
     for _ in range(8):
-        table = table >> 1 ^ (table & 1) * _POLYNOMIAL
+        table = (table >> 1) ^ ((table & 1) * _POLYNOMIAL)
     return table
 
 
@@ -30,20 +29,17 @@ _TABLE = _byte_table()
 @inner
 def step_by_table(state: int, word: int) -> int:
     for shift in range(0, 64, 8):
-        state = state >> 8 ^ _TABLE[(state ^ word >> shift) & 0xFF]
+        state = (state >> 8) ^ _TABLE[(state ^ (word >> shift)) & 0xFF]
     return state
 
 
 @operation(types.int64, types.int64, types.int64)
 def _step_by_instruction(builder: Any, state: Any, word: Any) -> Any:
-    is_arm = platform.machine() == "aarch64"
-    kind, name = (_INT, "llvm.aarch64.crc32cx") if is_arm else (_WORD, "llvm.x86.sse42.crc32.64.64")
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind, _WORD]), name)
-    return builder.zext(builder.call(function, [builder.trunc(state, kind), word]), _WORD)
+    kind, name = (_INT, "llvm.aarch64.crc32cx") if IS_ARM else (_WORD, "llvm.x86.sse42.crc32.64.64")
+    return builder.zext(call_function(builder, name, kind, builder.trunc(state, kind), word), _WORD)
 
 
-_FEATURE = {"x86_64": "sse4.2", "aarch64": "crc"}.get(platform.machine())
-_step = _step_by_instruction if binding.get_host_cpu_features().get(_FEATURE) else step_by_table
+_step = _step_by_instruction if binding.get_host_cpu_features().get("crc" if IS_ARM else "sse4.2") else step_by_table
 
 
 @operation(types.int64, types.int64)
@@ -53,7 +49,7 @@ def _big_endian(builder: Any, word: Any) -> Any:
 
 @inner
 def _guards(data: Address, blocks: int) -> tuple[int, int, int]:
-    """Of the next _ABREAST blocks. If there are fewer, the last one's is repeated."""
+    """The CRC32Cs of the next _ABREAST blocks. If there are fewer, the last one's is repeated."""
     second, third = min(blocks - 1, 1) * BLOCK_BYTES, min(blocks - 1, 2) * BLOCK_BYTES
     a = b = c = _ONES
     for word in range(data, data + BLOCK_BYTES, 8):
@@ -63,12 +59,12 @@ def _guards(data: Address, blocks: int) -> tuple[int, int, int]:
 
 @inner
 def _words(guard: int, tag: int, number: int) -> tuple[int, int]:
-    return _big_endian(guard << 32 | tag << 16), _big_endian(number)
+    return _big_endian((guard << 32) | (tag << 16)), _big_endian(number)
 
 
 @compiled
 def make_checksums(data: Address, blocks: int, checksums: Address, tag: int, first_number: int) -> None:
-    """For whole blocks that follow one another, and are numbered so."""
+    """Write the checksums of consecutive whole blocks, which are numbered from `first_number`."""
     for start in range(0, blocks, _ABREAST):
         guards = _guards(data + start * BLOCK_BYTES, blocks - start)
         for block in range(start, min(start + _ABREAST, blocks)):

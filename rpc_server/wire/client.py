@@ -1,4 +1,4 @@
-"""A mount's link to its server. `messages.py` and `control.py` describe what passes over it."""
+"""A mount's link to its server. `messages.py` and `control/channel.py` describe what passes over it."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ def server_command(module: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """For a Python that is to import this very copy of the packages, and what this process can."""
+    """The environment for a Python that is to import this very copy of gpufs, and whatever this process can."""
     search_path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
 
@@ -39,23 +39,23 @@ class Server(Protocol):
     pid: int
 
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
-        """A method of `control.Control`. Raises OSError."""
+        """Call a method of the server's `channel.Control`. Raises OSError."""
 
     def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
-        """As `Session.lend`. The caller closes the descriptor."""
+        """A new descriptor of an inode's file, by `PassedFd`, for the caller to close; None if it has no such thing."""
 
     def can_be_stopped(self) -> bool:
-        """Whether it is sure to touch neither the shared memory nor a file of the mount's once `stop` has returned."""
+        """Whether the server is sure to touch neither the shared memory nor the mount's files after `stop`."""
 
     def stop(self, timeout_s: float) -> None:
         """End a private server, or leave a shared one."""
 
     def disown(self) -> None:
-        """In a forked child: let go, so that the server still sees the parent end."""
+        """Let go of the link in a forked child, so that the server still sees the parent end."""
 
 
 class _Link:
-    """To another process. It sends the attach, whose reply `_connect` takes."""
+    """A link to a server in another process. Making it sends the attach, whose reply `_connect` takes."""
 
     def __init__(self, connection: socket.socket, memory_fd: int, root_fd: int, geometry: Geometry) -> None:
         self._socket = connection
@@ -154,7 +154,7 @@ class PrivateServer(_Link):
 
 
 class SharedServer(_Link):
-    """A place in a running `gpufs serve`. If none is at the address, it waits so long for one to come."""
+    """An attachment to a running `gpufs serve`. If none is at the address, it waits up to `timeout_s` for one."""
 
     def __init__(self, address: str, timeout_s: float, memory_fd: int, root_fd: int, geometry: Geometry) -> None:
         deadline_s = time.monotonic() + timeout_s
@@ -180,11 +180,11 @@ class SharedServer(_Link):
         return bool(poller.poll(seconds * 1000))
 
     def can_be_stopped(self) -> bool:
-        """It is not ours to kill, and one that is only stalled may yet act on a request that was given up."""
+        """Whether the server has hung up. It is not ours to kill, and a stalled one may yet act on an old request."""
         return self._hangs_up_within(0)
 
     def stop(self, timeout_s: float) -> None:
-        """It waits a little for the server to let go of the mount's files and of its place."""
+        """Hang up, and wait a little for the server to let go of the mount's files and of its place."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
         self._hangs_up_within(min(timeout_s, _GOODBYE_S))
@@ -214,7 +214,7 @@ def _lost() -> OSError:
 
 @contextlib.contextmanager
 def _reply(connection: socket.socket, timeout_s: float, hang_up: OSError) -> Iterator[tuple[Any, list[int]]]:
-    """Its result, and its descriptors, which are closed at the end."""
+    """Wait for a reply, and yield its result and its descriptors, which are closed at the end."""
     connection.settimeout(timeout_s)
     try:
         with messages.received(connection, MAX_REPLY_BYTES) as (reply, fds):
@@ -226,7 +226,7 @@ def _reply(connection: socket.socket, timeout_s: float, hang_up: OSError) -> Ite
 
 
 def _check_reach(control_address: str) -> None:
-    """ZeroMQ would go on trying in silence."""
+    """Raise if the control socket cannot be reached. ZeroMQ would go on trying in silence."""
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(control_address.replace("ipc://@", "\0")):
             where = "it has just ended, or is in another network namespace, such as another container's"

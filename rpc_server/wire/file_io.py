@@ -14,7 +14,7 @@ def os_error(code: int) -> OSError:
 
 
 def read_fully(fd: int, buffer: Any, offset: int) -> int:
-    """The count, which is short only at the end of the file."""
+    """Fill a buffer from a file. Returns the count, which is short only at the end of the file."""
     target, done = memoryview(buffer).cast("B"), 0
     while done < len(target) and (count := os.preadv(fd, [target[done:]], offset + done)):
         done += count
@@ -33,12 +33,12 @@ def write_fully(fd: int, data: Any, offset: int) -> None:
 def sync_folder(path: Any, open_path: Callable[[Any, int], int] = os.open) -> None:
     try:
         fd = open_path(path, os.O_RDONLY | os.O_DIRECTORY)
-    except PermissionError:  # It is a drop box.
+    except PermissionError:  # The folder may be written but not read.
         return
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # This file system has no such thing.
+        if error.errno != errno.EINVAL:  # This file system does not sync folders.
             raise
     finally:
         os.close(fd)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import platform
@@ -10,18 +11,32 @@ import sys
 import threading
 from collections.abc import Iterator
 
+IS_ARM = platform.machine() == "aarch64"  # Otherwise it is x86-64: see `check_machine`.
 RWF_NOWAIT = 8
+EXT4, TMPFS, OVERLAYFS = 0xEF53, 0x01021994, 0x794C7630  # The magic numbers of file systems.
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
-_SET_ROBUST_LIST = 273 if platform.machine() == "x86_64" else 99
+_SET_ROBUST_LIST = 99 if IS_ARM else 273
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def check_machine() -> None:
+    """Raise unless the server knows this CPU's system calls and C structures, which it spells out."""
+    if platform.machine() not in ("x86_64", "aarch64"):
+        raise OSError(errno.ENOTSUP, f"gpufs runs on x86-64 and AArch64, and this machine is {platform.machine()}")
+
+
+def is_in_memory(fd: int) -> bool:
+    """Whether a descriptor's file is on tmpfs."""
+    status = (ctypes.c_int64 * 16)()  # struct statfs, whose first word is the magic number.
+    return bool(_libc.fstatfs(fd, status) == 0 and status[0] == TMPFS)
+
+
 def sealed_memory(size_bytes: int) -> int:
-    """A new memfd, whose size can never change."""
+    """Make a memfd whose size can never change."""
     fd = _libc.memfd_create(b"gpufs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if fd < 0:
         raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
@@ -39,7 +54,7 @@ def cannot_shrink(memory_fd: int) -> bool:
 
 
 def prepare_process() -> None:
-    """Of a server, before it imports NumPy and Numba."""
+    """Ready a server's process for a quick start and many open files. Call it before importing NumPy and Numba."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]  # Numba would spend a third of the start on it.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

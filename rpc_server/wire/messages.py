@@ -33,7 +33,7 @@ def too_long(most_bytes: int) -> OSError:
 
 
 def send(peer: socket.socket, value: Any, fds: Sequence[int] = ()) -> None:
-    """A peer that has gone, or reads nothing, misses it. Its hang-up, or its silence, is for the receiver to find."""
+    """Send a message without waiting. A peer that has gone, or reads nothing, misses it, and no error is raised."""
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     with contextlib.suppress(ConnectionError, BlockingIOError, TimeoutError):
         peer.sendmsg([msgpack.packb(value)], rights, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
@@ -41,9 +41,9 @@ def send(peer: socket.socket, value: Any, fds: Sequence[int] = ()) -> None:
 
 @contextlib.contextmanager
 def received(peer: socket.socket, most_bytes: int) -> Iterator[tuple[bytes, list[int]]]:
-    """The next message, empty after a hang-up, and its descriptors, which are closed at the end.
+    """Yield the next message, empty after a hang-up, and its descriptors, which are closed at the end.
 
-    One that is too long is cut to `most_bytes` and one more.
+    A message that is too long is cut to `most_bytes` + 1.
     """
     arguments = most_bytes + 1, socket.CMSG_SPACE(4 * _MAX_FDS), socket.MSG_CMSG_CLOEXEC
     try:
@@ -73,14 +73,13 @@ def greeting(verb: str, argument: Any = None) -> list[Any]:
 
 def check_version(version: object) -> None:
     if version != protocol.VERSION:
-        versions = (
-            f"the client speaks version {version!r:.20} of the protocol, and the server version {protocol.VERSION}"
-        )
-        raise OSError(errno.EPROTO, f"{versions}; run both from one installation of gpufs")
+        client, server = f"version {version!r:.20} of the protocol", f"version {protocol.VERSION}"
+        advice = "run both from one installation of gpufs"
+        raise OSError(errno.EPROTO, f"the client speaks {client}, and the server {server}; {advice}")
 
 
 def read_greeting(message: bytes) -> tuple[Any, Any]:
-    """Its verb and argument."""
+    """Check the version of a connection's first message, and return its verb and argument."""
     version, *rest = decode(message, MAX_SOCKET_BYTES)
     check_version(version)
     verb, argument = rest
@@ -88,6 +87,7 @@ def read_greeting(message: bytes) -> tuple[Any, Any]:
 
 
 def refusal(error: Exception) -> list[Any]:
+    """The reply that reports an error."""
     if isinstance(error, OSError):
         return [error.errno or errno.EIO, error.strerror or str(error)]
     if isinstance(error, MemoryError | RuntimeError):  # The latter is for a thread that could not start.

@@ -54,7 +54,7 @@ class NameTable:
         return Name(device, ino, first_version, token, flags, sync_errno, path)
 
     def put_rename(self, old: bytes, new: bytes) -> None:
-        """Before it is made: the server may die before it has brought the inodes' paths up to date."""
+        """Note a rename before it is made, since the server may die before it has updated the inodes' paths."""
         for index, path in enumerate((old, new), self._rename):
             self.put(index, Name(0, 0, 0, 0, 0, 0, path))
 
@@ -68,14 +68,14 @@ class NameTable:
 
     def get_failure(self, warp: int, code: int) -> bytes | None:
         """The path that this warp last failed to open with this errno, or else that any warp did."""
-        own = self.get(self._by_warp + warp % _WARPS)
-        if own[:2] == (warp, code):
-            return own.path
+        of_warp = self.get(self._by_warp + warp % _WARPS)
+        if of_warp[:2] == (warp, code):
+            return of_warp.path
         latest = self.get(self._by_errno + code % _ERRNOS)
         return latest.path if latest[1] == code else None
 
 
 def after_rename(path: bytes, old: bytes, new: bytes) -> bytes | None:
-    """Where a file is once the folder `old` is called `new`, if it is in there."""
+    """A file's path once the folder `old` is called `new`, or None if it is not in that folder."""
     path, prefix = os.path.normpath(path), os.path.normpath(old) + b"/"
     return os.path.join(new, path.removeprefix(prefix)) if path.startswith(prefix) else None

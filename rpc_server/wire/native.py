@@ -1,12 +1,11 @@
-"""What the compiled loops stand on: ordered loads and stores at addresses, libc, and a cache that sees every edit."""
+"""What compiled code is built from: decorators that cache it, and ordered loads and stores at addresses.
 
-import contextlib
+Numba does not turn a member of an IntEnum into an integer by itself. Where one is needed, `Enum.MEMBER + 0` does.
+"""
+
 import ctypes
 import mmap
-import platform
-import resource
-from collections.abc import Callable, Iterator
-from enum import IntEnum
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,16 +16,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rpc_server.wire.caches import cache_folder
-from rpc_server.wire.stamps import SECOND_NS
+from rpc_server.wire.linux import IS_ARM
 
 Address = int
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LINE_BYTES = 64
-EXT4, TMPFS, OVERLAYFS = 0xEF53, 0x01021994, 0x794C7630  # As `file_system` names them.
 
-_FSTAT = 80 if platform.machine() == "aarch64" else 5  # libc's is a slower call, or in old versions no symbol at all.
-_SECTOR_BYTES = 512
 _L1, _L2 = 3, 2  # As LLVM's prefetch numbers the caches.
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
@@ -36,51 +32,45 @@ _int, _word = types.int32, types.int64
 _CACHE = cache_folder("server", Path(__file__).parents[1].rglob("*.py"), numba.__version__)
 
 
-class _Stat(IntEnum):
-    SIZE = 48
-    SECTORS = 64
-    CTIME_S = 104
-    CTIME_NS = 112
-
-
-class Usage(IntEnum):
-    """In struct rusage."""
-
-    MAJOR_FAULTS = 72
-    WAITS = 128  # Voluntary context switches.
-
-
-@contextlib.contextmanager
-def _own_cache() -> Iterator[None]:
+def _cached(decorator: Any, function: Any, *signature: Any, **options: Any) -> Any:
+    """Apply one of Numba's decorators, and have it keep the code in `_CACHE`."""
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
-        yield
+        return decorator(*signature, cache=True, error_model="numpy", **options)(function)
     finally:
         numba.config.CACHE_DIR = usual
 
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL."""
-    with _own_cache():
-        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    return cast(Function, _cached(numba.njit, function, nogil=True))
 
 
 def brief(function: Function) -> Function:
-    """As `compiled`, for one that is over sooner than the GIL could pass to another thread and back."""
-    with _own_cache():
-        return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    """Compile a function that Python calls, and that keeps the GIL: it is over sooner than that could change hands."""
+    return cast(Function, _cached(numba.njit, function))
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that only compiled code calls."""
+    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+
+
+def compile_now(function: Any) -> None:
+    """Compile or load a `compiled` or `brief` function of integers and booleans, ahead of its first call."""
+    if not function.signatures:
+        kinds = [kind for name, kind in function.py_func.__annotations__.items() if name != "return"]
+        function.compile(tuple(types.boolean if kind is bool else _word for kind in kinds))
 
 
 def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
     """Compile a function for `sigaction`, now. The result has its `address`, and must be kept."""
-    with _own_cache():
-        return numba.cfunc(types.void(_int, _word, _word), cache=True, error_model="numpy")(function)
+    return _cached(numba.cfunc, function, types.void(_int, _word, _word))
 
 
 def transfer_function(function: Callable[[int, Address, int, int, Address], int]) -> Any:
-    """The same, for `call_transfer`."""
-    with _own_cache():
-        return numba.cfunc(_word(*[_word] * 5), cache=True, error_model="numpy")(function)
+    """Compile a store's function for `call_transfer`, now. The result has its `address`, and must be kept."""
+    return _cached(numba.cfunc, function, _word(*[_word] * 5))
 
 
 def address_of(memory: mmap.mmap) -> Address:
@@ -92,13 +82,8 @@ def word_at(address: Address) -> ctypes.c_int64:
 
 
 def private_memory(size_bytes: int) -> mmap.mmap:
-    """Zeros that start at a page's edge, and cost nothing until they are touched."""
+    """Map zeros that start at a page's edge, and cost nothing until they are touched."""
     return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-
-
-def inner(function: Function) -> Function:
-    """Compile a function that only compiled code calls."""
-    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
 
 
 def operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -128,31 +113,31 @@ def _pointer(builder: Any, address: Any, bits: int = 64) -> Any:
 
 @operation(_word, _word)
 def load(builder: Any, address: Any) -> Any:
-    """An acquire: what its writer did before the store is visible after it."""
+    """Load a word with acquire order: what its writer did before the store is visible afterwards."""
     return builder.load_atomic(_pointer(builder, address), "acquire", 8, typ=_WORD)
 
 
 @operation(types.void, _word, _word)
 def store(builder: Any, address: Any, value: Any) -> None:
-    """A release."""
+    """Store a word with release order."""
     builder.store_atomic(value, _pointer(builder, address), "release", 8)
 
 
 @operation(_word, _word)
 def get(builder: Any, address: Any) -> Any:
-    """A load that the compiler may move or drop: for a word that no other thread is writing."""
+    """Load a word that no other thread is writing. The compiler may move or drop the load."""
     return builder.load(_pointer(builder, address), typ=_WORD)
 
 
 @operation(types.void, _word, _word)
 def put(builder: Any, address: Any, value: Any) -> None:
-    """The store that goes with `get`."""
+    """Store a word that no other thread is reading."""
     builder.store(value, _pointer(builder, address))
 
 
 @operation(types.void, _word, _word)
 def add(builder: Any, address: Any, amount: Any) -> None:
-    """A `get` and a `put`."""
+    """Add to a word that no other thread is writing."""
     pointer = _pointer(builder, address)
     builder.store(builder.add(builder.load(pointer, typ=_WORD), amount), pointer)
 
@@ -164,7 +149,7 @@ def add_atomically(builder: Any, address: Any, amount: Any) -> None:
 
 @operation(_word, _word)
 def load_32(builder: Any, address: Any) -> Any:
-    """As `load`, of an unsigned 32-bit word."""
+    """Load an unsigned 32-bit word with acquire order."""
     return builder.zext(builder.load_atomic(_pointer(builder, address, 32), "acquire", 4, typ=_INT), _WORD)
 
 
@@ -181,30 +166,25 @@ def replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
 
 @operation(types.void)
 def finish_loads(builder: Any) -> None:
-    """Keeps plain loads ahead of later ones."""
+    """Keep the plain loads so far ahead of later loads."""
     builder.fence("acquire")
 
 
 @operation(types.void)
 def fence(builder: Any) -> None:
-    """Keeps a store ahead of a later load, which neither an acquire nor a release does."""
+    """Keep a store ahead of a later load, which neither an acquire nor a release does."""
     builder.fence("seq_cst")
-
-
-@operation(types.void, _word, _word)
-def store_byte(builder: Any, address: Any, value: Any) -> None:
-    builder.store(builder.trunc(value, ir.IntType(8)), _pointer(builder, address, 8))
 
 
 @operation(_word, _word)
 def lowest_bit(builder: Any, word: Any) -> Any:
-    """64 if there is none."""
+    """The index of the lowest set bit, or 64."""
     return builder.cttz(word, ir.Constant(ir.IntType(1), 0))
 
 
 @operation(_word, _word)
 def highest_bit(builder: Any, word: Any) -> Any:
-    """-1 if there is none."""
+    """The index of the highest set bit, or -1."""
     return builder.sub(_WORD(63), builder.ctlz(word, ir.Constant(ir.IntType(1), 0)))
 
 
@@ -214,9 +194,14 @@ def stack_word(builder: Any) -> Any:
     return builder.ptrtoint(cgutils.alloca_once(builder, _WORD), _WORD)
 
 
+def call_function(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of a function of libc's or of LLVM's."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def _errno_pointer(builder: Any) -> Any:
-    locate = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, []), "__errno_location")
-    return _pointer(builder, builder.call(locate, []), 32)
+    return _pointer(builder, call_function(builder, "__errno_location", _WORD), 32)
 
 
 @operation(_word)
@@ -232,30 +217,24 @@ def set_errno(builder: Any, code: Any) -> None:
 @operation(types.void)
 def relax(builder: Any) -> None:
     """Leave the core to its other hardware thread for a moment."""
-    if platform.machine() == "x86_64":
-        pause = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"
-        )
-        builder.call(pause, [])
+    if not IS_ARM:
+        call_function(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 def _prefetch(builder: Any, address: Any, to_write: bool, locality: int) -> None:
-    pointer = _pointer(builder, address, 8)
-    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
-    data = _INT(1)
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, _INT(int(to_write)), _INT(locality), data])
+    """Emit a prefetch, which never faults."""
+    pointer, is_data = _pointer(builder, address, 8), _INT(1)
+    call_function(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(int(to_write)), _INT(locality), is_data)
 
 
 @operation(types.void, _word)
 def prefetch(builder: Any, address: Any) -> None:
-    """It never faults, like the next two."""
     _prefetch(builder, address, False, _L1)
 
 
 @operation(types.void, _word)
 def prefetch_to_l2(builder: Any, address: Any) -> None:
-    """For many lines at once."""
+    """Prefetch one of many lines, which would not all fit L1."""
     _prefetch(builder, address, False, _L2)
 
 
@@ -266,7 +245,7 @@ def prefetch_to_write(builder: Any, address: Any) -> None:
 
 @operation(_int, _word)
 def set_jump(builder: Any, buffer: Any) -> Any:
-    """0; and then 1, if `c_longjmp` is given the buffer before the caller has returned."""
+    """Return 0, and later 1 if `libc.longjmp` is given the buffer before the caller has returned."""
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT, [_WORD]), "_setjmp")
     function.attributes.add("returns_twice")
     return builder.call(function, [buffer])
@@ -279,55 +258,5 @@ def call_transfer(builder: Any, function: Any, *arguments: Any) -> Any:
     return builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
 
 
-# A C int must be declared as int32, or -1 reads as 4294967295.
-c_open = types.ExternalFunction("open", _int(_word, _int))
-c_close = types.ExternalFunction("close", _int(_int))
-c_lseek = types.ExternalFunction("lseek", _word(_int, _word, _int))
-c_fallocate = types.ExternalFunction("fallocate", _int(_int, _int, _word, _word))
-c_fstatfs = types.ExternalFunction("fstatfs", _int(_int, _word))
-c_memset = types.ExternalFunction("memset", _word(_word, _int, _word))
-c_clock_gettime = types.ExternalFunction("clock_gettime", _int(_int, _word))
-c_eventfd_read = types.ExternalFunction("eventfd_read", _int(_int, _word))
-c_eventfd_write = types.ExternalFunction("eventfd_write", _int(_int, _word))
-c_sched_yield = types.ExternalFunction("sched_yield", _int())
-c_usleep = types.ExternalFunction("usleep", _int(_int))
 c_memcpy = types.ExternalFunction("memcpy", _word(_word, _word, _word))
-c_preadv2 = types.ExternalFunction("preadv2", _word(_int, _word, _int, _word, _int))
-c_read = types.ExternalFunction("read", _word(_int, _word, _word))
-c_write = types.ExternalFunction("write", _word(_int, _word, _word))
-c_fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _word, _word, _int))
-c_mmap = types.ExternalFunction("mmap", _word(_word, _word, _int, _int, _int, _word))
-c_munmap = types.ExternalFunction("munmap", _int(_word, _word))
-c_madvise = types.ExternalFunction("madvise", _int(_word, _word, _int))
-c_getrusage = types.ExternalFunction("getrusage", _int(_int, _word))
-c_longjmp = types.ExternalFunction("_longjmp", types.void(_word, _int))
-c_signal = types.ExternalFunction("signal", _word(_int, _word))
-c_raise = types.ExternalFunction("raise", _int(_int))
-c_syscall = types.ExternalFunction("syscall", _word(*[_word] * 7))
-
-
-@inner
-def clock_ns(clock: int, scratch: Address) -> int:
-    c_clock_gettime(clock, scratch)
-    return get(scratch) * SECOND_NS + get(scratch + 8)
-
-
-@inner
-def file_system(fd: int, scratch: Address) -> int:
-    """Its magic number, or 0."""
-    return get(scratch) if c_fstatfs(fd, scratch) == 0 else 0
-
-
-@inner
-def file_status(fd: int, scratch: Address) -> tuple[int, int, int]:
-    """The file's size, or -1; its ctime; and the bytes allocated to it."""
-    if c_syscall(_FSTAT, fd, scratch, 0, 0, 0, 0):
-        return -1, 0, 0
-    ctime_ns = get(scratch + _Stat.CTIME_S) * SECOND_NS + get(scratch + _Stat.CTIME_NS)
-    return get(scratch + _Stat.SIZE), ctime_ns, get(scratch + _Stat.SECTORS) * _SECTOR_BYTES
-
-
-@inner
-def thread_usage(field: Usage, scratch: Address) -> int:
-    c_getrusage(resource.RUSAGE_THREAD, scratch)
-    return get(scratch + field)
+c_memset = types.ExternalFunction("memset", _word(_word, _int, _word))

@@ -20,12 +20,12 @@ def is_url(root: str) -> bool:
 
 
 def library_of(url: str) -> str:
-    """The one that reads it. Each has a source of its own."""
+    """The name of the library that reads a URL."""
     return _LIBRARIES.get(url.partition("://")[0], "fsspec")
 
 
 def redacted(url: str) -> str:
-    """Without the parts that may be credentials."""
+    """A URL without the parts that may be credentials."""
     for user in _USER.finditer(url):
         if "?" in user[0]:  # What follows the "@" may be the rest of a query.
             return redacted(url[: user.start()]) + "***"
@@ -45,7 +45,7 @@ class Remote:
         return f"<Remote {redacted(self.url)!r}>"
 
     def write(self) -> int:
-        """Returns a new descriptor, which takes the place of a folder's in an attach to a private server."""
+        """Put these settings in a new memfd, which takes the root folder's place in an attach to a private server."""
         data = pickle.dumps(self)
         fd = sealed_memory(len(data))
         os.pwrite(fd, data, 0)
@@ -53,6 +53,6 @@ class Remote:
 
     @staticmethod
     def read(fd: int) -> "Remote":
-        """Only from the process that started this one: unpickling can run any code."""
+        """Read what `write` wrote. Only do so for the process that started this one: unpickling can run any code."""
         remote: Remote = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
         return remote

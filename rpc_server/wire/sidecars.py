@@ -33,6 +33,7 @@ class Header(NamedTuple):
         return fields + _CHECK.pack(zlib.crc32(fields))
 
     def check_current(self, size: int, mtime_ns: int, sidecar_mtime_ns: int) -> None:
+        """Raise if the file has changed since it was protected."""
         if size != self.size:
             raise OSError(OUTDATED, f"the file has {size} bytes, and had {self.size} when it was protected")
         if sidecar_mtime_ns == self.mtime_ns != mtime_ns:
@@ -40,7 +41,7 @@ class Header(NamedTuple):
 
 
 def blocks_in(size: int) -> int:
-    return size + BLOCK_BYTES - 1 >> BLOCK_SHIFT
+    return (size + BLOCK_BYTES - 1) >> BLOCK_SHIFT
 
 
 def checksum_offset(block: int) -> int:
@@ -48,7 +49,7 @@ def checksum_offset(block: int) -> int:
 
 
 def parse(start: bytes, sidecar_size: int) -> Header:
-    """`start` is its first HEADER_BYTES. Every version keeps the magic, the version and the check in place."""
+    """Check and parse a sidecar's first HEADER_BYTES. Every version keeps the magic, version and check in place."""
     if len(start) < HEADER_BYTES or not start.startswith(_MAGIC):
         raise OSError(DAMAGED, "the sidecar does not begin as one")
     if _CHECK.unpack_from(start, _FIELDS.size)[0] != zlib.crc32(start[: _FIELDS.size]):

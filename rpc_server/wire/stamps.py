@@ -8,7 +8,7 @@ COARSE_TICK_NS = 2 * SECOND_NS
 
 
 class Stamp(NamedTuple):
-    """If it has not changed, neither has the file, unless the stamp was too fresh to tell two writes apart."""
+    """A file's identity, size and times. Any change alters it, unless it was too fresh to tell two writes apart."""
 
     device: int
     ino: int
@@ -17,7 +17,7 @@ class Stamp(NamedTuple):
     ctime_ns: int
 
     def fresh_for_ns(self, now_ns: int) -> int:
-        """For how long another write might still leave it as it is."""
+        """How much longer a write might leave the stamp as it is."""
         tick_ns = TICK_NS if self.ctime_ns % SECOND_NS else COARSE_TICK_NS
         newest_ns = self.ctime_ns
         if self.mtime_ns < now_ns + tick_ns:  # A later one was set by hand, and the next write will change it.

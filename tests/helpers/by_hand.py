@@ -31,7 +31,7 @@ from rpc_server.wire.protocol import (
 
 
 class Client:
-    """It uses one worker. An extent is an inode, an offset and a length; those of a request are staged end to end."""
+    """A mount with one worker. An extent is an inode, an offset and a length. A request's are staged end to end."""
 
     def __init__(self, root, store=None, *, process=False, server=None, slots=8, stage_bytes=128 << 10, **options):
         self.geometry = Geometry(1, slots, stage_bytes, **{"inodes": 8} | options)
@@ -61,7 +61,7 @@ class Client:
     @property
     def worker(self):
         """The words of the worker, if the server is in this process."""
-        return self.server._session._workers[1]
+        return self.server._session.workers.words[1]
 
     def replace_server(self):
         self.server.stop(10)
@@ -76,7 +76,7 @@ class Client:
 
     def post(self, ring, slot):
         entry = Area.RINGS + ring * RING_BYTES + 8 * (self._tickets[ring] % MAX_SLOTS)
-        self._tickets[ring] = self._tickets[ring] + 1 & SEQUENCE_MASK
+        self._tickets[ring] = (self._tickets[ring] + 1) & SEQUENCE_MASK
         self.shared[entry] = self._tickets[ring] << SEQUENCE_SHIFT | slot
         self._sent[slot] = self._tickets[ring]
 
@@ -97,7 +97,7 @@ class Client:
             os.sched_yield()
 
     def ask(self, ring, *words):
-        """The first result."""
+        """Make a request in a ring's first slot, and return its first result."""
         self.submit(ring * METADATA_SLOTS, *words)
         self.wait(ring * METADATA_SLOTS)
         return self.field(ring * METADATA_SLOTS, Slot.RESULTS)
@@ -112,12 +112,12 @@ class Client:
             self.shared.bytes[start : start + len(path)] = path
 
     def on_path(self, op, path, second=b""):
-        """UNLINK, RENAME or MKDIR; or LIST, of the first name."""
+        """Ask for an UNLINK, a RENAME or a MKDIR, or for the first name of a LIST."""
         self.stage_paths(0, path, second)
         return self.ask(0, op, 0, len(second), len(path))
 
     def names(self, path):
-        """All of a folder's, or a negative errno."""
+        """All the names in a folder, or a negative errno."""
         names, start = [], Area.METADATA_STAGING + PATH_BYTES
         self.stage_paths(0, path)
         while (length := self.ask(0, Op.LIST, 0, len(names), len(path))) > 0:
@@ -173,7 +173,7 @@ class Client:
 
     def hint(self, inode, first_unit, units):
         place = Area.HINTS + HINT_RING_BYTES + 16 * (self._hints % HINT_ENTRIES)
-        self._hints = self._hints + 1 & SEQUENCE_MASK
+        self._hints = (self._hints + 1) & SEQUENCE_MASK
         self.shared[place + 8] = first_unit << 20 | inode
         self.shared[place] = self._hints << SEQUENCE_SHIFT | units
 

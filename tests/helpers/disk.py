@@ -35,7 +35,7 @@ def make_cold_file(path, size, seed=0):
 
 
 def check_requests(client, requests, data):
-    """All at once, a slot each."""
+    """Send the requests all at once, a slot each, and check their replies against `data`."""
     for index, extents in enumerate(requests):
         client.send(extents, index)
     for index, extents in enumerate(requests):

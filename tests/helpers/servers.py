@@ -20,7 +20,7 @@ from unittest import mock
 from stores import watched_store
 
 from rpc_server.control import private, shared
-from rpc_server.control.session import compile_all
+from rpc_server.data.pool import compile_all
 from rpc_server.stores.beneath import BeneathStore
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire.client import PrivateServer, _Link, inquire
@@ -55,7 +55,7 @@ def sound(base):
 
 
 def doomed(steps, base):
-    """It kills its process after so many steps. An operation has two, one on each side of its work."""
+    """A store that kills its process after so many steps. An operation has one on each side of its work."""
     left = iter(range(steps))
 
     def step(name):
@@ -66,7 +66,7 @@ def doomed(steps, base):
 
 
 def held_up(operation, flag, base, only_in=b""):
-    """That operation waits while the file `flag` exists, and says so by writing to it. `only_in` is a folder."""
+    """A store whose operation waits while the file `flag` exists, and says so by growing it. `only_in` is a folder."""
 
     def wait(name):
         while name == operation and flag.exists():
@@ -81,7 +81,7 @@ def held_up(operation, flag, base, only_in=b""):
 
 
 def unconfined(base):
-    """It checks a path and then uses it, as a server without `openat2` would have to."""
+    """A store that checks a path and then uses it, as a server without `openat2` would have to."""
 
     class Store(base):
         def _open(self, path, flags):
@@ -122,7 +122,7 @@ class ForkedServer(PrivateServer):
 
 
 def fork_private(memory_fd, root_fd, geometry):
-    """As `PrivateServer`, of a folder. It is no child of this process."""
+    """Start a `PrivateServer` of a folder by a fork. It is no child of this process."""
     return ForkedServer(sound, memory_fd, root_fd, geometry)
 
 

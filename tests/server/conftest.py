@@ -43,10 +43,10 @@ def queued(request, monkeypatch):
 
 
 @pytest.fixture
-def gate(monkeypatch, connect):
+def jobs_may_run(monkeypatch, connect):
     """In a server of this process, no job runs until this event is set."""
     event, serve = threading.Event(), job_threads.serve
     monkeypatch.setenv("GPUFS_IO_URING", "0")
-    monkeypatch.setattr(job_threads, "serve", lambda worker, fd: (fd < 0 or event.wait()) and serve(worker, fd))
+    monkeypatch.setattr(job_threads, "serve", lambda fd: event.wait() and serve(fd))
     yield event
     event.set()

@@ -30,7 +30,7 @@ def read_cold_until(client, total, least, inode, path, data):
 
 
 def send_cold(client, inode, path, offset, length):
-    """Behind a closed gate: a request in the first slot whose read is queued."""
+    """While no job may run, send a request in the first slot whose read is queued, and return its extents."""
     for _ in range(200):
         evict(path)
         client.send([(inode, offset, length)])
@@ -118,7 +118,7 @@ def test_cold_reads_are_queued_where_the_file_system_will_not_say_what_is_cold(c
     assert client.total("pread_reads") + client.total("mapped_reads") > before
 
 
-def test_a_warm_read_passes_one_that_waits(connect, tmp_path, gate):
+def test_a_warm_read_passes_one_that_waits(connect, tmp_path, jobs_may_run):
     cold, warm = make_cold_file(tmp_path / "cold", SIZE), make_file(tmp_path / "warm", 100, 1)
     client = connect()
     waiting = send_cold(client, client.open(b"cold"), tmp_path / "cold", 1 << 20, 100_000)
@@ -126,30 +126,30 @@ def test_a_warm_read_passes_one_that_waits(connect, tmp_path, gate):
     assert client.read(passing, 1) == [bytes(warm)]
     wait_until(lambda: client.worker[Worker.PARKED // 8])
     assert not client.is_done(METADATA_SLOTS)
-    gate.set()
+    jobs_may_run.set()
     assert client.receive(waiting) == expected(cold, waiting)
 
 
 @pytest.mark.parametrize("direct_io", [False, True])
 @pytest.mark.parametrize("size", [0, (1 << 20) + 10, SIZE - 1])
-def test_a_read_that_a_truncation_overtakes_is_done_again(connect, tmp_path, gate, direct_io, size):
+def test_a_read_that_a_truncation_overtakes_is_done_again(connect, tmp_path, jobs_may_run, direct_io, size):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect(direct_io=direct_io)
     extents = send_cold(client, client.open(b"f"), tmp_path / "f", 1 << 20, 100_000)
     os.truncate(tmp_path / "f", size)
-    gate.set()
+    jobs_may_run.set()
     assert client.receive(extents) == expected(data[:size], extents)
     assert client.total("queued_redone") == 1
 
 
-def test_a_read_is_done_again_even_if_the_file_has_grown_back(connect, tmp_path, gate):
+def test_a_read_is_done_again_even_if_the_file_has_grown_back(connect, tmp_path, jobs_may_run):
     data = make_cold_file(tmp_path / "f", SIZE)
     made_ns = (tmp_path / "f").stat().st_ctime_ns
     client = connect()
     extents = send_cold(client, client.open(b"f"), tmp_path / "f", 1 << 20, 100_000)
     while (tmp_path / "f").stat().st_ctime_ns == made_ns:
         data.tofile(tmp_path / "f")
-    gate.set()
+    jobs_may_run.set()
     assert client.receive(extents) == expected(data, extents)
     assert client.total("queued_redone") == 1
 
@@ -170,7 +170,7 @@ def test_rows_are_short_or_right_while_another_process_truncates_the_file(connec
     )
 
 
-def test_a_close_waits_for_the_files_reads(connect, tmp_path, gate):
+def test_a_close_waits_for_the_files_reads(connect, tmp_path, jobs_may_run):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect()
     inode = client.open(b"f")
@@ -179,17 +179,17 @@ def test_a_close_waits_for_the_files_reads(connect, tmp_path, gate):
     wait_until(lambda: word_at(int(client.worker[Worker.HANDLES // 8]) + inode * Handle.BYTES).value == -errno.EBADF)
     time.sleep(0.05)
     assert not client.is_done(0)
-    gate.set()
+    jobs_may_run.set()
     assert client.receive(extents) == expected(data, extents)
     client.wait(0)
 
 
-def test_a_halt_waits_for_a_threads_read(connect, tmp_path, gate):
+def test_a_halt_waits_for_a_threads_read(connect, tmp_path, jobs_may_run):
     data = make_cold_file(tmp_path / "f", SIZE)
     client = connect()
     extents = send_cold(client, client.open(b"f"), tmp_path / "f", 1 << 20, 100_000)
     assert not client.call("halt", 0.1)
-    gate.set()
+    jobs_may_run.set()
     assert client.call("halt", 20)
     assert client.is_done(METADATA_SLOTS)
     assert client.receive(extents) == expected(data, extents)

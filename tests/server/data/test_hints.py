@@ -45,7 +45,9 @@ def test_bad_hints_are_dropped_and_the_next_is_followed(connect, tmp_path, queue
 
 
 @pytest.mark.parametrize("ticket", [0, SEQUENCE_MASK - 100])
-def test_a_worker_that_is_overrun_serves_requests_and_skips_to_the_newest_hints(connect, tmp_path, gate, ticket):
+def test_a_worker_that_is_overrun_serves_requests_and_skips_to_the_newest_hints(
+    connect, tmp_path, jobs_may_run, ticket
+):
     make_cold_file(tmp_path / "cold", 8 << 20)
     warm = make_file(tmp_path / "warm", 100)
     client = connect(ticket=ticket)
@@ -54,7 +56,7 @@ def test_a_worker_that_is_overrun_serves_requests_and_skips_to_the_newest_hints(
         client.hint(inode, unit, 1)
     wait_until(lambda: client.worker[Worker.HINT_JOBS // 8])
     assert client.read([(client.open(b"warm"), 0, 100)]) == [bytes(warm)]
-    gate.set()
+    jobs_may_run.set()
     wait_until(lambda: sum(taken(client)) == count)
     assert taken(client)[1] > 3 * HINT_ENTRIES
     wait_until(lambda: cached_units(tmp_path / "cold")[count - HINT_ENTRIES : count].all())

@@ -144,6 +144,14 @@ def test_rows_are_short_or_right_while_another_process_truncates_and_regrows_the
     )
 
 
+def test_a_store_that_returns_no_bytes_fails_the_check_amid_truncations(connect, tmp_path):
+    data = bytes(make_file(tmp_path / "f", 32 << 10) | 1)
+    (tmp_path / "f").write_bytes(data)
+    client = connect(store=hooked_store(on_read=lambda offset, length: 0))
+    with pytest.raises(AssertionError, match="too short"):
+        read_amid_truncations(client, client.open(b"f"), tmp_path / "f", data, lambda totals: False)
+
+
 def test_a_change_that_leaves_the_size_as_it_was_is_noticed(connect, folder):
     data = make_file(folder / "f", SIZE)
     client = connect(folder)

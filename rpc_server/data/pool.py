@@ -1,0 +1,135 @@
+"""A session's workers, as Python sees them: their memory, their threads' set-up, and their counts."""
+
+import contextlib
+import logging
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpc_server.data import dispatcher, handles, job_threads, jobs, replies, rings, sigbus, workers
+from rpc_server.data.direct_io import StagingLock
+from rpc_server.data.hints import HINT_JOBS
+from rpc_server.data.metrics import Counts
+from rpc_server.data.worker_state import Metrics, Total, Worker
+from rpc_server.stores.base import FetchingStore, Store
+from rpc_server.wire.linux import check_machine
+from rpc_server.wire.native import Address, compile_now
+from rpc_server.wire.protocol import MAX_EXTENTS, METADATA_SLOTS, Geometry, staging_stride
+
+_CALLED_FROM_PYTHON = (
+    *(rings.take, rings.take_when_ready, rings.run_waker, replies.reply_to_metadata),
+    *(handles.publish, handles.try_to_withdraw, handles.close_reopened),
+    *(workers.serve, job_threads.serve, dispatcher.answer),
+)
+
+_TOTALS = [total for total in Total if total != Total.BYTES]
+
+_log = logging.getLogger(__name__)
+
+
+def compile_all() -> None:
+    """Have every compiled function ready, so that no request waits for the compiler."""
+    check_machine()
+    for function in _CALLED_FROM_PYTHON:
+        compile_now(function)
+    sigbus.handler()
+
+
+class WorkerPool:
+    """A worker for each ring of the shared memory at `shared`. Python runs ring 0's. They are stopped at first."""
+
+    def __init__(self, memory_fd: int, shared: Address, store: Store, geometry: Geometry) -> None:
+        compile_all()
+        self.is_remote = isinstance(store, FetchingStore)  # Any call of the mount's store may take a round trip.
+        self.words = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
+        self.addresses: list[Address] = [worker.ctypes.data for worker in self.words]
+        self._geometry = geometry
+        self._is_plain = store.is_plain
+        direct_io = bool(geometry.direct_io) and store.is_plain
+        with contextlib.ExitStack() as undo:
+            self.handles = handles.Handles(geometry.inodes, self.addresses, store, direct_io)
+            undo.callback(self.handles.close)
+            self._staging_lock = undo.enter_context(contextlib.closing(StagingLock(memory_fd))) if direct_io else None
+            for ring, worker in enumerate(self.words):
+                undo.callback(os.close, wake_fd := os.eventfd(0))
+                settings = {
+                    Worker.SHARED: shared,
+                    Worker.RING: ring,
+                    Worker.FIRST_SLOT: METADATA_SLOTS if ring else 0,
+                    Worker.END_SLOT: METADATA_SLOTS + (geometry.slots if ring else 0),
+                    Worker.STAGE_BYTES: geometry.stage_bytes,
+                    Worker.STAGING_STRIDE: staging_stride(geometry.stage_bytes),
+                    Worker.HANDLES: self.handles.address,
+                    Worker.INODES: geometry.inodes,
+                    Worker.WAKE_FD: wake_fd,
+                    Worker.FD_CEILING: store.fd_ceiling,
+                    Worker.STOP: 1,
+                }
+                worker[[field // 8 for field in settings]] = list(settings.values())
+            self._jobs = {worker: jobs.Supply(worker, *self._supply(direct_io)) for worker in self.addresses[1:]}
+            self._undo = undo.pop_all()
+
+    def _supply(self, direct_io: bool) -> tuple[int, int]:
+        """How many jobs a worker has, and how many requests it can keep."""
+        if self.is_remote:  # Enough for every extent of its slots, so that it never waits and no hit is behind a miss.
+            requests = -(-self._geometry.slots // self._geometry.workers) + 1
+            return requests * MAX_EXTENTS + HINT_JOBS, requests
+        count = jobs.count_for_disk(self._geometry.stage_bytes, direct_io)
+        return count, count + 1  # Each kept request has a job, but for the one in hand.
+
+    def _column(self, field: Worker) -> NDArray[np.int64]:
+        return self.words[:, field // 8]
+
+    def rewind(self, ticket: int) -> None:
+        """Have the stopped workers expect `ticket` next, in their rings of requests and of hints."""
+        self._column(Worker.HEAD)[:] = self._column(Worker.HINT_HEAD)[:] = ticket
+        self._column(Worker.HINT_END)[:] = 0
+
+    def resume(self) -> None:
+        """Undo `stop`, before the workers' threads are started."""
+        if self._staging_lock:
+            self._staging_lock.acquire()
+        self._column(Worker.STOP)[:] = 0
+
+    def stop(self) -> None:
+        """Tell every worker, and so the waker, to stop. It does not wait for them."""
+        self._column(Worker.STOP)[:] = 1
+        for wake_fd in self._column(Worker.WAKE_FD).tolist():
+            os.eventfd_write(wake_fd, 1)
+
+    def run_waker(self) -> None:
+        rings.run_waker(self.addresses[0], len(self.addresses))
+
+    def run_worker(self, worker: Address) -> None:
+        """Serve a data ring in the calling thread, until the worker is told to stop."""
+        with contextlib.ExitStack() as stack:
+            if self._is_plain:
+                stack.enter_context(sigbus.guarding(worker))
+                try:
+                    stack.enter_context(self._jobs[worker].running(self._geometry, self._staging_lock))
+                except OSError as error:
+                    _log.warning("a gpufs worker will read by pread alone, through the host's page cache: %s", error)
+            workers.serve(worker, False)
+
+    def step(self) -> list[bool]:
+        """Have each stopped worker answer one request for file data in this thread. Returns which of them had one."""
+        return [workers.serve(worker, True) for worker in self.addresses[1:]]
+
+    @property
+    def is_working(self) -> bool:
+        """Whether a job is under way, or a worker has yet to park."""
+        return bool(self._column(Worker.JOBS).any() or not self._column(Worker.PARKED).all())
+
+    def totals(self) -> dict[str, int]:
+        return {total.name.lower(): int(self.words[:, (Worker.TOTALS + total) // 8].sum()) for total in _TOTALS}
+
+    def metrics(self) -> Counts:
+        """The sum of the workers' metrics. Any thread may ask, even after `close`."""
+        return self.words[:, Worker.METRICS // 8 : (Worker.METRICS + Metrics.BYTES) // 8].sum(axis=0)
+
+    def close(self) -> None:
+        """Close the stopped workers' descriptors."""
+        for worker in self.addresses:
+            handles.close_reopened(worker, True)
+        self._undo.close()
