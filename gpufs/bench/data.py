@@ -7,12 +7,14 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpufs.bench.kernels import MULTIPLIER
 from rpc_server.wire.cgroups import usable_cpus
+from rpc_server.wire.file_io import drafted, write_fully
 
 Words = NDArray[np.int64]
 
@@ -31,25 +33,24 @@ def pattern(offset: int, size_bytes: int) -> Words:
     return words_at(np.arange(offset // 8, (offset + size_bytes) // 8, dtype=np.int64))
 
 
+def require_words(found: Any, expected: Any) -> None:
+    if not np.array_equal(found, expected):
+        raise AssertionError("the benchmark moved wrong words; please report this")
+
+
 class DataFile:
     def __init__(self, path: Path, size_bytes: int) -> None:
-        """Write it, unless an earlier process of this run has."""
+        """Write the file, unless an earlier process of this run has. It is synced, so that it can be evicted."""
         self.path = path
         self._offsets = range(0, size_bytes, _CHUNK_BYTES)
-        if not path.exists():
-            self._write(path.with_suffix(".part"), size_bytes)
+        if path.exists():
+            return
+        with drafted(path) as draft, draft.open("wb") as file, ThreadPoolExecutor(usable_cpus()) as pool:
 
-    def _write(self, draft: Path, size_bytes: int) -> None:
-        """It is synced, so that the disk is idle and the pages can be evicted."""
-        with draft.open("wb", buffering=0) as file, ThreadPoolExecutor(usable_cpus()) as pool:
+            def write_chunk(at: int) -> None:
+                write_fully(file.fileno(), pattern(at, min(_CHUNK_BYTES, size_bytes - at)), at)
 
-            def write_chunk(at: int) -> int:
-                return os.pwrite(file.fileno(), pattern(at, min(_CHUNK_BYTES, size_bytes - at)).data, at)
-
-            if sum(pool.map(write_chunk, self._offsets)) != size_bytes:
-                raise OSError(f"{draft.parent} has no room for the benchmark's file")
-            os.fsync(file.fileno())
-        draft.rename(self.path)
+            list(pool.map(write_chunk, self._offsets))
 
     def _map(self, flags: int = 0) -> Words:
         with self.path.open("rb") as file:
@@ -77,7 +78,7 @@ class DataFile:
             warnings.warn("the file does not stay in the host's page cache; lower --size", stacklevel=1)
 
     def evict(self) -> bool:
-        """Says whether it could. Pages that are still being read ahead stay, so it tries a few times."""
+        """Drop the file from the page cache, and say whether it went. Pages under read-ahead take a few tries."""
         with self.path.open("rb") as file:
             for _ in range(_EVICTIONS):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,20 +1,22 @@
-"""What the benchmarks share: a file, a GPU buffer of its size, the check of what was read, and the ceilings."""
+"""What the benchmarks share: a file, a GPU buffer of its size, the ceilings, and timed runs that are checked."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
 import gpufs
-from gpufs.bench import kernels, sampling
-from gpufs.bench.data import DataFile
-from gpufs.bench.results import OURS, Figure
-from gpufs.bench.timing import Timing, timed
+from gpufs.bench import kernels
+from gpufs.bench.data import DataFile, Words, pattern
+from gpufs.bench.results import OURS, Figure, Rows
+from gpufs.bench.timing import Timing, Work, best, measure, timed
 from gpufs.cuda.gpu import checked
 
 FILE = "data.bin"
@@ -23,6 +25,12 @@ STREAM_BYTES = 128 << 10
 THREADS = 128
 
 _BLOCKS_A_MULTIPROCESSOR = 32
+
+
+def memory_mib(pid: int, *fields: str) -> float:
+    """The sum of these fields of a process's /proc status."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return sum(map(int, re.findall(rf"(?:{'|'.join(fields)}):\s*(\d+)", status))) / 1024
 
 
 class Harness:
@@ -46,21 +54,21 @@ class Harness:
         return FILE
 
     def free_bytes(self) -> int:
-        """Of the GPU, once the arrays that Numba was slow to free are gone."""
+        """The GPU's free memory, once the arrays that Numba was slow to free are gone."""
         cuda.current_context().memory_manager.deallocations.clear()
         return int(cuda.current_context().get_memory_info().free)
 
     def mount(self, cache_bytes: int | None = None, readonly: bool = True, **options: Any) -> gpufs.Mount:
-        """By default with a cache of an eighth of the file."""
+        """Mount the folder, by default with a cache of an eighth of the file."""
         self.free_bytes()  # The cache needs the room.
         options.setdefault("root", self.folder)
         return gpufs.mount(cache_size=cache_bytes or self.size_bytes // 8, readonly=readonly, **options)
 
     def measure(self, run: Callable[[], Timing], name: str = OURS) -> Figure:
-        return sampling.measure(run, self.repeats, name)
+        return measure(run, self.repeats, name)
 
     def rows(self, row_bytes: int, count: int | None = None) -> Any:
-        """The start of the buffer, or all of it."""
+        """The start of the buffer as `count` rows, or all of it."""
         count = count or self.size_bytes // row_bytes
         return self.buffer[: count * row_bytes // 8].reshape(count, row_bytes // 8)
 
@@ -68,25 +76,91 @@ class Harness:
         kernels.fill[self.blocks, THREADS](order, out, salt)
 
     def check(self, order: Any, out: Any, salt: int = 0) -> None:
-        """Every word that a run was to read. It spoils them, so the next run cannot pass on this one's work."""
+        """Check that `out` has these rows of the file, and zero it, so that the next run cannot pass on them."""
         wrong = cuda.to_device(np.zeros(1, np.int64))
         kernels.count_wrong[self.blocks, THREADS](order, out, salt, wrong)
         if count := wrong.copy_to_host()[0]:
             raise AssertionError(f"the benchmark read {count} wrong words; please report this")
 
+    def time_read(self, work: Work, out: Any, order: Any = None, fs: gpufs.Mount | None = None) -> Timing:
+        """Time work that reads rows of the file into `out`, and check them. By default they are its first ones."""
+        timing = timed(work, fs)
+        self.check(cuda.to_device(np.arange(len(out))) if order is None else order, out)
+        return timing
+
     def _copy_rate(self, source: Any, name: str) -> Figure:
-        target = self.buffer[: source.size]
+        target = self.rows(PAGE_BYTES, len(source))
         seconds = self.measure(lambda: timed(lambda: target.copy_to_device(source)), name)
+        self.check(cuda.to_device(np.arange(len(target))), target)
         return replace(seconds.rate(source.nbytes), cpu=None)  # The CPU only waits.
+
+    def copy_of_file(self, allocate: Callable[..., Any], row_bytes: int, count: int | None = None) -> Any:
+        """The file's first rows, or all, in an array that `cuda.device_array` or `cuda.mapped_array` makes."""
+        table = allocate((count or self.size_bytes // row_bytes, row_bytes // 8), np.int64)
+        self.fill(cuda.to_device(np.arange(len(table))), table)
+        return table
 
     @functools.cached_property
     def link_rate(self) -> Figure:
         """Bytes a second of `cudaMemcpy` from pinned memory."""
-        pinned = cuda.pinned_array(min(self.size_bytes, 1 << 30) // 8, np.int64)
-        pinned[:] = self.random.integers(1 << 62, size=pinned.size)
+        pinned = cuda.pinned_array((min(self.size_bytes, 1 << 30) // PAGE_BYTES, PAGE_BYTES // 8), np.int64)
+        pinned[:] = pattern(0, pinned.nbytes).reshape(pinned.shape)
         return self._copy_rate(pinned, "pinned cudaMemcpy")
 
     @functools.cached_property
     def memory_rate(self) -> Figure:
         """Bytes delivered a second by a copy within the GPU."""
-        return self._copy_rate(cuda.device_array_like(self.buffer), "device-to-device copy")
+        return self._copy_rate(self.copy_of_file(cuda.device_array, PAGE_BYTES), "device-to-device copy")
+
+
+Benchmark = Callable[[Harness], Rows]
+
+
+class Batch(NamedTuple):
+    """A gather of row `ids[i]` to `out[i]`. The ids are on both sides, so that nobody pays for moving them."""
+
+    host_ids: Words
+    ids: Any
+    out: Any
+
+
+Gather = Callable[[Batch], Work]  # Only the work that it returns is timed.
+Fetch = Callable[[Any, Any], object]  # Gathers at once, by ids and into rows that are both on the GPU.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Gathers of rows, ours or a peer's. Each run draws fresh ids, and is checked."""
+
+    harness: Harness
+    row_bytes: int
+    count: int
+    draw: Callable[[int], Words]  # Fresh ids, for a count up to that of a full run.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The file's shape, as rows of words."""
+        return self.harness.size_bytes // self.row_bytes, self.row_bytes // 8
+
+    def open(self, fs: gpufs.Mount, cache: bool = False, pin: bool = False) -> Any:
+        return fs.array(FILE, dtype=np.int64, shape=self.shape, cache=cache, pin=pin)
+
+    def mapped(self) -> Words:
+        rows, width = self.shape
+        return self.harness.data.mapped()[: rows * width].reshape(rows, width)
+
+    def run(self, gather: Gather, count: int, fs: gpufs.Mount | None = None) -> Timing:
+        host_ids = self.draw(count)
+        batch = Batch(host_ids, cuda.to_device(host_ids), self.harness.rows(self.row_bytes, len(host_ids)))
+        return self.harness.time_read(gather(batch), batch.out, batch.ids, fs)
+
+    def measure(self, gather: Gather, fs: gpufs.Mount) -> Figure:
+        return self.harness.measure(partial(self.run, gather, self.count, fs))
+
+    def best(self, gathers: Mapping[str, Gather], name: str) -> Figure:
+        runs = {setting: partial(self.run, gather) for setting, gather in gathers.items()}
+        return best(runs, self.count, self.harness.repeats, name)
+
+
+def by_gather(table: Any) -> Gather:
+    return lambda batch: partial(table.gather, batch.ids, batch.out)

@@ -1,4 +1,4 @@
-"""Protection information of blocks that are in GPU memory. A rate counts each block's bytes once, and no tuple's."""
+"""Protection information of blocks that are in GPU memory. A rate counts each block's bytes once, and no checksum's."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,8 +10,9 @@ import numpy as np
 from numba import cuda
 
 from gpufs import integrity
+from gpufs.bench.data import require_words
 from gpufs.bench.harness import PAGE_BYTES, Harness
-from gpufs.bench.results import Row
+from gpufs.bench.results import Row, Rows
 from gpufs.bench.timing import Timing, timed
 from gpufs.integrity import Format
 
@@ -26,24 +27,18 @@ _CHECKS = {
 }
 
 
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise AssertionError(f"{what}; please report this")
-
-
 def _flip_bit(words: Any, index: int) -> None:
     words[index : index + 1].copy_to_device(np.array([words[index] ^ 1], np.int64))
 
 
 def _room(harness: Harness, format: Format, with_blocks: bool) -> Any:
-    """For the tuples of the harness's buffer."""
-    return cuda.device_array(
-        harness.size_bytes // format.block_size * (format.tuple_size + with_blocks * format.block_size) // 8, np.int64
-    )
+    """An array for the checksums of the harness's buffer, alone or between its blocks."""
+    block_bytes = format.tuple_size + with_blocks * format.block_size
+    return cuda.device_array(harness.size_bytes // format.block_size * block_bytes // 8, np.int64)
 
 
 def _check(harness: Harness, words: Any, format: Format, tuples: Any = None) -> Timing:
-    """A bit of some block is flipped afterwards, and must be found."""
+    """Time a check. Then flip a bit of some block, which the same check must find."""
     check = partial(integrity.check, words, format, tuples=tuples)
     timing, blocks, found = timed(check), harness.size_bytes // format.block_size, None
     block = int(harness.random.integers(blocks))
@@ -54,7 +49,8 @@ def _check(harness: Harness, words: Any, format: Format, tuples: Any = None) -> 
     except integrity.IntegrityError as error:
         found = error.block, error.field
     _flip_bit(words, index)
-    _require(found == (block, "guard"), f"a flipped bit of block {block} was reported as {found}")
+    if found != (block, "guard"):
+        raise AssertionError(f"a flipped bit of block {block} was reported as {found}; please report this")
     return timing
 
 
@@ -70,7 +66,7 @@ def _checks(harness: Harness) -> Iterator[Titled]:
 
 
 def _copies(harness: Harness, order: Any) -> Iterator[Titled]:
-    """Each run writes other tags than the last, or to spoiled memory, so none can pass on another's work."""
+    """Yield the runs that copy blocks. Each writes new tags, or to zeroed memory, so none can pass on old work."""
     protected, retagged = (_room(harness, _CRC32C, with_blocks=True) for _ in range(2))
     formats = (replace(_CRC32C, ref_tag=number) for number in itertools.count(1))
 
@@ -80,30 +76,24 @@ def _copies(harness: Harness, order: Any) -> Iterator[Titled]:
         integrity.check(out, format)
         return timing
 
-    def strip() -> Timing:
-        timing = timed(lambda: integrity.strip(protected, _CRC32C, out=harness.buffer))
-        harness.check(order, harness.rows(PAGE_BYTES))
-        return timing
-
+    strip = partial(integrity.strip, protected, _CRC32C, out=harness.buffer)
     integrity.insert(harness.buffer, _CRC32C, out=protected)
     yield "Insert DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.insert, harness.buffer), retagged)
     yield "Update DIF, CRC32C, 4 KiB blocks", partial(write, partial(integrity.update, protected, _CRC32C), retagged)
-    yield "Strip DIF, CRC32C, 4 KiB blocks", strip
+    yield "Strip DIF, CRC32C, 4 KiB blocks", partial(harness.time_read, strip, harness.rows(PAGE_BYTES), order)
 
 
 def _bare_crc(harness: Harness) -> Timing:
+    """Time a CRC, and check it against the same in two parts."""
     found: list[int] = []
-    timing, cut = (
-        timed(lambda: found.append(integrity.crc32c(harness.buffer))),
-        int(harness.random.integers(1, harness.buffer.size)),
-    )
-    in_two = integrity.crc32c(harness.buffer[cut:], integrity.crc32c(harness.buffer[:cut]))
-    _require(found == [in_two], f"a CRC was {found[0]:#x} at once, and {in_two:#x} in two parts")
+    timing = timed(lambda: found.append(integrity.crc32c(harness.buffer)))
+    cut = int(harness.random.integers(1, harness.buffer.size))
+    require_words(found, [integrity.crc32c(harness.buffer[cut:], integrity.crc32c(harness.buffer[:cut]))])
     return timing
 
 
-def protection(harness: Harness) -> Iterator[Row]:
-    """Whole calls, on the whole of the harness's buffer."""
+def protection(harness: Harness) -> Rows:
+    """Time whole calls of `gpufs.integrity`, on all of the harness's buffer."""
     ceiling, order = harness.memory_rate.times(1e-9), cuda.to_device(np.arange(harness.size_bytes // PAGE_BYTES))
     harness.fill(order, harness.rows(PAGE_BYTES))
     bare: list[Titled] = [("CRC32C of one buffer", partial(_bare_crc, harness))]

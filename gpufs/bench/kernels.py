@@ -11,14 +11,14 @@ MULTIPLIER = 0x2545F4914F6CDD1D  # Odd, so multiplying by it modulo 2**64 loses 
 
 @cuda.jit
 def read_rows(fs: Any, fd: int, order: Any, out: Any) -> None:
-    """Each row of `out` gets the row of the file that `order` names."""
+    """Read row `order[i]` of the file into `out[i]`, a warp a row."""
     for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
         gread(fs, fd, out[row], order[row] * out.shape[1] * 8)
 
 
 @cuda.jit
 def read_a_row_each(fs: Any, table: Any, ids: Any, out: Any) -> None:
-    """A gather, as a user would write it."""
+    """Gather rows as a user would, a lane a row."""
     i = cuda.grid(1)
     if i < ids.size:
         gread_row(fs, table, ids[i], out[i])
@@ -43,7 +43,7 @@ def follow_chain(fs: Any, table: Any, rows: int, first_ids: Any, out: Any) -> No
 
 @cuda.jit
 def open_and_read(fs: Any, names: Any, out: Any) -> None:
-    """Each row of `out` gets the start of a file."""
+    """Read the start of file `names[i]` into `out[i]`."""
     for row in range(cuda.grid(1) // 32, names.shape[0], cuda.gridsize(1) // 32):
         fd = gopen(fs, names[row], O_RDONLY)
         gread(fs, fd, out[row], 0)
@@ -67,7 +67,7 @@ def open_and_write(fs: Any, names: Any, rows: Any, count: int) -> None:
 
 @cuda.jit
 def fill(order: Any, out: Any, salt: int) -> None:
-    """Make `out` what `count_wrong` expects."""
+    """Store the words of the file's row `order[i]`, plus `salt`, in `out[i]`."""
     width = out.shape[1]
     for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
         for column in range(cuda.laneid, width, 32):
@@ -76,7 +76,7 @@ def fill(order: Any, out: Any, salt: int) -> None:
 
 @cuda.jit
 def count_wrong(order: Any, out: Any, salt: int, wrong: Any) -> None:
-    """Check what `read_rows` left, and spoil it for the next run."""
+    """Count the words of `out` that differ from what `fill` would store, and zero them all."""
     width = out.shape[1]
     for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
         for column in range(cuda.laneid, width, 32):

@@ -1,17 +1,15 @@
 """What the benchmarks find."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 OURS = "gpufs"
 
-_TIME_UNITS = ("s", "us")
-
 
 class Cpu(NamedTuple):
-    """The server's for gpufs, and otherwise the whole process's."""
+    """CPU use: the server's for gpufs, and the whole process's for a peer."""
 
     seconds: float  # Of a run, on average.
     cores: float  # CPU seconds a timed second.
@@ -19,7 +17,7 @@ class Cpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Figure:
-    """One way of doing some work. One that is absent, or that failed, has no samples."""
+    """The samples of one way of doing some work. It has none if that way is absent or failed."""
 
     samples: Sequence[float] = ()
     name: str = OURS
@@ -35,8 +33,13 @@ class Figure:
     def label(self) -> str:
         return f"{self.name}, {self.detail}" if self.detail else self.name
 
+    def facts(self, cpu_prefix: str = "") -> dict[str, Any]:
+        seconds, cores = self.cpu or (None, None)
+        found = {"samples": list(self.samples), "median": self.median, "detail": self.detail, "error": self.error}
+        return found | {f"{cpu_prefix}cpu_seconds": seconds, f"{cpu_prefix}cores": cores}
+
     def rate(self, amount: float) -> Self:
-        """From the seconds that this amount took."""
+        """Turn the seconds that this amount took into rates."""
         return replace(self, samples=[amount / sample for sample in self.samples])
 
     def times(self, factor: float) -> Self:
@@ -45,7 +48,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class Row:
-    """Its figures share its unit."""
+    """One piece of work: our figure, and those to compare it with, all in one unit."""
 
     work: str
     unit: str
@@ -55,46 +58,27 @@ class Row:
     hit_rate: float | None = None
 
     @property
-    def others(self) -> list[Figure]:
-        return [self.ceiling, *self.peers] if self.ceiling else [*self.peers]
-
-    @property
     def figures(self) -> list[Figure]:
-        return [self.ours, *self.others]
-
-    @property
-    def is_time(self) -> bool:
-        return self.unit in _TIME_UNITS
+        """Ours, and then the others."""
+        return [self.ours, *filter(None, [self.ceiling]), *self.peers]
 
     def ratio(self, other: Figure) -> float | None:
         """Our median over the other's, so for a time lower is better."""
         return self.ours.median / other.median if self.ours.median is not None and other.median else None
-
-    def _peer_as_dict(self, peer: Figure) -> dict[str, Any]:
-        found = {"name": peer.name, "detail": peer.detail, "samples": list(peer.samples), "median": peer.median}
-        return found | {"ratio": self.ratio(peer), "error": peer.error} | _cpu_as_dict("", peer.cpu)
 
     def as_dict(self) -> dict[str, Any]:
         ceiling = self.ceiling or Figure(name="")
         return {
             "work": self.work,
             "unit": self.unit,
-            "samples": list(self.ours.samples),
-            "median": self.ours.median,
-            "detail": self.ours.detail,
-            "error": self.ours.error,
-            **_cpu_as_dict("server_", self.ours.cpu),
+            **self.ours.facts(cpu_prefix="server_"),
             "hit_rate": self.hit_rate,
             "ceiling": ceiling.median,
             "ceiling_name": ceiling.label,
-            "ceiling_samples": list(ceiling.samples),
-            "ceiling_error": ceiling.error,
-            **_cpu_as_dict("ceiling_", ceiling.cpu),
+            **{f"ceiling_{key}": fact for key, fact in ceiling.facts().items() if key not in ("median", "detail")},
             "ratio": self.ratio(ceiling),
-            "peers": [self._peer_as_dict(peer) for peer in self.peers],
+            "peers": [{"name": peer.name, **peer.facts(), "ratio": self.ratio(peer)} for peer in self.peers],
         }
 
 
-def _cpu_as_dict(prefix: str, cpu: Cpu | None) -> dict[str, float | None]:
-    seconds, cores = cpu or (None, None)
-    return {f"{prefix}cpu_seconds": seconds, f"{prefix}cores": cores}
+Rows = Iterator[Row]

@@ -1,90 +1,85 @@
-"""Running the benchmarks in a child process, which is replaced after any failure.
-
-A kernel that crashes ruins its process's CUDA context, and only a kill ends a wait inside the driver or a peer. Neither
-may cost the benchmarks that follow.
-"""
+"""The groups of benchmarks, and running them in a child process, which is replaced after any failure."""
 
 import contextlib
-import multiprocessing
-import os
-import signal
 import traceback
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from multiprocessing.connection import Connection
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
 
-from gpufs.bench import Benchmark
-from gpufs.bench.harness import Harness
+from gpufs.bench import integrity
+from gpufs.bench.child import EXIT_S, Child
+from gpufs.bench.groups import applications, cold, costs, reads, remote, rows, scaling, variants, writes
+from gpufs.bench.harness import Benchmark, Harness
 from gpufs.bench.results import Row
 
-_EXIT_S = 10
+GROUPS: dict[str, tuple[Benchmark, ...]] = {
+    "sequential": (reads.sequential,),
+    "host-reads": (reads.to_gpu, reads.to_host),
+    "misses": (reads.sequential, reads.misses),
+    "hits": (reads.hits,),
+    "cpp": (reads.from_cpp, reads.cursor),
+    "rows": (rows.uncached,),
+    "pinned-rows": (rows.pinned,),
+    "cached-rows": (rows.skewed, rows.all_cached),
+    "steps": (rows.steps,),
+    "new-file": (writes.new_file,),
+    "write-hits": (writes.write_hits,),
+    "opens": (writes.crowd, scaling.opens),
+    "scaling": (scaling.file_size, scaling.files, scaling.warps),
+    "shared": (variants.shared,),
+    "remote": (remote.over_http,),
+    "integrity": (integrity.protection,),
+    "verify": (variants.verified,),
+    "volumes": (partial(variants.volume, 5, 5), partial(variants.volume, 6, 6)),
+    "gnn": (applications.gnn,),
+    "embedding": (applications.embedding,),
+    "nearest": (applications.nearest,),
+    "bfs": (applications.breadth_first,),
+    "costs": (costs.costs,),
+    "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
+}
 
 
-class Ended(NamedTuple):
-    """It follows each benchmark's rows. After an error the child does no more."""
+def plan(groups: Iterable[str]) -> dict[Benchmark, str]:
+    """Map each benchmark of these groups to the first group that has it."""
+    found: dict[Benchmark, str] = {}
+    for group in groups:
+        for benchmark in GROUPS[group]:
+            found.setdefault(benchmark, group)
+    return found
 
-    error: str = ""
 
-
-def _serve(parent: Connection, make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends us.
-    os.dup2(2, 1)  # Whatever a peer prints must stay out of the JSON.
+def _until_an_error(make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark]) -> Iterator[Row | str]:
     try:
         harness = make_harness()
         for benchmark in benchmarks:
             errors: dict[str, str] = {}  # Rows may share a figure.
             for row in benchmark(harness):
-                parent.send(row)
+                yield row
                 for figure in row.figures:
                     if figure.error:
                         errors.setdefault(figure.error, f"{row.work}: {figure.name} failed.\n{figure.error}")
-            parent.send(Ended("\n".join(errors.values())))
+            yield "\n".join(errors.values())
             if errors:
                 return
     except Exception:
-        parent.send(Ended(traceback.format_exc()))
-
-
-@contextlib.contextmanager
-def _child(
-    make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark], timeout_s: float
-) -> Iterator[Callable[[], Row | Ended]]:
-    """A function that waits for what it has to say next."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(theirs, make_harness, benchmarks), daemon=True)
-
-    def receive() -> Row | Ended:
-        if not ours.poll(timeout_s):
-            return Ended(f"No row came in {timeout_s:g} s. If this machine is only slow, raise --timeout.")
-        try:
-            return ours.recv()
-        except EOFError:
-            process.join(_EXIT_S)
-            return Ended(f"The benchmark's process died with status {process.exitcode}.")
-
-    with theirs:
-        process.start()
-    try:
-        yield receive
-    finally:
-        process.kill()  # Its servers end when it hangs up.
-        process.join(_EXIT_S)
-        ours.close()
+        yield traceback.format_exc()
 
 
 def run(
     make_harness: Callable[[], Harness], benchmarks: Sequence[Benchmark], timeout_s: float
-) -> Generator[Row | Ended, None, None]:
-    """Each row may take `timeout_s`."""
-    left = deque(benchmarks)
-    while left:
-        with _child(make_harness, list(left), timeout_s) as receive:
-            while left:
-                event = receive()
-                yield event
-                if isinstance(event, Ended):
-                    left.popleft()
-                    if event.error:
-                        break
+) -> Generator[Row | str, None, None]:
+    """Yield each benchmark's rows, and then its errors as text, even if empty. A row may take `timeout_s`."""
+    done = 0
+    while done < len(benchmarks):
+        with contextlib.closing(Child()) as child:
+            try:
+                for event in child.run(timeout_s, _until_an_error, make_harness, benchmarks[done:]):
+                    done += isinstance(event, str)
+                    yield event
+                continue
+            except TimeoutError:
+                error = f"No row came in {timeout_s:g} s. If this machine is only slow, raise --timeout."
+            except EOFError:
+                error = f"The benchmark's process died with status {child.close(EXIT_S)}."
+        done += 1
+        yield error

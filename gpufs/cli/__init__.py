@@ -6,20 +6,13 @@ from typing import Annotated
 import typer
 
 from gpufs._version import __version__
-from gpufs.cli.bench import bench
-from gpufs.cli.doctor import doctor
-from gpufs.cli.protect import protect, verify
-from gpufs.cli.stat import stat
-from gpufs.cli.volume import app as volume
+from gpufs.cli import bench, doctor, protect, stat, volume
 from rpc_server.wire.client import child_environment, server_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(bench)
-app.command()(doctor)
-app.command()(protect)
-app.command()(verify)
-app.command()(stat)
-app.add_typer(volume, name="volume")
+for command in (bench.bench, doctor.doctor, protect.protect, protect.verify, stat.stat):
+    app.command()(command)
+app.add_typer(volume.app, name="volume")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
@@ -35,10 +28,9 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+
+
 @app.callback()
-def _main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
+def _main(version: Annotated[bool, _VERSION] = False) -> None:
     """A file system that GPU kernels call."""

@@ -3,19 +3,24 @@
 import contextlib
 import json
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 from numba import cuda
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from gpufs.bench import GROUPS, Harness, chart, plan, report, runner
+from gpufs.bench import report, runner
+from gpufs.bench.harness import Harness
+from gpufs.bench.peers import why_missing
 from gpufs.bench.results import Row
+from gpufs.bench.runner import GROUPS, plan
+from gpufs.cli.progress import progress_bar
 from gpufs.units import format_size, parse_size
 from rpc_server.wire.cgroups import usable_cpus
 
@@ -47,68 +52,45 @@ def _checked_size(size: str, folder: Path, groups: Sequence[str]) -> int:
     return size_bytes
 
 
-def _gpu_name() -> str:
-    name = cuda.get_current_device().name
-    return name.decode() if isinstance(name, bytes) else name
-
-
 def _measure(
     make_harness: Callable[[], Harness], groups: Sequence[str], timeout_s: float, failed: list[str]
 ) -> Iterator[Row]:
     """Show each row as it comes. A benchmark that fails is shown and noted, and does not cost the others."""
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    columns = SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    benchmarks = plan(groups)
-    with (
-        contextlib.closing(runner.run(make_harness, list(benchmarks), timeout_s)) as events,
-        Progress(
-            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-        ) as bar,
-    ):
-        task = bar.add_task("", total=len(benchmarks))
+    benchmarks, started = plan(groups), time.monotonic()
+    events = runner.run(make_harness, list(benchmarks), timeout_s)
+    with contextlib.closing(events), progress_bar("", len(benchmarks), of_bytes=False) as update:
         for done, group in enumerate(benchmarks.values()):
-            bar.update(task, description=f"Measuring {group}", completed=done)
-            if not console.is_terminal:
-                console.print(f"Measuring {group} ({done + 1} of {len(benchmarks)}, at {bar.tasks[0].elapsed:.0f} s)")
+            update(description=f"Measuring {group}", completed=done)
+            if not sys.stderr.isatty():
+                when = f"{done + 1} of {len(benchmarks)}, at {time.monotonic() - started:.0f} s"
+                print(f"Measuring {group} ({when})", file=sys.stderr)
             while isinstance(event := next(events), Row):
-                console.print(report.lines(event))
+                print(report.lines(event), file=sys.stderr)
                 yield event
-            if event.error:
-                console.print(event.error)
+            if event:
+                print(event, file=sys.stderr)
                 failed.append(group)
 
 
-def _document(machine: dict[str, Any], rows: Sequence[Row]) -> str:
-    return json.dumps(machine | {"rows": [row.as_dict() for row in rows]}, indent=2)
-
-
-def _save_json(output: Path, document: str) -> None:
+def _save(output: Path, document: str) -> Path:
     output.mkdir(parents=True, exist_ok=True)
     (output / _JSON).write_text(document + "\n")
+    return output / _JSON
 
 
-def _present(machine: dict[str, Any], rows: Sequence[Row], as_json: bool, output: Path) -> None:
-    """The figures are printed first, so a folder that cannot be written is no failure."""
-    document = _document(machine, rows)
-    title = f"{machine['gpu']}, {machine['cpus']} CPUs, a file of {format_size(machine['file_bytes'])}"
-    if as_json:
-        typer.echo(document)
-    else:
-        Console(width=None if Console().is_terminal else 160).print(report.table(title, rows))
-    try:
-        _save_json(output, document)
-        chart.draw(title, rows, output / _CHART)
-    except OSError as error:
-        typer.echo(f"gpufs bench: cannot save the results ({error}); choose another --output", err=True)
-    else:
-        typer.echo(f"Wrote {output / _JSON} and {output / _CHART}", err=True)
+def _draw(output: Path, title: str, rows: Sequence[Row]) -> str:
+    """Draw the chart if that is possible, and return the end of a sentence that says so."""
+    if why := why_missing("matplotlib"):
+        return f'. For a chart, run `pip install "gpufs[bench]"` (matplotlib: {why})'
+    report.draw(title, rows, output / _CHART)
+    return f" and {output / _CHART}"
 
 
 def bench(
     folder: Annotated[
         Path, typer.Argument(exists=True, file_okay=False, writable=True, help="Where to put the temporary files.")
     ] = Path("."),
-    size: Annotated[str, typer.Option(help="Of the file to read; rounded down to a multiple of 64 MiB.")] = "8GiB",
+    size: Annotated[str, typer.Option(help="The file's size, rounded down to a multiple of 64 MiB.")] = "8GiB",
     only: Annotated[list[str] | None, typer.Option(help=f"Run just these groups: {', '.join(GROUPS)}.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
@@ -120,14 +102,27 @@ def bench(
         _refuse(f"there is no group {unknown.pop()!r}; there are {', '.join(GROUPS)}")
     groups = only or list(GROUPS)
     size_bytes = _checked_size(size, folder, groups)
-    machine = {"gpu": _gpu_name(), "cpus": usable_cpus(), "file_bytes": size_bytes}
+    gpu, cpus = cuda.get_current_device().name, usable_cpus()
     rows: list[Row] = []
     failed: list[str] = []
+
+    def document() -> str:
+        found = [row.as_dict() for row in rows]
+        return json.dumps({"gpu": gpu, "cpus": cpus, "file_bytes": size_bytes, "rows": found}, indent=2)
+
     with tempfile.TemporaryDirectory(prefix="gpufs-bench-", dir=folder) as scratch:
         for row in _measure(partial(Harness, Path(scratch), size_bytes, repeats), groups, timeout, failed):
             rows.append(row)
             with contextlib.suppress(OSError):  # For a run that is cut short. The last save reports any error.
-                _save_json(output, _document(machine, rows))
-    _present(machine, rows, as_json, output)
+                _save(output, document())
+    title = f"{gpu}, {cpus} CPUs, a file of {format_size(size_bytes)}"
+    if as_json:
+        typer.echo(document())
+    else:
+        Console(width=None if Console().is_terminal else 160).print(report.table(title, rows))
+    try:
+        typer.echo(f"Wrote {_save(output, document())}{_draw(output, title, rows)}", err=True)
+    except OSError as error:  # The figures have been printed, so this is no failure.
+        typer.echo(f"gpufs bench: cannot save the results ({error}); choose another --output", err=True)
     if failed:
         _refuse(f"figures are missing, because of the errors above in: {', '.join(dict.fromkeys(failed))}")

@@ -8,14 +8,14 @@ what only costs speed or one feature, or leaves the simulator alone, is a warnin
 import contextlib
 import errno
 import importlib
-import mmap
 import os
 import re
 import resource
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,13 +39,18 @@ Version = tuple[int, int]
 _DRIVER_REPORT = Path("/proc/driver/nvidia/version")
 _SMALL_MOUNT = Settings(cache_bytes=1 << 20, page_bytes=4096, readonly=False, workers=2, timeout_s=30, max_open=64)
 _PINNED_BYTES = _SMALL_MOUNT.geometry.pinned_bytes  # As for any writable mount with pages of up to 128 KiB.
+_COMPILERS = "NVVM", "NVRTC", "nvJitLink"
 _TRIP_SHAPE = 8, 5000  # A row for each warp. Neighbours share a page.
+_CALLER = """extern "C" __device__ long long successor(long long);
+             extern "C" __global__ void step(long long *word) { *word = successor(*word); }"""
 
 _INSTALL_DRIVER = "Install NVIDIA's driver, 525 or later; start a container with `--gpus all`."
 _MEND_DRIVER = "Run nvidia-smi. If it fails too, reboot or reinstall NVIDIA's driver; `dmesg | grep NVRM` says why."
 _REINSTALL = 'Install "gpufs[cu12]" or "gpufs[cu13]", for the CUDA that nvidia-smi shows, in a fresh environment.'
 _RAISE_LIMIT = "Run `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`."
 _OTHER_FOLDER = "Name a folder that exists, has room and can be written: `gpufs doctor FOLDER`."
+_TRY_AGAIN = "Mend any failure above, and see stderr. Then try another FOLDER, and an empty folder as GPUFS_CACHE_DIR."
+_FIRST_MOUNT = "mounting a temporary folder; the first mount compiles, for about a minute on a GPU"
 
 
 class Status(StrEnum):
@@ -62,8 +67,7 @@ class Result(NamedTuple):
 
 
 class Unmet(Exception):
-    def __init__(self, status: Status, detail: str, fix: str) -> None:
-        self.result = Result(status, detail, fix)
+    """Raised with the fields of a `Result` that is not OK."""
 
 
 @dataclass
@@ -79,7 +83,7 @@ class Machine:
 
     @property
     def device(self) -> int | str:
-        """Where kernels can run."""
+        """The GPU's number if kernels can run there, or else the simulator."""
         return self.gpu if self.gpu is not None and self.compiles else "sim"
 
     @property
@@ -165,12 +169,9 @@ def check_gpu(machine: Machine) -> str:
         raise Unmet(Status.FAILED, f"{found}; gpufs needs 7.0", 'Use a newer GPU, or mount with device="sim".')
     if cuda.config.DISABLE_CUDA:
         raise _no_gpu(machine, f"{found}; Numba is told not to use it", "Unset NUMBA_DISABLE_CUDA.")
-    status = driver.cuDevicePrimaryCtxRetain(number)[0]
-    if status:
-        fix = (
-            "See in nvidia-smi whether another process has filled it or holds it exclusively, or try another --device."
-        )
-        raise Unmet(Status.FAILED, f"{found}; it gives no context: {status.name}", fix)
+    if status := driver.cuDevicePrimaryCtxRetain(number)[0]:
+        fix = "See in nvidia-smi whether another process has filled it or holds it exclusively"
+        raise Unmet(Status.FAILED, f"{found}; it gives no context: {status.name}", f"{fix}, or try another --device.")
     machine.gpu, machine.capability = number, (major, minor)
     return f"{found}, {format_size(checked(driver.cuDeviceTotalMem(number)))}"
 
@@ -179,49 +180,30 @@ def check_gpu(machine: Machine) -> str:
 
 
 def _lacks(machine: Machine, status: Status, detail: str, fix: str) -> Unmet:
-    """It matters only to a GPU."""
+    """The outcome for a missing part of the toolchain, which is skipped where there is no GPU."""
     if machine.gpu is None:
         return Unmet(Status.SKIPPED, f"{detail}; the simulator does without", f"Only for a GPU. {fix}")
     return Unmet(status, detail, fix)
 
 
-def _load(machine: Machine, name: str, version: Callable[[], Any]) -> str:
+def check_compiler(name: str, machine: Machine) -> str:
+    versions = {"NVVM": nvvm.version, "NVRTC": lambda: nvrtc.nvrtcVersion()[1:], "nvJitLink": nvjitlink.version}
     try:
-        major, minor = version()
+        major, minor = versions[name]()
     except RuntimeError:
         raise _lacks(machine, Status.FAILED, f"{name} is not found", f"Install {machine.extra} with pip.") from None
     machine.compilers[name] = major, minor
     return f"{name} {major}.{minor}"
 
 
-def check_nvvm(machine: Machine) -> str:
-    return _load(machine, "NVVM", nvvm.version)
-
-
-def check_nvrtc(machine: Machine) -> str:
-    return _load(machine, "NVRTC", lambda: nvrtc.nvrtcVersion()[1:])
-
-
-def check_nvjitlink(machine: Machine) -> str:
-    return _load(machine, "nvJitLink", nvjitlink.version)
-
-
 def _successor(value: int) -> int:
     return value + 1
 
 
-def _compile_and_link(capability: Capability) -> None:
-    """Python and C++ into one kernel, as the device library is made."""
-    python = compile_python(_successor, "successor", types.int64(types.int64), capability, inline=False)
-    source = """extern "C" __device__ long long successor(long long);
-                extern "C" __global__ void step(long long *word) { *word = successor(*word); }"""
-    link([python, compile_cpp(source, capability, "ltoir")], capability, "cubin")
-
-
 def check_toolchain(machine: Machine) -> str:
-    """A newer minor version than the driver's is fine, since the driver is only ever given machine code."""
+    """Check that the compilers fit. A newer minor version than the driver's does, since it is given machine code."""
     _skip_for_simulator(machine)  # Compiling starts the driver.
-    if machine.compilers.keys() != {"NVVM", "NVRTC", "nvJitLink"}:
+    if len(machine.compilers) < len(_COMPILERS):
         raise Unmet(Status.SKIPPED, "it needs all three compilers", "See `nvvm`, `nvrtc` and `nvjitlink`.")
     compiler, linker, target = machine.compilers["NVRTC"], machine.compilers["nvJitLink"], machine.capability
     afresh = f"Install {machine.extra} with pip in a fresh environment."
@@ -237,7 +219,8 @@ def check_toolchain(machine: Machine) -> str:
         fix = 'Install "gpufs[cu12]" with pip in a fresh environment.' if code < min(known) else afresh
         raise _lacks(machine, Status.FAILED, f"CUDA {_dotted(compiler)} cannot compile for {architecture(target)}", fix)
     try:
-        _compile_and_link(target)
+        python = compile_python(_successor, "successor", types.int64(types.int64), target, inline=False)
+        link([python, compile_cpp(_CALLER, target, "ltoir")], target, "cubin")  # As the device library is made.
     except Exception as error:
         raise _lacks(machine, Status.FAILED, f"a small kernel does not build: {describe(error)}", afresh) from None
     machine.compiles = True
@@ -267,7 +250,7 @@ def check_cupy(machine: Machine) -> str:
 
 
 def check_compile_cache(machine: Machine) -> str:
-    """Before any check that imports the server's compiled code, since a process is warned only once."""
+    """Check that the cache can be written. It precedes any import of compiled code, as a process is warned once."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         root = cache_folder("doctor", []).parent
@@ -284,9 +267,8 @@ def _scratch(machine: Machine) -> Path:
     try:
         machine.scratch.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
-        raise Unmet(
-            Status.FAILED, f"cannot write in {machine.scratch.parent}: {error.strerror}", _OTHER_FOLDER
-        ) from None
+        detail = f"cannot write in {machine.scratch.parent}: {error.strerror}"
+        raise Unmet(Status.FAILED, detail, _OTHER_FOLDER) from None
     return machine.scratch
 
 
@@ -297,16 +279,24 @@ def _usable_gpu(machine: Machine) -> int:
     return machine.device
 
 
+def _try_to_pin(number: int, address: int, size_bytes: int, readonly: bool = False) -> str:
+    """Pin host memory for a GPU, and unpin it. Return the error, or nothing."""
+    with contextlib.closing(Gpu(number)) as gpu:
+        try:
+            gpu.share(address, size_bytes, readonly=readonly)
+        except (MemoryError, OSError) as error:
+            return str(error) or repr(error)
+    return ""
+
+
 def check_pinned_memory(machine: Machine) -> str:
     number = _usable_gpu(machine)
-    with contextlib.closing(SharedMemory(_SMALL_MOUNT.geometry)) as shared, contextlib.closing(Gpu(number)) as gpu:
-        try:
-            gpu.share(shared.address, _PINNED_BYTES)
-        except (MemoryError, OSError) as error:
-            machine.pins = False
-            detail = f"CUDA cannot pin a memfd of {format_size(_PINNED_BYTES)} ({error}), which every mount needs"
-            raise Unmet(Status.FAILED, detail, f"Free some host memory. {_RAISE_LIMIT}") from None
-    machine.pins = True
+    with contextlib.closing(SharedMemory(_SMALL_MOUNT.geometry)) as shared:
+        error = _try_to_pin(number, shared.address, _PINNED_BYTES)
+    machine.pins = not error
+    if error:
+        detail = f"CUDA cannot pin a memfd of {format_size(_PINNED_BYTES)} ({error}), which every mount needs"
+        raise Unmet(Status.FAILED, detail, f"Free some host memory. {_RAISE_LIMIT}")
     return f"CUDA pinned a memfd of {format_size(_PINNED_BYTES)}, as a mount does"
 
 
@@ -314,23 +304,16 @@ def check_pinned_files(machine: Machine) -> str:
     number = _usable_gpu(machine)
     path = _scratch(machine) / "pinned"
     path.write_bytes(bytes(1 << 20))
-    with (
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping,
-        contextlib.closing(Gpu(number)) as gpu,
-    ):
-        address = np.frombuffer(mapping, np.uint8).ctypes.data
-        try:
-            gpu.share(address, len(mapping), readonly=True)
-        except (MemoryError, OSError) as error:
-            detail = f"CUDA cannot pin a read-only mapping of a file ({error}), so pin=True makes a copy"
-            fix = "Leave host memory for that copy, or use cache=False. Another file system or driver may allow it."
-            raise Unmet(Status.WARNING, detail, fix) from None
+    mapping = np.memmap(path, mode="r")
+    if error := _try_to_pin(number, mapping.ctypes.data, mapping.nbytes, readonly=True):
+        detail = f"CUDA cannot pin a read-only mapping of a file ({error}), so pin=True makes a copy"
+        fix = "Leave host memory for that copy, or use cache=False. Another file system or driver may allow it."
+        raise Unmet(Status.WARNING, detail, fix)
     return "CUDA pinned a read-only mapping of a file, so pin=True makes no copy"
 
 
 def check_lock_limit(machine: Machine) -> str:
-    """Most drivers pin past the limit, so a low one is blamed only when pinning failed."""
+    """Report `ulimit -l`. Most drivers pin past it, so a low one is blamed only when pinning failed."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         return "`ulimit -l` is unlimited"
@@ -342,37 +325,26 @@ def check_lock_limit(machine: Machine) -> str:
     return f"{found}, which {'this driver does not apply' if machine.pins else 'the simulator does not need'}"
 
 
-@contextlib.contextmanager
-def _idle_worker() -> Iterator[int]:
-    """As much of one as a ring needs."""
-    words = np.zeros(Worker.BYTES // 8, np.int64)
-    words[Worker.WAKE_FD // 8] = wake_fd = os.eventfd(0)
-    try:
-        yield words.ctypes.data
-    finally:
-        os.close(wake_fd)
-
-
 def check_io_uring(machine: Machine) -> str:
-    from rpc_server.data import (
-        jobs,  # Importing these opens the compile cache.
-        uring,  # Importing these opens the compile cache.
-    )
+    from rpc_server.data import jobs, uring  # Importing these opens the compile cache.
 
     loss = "so reads from a cold disk use threads, which is slower"
     if os.environ.get("GPUFS_IO_URING") == "0":
         raise Unmet(Status.WARNING, f"GPUFS_IO_URING is 0, {loss}", "Unset GPUFS_IO_URING.")
-    with _idle_worker() as worker:
-        try:
-            with uring.opened(worker, jobs.JOBS_A_WORKER, None):
-                return "a ring was set up"
-        except OSError as error:
-            fix = "Use Linux 5.6 or later, outside any sandbox that lacks io_uring."
-            if isinstance(error, PermissionError):
-                fix = "Run `sysctl kernel.io_uring_disabled=0`; in a container, allow io_uring in its seccomp profile."
-            elif error.errno == errno.ENOMEM:
-                fix = _RAISE_LIMIT
-            raise Unmet(Status.WARNING, f"no ring can be set up ({error.strerror or error}), {loss}", fix) from None
+    worker = np.zeros(Worker.BYTES // 8, np.int64)  # As much of one as a ring needs.
+    worker[Worker.WAKE_FD // 8] = wake_fd = os.eventfd(0)
+    try:
+        with uring.opened(worker.ctypes.data, jobs.JOBS_A_WORKER, None):
+            return "a ring was set up"
+    except OSError as error:
+        fix = "Use Linux 5.6 or later, outside any sandbox that lacks io_uring."
+        if isinstance(error, PermissionError):
+            fix = "Run `sysctl kernel.io_uring_disabled=0`; in a container, allow io_uring in its seccomp profile."
+        elif error.errno == errno.ENOMEM:
+            fix = _RAISE_LIMIT
+        raise Unmet(Status.WARNING, f"no ring can be set up ({error.strerror or error}), {loss}", fix) from None
+    finally:
+        os.close(wake_fd)
 
 
 @cuda.jit
@@ -404,9 +376,7 @@ def check_round_trip(machine: Machine) -> str:
 CHECKS = (
     Check("driver", check_driver, _MEND_DRIVER),
     Check("gpu", check_gpu, _MEND_DRIVER),
-    Check("nvvm", check_nvvm, _REINSTALL),
-    Check("nvrtc", check_nvrtc, _REINSTALL),
-    Check("nvjitlink", check_nvjitlink, _REINSTALL),
+    *(Check(name.lower(), partial(check_compiler, name), _REINSTALL) for name in _COMPILERS),
     Check("toolchain", check_toolchain, f"If `driver` failed, mend that first. {_REINSTALL}"),
     Check("cupy", check_cupy, _REINSTALL),
     Check("compile-cache", check_compile_cache, "Set GPUFS_CACHE_DIR to a folder on a local disk."),
@@ -414,11 +384,5 @@ CHECKS = (
     Check("pinned-files", check_pinned_files, f"{_OTHER_FOLDER} {_MEND_DRIVER}"),
     Check("lock-limit", check_lock_limit, _RAISE_LIMIT),
     Check("io-uring", check_io_uring, "Set GPUFS_IO_URING=0."),
-    Check(
-        "round-trip",
-        check_round_trip,
-        "Mend any failure above, and see stderr. Then try another FOLDER, and an empty folder as GPUFS_CACHE_DIR.",
-        timeout_s=600,
-        notice="mounting a temporary folder; the first mount compiles, for about a minute on a GPU",
-    ),
+    Check("round-trip", check_round_trip, _TRY_AGAIN, timeout_s=600, notice=_FIRST_MOUNT),
 )

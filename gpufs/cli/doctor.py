@@ -1,10 +1,19 @@
-"""`gpufs doctor`: its options and its two forms of output. `checks` has the checks, and `checkup` runs them."""
+"""`gpufs doctor`: running `checks` in a child process, which is replaced when a check kills it or is late.
+
+This process never calls CUDA, and never waits on the folder without a deadline.
+"""
 
 import contextlib
 import json
 import platform
+import secrets
+import shutil
+import signal
 import tempfile
+import threading
+import traceback
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +23,65 @@ from rich.table import Table
 from rich.text import Text
 
 from gpufs._version import __version__
-from gpufs.cli.checks import CHECKS, Result, Status
-from gpufs.cli.checkup import Checkup
+from gpufs.bench.child import EXIT_S, Child
+from gpufs.cli.checks import CHECKS, Check, Machine, Result, Status, Unmet, describe
 
 _STYLES = {Status.OK: "green", Status.WARNING: "yellow", Status.FAILED: "bold red", Status.SKIPPED: "dim"}
 _UNWRAPPED = 10_000
+
+
+def attempt(check: Check, machine: Machine) -> Result:
+    """Run a check in this process. Whatever it raises is its failure."""
+    try:
+        return Result(Status.OK, check.run(machine))
+    except Unmet as unmet:
+        return Result(*unmet.args)
+    except Exception as error:
+        traceback.print_exc()
+        return Result(Status.FAILED, describe(error), check.fix)
+
+
+def _attempt_in_child(check: Check, machine: Machine) -> Iterator[tuple[Result, Machine]]:
+    yield attempt(check, machine), machine
+
+
+class Checkup:
+    """One run of checks. `machine` carries what each has found to the next, whichever process runs it."""
+
+    def __init__(self, folder: Path, device: int | str | None) -> None:
+        self.machine = Machine(folder.absolute() / f"gpufs-doctor-{secrets.token_hex(8)}", device)
+        self._child: Child | None = None
+
+    def run(self, check: Check, timeout_s: float) -> Result:
+        try:
+            self._child = self._child or Child()
+        except OSError as error:
+            fix = "Free some memory, or raise `ulimit -u` and `ulimit -n`. A mount starts a process too."
+            return Result(Status.FAILED, f"cannot start a process for this check ({error})", fix)
+        try:
+            [(result, self.machine)] = self._child.run(timeout_s, _attempt_in_child, check, self.machine)
+        except EOFError:
+            status = self._end(EXIT_S)
+            cause = f"signal {-status} ({signal.strsignal(-status)})" if status and status < 0 else f"status {status}"
+            return Result(Status.FAILED, f"the check's process ended with {cause}", check.fix)
+        except TimeoutError:
+            self._end(0)
+            fix = f"If this machine is only slow, raise --timeout. {check.fix}"
+            return Result(Status.FAILED, f"no answer in {timeout_s:g} s", fix)
+        except KeyboardInterrupt:
+            self._end(0)
+            raise
+        return result
+
+    def close(self) -> None:
+        self._end(EXIT_S)
+        remover = threading.Thread(target=shutil.rmtree, args=(self.machine.scratch, True), daemon=True)
+        remover.start()
+        remover.join(EXIT_S)
+
+    def _end(self, patience_s: float) -> int | None:
+        child, self._child = self._child, None
+        return child.close(patience_s) if child else None
 
 
 def _parse_device(device: str | None) -> int | str | None:
@@ -41,12 +104,6 @@ def _show(console: Console, name: str, result: Result) -> None:
         text = Text.assemble(*((part.text, part.style or "") for part in line))
         text.rstrip()
         console.print(text)
-
-
-def _summary(results: dict[str, Result]) -> str:
-    counts = Counter(result.status for result in results.values())
-    plural = {Status.WARNING: "s" if counts[Status.WARNING] > 1 else ""}
-    return ", ".join(f"{counts[status]} {status}{plural.get(status, '')}" for status in Status if counts[status])
 
 
 def doctor(
@@ -80,6 +137,8 @@ def doctor(
         checks = [{"name": name} | result._asdict() for name, result in results.items()]
         typer.echo(json.dumps(about | {"ok": passed, "device": checkup.machine.device, "checks": checks}, indent=2))
     else:
-        console.print(_summary(results))
+        counts = Counter(result.status for result in results.values())
+        plural = {Status.WARNING: "s" if counts[Status.WARNING] > 1 else ""}
+        console.print(", ".join(f"{counts[each]} {each}{plural.get(each, '')}" for each in Status if counts[each]))
     if not passed:
         raise typer.Exit(1)

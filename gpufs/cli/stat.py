@@ -28,7 +28,7 @@ _TIMEOUT_S = 5
 
 
 def _percentiles_us(latencies: Counter[int]) -> dict[str, float | None]:
-    """From requests by the end of their bucket, in nanoseconds."""
+    """Work out percentiles from counts of requests, by the end of their bucket in nanoseconds."""
     ends = sorted(latencies)
     so_far = list(itertools.accumulate(latencies[end] for end in ends))
     return {
@@ -50,7 +50,7 @@ def _compare(address: str, before: Report, after: Report) -> Report:
         "address": address,
         **{name: value for name, value in after.items() if name != "latencies"},
         "root": os.fsdecode(after["root"]),
-        "clients": [own | _rates(earlier.get(own["id"], {}), own, seconds) for own in after["clients"]],
+        "clients": [each | _rates(earlier.get(each["id"], {}), each, seconds) for each in after["clients"]],
         "open_files": sum(client["open_files"] for client in after["clients"]),
         "latency_us": _percentiles_us(latencies),
         "interval_s": seconds,
@@ -98,19 +98,19 @@ def _reports(address: str, interval_s: float) -> Iterator[Report]:
 
 
 def _show(reports: Iterator[Report]) -> None:
+    """Draw each report over the last on a terminal, and below it elsewhere."""
     console = Console(highlight=False)
-    if console.is_terminal:
-        with Live(console=console, auto_refresh=False) as live:
-            for report in reports:
-                live.update(_render(report), refresh=True)
-    else:
-        for report in reports:
-            console.print(_render(report))
+    with contextlib.suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
+        for view in map(_render, reports):
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view)
 
 
 def stat(
     address: Annotated[
-        str | None, typer.Argument(help="The server's. By default that of `gpufs serve` with no --address.")
+        str | None, typer.Argument(help="The server's address. By default that of `gpufs serve` with no --address.")
     ] = None,
     named: Annotated[str | None, typer.Option("--address", help="The same as the argument.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one report, as JSON, and exit.")] = False,
@@ -125,8 +125,7 @@ def stat(
         if as_json:
             typer.echo(json.dumps(next(reports), indent=2))
         else:
-            with contextlib.suppress(KeyboardInterrupt):
-                _show(reports)
+            _show(reports)
     except BrokenPipeError:
         raise  # Of our own output, which Typer ends quietly.
     except OSError as error:

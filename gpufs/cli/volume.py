@@ -6,13 +6,13 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from gpufs.cli.progress import progress_bar
 from gpufs.units import format_size, parse_size
 from rpc_server.wire.protocol import BLOCK_BYTES
 
@@ -36,9 +36,11 @@ def _say(text: str, err: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def _command(name: str, folder: Path) -> Iterator[None]:
+def _command(name: str, folder: Path, verb: str = "") -> Iterator[Callable[[int, int], None]]:
+    """Turn a command's errors into messages, and yield a function that shows its progress, as bytes of a total."""
     try:
-        yield
+        with progress_bar(verb) as update:
+            yield lambda done, total: update(completed=done, total=total)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     except OSError as error:
@@ -46,27 +48,13 @@ def _command(name: str, folder: Path) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-@contextlib.contextmanager
-def _progress(verb: str) -> Iterator[Callable[[int, int], None]]:
-    console = Console(stderr=True)
-    columns = verb, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _disk(path: str) -> str:
-    """Partitions of one disk give the same."""
-    device = os.stat(path).st_dev
-    node = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
-    return str(node.parent if (node / "partition").exists() else node)
-
-
 def _warn_of_shared_disks(status: dict[str, Any]) -> None:
     by_disk = defaultdict(list)
     for member in status["members"]:
         with contextlib.suppress(OSError):
-            by_disk[_disk(member["path"])].append(member["link"])
+            device = os.stat(member["path"]).st_dev
+            node = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
+            by_disk[node.parent if (node / "partition").exists() else node].append(member["link"])
     for links in by_disk.values():
         if len(links) > 1:
             _say(f"warning: {', '.join(links)} are on one disk, and would be lost together", err=True)
@@ -114,7 +102,7 @@ def _conclude(folder: Path, status: dict[str, Any], findings: "Findings") -> Non
 
 
 def _make(name: str, folder: Path, make: Callable[..., object], level: int, chunk: str, journal: str) -> None:
-    with _command(name, folder), _progress("Writing") as progress:
+    with _command(name, folder, "Writing") as progress:
         sizes = {"chunk_bytes": parse_size("--chunk", chunk), "journal_bytes": parse_size("--journal", journal)}
         try:
             make(level=level, progress=progress, **sizes)
@@ -138,10 +126,8 @@ def create(
     """Make a volume."""
     from rpc_server.stores.volume.create import create_volume
 
-    def make(**options: Any) -> None:
-        create_volume(folder, members, parse_size("--size", size), **options)
-
-    _make("create", folder, make, level, chunk, journal)
+    make = partial(create_volume, folder, members)
+    _make("create", folder, lambda **options: make(parse_size("--size", size), **options), level, chunk, journal)
 
 
 @app.command("import")
@@ -156,7 +142,7 @@ def import_(
     """Make a volume with the bytes of a file."""
     from rpc_server.stores.volume.create import import_volume
 
-    _make("import", folder, lambda **options: import_volume(source, folder, members, **options), level, chunk, journal)
+    _make("import", folder, partial(import_volume, source, folder, members), level, chunk, journal)
 
 
 @app.command()
@@ -175,7 +161,7 @@ def scrub(folder: _Folder) -> None:
     """Check every block and repair what can be. Exits as status does, and with 4 if blocks are lost or in doubt."""
     from rpc_server.stores.volume.upkeep import scrub_volume
 
-    with _command("scrub", folder), _progress("Scrubbing") as progress:
+    with _command("scrub", folder, "Scrubbing") as progress:
         findings = scrub_volume(folder, progress)
     _say(f"Blocks repaired: {findings.repaired:,}")
     if findings.unrepaired:
@@ -192,7 +178,7 @@ def rebuild(
     """Rebuild lost members from the others. If interrupted, run it again. Exits as scrub does."""
     from rpc_server.stores.volume.upkeep import rebuild_volume
 
-    with _command("rebuild", folder), _progress("Rebuilding") as progress:
+    with _command("rebuild", folder, "Rebuilding") as progress:
         findings = rebuild_volume(folder, member, to, progress)
     _say(f"Members rebuilt: {', '.join(map(str, findings.rebuilt_members)) or 'none needed it'}")
     report = _status("rebuild", folder)

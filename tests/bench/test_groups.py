@@ -1,16 +1,20 @@
 """The benchmarks themselves, on the simulator and a tiny file. NumPy stands in for the GPU's memory."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numba import cuda
 from support import ON_GPU
 
 import gpufs
-from gpufs.bench import cold, protected, reads, remote, rows, scaling, shared, steps
 from gpufs.bench.data import words_at
+from gpufs.bench.groups import applications, cold, reads, remote, rows, scaling, variants
 from gpufs.bench.harness import Harness
-from gpufs.bench.peers import host, kvik, pytorch, resident
+from gpufs.bench.peers import host, in_memory, pytorch
 from gpufs.bench.results import Figure
+from gpufs.bench.runner import GROUPS
 from rpc_server.wire.protocol import Verify
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
@@ -25,7 +29,7 @@ def expected(order, out):
     return words_at(np.asarray(order)[:, None] * out.shape[1] + np.arange(out.shape[1]))
 
 
-class SimulatedRig(Harness):
+class SimulatedHarness(Harness):
     link_rate = Figure([1e9], "the link")
 
     def __init__(self, folder, size_bytes, mount):
@@ -63,18 +67,19 @@ def run(monkeypatch, tmp_path, mount):
     monkeypatch.setattr(cuda, "synchronize", lambda: None)
     monkeypatch.setattr(cuda, "to_device", np.array)
     monkeypatch.setattr(cuda, "device_array", np.empty)
-    monkeypatch.setattr(kvik, "why_absent", lambda: "not installed")
+    monkeypatch.setitem(sys.modules, "kvikio", None)
+    monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(pytorch, "why_absent", lambda: "")
     monkeypatch.setattr(pytorch, "overlapped_gathers", take)
     monkeypatch.setattr(pytorch, "round_trips", take)
-    monkeypatch.setattr(resident, "gathers", take)
-    return lambda benchmark, size_kib=128: list(benchmark(SimulatedRig(tmp_path, size_kib << 10, mount)))
+    monkeypatch.setattr(in_memory, "gathers", take)
+    return lambda benchmark, size_kib=128: list(benchmark(SimulatedHarness(tmp_path, size_kib << 10, mount)))
 
 
 def measured(found):
     """The works of these rows, each of which must have our figure, no error, and something to compare."""
     assert [figure.error for row in found for figure in row.figures if figure.error] == []
-    assert all(row.ours.cpu and any(map(row.ratio, row.others)) for row in found)
+    assert all(row.ours.cpu and any(map(row.ratio, row.figures[1:])) for row in found)
     return [row.work for row in found]
 
 
@@ -91,17 +96,19 @@ def measured(found):
                 "Random 4 KiB rows, uncached",
             ],
         ),
+        (reads.to_gpu, ["f.read to the GPU"]),
+        (reads.to_host, ["f.read to a NumPy array"]),
         (rows.pinned, ["Random 512 B rows, pin=True"]),
-        (steps.steps, ["One dependent step of 32 rows, uncached", "One dependent step of 32 rows, pin=True"]),
+        (rows.steps, ["One dependent step of 32 rows, uncached", "One dependent step of 32 rows, pin=True"]),
     ],
-    ids=["sequential", "rows", "pinned-rows", "steps"],
+    ids=["sequential", "rows", "to the GPU", "to the host", "pinned-rows", "steps"],
 )
 def test_a_benchmark_reads_the_right_words_for_each_of_its_rows(run, benchmark, works):
     assert measured(run(benchmark)) == works
 
 
 def test_a_shared_server_is_timed_beside_a_private_one(run):
-    found = run(shared.beside_private)
+    found = run(variants.shared)
     assert len(measured(found)) == 4
     assert {peer.name for row in found for peer in row.peers} == {"a private server"}
 
@@ -122,8 +129,28 @@ def test_a_web_server_is_read_beside_fsspec(run):
 
 
 def test_protected_data_is_timed_beside_plain_data(run):
-    assert measured(run(protected.verified)) == ["Sequential read, verify=True"]
-    assert len(measured(run(protected.volumes))) == 6
+    assert measured(run(variants.verified)) == ["Sequential read, verify=True"]
+    assert len(measured([row for benchmark in GROUPS["volumes"] for row in run(benchmark)])) == 6
+
+
+@pytest.fixture
+def torch_on_the_cpu(monkeypatch, torch):
+    """The host gather itself, with no pinned memory, events or graphs to be had."""
+    empty, event = torch.empty, SimpleNamespace(synchronize=lambda: None, record=lambda: None)
+    monkeypatch.setitem(vars(pytorch.torch), "empty", lambda *size, pin_memory, dtype: empty(*size, dtype=dtype))
+    monkeypatch.setitem(vars(pytorch.torch), "set_num_threads", lambda threads: None)
+    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
+    monkeypatch.setattr(pytorch, "on_gpu", torch.from_numpy)
+    monkeypatch.setattr(applications, "_captured", lambda step: step)
+    for name, value in {"_BATCH_NODES": 2, "_STEP_IDS": 8, "_STEPS": 2}.items():
+        monkeypatch.setattr(applications, name, value)
+
+
+@pytest.mark.parametrize("benchmark", [applications.gnn, applications.embedding])
+def test_a_model_gets_the_same_rows_from_gpufs_and_from_the_host_gather(run, torch_on_the_cpu, benchmark):
+    [row] = run(benchmark)
+    measured([row])
+    assert row.peers[0].name == "PyTorch" and row.peers[0].samples
 
 
 def test_rows_that_are_all_cached_never_miss(run):
@@ -155,7 +182,7 @@ def test_a_disk_that_refuses_o_direct_is_still_read_buffered(run, monkeypatch):
 
 
 def test_a_gather_that_moves_nothing_fails_alone(run, monkeypatch):
-    monkeypatch.setattr(rows, "by_kernel", lambda fs, table: lambda batch: lambda: None)
+    monkeypatch.setattr(rows, "_by_kernel", lambda fs, table, batch: lambda: None)
     found = run(rows.uncached, 32)
     assert [bool(row.ours.samples) for row in found] == [True, False, True, True]
     assert "not equal" in found[1].ours.error

@@ -4,12 +4,16 @@ import re
 
 import numpy as np
 import pytest
+from numba import cuda
 
 import gpufs
-from gpufs.bench import kernels, start_up, steps
+from gpufs.bench import kernels
 from gpufs.bench.data import pattern
-from gpufs.bench.peers import host, resident
+from gpufs.bench.groups import applications, costs, reads
+from gpufs.bench.groups.rows import chain
+from gpufs.bench.peers import host, in_memory
 from gpufs.cuda import compiler
+from gpufs.cuda.programs import compile_program
 
 
 def test_its_check_passes_the_right_words_once_and_no_others(fs, tmp_path):
@@ -40,7 +44,7 @@ def test_its_other_kernels_do_their_work(fs, tmp_path):
     names, out = gpufs.paths(["f"]), np.zeros((1, 64), np.int64)
     fs.launch(kernels.open_and_read, 1, 32, fs, names, out)
     assert (out[0] == pattern(0, 512)).all()
-    fs.launch(start_up.cuda.jit(start_up._plain), 1, 32, names, out)
+    fs.launch(cuda.jit(costs._plain), 1, 32, names, out)
     assert out[0, 31] == ord("f")
     fs.launch(kernels.chase_pinned, 1, 32, np.repeat([[2], [0], [1]], 512, axis=1), 2, out[0])
     assert out[0, 0] == 1
@@ -60,14 +64,24 @@ def test_its_gather_reads_the_rows_that_its_check_expects(fs, tmp_path, width):
 def test_a_warp_follows_the_chain_that_the_host_works_out(fs, tmp_path):
     rows = pattern(0, 1024 * 512).reshape(1024, 64)
     rows.tofile(tmp_path / "f")
-    ids = steps.chain(np.random.default_rng(0), len(rows), 4)
+    ids = chain(np.random.default_rng(0), len(rows), 4)
     out = np.zeros((len(ids), 64), np.int64)
     with fs.array("f", dtype=np.int64, shape=rows.shape, cache=False) as table:
         fs.launch(kernels.follow_chain, 1, 32, fs, table, len(rows), ids[:32], out)
     assert (out == rows[ids]).all()
 
 
-def test_the_plain_gather_compiles_to_wide_loads():
-    ltoir = compiler.compile_cpp(resident.SOURCE, (9, 0), "ltoir", define_macro=("ROWS", "4"))
+@pytest.mark.parametrize(
+    ("source", "loads"), [(in_memory.GATHER, 4), (in_memory.COPY_ROWS + in_memory.CHAIN, 32)], ids=["gather", "chain"]
+)
+def test_the_plain_kernels_compile_to_wide_loads(source, loads):
+    ltoir = compiler.compile_cpp(source, (9, 0), "ltoir", define_macro=("ROWS", "4"))
     ptx = compiler.link([ltoir], (9, 0), "ptx").decode()
-    assert len(re.findall(r"ld\.global\S*\.(?:v4\.[ub]32|v2\.[ub]64)", ptx)) == 4
+    assert len(re.findall(r"ld\.global\S*\.(?:v4\.[ub]32|v2\.[ub]64)", ptx)) == loads
+
+
+@pytest.mark.parametrize("source", [reads.SOURCE, applications.SOURCE], ids=["reads", "applications"])
+def test_the_cpp_kernels_compile_and_link(sm_90, cupy, source):
+    cubin, names = compile_program(source, ()).cubin().read_bytes(), re.findall(r"__global__ void (\w+)", source)
+    assert len(names) > 2
+    assert all(name.encode() in cubin for name in names)

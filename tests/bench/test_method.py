@@ -1,6 +1,7 @@
 """The parts of the benchmarks that need no GPU: their data, sweeps, and peers on the host."""
 
 import errno
+import itertools
 import os
 import sys
 import time
@@ -9,9 +10,10 @@ import types
 import numpy as np
 import pytest
 
-from gpufs.bench import rows, sampling, steps
+from gpufs.bench import timing
 from gpufs.bench.data import DataFile, pattern
-from gpufs.bench.peers import host, kvik, pytorch
+from gpufs.bench.groups import applications, rows
+from gpufs.bench.peers import host, pytorch, why_missing
 from gpufs.bench.timing import Timing, cpu_seconds
 
 SIZE_BYTES = 4 << 20
@@ -48,7 +50,7 @@ def test_nine_skewed_ids_in_ten_are_of_the_hot_twentieth():
 
 
 def test_a_chain_does_not_settle_on_a_few_rows():
-    ids = steps.chain(np.random.default_rng(0), 1 << 24, 4096)
+    ids = rows.chain(np.random.default_rng(0), 1 << 24, 4096)
     assert len(np.unique(ids)) > 0.99 * len(ids)
 
 
@@ -57,13 +59,13 @@ def test_a_sweep_reports_the_setting_that_is_best_in_full():
         return lambda count: Timing(start_s + unit_s * count, 2 * (start_s + unit_s * count))
 
     runs = {"slow": setting(0, 9), "quick to start": setting(0, 2), "best": setting(50, 1), "slower": setting(0, 10)}
-    found = sampling.best(runs, 100, 2, "peer")
+    found = timing.best(runs, 100, 2, "peer")
     assert (found.label, list(found.samples), found.cpu) == ("peer, best", [150, 150], (300, 2))
 
 
 def test_the_first_run_is_not_counted():
     timings = iter([Timing(9, 0), Timing(1, 3), Timing(3, 5)])
-    found = sampling.measure(lambda: next(timings), 2)
+    found = timing.measure(lambda: next(timings), 2)
     assert (list(found.rate(6).samples), found.cpu) == ([6, 2], (4, 2))
 
 
@@ -73,9 +75,9 @@ def test_a_sweep_goes_on_without_a_setting_that_fails(most):
         assert count <= most, "wrong words"
         return Timing(1, 1)
 
-    found = sampling.best({"wrong": wrong, "right": lambda count: Timing(5, 1)}, 100, 1, "peer")
+    found = timing.best({"wrong": wrong, "right": lambda count: Timing(5, 1)}, 100, 1, "peer")
     assert (found.label, found.median) == ("peer, right (1 of 2 settings failed)", 5)
-    alone = sampling.best({"wrong": wrong}, 100, 1, "peer")
+    alone = timing.best({"wrong": wrong}, 100, 1, "peer")
     assert alone.median is None
     assert all(figure.error.startswith("With wrong:") and "wrong words" in figure.error for figure in (found, alone))
 
@@ -106,13 +108,37 @@ def test_a_file_system_that_refuses_o_direct_gives_the_reason(data, monkeypatch)
         assert host.why_not_direct(data.path) == "O_DIRECT is refused here: Invalid argument"
 
 
-@pytest.mark.parametrize(("peer", "module"), [(kvik, "kvikio"), (pytorch, "torch")])
-def test_a_peer_that_is_not_installed_is_absent(monkeypatch, peer, module):
-    monkeypatch.setitem(sys.modules, module, None)
-    assert peer.why_absent() == "not installed"
+def test_a_peer_that_is_not_installed_is_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kvikio", None)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert why_missing("kvikio") == pytorch.why_absent() == "not installed"
 
 
 def test_pytorch_without_cuda_is_absent(monkeypatch):
     torch = types.SimpleNamespace(cuda=types.SimpleNamespace(is_available=lambda: False))
     monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(pytorch, "torch", torch)
     assert pytorch.why_absent() == "installed without CUDA"
+
+
+def neighbours_in(table, node):
+    return [((word >> 16) & 0xFFFFFFFF) % len(table) for word in table[node].tolist()]
+
+
+def test_a_search_goes_on_to_the_neighbours_of_the_nearest_node(data):
+    table, random = data.mapped().reshape(-1, 64), np.random.default_rng(0)
+    queries = random.integers(-(1 << 15), 1 << 15, (3, 64))
+    steps = applications.visits(random, len(table), queries, 4).reshape(4, 3, 32)
+    for read, following in itertools.pairwise(steps):
+        for query, ids, next_ids in zip(queries, read, following, strict=True):
+            nearest = ids[np.linalg.norm((table[ids] >> 48) - query, axis=1).argmin()]
+            assert next_ids.tolist() == neighbours_in(table, nearest)[:32]
+
+
+def test_the_depths_are_those_of_the_files_graph(data):
+    table, depths, queue = data.mapped().reshape(-1, 64), {0: 0}, [0]
+    for node in queue:
+        new = set(neighbours_in(table, node)) - depths.keys()
+        depths |= dict.fromkeys(new, depths[node] + 1)
+        queue += new
+    assert applications.true_depths(len(table)).tolist() == [depths[node] for node in range(len(table))]

@@ -1,19 +1,21 @@
-import importlib
 import json
-import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from support import ON_GPU
 from typer.testing import CliRunner
 
-from gpufs.bench import GROUPS, plan, reads, runner
+from gpufs.bench import runner
+from gpufs.bench.groups import reads
 from gpufs.bench.results import Cpu, Figure, Row
+from gpufs.bench.runner import GROUPS, plan
 from gpufs.cli import app
-
-command = importlib.import_module("gpufs.cli.bench")  # In its package the function hides it.
+from gpufs.cli import bench as command
 
 READS = Row(
     "Reads",
@@ -67,7 +69,7 @@ def bench(*arguments):
 def canned(monkeypatch, tmp_path):
     """Those benchmarks as groups, run from an empty folder."""
     monkeypatch.setattr(command, "Harness", no_harness)
-    monkeypatch.setattr(command, "_gpu_name", lambda: "A card")
+    monkeypatch.setattr(command.cuda, "get_current_device", lambda: SimpleNamespace(name="A card"))
     monkeypatch.setattr(command, "_checked_size", lambda size, folder, groups: 1 << 30)
     for benchmark in (good, process_id, with_a_bad_peer, raises, dies):
         monkeypatch.setitem(GROUPS, benchmark.__name__, (benchmark,))
@@ -81,7 +83,7 @@ def with_no_child(canned, monkeypatch):
     def run(make_harness, benchmarks, timeout_s):
         for benchmark in benchmarks:
             yield from benchmark(None)
-            yield runner.Ended()
+            yield ""
 
     monkeypatch.setattr(runner, "run", run)
 
@@ -95,7 +97,8 @@ def test_it_measures_every_row_and_leaves_only_its_results(tmp_path):
     assert rows["Sequential read, cold cache"]["ratio"] > 0
     assert rows["Random 512 B rows, all cached"]["hit_rate"] == 1
     assert 0.5 < rows["Skewed 512 B rows, cache of a tenth"]["hit_rate"] < 1
-    assert all(row["samples"] or work.startswith("Cold disk") for work, row in rows.items())
+    skipped = [work for work, row in rows.items() if not row["samples"] and not row["detail"].startswith("PyTorch: ")]
+    assert all(work.startswith("Cold disk") for work in skipped)
     assert {path.name for path in tmp_path.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}
 
 
@@ -139,6 +142,10 @@ def test_the_json_is_alone_on_stdout_and_keeps_its_first_keys(with_no_child, tmp
         ("Fast", 2, 7.5),
         ("Gone", None, None),
     ]
+    ours = "work unit samples median detail error server_cpu_seconds server_cores hit_rate ratio peers ceiling"
+    ceiling = "ceiling_name ceiling_samples ceiling_error ceiling_cpu_seconds ceiling_cores"
+    assert row.keys() == {*ours.split(), *ceiling.split()}
+    assert row["peers"][0].keys() == {"name", "detail", "samples", "median", "ratio", "error", "cpu_seconds", "cores"}
     assert (skipped["median"], skipped["detail"]) == (None, "no disk")
 
 
@@ -147,6 +154,16 @@ def test_it_says_where_it_saved_the_json_and_the_chart(with_no_child, tmp_path, 
     result = bench("--only", group, "--output", "new/folder")
     assert "Wrote new/folder/gpufs-bench.json and new/folder/gpufs-bench.png" in result.stderr
     assert (tmp_path / "new/folder/gpufs-bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_matplotlib_it_says_how_to_get_the_chart(with_no_child, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = bench("--only", "good")
+    assert result.exit_code == 0
+    assert result.stderr.splitlines()[-1].startswith(
+        'Wrote gpufs-bench.json. For a chart, run `pip install "gpufs[bench]"`'
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["gpufs-bench.json"]
 
 
 def test_results_that_cannot_be_saved_are_still_printed(with_no_child, tmp_path):
@@ -183,7 +200,11 @@ def test_a_failure_is_shown_and_the_other_rows_go_on_in_a_new_process(canned):
     assert rows[0]["median"] != rows[2]["median"]
 
 
-def test_a_benchmark_that_hangs_is_given_up_and_its_process_ended():
-    [ended] = runner.run(no_harness, [hangs], timeout_s=1)
-    assert "raise --timeout" in ended.error
-    assert not multiprocessing.active_children()
+def test_a_benchmark_that_hangs_is_given_up_and_its_process_ended(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *args, **options: started.append(start(*args, **options)) or started[0]
+    )
+    [error] = runner.run(no_harness, [hangs], timeout_s=1)
+    assert "raise --timeout" in error
+    assert [process.returncode for process in started] == [-signal.SIGKILL]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import errno
-import importlib
 import json
 import os
 import resource
@@ -20,12 +19,10 @@ from typer.testing import CliRunner
 
 import gpufs
 from gpufs._version import __version__
-from gpufs.cli import app, checks, checkup
+from gpufs.cli import app, checks, doctor
 from gpufs.cli.checks import CHECKS, Check, Machine, Result, Status, Unmet
 from gpufs.cuda.gpu import DeviceError
 from rpc_server.data import uring
-
-command = importlib.import_module("gpufs.cli.doctor")  # In its package the function hides it.
 
 CODES = driver.CUresult
 BY_NAME = {check.name: check for check in CHECKS}
@@ -45,7 +42,7 @@ def raising(error):
 
 def run(machine, *names):
     """The last one's result."""
-    return [checkup.attempt(BY_NAME[name], machine) for name in names][-1]
+    return [doctor.attempt(BY_NAME[name], machine) for name in names][-1]
 
 
 def assert_says(result, status, detail, fix):
@@ -144,7 +141,7 @@ def warns(machine):
 
 def use_checks(monkeypatch, *functions):
     made = [Check(each.__name__, each, "Mend it.", timeout_s=0.2 if each is hangs else 120) for each in functions]
-    monkeypatch.setattr(command, "CHECKS", made)
+    monkeypatch.setattr(doctor, "CHECKS", made)
 
 
 def test_a_check_that_prints_raises_crashes_or_hangs_costs_only_its_own_result(monkeypatch, tmp_path, capfd):
@@ -167,7 +164,7 @@ def test_a_check_that_prints_raises_crashes_or_hangs_costs_only_its_own_result(m
 
 def test_the_list_gives_each_fix_and_a_warning_is_no_failure(monkeypatch):
     use_checks(monkeypatch, learns_and_prints, warns)
-    monkeypatch.setattr(checkup.Checkup, "run", lambda self, check, timeout_s: checkup.attempt(check, self.machine))
+    monkeypatch.setattr(doctor.Checkup, "run", lambda self, check, timeout_s: doctor.attempt(check, self.machine))
     result = invoke("doctor")
     assert result.exit_code == 0
     assert [" ".join(line.split()) for line in result.stdout.splitlines()[1:]] == [
@@ -179,8 +176,8 @@ def test_the_list_gives_each_fix_and_a_warning_is_no_failure(monkeypatch):
 
 
 def test_a_process_that_cannot_start_is_a_result(monkeypatch, tmp_path):
-    monkeypatch.setattr(checkup, "_COMMAND", [tmp_path / "no python"])
-    assert_says(checkup.Checkup(tmp_path, None).run(CHECKS[0], 60), "failed", "cannot start", "ulimit -u")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "no python"))
+    assert_says(doctor.Checkup(tmp_path, None).run(CHECKS[0], 60), "failed", "cannot start", "ulimit -u")
 
 
 def test_a_device_that_is_no_number_is_refused():
@@ -281,7 +278,7 @@ def test_a_compile_cache_that_cannot_be_written_is_a_warning(monkeypatch, tmp_pa
     """In a real child, since an import there could use up the process's one warning."""
     (tmp_path / "file").touch()
     monkeypatch.setenv("GPUFS_CACHE_DIR", str(tmp_path / "file/below"))
-    with contextlib.closing(checkup.Checkup(tmp_path, "sim")) as fresh:
+    with contextlib.closing(doctor.Checkup(tmp_path, "sim")) as fresh:
         result = fresh.run(BY_NAME["compile-cache"], 120)
     assert_says(result, "warning", "file/below (Not a directory)", "GPUFS_CACHE_DIR")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import importlib
 import json
 import os
 import signal
@@ -16,13 +15,11 @@ from by_hand import Client
 from support import environment
 from typer.testing import CliRunner
 
-from gpufs.cli import app
-
-command = importlib.import_module("gpufs.cli.stat")  # In its package the function hides it.
+from gpufs import cli
 
 
 def show(*arguments):
-    return CliRunner().invoke(app, ["stat", "--interval", "0.01", *arguments], catch_exceptions=False)
+    return CliRunner().invoke(cli.app, ["stat", "--interval", "0.01", *arguments], catch_exceptions=False)
 
 
 def refused(*arguments):
@@ -90,7 +87,7 @@ def busy(serve, tmp_path, monkeypatch):
                 client.call("halt", 20)  # A request is counted just after its reply.
                 client.start(held=[inode])
 
-        monkeypatch.setattr(command, "time", Time)
+        monkeypatch.setattr(cli.stat, "time", Time)
         yield server
 
 

@@ -1,25 +1,24 @@
 """Plain system calls from threads, with no GPU."""
 
 import contextlib
-import itertools
 import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numba
 import numpy as np
 from numba import types
 
 from gpufs.bench.data import Words
-from gpufs.bench.peers import thread_counts
+from gpufs.bench.peers import many_thread_counts, sweep, thread_counts
 from gpufs.bench.timing import Work
-from gpufs.units import format_size
 
 Writer = Callable[[Path, int], None]  # Makes a file of so many words.
+Reader = Callable[[Words], None]  # Fills an array from the start of the file.
 
 WRITER_THREADS = (1, 2, 4, 16)
 
@@ -27,22 +26,30 @@ _START_S = 60
 _pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
 
-def _pwrite(source: Words, threads: int, chunk_bytes: int, path: Path, count: int) -> None:
-    data = source[:count].data.cast("B")
-    with path.open("xb", buffering=0) as file, ThreadPoolExecutor(threads) as pool:
+def _in_threads(call: Callable[..., int], threads: int, chunk_bytes: int, path: Path, mode: str, words: Words) -> None:
+    """Move words by `os.preadv` or `os.pwritev`, on threads that take chunks in turn."""
+    data = words.data.cast("B")
+    with path.open(mode, buffering=0) as file, ThreadPoolExecutor(threads) as pool:
 
-        def write_share(thread: int) -> None:
+        def move_share(thread: int) -> None:
             for offset in range(thread * chunk_bytes, len(data), threads * chunk_bytes):
-                os.pwrite(file.fileno(), data[offset : offset + chunk_bytes], offset)
+                call(file.fileno(), [data[offset : offset + chunk_bytes]], offset)
 
-        list(pool.map(write_share, range(threads)))
+        list(pool.map(move_share, range(threads)))
 
 
 def threaded_pwrites(source: Words) -> dict[str, Writer]:
-    return {
-        f"{threads} x {format_size(chunk_bytes)}": partial(_pwrite, source, threads, chunk_bytes)
-        for threads, chunk_bytes in itertools.product(thread_counts(*WRITER_THREADS), (128 << 10, 1 << 20, 16 << 20))
-    }
+    def write(threads: int, chunk_bytes: int, path: Path, count: int) -> None:
+        _in_threads(os.pwritev, threads, chunk_bytes, path, "xb", source[:count])
+
+    return sweep(write, thread_counts(*WRITER_THREADS), (128 << 10, 1 << 20, 16 << 20))
+
+
+def threaded_preads(path: Path) -> dict[str, Reader]:
+    def read(threads: int, chunk_bytes: int, out: Words) -> None:
+        _in_threads(os.preadv, threads, chunk_bytes, path, "rb", out)
+
+    return sweep(read, many_thread_counts(), (1 << 20, 16 << 20))
 
 
 def aligned_words(size_bytes: int) -> Words:
@@ -55,20 +62,15 @@ def aligned_words(size_bytes: int) -> Words:
     return words
 
 
-@contextlib.contextmanager
-def _opened_direct(path: Path) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def _open_direct(path: Path) -> BinaryIO:
+    return open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0)
 
 
 def why_not_direct(path: Path) -> str:
-    """Empty if the file can be read with O_DIRECT."""
+    """Why the file cannot be read with O_DIRECT, or nothing if it can."""
     try:
-        with _opened_direct(path) as fd:
-            os.preadv(fd, [aligned_words(mmap.PAGESIZE).data], 0)
+        with _open_direct(path) as file:
+            os.preadv(file.fileno(), [aligned_words(mmap.PAGESIZE).data], 0)
     except OSError as error:
         return f"O_DIRECT is refused here: {error.strerror}"
     return ""
@@ -84,16 +86,16 @@ def _read_blocks(fd: int, ids: Words, address: int, block_bytes: int, thread: in
 
 @contextlib.contextmanager
 def direct_reader(path: Path, threads: int, ids: Words, out: Words) -> Iterator[Work]:
-    """Work that reads block `ids[i]` into `out[i]`, once. Its threads are started beforehand, and hold no GIL."""
-    gate = threading.Barrier(threads + 1, timeout=_START_S)
-    with _opened_direct(path) as fd, ThreadPoolExecutor(threads) as pool:
+    """Yield work that reads block `ids[i]` into `out[i]`, once. Its threads are started beforehand, and hold no GIL."""
+    start = threading.Barrier(threads + 1, timeout=_START_S)
+    with _open_direct(path) as file, ThreadPoolExecutor(threads) as pool:
 
         def read_share(thread: int) -> bool:
-            gate.wait()
-            return bool(_read_blocks(fd, ids, out.ctypes.data, out[0].nbytes, thread, threads))
+            start.wait()
+            return bool(_read_blocks(file.fileno(), ids, out.ctypes.data, out[0].nbytes, thread, threads))
 
         def work() -> None:
-            gate.wait()
+            start.wait()
             if not all(shares):
                 raise OSError(f"an O_DIRECT read of {path} failed or was short")
 
@@ -101,4 +103,4 @@ def direct_reader(path: Path, threads: int, ids: Words, out: Words) -> Iterator[
             shares = pool.map(read_share, range(threads))
             yield work
         finally:
-            gate.abort()  # Frees the threads if the work never ran.
+            start.abort()  # Frees the threads if the work never ran.

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpufs.bench.peers import many_thread_counts, thread_counts, why_missing
+from gpufs.bench.peers import kvikio, kvikio_defaults, many_thread_counts, thread_counts
 from gpufs.bench.peers.host import WRITER_THREADS, Writer
 from gpufs.bench.timing import Work
 from gpufs.units import format_size
@@ -23,22 +23,14 @@ _DISK_TASK_BYTES = 4 << 20
 _GDS_DRIVER = Path("/proc/driver/nvidia-fs")
 
 
-def why_absent() -> str:
-    return why_missing("kvikio")
-
-
 def _configure(threads: int, task_bytes: int, mode: str, **others: bool) -> None:
-    import kvikio.defaults
-
     settings = {"num_threads": threads, "task_size": task_bytes, "compat_mode": kvikio.CompatMode[mode], **others}
     for name, value in settings.items():
-        if kvikio.defaults.get(name) != value:  # Setting the threads starts them anew, which is not its speed.
-            kvikio.defaults.set(name, value)
+        if kvikio_defaults.get(name) != value:  # Setting the threads starts them anew, which is not its speed.
+            kvikio_defaults.set(name, value)
 
 
 def writers(source: Any) -> dict[str, Writer]:
-    import kvikio
-
     def write(threads: int, task_bytes: int, direct: bool, path: Path, count: int) -> None:
         _configure(threads, task_bytes, "AUTO", auto_direct_io_write=direct)
         with kvikio.CuFile(path, "w") as file:
@@ -51,19 +43,9 @@ def writers(source: Any) -> dict[str, Writer]:
     }
 
 
-def _read_settings() -> list[tuple[int, int, str]]:
-    """The ways that go to the disk seldom beat the page cache and are slow to try, so each gets one setting."""
-    from_disk = ["direct", "GDS"] if _GDS_DRIVER.exists() else ["direct"]
-    return [
-        *itertools.product([*many_thread_counts(), 2 * usable_cpus()], _TASK_BYTES, ("pread", "mmap")),
-        *((usable_cpus(), _DISK_TASK_BYTES, way) for way in from_disk),
-    ]
-
-
 @contextlib.contextmanager
 def readers(path: Path) -> Iterator[dict[str, Reader]]:
-    """The files are opened, and the mapping is warmed, outside the work."""
-    import kvikio
+    """Yield a reader for each setting. Opening the file, and warming its mapping, are not timed."""
 
     def prepare(threads: int, task_bytes: int, way: str, out: Any) -> Work:
         _configure(threads, task_bytes, "AUTO" if way == "GDS" else "ON", auto_direct_io_read=way == "direct")
@@ -72,12 +54,12 @@ def readers(path: Path) -> Iterator[dict[str, Reader]]:
             files[way] = kvikio.Mmap(path, map_flags=populated) if way == "mmap" else kvikio.CuFile(path)
         return lambda: files[way].pread(out, out.nbytes).get()  # `Mmap.read` would use one thread.
 
+    settings = list(itertools.product([*many_thread_counts(), 2 * usable_cpus()], _TASK_BYTES, ("pread", "mmap")))
+    from_disk = ["direct", "GDS"] if _GDS_DRIVER.exists() else ["direct"]  # They seldom win, and are slow to try.
+    settings += [(usable_cpus(), _DISK_TASK_BYTES, way) for way in from_disk]
     files: dict[str, Any] = {}
     try:
-        yield {
-            f"{threads} x {format_size(task_bytes)}, {way}": partial(prepare, threads, task_bytes, way)
-            for threads, task_bytes, way in _read_settings()
-        }
+        yield {f"{n} x {format_size(size)}, {way}": partial(prepare, n, size, way) for n, size, way in settings}
     finally:
         for file in files.values():
             file.close()

@@ -2,18 +2,19 @@
 
 import itertools
 import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpufs.bench.data import Words
-from gpufs.bench.gathers import Batch, Gather
+from gpufs.bench.harness import Batch, Fetch, Gather, Workload
 from gpufs.bench.kernels import chain_modulus
-from gpufs.bench.peers import many_thread_counts, thread_counts, why_missing
+from gpufs.bench.peers import many_thread_counts, sweep, thread_counts, torch, why_missing
+from gpufs.bench.results import Figure
 from gpufs.bench.timing import Work
 from gpufs.device.warp.primitives import LANES
-from gpufs.units import format_size
 from rpc_server.wire.cgroups import usable_cpus
 
 NAME = "PyTorch"
@@ -23,62 +24,70 @@ _BUFFERS = 3
 
 
 def why_absent() -> str:
-    if why := why_missing("torch"):
-        return why
-    import torch
+    return why_missing("torch") or ("" if torch.cuda.is_available() else "installed without CUDA")
 
-    return "" if torch.cuda.is_available() else "installed without CUDA"
+
+def seconds(load: Workload, gathers: Callable[[Words], Mapping[str, Gather]]) -> Figure:
+    """Time the best of the gathers that a function of this module makes from the file's mapping."""
+    if why := why_absent():
+        return Figure(name=NAME, detail=why)
+    return load.best(gathers(load.mapped()), NAME)
 
 
 def on_gpu(array: Any) -> Any:
     """A tensor of the same memory."""
-    import torch
-
     return torch.as_tensor(array, device="cuda")
 
 
 def _on_host(array: Words) -> Any:
-    import torch
-
     with warnings.catch_warnings(action="ignore"):  # That a mapping is read-only.
         return torch.from_numpy(array)
 
 
-def _overlapped(table: Words, threads: int, chunk_bytes: int, batch: Batch) -> Work:
-    """Rows are bytes here: `index_select` copies them whole, and shares them out by their count of elements."""
-    import torch
-
+def _pipeline(table: Words, threads: int, chunk_bytes: int) -> Callable[[Any, Any], Work]:
+    """A function that plans a gather. Each chunk goes to pinned memory while the ones before it cross the link."""
     torch.set_num_threads(threads)
-    source, out = _on_host(table).view(torch.uint8), on_gpu(batch.out).view(torch.uint8)
-    row_bytes = source.shape[1]
-    rows = chunk_bytes // row_bytes
-    buffers = [torch.empty((rows, row_bytes), dtype=torch.uint8, pin_memory=True) for _ in range(_BUFFERS)]
+    source = _on_host(table).view(torch.uint8)  # `index_select` shares rows out by their count of elements.
+    shape = chunk_bytes // source.shape[1], source.shape[1]
+    buffers = [torch.empty(shape, dtype=torch.uint8, pin_memory=True) for _ in range(_BUFFERS)]
     turns = itertools.cycle([(buffer, torch.cuda.Event()) for buffer in buffers])
-    chunks = zip(_on_host(batch.host_ids).split(rows), out.split(rows), turns, strict=False)
-    plan = [(ids, buffer[: len(ids)], target, copied) for ids, target, (buffer, copied) in chunks]
 
-    def work() -> None:
-        for ids, buffer, target, copied in plan:
+    def work(chunks: list[tuple[Any, ...]]) -> None:
+        for ids, buffer, target, copied in chunks:
             copied.synchronize()  # Returns at once the first time.
             torch.index_select(source, 0, ids, out=buffer)
             target.copy_(buffer, non_blocking=True)
             copied.record()
 
-    return work
+    def plan(host_ids: Any, out: Any) -> Work:
+        chunks = zip(host_ids.split(shape[0]), out.view(torch.uint8).split(shape[0]), turns, strict=False)
+        return partial(work, [(ids, buffer[: len(ids)], target, copied) for ids, target, (buffer, copied) in chunks])
+
+    return plan
 
 
 def overlapped_gathers(table: Words) -> dict[str, Gather]:
-    """Each chunk is gathered into pinned memory while the ones before it cross the link."""
-    return {
-        f"{threads} x {format_size(chunk_bytes)}": partial(_overlapped, table, threads, chunk_bytes)
-        for threads, chunk_bytes in itertools.product(many_thread_counts(), _CHUNK_BYTES)
-    }
+    """Gathers whose ids are on the host already."""
+
+    def prepare(threads: int, chunk_bytes: int, batch: Batch) -> Work:
+        return _pipeline(table, threads, chunk_bytes)(_on_host(batch.host_ids), on_gpu(batch.out))
+
+    return sweep(prepare, many_thread_counts(), _CHUNK_BYTES)
+
+
+def fetches(application: Callable[[Fetch, Batch], Work], table: Words) -> dict[str, Gather]:
+    """Runs of an application that makes its ids on the GPU, so that each fetch first waits for them."""
+
+    def prepare(threads: int, chunk_bytes: int, batch: Batch) -> Work:
+        plan = _pipeline(table, threads, chunk_bytes)
+        host_ids = torch.empty(len(batch.ids), dtype=torch.int64, pin_memory=True)
+        return application(lambda ids, out: plan(host_ids[: len(ids)].copy_(ids), out)(), batch)
+
+    return sweep(prepare, thread_counts(1, 4, *many_thread_counts()), (1 << 20, 4 << 20, 16 << 20))
 
 
 def _round_trips(table: Words, threads: int, batch: Batch) -> Work:
-    """Every buffer and view is made beforehand, so that a step is four calls."""
-    import torch
-
+    """Prepare every buffer and view, so that a step of the work is four calls."""
     torch.set_num_threads(threads)
     source, ids = _on_host(table), on_gpu(batch.ids)[:LANES].clone()
     out = on_gpu(batch.out).view(-1, LANES, table.shape[1])
@@ -99,8 +108,6 @@ def _round_trips(table: Words, threads: int, batch: Batch) -> Work:
 
 
 def round_trips(table: Words) -> dict[str, Gather]:
-    """The steps of `kernels.follow_chain`, from a batch's first 32 ids."""
-    return {
-        f"{threads} thread{'s' * (threads > 1)}": partial(_round_trips, table, threads)
-        for threads in thread_counts(1, 4, usable_cpus())
-    }
+    """Gathers that take the steps of `kernels.follow_chain`, from a batch's first 32 ids."""
+    counts = thread_counts(1, 4, usable_cpus())
+    return {f"{threads} thread{'s' * (threads > 1)}": partial(_round_trips, table, threads) for threads in counts}

@@ -1,7 +1,6 @@
 """Writes, of half the size of the file that the reads use."""
 
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 from numba import cuda
 
 import gpufs
-from gpufs.bench import kernels, sampling
-from gpufs.bench.data import Words, pattern
+from gpufs.bench import kernels
+from gpufs.bench.data import Words, pattern, require_words
 from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, THREADS, Harness
-from gpufs.bench.peers import host, kvik
-from gpufs.bench.results import Figure, Row
-from gpufs.bench.timing import Timing, Work, timed
+from gpufs.bench.peers import host, kvik, why_missing
+from gpufs.bench.results import Figure, Row, Rows
+from gpufs.bench.timing import Timing, Work, best, timed
 from rpc_server.wire.cgroups import usable_cpus
 
 _OUTPUT = "written.bin"
@@ -29,85 +28,66 @@ def _write_new_file(path: Path, words: Words, write: Work, fs: gpufs.Mount | Non
     timing = timed(write, fs)
     with path.open("rb", buffering=0) as file, ThreadPoolExecutor(usable_cpus()) as pool:
 
-        def is_right(start: int) -> bool:
+        def check(start: int) -> None:
             found = np.frombuffer(os.pread(file.fileno(), 8 * _CHECK_WORDS, 8 * start), np.int64)
-            return np.array_equal(found, words[start : start + _CHECK_WORDS])
+            require_words(found, words[start : start + _CHECK_WORDS])
 
-        if not all(pool.map(is_right, range(0, words.size + 1, _CHECK_WORDS))):
-            raise AssertionError("the benchmark wrote a wrong file; please report this")
+        list(pool.map(check, range(0, words.size + 1, _CHECK_WORDS)))
     path.unlink()
     return timing
 
 
 def _best(harness: Harness, writers: dict[str, host.Writer], words: Words, name: str) -> Figure:
-    """The seconds of the fastest."""
+    """Time the fastest of these writers."""
     path = harness.folder / _OUTPUT
 
     def run(writer: host.Writer, count: int) -> Timing:
         return _write_new_file(path, words[:count], partial(writer, path, count))
 
     runs = {setting: partial(run, writer) for setting, writer in writers.items()}
-    return sampling.best(runs, words.size, harness.repeats, name, trial_share=8)
+    return best(runs, words.size, harness.repeats, name, trial_share=8)
 
 
-def _pwrite_seconds(harness: Harness, words: Words) -> Figure:
-    return _best(harness, host.threaded_pwrites(words), words, "pwrite")
-
-
-def _kvikio_seconds(harness: Harness, words: Words) -> Figure:
-    if why := kvik.why_absent():
-        return Figure(name=kvik.NAME, detail=why)
-    return _best(harness, kvik.writers(harness.buffer), words, kvik.NAME)
-
-
-def _fill(harness: Harness, order: Words, row_bytes: int, salt: int = 0) -> None:
-    harness.fill(cuda.to_device(order), harness.rows(row_bytes), salt)
-
-
-def new_file(harness: Harness) -> Iterator[Row]:
-    """Every warp opens the file, writes its rows and closes it."""
+def new_file(harness: Harness) -> Rows:
+    """Write a new file, which every warp opens and closes."""
     size_bytes = harness.size_bytes // 2
     rows = size_bytes // STREAM_BYTES
-    _fill(harness, np.arange(rows), STREAM_BYTES)
+    harness.fill(cuda.to_device(np.arange(rows)), harness.rows(STREAM_BYTES))
     words = harness.buffer[: size_bytes // 8].copy_to_host()
     names = cuda.to_device(gpufs.paths([_OUTPUT]))
 
     def rate(cache_bytes: int) -> Figure:
         with harness.mount(cache_bytes, readonly=False) as fs:
-            launch = partial(
-                fs.launch, kernels.open_and_write, harness.blocks, THREADS, fs, names, harness.rows(STREAM_BYTES), rows
-            )
-            return harness.measure(lambda: _write_new_file(harness.folder / _OUTPUT, words, launch, fs)).rate(
-                size_bytes / 1e9
-            )
+            arguments = fs, names, harness.rows(STREAM_BYTES), rows
+            launch = partial(fs.launch, kernels.open_and_write, harness.blocks, THREADS, *arguments)
+            seconds = harness.measure(lambda: _write_new_file(harness.folder / _OUTPUT, words, launch, fs))
+        return seconds.rate(size_bytes / 1e9)
 
     evicting, fitting = rate(size_bytes // 4), rate(2 * size_bytes)
-    ceiling, peer = (seconds(harness, words).rate(size_bytes / 1e9) for seconds in (_pwrite_seconds, _kvikio_seconds))
+    ceiling = _best(harness, host.threaded_pwrites(words), words, "pwrite").rate(size_bytes / 1e9)
+    peer = Figure(name=kvik.NAME, detail=why_missing("kvikio"))
+    if not peer.detail:
+        peer = _best(harness, kvik.writers(harness.buffer), words, kvik.NAME).rate(size_bytes / 1e9)
     yield Row("New file, cache of a quarter", "GB/s", evicting, ceiling)
     yield Row("New file, cache of twice its size", "GB/s", fitting, ceiling)
     yield Row("New file, cache of a quarter, again", "GB/s", evicting, peer)
 
 
-def write_hits(harness: Harness) -> Iterator[Row]:
-    """Over dirty pages of a file that fits the cache. Each run writes other words, and reads them back."""
+def write_hits(harness: Harness) -> Rows:
+    """Write over dirty pages of a file that fits the cache. Each run writes other words, and reads them back."""
     size_bytes = harness.size_bytes // 2
     ceiling = harness.memory_rate.times(1e-9)
     with harness.mount(size_bytes, readonly=False) as fs, fs.open(_OUTPUT, "w+") as file:
 
         def run(row_bytes: int) -> Timing:
-            salt, order, rows = (
-                int(harness.random.integers(1, 1 << 62)),
-                harness.random.permutation(size_bytes // row_bytes),
-                harness.rows(row_bytes),
-            )
-            _fill(harness, order, row_bytes, salt)
-            on_gpu = cuda.to_device(order)
-            timing = timed(
-                lambda: fs.launch(kernels.write_rows, harness.blocks, THREADS, fs, file.fd, on_gpu, rows), fs
-            )
-            harness.check(on_gpu, rows, salt)
-            fs.launch(kernels.read_rows, harness.blocks, THREADS, fs, file.fd, on_gpu, rows)
-            harness.check(on_gpu, rows, salt)
+            salt, rows = int(harness.random.integers(1, 1 << 62)), harness.rows(row_bytes)
+            order = cuda.to_device(harness.random.permutation(size_bytes // row_bytes))
+            harness.fill(order, rows, salt)
+            arguments = harness.blocks, THREADS, fs, file.fd, order, rows
+            timing = timed(lambda: fs.launch(kernels.write_rows, *arguments), fs)
+            harness.check(order, rows, salt)
+            fs.launch(kernels.read_rows, *arguments)
+            harness.check(order, rows, salt)
             return timing
 
         for size_kib in (4, 64):
@@ -117,12 +97,13 @@ def write_hits(harness: Harness) -> Iterator[Row]:
     (harness.folder / _OUTPUT).unlink()
 
 
-def crowd(harness: Harness) -> Iterator[Row]:
+def crowd(harness: Harness) -> Rows:
     warps = min(_CROWD, harness.size_bytes // PAGE_BYTES)
-    _fill(harness, np.arange(warps), PAGE_BYTES)
+    harness.fill(cuda.to_device(np.arange(warps)), harness.rows(PAGE_BYTES))
     words, path = pattern(0, warps * PAGE_BYTES), harness.folder / _OUTPUT
     with harness.mount(readonly=False) as fs:
         arguments = fs, cuda.to_device(gpufs.paths([_OUTPUT])), harness.rows(PAGE_BYTES), warps
         launch = partial(fs.launch, kernels.open_and_write, warps * 32 // THREADS, THREADS, *arguments)
         seconds = harness.measure(lambda: _write_new_file(path, words, launch, fs))
-    yield Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, _pwrite_seconds(harness, words))
+    ceiling = _best(harness, host.threaded_pwrites(words), words, "pwrite")
+    yield Row(f"{warps:,} warps open, write 4 KiB, close", "s", seconds, ceiling)

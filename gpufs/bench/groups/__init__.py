@@ -1,0 +1,1 @@
+"""The benchmarks. Each is a function that takes the harness and yields rows of results."""
