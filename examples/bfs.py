@@ -1,12 +1,10 @@
 """Breadth-first search over a CSR graph on disk, as a CUDA C++ kernel. Only the depths are in GPU memory.
 
-The kernel is written once over anything that can be indexed. It is given `gpufs::Array`s, whose cursors make a node's
-neighbours plain loads; and, for comparison, pointers to a copy of the graph in pinned host memory.
+The kernel is given `gpufs::Array`s, whose cursors make a node's neighbours plain loads.
 """
 
 import argparse
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import common
@@ -19,47 +17,38 @@ SOURCE = r"""
 #include <gpufs.cuh>
 
 // TEAM neighbouring threads share a node of the frontier, and list those of its neighbours that no one has reached.
-template <class Offsets, class Nodes>
-__device__ void expand(Offsets &&indptr, Nodes &&indices, int *depths, const int *frontier, int count, int *next,
-                       int *next_count) {
+extern "C" __global__ void expand(gpufs::Array<OFFSET> indptr, gpufs::Array<NODE> indices, int *depths,
+                                  const int *frontier, int count, int *next, int *next_count) {
+  auto offsets = indptr.cursor();
+  auto neighbours = indices.cursor();
   const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (thread / TEAM >= count) return;
   const int node = frontier[thread / TEAM], depth = depths[node] + 1;
-  const long long first = indptr[node], end = indptr[node + 1];
+  const long long first = offsets[node], end = offsets[node + 1];
   for (long long edge = first + thread % TEAM; edge < end; edge += TEAM) {
-    const int neighbour = indices[edge];
+    const int neighbour = neighbours[edge];
     if (depths[neighbour] < 0 && atomicCAS(&depths[neighbour], -1, depth) < 0)
       next[atomicAdd(next_count, 1)] = neighbour;
   }
 }
-
-extern "C" __global__ void from_files(gpufs::Array<OFFSET> indptr, gpufs::Array<NODE> indices, int *depths,
-                                      const int *frontier, int count, int *next, int *next_count) {
-  expand(indptr.cursor(), indices.cursor(), depths, frontier, count, next, next_count);
-}
-
-extern "C" __global__ void from_memory(const OFFSET *indptr, const NODE *indices, int *depths, const int *frontier,
-                                       int count, int *next, int *next_count) {
-  expand(indptr, indices, depths, frontier, count, next, next_count);
-}
 """
 TYPES = {"int32": "int", "int64": "long long"}
 THREADS = 128
-TEAMS = 1, 4, 32
+TEAM = 32
 
 
-def compile_options(indptr: NDArray[Any], indices: NDArray[Any], team: int) -> tuple[str, ...]:
-    return f"-DOFFSET={TYPES[indptr.dtype.name]}", f"-DNODE={TYPES[indices.dtype.name]}", f"-DTEAM={team}"
+def compile_options(indptr: NDArray[Any], indices: NDArray[Any]) -> tuple[str, ...]:
+    return f"-DOFFSET={TYPES[indptr.dtype.name]}", f"-DNODE={TYPES[indices.dtype.name]}", f"-DTEAM={TEAM}"
 
 
-def search(cupy: Any, kernel: gpufs.RawKernel, team: int, graph: tuple[Any, ...], nodes: int, start: int) -> Any:
-    """Each node's depth, or -1. It makes a launch a level."""
+def search(cupy: Any, kernel: gpufs.RawKernel, graph: tuple[Any, ...], nodes: int, start: int) -> Any:
+    """Find each node's depth, or -1, in a launch a level."""
     depths, frontiers = cupy.full(nodes, -1, np.int32), cupy.empty((2, nodes), np.int32)
     depths[start], frontiers[0, 0], count = 0, start, 1
     while count:
         found = cupy.zeros(1, np.int32)
         arguments = *graph, depths, frontiers[0], np.int32(count), frontiers[1], found
-        kernel((-(-count * team // THREADS),), (THREADS,), arguments)
+        kernel((-(-count * TEAM // THREADS),), (THREADS,), arguments)
         frontiers, count = frontiers[::-1], int(found[0])
     return depths
 
@@ -82,7 +71,7 @@ def make_graph(folder: str, nodes: int, degree: int) -> list[str]:
     return paths
 
 
-def run(options: argparse.Namespace, folder: str) -> int:
+def run(options: argparse.Namespace, folder: str) -> bool:
     paths = options.graph or make_graph(folder, options.nodes, options.degree)
     indptr, indices = common.load_graph(paths)
     nodes = len(indptr) - 1
@@ -94,42 +83,19 @@ def run(options: argparse.Namespace, folder: str) -> int:
     with gpufs.mount("/", cache_size=options.cache_size, readonly=True, device=options.device) as fs:
         if fs.device == "sim":
             raise ValueError("CUDA C++ kernels need a GPU; the simulator runs only Numba's")
-        cupy = common.array_module(fs)
-        modules = {team: gpufs.RawModule(SOURCE, options=compile_options(indptr, indices, team)) for team in TEAMS}
-
-        def report(title: str, name: str, graph: tuple[Any, ...], cold: bool = False) -> bool:
-            """At the best size of a team."""
-
-            def work(team: int) -> Callable[[], Any]:
-                kernel = modules[team].get_function(name)
-                return lambda: search(cupy, kernel, team, graph, nodes, options.start)
-
-            team = min(TEAMS, key=lambda team: common.measure(fs, work(team), 1, cold)[0])
-            seconds, results = common.measure(fs, work(team), common.RUNS, cold)
-            right = all((depths.get() == expected).all() for depths in results)
-            print(f"{title}, teams of {team}: {seconds * 1e3:.2f} ms, {'ok' if right else 'FAILED'}")
-            return right
-
-        files = tuple(fs.array(common.in_mount(path), **common.WAYS[options.way]) for path in paths)
-        right = report(f"gpufs, {options.way}", "from_files", files, cold=True)
-        right &= report("gpufs, the same again", "from_files", files)
-        if options.compare:
-            from cupyx import empty_like_pinned
-
-            pinned = [empty_like_pinned(array) for array in (indptr, indices)]
-            pinned[0][:], pinned[1][:] = indptr, indices
-            right &= report("pinned host memory", "from_memory", tuple(np.uintp(copy.ctypes.data) for copy in pinned))
-    return 0 if right else 1
+        cupy, kernel = common.array_module(fs), gpufs.RawKernel(SOURCE, "expand", compile_options(indptr, indices))
+        graph = tuple(fs.array(common.in_mount(path), **common.WAYS[options.way]) for path in paths)
+        depths = search(cupy, kernel, graph, nodes, options.start)
+        fs.synchronize()  # Raises the errors of the launches.
+    return common.verdict(f"gpufs, {options.way}", np.array_equal(depths.get(), expected))
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("bfs", description=__doc__)
     parser.add_argument("--graph", nargs=2, metavar=("INDPTR", "INDICES"), help="CSR .npy files (default: random)")
     parser.add_argument("--start", type=int, default=0, help="the node at depth 0 (default: %(default)s)")
-    parser.add_argument("--compare", action="store_true", help="also search a copy in pinned host memory")
-    parser.set_defaults(way="cache")
     sizes = {"nodes": (500, 4_000_000, "of the random graph"), "degree": (4, 64, "its nodes' mean")}
-    return common.main(run, parser, argv, **sizes)
+    return common.main(run, parser, argv, "cache", **sizes)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def open_target(fs: gpufs.Mount, target: grep.Target) -> BinaryIO:
 def search(
     settings: gpufs.MountSettings, strings: list[bytes], mode: str, numbered: bool, targets: list[grep.Target]
 ) -> Result:
-    """A task."""
+    """Search some files on a worker. This is the task."""
     targets = copy.deepcopy(targets)  # A second try must not see what the first one filled in.
     with gpufs.worker_mount(settings) as fs:
         opener = functools.partial(open_target, fs)
@@ -91,7 +91,7 @@ def search(
 
 
 def list_folder(root: str) -> list[grep.Target]:
-    """Paths are relative to the root, as the mount's are."""
+    """List a folder's files, by paths that are relative to it, as the mount's are."""
     os.scandir(root).close()
     real = os.path.realpath(os.fsencode(root))
     targets = list(grep.walk(os.fsencode(root)))
@@ -101,7 +101,7 @@ def list_folder(root: str) -> list[grep.Target]:
 
 
 def list_url(root: str, options: dict[str, Any]) -> list[grep.Target]:
-    """In the order of `list_folder`."""
+    """List the objects under a URL, in the order of `list_folder`."""
     import fsspec
 
     sizes = {}
@@ -127,7 +127,7 @@ def list_url(root: str, options: dict[str, Any]) -> list[grep.Target]:
 
 
 def cut_tasks(targets: list[grep.Target], most_files: int) -> Iterator[list[grep.Target]]:
-    """Runs of whole files. One that is larger than TASK_BYTES is a task of its own."""
+    """Cut the list into runs of whole files. One that is larger than TASK_BYTES is a task of its own."""
     task: list[grep.Target] = []
     size_bytes = 0
     for target in targets:
@@ -141,7 +141,7 @@ def cut_tasks(targets: list[grep.Target], most_files: int) -> Iterator[list[grep
 
 
 def ship_modules(client: Client) -> None:
-    """To the scheduler and to every worker, now or later. Unlike `upload_file` it reloads none, so kernels last.
+    """Send the code to the scheduler and all workers. Unlike `upload_file` it reloads none, so kernels last.
 
     Dask logs a task that it cannot unpickle, credentials and all. So whatever cannot import these fails here instead.
     """
@@ -161,7 +161,7 @@ def ship_modules(client: Client) -> None:
 
 
 def in_order(client: Client, tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-    """A task that fails is tried once more, since its worker's mount may only have lost its server."""
+    """Yield the tasks' results in order. One that fails is tried again, as its mount may only have lost its server."""
     waiting: collections.deque[Future[Result]] = collections.deque()
     for number, task in enumerate(tasks):
         waiting.append(client.submit(task, pure=False, priority=-number, retries=1))
@@ -172,13 +172,13 @@ def in_order(client: Client, tasks: Iterable[Callable[[], Result]]) -> Iterator[
 
 
 def local_cluster(workers: int) -> LocalCluster:
-    """With one thread each, since a process's tasks take turns at its mount."""
+    """Start workers of one thread each, since a process's tasks take turns at its mount."""
     quiet = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     return LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, host="127.0.0.1", **quiet)
 
 
 def read_storage_options(path: str | None) -> dict[str, Any]:
-    """No error quotes the text, or the path, which may be the text itself by mistake."""
+    """Read fsspec's options. No error quotes the text, or the path, which may be the text itself by mistake."""
     try:
         options = json.loads(Path(path).read_bytes() if path else os.environ.get(OPTIONS_VARIABLE) or "{}")
     except OSError as error:

@@ -1,13 +1,12 @@
 """A PyTorch embedding whose table stays in a .safetensors file, captured in a CUDA graph with a little model after it.
 
-Each replay reads new ids, and its misses go to the file with no call from the host. Every run starts with a cold cache.
+Each replay reads new ids, and its misses go to the file with no call from the host.
 The simulator has no graphs, so there the same modules are simply called. It needs PyTorch and safetensors.
 """
 
 import argparse
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import common
 import numpy as np
@@ -18,6 +17,7 @@ try:
     import torch
     from safetensors import SafetensorError, safe_open
     from safetensors.torch import save_file
+    from torch import nn
 except ModuleNotFoundError as error:
     print(f"embedding: {error}; run `pip install torch safetensors`", file=sys.stderr)
     sys.exit(2)
@@ -27,7 +27,7 @@ HIDDEN, CLASSES = 128, 8
 TOLERANCE = 1e-3
 
 
-class FileEmbedding(torch.nn.Module):
+class FileEmbedding(nn.Module):
     """A frozen `nn.Embedding` over `fs.array(...)`. A bad id gives zeros, and `fs.synchronize()` raises IndexError."""
 
     def __init__(self, table: gpufs.Array) -> None:
@@ -39,17 +39,7 @@ class FileEmbedding(torch.nn.Module):
         return self.table.gather(ids.contiguous(), out)  # On PyTorch's current stream, with no wait.
 
 
-class Classifier(torch.nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.first = torch.nn.Linear(width, HIDDEN, bias=False)
-        self.second = torch.nn.Linear(HIDDEN, CLASSES, bias=False)
-
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        return self.second(self.first(rows.float()).relu())
-
-
-def captured(module: torch.nn.Module, argument: torch.Tensor) -> Callable[[], torch.Tensor]:
+def captured(module: Callable[[torch.Tensor], torch.Tensor], argument: torch.Tensor) -> Callable[[], torch.Tensor]:
     """A function that gives `module` of what `argument` then holds. The next call overwrites its result."""
     if not argument.is_cuda:
         return lambda: module(argument)
@@ -90,55 +80,39 @@ def load_ids(options: argparse.Namespace, rows: int) -> torch.Tensor:
     if not options.ids:
         return torch.randint(rows, (options.steps, options.batch))
     ids = common.map_npy(options.ids, 2, "int32", "int64")
-    if not ids.size:
-        raise ValueError(f"{options.ids} is empty")
     common.check_ids(options.ids, ids, 0, rows)
     return torch.from_numpy(ids.astype(np.int64))
 
 
-def run(options: argparse.Namespace, folder: str) -> int:
+def run(options: argparse.Namespace, folder: str) -> bool:
     torch.manual_seed(0)
     path = options.table or make_table(f"{folder}/table.safetensors", options.rows, options.width, options.dtype)
     weight = load_table(path, options.name)
-    host_ids, host_bytes = load_ids(options, len(weight)), weight.view(torch.uint8).numpy()
-    (steps, batch), width = host_ids.shape, weight.shape[1]
+    all_ids, width = load_ids(options, len(weight)), weight.shape[1]
     print(f"table: {len(weight):,} x {width:,} of {weight.dtype}, {weight.nbytes:,} bytes")
-    print(f"work: {steps:,} steps of {batch:,} ids")
+    print(f"work: {len(all_ids):,} steps of {all_ids.shape[1]:,} ids")
 
     with (
-        common.mount(options, host_bytes) as fs,
+        common.mount(options, weight) as fs,
         fs.array(common.in_mount(path), options.name, **common.WAYS[options.way]) as table,
     ):
-        xp, device = common.array_module(fs), "cpu" if fs.device == "sim" else f"cuda:{fs.device}"
+        device = "cpu" if fs.device == "sim" else f"cuda:{fs.device}"
         if device != "cpu" and not torch.cuda.is_available():
             raise ValueError("this PyTorch was built without CUDA; install another, or give --device sim")
-        model = Classifier(width).requires_grad_(False).to(device)
-        expected = torch.stack([model(torch.nn.functional.embedding(ids, weight).to(device)) for ids in host_ids])
-        allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().mean().item()
-
-        all_ids = host_ids.to(device)
-        ids, rows = torch.zeros_like(all_ids[0]), torch.zeros(batch, width, dtype=weight.dtype, device=device)
-        whole, model_alone = captured(torch.nn.Sequential(FileEmbedding(table), model), ids), captured(model, rows)
-        id_arrays, row_bytes = list(xp.asarray(all_ids)), xp.asarray(rows.view(torch.uint8))  # The same memory.
-
-        def in_the_graph() -> torch.Tensor:
-            scores = torch.zeros_like(expected)
-            for new_ids, out in zip(all_ids, scores, strict=True):
-                ids.copy_(new_ids)
-                out.copy_(whole())
-            return scores
-
-        def by_the_host(gather: common.Gather) -> torch.Tensor:
-            scores = torch.zeros_like(expected)
-            for new_ids, out in zip(id_arrays, scores, strict=True):
-                gather(new_ids, row_bytes)
-                out.copy_(model_alone())
-            return scores
-
-        def is_right(scores: Any) -> bool:
-            return torch.allclose(scores, expected, TOLERANCE, allowed, equal_nan=True)
-
-        return common.compare(fs, options.way, host_bytes, in_the_graph, by_the_host, is_right)
+        common.array_module(fs)  # It makes the mount's GPU the current one.
+        model = nn.Sequential(nn.Linear(width, HIDDEN, bias=False), nn.ReLU(), nn.Linear(HIDDEN, CLASSES, bias=False))
+        model.requires_grad_(False).to(device)
+        embedding, ids = FileEmbedding(table), torch.zeros_like(all_ids[0], device=device)
+        step = captured(lambda ids: model(embedding(ids).float()), ids)
+        scores = []
+        for new_ids in all_ids.to(device):
+            ids.copy_(new_ids)
+            scores.append(step().clone())
+        fs.synchronize()  # Raises the errors of the replays.
+    expected = torch.stack([model(nn.functional.embedding(ids, weight).to(device).float()) for ids in all_ids])
+    allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().mean().item()
+    is_right = torch.allclose(torch.stack(scores), expected, TOLERANCE, allowed, equal_nan=True)
+    return common.verdict(f"gpufs, {options.way}", is_right)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -147,14 +121,14 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--name", help="the tensor, if the file has several")
     parser.add_argument("--ids", metavar="FILE", help="a 2-D .npy with a row of ids for each step (default: random)")
     parser.add_argument("--dtype", choices=DTYPES, default="float16", help="of the random table (default: float16)")
-    parser.set_defaults(way="cache")
     return common.main(
         run,
         parser,
         argv,
+        way="cache",
         rows=(500, 2_000_000, "rows of the random table"),
         width=(32, 512, "columns of the random table"),
-        steps=(3, 200, "batches of random ids in a run"),
+        steps=(3, 200, "batches of random ids"),
         batch=(16, 1024, "ids in each"),
     )
 

@@ -135,10 +135,10 @@ def find_lines(
     sums = np.full((len(spans), len(NOTHING)), NOTHING, np.int64)
     launch(spans, sums, np.empty(1, LINE))
     for span, row in zip(spans, sums, strict=True):
-        target, own = targets[span["file"]], Summary(*row.tolist())
-        span["room"] = min(own.ends, own.hits + (target.total.last_hit > target.total.last_end))
+        target, summary = targets[span["file"]], Summary(*row.tolist())
+        span["room"] = min(summary.ends, summary.hits + (target.total.last_hit > target.total.last_end))
         row[:] = target.total
-        target.total = join.py_func(target.total, own)
+        target.total = join.py_func(target.total, summary)
     if mode == "names":
         return
 
@@ -256,7 +256,7 @@ def split_patterns(text: str) -> list[bytes]:
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:
-    """With the arguments that are GNU grep's."""
+    """Make a parser of the arguments that are GNU grep's."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("strings", metavar="PATTERN", type=split_patterns, help="a string, or several, one a line")
     parser.add_argument("-c", "--count", action="store_true", help="print how many lines match in each file")
@@ -270,7 +270,7 @@ def mode_of(options: argparse.Namespace) -> str:
 
 
 def end_after_broken_pipe() -> int:
-    """Returns the exit status."""
+    """Silence the output, and return the status of a program that SIGPIPE has ended."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
     return 128 + signal.SIGPIPE
 

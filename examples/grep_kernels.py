@@ -52,14 +52,14 @@ def join(a: Summary, b: Summary) -> Summary:
 
 
 @cuda.jit(device=True)
-def from_lane(own: Summary, lane: int) -> Summary:
+def from_lane(summary: Summary, lane: int) -> Summary:
     """Per warp. The summary that another lane holds."""
     return Summary(
-        cuda.shfl_sync(ALL_LANES, own.ends, lane),
-        cuda.shfl_sync(ALL_LANES, own.hits, lane),
-        cuda.shfl_sync(ALL_LANES, own.last_end, lane),
-        cuda.shfl_sync(ALL_LANES, own.last_hit, lane),
-        cuda.shfl_sync(ALL_LANES, own.first_nul, lane),
+        cuda.shfl_sync(ALL_LANES, summary.ends, lane),
+        cuda.shfl_sync(ALL_LANES, summary.hits, lane),
+        cuda.shfl_sync(ALL_LANES, summary.last_end, lane),
+        cuda.shfl_sync(ALL_LANES, summary.last_hit, lane),
+        cuda.shfl_sync(ALL_LANES, summary.first_nul, lane),
     )
 
 
@@ -68,7 +68,7 @@ def zero_bytes(word: int) -> int:
     """A *mask* of the word's zero bytes: the lowest bit of each is set."""
     word |= word >> 4
     word |= word >> 2
-    return ~(word | word >> 1) & ONES
+    return ~(word | (word >> 1)) & ONES
 
 
 @cuda.jit(device=True)
@@ -82,7 +82,7 @@ def last_byte(mask: int) -> int:
 
 
 @cuda.jit(device=True)
-def own_strip(text: Any) -> range:
+def lane_strip(text: Any) -> range:
     """Per lane. The words that it scans, which reach just past the text if the file ends in this chunk."""
     first = cuda.threadIdx.x * STRIP_WORDS
     return range(first, min(first + STRIP_WORDS, len(text) // 8 + 1))
@@ -95,7 +95,7 @@ def find_hits(word: int, at: int, text: Any, patterns: Any, letters: Any) -> int
     for row in range(len(patterns)):
         pattern = patterns[row]
         first = (word ^ pattern["first"]) & pattern["first_mask"]
-        second = (word >> 8 ^ pattern["second"]) & pattern["second_mask"]
+        second = ((word >> 8) ^ pattern["second"]) & pattern["second_mask"]
         candidates = zero_bytes(first | second)
         while candidates:
             start, same = at + first_byte(candidates), 0
@@ -111,7 +111,7 @@ def find_hits(word: int, at: int, text: Any, patterns: Any, letters: Any) -> int
 def summarize(words: Any, offset: int, text: Any, patterns: Any, letters: Any) -> Summary:
     """Per lane. Scan a strip of the chunk that was read from `offset`."""
     end_count, hit_count, last_end, last_hit, first_nul = 0, 0, -1, -1, NEVER
-    for index in own_strip(text):
+    for index in lane_strip(text):
         word, at = words[index], index * 8
         nuls = zero_bytes(word)
         if nuls:
@@ -133,7 +133,7 @@ def locate(
 ) -> None:
     """Per lane. Count the matching lines that end in a strip, and store them while `out` has room."""
     number, last_end, matched = before.ends, before.last_end, before.last_hit > before.last_end
-    for index in own_strip(text):
+    for index in lane_strip(text):
         word, at = words[index], index * 8
         ends = zero_bytes(word) | zero_bytes(word ^ NEWLINES)
         hits = find_hits(word, at, text, patterns, letters)
@@ -154,7 +154,7 @@ def locate(
 
 @cuda.jit
 def search(fs: Any, paths: Any, patterns: Any, letters: Any, spans: Any, sums: Any, found: Any, lines: Any) -> None:
-    """A block is one warp, with one span. It adds the span to its row of `sums`, and locates lines if it has room."""
+    """Add a span to its row of `sums` in each block, which is one warp. Locate its lines too, if it has room."""
     lane, span, row = cuda.threadIdx.x, spans[cuda.blockIdx.x], sums[cuda.blockIdx.x]
     words = cuda.shared.array(0, np.int64)
     buffer = words.view(np.uint8)
@@ -175,16 +175,16 @@ def search(fs: Any, paths: Any, patterns: Any, letters: Any, spans: Any, sums: A
             buffer[size + lane] = NEWLINE  # This fills the last word, and ends a last line that has no newline.
         cuda.syncwarp()
         text = buffer[:size]
-        own = summarize(words, offset, text, patterns, letters)
+        strip = summarize(words, offset, text, patterns, letters)
 
-        through = own  # A prefix sum: it grows to cover this lane's strip and all those before it.
+        through = strip  # A prefix sum: it grows to cover this lane's strip and all those before it.
         for distance in (1, 2, 4, 8, 16):
             earlier = from_lane(through, (lane - distance) % 32)
             if lane >= distance:
                 through = join(earlier, through)
         earlier = from_lane(through, (lane - 1) % 32)
         before = join(total, earlier) if lane else total
-        if span["room"] and own.ends and (own.hits or before.last_hit > before.last_end):
+        if span["room"] and strip.ends and (strip.hits or before.last_hit > before.last_end):
             locate(words, offset, text, patterns, letters, before, found, out)
         total = join(total, from_lane(through, 31))
     gclose(fs, fd)
@@ -208,7 +208,7 @@ def put_number(buffer: Any, at: int, number: int) -> int:
 
 @cuda.jit
 def append_lines(fs: Any, out_fd: int, paths: Any, jobs: Any, lines: Any, numbered: bool, scratch: Any) -> None:
-    """A block is one warp, with one span's lines. It builds each after its prefix in `scratch`, and appends it."""
+    """Append one span's lines in each block, which is one warp. Each is built after its prefix in `scratch`."""
     lane, job = cuda.threadIdx.x, jobs[cuda.blockIdx.x]
     fd = gopen(fs, paths[cuda.blockIdx.x], O_RDONLY)
     if fd < 0:

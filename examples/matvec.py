@@ -23,14 +23,11 @@ ALL_LANES = 0xFFFFFFFF
 WARPS = 1024
 MIN_CACHE_PAGES = 64
 TOLERANCE = 1e-6
-# Rows, columns and the bytes in a page. Rows start and end in the middle of pages.
-GPU_SIZES = 16_384, 33_000, 64 << 10
-SIMULATOR_SIZES = 128, 2_100, 2 << 10
 
 
 @cuda.jit
 def multiply(fs: Any, matrix_fd: int, matrix_at: int, rows: int, vector: Any, out_fd: int, out_at: int) -> None:
-    """A block is one warp, which takes a row at a time. It holds one view at most, so `gmmap` never gives ENOMEM."""
+    """Multiply a row at a time in each block, which is one warp. It holds one view at most, so it gets no ENOMEM."""
     lane, columns = cuda.threadIdx.x, len(vector)
     result = cuda.shared.array(1, np.float32)
     for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
@@ -51,14 +48,8 @@ def multiply(fs: Any, matrix_fd: int, matrix_at: int, rows: int, vector: Any, ou
         gwrite(fs, out_fd, result, out_at + 4 * row)
 
 
-def make_matrix(path: str, rows: int, columns: int) -> str:
-    matrix = open_memmap(path, "w+", np.float32, (rows, columns))
-    common.fill(matrix, lambda generator, count: generator.random((count, columns), np.float32))
-    return path
-
-
 def largest_error(matrix: NDArray[Any], vector: NDArray[Any], product: NDArray[Any]) -> float:
-    """Each row's error is relative to the sum of its terms' magnitudes, since the terms themselves may cancel."""
+    """The largest error of a row, relative to the sum of its terms' magnitudes, since the terms may cancel."""
     blocks = (block.astype(np.float64) for block in common.row_blocks(matrix))
     with np.errstate(all="ignore"):
         expected, scale = np.hstack([(rows @ vector, abs(rows) @ abs(vector)) for rows in blocks])
@@ -68,21 +59,19 @@ def largest_error(matrix: NDArray[Any], vector: NDArray[Any], product: NDArray[A
     return float(np.where(both_infinite | both_nan, 0, errors).max())
 
 
-def run(options: argparse.Namespace, folder: str) -> int:
-    simulated = common.is_simulated(options)
-    rows, columns, page_bytes = SIMULATOR_SIZES if simulated else GPU_SIZES
-    source = options.matrix or make_matrix(f"{folder}/matrix.npy", options.rows or rows, options.columns or columns)
+def run(options: argparse.Namespace, folder: str) -> bool:
+    if options.matrix and options.given_sizes:
+        raise ValueError("--rows and --columns are only for the random matrix")
+    source = options.matrix or common.random_table(f"{folder}/matrix.npy", options.rows, options.columns)
     output = options.output or f"{folder}/product.npy"
     matrix = common.map_npy(source, 2, "float32")
-    if not matrix.size:
-        raise ValueError(f"{source} is empty")
     if os.path.exists(output) and os.path.samefile(source, output):
         raise ValueError(f"{output} is the matrix; choose another output")
     rows, columns = matrix.shape
     vector = np.random.default_rng(0).standard_normal((columns,), np.float32)
+    page_bytes = 2 << 10 if options.simulated else 64 << 10  # Rows start and end in the middle of pages.
     cache_size = options.cache_size or max(matrix.nbytes // 8, MIN_CACHE_PAGES * page_bytes)
 
-    # Paths are relative to the mount and may not leave it, so mount everything.
     with gpufs.mount("/", cache_size=cache_size, page_size=page_bytes, device=options.device) as fs:
         print(f"matrix: {rows:,} x {columns:,}, {matrix.nbytes:,} bytes, through a cache of {fs.cache_size:,} bytes")
         matrix_at = open_memmap(source, "r").offset
@@ -90,28 +79,21 @@ def run(options: argparse.Namespace, folder: str) -> int:
         began = time.perf_counter()
         with fs.open(common.in_mount(source)) as file, fs.open(common.in_mount(output), "r+") as out:
             fs.launch(multiply, min(rows, WARPS), 32, fs, file.fd, matrix_at, rows, vector, out.fd, out_at)
-        where = "the simulator" if simulated else f"GPU {fs.device}, compiling included"
+        where = "the simulator" if options.simulated else f"GPU {fs.device}, compiling included"
         print(f"time: {time.perf_counter() - began:.2f} s on {where}")
         stats = fs.stats()
     print(f"cache: {stats.hits:,} hits, {stats.misses:,} misses, {stats.evictions:,} evictions")
     print(f"moved: {stats.bytes_fetched:,} bytes fetched, {stats.bytes_written:,} bytes written")
     error = largest_error(matrix, vector, open_memmap(output, "r"))
-    print(f"error: {error:.1e} against NumPy in float64: {'ok' if error <= TOLERANCE else 'FAILED'}")
-    return 0 if error <= TOLERANCE else 1
+    return common.verdict(f"error: {error:.1e} against NumPy in float64", error <= TOLERANCE)
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("matvec", description=__doc__)
     parser.add_argument("matrix", nargs="?", help="a 2-D float32 .npy in C order (default: a temporary, random one)")
-    parser.add_argument("--rows", type=int, help="of the random matrix (default: to suit the device)")
-    parser.add_argument("--columns", type=int, help="of the random matrix (default: to suit the device)")
     parser.add_argument("--output", metavar="FILE", help="keep the product in this .npy file")
-    parser.add_argument("--cache-size", metavar="SIZE", help='such as "256MiB" (default: an eighth of the matrix)')
-    common.add_device_flag(parser)
-    options = parser.parse_args(argv)
-    if any(size is not None and (size < 1 or options.matrix) for size in (options.rows, options.columns)):
-        parser.error("--rows and --columns must be positive, and are only for the random matrix")
-    return common.run_in_folder(run, options, "matvec")
+    sizes = {"rows": (128, 16_384, "of the random matrix"), "columns": (2_100, 33_000, "of the random matrix")}
+    return common.main(run, parser, argv, None, **sizes)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def key_of(node: int, row: Any, query: Any) -> Any:
     for axis in range(len(query)):
         difference = np.float64(row[axis]) - query[axis]
         total += difference * difference
-    return np.int64(np.float32(total).view(np.int32)) << 32 | node << 1
+    return (np.int64(np.float32(total).view(np.int32)) << 32) | (node << 1)
 
 
 @cuda.jit(device=True)
@@ -55,13 +55,13 @@ def advance(graph: Any, beam: Any, pool: Any, ids: Any) -> bool:
         key, found = beam[place], False
         if key & 1:
             continue
-        edges = graph[key >> 1 & ID_MASK]
+        edges = graph[(key >> 1) & ID_MASK]
         for edge in range(lane, len(ids), 32):
             node, known = edges[edge], False
             for earlier in range(edge):
                 known |= edges[earlier] == node
             for other in beam:
-                known |= other >> 1 & ID_MASK == node
+                known |= ((other >> 1) & ID_MASK) == node
             ids[edge] = -1 if known else node
             found |= ids[edge] >= 0
         cuda.syncwarp()
@@ -75,7 +75,7 @@ def advance(graph: Any, beam: Any, pool: Any, ids: Any) -> bool:
 
 @cuda.jit
 def search(fs: Any, base: Any, graph: Any, queries: Any, beams: Any, pools: Any, ids: Any, rows: Any) -> None:
-    """A block is one warp, with one query. A lane has a row of `rows` to itself."""
+    """Search for one query in each block, which is one warp. A lane has a row of `rows` to itself."""
     query, lane, more = cuda.blockIdx.x, cuda.threadIdx.x, True
     row = rows[32 * query + lane]
     while more:
@@ -86,27 +86,12 @@ def search(fs: Any, base: Any, graph: Any, queries: Any, beams: Any, pools: Any,
         more = advance(graph, beams[query], pools[query], ids[query])
 
 
-@cuda.jit
-def step(graph: Any, queries: Any, beams: Any, pools: Any, ids: Any, rows: Any, slots: Any, wanted: Any) -> None:
-    """Without gpufs: take the rows that the host brought, and list those to bring next, with their count last."""
-    query, lane = cuda.blockIdx.x, cuda.threadIdx.x
-    for edge in range(lane, ids.shape[1], 32):
-        node = ids[query, edge]
-        pools[query, edge] = key_of(node, rows[slots[query, edge]], queries[query]) if node >= 0 else EMPTY
-        ids[query, edge] = -1
-    advance(graph, beams[query], pools[query], ids[query])
-    for edge in range(lane, ids.shape[1], 32):
-        if ids[query, edge] >= 0:
-            slots[query, edge] = cuda.atomic.add(wanted, len(wanted) - 1, 1)
-            wanted[slots[query, edge]] = ids[query, edge]
-
-
 def distances(rows: NDArray[Any], query: NDArray[Any]) -> NDArray[Any]:
     return np.square(rows.astype(np.float64) - query).sum(axis=-1).astype(np.float32)
 
 
 def reference(base: NDArray[Any], graph: NDArray[Any], query: NDArray[Any], start: int, width: int) -> list[int]:
-    """The same search in NumPy: the ids of the last beam, padded with -1."""
+    """Make the same search in NumPy, and return the ids of its last beam, padded with -1."""
     beam, seen, expanded = [(distances(base[start], query).item(), start)], {start, -1}, set()
     while (node := next((node for _, node in beam if node not in expanded), None)) is not None:
         new = list(set(graph[node].tolist()) - seen)
@@ -129,7 +114,7 @@ def recall(base: NDArray[Any], queries: NDArray[Any], found: NDArray[Any]) -> fl
 
 
 def build_graph(base: NDArray[Any]) -> NDArray[Any]:
-    """A node's nearest in its leaf of each of some random projection trees, and a few random edges for long hops."""
+    """Link each node to its nearest in a leaf of several random projection trees, and to a few at random."""
     generator, count = np.random.default_rng(2), len(base)
     sample = base[generator.integers(0, count, 1024)]
     centre = sample.mean(axis=0)
@@ -156,7 +141,7 @@ def build_graph(base: NDArray[Any]) -> NDArray[Any]:
 
 
 def make_base(path: str, count: int, width: int) -> str:
-    """Points in a subspace of few dimensions, as real embeddings nearly are."""
+    """Write points that lie in a subspace of few dimensions, as real embeddings nearly are."""
     np.array([count, width], np.uint32).tofile(path)
     basis = np.random.default_rng(3).standard_normal((INTRINSIC_DIMENSION, width), np.float32)
     base = np.memmap(path, np.float32, "r+", 8, (count, width))
@@ -190,51 +175,26 @@ def load(options: argparse.Namespace, path: str) -> tuple[NDArray[Any], NDArray[
     return base, queries, graph
 
 
-def run(options: argparse.Namespace, folder: str) -> int:
+def run(options: argparse.Namespace, folder: str) -> bool:
     path = options.base or make_base(f"{folder}/base.fbin", options.nodes, options.width)
     base, queries, graph = load(options, path)
     count, degree = len(queries), graph.shape[1]
     print(f"base: {len(base):,} x {base.shape[1]:,}, {base.nbytes:,} bytes, {degree} edges a node")
-    checked = slice(None, None, -(-count // CHECKED_QUERIES))
-    expected = np.array([reference(base, graph, query, options.start, options.beam) for query in queries[checked]])
+    print(f"work: {count:,} queries, with a beam of {options.beam}")
 
-    def is_right(beams: Any) -> bool:
-        keys = common.to_numpy(beams)[checked]
-        return np.array_equal(np.where(keys == EMPTY, -1, keys >> 1 & ID_MASK), expected)
-
+    beams, ids = np.full((count, options.beam), EMPTY), np.full((count, degree), -1)
+    pools, rows = np.empty((count, degree + options.beam), np.int64), np.empty((32 * count, base.shape[1]), np.float32)
+    ids[:, 0] = options.start
     with common.mount(options, base) as fs, fs.array(common.in_mount(path), **common.WAYS[options.way]) as table:
-        xp = common.array_module(fs)
-        beams, pools = (xp.empty((count, width), np.int64) for width in (options.beam, degree + options.beam))
-        ids, slots, wanted = (xp.empty(size, np.int64) for size in ((count, degree),) * 2 + (count * degree + 1,))
-        rows = xp.empty((count * max(degree, 32), base.shape[1]), np.float32)
-        arrays = [xp.asarray(graph), xp.asarray(queries), beams, pools, ids, rows, slots, wanted]
-        if xp is not np:  # Or each launch would do it.
-            arrays = [cuda.as_cuda_array(array, sync=False) for array in arrays]
+        fs.launch(search, count, 32, fs, table, np.array(graph), queries, beams, pools, ids, rows)
 
-        def begin() -> None:
-            beams[:], ids[:, 1:], ids[:, 0] = EMPTY, -1, options.start
-
-        def in_one_launch() -> Any:
-            begin()
-            fs.launch(search, count, 32, fs, table, *arrays[:6])
-            return beams.copy()
-
-        def by_round_trips(gather: common.Gather) -> Any:
-            begin()
-            slots[:], wanted[:1], total, missing = 0, options.start, wanted[-1:], 1
-            while missing:
-                gather(wanted[:missing], rows[:missing])
-                total.fill(0)
-                fs.launch(step, count, 32, *arrays, wait=False, check=False)
-                missing = total.item()
-            return beams.copy()
-
-        print(f"work: {count:,} queries, with a beam of {options.beam}")
-        status = common.compare(fs, options.way, base, in_one_launch, by_round_trips, is_right)
-    if not status:  # Then the kernel found just what NumPy did.
-        share = recall(base, queries[checked], expected[:, : options.k])
-        print(f"recall@{options.k}: {share:.3f} on {len(expected)} queries, against brute force")
-    return status
+    checked = slice(None, None, -(-count // CHECKED_QUERIES))
+    found = np.where(beams == EMPTY, -1, (beams >> 1) & ID_MASK)[checked]
+    expected = [reference(base, graph, query, options.start, options.beam) for query in queries[checked]]
+    if is_right := common.verdict(f"gpufs, {options.way}", np.array_equal(found, expected)):
+        share = recall(base, queries[checked], found[:, : options.k])
+        print(f"recall@{options.k}: {share:.3f} on {len(found)} queries, against brute force")
+    return is_right
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -247,6 +207,7 @@ def main(argv: list[str] | None = None) -> int:
         run,
         parser,
         argv,
+        way="pin",
         nodes=(500, 1 << 20, "rows of the random base"),
         width=(16, 256, "columns of the random base"),
         batch=(2, 256, "queries to make"),

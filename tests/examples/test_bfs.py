@@ -1,7 +1,6 @@
 """The C++ search finds every node's depth, checks itself, and says so where it cannot run."""
 
 import bfs
-import common
 import numpy as np
 import pytest
 
@@ -14,8 +13,6 @@ FILES = ["--graph", "indptr.npy", "indices.npy"]
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "RUNS", 1)
-    monkeypatch.setattr(bfs, "TEAMS", (4,))
     np.save("indptr", INDPTR)
     np.save("indices", INDICES)
 
@@ -25,9 +22,9 @@ def test_the_reference_finds_depths_and_leaves_what_is_out_of_reach():
     assert bfs.reference(INDPTR, INDICES, 2).tolist() == [-1, -1, 0, -1, -1]
 
 
-def test_the_kernels_compile_and_link(sm_90, cupy):
-    program = compile_program(bfs.SOURCE, bfs.compile_options(INDPTR, INDICES, 4))
-    assert b"from_files" in program.cubin().read_bytes()
+def test_the_kernel_compiles_and_links(sm_90, cupy):
+    program = compile_program(bfs.SOURCE, bfs.compile_options(INDPTR, INDICES))
+    assert b"expand" in program.cubin().read_bytes()
 
 
 @pytest.mark.parametrize(("flags", "message"), [(["--device", "sim"], "need a GPU"), (["--start", "5"], "node 5")])
@@ -39,8 +36,8 @@ def test_what_cannot_be_done_is_refused(capsys, flags, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [FILES, ["--nodes", "30000", "--degree", "20", "--cache-size", "256KiB"]])
 def test_it_agrees_with_the_reference(capsys, flags):
-    assert bfs.main([*flags, "--compare"]) == 0
-    assert capsys.readouterr().out.count(", ok") == 3
+    assert bfs.main(flags) == 0
+    assert capsys.readouterr().out.endswith("gpufs, cache: ok\n")
 
 
 @pytest.mark.gpu

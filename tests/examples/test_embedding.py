@@ -2,7 +2,6 @@
 
 import os
 
-import common
 import numpy as np
 import pytest
 from support import ON_GPU, scaled
@@ -22,8 +21,6 @@ FILES = ["table.safetensors", "--ids", "ids.npy"]
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "RUNS", 1)
-    monkeypatch.setattr(common, "CHUNK_BYTES", [scaled(1000, 100_000)])
     save_file({"weight": WEIGHT}, "table.safetensors")
     np.save("ids.npy", np.array([[0, 99, 5], [7, 7, 1]], np.int32))
 
@@ -49,8 +46,7 @@ def test_replays_read_new_ids_from_cold_pages(fs, dtype):
 def test_it_makes_its_own_table(capsys):
     assert embedding.main(["--rows", scaled("200", "50000"), "--steps", "3", "--dtype", "bfloat16"]) == 0
     out = capsys.readouterr().out
-    assert out.count("ok\n") == 2
-    assert ("speed" in out) == ON_GPU
+    assert "gpufs, cache: ok\n" in out
 
 
 def test_a_named_tensor_behind_a_link(capsys, tmp_path):
@@ -62,13 +58,11 @@ def test_a_named_tensor_behind_a_link(capsys, tmp_path):
     assert embedding.main([*arguments, "--name", "weight"]) == 0
 
 
-def test_a_wrong_row_fails_only_the_way_that_read_it(capsys, monkeypatch):
+def test_a_wrong_row_fails_the_check(capsys, monkeypatch):
     forward = embedding.FileEmbedding.forward
     monkeypatch.setattr(embedding.FileEmbedding, "forward", lambda module, ids: forward(module, ids.clamp(max=98)))
     assert embedding.main(FILES) == 1
-    ours, theirs = capsys.readouterr().out.splitlines()[-2:]
-    assert ours.endswith("FAILED")
-    assert theirs.endswith("ok")
+    assert capsys.readouterr().out.endswith("FAILED\n")
 
 
 @pytest.mark.parametrize("weight", [WEIGHT.double(), WEIGHT[0], WEIGHT[:0]], ids=["float64", "1-D", "empty"])

@@ -7,7 +7,7 @@ import common
 import gnn
 import numpy as np
 import pytest
-from support import ON_GPU, scaled
+from support import scaled
 
 import gpufs
 
@@ -20,8 +20,6 @@ INDPTR, INDICES = np.array([0, 2, 2, 3, 3], np.int32), np.array([1, 2, 3], np.in
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "RUNS", 1)
-    monkeypatch.setattr(common, "CHUNK_BYTES", [1000])
     for name, array in (("features", FEATURES), ("indptr", INDPTR), ("indices", INDICES)):
         np.save(name, array)
 
@@ -33,7 +31,7 @@ def test_means_are_of_the_drawn_neighbours_and_zero_without_any(fs, dtype):
     wanted = [[265, 320], [500, 600], [0, 0], [np.nan, np.inf], [0, 0]]
     arrays = map(xp.asarray, (INDPTR, np.append(INDICES, 0), seeds, draws))
     with fs.array("features.npy") as table:
-        means = gnn.aggregate(xp, table.gather, xp.empty((10, 2), dtype), *arrays)
+        means = gnn.aggregate(xp, table, xp.empty((10, 2), dtype), *arrays)
     np.testing.assert_array_equal(common.to_numpy(means), wanted)
     np.testing.assert_array_equal(gnn.reference(FEATURES.astype(dtype), INDPTR, INDICES, seeds, draws)[0], wanted)
 
@@ -43,8 +41,7 @@ def test_it_makes_its_own_data_and_leaves_nothing(capsys, monkeypatch, tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     assert gnn.main(["--nodes", scaled("300", "50000"), "--way", "cache", *SMALL]) == 0
     out = capsys.readouterr().out
-    assert out.count("ok\n") == 2
-    assert ("speed" in out) == (" ms" in out) == ON_GPU
+    assert "gpufs, cache: ok\n" in out
     assert not os.listdir("temporary")
 
 
@@ -55,13 +52,11 @@ def test_files_may_be_absolute_or_links_and_a_graph_may_have_no_edges(tmp_path):
     assert gnn.main([str(tmp_path / "link"), *FILES[1:], *SMALL]) == 0
 
 
-def test_a_wrong_row_fails_only_the_way_that_read_it(capsys, monkeypatch):
+def test_a_wrong_row_fails_the_check(capsys, monkeypatch):
     gather = gpufs.Array.gather
     monkeypatch.setattr(gpufs.Array, "gather", lambda table, ids, out: gather(table, ids - 1, out))
     assert gnn.main([*FILES, *SMALL, "--way", "uncached"]) == 1
-    ours, theirs = capsys.readouterr().out.splitlines()[-2:]
-    assert ours.endswith("FAILED")
-    assert theirs.endswith("ok")
+    assert capsys.readouterr().out.endswith("FAILED\n")
 
 
 @pytest.mark.parametrize(

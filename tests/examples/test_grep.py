@@ -1,13 +1,13 @@
 """The search example prints what GNU grep prints."""
 
 import errno
-import importlib.util
 import os
 import random
 import subprocess
 import sys
 from pathlib import Path
 
+import grep as example
 import numpy as np
 import pytest
 from stores import hooked_store
@@ -19,9 +19,6 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "grep.py"
 
 pytestmark = pytest.mark.filterwarnings("ignore:gpufs found no GPU")
 
-spec = importlib.util.spec_from_file_location("grep_example", SCRIPT)
-example = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(example)
 CHUNK = example.CHUNK_BYTES
 
 

@@ -1,19 +1,13 @@
 """The matrix example writes the right product, through a cache that is smaller than the matrix."""
 
-import importlib.util
 import os
 import re
-import sys
 import tempfile
-from pathlib import Path
 
+import matvec as example
 import numpy as np
 import pytest
 from support import scaled
-
-spec = importlib.util.spec_from_file_location("matvec_example", Path(__file__).parents[2] / "examples" / "matvec.py")
-example = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(example)
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +76,12 @@ def test_other_arrays_are_refused(capsys, array):
     np.save("matrix.npy", array)
     assert example.main(["matrix.npy"]) == 2
     assert "matrix.npy must hold a 2-D float32 array in C order" in capsys.readouterr().err
+
+
+def test_a_size_is_refused_beside_a_matrix(capsys):
+    save_matrix(2, 2)
+    assert example.main(["matrix.npy", "--rows", "2"]) == 2
+    assert "only for the random matrix" in capsys.readouterr().err
 
 
 def test_an_empty_matrix_is_refused(capsys):

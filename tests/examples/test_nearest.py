@@ -8,7 +8,7 @@ import common
 import nearest
 import numpy as np
 import pytest
-from support import ON_GPU, scaled
+from support import scaled
 
 FILES = ["base.fbin", "--queries", "queries.fbin", "--graph", "graph.ibin", "--beam", "3", "--k", "2"]
 BASE = np.array([[0, 0], [1, 0], [2, 0], [2, 0], [3, 0], [9, 0]], np.float32)
@@ -23,8 +23,6 @@ def save(path, array):
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "RUNS", 1)
-    monkeypatch.setattr(common, "CHUNK_BYTES", [scaled(1000, 1 << 20)])
     for path, array in (("base.fbin", BASE), ("graph.ibin", GRAPH), ("queries.fbin", QUERIES)):
         save(path, array)
 
@@ -36,8 +34,7 @@ def printed_recall(out):
 def test_it_makes_its_own_data(capsys):
     assert nearest.main(["--nodes", scaled("300", "50000"), "--way", "cache"]) == 0
     out = capsys.readouterr().out
-    assert out.count("ok\n") == 2
-    assert ("speed" in out) == ON_GPU
+    assert "gpufs, cache: ok\n" in out
     assert printed_recall(out) >= 0.85
 
 
@@ -58,7 +55,7 @@ def test_a_wrong_beam_fails_the_check(capsys, monkeypatch):
     monkeypatch.setattr(nearest, "reference", lambda *arguments: reference(*arguments)[::-1])
     assert nearest.main(FILES) == 1
     out = capsys.readouterr().out
-    assert out.count("FAILED") == 2
+    assert out.endswith("FAILED\n")
     assert "recall" not in out
 
 
