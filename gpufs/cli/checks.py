@@ -31,7 +31,6 @@ from gpufs.device.warp.primitives import LANES
 from gpufs.host.memory import SharedMemory
 from gpufs.host.settings import Settings
 from gpufs.units import format_size
-from rpc_server.data.worker_state import Worker
 from rpc_server.wire.caches import cache_folder
 
 Version = tuple[int, int]
@@ -327,6 +326,7 @@ def check_lock_limit(machine: Machine) -> str:
 
 def check_io_uring(machine: Machine) -> str:
     from rpc_server.data import jobs, uring  # Importing these opens the compile cache.
+    from rpc_server.data.worker_state import Worker
 
     loss = "so reads from a cold disk use threads, which is slower"
     if os.environ.get("GPUFS_IO_URING") == "0":
