@@ -2,7 +2,7 @@
 
 1. `workers.py` has the loop.
 2. `rings.py` takes the request from its ring.
-3. `reads.py` reads what is at hand, from the host's page cache.
+3. `reads.py` reads what is at hand, in the host's page cache or in a fetching store.
 4. `deferred.py` makes a job of each run that is not, and checks what the job brings.
 5. `jobs.py` has the job run by io_uring, by a thread or by a store's dispatcher.
 6. `replies.py` completes the slot.

@@ -1,4 +1,4 @@
-"""The blocking path: the store's own functions, one call after another.
+"""The blocking path: the store's own functions, one call after another. Only a fetching store's never wait.
 
 It serves any extent, however wrong. The faster paths take only valid ones, and leave whatever is odd to this.
 """
@@ -72,6 +72,31 @@ def read_blocking(worker: Address, request: Address, run: Run) -> None:
         if first == run.end:
             return
         run = run_at(request, first)
+
+
+@inner
+def rest_of(request: Address, run: Run, handle: Address, done: int) -> Read:
+    """The read that a run of a fetching store needs next. See Job.DONE."""
+    whole = sidecar_read(request, run, handle) if done < 0 else data_read(request, run, load(handle + Handle.READ_FD))
+    skipped = whole.length + done if done < 0 else done
+    return Read(whole.fd, whole.target + skipped, whole.length - skipped, whole.offset + skipped)
+
+
+@inner
+def copy_fetched(worker: Address, request: Address, run: Run, done: int) -> tuple[int, int]:
+    """Stage more of a borrowed inode's run from a fetching store. Returns the new `done`, and an errno or 0."""
+    handle = handle_of(worker, run.inode)
+    while True:
+        read = rest_of(request, run, handle, done)
+        count, code = read_fully(load(handle + Handle.PREAD), read, 0)
+        if code:
+            return done + count, code
+        if count < read.length:
+            c_memset(read.target + count, 0, read.length - count)
+        if done >= 0:
+            add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
+            return done + count, 0
+        done = 0
 
 
 @inner

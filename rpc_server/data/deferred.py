@@ -6,18 +6,18 @@ A host file's job reads from the disk. Its bytes stand only if they are all that
 have zeroed them (see `blocking.bytes_left`). In any other case, errors included, the blocking path reads the run again
 and has the last word.
 
-A fetching store's run is copied as far as the store has it at hand. A job has the store fetch the first byte that is
-missing, and the copy then goes on from there.
+A fetching store's job has it fetch the first byte of the run that is missing. The copy then goes on from that byte, and
+may need another job.
 """
 
 import errno
 
 from rpc_server.data import jobs
-from rpc_server.data.blocking import read_blocking, read_fully
+from rpc_server.data.blocking import copy_fetched, read_blocking, rest_of
 from rpc_server.data.direct_io import ALIGNMENT
 from rpc_server.data.handles import borrow, give_back, handle_of, known_of, reads_directly, source_of
-from rpc_server.data.replies import note_results, reply
-from rpc_server.data.requests import Read, Run, data_read, run_at, sidecar_read
+from rpc_server.data.replies import note_results, note_run, reply
+from rpc_server.data.requests import Read, Run, data_read, run_at
 from rpc_server.data.worker_state import Handle, Job, Known, Request, Runner, Source, Total, Worker
 from rpc_server.wire import libc
 from rpc_server.wire.native import Address, add, c_memcpy, c_memset, get, inner, load, put
@@ -36,12 +36,12 @@ def has_room(worker: Address, request: Address) -> bool:
 
 @inner
 def start(worker: Address, request: Address, run: Run) -> Address:
-    """Begin a valid run of the borrowed inode. Returns the kept request, which the caller must `release` once."""
+    """Make a job of a valid run of the borrowed inode. Returns the kept request, for the caller to `release` once."""
     if not is_kept(worker, request):
         request = c_memcpy(jobs.take_first(worker + Worker.FREE_REQUESTS), request, Request.BYTES + 0)
         put(request + Request.UNFINISHED, 1)
     if source_of(worker, run.inode) == Source.FETCHING:
-        _copy_or_fetch(worker, request, run, -sidecar_read(request, run, handle_of(worker, run.inode)).length, 0)
+        _start_fetch(worker, request, run, get(worker + Worker.DONE))
     else:
         _start_disk_read(worker, request, run)
     return request
@@ -81,32 +81,10 @@ def _start_disk_read(worker: Address, kept: Address, run: Run) -> None:
 
 
 @inner
-def _rest_of(kept: Address, run: Run, handle: Address, done: int) -> Read:
-    """The read that a fetched run needs next. See Job.DONE."""
-    whole = sidecar_read(kept, run, handle) if done < 0 else data_read(kept, run, load(handle + Handle.READ_FD))
-    skipped = whole.length + done if done < 0 else done
-    return Read(whole.fd, whole.target + skipped, whole.length - skipped, whole.offset + skipped)
-
-
-@inner
-def _copy_or_fetch(worker: Address, kept: Address, run: Run, done: int, code: int) -> None:
-    """Go on with a run of a fetching store, unless `code` has ended it. Its inode is borrowed, and a job is free."""
-    handle, is_last = handle_of(worker, run.inode), False
-    while not (code or is_last):
-        read, is_last = _rest_of(kept, run, handle, done), done >= 0
-        count, code = read_fully(load(handle + Handle.PREAD), read, 0)
-        if not code:
-            c_memset(read.target + count, 0, read.length - count)
-        done = done + count if code or is_last else 0
-    if code == errno.EAGAIN:
-        job = _job_for(worker, kept, run)
-        put(job + Job.DONE, done)
-        jobs.start(worker, job, handle, _rest_of(kept, run, handle, done))
-        return
-    add(worker + Worker.TOTALS + Total.PREAD_READS, 0 if code else 1)
-    first = run.first
-    while first < run.end:
-        first, done = note_results(kept, first, run.end, max(done, 0), code), 0
+def _start_fetch(worker: Address, kept: Address, run: Run, done: int) -> None:
+    job, handle = _job_for(worker, kept, run), handle_of(worker, run.inode)
+    put(job + Job.DONE, done)
+    jobs.start(worker, job, handle, rest_of(kept, run, handle, done))
 
 
 @inner
@@ -138,11 +116,15 @@ def wait_for_jobs(worker: Address) -> None:
 
 @inner
 def _finish_fetch(worker: Address, job: Address) -> None:
-    kept, done, result = get(job + Job.REQUEST), get(job + Job.DONE), get(job + Job.RESULT)
+    kept, done, code = get(job + Job.REQUEST), get(job + Job.DONE), -get(job + Job.RESULT)
     run = run_at(kept, get(job + Job.FIRST))
     fd = borrow(worker, run.inode, False)  # While the job still keeps the inode from passing to another file.
     jobs.retire(worker, job)
-    _copy_or_fetch(worker, kept, run, done, -(result or min(fd, 0)))
+    done, code = (done, code or -fd) if code or fd < 0 else copy_fetched(worker, kept, run, done)
+    if code == errno.EAGAIN:
+        _start_fetch(worker, kept, run, done)
+    else:
+        note_run(kept, run, done, code)
     give_back(worker)
     release(worker, kept)
 

@@ -1,16 +1,16 @@
 """Choosing the quickest way to read a request that cannot give a wrong byte.
 
-The whole request comes from the file's mapping if it can. Otherwise each run goes by its file's `Source`. A host file's
-is read at once if the host's page cache has it, and is deferred if not, or if that cache is to be bypassed.
+The whole request comes from the file's mapping if it can. Otherwise each run goes by its file's `Source`. It is read at
+once if the host's page cache or its fetching store has it, and is deferred if not, or if that cache is to be bypassed.
 """
 
 import errno
 
 from rpc_server.data import deferred, jobs, mapped
-from rpc_server.data.blocking import bytes_left, read_blocking, read_sidecars
+from rpc_server.data.blocking import bytes_left, copy_fetched, read_blocking, read_sidecars
 from rpc_server.data.handles import borrow, give_back, handle_of, known_of, reads_directly, source_of
-from rpc_server.data.replies import note_results, reply
-from rpc_server.data.requests import Run, extent, in_bounds, run_at, survey
+from rpc_server.data.replies import note_results, note_run, reply
+from rpc_server.data.requests import Run, extent, in_bounds, run_at, sidecar_read, survey
 from rpc_server.data.worker_state import Known, Request, Runner, Source, Total, Worker
 from rpc_server.wire import libc
 from rpc_server.wire.linux import RWF_NOWAIT
@@ -26,7 +26,7 @@ def read(worker: Address, request: Address) -> None:
     if get(request + Request.CHECKSUMS):
         read_sidecars(worker, request)
     inode = extent(request, 0).inode
-    runs, total, reach = survey(worker, request)
+    runs, total, reach = survey(worker, request) if get(worker + Worker.RUNNER) else (0, 0, 0)
     mappable = runs > 0 and total <= runs * mapped.MAX_RUN_BYTES
     fd = borrow(worker, inode, False) if mappable else -1
     if fd >= 0:
@@ -64,7 +64,7 @@ def _read_now(worker: Address, request: Address, run: Run, mappable: bool) -> bo
     fd = borrow(worker, run.inode, False)
     is_valid = fd >= 0 and run.length > 0 and in_bounds(worker, run)
     if is_valid and source_of(worker, run.inode) == Source.FETCHING:
-        return False
+        return _read_if_fetched(worker, request, run)
     if not (is_valid and source_of(worker, run.inode) == Source.HOST_FILE and get(worker + Worker.RUNNER)):
         read_blocking(worker, request, run)
         return True
@@ -79,6 +79,17 @@ def _read_now(worker: Address, request: Address, run: Run, mappable: bool) -> bo
     add(known + Known.HITS, 1 if mappable else 0)
     if mappable and run.end == get(request + Slot.COUNT) and not get(known + Known.PRESUMED_COLD):
         mapped.consider(worker, handle, known, fd)
+    return True
+
+
+@inner
+def _read_if_fetched(worker: Address, request: Address, run: Run) -> bool:
+    """Copy a run unless its store says EAGAIN, and then leave in Worker.DONE how far the copy got."""
+    done, code = copy_fetched(worker, request, run, -sidecar_read(request, run, handle_of(worker, run.inode)).length)
+    if code == errno.EAGAIN:
+        put(worker + Worker.DONE, done)
+        return False
+    note_run(request, run, done, code)
     return True
 
 

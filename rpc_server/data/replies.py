@@ -3,7 +3,7 @@
 import time
 
 from rpc_server.data.metrics import count_reply
-from rpc_server.data.requests import extent
+from rpc_server.data.requests import Run, extent
 from rpc_server.data.rings import slot_address
 from rpc_server.data.worker_state import Metrics, Request, Worker
 from rpc_server.wire import libc
@@ -24,6 +24,14 @@ def note_results(request: Address, first: int, end: int, done: int, code: int) -
         put(request + Request.RESULTS + 8 * index, min(done, length))
         done = max(0, done - length)
     return end
+
+
+@inner
+def note_run(request: Address, run: Run, done: int, code: int) -> None:
+    """Note a run's results when it gets no second try: the errno goes to every extent that lacks a byte."""
+    first = run.first
+    while first < run.end:
+        first, done = note_results(request, first, run.end, max(done, 0), code), 0
 
 
 @inner

@@ -181,6 +181,7 @@ class Worker(Layout):
     USING = field()  # One more than the inode whose descriptor is in use, or 0.
     WRITTEN = field()  # The bytes that the request in hand has written.
     SERIAL = field()  # Of the handle that was last borrowed.
+    DONE = field()  # As Job.DONE, for the run that is about to become a job.
     GIVE_UP_NS = field()  # When to stop spinning.
     MAJOR_FAULTS = field()  # The thread's, when it last looked.
     FREE_JOBS = field()  # The head of a list, like the next.
