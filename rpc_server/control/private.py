@@ -28,9 +28,10 @@ def _store_at(root_fd: int) -> Store:
 
 
 def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
-    from rpc_server.control.channel import attend
+    prepare_process()
+    from rpc_server.control.channel import attend  # These load Numba, so they follow `prepare_process`.
     from rpc_server.control.session import Session
-    from rpc_server.wire.caches import announcing_compiles  # These three must follow `prepare_process`.
+    from rpc_server.wire.caches import announcing_compiles
 
     with announcing_compiles(), messages.received(client, messages.MAX_SOCKET_BYTES) as (message, fds):
         if not message:  # The client left while the server was starting.
@@ -49,7 +50,6 @@ def _serve(client: socket.socket, make_store: Callable[[int], Any]) -> None:
 def serve(client: socket.socket, make_store: Callable[[int], Any] = _store_at) -> NoReturn:
     """Serve the mount at the other end of the socket, and end the process when it hangs up."""
     try:
-        prepare_process()
         _serve(client, make_store)
     except Exception:
         traceback.print_exc()

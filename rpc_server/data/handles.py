@@ -20,6 +20,7 @@ import numpy as np
 from rpc_server.data import direct_io, dispatcher, job_threads
 from rpc_server.data.worker_state import KNOWN_FILES, REOPENED_FILES, Handle, Known, Reopened, Source, Worker
 from rpc_server.stores.base import FetchingStore, Store
+from rpc_server.stores.protected import ProtectedStore
 from rpc_server.wire import libc
 from rpc_server.wire.native import Address, add, c_memset, compiled, fence, get, inner, load, put, store
 
@@ -45,7 +46,7 @@ class Handles:
 
     def offer(self, inode: int, store: Store, read_fd: int | None, write_fd: int | None) -> None:
         """Let workers use these fds of a store for an inode. They must stay open until `withdraw`."""
-        reader = self._base if store.pread_address == self._base.pread_address else store  # Whose fds they are.
+        reader = self._base if isinstance(store, ProtectedStore) else store  # The store whose fds they are.
         source = Source.HOST_FILE if reader is self._base else Source.BLOCKING
         if isinstance(reader, FetchingStore):
             source = Source.FETCHING
@@ -98,6 +99,7 @@ def publish(handle: Address, serial: int) -> None:
 
 @compiled
 def try_to_withdraw(handle: Address, inode: int, code: int, workers: Address, count: int) -> bool:
+    """Mark a handle withdrawn. If no worker or job still uses it, unmap its file and return True."""
     store(handle + Handle.SERIAL, -code)
     fence()  # Pairs with the one in `borrow`: the worker sees the withdrawal, or we see its USING word.
     used = False
@@ -147,7 +149,7 @@ def _close(reopened: Address) -> None:
 
 @inner
 def borrow(worker: Address, inode: int, to_write: bool) -> int:
-    """A descriptor for an inode's file, or a negative errno. Good until the next `borrow` or `give_back`."""
+    """Return a descriptor of an inode's file, good until the next `borrow` or `give_back`; or a negative errno."""
     if inode >= get(worker + Worker.INODES):
         return -errno.EBADF
     if get(worker + Worker.USING) != inode + 1:

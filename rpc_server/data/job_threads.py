@@ -30,7 +30,7 @@ from rpc_server.wire.native import (
 def started(run_jobs: Callable[[int], object], count: int) -> Iterator[int]:
     """Start this many threads, or as many as the system allows, and yield the pipe that takes jobs to them.
 
-    Each calls `run_jobs` with the pipe's other end, which is to return when it reads an address of 0.
+    Each thread calls `run_jobs` with the pipe's other end. That is to return when it reads an address of 0.
     """
     out_fd, in_fd = os.pipe()
     threads = []

@@ -13,6 +13,7 @@ from enum import IntEnum
 
 from rpc_server.data.worker_state import Job, Uring, Worker
 from rpc_server.wire import libc
+from rpc_server.wire.file_io import os_error
 from rpc_server.wire.native import Address, address_of, c_memset, get, inner, load_32, put, store_32, word_at
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427
@@ -48,7 +49,7 @@ class _Completion(IntEnum):
 def _call(*arguments: int) -> int:
     result: int = _libc.syscall(*map(ctypes.c_long, arguments))
     if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise os_error(ctypes.get_errno())
     return result
 
 

@@ -221,26 +221,19 @@ def relax(builder: Any) -> None:
         call_function(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-def _prefetch(builder: Any, address: Any, to_write: bool, locality: int) -> None:
-    """Emit a prefetch, which never faults."""
-    pointer, is_data = _pointer(builder, address, 8), _INT(1)
-    call_function(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(int(to_write)), _INT(locality), is_data)
+def _prefetcher(to_write: bool, locality: int) -> Any:
+    """Make the operation that prefetches the line at an address. It never faults."""
+    flags = _INT(int(to_write)), _INT(locality), _INT(1)  # The last says that it is data, not code.
+
+    def emit(builder: Any, address: Any) -> None:
+        call_function(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, 8), *flags)
+
+    return operation(types.void, _word)(emit)
 
 
-@operation(types.void, _word)
-def prefetch(builder: Any, address: Any) -> None:
-    _prefetch(builder, address, False, _L1)
-
-
-@operation(types.void, _word)
-def prefetch_to_l2(builder: Any, address: Any) -> None:
-    """Prefetch one of many lines, which would not all fit L1."""
-    _prefetch(builder, address, False, _L2)
-
-
-@operation(types.void, _word)
-def prefetch_to_write(builder: Any, address: Any) -> None:
-    _prefetch(builder, address, True, _L1)
+prefetch = _prefetcher(False, _L1)
+prefetch_to_l2 = _prefetcher(False, _L2)  # For many lines at once.
+prefetch_to_write = _prefetcher(True, _L1)
 
 
 @operation(_int, _word)

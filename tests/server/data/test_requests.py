@@ -1,4 +1,4 @@
-"""The server against requests that no sound client makes."""
+"""The server against requests that only a faulty client makes."""
 
 import errno
 
