@@ -3,34 +3,13 @@
 from gpufs import integrity
 from gpufs._version import __version__ as __version__
 from gpufs.api.array import Array
-from gpufs.api.calls import (
-    gappend,
-    gclose,
-    gfsize,
-    gfsync,
-    gftruncate,
-    ggather,
-    glistdir,
-    gmkdir,
-    gmmap,
-    gmsync,
-    gmunmap,
-    gopen,
-    gprefetch,
-    gread,
-    gread_row,
-    grename,
-    gscatter,
-    gunlink,
-    gwrite,
-    gwrite_row,
-)
 from gpufs.api.file import File
-from gpufs.api.mount import Mount, mount
-from gpufs.api.mount_settings import MountSettings
+from gpufs.api.mount import Mount, MountSettings, mount
 from gpufs.api.paths import paths
 from gpufs.api.raw import RawKernel, RawModule
 from gpufs.api.worker_mounts import worker_mount
+from gpufs.cuda import calls as _calls
+from gpufs.cuda.calls import *  # noqa: F403
 from gpufs.device.layout import PROT_READ, PROT_WRITE
 from gpufs.host.errors import ChecksumError
 from gpufs.host.futures import Future
@@ -59,28 +38,9 @@ __all__ = [
     "RawModule",
     "SimulationError",
     "Stats",
-    "gappend",
-    "gclose",
-    "gfsize",
-    "gfsync",
-    "gftruncate",
-    "ggather",
-    "glistdir",
-    "gmkdir",
-    "gmmap",
-    "gmsync",
-    "gmunmap",
-    "gopen",
-    "gprefetch",
-    "gread",
-    "gread_row",
-    "grename",
-    "gscatter",
-    "gunlink",
-    "gwrite",
-    "gwrite_row",
     "integrity",
     "mount",
     "paths",
     "worker_mount",
 ]
+__all__ += _calls.NAMES

@@ -1,12 +1,11 @@
 """What a mount needs from the thing that runs its kernels: a GPU, or the simulator."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-from gpufs.device.layout import Fs
 
 Shape = tuple[int, int, int]
 
@@ -15,7 +14,6 @@ class Backend(Protocol):
     """One mount's share of a device. Any thread may call it."""
 
     name: str
-    side_stream: int  # For the mount's own long work, once it has memory.
 
     def default_cache_bytes(self) -> int:
         """A cache size that leaves the user's own arrays room."""
@@ -43,16 +41,16 @@ class Backend(Protocol):
         KeyboardInterrupt may come out of the wait, and leaves the kernel running: `synchronize` sees it to its end.
         """
 
-    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
-        """Run `device.service.serve` in `warps` warps, beside other kernels, and wait as `launch` does."""
-
-    def spread(
-        self, entry: Any, fs: Fs, arguments: Sequence[int], warps: int, crews: int, stream: int, arrays: Sequence[Any]
+    def launch_library(
+        self, entry: Any, args: Sequence[Any], warps: int, stream: int, groups: int = 1, arrays: Sequence[Any] = ()
     ) -> None:
-        """Queue a kernel of the library in `crews` crews of about `warps` warps, or as many as are resident at once.
+        """Queue a kernel of the library in groups of about so many warps, or as many as are resident at once.
 
-        A crew's size is added as the last argument. `arrays` are those on the host that the arguments point into.
+        A group's size is added as the last argument. `arrays` are those on the host that the arguments point into.
         """
+
+    def idle_stream(self) -> AbstractContextManager[int]:
+        """Lend a stream that has no work and follows no other. The block must wait for what it queues."""
 
     def mark(self, stream: int) -> Callable[[], None]:
         """A function that waits for what is now queued on a stream. Call it once; Ctrl-C does not end it."""

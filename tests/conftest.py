@@ -21,7 +21,7 @@ from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 import gpufs
 from gpufs.api.devices import choose_device, find_server, replayable
 from gpufs.device.warp.linkage import FS_TYPE
-from gpufs.host.engine import Engine
+from gpufs.host.parts import assemble
 from gpufs.host.settings import Settings
 from rpc_server.stores.local import LocalStore
 
@@ -93,8 +93,7 @@ def mount(tmp_path, serve):  # Shared servers are to outlast their mounts.
                 def start_server(memory_fd, root_fd, geometry):
                     return ThreadedServer(memory_fd, root_fd, geometry, store)
 
-        engine = Engine(str(root), settings, backend, start_server)
-        mounts.append(gpufs.Mount(str(root), engine))
+        mounts.append(gpufs.Mount(str(root), assemble(str(root), settings, backend, start_server)))
         return mounts[-1]
 
     yield make

@@ -4,32 +4,31 @@ import itertools
 import math
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numba import types
 
 from gpufs.api.closing import Closing
+from gpufs.api.devices import fields_for_gpu
 from gpufs.api.file import File
+from gpufs.api.tracing import traced
 from gpufs.cuda.header import ArrayArgument
-from gpufs.device.entry.gather import ITEM_BYTES, gather, windows_of
-from gpufs.device.entry.lane_calls import NO_ROW
-from gpufs.device.layout import HANDLE_SHIFT, NONE, Detail, Move
+from gpufs.device.codes import Move
+from gpufs.device.entry.gather import ITEM_BYTES, Batch, gather, windows_of
+from gpufs.device.layout import FD_SHIFT, NONE, REMEMBERED, Detail
+from gpufs.device.tables.rows import NO_ROW
 from gpufs.device.warp.primitives import LANES
-from gpufs.formats.detect import Layout
+from gpufs.formats.layout import Layout
 from gpufs.host.buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, host_bytes, on_host
-from gpufs.host.engine import outcome_place
+from gpufs.host.calls import HostCalls
 from gpufs.host.errors import to_exception
-from gpufs.host.tracing import traced
-
-if TYPE_CHECKING:
-    from gpufs.api.mount import Mount
 
 _ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 _PIECE_BYTES = 256 << 20
 _SORT_BYTES = 48  # For each id of a scatter.
 
-_numbers = itertools.count(1)  # So that no array is taken for one that was closed, or for another mount's.
+_serials = itertools.count(1)  # So that no array is taken for one that was closed, or for another mount's.
 
 
 class Array(Closing):
@@ -41,14 +40,14 @@ class Array(Closing):
 
     _numba_type_ = types.int64
 
-    def __init__(self, mount: "Mount", file: File, layout: Layout, pinned: bool) -> None:
-        self._mount = mount
+    def __init__(self, calls: HostCalls, file: File, layout: Layout, pinned: bool) -> None:
+        self._calls, self._tables = calls, calls.tables
         self._file = file
         self._layout = layout
         self._items_a_row = max(1, -(-layout.row_bytes // ITEM_BYTES))
         self._windows = windows_of(self.nbytes) if pinned else (0, 1)
-        self._handle = next(_numbers) << HANDLE_SHIFT | file.fd
-        mount._engine.set_detail(file.fd, Detail.HANDLE, self._handle, layout.offset, layout.row_bytes, len(self))
+        self._serial = next(_serials)
+        calls.tables.set_detail(file.fd, Detail.HANDLE, self.__index__(), layout.offset, layout.row_bytes, len(self))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,7 +91,7 @@ class Array(Closing):
         """
         given = self._describe_ids(ids, stream)
         target = None if out is None else describe(out, stream)
-        space = Workspace(self._mount._engine.backend, stream, *([given] if target is None else [given, target]))
+        space = self._workspace(stream, *([given] if target is None else [given, target]))
         if not (space.holds(given) and given.dtype in _ID_DTYPES):
             with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
                 given = describe(self._as_int64(xp, given))
@@ -112,8 +111,7 @@ class Array(Closing):
         with space.arrays("`out` is not on the GPU") as xp:
             staged = xp.empty(target.size * target.dtype.itemsize, np.uint8)
             self._move(space, Move.GATHER, given, describe(staged), wait=False)
-            with self._mount._engine.interruptible():
-                self._mount._engine.backend.wait_for(space.stream)
+            self._calls.wait_for(space.stream)
             host_bytes(target)[:] = staged.get()
         return out
 
@@ -131,7 +129,7 @@ class Array(Closing):
             self._scatter(self._describe_ids(some_ids, stream), self._describe_rows(some_rows, stream), stream)
 
     def _pieces(self, ids: Any, rows: Any) -> Iterator[tuple[Any, Any]]:
-        """A long slice goes a piece at a time, since its rows may not fit in GPU memory."""
+        """Split a long slice into pieces, since its rows may not fit in GPU memory."""
         numbers = range(len(self))[ids] if isinstance(ids, slice) else range(len(self) if ids is Ellipsis else 0)
         step = max(1, _PIECE_BYTES // (self._layout.row_bytes + _SORT_BYTES))
         shape = describe(rows).shape if len(numbers) > step else None
@@ -144,7 +142,7 @@ class Array(Closing):
             yield np.arange(piece.start, piece.stop, piece.step), rows if is_shared else rows[start : start + step]
 
     def _scatter(self, given: Buffer, source: Buffer, stream: Any) -> None:
-        space = Workspace(self._mount._engine.backend, stream, given, source)
+        space = self._workspace(stream, given, source)
         is_plain = given.dtype in _ID_DTYPES and source.shape == given.shape + self.shape[1:]
         if is_plain and space.holds(given) and space.holds(source) and space.capturing:
             self._move(space, Move.SCATTER, given, source, wait=False)
@@ -167,8 +165,8 @@ class Array(Closing):
     def close(self) -> None:
         """As `File.close`: it waits for the GPU, and writes back what was written."""
         if not self.closed:
-            self._mount._engine.wait()
-            self._mount._engine.set_detail(self._file.fd, Detail.HANDLE, 0)
+            self._calls.wait()
+            self._tables.set_detail(self._file.fd, Detail.HANDLE, 0)
             self._file.close()
 
     def __repr__(self) -> str:
@@ -183,15 +181,18 @@ class Array(Closing):
     # An array is a kernel argument: the integer that `_numba_type_` names.
 
     def __index__(self) -> int:
-        self._file._open_fd()  # Or it says why there is none.
-        return self._handle
+        return self._serial << FD_SHIFT | self._file.fd
 
     _device_view = __index__
 
     def _cpp_words(self) -> tuple[int, ...]:
         layout = self._layout
         fields = ArrayArgument(self.__index__(), self._file.fd, layout.offset, self.nbytes, len(self))
-        return *fields, *self._mount._cpp_words()
+        return *fields, *fields_for_gpu(self._tables, self)
+
+    def _workspace(self, stream: Any, *buffers: Buffer) -> Workspace:
+        self.__index__()  # Say so if it is closed, before anything touches the GPU.
+        return Workspace(self._tables.backend, stream, *buffers)
 
     def _describe_ids(self, ids: Any, stream: Any) -> Buffer:
         ids = slice(None) if ids is Ellipsis else ids
@@ -215,7 +216,7 @@ class Array(Closing):
         return values.astype(np.int64, copy=False).reshape(ids.shape)
 
     def _last_of_each(self, xp: ModuleType, ids: Any) -> Any:
-        """The ids counted from the start, with NONE for each that comes again later."""
+        """Count the ids from the start, and put NONE for each that comes again later."""
         for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
             if not -len(self) <= extreme < len(self):
                 raise to_exception("scatter", -NO_ROW, self._file._path, extreme)
@@ -245,24 +246,24 @@ class Array(Closing):
             raise ValueError("out must be writable, and contiguous in C order")
 
     def _move(self, space: Workspace, move: Move, ids: Buffer, rows: Buffer, *, wait: bool) -> None:
-        engine, arguments = self._mount._engine, (self.__index__(), move, ids.address, ids.dtype.itemsize, rows.address)
-        items = ids.size * self._items_a_row
+        handle, items, backend = self.__index__(), ids.size * self._items_a_row, self._tables.backend
         if items == 0:
             return
         arrays = [on_host(buffer) for buffer in (ids, rows) if not buffer.on_gpu]
         window_shift, windows = self._windows
 
-        def queue(outcome: int) -> None:
-            words = (*arguments, outcome, window_shift, items)
-            engine.backend.spread(gather, engine.fs, words, -(-items // LANES), windows, space.stream, arrays)
+        def launch(completion: int) -> None:
+            batch = Batch(handle, int(move), ids.address, ids.dtype.itemsize, rows.address, completion)
+            arguments = self._tables.fs, batch, window_shift, items
+            backend.launch_library(gather, arguments, -(-items // LANES), space.stream, windows, arrays)
 
         if not wait:
-            with engine.interruptible():
-                queue(0)
+            with self._calls.recovery.interruptible():
+                launch(REMEMBERED)
             return
-        with engine.outcome("gather" if move == Move.GATHER else "scatter", self._file._path) as number:
-            queue(engine.fs.host + outcome_place(number))
-            engine.backend.wait_for(space.stream)
+        with self._calls.call("gather" if move == Move.GATHER else "scatter", self._file._path) as record:
+            launch(record.number)
+            backend.wait_for(space.stream)
 
 
 def _single_index(ids: Any) -> Any:

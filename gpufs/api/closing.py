@@ -1,6 +1,12 @@
-"""The `with` of a mount, a file and an array."""
+"""The end of a mount, a file or an array."""
 
 from typing import Self
+
+
+class Lifetime:
+    """What a mount's files must know of it."""
+
+    ended: str | None = None  # Why the mount can no longer be used.
 
 
 class Closing:
@@ -11,7 +17,7 @@ class Closing:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """An error already on its way is the cause, so one from `close` joins it as a note."""
+        """Close it. An error already on its way is the cause, so one from `close` joins it as a note."""
         try:
             self.close()
         except OSError as later:

@@ -12,9 +12,11 @@ from numba import cuda
 from gpufs.api.paths import PathName
 from gpufs.backend import Backend
 from gpufs.cuda.gpu import Gpu
-from gpufs.host.engine import StartServer
+from gpufs.device.layout import Fs
 from gpufs.host.errors import warn_user
+from gpufs.host.link import StartServer
 from gpufs.host.settings import Settings
+from gpufs.host.tables import Tables
 from gpufs.sim import Simulator
 from rpc_server.wire import addresses
 from rpc_server.wire.client import PrivateServer, Server, SharedServer, inquire
@@ -24,7 +26,7 @@ from rpc_server.wire.protocol import Geometry
 def replayable(
     seed: int, make_store: Callable[[int], Any] | None = None, resident_blocks: int = 4
 ) -> tuple[Simulator, StartServer]:
-    """A simulator that steps its own server, so that the seed decides the order of everything."""
+    """Make a simulator that steps its own server, so that the seed decides the order of everything."""
     from rpc_server.control.stepped import SteppedServer  # It loads the server's compiled workers.
 
     simulator = Simulator(seed, resident_blocks)
@@ -61,8 +63,15 @@ def choose_device(device: int | str | None, can_replay: bool = True) -> tuple[Ba
     return replayable(int(seed))
 
 
+def fields_for_gpu(tables: Tables, argument: object) -> Fs:
+    """The mount's fields, for a kernel that is launched on the current GPU with this argument."""
+    if not (isinstance(tables.backend, Gpu) and tables.backend.is_current()):
+        raise ValueError(f"{argument!r} is not on the current GPU; run the kernel with its own fs.launch(kernel, ...)")
+    return tables.fs
+
+
 def find_server(server: PathName, root: str, settings: Settings) -> tuple[str, Settings, StartServer]:
-    """Ask a shared server what it serves. Returns the root and the settings that a mount of it has."""
+    """Ask a shared server what it serves. Return the root and the settings that a mount of it has."""
     address = addresses.parse(server)
     offer = inquire(address, "describe", settings.timeout_s)
     served = os.fsdecode(offer["root"])

@@ -3,27 +3,28 @@
 import errno
 import io
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpufs.api.closing import Closing
-from gpufs.device.layout import Service
-from gpufs.host.flush import get_ahead
+from gpufs.api.closing import Closing, Lifetime
+from gpufs.api.tracing import traced
+from gpufs.device.codes import Service
+from gpufs.host.calls import HostCalls, Opened
+from gpufs.host.flush import flush_most
 from gpufs.host.futures import Future
-from gpufs.host.tracing import traced
+from gpufs.host.pins import Pins
 from gpufs.host.transfers import Transfer
-
-if TYPE_CHECKING:
-    from gpufs.api.mount import Mount
 
 
 class File(Closing):
     """What `Mount.open` returns. Pass `fd` to kernels, or move whole arrays with `read` and `write`."""
 
-    def __init__(self, mount: "Mount", path: bytes, mode: str, fd: int) -> None:
-        self._mount = mount
-        self._path = path
+    def __init__(self, calls: HostCalls, pins: Pins, lifetime: Lifetime, opened: Opened, mode: str) -> None:
+        self._calls = calls
+        self._pins = pins
+        self._lifetime = lifetime
+        self._fd, self._path = opened
         self._mode = mode
-        self._fd: int | None = fd
+        self._is_open = True
 
     @property
     def name(self) -> str:
@@ -36,23 +37,20 @@ class File(Closing):
 
     @property
     def closed(self) -> bool:
-        return self._fd is None or self._mount.closed
+        return not self._is_open or self._lifetime.ended is not None
 
     @property
     def fd(self) -> int:
         """The descriptor. It means nothing to the host's own calls, or to another mount."""
-        return self._open_fd()
-
-    def _open_fd(self) -> int:
-        if self._fd is None or self._mount.closed:
-            why = f": {self._mount._unusable}" if self._mount.closed else ""
+        if self.closed:
+            why = f": {self._lifetime.ended}" if self._lifetime.ended else ""
             raise ValueError(f"{self.name!r} is closed{why}")
         return self._fd
 
     @property
     def size(self) -> int:
-        """In bytes, as `gfsize` gives it."""
-        return self._mount._engine.serve("size", Service.SIZE, self.fd, path=self._path)
+        """The size in bytes, as `gfsize` gives it."""
+        return self._calls.serve("size", Service.SIZE, self.fd, path=self._path)
 
     @traced
     def read(self, array: Any, offset: int = 0, *, stream: Any = None) -> int:
@@ -65,7 +63,7 @@ class File(Closing):
             array: Contiguous in C order, of any dtype, on the GPU or the host: CuPy's, PyTorch's, Numba's or NumPy's,
                 or any with the CUDA array interface, DLPack or the buffer protocol.
             offset: In the file. It comes second, where KvikIO has a size; for part of an array, pass a slice.
-            stream: By default the current one of the array's library.
+            stream: By default PyTorch's current one for a tensor; else the one that the array names, or CuPy's.
         """
         return self._transfer(False, array, offset, stream).run()
 
@@ -92,11 +90,11 @@ class File(Closing):
         return self._transfer(True, array, offset, stream).start()
 
     def _transfer(self, writes: bool, array: Any, offset: int, stream: Any) -> Transfer:
-        fd = self.fd
+        opened = Opened(self.fd, self._path)
         if not (self._writable if writes else self._readable):
             message = f'it is not open for {"writing" if writes else "reading"}; open it with mode "r+" or "w+"'
             raise io.UnsupportedOperation(errno.EBADF, message, self.name)
-        return Transfer(self._mount._engine, fd, self._path, writes, array, offset, stream)
+        return Transfer(self._calls, opened, writes, array, offset, stream)
 
     @property
     def _readable(self) -> bool:
@@ -109,11 +107,11 @@ class File(Closing):
     @traced
     def fsync(self) -> None:
         """Wait for the GPU, then return once the file's bytes, and its name if it is new, are on stable storage."""
-        fd, engine = self.fd, self._mount._engine
-        engine.wait()
-        get_ahead(engine, fd)
-        engine.serve("fsync", Service.SYNC, fd, path=self._path)
-        engine.background.raise_unseen(fd)
+        fd = self.fd
+        self._calls.wait()
+        flush_most(self._calls, fd)
+        self._calls.serve("fsync", Service.SYNC, fd, path=self._path)
+        self._calls.background.raise_unseen(fd)
 
     @traced
     def close(self) -> None:
@@ -123,14 +121,13 @@ class File(Closing):
         """
         if self.closed:
             return
-        engine = self._mount._engine
-        engine.wait()
+        self._calls.wait()
         if self._writable:
-            get_ahead(engine, self.fd)
-        fd, self._fd = self.fd, None
-        self._mount._pins.remove(fd)
-        engine.serve("close", Service.CLOSE, fd, path=self._path)
-        engine.background.raise_unseen(fd)
+            flush_most(self._calls, self.fd)
+        fd, self._is_open = self.fd, False
+        self._pins.remove(fd)
+        self._calls.serve("close", Service.CLOSE, fd, path=self._path)
+        self._calls.background.raise_unseen(fd)
 
     def __repr__(self) -> str:
         return f"<gpufs.File {self.name!r} mode={self._mode!r} {'closed' if self.closed else f'fd={self._fd}'}>"

@@ -3,35 +3,36 @@
 import atexit
 import contextlib
 import functools
+import inspect
 import logging
 import math
 import operator
 import os
+import pickle
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from gpufs.api.array import Array
-from gpufs.api.closing import Closing
-from gpufs.api.devices import choose_device, find_server
+from gpufs.api.closing import Closing, Lifetime
+from gpufs.api.devices import choose_device, fields_for_gpu, find_server
 from gpufs.api.file import File
-from gpufs.api.mount_settings import MountSettings
 from gpufs.api.paths import PathName, encode_within_limit
 from gpufs.api.raw import NEEDS_GPU, RawKernel
-from gpufs.api.remote import MOST_WORKERS, for_url
+from gpufs.api.remote import MOST_WORKERS, for_url, pickled
+from gpufs.api.tracing import traced
 from gpufs.backend import Shape
 from gpufs.cuda.gpu import DeviceError, Gpu
-from gpufs.device.layout import Fs, Service
+from gpufs.device.codes import Service
+from gpufs.device.layout import Fs, State
 from gpufs.device.warp.linkage import FS_TYPE
 from gpufs.device.warp.primitives import LANES
 from gpufs.formats.detect import new_layout, read_layout
-from gpufs.host.engine import Engine
+from gpufs.host.calls import Opened
 from gpufs.host.errors import to_exception
 from gpufs.host.flush import flush_all, flush_to_close
-from gpufs.host.pins import Pins
-from gpufs.host.recovery import inodes_used
+from gpufs.host.parts import Parts, assemble
 from gpufs.host.settings import MIN_PAGES, check_settings, default_workers
 from gpufs.host.stats import Stats, read_stats
-from gpufs.host.tracing import traced
 from gpufs.units import format_size, parse_size
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 from rpc_server.wire.remote import is_url, redacted
@@ -110,7 +111,52 @@ def mount(
         settings = for_url(folder, settings, *(options[name] for name in _URL_OPTIONS))
     elif server is not None:
         folder, settings, start_server = find_server(server, folder, settings)
-    return Mount(folder, Engine(folder, settings, backend, start_server), options)
+    return Mount(folder, assemble(folder, settings, backend, start_server), options)
+
+
+class MountSettings:
+    """The arguments of `gpufs.mount`. They can be pickled and compared; making them mounts nothing.
+
+    A pickle of them holds any credentials in `storage_options`. Their `repr` does not.
+    """
+
+    __module__ = "gpufs"  # Its pickles name the public package.
+
+    def __init__(self, root: PathName = ".", **options: Any) -> None:
+        known = inspect.signature(mount).parameters
+        if unknown := options.keys() - known.keys():
+            raise TypeError(f"gpufs.mount has no argument {min(unknown)!r}; it has {', '.join(known)}")
+        root = os.fsdecode(root)
+        is_servers_root = root == "." and options.get("server") is not None
+        self._root = root if is_url(root) or is_servers_root else os.path.abspath(root)
+        self._pickled = pickled({name: options[name] for name in known if options.get(name) is not None})
+
+    @property
+    def root(self) -> str:
+        """An absolute path, or the URL without any credentials."""
+        return redacted(self._root) if is_url(self._root) else self._root
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """A new copy of the options each time, so that no one can change a value that is a key of `worker_mount`."""
+        options: dict[str, Any] = pickle.loads(self._pickled)
+        return options
+
+    def mount(self, **changes: Any) -> "Mount":
+        """`gpufs.mount` with these settings, but for any that are given here."""
+        return mount(self._root, **self._options | changes)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MountSettings):
+            return NotImplemented
+        return self._root == other._root and (self._pickled == other._pickled or self._options == other._options)
+
+    def __hash__(self) -> int:
+        return hash(self._root)
+
+    def __repr__(self) -> str:
+        shown = (f" {name}={'***' if name == 'storage_options' else repr(v)}" for name, v in self._options.items())
+        return f"<gpufs.MountSettings {self.root!r}{''.join(shown)}>"
 
 
 class Mount(Closing):
@@ -118,21 +164,21 @@ class Mount(Closing):
 
     _numba_type_ = FS_TYPE
 
-    def __init__(self, root: str, engine: Engine, options: Mapping[str, Any] | None = None) -> None:
-        remote = engine.settings.remote
+    def __init__(self, root: str, parts: Parts, options: Mapping[str, Any] | None = None) -> None:
+        remote = parts.settings.remote
         self._root = redacted(root) if remote else os.path.abspath(root)
         self._given = root if remote else self._root, options or {}
-        self._parts = engine
-        self._pins = Pins(engine)
-        self._unusable: str | None = None
+        self._parts = parts
+        self._lifetime = Lifetime()
         _open_mounts.add(self)
         atexit.register(self.close)
-        _log.info("mounted %r with %d workers in server %d", self, engine.settings.geometry.workers, engine.server.pid)
+        _log.info("mounted %r with %d workers in server %d", self, parts.settings.geometry.workers, self.server_pid)
 
     @property
-    def _engine(self) -> Engine:
-        if self._unusable:
-            raise ValueError(self._unusable)
+    def _live(self) -> Parts:
+        """The parts, if the mount can still be used."""
+        if self._lifetime.ended:
+            raise ValueError(self._lifetime.ended)
         return self._parts
 
     @property
@@ -142,7 +188,7 @@ class Mount(Closing):
 
     @property
     def settings(self) -> MountSettings:
-        """What it was mounted with, for another process to mount the same."""
+        """The arguments that it was mounted with, for another process to mount the same."""
         return MountSettings(self._given[0], **self._given[1])
 
     @property
@@ -164,11 +210,11 @@ class Mount(Closing):
 
     @property
     def closed(self) -> bool:
-        return self._unusable is not None
+        return self._lifetime.ended is not None
 
     @property
     def server_pid(self) -> int:
-        return self._engine.server.pid
+        return self._live.link.server.pid
 
     @traced
     def launch(
@@ -194,7 +240,7 @@ class Mount(Closing):
             wait: If false, return once the kernel is queued. Its arrays must then stay alive until it ends.
             check: If false, leave errors for a later `launch` or `synchronize`.
         """
-        engine = self._engine
+        parts = self._live
         if isinstance(kernel, RawKernel):
             if self.device == "sim":
                 raise RuntimeError(NEEDS_GPU)
@@ -205,18 +251,18 @@ class Mount(Closing):
         if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
             raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
         if math.prod(blocks):
-            with engine.interruptible():
-                engine.backend.launch(kernel, blocks, threads, args, stream, shared_mem, wait)
-        if check and (error := engine.take_error()):
+            with parts.recovery.interruptible():
+                parts.backend.launch(kernel, blocks, threads, args, stream, shared_mem, wait)
+        if check and (error := parts.completions.take_remembered()):
             raise error
 
     @traced
     def synchronize(self) -> None:
         """Wait for every kernel on the GPU, and raise the first error that this mount's calls remembered."""
-        self._engine.wait()
-        if error := self._engine.take_error():
+        self._live.calls.wait()
+        if error := self._live.completions.take_remembered():
             raise error
-        self._engine.background.raise_unseen()
+        self._live.background.raise_unseen()
 
     @traced
     def open(self, path: PathName, mode: str = "r", *, flags: int = 0, pin: bool = False) -> File:
@@ -232,15 +278,16 @@ class Mount(Closing):
             raise TypeError(f"flags is a number such as gpufs.O_NOCACHE, not {flags!r}")
         if flags & ACCESS_MASK not in (0, _MODES[plain_mode] & ACCESS_MASK):
             raise ValueError(f'mode {mode!r} sets the access, and flags ask for another; use a mode such as "r+"')
-        engine, name = self._engine, encode_within_limit(path)
-        file = File(self, name, mode, engine.serve("open", Service.OPEN, flags | _MODES[plain_mode], len(name), name))
+        parts = self._live
+        opened = parts.calls.open(encode_within_limit(path), flags | _MODES[plain_mode])
+        file = File(parts.calls, parts.pins, self._lifetime, opened, mode)
         with contextlib.ExitStack() as undo:
             undo.push(file)
             if plain_mode.startswith("w"):
-                engine.wait()  # An earlier kernel's writes must not land after the file is emptied.
-                engine.serve("open", Service.TRUNCATE, file.fd, 0, name)
+                parts.calls.wait()  # An earlier kernel's writes must not land after the file is emptied.
+                parts.calls.serve("open", Service.TRUNCATE, opened.fd, 0, opened.path)
             if pin:
-                self._pins.add(file.fd, name, 0, None)
+                parts.pins.add(opened, 0, None)
             undo.pop_all()
         _log.debug("opened %r", file)
         return file
@@ -270,21 +317,21 @@ class Mount(Closing):
             pin: As for `open`. Only the array's own bytes are held.
         """
         makes = _check_mode(mode, ("r", "r+", "w+", "x+"), pin) in ("w+", "x+")
-        engine, encoded = self._engine, encode_within_limit(path)
+        calls, encoded = self._live.calls, encode_within_limit(path)
         wanted = {"name": name, "dtype": dtype, "shape": shape, "offset": offset}
         if makes:
             layout, header = new_layout(os.fsdecode(path), **wanted)  # Before the file is emptied.
         with contextlib.ExitStack() as undo:
             file = undo.enter_context(self.open(path, mode, flags=0 if cache else O_NOCACHE))
+            opened = Opened(file.fd, encoded)
             if makes:
-                engine.serve("array", Service.TRUNCATE, file.fd, layout.end, encoded)
-                engine.write_bytes(file.fd, encoded, 0, header)
+                calls.serve("array", Service.TRUNCATE, file.fd, layout.end, encoded)
+                calls.write_bytes(opened, 0, header)
             else:
-                read = functools.partial(engine.read_bytes, file.fd, encoded)
-                layout = read_layout(file.name, read, file.size, **wanted)
+                layout = read_layout(file.name, functools.partial(calls.read_bytes, opened), file.size, **wanted)
             if pin:
-                self._pins.add(file.fd, encoded, layout.offset, layout.end)
-            array = Array(self, file, layout, pin)
+                self._parts.pins.add(opened, layout.offset, layout.end)
+            array = Array(calls, file, layout, pin)
             undo.pop_all()
         return array
 
@@ -294,13 +341,13 @@ class Mount(Closing):
 
         It does not sync, and leaves scratch files and remembered errors alone.
         """
-        self._engine.wait()
-        flush_all(self._engine)
-        self._engine.background.raise_unseen()
+        self._live.calls.wait()
+        flush_all(self._live.calls)
+        self._live.background.raise_unseen()
 
     def stats(self) -> Stats:
         """The counters now. It does not wait for running kernels."""
-        return read_stats(self._engine.backend, self._engine.fs, self._engine.shared)
+        return read_stats(self._live.tables, self._live.link.shared)
 
     @traced
     def invalidate(self, path: PathName | None = None) -> None:
@@ -308,19 +355,19 @@ class Mount(Closing):
 
         Those that are pinned are pinned anew, which waits for the GPU.
         """
-        engine = self._engine
+        parts = self._live
         if path is None:
-            engine.serve("invalidate", Service.INVALIDATE, 0, inodes_used(engine.backend, engine.fs))
-            self._pins.renew(None)
+            parts.calls.serve("invalidate", Service.INVALIDATE, 0, parts.tables[State.INODE_END])
+            parts.pins.renew(None)
             return
         name = encode_within_limit(path)
         try:
-            inodes = cast(list[int], engine.control("find", name))
+            inodes = parts.link.call("find", name)
         except OSError as error:
             raise to_exception("invalidate", error.errno or 0, name) from None
         for inode in inodes:
-            engine.serve("invalidate", Service.INVALIDATE, inode, inode + 1, name)
-            self._pins.renew(inode)
+            parts.calls.serve("invalidate", Service.INVALIDATE, inode, inode + 1, name)
+            parts.pins.renew(inode)
 
     @traced
     def recover(self) -> None:
@@ -332,8 +379,8 @@ class Mount(Closing):
         A private server is replaced if need be. For a shared one to go on, or a new one to come to its address, it
         waits up to the mount's timeout; if it then raises, nothing is lost, and it may be called again.
         """
-        self._engine.background.drain()
-        self._engine.recover()
+        self._live.background.drain()
+        self._live.recovery.recover()
 
     @traced
     def close(self, *, discard: bool = False) -> None:
@@ -345,13 +392,13 @@ class Mount(Closing):
         if self.closed:
             return
         try:
-            self._engine.wait()
+            self._live.calls.wait()
         except DeviceError:  # A kernel has crashed, and CUDA has lost the cache with everything else.
             self._free()
             raise
-        error = self._engine.take_error()
+        error = self._live.completions.take_remembered()
         try:
-            flush_to_close(self._engine)
+            flush_to_close(self._live.calls)
         except OSError as failure:
             if not discard:
                 raise failure from error
@@ -363,12 +410,11 @@ class Mount(Closing):
 
     def _free(self) -> None:
         self._retire("the mount is closed")
-        self._pins.close()
         self._parts.close()
         _log.info("closed %r", self)
 
     def _retire(self, why: str) -> None:
-        self._unusable = why
+        self._lifetime.ended = why
         _open_mounts.discard(self)
         atexit.unregister(self.close)
 
@@ -385,20 +431,17 @@ class Mount(Closing):
         return len(Fs._fields)
 
     def __iter__(self) -> Iterator[int]:
-        backend = self._engine.backend
-        if not (isinstance(backend, Gpu) and backend.is_current()):
-            raise ValueError(f"{self!r} is not on the current GPU; run the kernel with its own fs.launch(kernel, ...)")
-        return iter(self._engine.fs)
+        return iter(fields_for_gpu(self._live.tables, self))
 
     def _device_view(self) -> Fs:
-        return self._engine.fs
+        return self._live.tables.fs
 
     def _cpp_words(self) -> tuple[int, ...]:
         return tuple(self)
 
 
 def _check_mode(mode: str, known: Collection[str], pin: bool) -> str:
-    """Returns it without its "b"."""
+    """Check a mode, and return it without its "b"."""
     if not isinstance(mode, str):
         raise TypeError(f'mode is text such as "r" or "r+", not {mode!r}; the O_ flags are for gopen, or for flags=')
     plain_mode = mode.replace("b", "", 1)
@@ -424,7 +467,7 @@ def _shape(name: str, value: int | Sequence[int]) -> Shape:
 def _disown_after_fork() -> None:
     for inherited in list(_open_mounts):
         inherited._retire('a mount cannot be used after a fork; mount in the child, started with the "spawn" method')
-        inherited._parts.server.disown()
+        inherited._parts.link.server.disown()
         _inherited.append(inherited)
 
 

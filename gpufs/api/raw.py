@@ -10,11 +10,11 @@ from typing import Any, TextIO
 import numpy as np
 from numba import cuda
 
+from gpufs.api.tracing import traced
 from gpufs.cuda.compiler import REGISTERS
 from gpufs.cuda.gpu import stream_handle
 from gpufs.cuda.programs import Program, compile_program
 from gpufs.host.buffers import describe, is_tensor, load_cupy, on_cupy_stream
-from gpufs.host.tracing import traced
 
 NEEDS_GPU = (
     "CUDA C++ kernels need a GPU: the simulator runs only Numba's @cuda.jit kernels, which have the same calls; "
@@ -173,7 +173,7 @@ class RawKernel:
         return f"<gpufs.RawKernel {self.name!r}>"
 
     def _function(self, threads: int = 0) -> Any:
-        """CuPy's kernel. For a block that its registers leave no room for, it is linked again with fewer."""
+        """CuPy's kernel for blocks of this size. If its registers leave no room for one, it is linked with fewer."""
         key = _cupy_with_gpu().cuda.get_device_id(), threads
         if key not in self._functions:
             function = self._find(None)
@@ -210,7 +210,7 @@ def _cupy_with_gpu() -> ModuleType:
 
 
 def _argument(value: Any) -> Any:
-    """CuPy passes an array of one NumPy record by value."""
+    """Convert a kernel's argument. CuPy passes an array of one NumPy record by value."""
     if hasattr(type(value), "_cpp_words"):
         words = np.array(value._cpp_words(), np.int64)
         return words.view([("words", np.int64, len(words))])

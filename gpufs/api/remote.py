@@ -21,7 +21,7 @@ _FSSPEC_CACHE = re.compile(r"(?:^|::)(simplecache|filecache|blockcache|cached)(?
 
 
 def pickled(options: Mapping[str, Any]) -> bytes:
-    """An error names no value, since that may be a credential."""
+    """Pickle a mount's options. An error names no value, since that may be a credential."""
     try:
         return pickle.dumps(dict(options))
     except Exception as error:

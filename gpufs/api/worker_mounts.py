@@ -15,8 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from numba import cuda
 
-from gpufs.api.mount import Mount
-from gpufs.api.mount_settings import MountSettings
+from gpufs.api.mount import Mount, MountSettings
 from gpufs.cuda.gpu import Gpu
 
 _turn = threading.RLock()
@@ -47,23 +46,23 @@ def worker_mount(settings: MountSettings) -> Iterator[Mount]:
         if fs in _lent:  # A nested block is part of the outer one.
             yield fs
             return
-        backend = fs._engine.backend
-        with backend._current if isinstance(backend, Gpu) else contextlib.nullcontext(), _lend(fs):
+        backend = fs._parts.backend
+        with backend.current if isinstance(backend, Gpu) else contextlib.nullcontext(), _lend(fs):
             yield fs
 
 
 @contextlib.contextmanager
 def _lend(fs: Mount) -> Iterator[None]:
-    if fs._engine.has_failed():
+    if fs._parts.recovery.has_failed():
         fs.recover()
     _lent.add(fs)
     try:
         yield
-        _settle(fs)
+        _synchronize(fs)
     except BaseException as error:
         for _ in range(2):  # One for the kernels' error, and one for that of a future.
             try:
-                _settle(fs)
+                _synchronize(fs)
             except Exception as later:
                 error.add_note(f"{fs!r} also had an error: {later}")
         raise
@@ -71,13 +70,13 @@ def _lend(fs: Mount) -> Iterator[None]:
         _lent.discard(fs)
 
 
-def _settle(fs: Mount) -> None:
+def _synchronize(fs: Mount) -> None:
     if not fs.closed:
         fs.synchronize()
 
 
 def _own_gpu() -> int | None:
-    """None where there is no GPU, which leaves `mount` to take the simulator and say so."""
+    """The GPU that this process has claimed. None if there is none, so that `mount` takes the simulator and says so."""
     global _claim
     if _claim is None and cuda.is_available():
         _claim = _claim_gpu([gpu.uuid for gpu in cuda.gpus])
@@ -85,7 +84,7 @@ def _own_gpu() -> int | None:
 
 
 def _claim_gpu(uuids: Sequence[str]) -> tuple[int, socket.socket]:
-    """Take the first place of every GPU before the second of any. Returns the GPU's index, and what holds the place.
+    """Take the first place of every GPU before the second of any. Return the GPU's index, and what holds the place.
 
     A place is the name of an abstract socket, on which no one listens. Linux gives it to one process, and frees it
     however that ends. It has the GPU's UUID, since CUDA_VISIBLE_DEVICES numbers GPUs anew for each process.
@@ -104,7 +103,7 @@ def _claim_gpu(uuids: Sequence[str]) -> tuple[int, socket.socket]:
 
 
 def _forget_after_fork() -> None:
-    """The child must not keep its parent's place, nor wait for the turn of a thread that it does not have."""
+    """In a child, give up the parent's place, and the turn of any thread that the child does not have."""
     global _turn, _claim
     if _claim:
         _claim[1].close()

@@ -5,9 +5,8 @@ import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 
-from gpufs.bench import integrity
 from gpufs.bench.child import EXIT_S, Child
-from gpufs.bench.groups import applications, cold, costs, reads, remote, rows, scaling, variants, writes
+from gpufs.bench.groups import applications, cold, costs, integrity, reads, remote, rows, scaling, variants, writes
 from gpufs.bench.harness import Benchmark, Harness
 from gpufs.bench.results import Row
 

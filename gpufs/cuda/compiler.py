@@ -1,5 +1,6 @@
 """From the device library's source to the files that kernels link."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +12,10 @@ from cuda.bindings import nvjitlink
 from numba import cuda, types
 
 from gpufs.device.entry import bulk, calls, cursors, gather, integrity, service
-from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.layout import WHOLE_WARP, Fs, State
 from gpufs.device.warp import primitives
-from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol
+from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol, word_names
 from gpufs.device.warp.polynomials import POLYNOMIALS
-from gpufs.device.warp.team import load_fs
 
 Capability = tuple[int, int]
 
@@ -46,7 +46,7 @@ def kernel_name(entry: Callable[..., Any]) -> str:
 
 
 def compile_library(capability: Capability) -> dict[str, bytes]:
-    """Each file's contents by its name."""
+    """Compile the library, and return each file's contents by its name."""
     functions: list[Any] = [*OUTLINED, *calls.INLINED, *OWN_KERNELS, *INTEGRITY_KERNELS]
     symbols = Counter(map(symbol, functions))
     symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
@@ -80,14 +80,14 @@ def _compile_primitives(capability: Capability) -> bytes:
 
 
 def _kernel_source(entry: Any) -> str:
-    names = [f"word{index}" for index in range(len(Fs._fields) + len(signature(entry).args) - 1)]
+    names = word_names(entry)
     parameters, call = ", ".join(f"long long {name}" for name in names), f"{symbol(entry)}({', '.join(names)})"
     return f"""extern "C" __device__ long long {symbol(entry)}({parameters});
                extern "C" __global__ void {kernel_name(entry)}({parameters}) {{ {call}; }}"""
 
 
 def _kernels(entries: Sequence[Any], capability: Capability) -> list[bytes]:
-    """With plain names, since Numba would compile them anew in every process."""
+    """Compile kernels with plain names, since Numba would compile its own anew in every process."""
     kernels = compile_cpp("\n".join(map(_kernel_source, entries)), capability, "ltoir")
     return [kernels, *(_compile_inlined(entry, capability) for entry in entries)]
 
@@ -126,14 +126,23 @@ def _compile_inlined(entry: Any, capability: Capability) -> bytes:
     return compile_python(entry.py_func, symbol(entry), signature(entry.py_func), capability, inline=True)
 
 
+@functools.cache
+def _field_loader(count: int) -> Any:
+    """Make device code that gives the first fields of an `Fs`: its team, its state, and the rest from State.FS."""
+    if count == 2:
+        return device(lambda team, state: (team, state))
+    earlier, offset = _field_loader(count - 1), State.FS + 8 * (count - 1)
+    return device(lambda team, state: earlier(team, state) + (primitives.load_constant(state + offset),))  # noqa: RUF005
+
+
 def _compile_outlined(function: Callable[..., Any], capability: Capability) -> bytes:
-    body = device(function)
+    body, load_fields = device(function), _field_loader(len(Fs._fields))
     by_team = OUTLINED[function] == Callers.TEAM
 
     def entry(team: int, state: int, args: Any) -> Any:
         if by_team and team != WHOLE_WARP:
-            return body(load_fs(types.int64(team), state), *args)
-        return body(load_fs(WHOLE_WARP, state), *args)
+            return body(Fs(*load_fields(types.int64(team), state)), *args)
+        return body(Fs(*load_fields(WHOLE_WARP, state)), *args)
 
     return compile_python(entry, symbol(function) + _BODY, outlined_signature(function), capability, inline=False)
 
@@ -147,7 +156,7 @@ def compile_cpp(source: str, capability: Capability, output: str, **options: Any
 def link(
     pieces: Iterable[bytes], capability: Capability, output: str, *cubins: bytes, options: Sequence[str] = ()
 ) -> bytes:
-    """Not by `cuda.core`, which spells some options as nvJitLink 13.0 does not take them."""
+    """Link by nvJitLink itself, since `cuda.core` spells some options as version 13.0 does not take them."""
     flags = [f"-arch={architecture(capability)}", "-lto", *["-ptx"] * (output == "ptx"), *options]
     inputs = [(nvjitlink.InputType.LTOIR, piece) for piece in pieces]
     inputs += [(nvjitlink.InputType.CUBIN, cubin) for cubin in cubins]

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,11 @@ from numpy.typing import NDArray
 
 from gpufs.backend import Shape
 from gpufs.cuda import compiler, library
-from gpufs.device.entry import gather, service
-from gpufs.device.layout import Fs
+from gpufs.device.entry import gather
 from gpufs.device.warp.primitives import LANES
 
 _ROOMY_BLOCK_THREADS = 384  # Each may have 168 registers.
-_SPREAD_BLOCK_WARPS = 2
+_BLOCK_WARPS = 2  # Of the library's kernels.
 DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _STACK_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
 _NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -39,7 +38,7 @@ class DeviceError(OSError):
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned."""
+    """Return the value of a driver call, or raise its error."""
     status, *values = returned
     if not status:
         return values[0] if values else None
@@ -60,7 +59,7 @@ def stream_handle(stream: Any) -> int:
 
 
 def _wait_for(stream: Any) -> None:
-    """By polling, because Ctrl-C cannot end a wait inside the driver."""
+    """Wait for a stream by polling, because Ctrl-C cannot end a wait inside the driver."""
     started = time.perf_counter()
     while (status := driver.cuStreamQuery(stream))[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
         waited_s = time.perf_counter() - started
@@ -93,13 +92,12 @@ class Gpu:
         self.number: int = device.id
         self.name: str = checked(driver.cuDeviceGetName(256, self.number)).split(b"\0")[0].decode()
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self.number))
-        self._current = _Current(self._context)
+        self.current = _Current(self._context)
         self._is_alone = count == 1
         self._undo = contextlib.ExitStack()
-        self._stream: Any = None  # Ours alone, and not ordered with the default stream.
-        self.side_stream = 0
+        self._idle_streams: list[int] = []
         self._kernels: dict[Any, Any] = {}
-        self._resident_blocks = 0  # Of `spread`.
+        self._resident_blocks = 0
         self._shared: set[int] = set()
 
     def is_current(self) -> bool:
@@ -109,25 +107,17 @@ class Gpu:
     def check_reach(self, address: int) -> None:
         if self._is_alone:
             return
-        with self._current:
+        with self.current:
             status, number = driver.cuPointerGetAttribute(DEVICE_OF_POINTER, address)
         if status == driver.CUresult.CUDA_SUCCESS and number != self.number:
             raise ValueError(f"an array is on GPU {number}, and the mount is on GPU {self.number}")
 
     def default_cache_bytes(self) -> int:
-        with self._current:
+        with self.current:
             return int(checked(driver.cuMemGetInfo())) // 4
 
-    def _prepare(self) -> None:
-        """Load the library's own kernels, and make room for their stacks. Later, either would wait for the GPU."""
-        self._stream, side = (checked(driver.cuStreamCreate(_NON_BLOCKING)) for _ in range(2))
-        self.side_stream = int(side)
-        for stream in (self._stream, side):
-            self._undo.callback(driver.cuStreamDestroy, stream)
-        self._load(library.file(compiler.KERNELS), compiler.OWN_KERNELS)
-        self._resident_blocks = self._count_resident(gather.gather)
-
     def _load(self, cubin: Path, entries: Sequence[Any]) -> None:
+        """Load kernels of the library, and make room for their stacks. Later, either would wait for the GPU."""
         module = checked(driver.cuModuleLoadData(cubin.read_bytes()))
         self._undo.callback(driver.cuModuleUnload, module)
         for entry in entries:
@@ -137,31 +127,32 @@ class Gpu:
             checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, stack_bytes))
 
     def _count_resident(self, entry: Any) -> int:
-        """The blocks of `spread` that run at once."""
-        threads = _SPREAD_BLOCK_WARPS * LANES
+        """Count the blocks of a kernel of the library that run at once."""
+        threads = _BLOCK_WARPS * LANES
         blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._kernels[entry], threads, 0))
         return int(blocks * cuda.gpus[self.number].MULTIPROCESSOR_COUNT)
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
-        with self._current:
-            if self._stream is None:
-                self._prepare()
+        with self.idle_stream() as stream:
+            if not self._kernels:
+                self._load(library.file(compiler.KERNELS), compiler.OWN_KERNELS)
+                self._resident_blocks = self._count_resident(gather.gather)
             address = checked(driver.cuMemAlloc(size_bytes))
             self._undo.callback(driver.cuMemFree, address)
-            checked(driver.cuMemsetD8Async(address, 0, zeroed_bytes, self._stream))
-            checked(driver.cuStreamSynchronize(self._stream))
+            checked(driver.cuMemsetD8Async(address, 0, zeroed_bytes, stream))
+            checked(driver.cuStreamSynchronize(stream))
             return int(address)
 
     def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
         flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP | (driver.CU_MEMHOSTREGISTER_READ_ONLY if readonly else 0)
-        with self._current:
+        with self.current:
             self._shared.add(address)  # First, since Ctrl-C would strike just as the driver returns.
             checked(driver.cuMemHostRegister(address, size_bytes, flags))
             return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
 
     def unshare(self, address: int) -> None:
         self._shared.discard(address)
-        with self._current:
+        with self.current:
             driver.cuMemHostUnregister(address)
 
     def read(self, address: int, count: int) -> NDArray[np.int64]:
@@ -174,22 +165,16 @@ class Gpu:
         self._copy(driver.cuMemcpyHtoDAsync, address, words.ctypes.data, words.nbytes)
 
     def _copy(self, copy: Any, target: int, source: int, size_bytes: int) -> None:
-        """On a stream of its own, since the service kernel may be the one that is stuck."""
-        if not size_bytes:
-            return
-        with self._current:
-            stream = checked(driver.cuStreamCreate(_NON_BLOCKING))
-            try:
+        if size_bytes:
+            with self.idle_stream() as stream:
                 checked(copy(target, source, size_bytes, stream))
                 checked(driver.cuStreamSynchronize(stream))
-            finally:
-                driver.cuStreamDestroy(stream)
 
     def launch(
         self, kernel: Any, grid: Shape, block: Shape, args: Sequence[Any], stream: Any, shared_bytes: int, wait: bool
     ) -> None:
         handle = stream_handle(stream)
-        with self._current:
+        with self.current:
             queue = cuda.external_stream(handle) if handle else 0
             copies: dict[int, tuple[NDArray[Any], Any]] = {}
             is_numbas = hasattr(kernel, "py_func")
@@ -210,33 +195,42 @@ class Gpu:
                 if array.flags.writeable and array.size:
                     _copy_back(array, copy)
 
-    def _queue(self, entry: Any, blocks: int, block_warps: int, stream: Any, words: tuple[int, ...]) -> None:
-        typed = words, (ctypes.c_int64,) * len(words)
-        with self._current:
-            checked(
-                driver.cuLaunchKernel(
-                    self._kernels[entry], blocks, 1, 1, block_warps * LANES, 1, 1, 0, stream, typed, 0
-                )
-            )
-
-    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
-        self._queue(service.serve, warps, 1, self._stream, (*fs, *map(int, arguments)))
-        self.wait_for(self._stream)
-
-    def spread(
-        self, entry: Any, fs: Fs, arguments: Sequence[int], warps: int, crews: int, stream: int, arrays: Sequence[Any]
+    def launch_library(
+        self, entry: Any, args: Sequence[Any], warps: int, stream: int, groups: int = 1, arrays: Sequence[Any] = ()
     ) -> None:
-        blocks = min(-(-warps // _SPREAD_BLOCK_WARPS), self._resident_blocks)
-        words = (*fs, *map(int, arguments), blocks * _SPREAD_BLOCK_WARPS)
-        self._queue(entry, crews * blocks, _SPREAD_BLOCK_WARPS, stream, words)
+        block_warps = min(warps, _BLOCK_WARPS)
+        blocks = min(-(-warps // block_warps), self._resident_blocks)
+        words: list[int] = []
+        for value in (*args, blocks * block_warps):
+            words += value if isinstance(value, tuple) else (int(value),)
+        shape, typed = (
+            (groups * blocks, 1, 1, block_warps * LANES, 1, 1),
+            (tuple(words), (ctypes.c_int64,) * len(words)),
+        )
+        with self.current:
+            checked(driver.cuLaunchKernel(self._kernels[entry], *shape, 0, stream, typed, 0))
+
+    @contextlib.contextmanager
+    def idle_stream(self) -> Iterator[int]:
+        with self.current:
+            try:
+                stream = self._idle_streams.pop()
+            except IndexError:
+                stream = int(checked(driver.cuStreamCreate(_NON_BLOCKING)))
+            try:
+                yield stream
+            except BaseException:
+                driver.cuStreamDestroy(stream)  # Its kernel may be stuck, and would hold up the next user.
+                raise
+            self._idle_streams.append(stream)
 
     def mark(self, stream: int) -> Callable[[], None]:
-        with self._current:
+        with self.current:
             event = checked(driver.cuEventCreate(_SLEEPING_EVENT))
             checked(driver.cuEventRecord(event, stream))
 
         def wait() -> None:
-            with self._current:
+            with self.current:
                 status = driver.cuEventSynchronize(event)
                 driver.cuEventDestroy(event)
             checked(status)
@@ -244,16 +238,16 @@ class Gpu:
         return wait
 
     def wait_for(self, stream: Any) -> None:
-        with self._current:
+        with self.current:
             _wait_for(stream)
 
     def is_capturing(self, stream: int) -> bool:
-        with self._current:
+        with self.current:
             status = checked(driver.cuStreamIsCapturing(stream))
         return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def synchronize(self) -> None:
-        """In another thread, because a context cannot be polled and Ctrl-C cannot end a wait inside the driver."""
+        """Wait in another thread, because a context cannot be polled and Ctrl-C cannot end a wait inside the driver."""
         done: Future[Any] = Future()
 
         def wait() -> None:
@@ -270,12 +264,14 @@ class Gpu:
     def close(self) -> None:
         for address in list(self._shared):
             self.unshare(address)
-        with self._current:
+        with self.current:
+            while self._idle_streams:
+                driver.cuStreamDestroy(self._idle_streams.pop())
             self._undo.close()
 
 
 def _fitted(kernel: Any, threads: int) -> Any:
-    """A kernel that calls gpufs may need more registers than a large block has, unless the compiler knows of it."""
+    """Bound a kernel's registers for a large block, since one that calls gpufs may otherwise take too many."""
     options = kernel.targetoptions
     if threads <= _ROOMY_BLOCK_THREADS or kernel.specialized or options["launch_bounds"] or "max_registers" in options:
         return kernel
@@ -288,7 +284,7 @@ def _bounded(kernel: Any, threads: int) -> Any:
 
 
 def _to_device(value: Any, stream: Any, copies: dict[int, tuple[NDArray[Any], Any]]) -> Any:
-    """Numba would copy a NumPy array itself, but its copy back is a wait that Ctrl-C cannot end."""
+    """Convert an argument. Numba would copy a NumPy array itself, but Ctrl-C cannot end its copy back."""
     if isinstance(value, np.ndarray):
         if id(value) not in copies:
             copy = cuda.to_device(value if value.flags.forc else np.ascontiguousarray(value), stream)

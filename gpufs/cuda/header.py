@@ -1,16 +1,16 @@
-"""The part of `gpufs.cuh` that is written from the Python definitions: `Fs`, the constants and the entries."""
+"""The part of `gpufs.cuh` that is written from the Python definitions: `Fs`, the constants and the calls."""
 
 import errno
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from gpufs.cuda import calls
+from gpufs.cuda.binding import KERNEL_CALLS, KernelCall, entry_named
 from gpufs.cuda.compiler import CPP_ENTRIES
-from gpufs.device.entry import calls, lane_calls
-from gpufs.device.layout import NONE, PROT_READ, PROT_WRITE, STRIDED, WHOLE_WARP, Call, Fs, View
-from gpufs.device.warp.linkage import OUTLINED, Callers, symbol
+from gpufs.device.layout import NONE, PROT_READ, PROT_WRITE, VIEW_SIZE_BITS, WHOLE_WARP, Fs
+from gpufs.device.warp.linkage import OUTLINED, Callers, symbol, word_names
 from rpc_server.wire import protocol
 
 _FLAGS = "O_RDONLY", "O_WRONLY", "O_RDWR", "O_CREAT", "O_EXCL", "O_NOCACHE", "O_NOSYNC", "O_GWRONCE"
@@ -27,15 +27,9 @@ class ArrayArgument(NamedTuple):
 
 
 def constants() -> dict[str, int]:
-    """Those that are public."""
+    """The public constants, by name."""
     flags = {name: getattr(protocol, name) for name in _FLAGS} | {"PROT_READ": PROT_READ, "PROT_WRITE": PROT_WRITE}
     return flags | {name: code for name, code in vars(errno).items() if name.startswith("E")}
-
-
-def _entries() -> list[Callable[..., Any]]:
-    names = [call.name.lower() for call in Call]
-    found = [vars(module)[name] for module in (calls, lane_calls) for name in names if name in vars(module)]
-    return [cast(Any, entry).py_func for entry in (*found, *CPP_ENTRIES)]
 
 
 def _words(names: Iterable[str]) -> list[str]:
@@ -47,8 +41,8 @@ def _struct(kind: Any) -> str:
 
 
 def _entry(function: Callable[..., Any]) -> str:
-    """Its declaration, and a function that calls it as `linkage.call_outlined` or `call_inlined` does."""
-    own = [f"{name}_" for name in inspect.signature(function).parameters][1:]  # One is a keyword of C++.
+    """Declare an entry, and a function that calls it as `linkage.call_outlined` or `call_inlined` does."""
+    own = word_names(function)[len(Fs._fields) :]
     callers = OUTLINED.get(function)
     team = "team" if callers == Callers.TEAM else f"{WHOLE_WARP}u"
     if callers is None:
@@ -64,21 +58,27 @@ __device__ __forceinline__ long long {function.__name__}({", ".join(parameters)}
 }}"""
 
 
+def _public(call: KernelCall) -> str:
+    """The function that users call. Each name gets an underscore, since one is a keyword of C++."""
+    name = call.entry.__name__
+    parameters = ", ".join(kind.cpp_parameters.format(f"{argument}_") for argument, kind in call.kinds.items())
+    words = [kind.cpp_words.format(f"{argument}_") for argument, kind in call.kinds.items()]
+    team = ["detail::arrived_team(fs)"] * (OUTLINED.get(call.entry.py_func) == Callers.TEAM)
+    return f"""GPUFS_CALL {"int" if call.is_int32 else "long long"} {name}(const Fs &fs, {parameters}) {{
+  return entries::{name}({", ".join(["fs", *team, *words])});
+}}"""
+
+
 def _constant(name: str, value: int) -> str:
-    """A header that came first may have made it a macro, of the same value."""
+    """Define a constant, unless a header that came first has made it a macro, of the same value."""
     return f"#ifndef {name}\nnamespace gpufs {{ constexpr int {name} = {value}; }}\nusing gpufs::{name};\n#endif"
 
 
 @functools.cache
 def headers() -> dict[str, str]:
-    """Each one's text by the name that includes it."""
-    private = {
-        "NONE": NONE,
-        "STRIDED": STRIDED,
-        "PATH_BYTES": protocol.PATH_BYTES,
-        "SIZE_BITS": View.SIZE_BITS + 0,
-        "SIZE_MASK": (1 << View.SIZE_BITS) - 1,
-    }
+    """Each header's text, by the name that includes it."""
+    private = {"NONE": NONE, "PATH_BYTES": protocol.PATH_BYTES, "SIZE_BITS": VIEW_SIZE_BITS}
+    entries = [entry_named(name) for name in calls.NAMES]
     lines = [
         *(_constant(name, value) for name, value in constants().items()),
         "namespace gpufs {",
@@ -87,8 +87,9 @@ def headers() -> dict[str, str]:
         _struct(ArrayArgument),
         *(f"constexpr long long {name} = {value};" for name, value in private.items()),
         "}\nnamespace entries {",
-        *map(_entry, _entries()),
+        *(_entry(cast(Any, entry).py_func) for entry in (*entries, *CPP_ENTRIES)),
         "}\n}\n",
     ]
     written = (Path(__file__).parent / "include" / "gpufs.cuh").read_text()
-    return {"gpufs.cuh": written, "gpufs_generated.cuh": "\n".join(lines)}
+    public = "\n".join(map(_public, KERNEL_CALLS))
+    return {"gpufs.cuh": written, "gpufs_entries.cuh": "\n".join(lines), "gpufs_calls.cuh": public}

@@ -1,8 +1,6 @@
 """The device library on disk: compiled once for its sources, a toolchain and an architecture, then only linked."""
 
-import fcntl
 import functools
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import Any
 import numba
 import numba_cuda
 from cuda.bindings import nvjitlink, nvrtc, nvvm
+from filelock import FileLock
 from numba import cuda
 from numba.cuda import dispatcher
 
@@ -20,6 +19,7 @@ from gpufs.device import layout
 from gpufs.device.warp import linkage
 from rpc_server.wire import protocol
 from rpc_server.wire.caches import cache_folder
+from rpc_server.wire.file_io import drafted
 
 _Compile = Callable[[compiler.Capability], dict[str, bytes]]
 
@@ -37,31 +37,29 @@ def _build(folder: Path, title: str, compile_files: _Compile, capability: compil
     started = time.monotonic()
     target = compiler.architecture(capability)
     print(f"gpufs: compiling {title} for {target} into {folder}; this happens once", file=sys.stderr)
-    draft = folder.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    for name, contents in compile_files(capability).items():
-        (draft / name).write_bytes(contents)
-    draft.rename(folder)
+    files = compile_files(capability)
+    with drafted(folder) as draft:
+        draft.mkdir()
+        for name, contents in files.items():
+            (draft / name).write_bytes(contents)
     print(f"gpufs: compiled in {time.monotonic() - started:.0f} s", file=sys.stderr)
 
 
 @functools.cache
 def _folder(prefix: str, title: str, compile_files: _Compile, capability: compiler.Capability) -> Path:
-    """It appears whole or not at all. Of several processes that need it, one builds it and the others wait."""
+    """The folder of compiled files. Of several processes that need it, one builds it and the others wait."""
     device = Path(layout.__file__).parent
     sources = [*device.rglob("*.py"), *device.rglob("*.cu"), Path(protocol.__file__), Path(compiler.__file__)]
     folder = cache_folder(prefix + compiler.architecture(capability), sources, _toolchain())
     if not folder.exists():
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
                 _build(folder, title, compile_files, capability)
     return folder
 
 
 def capability() -> compiler.Capability:
-    """The current GPU's."""
+    """The current GPU's compute capability."""
     major, minor = dispatcher.get_current_device().compute_capability
     return major, minor
 
@@ -84,7 +82,7 @@ def _piece(path: Path) -> Any:
 
 @functools.cache
 def call_entry(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Device code that calls an entry of `device.calls`, and has Numba link it."""
+    """Device code that calls an entry of the library, and has Numba link it."""
     runtime = _piece(file(compiler.RUNTIME))
     if function in linkage.OUTLINED:
         return linkage.call_outlined(function, (runtime,))

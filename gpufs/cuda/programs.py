@@ -2,9 +2,7 @@
 
 import contextlib
 import importlib
-import os
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ from cuda.bindings import nvrtc
 from gpufs.cuda import compiler, header, library
 from gpufs.device.entry import calls
 from rpc_server.wire.caches import cache_folder
+from rpc_server.wire.file_io import drafted
 
 _SOURCE_NAME = "kernel.cu"
 _CUPY_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
@@ -25,7 +24,7 @@ _LINKER_SWITCHES = {"ftz": "ftz", "fmad": "fma", "prec-div": "prec-div", "prec-s
 
 @dataclass(frozen=True)
 class Program:
-    """Compiled for the current GPU, and not yet linked."""
+    """A user's code, compiled for the current GPU and not yet linked."""
 
     ltoir: bytes
     lowered_names: dict[str, str]
@@ -33,23 +32,21 @@ class Program:
     link_options: dict[str, int]
 
     def cubin(self, registers: int | None = None) -> Path:
-        """The link is slow, so its result is kept."""
+        """Link it, and return the file. The link is slow, so its result is kept."""
         options = self.link_options | ({"maxrregcount": registers} if registers else {})
         runtime = library.file(compiler.RUNTIME)
         path = cache_folder("kernel", [], self.ltoir, runtime.parent.name, options).with_suffix(".cubin")
         if not path.exists():
-            linked = self._link(options, "cubin", runtime.read_bytes())
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-                draft.write(linked)
-            os.replace(draft.name, path)
+            with drafted(path) as draft:
+                draft.write_bytes(self._link(options, "cubin", runtime.read_bytes()))
         return path
 
     def ptx(self) -> str:
-        """Less what it calls."""
+        """The code's PTX, less the library functions that it calls."""
         return self._link(self.link_options, "ptx").decode()
 
     def has_variables(self) -> bool:
-        """Whether it has any outside its functions, of which a second link would make second copies."""
+        """Whether it has variables outside its functions, of which a second link would make second copies."""
         return bool(re.search(r"^(\.\w+ )?\.(global|const) (?!.*(\$str|__const|gpufs))", self.ptx(), re.MULTILINE))
 
     def _link(self, options: dict[str, int], output: str, *cubins: bytes) -> bytes:
@@ -77,7 +74,7 @@ def _by_name(options: Sequence[str]) -> dict[str, str]:
 
 
 def _link_options(options: Sequence[str]) -> dict[str, int]:
-    """The linker makes the machine code, and has to be told again what bears on that."""
+    """The options that the linker must be told again, since it makes the machine code."""
     given = _by_name(options)
     found = {"prec-div": 0, "prec-sqrt": 0} if "use_fast_math" in given else {}
     found |= {switch: int(given[name] == "true") for name, switch in _LINKER_SWITCHES.items() if name in given}
@@ -91,7 +88,7 @@ def _link_options(options: Sequence[str]) -> dict[str, int]:
 
 
 def _all_options(options: Sequence[str], cupy: Any) -> list[str]:
-    """The user's, with CuPy's defaults for what they leave unsaid."""
+    """The user's options, with CuPy's defaults for what they leave unsaid."""
     defaults = [option for option in _CUPY_OPTIONS if _by_name([option]).keys().isdisjoint(_by_name(options))]
     folders = [Path(cupy.__file__).parent / "_core" / "include" / folder for folder in _CUPY_INCLUDES]
     with contextlib.suppress(RuntimeError):
@@ -101,7 +98,7 @@ def _all_options(options: Sequence[str], cupy: Any) -> list[str]:
 
 
 def compile_program(code: str, options: Sequence[str] = (), name_expressions: Sequence[str] = ()) -> Program:
-    """It raises CuPy's CompileException."""
+    """Compile CUDA C++ with the header at hand, or raise CuPy's CompileException."""
     cupy = importlib.import_module("cupy")
     library.file(compiler.RUNTIME)  # It says what to install if there is no compiler.
     headers = header.headers()

@@ -16,13 +16,13 @@ _KEPT_BYTES = 1 << 20
 
 
 class UnmountedGpu(Gpu):
-    """It lasts as long as the process. Any thread may call it."""
+    """A GPU that lasts as long as the process. Any thread may call it."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self._spare: list[int] = []
         major, minor = cuda.gpus[number].compute_capability
-        with self._current:
+        with self.current:
             self._load(library.integrity_file((major, minor)), compiler.INTEGRITY_KERNELS)
             self._resident_blocks = min(map(self._count_resident, compiler.INTEGRITY_KERNELS))
 
@@ -35,7 +35,7 @@ class UnmountedGpu(Gpu):
         is_kept, address = size_bytes <= _KEPT_BYTES, 0
         with contextlib.suppress(IndexError):
             address = self._spare.pop() if is_kept else 0
-        with self._current:
+        with self.current:
             address = address or int(checked(driver.cuMemAlloc(max(size_bytes, _KEPT_BYTES))))
             try:
                 yield address
@@ -50,14 +50,14 @@ class UnmountedGpu(Gpu):
 
     def send(self, copies: Iterable[Copy], stream: int) -> None:
         """Queue copies to the GPU."""
-        with self._current:
+        with self.current:
             for on_gpu, on_host, size_bytes in copies:
                 checked(driver.cuMemcpyHtoDAsync(on_gpu, on_host, size_bytes, stream))
 
     def receive(self, copies: Iterable[Copy], stream: int) -> None:
         """Wait for a stream, and copy to the host."""
         self.wait_for(stream)
-        with self._current:
+        with self.current:
             for on_gpu, on_host, size_bytes in copies:
                 checked(driver.cuMemcpyDtoHAsync(on_host, on_gpu, size_bytes, stream))
             checked(driver.cuStreamSynchronize(stream))

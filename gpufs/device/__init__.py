@@ -1,9 +1,9 @@
-"""What runs on the GPU, in layers: primitives < copy < ring < cache < files < calls.
+"""What runs on the GPU, in layers: layout < warp < rpc < tables < sources < io < files < entry.
 
-Everything here is Numba device code over `primitives`, and the simulator runs the same source. Two rules keep the two
-alike: every value is an int64 that never overflows, and nothing but a primitive touches memory or another lane.
+Everything here is Numba device code over `warp.primitives`, and the simulator runs the same source. Two rules keep the
+two alike: every value is an int64 that never overflows, and nothing but a primitive touches memory or another lane.
 
-Each function says who calls it. *Per lane*: any lane, on its own. *Per warp*: all 32 lanes together. *Per team*: the
-lanes of `fs.team` together, which may be any. In the last two, an argument or a result is the same in every lane unless
-it is said to be the lane's own.
+Each function's decorator says who calls it: any lane on its own (`by_lane`), the lanes of `fs.team` together
+(`by_team`), or all 32 lanes together (`by_warp`). In the last two, an argument or a result is the same in every lane
+unless it is said to be *per-lane*.
 """

@@ -14,7 +14,7 @@ from cuda.core.utils import StridedMemoryView
 
 from gpufs.backend import Backend
 from gpufs.cuda.gpu import Gpu, stream_handle
-from gpufs.formats.detect import Shape, to_dtype
+from gpufs.formats.layout import Shape, to_dtype
 
 _DLPACK_GPU_KINDS = (2, 13)  # CUDA's own memory, and managed memory.
 _NO_STREAM, _LEGACY_STREAM = -1, 1  # As DLPack and the CUDA array interface number them.
@@ -44,7 +44,7 @@ class Buffer(NamedTuple):
         return self.size * self.dtype.itemsize
 
     def overlaps(self, other: "Buffer") -> bool:
-        """Of two that are contiguous."""
+        """Whether two contiguous buffers share a byte."""
         ends = (buffer.address + buffer.size_bytes for buffer in (self, other))
         return max(self.address, other.address) < min(ends)
 
@@ -64,7 +64,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def describe(value: Any, stream: Any = None) -> Buffer:
-    """Anything that is no array is made a NumPy one. A DLPack producer is told of the stream that will use it."""
+    """Find an array's memory, making a NumPy array of anything else. A DLPack producer is told of the stream."""
     if is_tensor(value):  # By hand, since a tensor that needs grad, or has 8-bit floats, offers no interface.
         writable = not (value.is_conj() or value.is_neg())  # Such a view's memory has the other sign.
         value = value if writable else value.resolve_conj().resolve_neg()
@@ -172,12 +172,12 @@ class Workspace:
         return self._gpu is not None and self._gpu.is_capturing(self.stream)
 
     def holds(self, buffer: Buffer) -> bool:
-        """Whether a kernel can use it as it is."""
+        """Whether a kernel can use the buffer as it is."""
         return buffer.on_gpu == (self._gpu is not None) and buffer.contiguous
 
     @contextlib.contextmanager
     def arrays(self, why: str) -> Iterator[ModuleType]:
-        """CuPy, set to this device and stream, or NumPy. `why` says what keeps the call out of a CUDA graph."""
+        """Yield CuPy, set to this device and stream, or NumPy. `why` says what keeps the call out of a CUDA graph."""
         if self._gpu is None:
             yield np
             return
@@ -207,14 +207,14 @@ def bytes_of(xp: ModuleType, buffer: Buffer) -> Any:
 
 
 def empty(xp: ModuleType, shape: Shape, dtype: np.dtype) -> Any:
-    """Where CuPy lacks the dtype, its bytes: along one more axis if an element has several."""
+    """Make an array. Where CuPy lacks the dtype it holds bytes, along one more axis if an element has several."""
     if xp is np or has_dtype(dtype):
         return xp.empty(shape, dtype)
     return xp.empty(shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.uint8)
 
 
 def from_bytes(buffer: Buffer, dtype: np.dtype) -> Buffer:
-    """The elements that `empty` holds as bytes, if the buffer has that form."""
+    """View a buffer of bytes, in the form that `empty` gives, as elements. Any other buffer stays as it is."""
     if dtype.itemsize == 1:
         return buffer._replace(dtype=dtype)
     if buffer.shape[-1:] == (dtype.itemsize,) and buffer.strides[-1] == 1:
@@ -224,7 +224,7 @@ def from_bytes(buffer: Buffer, dtype: np.dtype) -> Buffer:
 
 @functools.cache
 def has_dtype(dtype: np.dtype) -> bool:
-    """Whether CuPy does."""
+    """Whether CuPy has this dtype."""
     try:
         load_cupy().empty(0, dtype)
     except (TypeError, ValueError):

@@ -6,11 +6,10 @@ import sys
 import traceback
 import warnings
 
-from gpufs.device.layout import ERRNO_MASK, NONE, Call, Client, Reason, Report
-from gpufs.host.memory import SharedMemory
+from gpufs.device.codes import ERRNO_MASK, Reason
 from rpc_server.wire import sidecars
 
-_ELEMENT = "gpufs::Array"
+ELEMENT_CALL = "gpufs::Array"
 _BY_REASON: dict[int, str] = {
     Reason.LANES: "all 32 lanes of a warp must make this call together, with the same arguments, and none may have "
     "returned; index by cuda.grid(1) // 32, and launch blocks of a multiple of 32 threads",
@@ -62,7 +61,7 @@ _OF_OPENS = {
 
 
 def warn_user(message: str) -> None:
-    """The warning names the line that called gpufs, however deep the call."""
+    """Warn at the line that called gpufs, however deep the call."""
     own = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
     level = next((level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(own)), 1)
@@ -81,11 +80,11 @@ class ChecksumError(OSError):
 
 
 def to_exception(call: str, error: int, path: bytes | None, where: int = 0) -> OSError:
-    """`error` is an errno with its Reason, not negated. `where` is as in a Report."""
+    """Explain an errno with its Reason, not negated. `where` is as in a Completion."""
     code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
     name = () if path is None else (os.fsdecode(path),)
     if reason == Reason.NO_ROW:
-        return RowError(code, f"{call}: the array has no {'element' if call == _ELEMENT else 'row'} {where}", *name)
+        return RowError(code, f"{call}: the array has no {'element' if call == ELEMENT_CALL else 'row'} {where}", *name)
     if reason == Reason.CORRUPT:
         advice = "`gpufs verify` on a file, or `gpufs volume scrub` on a volume, tells whether the stored one is bad"
         corrupt = ChecksumError(code, f"{call}: the block at offset {where} failed its check; {advice}", *name)
@@ -97,25 +96,3 @@ def to_exception(call: str, error: int, path: bytes | None, where: int = 0) -> O
     elif call.endswith("open") and not cause:
         cause = _OF_OPENS.get(code)
     return OSError(code, f"{call}: {cause or os.strerror(code)}", *name)
-
-
-def read_report(shared: SharedMemory) -> OSError:
-    """The error that a kernel left for the host."""
-    report = {field: shared[Client.REPORT + field] for field in Report}
-    error, call = report[Report.ERROR], Call(report[Report.CALL]).name.lower()
-    call = _ELEMENT if report[Report.CALL] == Call.ELEMENT else call
-    path = None
-    if error & ~ERRNO_MASK == Reason.FAILED_OPEN:
-        call = f"{call} was given the result of a failed gopen"
-        path = shared.names.get_failure(report[Report.WARP], error & ERRNO_MASK)
-    elif report[Report.PATH_LENGTH] != NONE:
-        start = Client.REPORT + Report.PATH
-        path = shared.bytes[start : start + report[Report.PATH_LENGTH]] or None
-    elif error & ~ERRNO_MASK == Reason.NO_ARRAY:
-        pass
-    elif report[Report.INODE] == NONE and call not in ("gmsync", "gmunmap"):
-        call = f"{call} on descriptor {report[Report.FD]}"
-    elif report[Report.INODE] != NONE:
-        name = shared.names.get(report[Report.INODE])
-        path = name.path if name.first_version <= report[Report.VERSION] else None
-    return to_exception(call, error, path, report[Report.WHERE])

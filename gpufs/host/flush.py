@@ -2,33 +2,33 @@
 
 import numpy as np
 
+from gpufs.device.codes import Service
 from gpufs.device.io.flush import BIG_FLUSH_BYTES
-from gpufs.device.layout import FLUSH_WARPS, Inode, Service
-from gpufs.host.engine import Engine
-from gpufs.host.recovery import read_inodes
+from gpufs.device.layout import FLUSH_WARPS, Inode
+from gpufs.host.calls import HostCalls
 
 
-def _help(engine: Engine, inode: int, dirty_pages: int) -> None:
-    if dirty_pages * engine.settings.page_bytes >= BIG_FLUSH_BYTES:
-        engine.serve("flush", Service.HELP, inode, warps=FLUSH_WARPS)
+def _help(calls: HostCalls, inode: int, dirty_pages: int) -> None:
+    if dirty_pages << calls.tables.fs.page_shift >= BIG_FLUSH_BYTES:
+        calls.serve("flush", Service.HELP_FLUSH, inode, warps=FLUSH_WARPS)
 
 
-def get_ahead(engine: Engine, fd: int) -> None:
+def flush_most(calls: HostCalls, fd: int) -> None:
     """Write most of a large file back, before the one warp of a close or a sync sees to the rest."""
-    inode, fields = engine.inode(fd)
+    inode, fields = calls.tables.inode(fd)
     if not fields[Inode.SCRATCH]:
-        _help(engine, inode, fields[Inode.DIRTY])
+        _help(calls, inode, fields[Inode.DIRTY])
 
 
-def flush_all(engine: Engine) -> None:
+def flush_all(calls: HostCalls) -> None:
     """Try every file, then raise the first error."""
-    inodes = read_inodes(engine.backend, engine.fs)
+    inodes = calls.tables.inodes()
     dirty = inodes[Inode.DIRTY] * (inodes[Inode.SCRATCH] == 0)
     if dirty.any():
         for inode in np.flatnonzero(dirty).tolist():
-            _help(engine, inode, int(dirty[inode]))
-        engine.serve("flush", Service.FLUSH_MANY, len(dirty), warps=min(len(dirty), FLUSH_WARPS))
-        inodes = read_inodes(engine.backend, engine.fs)
+            _help(calls, inode, int(dirty[inode]))
+        calls.serve("flush", Service.FLUSH_MANY, len(dirty), warps=min(len(dirty), FLUSH_WARPS))
+        inodes = calls.tables.inodes()
     # What is left takes a launch a file, so that an error can name its own.
     still_dirty = (inodes[Inode.DIRTY] > 0) & (inodes[Inode.SCRATCH] == 0)
     unreleased = (inodes[Inode.OPEN_REFS] > 0) & (inodes[Inode.OPENS] == 0)
@@ -36,19 +36,19 @@ def flush_all(engine: Engine) -> None:
     errors = []
     for inode in np.flatnonzero(still_dirty | unreleased | unretired).tolist():
         try:
-            engine.serve("flush", Service.FLUSH, inode, path=engine.shared.names.get(inode).path)
+            calls.serve("flush", Service.FLUSH, inode, path=calls.link.shared.names.get(inode).path)
         except OSError as error:
             errors.append(error)
     if errors:
         raise errors[0]
 
 
-def flush_to_close(engine: Engine) -> None:
+def flush_to_close(calls: HostCalls) -> None:
     """`flush_all`, with another server if the mount has lost its own."""
     try:
-        flush_all(engine)
+        flush_all(calls)
     except OSError:
-        if not engine.has_failed():
+        if not calls.recovery.has_failed():
             raise
-        with engine.recovered_to_close():
-            flush_all(engine)
+        with calls.recovery.recovered_to_close():
+            flush_all(calls)

@@ -11,7 +11,7 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 _THREADS = 16
 
@@ -30,7 +30,7 @@ class Future(concurrent.futures.Future[int]):
         self.set_running_or_notify_cancel()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        """Callbacks have a thread of their own, so they may wait for other transfers, as `close` does."""
+        """Call `fn` when it is done, in a thread for callbacks, so that it may wait for other transfers or close."""
         call = functools.partial(super().add_done_callback, fn)
 
         def hand_over(_: object) -> None:
@@ -68,7 +68,7 @@ class _Order:
 
 
 class Background:
-    """Any thread may call it. It keeps the error of a future that no one asked, for `raise_unseen`."""
+    """A mount's futures. Any thread may call it. It keeps the errors that no one asked for, for `raise_unseen`."""
 
     def __init__(self) -> None:
         self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "gpufs")
@@ -79,7 +79,7 @@ class Background:
         self._failed: dict[Future, int] = {}  # Each with its descriptor.
 
     def submit(self, work: Callable[[], int], fd: int, stream: int | None = None, writes: bool = False) -> Future:
-        """With a stream, in the order of its transfers."""
+        """Run work in the background. Given a stream, it keeps the order of that stream's transfers."""
         future = Future(self._callbacks)
         with self._lock:
             run = functools.partial(self._run, future, work, fd, self._earlier(stream, writes), stream)
@@ -140,9 +140,6 @@ class Background:
                 if not order.reads and all(write.done() for write in order.write):
                     del self._orders[stream]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         for pool in (self._pool, self._callbacks):
             pool.shutdown(wait=False)  # A future's callback may be what closes the mount.

@@ -4,7 +4,7 @@ A pin is a read-only mapping of the file, registered with CUDA, so its bytes are
 driver refuses that, it is a copy; so it is of a remote file or a volume, and on the simulator, whose process would die
 of a truncated mapping.
 
-A pin serves one descriptor until the mount sees the file change (`ranges.is_pinned`). The descriptor then reads as any
+A pin serves one descriptor until the mount sees the file change (`pinned.is_current`). The descriptor then reads as any
 other does. Memory is given back only after the GPU has been waited for.
 """
 
@@ -22,11 +22,12 @@ from pathlib import Path
 import numpy as np
 
 from gpufs.cuda.gpu import Gpu
-from gpufs.device.layout import NONE, TAG_MASK, Descriptor, Detail, Inode
-from gpufs.host.engine import Engine
+from gpufs.device.layout import FD_SHIFT, NONE, TAG_MASK, Descriptor, Detail, Inode
+from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.transfers import Transfer
 from gpufs.units import format_size
 from rpc_server.wire import sidecars
+from rpc_server.wire.cgroups import memory_limit_bytes
 from rpc_server.wire.file_io import read_fully
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, PassedFd
 
@@ -35,28 +36,31 @@ _log = logging.getLogger("gpufs")
 
 @dataclass
 class _Pin:
-    fd: int
-    path: bytes
+    file: Opened
     start: int
     end: int | None  # None for the end of the file.
     memories: list[mmap.mmap] = field(default_factory=list)  # Its bytes; then their checksums, if it is protected.
+
+    @property
+    def name(self) -> str:
+        return os.fsdecode(self.file.path)
 
 
 class Pins:
     """A mount's pins. Any thread may call it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, calls: HostCalls) -> None:
+        self._calls, self._tables, self._backend = calls, calls.tables, calls.tables.backend
         self._lock = threading.Lock()
         self._by_fd: dict[int, _Pin] = {}
 
-    def add(self, fd: int, path: bytes, start: int, end: int | None) -> None:
-        """For a descriptor that no kernel knows of yet, and that is to read nothing before `start`."""
+    def add(self, file: Opened, start: int, end: int | None) -> None:
+        """Pin the bytes from `start` to `end`, all that a descriptor will read. No kernel may know of it yet."""
         with self._lock:
-            pin = self._by_fd[fd] = _Pin(fd, path, start - start % mmap.PAGESIZE, end)
-            self._engine.set_detail(fd, Detail.PIN_CHANGES, NONE)
+            pin = self._by_fd[file.fd] = _Pin(file, start - start % mmap.PAGESIZE, end)
+            self._tables.set_detail(file.fd, Detail.PIN_CHANGES, NONE)
             self._hold(pin)
-            self._engine.mark_pinned(fd)
+            self._tables.add_flag(file.fd, Descriptor.PINNED)
 
     def remove(self, fd: int) -> None:
         with self._lock:
@@ -68,71 +72,75 @@ class Pins:
         """Pin this file, or every file, as it now is. One that no longer can be is read through the server."""
         with self._lock:
             for pin in self._by_fd.values():
-                if inode in (None, self._engine.inode(pin.fd)[0]):
+                if inode in (None, self._tables.inode(pin.file.fd)[0]):
                     self._withdraw(pin)
                     with contextlib.suppress(OSError):
                         if self._is_open(pin):
                             self._hold(pin)
 
     def close(self) -> None:
-        """With the GPU at rest."""
+        """Release every pin, with the GPU at rest."""
         for pin in self._by_fd.values():
             self._release(pin)
 
     def _is_open(self, pin: _Pin) -> bool:
-        """A kernel may have closed the descriptor, and its Detail may be another's by now."""
-        word = self._engine.descriptor(pin.fd)
-        return bool(word & Descriptor.OPEN) and word >> Descriptor.GENERATION_SHIFT == pin.fd >> Descriptor.INDEX_BITS
+        """Whether no kernel has closed the descriptor. If one has, its Detail may be another's by now."""
+        word = self._tables.descriptor(pin.file.fd)
+        return bool(word & Descriptor.OPEN) and word >> FD_SHIFT == pin.file.fd
 
     def _withdraw(self, pin: _Pin) -> None:
         if self._is_open(pin):
-            self._engine.set_detail(pin.fd, Detail.PIN_CHANGES, NONE)
-        self._engine.wait()
+            self._tables.set_detail(pin.file.fd, Detail.PIN_CHANGES, NONE)
+        self._calls.wait()
         self._release(pin)
 
     def _release(self, pin: _Pin) -> None:
         while pin.memories:
             memory = pin.memories.pop()
-            self._engine.backend.unshare(_address(memory))
+            self._backend.unshare(_address(memory))
             memory.close()
 
     def _hold(self, pin: _Pin) -> None:
-        engine, name = self._engine, os.fsdecode(pin.path)
-        changes = engine.inode(pin.fd)[1][Inode.CHANGES]  # Before WRITING, which an open sets the other way round.
-        inode, fields = engine.inode(pin.fd)
+        tables = self._tables
+        changes = tables.inode(pin.file.fd)[1][Inode.CHANGES]  # Before WRITING: an open sets them the other way.
+        inode, fields = tables.inode(pin.file.fd)
         if fields[Inode.WRITING] or fields[Inode.SCRATCH]:
-            raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", name)
-        size, tag = fields[Inode.SIZE], fields[Inode.PROTECTION] & TAG_MASK
+            raise OSError(errno.EBUSY, "pin: this mount is writing the file; close its writable descriptors", pin.name)
+        size, tag = fields[Inode.SIZE], fields[Inode.SOURCE] & TAG_MASK
         end = size if pin.end is None else pin.end
         if tag:
             end = max(end, min(size, sidecars.blocks_in(end) * BLOCK_BYTES))
         if end <= pin.start:
             return
         try:
-            with self._borrowed(inode, PassedFd.READ) as fd:
+            with self._calls.passed_fd(inode, PassedFd.READ) as fd:
                 address = self._fetch(pin, end - pin.start) if fd is None else self._load(pin, fd, end)
             if tag:
-                with contextlib.nullcontext() if fd is None else self._borrowed(inode, PassedFd.SIDECAR) as sidecar_fd:
-                    engine.set_pin_checksums(pin.fd, self._hold_checksums(pin, end, tag, sidecar_fd))
+                with (
+                    contextlib.nullcontext()
+                    if fd is None
+                    else self._calls.passed_fd(inode, PassedFd.SIDECAR) as sidecar_fd
+                ):
+                    tables.set_pin_checksums(pin.file.fd, self._hold_checksums(pin, end, tag, sidecar_fd))
         except BaseException:
             self._release(pin)
             raise
-        engine.set_detail(pin.fd, Detail.PIN_ADDRESS, address - pin.start, end)
-        engine.set_detail(pin.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
+        tables.set_detail(pin.file.fd, Detail.PIN_ADDRESS, address - pin.start, end)
+        tables.set_detail(pin.file.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
 
     def _load(self, pin: _Pin, fd: int, end: int) -> int:
         """Give the pin its memory, and return the address at which kernels see it."""
         if os.fstat(fd).st_size < end:
-            raise OSError(errno.ESTALE, "pin: the file was truncated after it was opened", os.fsdecode(pin.path))
+            raise OSError(errno.ESTALE, "pin: the file was truncated after it was opened", pin.name)
         size_bytes = end - pin.start
         with _naming_shortage(pin, size_bytes):
             self._check_room(size_bytes)
-            if isinstance(self._engine.backend, Gpu):
+            if isinstance(self._backend, Gpu):
                 try:
                     mapping = mmap.mmap(fd, size_bytes, prot=mmap.PROT_READ, offset=pin.start)
                     return self._register(pin, mapping, readonly=True)
                 except (MemoryError, OSError) as error:  # Not every driver has read-only memory.
-                    _log.info("pinning a copy of %r, since its mapping cannot be: %s", os.fsdecode(pin.path), error)
+                    _log.info("pinning a copy of %r, since its mapping cannot be: %s", pin.name, error)
                     self._release(pin)
             return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
 
@@ -141,14 +149,14 @@ class Pins:
         with _naming_shortage(pin, size_bytes):
             self._check_room(size_bytes)
             memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-        count = Transfer(self._engine, pin.fd, pin.path, False, np.frombuffer(memory, np.uint8), pin.start, None).run()
+        count = Transfer(self._calls, pin.file, False, np.frombuffer(memory, np.uint8), pin.start, None).run()
         if count < size_bytes:
-            raise OSError(errno.ESTALE, "pin: the file is shorter than its array", os.fsdecode(pin.path))
+            raise OSError(errno.ESTALE, "pin: the file is shorter than its array", pin.name)
         with _naming_shortage(pin, size_bytes):
             return self._register(pin, memory, readonly=False)
 
     def _hold_checksums(self, pin: _Pin, end: int, tag: int, sidecar_fd: int | None) -> int:
-        """Returns as State.PIN_CHECKSUMS says. A copy that was fetched, and so verified, gets checksums of its own."""
+        """Pin the checksums, and return as State.PIN_CHECKSUMS says. Those of a fetched copy are computed anew."""
         first = pin.start // BLOCK_BYTES
         blocks = sidecars.blocks_in(end) - first
         if sidecar_fd is not None:
@@ -162,15 +170,6 @@ class Pins:
         with _naming_shortage(pin, len(checksums)):
             return self._register(pin, checksums, readonly=False) - first * CHECKSUM_BYTES
 
-    @contextlib.contextmanager
-    def _borrowed(self, inode: int, kind: PassedFd) -> Iterator[int | None]:
-        fd = self._engine.borrow(inode, kind)
-        try:
-            yield fd
-        finally:
-            if fd is not None:
-                os.close(fd)
-
     def _check_room(self, size_bytes: int) -> None:
         pinned = sum(len(memory) for other in self._by_fd.values() for memory in other.memories)
         if size_bytes > (available := _available_bytes(pinned)):
@@ -180,7 +179,7 @@ class Pins:
         pin.memories.append(memory)
         memory.madvise(mmap.MADV_DONTFORK)
         whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE  # Warps load the last vector, or block, whole.
-        return self._engine.backend.share(_address(memory), whole_pages, readonly)
+        return self._backend.share(_address(memory), whole_pages, readonly)
 
 
 @contextlib.contextmanager
@@ -189,7 +188,7 @@ def _naming_shortage(pin: _Pin, size_bytes: int) -> Iterator[None]:
         yield
     except (MemoryError, OSError) as error:
         cause = f"cannot hold {format_size(size_bytes)} in host memory ({error})"
-        raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", os.fsdecode(pin.path)) from None
+        raise OSError(errno.ENOMEM, f"pin: {cause}; open it without pin=True", pin.name) from None
 
 
 def _address(memory: mmap.mmap) -> int:
@@ -204,10 +203,10 @@ def _copy(fd: int, start: int, size_bytes: int) -> mmap.mmap:
 
 
 def _available_bytes(pinned: int) -> float:
-    """Pinning more would have Linux kill some process. The page cache counts as available."""
+    """How much more can be pinned before Linux would kill some process. The page cache counts as available."""
     limits = [float("inf")]
     with contextlib.suppress(OSError):
         limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - pinned)
+    if (limit := memory_limit_bytes()) is not None:
+        limits.append(limit - pinned)
     return min(limits)

@@ -1,71 +1,100 @@
-"""Bringing a mount's GPU state back to rest, after warps gave up their waits part-way through the protocols.
+"""Failing a mount and bringing it back: after Ctrl-C, a timeout, or the loss of its server."""
 
-They let go of every frame and lock as they left, so the cache is whole. What they left behind is slots, places in
-queues, views, and counts of opens that no descriptor stands for. The descriptors say what is really open.
-"""
-
-from typing import cast
+import contextlib
+import errno
+import logging
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpufs.backend import Backend
-from gpufs.device.layout import LINE_BYTES, SET_BYTES, TAKEN, WAYS, Descriptor, Frame, Fs, Inode, Set, State, View
-from rpc_server.wire.protocol import Extent
+from gpufs.device.codes import Service
+from gpufs.device.layout import ABORT, Inode, State
+from gpufs.host.completions import Completions
+from gpufs.host.errors import warn_user
+from gpufs.host.link import HALT_TIMEOUT_S, Link, StartServer
+from gpufs.host.reset import reset
+from gpufs.host.settings import Settings
+from gpufs.host.tables import Tables
+from rpc_server.wire.client import PrivateServer
 
-InodeTable = dict[Inode, NDArray[np.int64]]
-
-
-def reset_rings(backend: Backend, fs: Fs, ticket: int, open_count: int) -> None:
-    """It leaves State.FAILED, which keeps other threads' calls out until the server is ready too."""
-    state = np.zeros(State.COUNTERS // 8, np.int64)
-    state[State.TICKETS // 8 : State.GATES // 8].reshape(-1, LINE_BYTES // 8)[:, :2] = ticket
-    state[State.OPEN_COUNT // 8] = open_count
-    backend.write(fs.state + State.PROGRESS_NS, state[State.PROGRESS_NS // 8 :])
+_log = logging.getLogger("gpufs")
 
 
-def inodes_used(backend: Backend, fs: Fs) -> int:
-    """No inode from this one on has ever stood for a file."""
-    return int(backend.read(fs.state + State.INODE_END, 1)[0])
+class Recovery:
+    def __init__(self, settings: Settings, link: Link, tables: Tables, completions: Completions) -> None:
+        self._settings = settings
+        self._link = link
+        self._tables = tables
+        self._completions = completions
 
+    def has_failed(self) -> bool:
+        return bool(self._tables[State.FAILED])
 
-def read_inodes(backend: Backend, fs: Fs) -> InodeTable:
-    """Each field of the inodes that were ever used. They are columns of one table, which is their `base`."""
-    count = inodes_used(backend, fs)
-    table = backend.read(fs.files, count * Inode.BYTES // 8).reshape(count, Inode.BYTES // 8)
-    return {field: table[:, field // 8] for field in Inode if field != Inode.BYTES}
+    def fail(self, code: int) -> None:
+        """End every wait of the mount's kernels, and fail their later calls, with this errno."""
+        self._link.shared[ABORT] = code  # Waiting warps see this one even if the copy below has to queue.
+        self._tables[State.FAILED] = code
 
+    def start_rings(self, held: list[int], version: int) -> None:
+        """With both sides at rest, have the server keep these inodes open and serve the rings."""
+        self._link.shared.rewind(self._settings.first_ticket)
+        self._link.shared[ABORT] = 0
+        self._link.call("start", self._settings.first_ticket, held, version)
+        self._tables[State.FAILED] = 0
 
-def _end_views(backend: Backend, fs: Fs) -> None:
-    """What a writable one covered stays dirty."""
-    entries = backend.read(fs.state + State.VIEWS, (State.STREAMS - State.VIEWS) // 8)
-    for set_index in np.unique((entries[entries != 0] >> View.FRAME_SHIFT & View.FRAME_MASK) // WAYS).tolist():
-        words = fs.frames + set_index * SET_BYTES + WAYS * 8
-        backend.write(words, backend.read(words, WAYS) & ~Frame.VIEWS)
-        backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros((Set.BYTES - Set.VIEWS) // 8, np.int64))
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """On Ctrl-C, fail the calls of the running kernels so that they end, and recover."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.fail(errno.ECANCELED)
+            self.recover(promptly=True)
+            raise
 
+    def recover(self, *, promptly: bool = False, start_server: StartServer | None = None) -> None:
+        """Halt or replace the server, rebuild the GPU's state, and start the rings again.
 
-def reset(backend: Backend, fs: Fs, inodes: InodeTable, ticket: int, same_server: bool) -> tuple[list[int], int]:
-    """No kernel may have run since `inodes` was read. Returns those for the server to hold, and the top version."""
-    _end_views(backend, fs)
-    descriptors = backend.read(fs.state + State.DESCRIPTORS, fs.max_open)
-    is_open = descriptors & Descriptor.OPEN != 0
-    descriptors[~is_open] &= ~TAKEN
-    backend.write(fs.state + State.DESCRIPTORS, descriptors)
+        A stalled private server is killed. But scratch files end with it, and a shared one is not ours to kill. Those
+        are given the mount's timeout; or, `promptly`, they are left alone and the mount stays failed.
+        """
+        tables, completions = self._tables, self._completions
+        tables.backend.synchronize()  # Not yet with the lock: its holder may be waiting for this thread's kernel.
+        _log.info("recovering the mount of server %d", self._link.server.pid)
+        with completions.launching:
+            tables.backend.synchronize()
+            inodes = tables.inodes()
+            has_scratch = bool(inodes[Inode.SCRATCH].any())
+            is_worth_waiting = has_scratch or self._settings.server is not None
+            patience_s = self._settings.timeout_s if is_worth_waiting and not promptly else HALT_TIMEOUT_S
+            try:
+                halted = self._link.halt(patience_s)
+                if not halted:
+                    if is_worth_waiting and promptly:
+                        return
+                    self._link.replace(start_server)
+                    if has_scratch:
+                        warn_user("gpufs had to replace its server, and the mount's O_NOSYNC files ended with it")
+                self.start_rings(*reset(tables, inodes, self._settings.first_ticket, halted))
+            except BaseException as error:  # No one serves the rings.
+                code = errno.ETIMEDOUT if isinstance(error, TimeoutError) else errno.ECONNRESET
+                self.fail(code if isinstance(error, OSError) else errno.ECANCELED)
+                raise
+            finally:
+                completions.take_remembered()
+            for inode in np.flatnonzero(inodes[Inode.TRUNCATING]).tolist():
+                size = int(inodes[Inode.TRUNCATING][inode]) - 1  # Its caller has been told that it failed.
+                completions.serve(completions.for_recovery, Service.TRUNCATE_AGAIN, inode, size)
 
-    owners = descriptors >> Descriptor.INODE_SHIFT & Extent.INODE_MASK
-    for field, counts in ((Inode.OPENS, is_open), (Inode.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
-        inodes[field][:] = np.bincount(owners[counts], minlength=len(inodes[field]))
-    held = (inodes[Inode.OPENS] > 0) | (inodes[Inode.DIRTY] > 0) | (inodes[Inode.TRUNCATING] > 0)
-    inodes[Inode.EPOCH][inodes[Inode.WRITING] > 0] += 2  # An abandoned write may have landed after a fetch.
-    inodes[Inode.FAILURES][held & (inodes[Inode.WRITING] > 0) & (inodes[Inode.WRITERS] == 0)] += 1  # Its close.
-    inodes[Inode.OPEN_REFS][:] = held
-    inodes[Inode.VIEWS][:] = 0
-    if not same_server:
-        inodes[Inode.SCRATCH][~held] = 0
-    for field in (Inode.WRITING, Inode.WRITTEN_FROM, Inode.WRITTEN_END):
-        inodes[field][~held] = 0
-    backend.write(fs.files, cast(NDArray[np.int64], inodes[Inode.EPOCH].base))
-
-    reset_rings(backend, fs, ticket, int(is_open.sum()))
-    return np.flatnonzero(held).tolist(), int(inodes[Inode.VERSION].max(initial=0))
+    @contextlib.contextmanager
+    def recovered_to_close(self) -> Iterator[None]:
+        """Recover for a last flush. If a shared server has ended, a private one stands in, and for nothing else."""
+        lost = self._link.server
+        try:
+            self.recover(start_server=PrivateServer)
+            yield
+        except BaseException:
+            if self._settings.server is not None and self._link.server is not lost:
+                self.fail(errno.ECONNRESET)
+                self._link.server.stop(self._settings.timeout_s)
+            raise

@@ -16,13 +16,13 @@ MIN_PAGES = 64
 _MAX_OPEN = MAX_INODES // 2
 _MAX_TIMEOUT_S = 1e9
 _MAX_STAGING_BYTES = 120 << 20
-_CACHE_BYTES_AN_INODE = 64 << 10
+_CACHE_BYTES_PER_INODE = 64 << 10
 _SPARE_INODES = 1024
 _VERIFY = {False: Verify.NOTHING, True: Verify.ALL, "if-protected": Verify.PROTECTED}
 
 
 def default_workers() -> int:
-    """Two CPUs are left for the user's own thread and the server's metadata requests. Sixteen workers fill any link."""
+    """Leave two CPUs for the user's own thread and metadata requests. Sixteen workers fill any link."""
     return max(1, min(usable_cpus() - 2, 16))
 
 
@@ -63,7 +63,7 @@ class Settings:
         slots = self.read_slots + (0 if self.readonly else min(self.read_slots, WRITE_SLOTS))
         spare = self.spare_inodes  # For closed files, whose pages stay cached while they have an inode.
         if spare is None:
-            spare = max(_SPARE_INODES, self.cache_bytes // _CACHE_BYTES_AN_INODE)
+            spare = max(_SPARE_INODES, self.cache_bytes // _CACHE_BYTES_PER_INODE)
         inodes = min(self.max_open + spare, MAX_INODES)
         options = self.readonly, self.direct_io, int(self.verify)
         return Geometry(min(self.workers, slots), slots, self.slot_bytes, inodes, *options)

@@ -2,9 +2,9 @@
 
 from dataclasses import astuple, dataclass, fields
 
-from gpufs.backend import Backend
-from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Counter, Fs, State
+from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, Counter, State
 from gpufs.host.memory import SharedMemory
+from gpufs.host.tables import Tables
 from rpc_server.wire.protocol import Area, Header
 
 
@@ -26,15 +26,15 @@ class Stats:
     bytes_written: int
     """Written back to the host."""
     opens: int
-    read_ahead: int = 0
+    read_ahead: int
     """Pages that were fetched before any call asked for them. They are no `misses`."""
-    blocks_verified: int = 0
+    blocks_verified: int
     """Blocks of protected files that passed their check on the GPU."""
-    bad_blocks: int = 0
+    bad_blocks: int
     """Times that one failed it."""
-    blocks_rebuilt: int = 0
+    blocks_rebuilt: int
     """Blocks of volumes that the server worked out from parity."""
-    blocks_repaired: int = 0
+    blocks_repaired: int
     """Bad blocks of volumes that it wrote anew."""
 
     def __sub__(self, earlier: "Stats") -> "Stats":
@@ -44,10 +44,10 @@ class Stats:
         return Stats(**{field.name: now - then for field, now, then in changes})
 
 
-def read_stats(backend: Backend, fs: Fs, shared: SharedMemory) -> Stats:
-    shards = backend.read(fs.state + State.COUNTERS, COUNTER_SHARDS * LINE_BYTES // 8).reshape(COUNTER_SHARDS, -1)
-    on_device = {counter.name.lower(): int(shards[:, counter // 8].sum()) for counter in Counter}
-    of_server = {
-        word.name.lower(): shared[Area.HEADER + word] for word in (Header.BLOCKS_REBUILT, Header.BLOCKS_REPAIRED)
-    }
+def read_stats(tables: Tables, shared: SharedMemory) -> Stats:
+    shards = tables.backend.read(tables.fs.state + State.COUNTERS, COUNTER_SHARDS * LINE_BYTES // 8)
+    totals = shards.reshape(COUNTER_SHARDS, -1).sum(axis=0)
+    on_device = {counter.name.lower(): int(totals[counter // 8]) for counter in Counter}
+    words = Header.BLOCKS_REBUILT, Header.BLOCKS_REPAIRED
+    of_server = {word.name.lower(): shared[Area.HEADER + word] for word in words}
     return Stats(**on_device, **of_server)

@@ -1,4 +1,4 @@
-"""One call of `File.read` or `File.write`. `device/bulk.py` has the GPU's part, and keeps the cache coherent."""
+"""One call of `File.read` or `File.write`. `device.entry.bulk` has the GPU's part, and keeps the cache coherent."""
 
 import contextlib
 import errno
@@ -13,13 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs.cuda.gpu import Gpu
+from gpufs.device.codes import Service
 from gpufs.device.entry import bulk
 from gpufs.device.io.flush import BIG_FLUSH_BYTES
-from gpufs.device.layout import MAX_FILE_BYTES, Mailbox, Service
+from gpufs.device.layout import MAX_FILE_BYTES, Span
 from gpufs.host.buffers import Workspace, describe, describe_memory, host_bytes, is_tensor
-from gpufs.host.engine import Engine
+from gpufs.host.calls import HostCalls, Opened
+from gpufs.host.completions import Record
 from gpufs.host.errors import to_exception
-from gpufs.host.flush import get_ahead
+from gpufs.host.flush import flush_most
 from gpufs.host.futures import Future
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.file_io import read_fully, write_fully
@@ -34,10 +36,10 @@ _STAGED_BYTES = 64 << 20
 
 
 class Transfer:
-    """It checks everything when it is made, before any I/O."""
+    """One read or write. It checks everything when it is made, before any I/O."""
 
-    def __init__(self, engine: Engine, fd: int, path: bytes, writes: bool, array: Any, offset: int, stream: Any):
-        self._engine, self._fd, self._path, self._writes = engine, fd, path, writes
+    def __init__(self, calls: HostCalls, file: Opened, writes: bool, array: Any, offset: int, stream: Any):
+        self._calls, self._backend, self._file, self._writes = calls, calls.tables.backend, file, writes
         self._call = "write" if writes else "read"
         try:
             self._offset = operator.index(offset)
@@ -55,82 +57,74 @@ class Transfer:
             raise ValueError("the array is read-only, so nothing can be read into it")
         self._length = buffer.size_bytes
         if writes and self._length and self._offset + self._length > MAX_FILE_BYTES:
-            raise to_exception("write", errno.EFBIG, path)
+            raise to_exception("write", errno.EFBIG, file.path)
         self._length = max(0, min(self._length, MAX_FILE_BYTES - self._offset))
-        if (
-            stream is None
-            and isinstance(engine.backend, Gpu)
-            and is_tensor(array)
-            and sys.modules["torch"].cuda.is_initialized()
-        ):
-            stream = sys.modules["torch"].cuda.current_stream(engine.backend.number)  # It may be filling a pinned one.
-        self._space = Workspace(engine.backend, stream, buffer)
+        torch = sys.modules["torch"] if stream is None and is_tensor(array) else None
+        if torch and isinstance(self._backend, Gpu) and torch.cuda.is_initialized():
+            stream = torch.cuda.current_stream(self._backend.number)  # It may be filling a pinned tensor.
+        self._space = Workspace(self._backend, stream, buffer)
         if self._space.capturing:
             raise ValueError(f"{self._call} cannot be captured in a CUDA graph; Array.gather and kernels' calls can")
 
     def run(self) -> int:
-        engine, stream = self._engine, self._space.stream
+        """Move the bytes, and return their count."""
+        stream = self._space.stream
         if self._length == 0:
             return 0
-        engine.background.take_turn(stream, self._writes)
+        self._calls.background.take_turn(stream, self._writes)
         if self._buffer.on_gpu:
-            return self._by_kernel(stream, self._buffer.address, self._offset, self._length, [])
-        with engine.interruptible():
-            engine.backend.wait_for(stream)
+            return self._by_kernel(stream, Span(self._buffer.address, self._offset, self._length))
+        self._calls.wait_for(stream)
         return self._on_host()
 
     def start(self) -> Future:
-        engine, stream = self._engine, self._space.stream
+        """Begin to move the bytes, and return a future of their count."""
+        background, fd, stream = self._calls.background, self._file.fd, self._space.stream
         if self._length == 0:
-            return engine.background.submit(lambda: 0, self._fd)
+            return background.submit(lambda: 0, fd)
         if not self._buffer.on_gpu:
-            wait = engine.backend.mark(stream)
-            return engine.background.submit(lambda: _after(wait, self._on_host), self._fd, stream, self._writes)
-        engine.background.take_turn(stream, self._writes)
+            wait = self._backend.mark(stream)
+            return background.submit(lambda: _after(wait, self._on_host), fd, stream, self._writes)
+        background.take_turn(stream, self._writes)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(engine.outcomes_for_futures)
-            number = stack.enter_context(self._queued(stream, self._buffer.address, self._offset, self._length, []))
-            wait = engine.backend.mark(stream)
-            outcome = stack.pop_all()
+            stack.enter_context(self._calls.completions.for_futures)
+            record = stack.enter_context(self._calls.call(self._call, self._file.path))
+            self._launch(record, stream, Span(self._buffer.address, self._offset, self._length))
+            wait = self._backend.mark(stream)
+            call = stack.pop_all()
 
         def finish() -> int:
-            with outcome:
-                return _after(wait, lambda: self._length - engine.shortfall(number))
+            with call:
+                return _after(wait, lambda: self._length - self._calls.completions.shortfall(record))
 
-        return engine.background.submit(finish, self._fd)
+        return background.submit(finish, fd)
 
-    @contextlib.contextmanager
-    def _queued(self, stream: int, address: int, offset: int, length: int, arrays: list[Bytes]) -> Iterator[int]:
-        engine, warps = self._engine, min(length // bulk.STEP_BYTES + 1, _WARPS)
-        with engine.outcome(self._call, self._path) as number:
-            words = self._fd, self._writes, address, offset, length, number
-            engine.backend.spread(bulk.move_array, engine.fs, words, warps, 1, stream, arrays)
-            yield number
+    def _launch(self, record: Record, stream: int, span: Span, *arrays: Bytes) -> None:
+        arguments = self._calls.tables.fs, self._file.fd, int(self._writes), span, record.number
+        warps = min(span.length // bulk.STEP_BYTES + 1, _WARPS)
+        self._backend.launch_library(bulk.move_array, arguments, warps, stream, arrays=arrays)
 
-    def _by_kernel(self, stream: int, address: int, offset: int, length: int, arrays: list[Bytes]) -> int:
-        with self._queued(stream, address, offset, length, arrays) as number:
-            self._engine.backend.wait_for(stream)
-            return length - self._engine.shortfall(number)
+    def _by_kernel(self, stream: int, span: Span, *arrays: Bytes) -> int:
+        with self._calls.call(self._call, self._file.path) as record:
+            self._launch(record, stream, span, *arrays)
+            self._backend.wait_for(stream)
+            return span.length - self._calls.completions.shortfall(record)
 
     def _on_host(self) -> int:
-        engine, data = self._engine, host_bytes(self._buffer)[: self._length]
-        if self._length >= BIG_FLUSH_BYTES and not engine.settings.readonly:
-            get_ahead(engine, self._fd)
-        service = Service.BEGIN_WRITE if self._writes else Service.BEGIN_READ
-        answer = engine.ask(self._call, service, self._fd, self._offset, self._length, self._path)
-        kind = PassedFd.WRITE if self._writes else PassedFd.READ
-        with self._naming_errors():
-            fd = engine.borrow(answer[Mailbox.INODE], kind) if answer[Mailbox.IS_CURRENT] else None
-        if fd is None:
-            return self._staged(data)
-        try:
-            if self._writes:
-                return self._write_natively(fd, data)
-            with self._naming_errors():
-                data = data[: max(0, answer[Mailbox.RESULT] - self._offset)]
-                return _read_natively(fd, data, self._offset, bool(answer[Mailbox.HAS_HOLES]))
-        finally:
-            os.close(fd)
+        """Move the bytes of an array on the host, by the server's descriptor of the file where that can be had."""
+        calls, data = self._calls, host_bytes(self._buffer)[: self._length]
+        if self._length >= BIG_FLUSH_BYTES and calls.tables.fs.masks:
+            flush_most(calls, self._file.fd)
+        found = calls.begin_on_host(self._file, self._offset, self._length, self._writes)
+        with contextlib.ExitStack() as stack, self._naming_errors():
+            kind = PassedFd.WRITE if self._writes else PassedFd.READ
+            fd = stack.enter_context(calls.passed_fd(found.inode, kind)) if found.may_move else None
+            if fd is not None and not self._writes:
+                data = data[: max(0, found.file_bytes - self._offset)]
+                return _read_natively(fd, data, self._offset, found.has_holes)
+            passed = stack.pop_all()
+        with passed:
+            return self._staged(data) if fd is None else self._write_natively(fd, data)
 
     def _write_natively(self, fd: int, data: Bytes) -> int:
         end = self._offset + len(data)
@@ -142,17 +136,18 @@ class Transfer:
             end = min(end, os.fstat(fd).st_size)
             raise
         finally:
-            self._engine.serve("write", Service.END_WRITE, self._fd, end, self._path)
+            self._calls.serve("write", Service.END_WRITE, self._file.fd, end, self._file.path)
         return len(data)
 
     def _staged(self, data: Bytes) -> int:
-        """By way of the GPU, where the cache has bytes that the host cannot be given, or the file is no plain one."""
-        done, stream = 0, self._engine.backend.side_stream  # The user's may be gone by now.
-        with Workspace(self._engine.backend, stream).arrays("it waits") as xp:
+        """Move the bytes by way of the GPU, as the cache has some that the host lacks, or the file is not plain."""
+        done = 0
+        # Not on the user's stream, which may be gone by now.
+        with self._backend.idle_stream() as stream, Workspace(self._backend, stream).arrays("it waits") as xp:
             for start in range(0, len(data), _STAGED_BYTES):
                 piece = data[start : start + _STAGED_BYTES]
                 staged = xp.asarray(piece) if self._writes or xp is np else xp.empty(len(piece), np.uint8)
-                count = self._by_kernel(stream, describe(staged).address, self._offset + start, len(piece), [piece])
+                count = self._by_kernel(stream, Span(describe(staged).address, self._offset + start, len(piece)), piece)
                 if staged is not piece and not self._writes:
                     piece[:count] = staged[:count].get()
                 done += count
@@ -165,7 +160,7 @@ class Transfer:
         try:
             yield
         except OSError as error:
-            raise OSError(error.errno, f"{self._call}: {error.strerror}", os.fsdecode(self._path)) from None
+            raise OSError(error.errno, f"{self._call}: {error.strerror}", os.fsdecode(self._file.path)) from None
 
 
 def _after(wait: Callable[[], None], work: Callable[[], int]) -> int:
@@ -175,7 +170,7 @@ def _after(wait: Callable[[], None], work: Callable[[], int]) -> int:
 
 def _read_natively(fd: int, data: Bytes, offset: int, has_holes: bool) -> int:
     def read_step(start: int) -> int:
-        """Returns where it ended early, or else the end of all."""
+        """Read one step, and return where it ended early, or else the end of all."""
         end = min(start + _HOST_STEP_BYTES, len(data))
         start += read_fully(fd, data[start:end], offset + start)
         if has_holes:

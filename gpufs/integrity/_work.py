@@ -41,7 +41,7 @@ class Work:
         self._job_bytes: int = Job.BYTES
 
     def __setitem__(self, field: int, value: int) -> None:
-        """The value may be any 64 bits."""
+        """Set a field of the job to any 64 bits."""
         self._header[field // WORD_BYTES] = value - (value >> 63 << 64)
 
     def add_series(self, series: int, segments: Segments, stride: int = 0, skip: int = 0) -> None:
@@ -60,7 +60,7 @@ class Work:
         return self._run_on_gpu(entry, warps).tolist()
 
     def _job(self, addresses: list[list[int]]) -> Words:
-        """For segments that a kernel finds at these addresses."""
+        """The job's words, for segments that a kernel finds at these addresses."""
         parts = [self._header]
         for segments, starts in zip(self._lists, addresses, strict=True):
             table = np.empty((len(starts), Segment.BYTES // WORD_BYTES), np.int64)
@@ -76,14 +76,14 @@ class Work:
         job = self._job([[buffer.address for buffer in segments.buffers] for segments in self._lists])
         arrays = [host_bytes(buffer) for segments in self._lists for buffer in segments.buffers]
         try:
-            simulator.spread(entry, _NO_MOUNT, [job.ctypes.data], warps, 1, 0, [job, *arrays])
+            simulator.launch_library(entry, (_NO_MOUNT, job.ctypes.data), warps, 0, arrays=[job, *arrays])
         except KeyboardInterrupt:
             simulator.close()  # Or the next call would first run this kernel to its end.
             raise
         return job[Job.RESULTS // WORD_BYTES :][:LONGEST_TUPLE_BYTES]
 
     def _run_on_gpu(self, entry: Any, warps: int) -> Words:
-        """Segments on the host get a place behind the job. An output comes back only if no block failed."""
+        """Run the job, with segments on the host copied behind it. An output comes back only if no block failed."""
         on_gpu = [buffer for segments in self._lists for buffer in segments.buffers if buffer.on_gpu]
         gpu = unmounted.gpu_with([buffer.address for buffer in on_gpu])
         space = Workspace(gpu, self._stream, *on_gpu)
@@ -100,7 +100,7 @@ class Work:
             addresses, inputs, outputs = self._stage(scratch + _aligned(self._job_bytes))
             job = self._job(addresses)
             gpu.send([(scratch, job.ctypes.data, job.nbytes), *inputs], space.stream)
-            gpu.spread(entry, _NO_MOUNT, [scratch], warps, 1, space.stream, ())
+            gpu.launch_library(entry, (_NO_MOUNT, scratch), warps, space.stream)
             gpu.receive([(scratch + Job.RESULTS, results.ctypes.data, results.nbytes)], space.stream)
             if outputs and not results.any():
                 gpu.receive(outputs, space.stream)

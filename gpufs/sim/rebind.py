@@ -158,6 +158,8 @@ def _as_number_type(value: Any) -> np.dtype[Any] | None:
 def _plain(value: Any) -> Any:
     if type(value) is Int64:
         return int(value)
+    if isinstance(value, tuple):
+        return map_tuple(_plain, value)
     return int(Int64.cast(value)) if isinstance(value, int | np.integer) and type(value) is not bool else value
 
 
@@ -169,8 +171,7 @@ def _typed(value: Any) -> Any:
 
 def _into_library(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        plain = tuple(map(_plain, args))
-        return _typed(function(*plain, **kwargs))
+        return _typed(function(*_plain(args), **kwargs))
 
     return call
 

@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs.backend import Shape
-from gpufs.device.entry import service
 from gpufs.device.layout import Fs
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
@@ -43,7 +42,6 @@ class Simulator:
     """
 
     name = "simulator"
-    side_stream = 0
 
     def __init__(self, seed: int = 0, resident_blocks: int = 4, actor: Callable[[], bool] | None = None) -> None:
         if resident_blocks < 1:
@@ -111,15 +109,15 @@ class Simulator:
         arrays: list[Region] = []
         self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes)
 
-    def serve(self, fs: Fs, arguments: tuple[int, int, int], warps: int) -> None:
-        self._start(service.serve, (warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments)], [], 0)
-
-    def spread(
-        self, entry: Any, fs: Fs, arguments: Sequence[int], warps: int, crews: int, stream: int, arrays: Sequence[Any]
+    def launch_library(
+        self, entry: Any, args: Sequence[Any], warps: int, stream: int, groups: int = 1, arrays: Sequence[Any] = ()
     ) -> None:
         warps = min(warps, self._resident_blocks)
         regions = [region_of(array, Space.DEVICE) for array in arrays]
-        self._start(entry, (crews * warps, 1, 1), (LANES, 1, 1), [fs, *map(int, arguments), warps], regions, 0)
+        self._start(entry, (groups * warps, 1, 1), (LANES, 1, 1), [*args, warps], regions, 0)
+
+    def idle_stream(self) -> contextlib.AbstractContextManager[int]:
+        return contextlib.nullcontext(0)
 
     def mark(self, stream: int) -> Callable[[], None]:
         return self.synchronize

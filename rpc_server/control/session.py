@@ -12,7 +12,6 @@ from rpc_server.control.inodes import Inodes
 from rpc_server.control.metadata import MetadataRequests
 from rpc_server.control.namespace import Namespace
 from rpc_server.data.pool import WorkerPool
-from rpc_server.data.pool import compile_all as compile_all
 from rpc_server.stores.base import Store
 from rpc_server.stores.choice import Stores
 from rpc_server.wire import messages

@@ -28,7 +28,7 @@ def test_a_mount_shows_no_credential(site, capfd, caplog):
     url = site.url.replace("://", f"://user:{SECRET}@") + f"?token={SECRET}"
     options = {"headers": {"X-Key": SECRET}}
     with gpufs.mount(url, storage_options=options, cache_size="1MiB", workers=1) as fs, fs.open("f") as file:
-        shown = [repr(fs), fs.root, repr(file), repr(fs.settings), fs.settings.root, repr(fs._engine.settings)]
+        shown = [repr(fs), fs.root, repr(file), repr(fs.settings), fs.settings.root, repr(fs._parts.settings)]
         shown += [Path(f"/proc/{fs.server_pid}/{name}").read_text(errors="replace") for name in ("cmdline", "environ")]
         for fault in (status(403), status(404), status(400)):
             for call in (lambda: fs.open("f"), lambda: file.read(np.zeros(4, np.uint8))):

@@ -10,14 +10,21 @@ from support import environment
 import gpufs
 
 PROGRAM = """
-import fcntl, os, sys, types
+import contextlib, fcntl, os, sys, types
 
 for module, prefixes in ((os, ("memfd_", "MFD_", "RWF_")), (fcntl, ("F_SEAL", "F_ADD_SEALS", "F_GET_SEALS"))):
     for name in [name for name in dir(module) if name.startswith(prefixes)]:
         delattr(module, name)  # As in conda's builds.
-sys.modules["nvtx"] = types.SimpleNamespace(
-    push_range=lambda name, domain: print(f"{domain}:{name}(", end=""), pop_range=lambda domain: print(")", end="")
-)
+
+@contextlib.contextmanager
+def annotate(name, domain):  # As it acts under a profiler.
+    print(f"{domain}:{name}(", end="")
+    try:
+        yield
+    finally:
+        print(")", end="")
+
+sys.modules["nvtx"] = types.SimpleNamespace(annotate=annotate)
 import gpufs
 
 with gpufs.mount(device="sim") as fs, fs.open("f", "w") as file:

@@ -12,8 +12,8 @@ from support import ON_GPU, make_file
 import gpufs
 from gpufs import O_RDONLY, gclose, gopen, gread
 from gpufs.cuda.gpu import Gpu
-from gpufs.host.memory import bookkeeping
 from gpufs.host.settings import check_settings
+from gpufs.host.tables import bookkeeping
 from gpufs.sim import Simulator
 from gpufs.units import parse_size
 from rpc_server.wire.cgroups import usable_cpus
@@ -45,7 +45,7 @@ def test_a_seed_in_the_environment_makes_a_run_replay(tmp_path, monkeypatch):
         monkeypatch.setenv("GPUFS_SIM_SEED", seed)
         with gpufs.mount(tmp_path, device="sim") as fs:
             fs.launch(load, 2, 128, fs, np.zeros((8, 4096), np.uint8))
-            return fs._engine.backend.trace
+            return fs._parts.backend.trace
 
     assert run("5") == run("5") != run("6")
 

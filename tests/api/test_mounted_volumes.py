@@ -96,7 +96,7 @@ def test_what_goes_wrong_after_the_server_is_caught_on_the_gpu(mount, stored):
     fs = mount(verify=Verify.ALL)
     with fs.open("v", pin=True) as file:
         assert gread_one(fs, file.fd, 0, 2 * SIZE) == stored
-        fs._pins._by_fd[file.fd].memories[0][BLOCK] ^= 1
+        fs._parts.pins._by_fd[file.fd].memories[0][BLOCK] ^= 1
         with pytest.raises(ChecksumError, match="offset 4096 "):
             gread_one(fs, file.fd, BLOCK, 1)
 

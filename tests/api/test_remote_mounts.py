@@ -76,7 +76,7 @@ def test_a_pin_that_cannot_be_fetched_leaves_nothing_open(mount_url, site):
     fs = mount_url(site.url)
     site.faults, site.always = [None], status(403)
     assert code_of(fs.open, "f", pin=True) == errno.EACCES
-    assert not fs._pins._by_fd
+    assert not fs._parts.pins._by_fd
 
 
 def test_the_gpus_cache_keeps_two_versions_apart(mount_url, site):

@@ -71,7 +71,7 @@ def test_a_pinned_copy_is_checked_as_it_is_fetched_and_as_it_is_read(site, mount
     fs = mount_url(site.url, verify=Verify.ALL)
     with fs.open("f", pin=True) as file:
         assert gread_one(fs, file.fd, 0, 2 * BLOCK) == data
-        fs._pins._by_fd[file.fd].memories[0][BLOCK] ^= 1
+        fs._parts.pins._by_fd[file.fd].memories[0][BLOCK] ^= 1
         with pytest.raises(ChecksumError):
             gread_one(fs, file.fd, BLOCK, 1)
     flip(tmp_path / "f", 0)

@@ -72,7 +72,7 @@ def test_a_remembered_error_is_raised_by_its_own_task(settings):
 def test_a_task_that_raises_leaves_no_error_of_a_kernel_or_a_future(settings):
     with pytest.raises(KeyError) as caught, gpufs.worker_mount(settings) as fs:
         leave_an_error(fs)
-        fs._engine.background.submit(lambda: 1 // 0, NOT_OPEN)
+        fs._parts.background.submit(lambda: 1 // 0, NOT_OPEN)
         raise KeyError
     assert len(caught.value.__notes__) == 2
     assert read(settings) == b"hello"
@@ -110,8 +110,8 @@ def test_threads_take_turns(settings):
 def test_the_mounts_gpu_is_current_in_a_new_thread_for_the_block_alone(settings):
     def task():
         with gpufs.worker_mount(settings) as fs:
-            inside = fs._engine.backend.is_current()
-        return inside, fs._engine.backend.is_current()
+            inside = fs._parts.backend.is_current()
+        return inside, fs._parts.backend.is_current()
 
     read(settings)
     with ThreadPoolExecutor(1) as pool:

@@ -53,15 +53,14 @@ def reachable(code, start, barrier=None):
 
 
 def test_every_request_is_released_to_the_system_and_its_reply_polled_in_a_loop(functions):
-    unanswered = {"gprefetch", "move_bytes", "move_items", "move_rows"}  # A hint, and an error for the host.
-    storers = {name for name, code in functions.items() if where(code, "st.relaxed.sys.global.v2")}
-    senders = [functions[name] for name in storers - unanswered]
+    senders = {name for name, code in functions.items() if where(code, "st.relaxed.sys.global.v2")} - {"gprefetch"}
     assert len(senders) >= 3
-    for code in senders:
-        polls = where(code, "ld.acquire.sys")
+    for name in senders:
+        code, waiter = functions[name], functions[name.replace("start_", "finish_")]
+        polls = where(waiter, "ld.acquire.sys")
         assert polls
         for poll in polls:
-            assert poll in reachable(code, poll, barrier="st.release.sys")
+            assert poll in reachable(waiter, poll, barrier="st.release.sys")
         for request in where(code, "st.relaxed.sys.global.v2"):
             assert reachable(code, request) & set(where(code, "st.release.sys"))
 

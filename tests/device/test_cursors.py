@@ -13,9 +13,10 @@ from gpufs import gmmap, gmunmap, gwrite
 from gpufs.cuda.arguments import array_at, destination
 from gpufs.cuda.binding import inlined_kernel_call, linked
 from gpufs.device.entry import cursors
-from gpufs.device.layout import NONE, WAYS, View
+from gpufs.device.layout import NONE, VIEW_SIZE_BITS, WAYS
+from gpufs.device.tables.rows import Rows
 from gpufs.device.warp.linkage import device
-from gpufs.device.warp.team import with_own_team
+from gpufs.device.warp.team import with_arrived_team
 
 move_cursor, end_cursor = linked(cursors.move_cursor), linked(cursors.end_cursor)
 PAGE_WORDS = 64
@@ -33,8 +34,8 @@ def walk(fs, fd, words, indices, out, meddles, blank):
     frame = NONE
     for step in range(indices.shape[1]):
         index = indices[thread, step]
-        result = move_cursor(with_own_team(fs), fd, frame, 1, destination(own)[0], 8, 0, index, words)
-        frame = result >> View.SIZE_BITS if result > 0 else NONE
+        result = move_cursor(with_arrived_team(fs), fd, frame, 1, destination(own)[0], Rows(0, 8, words), index)
+        frame = result >> VIEW_SIZE_BITS if result > 0 else NONE
         cuda.syncwarp()
         if meddles:
             page = indices[thread // 32 * 32, -1 - step] // PAGE_WORDS
@@ -45,7 +46,7 @@ def walk(fs, fd, words, indices, out, meddles, blank):
             page_of(fs, frame)[index % PAGE_WORDS] if result > 0 else own[0] if result == 0 else result
         )
         out[thread, step, 1] = result > 0
-    end_cursor(with_own_team(fs), frame)
+    end_cursor(with_arrived_team(fs), frame)
 
 
 def run(fs, tmp_path, words, indices, meddles=False, flags=0):

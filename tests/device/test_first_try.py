@@ -98,7 +98,7 @@ def test_a_long_read_that_fails_after_its_hits_returns_the_error(mount, tmp_path
             fs.synchronize()
 
 
-def test_a_read_that_finds_only_some_of_its_frames_ready_keeps_no_pin(fs, tmp_path):
+def test_a_read_that_finds_only_some_of_its_frames_ready_keeps_no_reference(fs, tmp_path):
     data = make_file(tmp_path / "f", 3 * PAGE)
     written = slice(0, PAGE + 100), slice(2 * PAGE, 3 * PAGE)  # Only a page that is written whole becomes ready.
     with fs.open("f", "r+") as file:

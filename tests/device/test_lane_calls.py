@@ -15,6 +15,7 @@ from support import ON_GPU, make_file, random_bytes, scaled, stop
 
 from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
 from gpufs.device.io import read, write
+from gpufs.device.layout import Span
 from gpufs.device.warp.linkage import device
 
 PAGE = 512
@@ -139,7 +140,7 @@ def test_lanes_may_name_different_mounts(mount, tmp_path):
     contents = [make_file(tmp_path / name, 2048, seed).reshape(32, 64) for seed, name in enumerate("ab")]
     first, second, out = mount(), mount(), np.zeros((32, 64), np.uint8)
     if not ON_GPU:  # One GPU holds the memory of both.
-        first._engine.backend._regions += second._engine.backend._regions
+        first._parts.backend._regions += second._parts.backend._regions
     with first.open("a") as a, second.open("b") as b:
         first.launch(gather_from_two_mounts, 1, 32, first, second, a.fd, b.fd, out)
     assert (out[1::2] == contents[0][1::2]).all() and (out[::2] == contents[1][::2]).all()
@@ -285,7 +286,7 @@ def test_lanes_of_many_warps_share_pages(mount, tmp_path):
 def test_sharing_pages_notices_a_lane_that_follows_the_wrong_owner(mount, tmp_path, monkeypatch, module):
     share_pages(mount, tmp_path, 0)  # The kernel is compiled for a GPU now, while the library is whole.
     real = module.owner_of
-    careless = device(lambda fs, inode, epoch, offset, length: real(fs, inode, epoch, offset >> 1, length))
+    careless = device(lambda fs, file, piece: real(fs, file, Span(piece.buffer, piece.offset >> 1, piece.length)))
     monkeypatch.setattr(module, "owner_of", careless)
     with pytest.raises(AssertionError, match="wrong"):
         share_pages(mount, tmp_path, 0)

@@ -9,7 +9,7 @@ from support import assert_at_rest, effort, make_file, seeds_from
 
 from gpufs import SimulationError
 from gpufs.device.files import paths, single_flight
-from gpufs.device.layout import NONE, WAYS, Frame
+from gpufs.device.layout import NONE, PENDING, WAYS, Frame
 from gpufs.device.tables import cache
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import atomic_add, load, sleep_ns, store
@@ -38,7 +38,7 @@ def crowd(mount, tmp_path, seed):
         wrong = [warp for warp, (got, right) in enumerate(zip(answers, wanted, strict=True)) if got != right]
         assert not wrong, f"seed {seed}: wrong bytes in warps {wrong}"
         assert_at_rest(fs)
-        return fs._engine.backend.trace, fs.stats()
+        return fs._parts.backend.trace, fs.stats()
     finally:
         fs.close()
 
@@ -90,10 +90,10 @@ def test_a_lookup_that_goes_stale_reads_no_other_page(mount, tmp_path, monkeypat
 
 
 @device
-def pin_without_checking_the_key(fs, frame, key, epoch):
+def ref_without_checking_the_key(fs, frame, key, epoch):
     if not cache._is_ready(load(cache._word(fs, frame)), epoch):
         return False
-    atomic_add(cache._word(fs, frame), Frame.PIN)
+    atomic_add(cache._word(fs, frame), Frame.REF)
     return True
 
 
@@ -102,23 +102,23 @@ def insert_without_looking_again(fs, set_index, frame, key, epoch):
     claim, word, _ = cache._survey(fs, set_index, NONE, 0)
     frame = set_index * WAYS + claim % WAYS
     if claim >= cache._IN_USE_NOW or not cache._seize(fs, frame, word):
-        return cache.AGAIN
+        return PENDING
     store(cache._key(fs, frame), key)
     return frame
 
 
 BROKEN_RULES = {
-    "a pin keeps a frame": [(cache, "_IN_USE", Frame.BUSY)],
-    "a hit checks the key after its pin": [
+    "a reference keeps a frame": [(cache, "_IN_USE", Frame.BUSY)],
+    "a hit checks the key after its reference": [
         (cache, "find", find_and_doze),
-        (cache, "try_pin_once", pin_without_checking_the_key),
+        (cache, "try_ref_once", ref_without_checking_the_key),
     ],
     "an insert locks and scans its set": [(cache, "claim_to_fill", insert_without_looking_again)],
-    "a rider compares its path": [
-        (paths, "hash_of", device(lambda fs, path, length, flags: 0)),
-        (paths, "equal", device(lambda fs, first, second, length: True)),
+    "a waiter compares its path": [
+        (paths, "hash_of", device(lambda fs, path, flags: 0)),
+        (paths, "equal", device(lambda fs, other, path: True)),
     ],
-    "a leader counts its riders": [(single_flight, "_RIDER_SHIFT", 62)],
+    "a sender counts its waiters": [(single_flight, "_WAITER_SHIFT", 62)],
 }
 
 
@@ -134,6 +134,6 @@ def test_the_schedules_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch
 
 def test_paths_that_hash_alike_open_their_own_files(mount, tmp_path, monkeypatch):
     compile_while_whole(mount)
-    monkeypatch.setattr(paths, "hash_of", device(lambda fs, path, length, flags: 0))
+    monkeypatch.setattr(paths, "hash_of", device(lambda fs, path, flags: 0))
     for seed in range(5):
         crowd(mount, tmp_path, seed)

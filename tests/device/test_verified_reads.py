@@ -139,10 +139,10 @@ def test_a_pin_is_checked_at_each_read(verifying, tmp_path, data):
     fs = verifying()
     with fs.open("f", pin=True) as file:
         assert gread_one(fs, file.fd, BLOCK, 9) == data[BLOCK:][:9]
-        if memoryview(fs._pins._by_fd[file.fd].memories[0]).readonly:
+        if memoryview(fs._parts.pins._by_fd[file.fd].memories[0]).readonly:
             flip(tmp_path / "f", BLOCK)
         else:
-            fs._pins._by_fd[file.fd].memories[0][BLOCK] ^= 1
+            fs._parts.pins._by_fd[file.fd].memories[0][BLOCK] ^= 1
         assert gread_one(fs, file.fd, BLOCK, 9, check=False) == -errno.EIO
         assert fs.stats().requests == 1  # The open.
     assert_names(script.take_error(fs), BLOCK)
@@ -217,8 +217,8 @@ def test_a_crowd_gets_only_sound_bytes_while_the_host_keeps_changing_them(verify
     offsets = np.random.default_rng(0).integers(0, len(data) - 5000, 20_000).tolist()
     with fs.open("f", **way) as file:
         if not way.get("pin"):
-            memory = np.frombuffer(fs._engine.shared.bytes, np.uint8, offset=Area.STAGING)
-        elif memoryview(pinned := fs._pins._by_fd[file.fd].memories[0]).readonly:
+            memory = np.frombuffer(fs._parts.link.shared.bytes, np.uint8, offset=Area.STAGING)
+        elif memoryview(pinned := fs._parts.pins._by_fd[file.fd].memories[0]).readonly:
             memory = np.memmap(tmp_path / "f", mode="r+")
         else:
             memory = np.frombuffer(pinned, np.uint8)

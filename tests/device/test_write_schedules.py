@@ -183,7 +183,7 @@ def simulate(mount, folder, seed):
     )
     try:
         crowd.work(fs, seed, rounds=5, warps_a_block=2)
-        return fs._engine.backend.trace, fs.stats()
+        return fs._parts.backend.trace, fs.stats()
     finally:
         fs.close(discard=True)
 
@@ -219,7 +219,7 @@ def stage_all_of_a_valid_page(fs, slot, lanes, frame):
     if whole:  # Not the last page, whose excess would give the fault away by the file's size alone.
         key = cache.key_in(fs, frame)
         whole = (cache.page_number(key) + 1) * PAGE <= inodes.get(fs, cache.inode_of(key), Inode.SIZE)
-    masks.paint(fs, ballot(fs, whole), frame, 0, PAGE, True)
+    masks.mark(fs, ballot(fs, whole), frame, 0, PAGE, True)
     _stage(fs, slot, lanes, frame)
 
 
@@ -231,28 +231,28 @@ def evict_without_writing(fs, slot, frame):
 
 
 @device
-def claim_only_a_pin(fs, set_index, key):
+def claim_only_a_ref(fs, set_index, key):
     frame = claim_to_write(fs, set_index, key)
     if frame >= 0:
-        cache.release(fs, frame, Frame.PIN)
+        cache.release(fs, frame, Frame.REF)
     return frame
 
 
 @device
-def make_dirty_with_only_a_pin(fs, inode, frame, owns, start, length, extra):
-    masks.paint(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
+def make_dirty_with_only_a_ref(fs, inode, frame, owns, start, length, extra):
+    masks.mark(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     if owns:
         if atomic_or(cache._word(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
             inodes.add(fs, inode, Inode.DIRTY, 1)
-        cache.unpin(fs, frame)
+        cache.unref(fs, frame)
 
 
 BROKEN_RULES = {
     "a fill merges around dirty bytes": [(masks, "merge", fill_over_dirty_bytes)],
     "a write-back sends only masked bytes": [(writeback, "_stage", stage_all_of_a_valid_page)],
     "a write takes BUSY": [
-        (cache, "claim_to_write", claim_only_a_pin),
-        (write, "make_dirty", make_dirty_with_only_a_pin),
+        (cache, "claim_to_write", claim_only_a_ref),
+        (write, "make_dirty", make_dirty_with_only_a_ref),
     ],
     "a writable view's page stays dirty": [(writeback, "writable_views", device(lambda fs, frame: 0))],
     "an eviction writes its victim back": [(writeback, "write_back", evict_without_writing)],

@@ -21,7 +21,7 @@ def pack(guard, crc, app_tag, ref_tag):
     return np.frombuffer(b"".join(fields), np.uint8)
 
 
-def checksums_of(blocks, format):
+def tuples_of(blocks, format):
     """Return the tuple of each row of `blocks`, as rows."""
     crc, step = getattr(isal, format.guard), 0 if format.type == 3 else 1
     return np.array(
@@ -30,7 +30,7 @@ def checksums_of(blocks, format):
 
 
 def interleaved(blocks, format):
-    return np.hstack([blocks, checksums_of(blocks, format)])
+    return np.hstack([blocks, tuples_of(blocks, format)])
 
 
 def on_device(array):

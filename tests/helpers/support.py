@@ -19,13 +19,12 @@ from gpufs.device.layout import (
     Descriptor,
     Frame,
     Fs,
-    Gate,
     Inode,
+    Opening,
     Pool,
     Set,
     State,
 )
-from gpufs.host.recovery import read_inodes
 from rpc_server.control.stepped import SteppedServer
 from rpc_server.wire.protocol import MAX_SLOTS
 
@@ -61,18 +60,18 @@ def make_file(path, size, seed=0):
 
 
 def assert_at_rest(fs):
-    """No slot, pin, view, lock or gate is held, and every count matches what it counts."""
-    engine = fs._engine
-    read, device = engine.backend.read, engine.fs
-    engine.backend.synchronize()
+    """No slot, frame reference, view, lock or Opening is held, and every count matches what it counts."""
+    tables = fs._parts.tables
+    read, device = tables.backend.read, tables.fs
+    tables.backend.synchronize()
     state = read(device.state, State.DESCRIPTORS // 8 + device.max_open)
     assert state[State.FAILED // 8] == 0
     assert not state[State.SLOTS // 8 :][:MAX_SLOTS].any()
     for pool in (State.METADATA_POOL, State.READ_POOL, State.WRITE_POOL):
         assert state[(pool + Pool.ASKED) // 8] == state[(pool + Pool.RELEASED) // 8]
-    assert not (state[State.GATES // 8 : State.VIEWS // 8 : Gate.BYTES // 8] & 0xC0007FFF).any()
+    assert not (state[State.OPENINGS // 8 : State.VIEWS // 8 : Opening.BYTES // 8] & 0xC0007FFF).any()
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
-    assert not (words[:, 1] & (Frame.PINS | Frame.VIEWS | Frame.BUSY)).any()
+    assert not (words[:, 1] & (Frame.REFS | Frame.VIEWS | Frame.BUSY)).any()
     assert not state[State.VIEWS // 8 : State.STREAMS // 8].any()
     keys = words[:, 0][words[:, 0] != 0]
     assert len(set(keys)) == len(keys)
@@ -82,7 +81,7 @@ def assert_at_rest(fs):
     descriptors = state[State.DESCRIPTORS // 8 :]
     count = np.count_nonzero(descriptors & Descriptor.OPEN)
     assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]
-    inodes = read_inodes(engine.backend, device)
+    inodes = tables.inodes()
     assert inodes[Inode.OPENS].sum() == count
     assert inodes[Inode.WRITERS].sum() == np.count_nonzero(descriptors[descriptors & TAKEN != 0] & Descriptor.WRITES)
     assert not inodes[Inode.LOCK].any()
@@ -98,7 +97,7 @@ def assert_at_rest(fs):
 
 
 def open_descriptors(fs):
-    return int(fs._engine.backend.read(fs._engine.fs.state + State.OPEN_COUNT, 1)[0])
+    return fs._parts.tables[State.OPEN_COUNT]
 
 
 class ThreadedServer(SteppedServer):

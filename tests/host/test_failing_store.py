@@ -95,7 +95,7 @@ def attempt(mount, folder, names, faults):
         if "moved" in names:
             run(fs, do.unlink("scratch"))
         assert_at_rest(fs)
-        assert open_descriptors(fs) == fs._engine.server._session.inodes.held_count == 0
+        assert open_descriptors(fs) == fs._parts.link.server._session.inodes.held_count == 0
     assert len(os.listdir("/proc/self/fd")) <= fds
     return results, files
 

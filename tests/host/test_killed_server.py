@@ -16,7 +16,6 @@ from support import effort
 
 from gpufs import O_CREAT, O_NOCACHE
 from gpufs.device.layout import Inode
-from gpufs.host.recovery import read_inodes
 from rpc_server.wire.names import NameTable
 
 PAGE = 512
@@ -122,7 +121,7 @@ def survive(mount, folder, life, kills):
     recover, dirty = fs.recover, []
 
     def note_and_recover():
-        dirty.append(read_inodes(fs._engine.backend, fs._engine.fs)[Inode.DIRTY].any())
+        dirty.append(fs._parts.tables.inodes()[Inode.DIRTY].any())
         recover()
 
     fs.recover = note_and_recover

@@ -96,7 +96,7 @@ def test_a_file_too_large_to_pin_names_its_size_and_the_way_out(fs, data, monkey
 
 
 def test_ctrl_c_while_pinning_leaves_nothing_registered(fs, data, monkeypatch):
-    backend, shared, unshared = fs._engine.backend, [], []
+    backend, shared, unshared = fs._parts.backend, [], []
     share, unshare = backend.share, backend.unshare
 
     def interrupted(address, *rest):

@@ -16,7 +16,6 @@ from gpufs.device.layout import Inode
 from gpufs.device.tables import cache
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import sleep_ns
-from gpufs.host.recovery import read_inodes
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire.client import PrivateServer
 from rpc_server.wire.file_io import os_error
@@ -42,7 +41,7 @@ def test_a_last_close_that_races_another_warps_write_back_still_ends_the_writing
         for _ in range(40):
             fd, _ = run(fs, do.open("f", O_RDWR), do.write(bytes(512)))
             run_warps(fs, [[do.close(fd)], [do.fsync(reader.fd)]])
-            assert not read_inodes(fs._engine.backend, fs._engine.fs)[Inode.WRITING].any()
+            assert not fs._parts.tables.inodes()[Inode.WRITING].any()
 
 
 @pytest.mark.parametrize("retry", ["flush", "fsync"])
@@ -124,8 +123,9 @@ def test_recovery_ends_the_views_that_a_kernel_left_and_keeps_their_bytes(fs, tm
 
 def test_other_threads_calls_fail_until_the_server_is_ready_again(mount, tmp_path, monkeypatch):
     fs, failed = mount(), []
-    engine, rewind = fs._engine, fs._engine.shared.rewind
-    monkeypatch.setattr(engine.shared, "rewind", lambda ticket: (failed.append(engine.has_failed()), rewind(ticket)))
-    with pytest.raises(KeyboardInterrupt), engine.interruptible():
+    recovery, shared = fs._parts.recovery, fs._parts.link.shared
+    rewind = shared.rewind
+    monkeypatch.setattr(shared, "rewind", lambda ticket: (failed.append(recovery.has_failed()), rewind(ticket)))
+    with pytest.raises(KeyboardInterrupt), recovery.interruptible():
         raise KeyboardInterrupt
-    assert [*failed, engine.has_failed()] == [True, False]
+    assert [*failed, recovery.has_failed()] == [True, False]

@@ -118,7 +118,7 @@ def test_what_a_closed_mount_gave_up_is_not_done_when_its_server_wakes(serve, mo
     stop(server.pid)
     assert do.run_warps(fs, [[do.fsync(fd)], [do.unlink("f")]], check=False) == [[-errno.ETIMEDOUT]] * 2
     take_error(fs)
-    link, leave = fs._engine.server, fs._engine.server.stop
+    link, leave = fs._parts.link.server, fs._parts.link.server.stop
 
     def wake_and_leave(timeout_s):
         """The worst moment: its workers have all the time that they need before it sees the hang-up."""

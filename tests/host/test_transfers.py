@@ -188,7 +188,7 @@ def test_a_stalled_server_costs_queued_writes_one_timeout(mount, monkeypatch):
 
     fs, asked = mount(), []
     with fs.open("f", "w") as file:
-        monkeypatch.setattr(fs._engine.server, "borrow", stall)
+        monkeypatch.setattr(fs._parts.link.server, "borrow", stall)
         assert all(isinstance(write.exception(), TimeoutError) for write in [file.pwrite(b"x") for _ in range(4)])
         assert len(asked) == 1
         fs.recover()

@@ -9,8 +9,8 @@ from numba import cuda
 from support import ON_GPU
 
 from gpufs import integrity
+from gpufs.bench.groups.integrity import protection
 from gpufs.bench.harness import Harness
-from gpufs.bench.integrity import protection
 from gpufs.bench.results import Figure
 from gpufs.cuda import compiler, library
 
@@ -25,7 +25,7 @@ def test_the_kernels_compile_for_sm_90_without_the_device_library_or_floats(sm_9
 
 
 def test_the_manuals_example_prints_what_it_shows(capsys):
-    [example] = examples(ROOT / "notes/integrity.md")
+    [example] = examples(ROOT / "notes/guide/protecting-data.md")
     exec(example.code, {})
     assert capsys.readouterr().out == example.output
 

@@ -7,7 +7,7 @@
 #ifndef GPUFS_CUH
 #define GPUFS_CUH
 
-#include <gpufs_generated.cuh>  // Fs, the constants and the library's entries, written by header.py.
+#include <gpufs_entries.cuh>  // Fs, the constants and the library's entries, written by header.py.
 
 #define GPUFS_CALL __device__ __forceinline__
 
@@ -43,54 +43,21 @@ struct Path {
   GPUFS_CALL Path(const unsigned char *text) : Path((const char *)text) {}
 };
 
-// The library takes a size of -1 for a strided array of Python's.
-GPUFS_CALL long long size_of(long long nbytes) { return nbytes == STRIDED ? nbytes - 1 : nbytes; }
-
-// Those that arrive together with the same mount.
-GPUFS_CALL unsigned own_team(const Fs &fs) { return __match_any_sync(__activemask(), fs.state); }
+// The lanes that arrive together with the same mount.
+GPUFS_CALL unsigned arrived_team(const Fs &fs) { return __match_any_sync(__activemask(), fs.state); }
 
 }  // namespace detail
 
 using detail::Integer;
 using detail::Path;
 
-// Warp calls: all 32 lanes call together, with the same arguments.
-
-GPUFS_CALL int gopen(const Fs &fs, Path path, Integer flags) {
-  return entries::gopen(fs, path.address, path.size_bytes, flags);
-}
-
-GPUFS_CALL int gclose(const Fs &fs, Integer fd) { return entries::gclose(fs, fd); }
-
-GPUFS_CALL long long gread(const Fs &fs, Integer fd, void *buf, Integer nbytes, Integer offset) {
-  return entries::gread(fs, fd, (long long)buf, detail::size_of(nbytes), offset);
-}
-
-GPUFS_CALL long long gwrite(const Fs &fs, Integer fd, const void *buf, Integer nbytes, Integer offset) {
-  return entries::gwrite(fs, fd, (long long)buf, detail::size_of(nbytes), offset);
-}
-
-GPUFS_CALL long long gappend(const Fs &fs, Integer fd, const void *buf, Integer nbytes) {
-  return entries::gappend(fs, fd, (long long)buf, detail::size_of(nbytes));
-}
-
-GPUFS_CALL long long gfsize(const Fs &fs, Integer fd) { return entries::gfsize(fs, fd); }
-GPUFS_CALL int gfsync(const Fs &fs, Integer fd) { return entries::gfsync(fs, fd); }
-GPUFS_CALL int gftruncate(const Fs &fs, Integer fd, Integer size) { return entries::gftruncate(fs, fd, size); }
+#include <gpufs_calls.cuh>  // Each call but gmmap, written by header.py from the declarations in calls.py.
 
 template <class T = unsigned char>
 GPUFS_CALL View<T> gmmap(const Fs &fs, Integer fd, Integer offset, Integer nbytes, Integer prot = PROT_READ) {
   const long long result = entries::gmmap(fs, fd, offset, nbytes, prot, sizeof(T));
   if (result <= 0) return {nullptr, result};
-  return {(T *)(fs.pages + (result >> detail::SIZE_BITS)), result & detail::SIZE_MASK};
-}
-
-GPUFS_CALL int gmsync(const Fs &fs, const void *view, Integer nbytes) {
-  return entries::gmsync(fs, (long long)view, nbytes > 0 ? nbytes.value : 0);
-}
-
-GPUFS_CALL int gmunmap(const Fs &fs, const void *view, Integer nbytes) {
-  return entries::gmunmap(fs, (long long)view, nbytes > 0 ? nbytes.value : 0);
+  return {(T *)(fs.pages + (result >> detail::SIZE_BITS)), result & ((1 << detail::SIZE_BITS) - 1)};
 }
 
 template <class T>
@@ -101,39 +68,6 @@ GPUFS_CALL int gmsync(const Fs &fs, const View<T> &view) {
 template <class T>
 GPUFS_CALL int gmunmap(const Fs &fs, const View<T> &view) {
   return gmunmap(fs, view.data, view.status);
-}
-
-GPUFS_CALL int gunlink(const Fs &fs, Path path) { return entries::gunlink(fs, path.address, path.size_bytes); }
-GPUFS_CALL int gmkdir(const Fs &fs, Path path) { return entries::gmkdir(fs, path.address, path.size_bytes); }
-
-GPUFS_CALL int grename(const Fs &fs, Path from, Path to) {
-  return entries::grename(fs, from.address, from.size_bytes, to.address, to.size_bytes);
-}
-
-GPUFS_CALL int glistdir(const Fs &fs, Path path, Integer index, void *buf, Integer nbytes) {
-  return entries::glistdir(fs, path.address, path.size_bytes, index, (long long)buf, detail::size_of(nbytes));
-}
-
-// Lane calls: any lanes may call, each with its own arguments.
-
-GPUFS_CALL long long ggather(const Fs &fs, Integer fd, void *buf, Integer nbytes, Integer offset) {
-  return entries::ggather(fs, detail::own_team(fs), fd, (long long)buf, detail::size_of(nbytes), offset);
-}
-
-GPUFS_CALL long long gscatter(const Fs &fs, Integer fd, const void *buf, Integer nbytes, Integer offset) {
-  return entries::gscatter(fs, detail::own_team(fs), fd, (long long)buf, detail::size_of(nbytes), offset);
-}
-
-GPUFS_CALL long long gread_row(const Fs &fs, Integer a, Integer i, void *buf, Integer nbytes) {
-  return entries::gread_row(fs, detail::own_team(fs), a, i, (long long)buf, detail::size_of(nbytes));
-}
-
-GPUFS_CALL long long gwrite_row(const Fs &fs, Integer a, Integer i, const void *buf, Integer nbytes) {
-  return entries::gwrite_row(fs, detail::own_team(fs), a, i, (long long)buf, detail::size_of(nbytes));
-}
-
-GPUFS_CALL int gprefetch(const Fs &fs, Integer fd, Integer offset, Integer nbytes) {
-  return entries::gprefetch(fs, fd, offset, nbytes);
 }
 
 template <class T>
@@ -174,8 +108,8 @@ class Array {
   };
 
   GPUFS_CALL long long move(long long held, bool holds, long long index, Element &element) const {
-    return entries::move_cursor(fs_, detail::own_team(fs_), of_.fd, held, holds, (long long)element.bytes, sizeof(T),
-                                of_.offset, index, size());
+    return entries::move_cursor(fs_, detail::arrived_team(fs_), of_.fd, held, holds, (long long)element.bytes,
+                                of_.offset, sizeof(T), size(), index);
   }
 
   detail::ArrayArgument of_;
@@ -200,14 +134,14 @@ class Cursor {
       const long long result = array_.move(frame_, array_.of_.offset % alignof(T) == 0, index, element);
       frame_ = detail::NONE, count_ = 0;
       if (result <= 0) return element.value;
-      hold(result >> detail::SIZE_BITS, result & detail::SIZE_MASK, index);
+      hold(result >> detail::SIZE_BITS, result & ((1 << detail::SIZE_BITS) - 1), index);
     }
     return elements_[index - first_];
   }
 
   // Let the page go now. The next access looks it up anew.
   GPUFS_CALL void release() {
-    if (frame_ != detail::NONE) entries::end_cursor(array_.fs_, detail::own_team(array_.fs_), frame_);
+    if (frame_ != detail::NONE) entries::end_cursor(array_.fs_, detail::arrived_team(array_.fs_), frame_);
     frame_ = detail::NONE, count_ = 0;
   }
 

@@ -1,101 +1,91 @@
-"""The device's part in `File.read` and `File.write`. All of it is per warp.
+"""The device's part in `File.read` and `File.write`.
 
 Both act as O_NOCACHE does, so a long transfer evicts nothing and a write is in the file when it ends; but a read takes
 the pages that are cached from the cache. `move_array` moves the bytes of an array on the GPU. Those of an array on the
 host are moved by the host, between `begin_on_host` and, for a write, `end_on_host`.
 """
 
-from gpufs.device.entry.calls import view_file
-from gpufs.device.entry.lane_calls import write_viewed
-from gpufs.device.files.report import where
-from gpufs.device.io import verify
+from gpufs.device.codes import Call
+from gpufs.device.files.report import Subject, record_of, report
 from gpufs.device.io.flush import flush_range
-from gpufs.device.io.ranges import read_ranges
+from gpufs.device.io.pieces import after, with_length
+from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read_if_cached
 from gpufs.device.io.write import grow
-from gpufs.device.layout import Client, Descriptor, Fs, Mailbox, Outcome, State
-from gpufs.device.tables import descriptors, inodes
-from gpufs.device.warp.linkage import device, outlined
-from gpufs.device.warp.primitives import (
-    LANES,
-    WORD_BYTES,
-    Address,
-    atomic_max,
-    ballot,
-    lane_id,
-    load_host,
-    store_host,
-    store_host_pair,
-    warp_id,
-)
-from gpufs.device.warp.team import leads, share
+from gpufs.device.layout import NONE, Address, Completion, Descriptor, File, Fs, Inode, Span, State
+from gpufs.device.sources import miss
+from gpufs.device.tables import inodes
+from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
+from gpufs.device.warp.linkage import by_warp, outlined_by_warp
+from gpufs.device.warp.primitives import LANES, WORD_BYTES, atomic_max, ballot, lane_id, store_host, warp_id
+from gpufs.device.warp.team import leads
 
 PIECE_BYTES = 4096
 STEP_BYTES = LANES * PIECE_BYTES
 
 
-@device
-def _move(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, length: int) -> int:
-    """Returns the count or error of each lane's own range."""
-    word, size, epoch = view_file(fs, fd, Descriptor.WRITES + 0 if writes else Descriptor.READS + 0)
-    if word < 0:
-        return word
-    word |= Descriptor.UNCACHED
+@by_warp
+def _move(fs: Fs, fd: int, writes: int, span: Span) -> int:
+    """Move each per-lane span, and return its count or error."""
+    file = get_file_for_warp(fs, fd, Descriptor.WRITES if writes else Descriptor.READS)
+    if file.word < 0:
+        return file.word
+    file = File(file.word | Descriptor.UNCACHED, file.size, file.epoch)
     if writes:
-        return write_viewed(fs, word, size, epoch, buffer, offset, length)
-    length = max(0, min(length, size - offset))
-    cached = read_if_cached(fs, descriptors.inode_of(word), epoch, buffer, offset, length)
-    done = read_ranges(fs, fd, word, size, epoch, buffer + cached, offset + cached, length - cached)
+        return write_ranges(fs, file, span)
+    span = with_length(span, max(0, min(span.length, file.size - span.offset)))
+    cached = read_if_cached(fs, file, span)
+    done = read_ranges(fs, file, after(span, cached))
     return done if done < 0 else cached + done
 
 
-@outlined
-def move_bytes(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, length: int, number: int, warps: int) -> int:
-    end, outcome = offset + length, fs.host + Client.OUTCOMES + number * Outcome.BYTES
+@outlined_by_warp
+def move_bytes(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps: int) -> int:
+    """Move this warp's share of a span, and stop at the first piece that fails or is short."""
+    buffer, offset, end = span.buffer, span.offset, span.offset + span.length
     step = (offset & -PIECE_BYTES) + warp_id() * STEP_BYTES
     while step < end:
         start = max(offset, step + lane_id() * PIECE_BYTES)
         wanted = max(0, min(end, step + (lane_id() + 1) * PIECE_BYTES) - start)
-        done = _move(fs, fd, writes, buffer + start - offset, start, wanted)
+        done = _move(fs, fd, writes, Span(buffer + start - offset, start, wanted))
         if done < 0:
-            store_host_pair(outcome + Outcome.ERROR, -done, where(fs, done, fd, 0))
+            report(fs, completion, Call.HOST, done, Subject(fd, NONE, 0))
         elif done != wanted:
-            atomic_max(fs.state + State.SHORTFALLS + number * WORD_BYTES, end - start - done)
-            store_host(outcome + Outcome.IS_SHORT, 1)
+            atomic_max(fs.state + State.SHORTFALLS + completion * WORD_BYTES, end - start - done)
+            store_host(record_of(fs, completion) + Completion.IS_SHORT, 1)
         step = end if ballot(fs, done != wanted) else step + warps * STEP_BYTES
     return 0
 
 
-@device
-def move_array(fs: Fs, fd: int, writes: int, buffer: Address, offset: int, length: int, number: int, warps: int) -> int:
-    """The kernel, which tells the Outcome of this number how it went."""
-    return move_bytes(fs, fd, writes, buffer, offset, length, number, warps)
+@by_warp
+def move_array(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps: int) -> int:
+    """The kernel."""
+    return move_bytes(fs, fd, writes, span, completion, warps)
 
 
-@device
-def begin_on_host(fs: Fs, fd: int, offset: int, writes: bool) -> int:
-    """Write back the range whose length is in the mailbox, and fill that in. Returns the file's size or an error."""
-    mailbox = fs.host + Client.MAILBOX
-    word, size, _ = view_file(fs, fd, Descriptor.WRITES + 0 if writes else Descriptor.READS + 0)
-    if word < 0:
-        return word
-    inode, end = descriptors.inode_of(word), offset + share(fs, load_host(mailbox + Mailbox.LENGTH))
+@by_warp
+def begin_on_host(fs: Fs, record: Address, fd: int, span: Span, writes: bool) -> int:
+    """Write a range back, and tell a completion record whether the host may move it. Return the size or an error."""
+    file = get_file_for_warp(fs, fd, Descriptor.WRITES if writes else Descriptor.READS)
+    if file.word < 0:
+        return file.word
+    inode, end = inode_of(file.word), span.offset + span.length
     if writes and leads(fs):
-        inodes.note_written(fs, inode, offset, end)
-    has_holes = inodes.is_being_written(fs, inode)
-    flushed = flush_range(fs, inode, offset, end)
+        inodes.note_written(fs, inode, span.offset, end)
+    writing = inodes.get(fs, inode, Inode.WRITING)
+    flushed = flush_range(fs, inode, span.offset, end)
     if leads(fs):
-        store_host(mailbox + Mailbox.INODE, inode)
-        store_host(mailbox + Mailbox.HAS_HOLES, 1 if has_holes else 0)
-        store_host(mailbox + Mailbox.IS_CURRENT, 1 if flushed == 0 and (writes or not verify.covers(fs, inode)) else 0)
-    return size
+        store_host(record + Completion.INODE, inode)
+        store_host(record + Completion.HAS_HOLES, writing)
+        store_host(record + Completion.HOST_MAY_MOVE, 1 if flushed == 0 and (writes or miss.is_plain(file)) else 0)
+    return file.size
 
 
-@device
+@by_warp
 def end_on_host(fs: Fs, fd: int, end: int) -> int:
-    """The host has written bytes that end here. Returns 0 or an error."""
-    word, size, _ = view_file(fs, fd, Descriptor.WRITES)
-    if word >= 0 and leads(fs):
-        inodes.invalidate(fs, descriptors.inode_of(word))
-        grow(fs, descriptors.inode_of(word), size, end)
-    return min(word, 0)
+    """Outdate a file's frames and raise its size, after the host wrote bytes that end here. Return 0 or an error."""
+    file = get_file_for_warp(fs, fd, Descriptor.WRITES)
+    if file.word >= 0 and leads(fs):
+        inodes.invalidate(fs, inode_of(file.word))
+        grow(fs, file, end)
+    return min(file.word, 0)

@@ -1,252 +1,206 @@
-"""The entries of the warp calls: each checks its arguments, does its work, and remembers what went wrong.
+"""The entries of the warp calls: each checks its arguments, does its work, and reports what went wrong.
 
-All are per warp. They take `(address, size)` for a buffer or a path, and are compiled one by one with the C ABI. Those
-that are inlined name their team, so that it is a constant.
+They take an address and a size for a buffer or a path, and are compiled one by one with the C ABI. Those that are
+inlined name their team, so that it is a constant.
 """
 
 import errno
-import os
 
-from gpufs.device.files import lifecycle, names, paths, views
-from gpufs.device.files.report import finish, plain, remember
+from gpufs.device.codes import Call, Reason
+from gpufs.device.files import lifecycle, names, opening, paths, views
+from gpufs.device.files.paths import Path
+from gpufs.device.files.report import Subject, end_call, end_path_call, report
 from gpufs.device.io.hits import longest_short, try_read, try_write
+from gpufs.device.io.pieces import after, first_piece, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read
 from gpufs.device.io.write import write
 from gpufs.device.layout import (
     ABSENT,
-    ERRNO_MASK,
     MAX_FILE_BYTES,
     NONE,
     PENDING,
     PROT_READ,
     PROT_WRITE,
+    REMEMBERED,
     STRIDED,
     WHOLE_WARP,
-    Call,
+    Address,
     Descriptor,
+    File,
     Fs,
     Inode,
-    Reason,
+    Span,
     View,
 )
-from gpufs.device.rpc.wait import agreed_failure
-from gpufs.device.tables import cache, descriptors, inodes
-from gpufs.device.warp.linkage import device, outlined
-from gpufs.device.warp.primitives import VECTOR_BYTES, Address, agree, is_local, shuffle, sync
-from gpufs.device.warp.team import leads, share, with_team
-from rpc_server.wire.protocol import ACCESS_MASK, O_NOCACHE, OPEN_FLAGS, Op
+from gpufs.device.tables import cache, inodes
+from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
+from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
+from gpufs.device.warp.primitives import VECTOR_BYTES, agree, is_local, shuffle, sync
+from gpufs.device.warp.team import broadcast, leads, with_team
+from rpc_server.wire.protocol import Op
 
 _DISAGREE = -(errno.EINVAL | Reason.LANES)
 
 
-@device
-def _finish(fs: Fs, call: int, fd: int, inode: int, result: int) -> int:
-    return finish(fs, call, fd, inode, 0, result)
-
-
-@device
-def _finish_path(fs: Fs, call: int, path: Address, length: int, result: int) -> int:
-    """A path call's failure is only returned, unless it is a misuse or the mount has failed."""
-    reason = -result & ~ERRNO_MASK
-    if result < 0 and reason != 0 and reason != Reason.MAX_OPEN:
-        remember(fs, call + 0, result, 0, NONE, 0, path, max(length, 0))
-    sync(fs)
-    return plain(result)
-
-
-@device
-def view_file(fs: Fs, fd: int, needed: int, waits: bool = True) -> tuple[int, int, int]:
-    """`descriptors.view_file`, as the leader sees it."""
-    word, size, epoch = descriptors.view_file(fs, fd, needed, waits) if leads(fs) else (0, 0, 0)
-    return share(fs, word), shuffle(fs, size, 0), shuffle(fs, epoch, 0)
-
-
-@device
+@by_lane
 def check_range(size_bytes: int, offset: int) -> int:
-    """Per lane."""
+    """Return 0, or what is wrong with a buffer's size or an offset."""
     if size_bytes == STRIDED:
         return -(errno.EINVAL | Reason.STRIDED)
     return -(errno.EINVAL | Reason.NEGATIVE) if offset < 0 or size_bytes < 0 else 0
 
 
-@device
-def _check_buffer(address: Address, size_bytes: int, offset: int) -> int:
-    error = check_range(size_bytes, offset)
-    return -(errno.EFAULT | Reason.LOCAL) if error == 0 and size_bytes and is_local(address) else error
+@by_lane
+def _check_span(span: Span) -> int:
+    error = check_range(span.length, span.offset)
+    return -(errno.EFAULT | Reason.LOCAL) if error == 0 and span.length and is_local(span.buffer) else error
 
 
-@outlined
-def open_checked(fs: Fs, path: Address, length: int, flags: int) -> int:
-    if flags & os.O_TRUNC:
-        return -(errno.EINVAL | Reason.TRUNCATE)
-    if flags & ~(OPEN_FLAGS | O_NOCACHE) or flags & ACCESS_MASK == ACCESS_MASK:
-        return -(errno.EINVAL | Reason.FLAGS)
-    error = agreed_failure(fs)
-    return error if error else descriptors.open_path(fs, path, length, flags)
+@by_warp
+def _file_for(fs: Fs, fd: int, needed: int, span: Span) -> File:
+    """Look a file up with no wait, unless something is wrong with the arguments."""
+    error = _check_span(span) if agree(fs, fd, span.buffer, span.length, span.offset) else _DISAGREE
+    return File(error, 0, 0) if error else get_file_for_warp(fs, fd, needed, False)
 
 
-@outlined
-def gopen(fs: Fs, path: Address, size_bytes: int, flags: int) -> int:
-    length = paths.measure(fs, path, size_bytes) if agree(fs, path, size_bytes, flags, 0) else _DISAGREE
-    result = length if length < 0 else open_checked(fs, path, length, flags)
-    return _finish_path(fs, Call.GOPEN, path, length, result)
+@outlined_by_warp
+def gopen(fs: Fs, address: Address, size_bytes: int, flags: int) -> int:
+    together = agree(fs, address, size_bytes, flags, 0)
+    path = Path(address, paths.measure(fs, address, size_bytes) if together else _DISAGREE)
+    return end_path_call(fs, Call.GOPEN, path.length if path.length < 0 else opening.open_path(fs, path, flags), path)
 
 
-@outlined
+@outlined_by_warp
 def gclose(fs: Fs, fd: int) -> int:
-    result, taken = descriptors.close(fs, fd) if agree(fs, fd, 0, 0, 0) else (_DISAGREE, False)
-    result = _finish(fs, Call.GCLOSE, fd, NONE, result)
+    result, taken = opening.close(fs, fd) if agree(fs, fd, 0, 0, 0) else (_DISAGREE, False)
+    result = end_call(fs, Call.GCLOSE, result, fd)
     if taken:
-        descriptors.free(fs, fd)
+        opening.free(fs, fd)
     return result
 
 
-@device
-def _view_range(fs: Fs, fd: int, needed: int, buffer: Address, length: int, offset: int) -> tuple[int, int, int]:
-    """`view_file` with no wait, or what is wrong with the arguments."""
-    error = _check_buffer(buffer, length, offset) if agree(fs, fd, buffer, length, offset) else _DISAGREE
-    return (error, 0, 0) if error else view_file(fs, fd, needed, False)
-
-
-@outlined
-def finish_gread(
-    fs: Fs, fd: int, word: int, size: int, epoch: int, target: Address, length: int, offset: int, done: int
-) -> int:
-    if word == PENDING:
-        word, size, epoch = view_file(fs, fd, Descriptor.READS)
-    if word < 0:
-        result = word
-    elif word & (Descriptor.UNCACHED | Descriptor.PINNED):
-        result = shuffle(fs, read_ranges(fs, fd, word, size, epoch, target, offset, length if leads(fs) else 0), 0)
-    else:
-        result = read(fs, descriptors.inode_of(word), size, epoch, target, offset, length, True, done != ABSENT)
-    return _finish(fs, Call.GREAD, fd, NONE, result)
-
-
-@device
+@by_warp
 def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int:
-    """Long hits go as several short reads. Keeping the file's size and epoch for all would take six more registers."""
+    """Read long hits as several short ones. Keeping the file's size and epoch for all would take six more registers."""
     fs = with_team(fs, WHOLE_WARP)
-    left = size_bytes
+    rest = Span(target, offset, size_bytes)
     while True:
-        word, size, epoch = _view_range(fs, fd, Descriptor.READS, target, left, offset)
-        done = PENDING
-        if word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0:
-            done = try_read(fs, descriptors.inode_of(word), size, epoch, target, offset, left)
+        file = _file_for(fs, fd, Descriptor.READS, rest)
+        is_cached = file.word >= 0 and file.word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
+        done = try_read(fs, file, rest) if is_cached else PENDING
         if done < 0:
-            done = finish_gread(fs, fd, word, size, epoch, target, left, offset, done)
-            return done if done < 0 else size_bytes - left + done
-        if done == left or done < longest_short(fs, offset):
-            return size_bytes - left + done
-        target, offset, left = target + done, offset + done, left - done
+            done = finish_gread(fs, fd, file, rest, done)
+            return done if done < 0 else size_bytes - rest.length + done
+        if done == rest.length or done < longest_short(fs, rest.offset):
+            return size_bytes - rest.length + done
+        rest = after(rest, done)
 
 
-@device
-def _write(
-    fs: Fs, fd: int, word: int, size: int, epoch: int, source: Address, length: int, offset: int, appends: bool
-) -> int:
-    """The count, or the offset of an append, or an error."""
-    if word == PENDING:
-        word, size, epoch = view_file(fs, fd, Descriptor.WRITES)
-    if word < 0 or length == 0:
-        return word if word < 0 else size if appends else 0
-    if (size if appends else offset) > MAX_FILE_BYTES - length:
-        return -errno.EFBIG
-    inode = descriptors.inode_of(word)
-    if appends:
-        offset = share(fs, inodes.add(fs, inode, Inode.SIZE, length) if leads(fs) else 0)
-        size = offset + length
-    if leads(fs):
-        inodes.note_written(fs, inode, offset, offset + length)
-    if word & Descriptor.UNCACHED:
-        done = shuffle(fs, write_ranges(fs, word, size, epoch, source, offset, length if leads(fs) else 0), 0)
+@outlined_by_warp
+def finish_gread(fs: Fs, fd: int, file: File, span: Span, first_try: int) -> int:
+    """Do all of a `gread` that its first try could not."""
+    if file.word == PENDING:
+        file = get_file_for_warp(fs, fd, Descriptor.READS)
+    if file.word < 0:
+        result = file.word
+    elif file.word & (Descriptor.UNCACHED | Descriptor.PINNED):
+        result = shuffle(fs, read_ranges(fs, file, with_length(span, span.length if leads(fs) else 0)), 0)
     else:
-        done = write(fs, inode, size, epoch, source, offset, length, not appends)
-    return offset if appends and done >= 0 else done
+        result = read(fs, file, span, True, first_try != ABSENT)
+    return end_call(fs, Call.GREAD, result, fd)
 
 
-@outlined
-def finish_gwrite(fs: Fs, fd: int, word: int, size: int, epoch: int, source: Address, length: int, offset: int) -> int:
-    return _finish(fs, Call.GWRITE, fd, NONE, _write(fs, fd, word, size, epoch, source, length, offset, False))
+@by_warp
+def _write(fs: Fs, fd: int, file: File, span: Span, appends: bool) -> int:
+    """Return the count, or the offset of an append, or an error."""
+    if file.word == PENDING:
+        file = get_file_for_warp(fs, fd, Descriptor.WRITES)
+    if file.word < 0 or span.length == 0:
+        return file.word if file.word < 0 else file.size if appends else 0
+    if (file.size if appends else span.offset) > MAX_FILE_BYTES - span.length:
+        return -errno.EFBIG
+    inode = inode_of(file.word)
+    if appends:
+        offset = broadcast(fs, inodes.add(fs, inode, Inode.SIZE, span.length) if leads(fs) else 0)
+        file, span = File(file.word, offset + span.length, file.epoch), Span(span.buffer, offset, span.length)
+    if file.word & Descriptor.UNCACHED:
+        done = shuffle(fs, write_ranges(fs, file, with_length(span, span.length if leads(fs) else 0)), 0)
+    else:
+        if leads(fs):
+            inodes.note_written(fs, inode, span.offset, span.offset + span.length)
+        done = write(fs, file, span, not appends)
+    return span.offset if appends and done >= 0 else done
 
 
-@device
+@by_warp
 def gwrite(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> int:
-    fs = with_team(fs, WHOLE_WARP)
-    word, size, epoch = _view_range(fs, fd, Descriptor.WRITES, source, size_bytes, offset)
-    is_cached = word >= 0 and word & Descriptor.UNCACHED == 0
-    if is_cached and try_write(fs, descriptors.inode_of(word), size, epoch, source, offset, size_bytes):
+    fs, span = with_team(fs, WHOLE_WARP), Span(source, offset, size_bytes)
+    file = _file_for(fs, fd, Descriptor.WRITES, span)
+    if file.word >= 0 and file.word & Descriptor.UNCACHED == 0 and try_write(fs, file, span):
         return size_bytes
-    return finish_gwrite(fs, fd, word, size, epoch, source, size_bytes, offset)
+    return finish_gwrite(fs, fd, file, span)
 
 
-@outlined
+@outlined_by_warp
+def finish_gwrite(fs: Fs, fd: int, file: File, span: Span) -> int:
+    """Do a `gwrite` that its first try could not."""
+    return end_call(fs, Call.GWRITE, _write(fs, fd, file, span, False), fd)
+
+
+@outlined_by_warp
 def gappend(fs: Fs, fd: int, source: Address, size_bytes: int) -> int:
-    word, size, epoch = _view_range(fs, fd, Descriptor.WRITES, source, size_bytes, 0)
-    return _finish(fs, Call.GAPPEND, fd, NONE, _write(fs, fd, word, size, epoch, source, size_bytes, 0, True))
+    span = Span(source, 0, size_bytes)
+    return end_call(fs, Call.GAPPEND, _write(fs, fd, _file_for(fs, fd, Descriptor.WRITES, span), span, True), fd)
 
 
-@device
+@by_warp
 def gfsize(fs: Fs, fd: int) -> int:
     fs = with_team(fs, WHOLE_WARP)
-    word, size, _ = view_file(fs, fd, 0) if agree(fs, fd, 0, 0, 0) else (_DISAGREE, 0, 0)
-    return _finish(fs, Call.GFSIZE, fd, NONE, word if word < 0 else size)
+    file = get_file_for_warp(fs, fd, 0) if agree(fs, fd, 0, 0, 0) else File(_DISAGREE, 0, 0)
+    return end_call(fs, Call.GFSIZE, file.word if file.word < 0 else file.size, fd)
 
 
-@device
-def sync_checked(fs: Fs, fd: int) -> int:
-    word = view_file(fs, fd, 0)[0]
-    return word if word < 0 else lifecycle.sync_file(fs, descriptors.inode_of(word))
-
-
-@outlined
+@outlined_by_warp
 def gfsync(fs: Fs, fd: int) -> int:
-    return _finish(fs, Call.GFSYNC, fd, NONE, sync_checked(fs, fd) if agree(fs, fd, 0, 0, 0) else _DISAGREE)
+    return end_call(fs, Call.GFSYNC, lifecycle.sync_file(fs, fd) if agree(fs, fd, 0, 0, 0) else _DISAGREE, fd)
 
 
-@device
-def truncate_checked(fs: Fs, fd: int, size: int) -> int:
-    word = view_file(fs, fd, 0)[0]
-    if word >= 0 and word & Descriptor.WRITES == 0:
-        return -(errno.EINVAL | Reason.ACCESS)
-    return word if word < 0 else lifecycle.truncate_file(fs, descriptors.inode_of(word), size)
-
-
-@outlined
+@outlined_by_warp
 def gftruncate(fs: Fs, fd: int, size: int) -> int:
-    result = truncate_checked(fs, fd, size) if agree(fs, fd, size, 0, 0) else _DISAGREE
-    return _finish(fs, Call.GFTRUNCATE, fd, NONE, result)
+    result = lifecycle.truncate_file(fs, fd, size) if agree(fs, fd, size, 0, 0) else _DISAGREE
+    return end_call(fs, Call.GFTRUNCATE, result, fd)
 
 
-@device
+@by_warp
 def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) -> int:
     if offset < 0 or length < 0:
         return -(errno.EINVAL | Reason.NEGATIVE)
     if prot == 0 or prot & ~(PROT_READ | PROT_WRITE):
         return -(errno.EINVAL | Reason.FLAGS)
-    word, size, epoch = view_file(fs, fd, 0)
-    needed = Descriptor.READS | Descriptor.WRITES if prot & PROT_WRITE else Descriptor.READS + 0
-    if word < 0 or word & needed != needed:
-        return word if word < 0 else -(errno.EACCES | Reason.ACCESS)
-    if size - offset < item_bytes or length == 0:
+    file = get_file_for_warp(fs, fd, 0)
+    needed = Descriptor.READS | (Descriptor.WRITES if prot & PROT_WRITE else 0)
+    if file.word < 0 or file.word & needed != needed:
+        return file.word if file.word < 0 else -(errno.EACCES | Reason.ACCESS)
+    if file.size - offset < item_bytes or length == 0:
         return 0
-    length = min(length, size - offset, (1 << fs.page_shift) - (offset & (1 << fs.page_shift) - 1))
-    if length < item_bytes or offset & min(item_bytes & -item_bytes, VECTOR_BYTES) - 1:
+    piece = first_piece(fs, Span(0, offset, min(length, file.size - offset)))
+    if piece.length < item_bytes or offset & (min(item_bytes & -item_bytes, VECTOR_BYTES) - 1):
         return -(errno.EINVAL | Reason.ELEMENT)
-    writable = View.WRITABLE + 0 if prot & PROT_WRITE else 0
-    return views.map_view(fs, descriptors.inode_of(word), size, epoch, offset, length, item_bytes, writable)
+    return views.map_view(fs, file, piece, item_bytes, View.WRITABLE if prot & PROT_WRITE else 0)
 
 
-@outlined
+@outlined_by_warp
 def gmmap(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) -> int:
     result = _map(fs, fd, offset, length, prot, item_bytes) if agree(fs, fd, offset, length, prot) else _DISAGREE
-    return _finish(fs, Call.GMMAP, fd, NONE, result)
+    return end_call(fs, Call.GMMAP, result, fd)
 
 
-@device
+@by_warp
 def _on_view(fs: Fs, call: int, address: Address, size_bytes: int) -> int:
-    result = _DISAGREE if not agree(fs, address, size_bytes, 0, 0) else PENDING if size_bytes else 0
+    """Sync or unmap a view, unless it is empty. C++ may give the error of a `gmmap` as the size of an empty one."""
+    is_empty = size_bytes <= 0 and size_bytes != STRIDED
+    result = _DISAGREE if not agree(fs, address, size_bytes, 0, 0) else 0 if is_empty else PENDING
     inode = NONE
     while result == PENDING:  # A warp of another kernel may have the same number, and take our entry for its own.
         frame, lane = views.find_view(fs, address)
@@ -255,50 +209,53 @@ def _on_view(fs: Fs, call: int, address: Address, size_bytes: int) -> int:
         else:
             inode = cache.inode_of(cache.key_in(fs, frame))
             result = views.sync_view(fs, frame) if call == Call.GMSYNC else views.unmap_view(fs, frame, lane)
-    return _finish(fs, call, 0, inode, result)
+    result = report(fs, REMEMBERED, call, result, Subject(0, inode, 0))
+    sync(fs)
+    return result
 
 
-@outlined
+@outlined_by_warp
 def gmsync(fs: Fs, address: Address, size_bytes: int) -> int:
     return _on_view(fs, Call.GMSYNC, address, size_bytes)
 
 
-@outlined
+@outlined_by_warp
 def gmunmap(fs: Fs, address: Address, size_bytes: int) -> int:
     return _on_view(fs, Call.GMUNMAP, address, size_bytes)
 
 
-@device
-def _change_name(fs: Fs, call: int, op: int, path: Address, size_bytes: int, new: Address, new_bytes: int) -> int:
-    length = paths.measure(fs, path, size_bytes) if agree(fs, path, size_bytes, new, new_bytes) else _DISAGREE
-    new_length = paths.measure(fs, new, new_bytes) if length >= 0 and op == Op.RENAME else min(length, 0)
-    result = new_length if new_length < 0 else names.change_name(fs, op + 0, path, length, new, new_length)
-    return _finish_path(fs, call, path, length, result)
+@by_warp
+def _change_name(fs: Fs, call: int, op: int, given: Path, new_given: Path) -> int:
+    """Check the buffers that hold one path, or for a rename two, and make the request."""
+    together = agree(fs, given.address, given.length, new_given.address, new_given.length)
+    path = Path(given.address, paths.measure(fs, given.address, given.length) if together else _DISAGREE)
+    has_new = path.length >= 0 and op == Op.RENAME
+    new_length = paths.measure(fs, new_given.address, new_given.length) if has_new else min(path.length, 0)
+    result = new_length if new_length < 0 else names.change_name(fs, op, path, Path(new_given.address, new_length))
+    return end_path_call(fs, call, result, path)
 
 
-@outlined
-def gunlink(fs: Fs, path: Address, size_bytes: int) -> int:
-    return _change_name(fs, Call.GUNLINK, Op.UNLINK, path, size_bytes, 0, 0)
+@outlined_by_warp
+def gunlink(fs: Fs, address: Address, size_bytes: int) -> int:
+    return _change_name(fs, Call.GUNLINK, Op.UNLINK, Path(address, size_bytes), Path(0, 0))
 
 
-@outlined
+@outlined_by_warp
 def grename(fs: Fs, old: Address, old_bytes: int, new: Address, new_bytes: int) -> int:
-    return _change_name(fs, Call.GRENAME, Op.RENAME, old, old_bytes, new, new_bytes)
+    return _change_name(fs, Call.GRENAME, Op.RENAME, Path(old, old_bytes), Path(new, new_bytes))
 
 
-@outlined
-def gmkdir(fs: Fs, path: Address, size_bytes: int) -> int:
-    return _change_name(fs, Call.GMKDIR, Op.MKDIR, path, size_bytes, 0, 0)
+@outlined_by_warp
+def gmkdir(fs: Fs, address: Address, size_bytes: int) -> int:
+    return _change_name(fs, Call.GMKDIR, Op.MKDIR, Path(address, size_bytes), Path(0, 0))
 
 
-@outlined
-def glistdir(fs: Fs, path: Address, path_bytes: int, index: int, target: Address, size_bytes: int) -> int:
-    together = agree(fs, path, path_bytes, index, target) and agree(fs, size_bytes, 0, 0, 0)
-    length = paths.measure(fs, path, path_bytes) if together else _DISAGREE
-    result = length if length < 0 else _check_buffer(target, size_bytes, index)
-    if result == 0:
-        result = names.list_folder(fs, path, length, index, target, size_bytes)
-    return _finish_path(fs, Call.GLISTDIR, path, length, result)
+@outlined_by_warp
+def glistdir(fs: Fs, address: Address, path_bytes: int, index: int, target: Address, size_bytes: int) -> int:
+    together = agree(fs, address, path_bytes, index, target) and agree(fs, size_bytes, 0, 0, 0)
+    path = Path(address, paths.measure(fs, address, path_bytes) if together else _DISAGREE)
+    result = path.length if path.length < 0 else _check_span(Span(target, index, size_bytes))
+    return end_path_call(fs, Call.GLISTDIR, result or names.list_folder(fs, path, index, target, size_bytes), path)
 
 
 INLINED = (gread, gwrite, gfsize)

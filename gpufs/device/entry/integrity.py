@@ -4,16 +4,13 @@ A warp takes a block at a time. Its lanes share the block's CRC, and then each h
 lie at any alignment and across any segments. The host writes a job before the launch, and only its results change.
 """
 
-from enum import IntEnum
-
-from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.layout import WHOLE_WARP, Address, Fs
 from gpufs.device.warp.copy import copy
 from gpufs.device.warp.crc import crc_of_range
-from gpufs.device.warp.linkage import device
+from gpufs.device.warp.linkage import by_lane, by_warp
 from gpufs.device.warp.primitives import (
     ROW_BYTES,
     WORD_BYTES,
-    Address,
     atomic_max,
     atomic_xor,
     ballot,
@@ -26,6 +23,7 @@ from gpufs.device.warp.primitives import (
     warp_id,
 )
 from gpufs.device.warp.team import leads, with_team
+from rpc_server.wire.protocol import Layout, field
 
 LONGEST_TUPLE_BYTES = 16
 APP_TAG_BYTES = 2
@@ -33,66 +31,65 @@ APP_TAG_BYTES = 2
 _LONGEST_PIECE_BYTES = 1 << 30
 
 
-class Segment(IntEnum):
+class Segment(Layout):
     """An entry of a scatter-gather list. None is empty."""
 
-    END = 0  # As an offset in the whole list.
-    BASE = 8  # Its address less the offset of its start.
-    BYTES = 16
+    END = field()  # As an offset in the whole list.
+    BASE = field()  # Its address less the offset of its start.
+    BYTES = field(0)
 
 
-class Series(IntEnum):
+class Series(Layout):
     """Where the blocks are, or the tuples: number n starts `SKIP + n * STRIDE` bytes into a list of segments."""
 
-    SEGMENTS = 0  # As an offset in the job.
-    COUNT = 8  # Of those. 0 if the job has no such series.
-    SKIP = 16
-    STRIDE = 24
-    BYTES = 32
+    SEGMENTS = field()  # As an offset in the job.
+    COUNT = field()  # Of those. 0 if the job has no such series.
+    SKIP = field()
+    STRIDE = field()
+    BYTES = field(0)
 
 
-class Tags(IntEnum):
-    """The first block's. The reference tag is in halves, so that counting cannot overflow."""
+class Tags(Layout):
+    """The first block's tags. The reference tag is in halves, so that counting cannot overflow."""
 
-    APP = 0
-    REF_LOW = 8
-    REF_HIGH = 16
-    REF_STEP = 24
-    BYTES = 32
+    APP = field()
+    REF_LOW = field()
+    REF_HIGH = field()
+    REF_STEP = field()
+    BYTES = field(0)
 
 
-class Job(IntEnum):
-    """Its lists of segments follow it."""
+class Job(Layout):
+    """What a kernel is to do. Its lists of segments follow it."""
 
     # `sum_bytes` leaves the CRC in the first word. `protect_blocks` has a word for each byte of a tuple, and raises it
     # to `(BLOCKS - block) << 16 | expected << 8 | actual` for a block that fails, so that the lowest block's remain.
-    RESULTS = 0
-    MASKS = RESULTS + LONGEST_TUPLE_BYTES * WORD_BYTES  # For each byte of a tuple, the bits that are compared.
-    DATA = MASKS + LONGEST_TUPLE_BYTES * WORD_BYTES
-    TUPLES = DATA + Series.BYTES
-    OUT_DATA = TUPLES + Series.BYTES
-    OUT_TUPLES = OUT_DATA + Series.BYTES
-    TAGS = OUT_TUPLES + Series.BYTES
-    OUT_TAGS = TAGS + Tags.BYTES
-    GUARD = OUT_TAGS + Tags.BYTES
-    SEED = GUARD + 8
-    BLOCKS = SEED + 8
-    BLOCK_BYTES = BLOCKS + 8  # For `sum_bytes`, all the data is one block.
-    TUPLE_BYTES = BLOCK_BYTES + 8
-    REF_TAG_BYTES = TUPLE_BYTES + 8
-    ESCAPE = REF_TAG_BYTES + 8  # A bit for each byte of a tuple that is 0xFF if its block is not checked; or 0.
-    BYTES = ESCAPE + 8
+    RESULTS = field(WORD_BYTES * LONGEST_TUPLE_BYTES)
+    MASKS = field(WORD_BYTES * LONGEST_TUPLE_BYTES)  # For each byte of a tuple, the bits that are compared.
+    DATA = field(Series.BYTES)
+    TUPLES = field(Series.BYTES)
+    OUT_DATA = field(Series.BYTES)
+    OUT_TUPLES = field(Series.BYTES)
+    TAGS = field(Tags.BYTES)
+    OUT_TAGS = field(Tags.BYTES)
+    GUARD = field()
+    SEED = field()
+    BLOCKS = field()
+    BLOCK_BYTES = field()  # For `sum_bytes`, all the data is one block.
+    TUPLE_BYTES = field()
+    REF_TAG_BYTES = field()
+    ESCAPE = field()  # A bit for each byte of a tuple that is 0xFF if its block is not checked; or 0.
+    BYTES = field(0)
 
 
-@device
+@by_lane
 def _has(series: Address) -> bool:
-    """Per lane."""
     return load_constant(series + Series.COUNT) != 0
 
 
-@device
+@by_lane
 def _locate(job: Address, series: Address, block: int, offset: int) -> tuple[Address, int]:
-    """Per lane. Where a byte of a block or of its tuple is, and how many its segment has from there on."""
+    """Where a byte of a block or of its tuple is, and how many its segment has from there on."""
     offset += load_constant(series + Series.SKIP) + block * load_constant(series + Series.STRIDE)
     segment, count = job + load_constant(series + Series.SEGMENTS), load_constant(series + Series.COUNT)
     while count > 1:
@@ -103,9 +100,9 @@ def _locate(job: Address, series: Address, block: int, offset: int) -> tuple[Add
     return load_constant(segment + Segment.BASE) + offset, load_constant(segment + Segment.END) - offset
 
 
-@device
+@by_warp
 def _pass_over(fs: Fs, job: Address, block: int, start: int, end: int, crc: int, copies: bool) -> int:
-    """Per warp. Take these bytes of a block into a CRC, and perhaps copy them out."""
+    """Take these bytes of a block into a CRC, and perhaps copy them out."""
     while start < end:
         source, length = _locate(job, job + Job.DATA, block, start)
         target, room = _locate(job, job + Job.OUT_DATA, block, start) if copies else (source, length)
@@ -117,47 +114,47 @@ def _pass_over(fs: Fs, job: Address, block: int, start: int, end: int, crc: int,
     return crc
 
 
-@device
-def _own_byte(job: Address, tags: Address, block: int, crc: int) -> int:
-    """Per lane, of those that have a byte of the tuple. What it should be."""
+@by_lane
+def _tuple_byte(job: Address, tags: Address, block: int, crc: int) -> int:
+    """What this lane's byte of a block's tuple should be."""
     to_guards_end = (load_constant(job + Job.GUARD) >> 3) - 1 - lane_id()
     to_end = load_constant(job + Job.TUPLE_BYTES) - 1 - lane_id()
     if to_guards_end >= 0:
-        return crc >> 8 * to_guards_end & 0xFF
+        return (crc >> (8 * to_guards_end)) & 0xFF
     if to_guards_end + APP_TAG_BYTES >= 0:
-        return load_constant(tags + Tags.APP) >> 8 * (to_guards_end + APP_TAG_BYTES) & 0xFF
+        return (load_constant(tags + Tags.APP) >> (8 * (to_guards_end + APP_TAG_BYTES))) & 0xFF
     if to_end >= load_constant(job + Job.REF_TAG_BYTES):
         return 0
     low = load_constant(tags + Tags.REF_LOW) + block * load_constant(tags + Tags.REF_STEP)
     half = low if to_end < 4 else load_constant(tags + Tags.REF_HIGH) + (low >> 32)
-    return half >> 8 * (to_end & 3) & 0xFF
+    return (half >> (8 * (to_end & 3))) & 0xFF
 
 
-@device
+@by_warp
 def _protect(fs: Fs, job: Address, block: int) -> bool:
-    """Per warp. Do to one block all that the job has series for. Returns whether it passed."""
+    """Do to one block all that the job has series for. Return whether it passed."""
     crc = _pass_over(fs, job, block, 0, load_constant(job + Job.BLOCK_BYTES), 0, _has(job + Job.OUT_DATA))
     has_byte, escapes = lane_id() < load_constant(job + Job.TUPLE_BYTES), False
     if _has(job + Job.TUPLES):
         expected = actual = wrong = 0
         if has_byte:
             actual = load_byte(_locate(job, job + Job.TUPLES, block, lane_id())[0])
-            expected = _own_byte(job, job + Job.TAGS, block, crc)
+            expected = _tuple_byte(job, job + Job.TAGS, block, crc)
             wrong = (expected ^ actual) & load_constant(job + Job.MASKS + lane_id() * WORD_BYTES)
         escape = load_constant(job + Job.ESCAPE)
         escapes = ballot(fs, actual == 0xFF) & escape == escape and escape != 0
         if ballot(fs, wrong) != 0 and not escapes:
             if has_byte:
-                finding = load_constant(job + Job.BLOCKS) - block << 16 | expected << 8 | actual
+                finding = (load_constant(job + Job.BLOCKS) - block) << 16 | expected << 8 | actual
                 atomic_max(job + Job.RESULTS + lane_id() * WORD_BYTES, finding)
             return False
     if has_byte and _has(job + Job.OUT_TUPLES):
-        made = 0xFF if escapes else _own_byte(job, job + Job.OUT_TAGS, block, crc)
+        made = 0xFF if escapes else _tuple_byte(job, job + Job.OUT_TAGS, block, crc)
         store_byte(_locate(job, job + Job.OUT_TUPLES, block, lane_id())[0], made)
     return True
 
 
-@device
+@by_warp
 def protect_blocks(fs: Fs, job: Address, warps: int) -> int:
     """A kernel. A warp takes its blocks in order and stops at a failure, so the lowest of all is always reached."""
     fs, block, blocks = with_team(fs, WHOLE_WARP), warp_id(), load_constant(job + Job.BLOCKS)
@@ -167,11 +164,11 @@ def protect_blocks(fs: Fs, job: Address, warps: int) -> int:
     return 0
 
 
-@device
+@by_warp
 def sum_bytes(fs: Fs, job: Address, warps: int) -> int:
     """A kernel. Each warp takes one stretch of the data, and adds what that means for the CRC of all."""
     fs, size_bytes = with_team(fs, WHOLE_WARP), load_constant(job + Job.BLOCK_BYTES)
-    stretch = size_bytes // warps + ROW_BYTES & -ROW_BYTES
+    stretch = (size_bytes // warps + ROW_BYTES) & -ROW_BYTES
     start = warp_id() * stretch
     end = min(start + stretch, size_bytes)
     if start < end:

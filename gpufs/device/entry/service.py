@@ -1,76 +1,79 @@
 """What the host asks of the library. It goes through the same protocols as a kernel, so it may run beside one."""
 
-from gpufs.device.entry import bulk, calls, lane_calls
-from gpufs.device.files import lifecycle
-from gpufs.device.files.report import where
+from gpufs.device.codes import Call, Service
+from gpufs.device.entry import bulk
+from gpufs.device.files import lifecycle, opening
+from gpufs.device.files.paths import Path
+from gpufs.device.files.report import Subject, record_of, report
 from gpufs.device.io.flush import flush, help_flush
-from gpufs.device.layout import FLUSH_WARPS, WHOLE_WARP, Client, Fs, Inode, Mailbox, Service
-from gpufs.device.tables import descriptors, inodes
-from gpufs.device.warp.linkage import device
-from gpufs.device.warp.primitives import LANES, Address, lane_id, load_host, store_host, warp_id
-from gpufs.device.warp.team import leads, with_team
+from gpufs.device.io.ranges import read_fd, write_fd
+from gpufs.device.layout import NONE, WHOLE_WARP, Address, Completion, Fs, Inode, Span
+from gpufs.device.tables import inodes
+from gpufs.device.tables.descriptors import get_file_for_warp
+from gpufs.device.warp.linkage import by_warp
+from gpufs.device.warp.primitives import LANES, lane_id, load_host, store_host, warp_id
+from gpufs.device.warp.team import broadcast, leads, with_team
 
 
-@device
-def _flush_many(fs: Fs, end: int) -> None:
-    """Per warp. Flush this warp's share of the files."""
-    for inode in range(warp_id(), end, FLUSH_WARPS):
-        if inodes.agreed(fs, inode, Inode.DIRTY) and not inodes.agreed(fs, inode, Inode.SCRATCH):
+@by_warp
+def _flush_many(fs: Fs, end: int, warps: int) -> None:
+    """Flush this warp's share of the files."""
+    for inode in range(warp_id(), end, warps):
+        if inodes.team_get(fs, inode, Inode.DIRTY) and not inodes.team_get(fs, inode, Inode.SCRATCH):
             flush(fs, inode, 1)
 
 
-@device
+@by_warp
 def _flush_one(fs: Fs, inode: int) -> int:
-    """Per warp. Also let go of a file that was held only for its dirty bytes."""
-    error = 0 if inodes.agreed(fs, inode, Inode.SCRATCH) else flush(fs, inode, 1)
-    return error if error else lifecycle.retire(fs, inode)
+    """Flush a file, and let go of it if it was held only for its dirty bytes."""
+    error = 0 if inodes.team_get(fs, inode, Inode.SCRATCH) else flush(fs, inode, 1)
+    return error or lifecycle.retire(fs, inode)
 
 
-@device
-def _own_length(fs: Fs, mailbox: Address) -> int:
-    """Per lane. The leader has the mailbox's data for its range, and the others none."""
-    return load_host(mailbox + Mailbox.LENGTH) if leads(fs) else 0
+@by_warp
+def _length(fs: Fs, record: Address) -> int:
+    return broadcast(fs, load_host(record + Completion.LENGTH))
 
 
-@device
-def serve(fs: Fs, service: int, first: int, second: int) -> int:
-    """Per warp. An error is left in the mailbox with its Reason, and is not remembered."""
+@by_warp
+def serve(fs: Fs, service: int, first: int, second: int, completion: int, warps: int) -> int:
+    """The kernel. It leaves its result, or its error, in the completion record."""
     fs = with_team(fs, WHOLE_WARP)
-    mailbox = fs.host + Client.MAILBOX
+    record = record_of(fs, completion)
     result = 0
     if service == Service.OPEN:
-        result = calls.open_checked(fs, mailbox + Mailbox.DATA, second, first)
+        result = opening.open_path(fs, Path(record + Completion.DATA, second), first)
     elif service == Service.CLOSE:
-        result, taken = descriptors.close(fs, first)
+        result, taken = opening.close(fs, first)
         if taken:
-            descriptors.free(fs, first)
+            opening.free(fs, first)
     elif service == Service.SIZE:
-        word, size, _ = calls.view_file(fs, first, 0)
-        result = word if word < 0 else size
+        file = get_file_for_warp(fs, first, 0)
+        result = file.word if file.word < 0 else file.size
     elif service == Service.INVALIDATE:
         for inode in range(first + lane_id(), second, LANES):
             inodes.invalidate(fs, inode)
     elif service == Service.SYNC:
-        result = calls.sync_checked(fs, first)
+        result = lifecycle.sync_file(fs, first)
     elif service == Service.TRUNCATE:
-        result = calls.truncate_checked(fs, first, second)
-    elif service == Service.TRUNCATE_AGAIN:
         result = lifecycle.truncate_file(fs, first, second)
-    elif service == Service.READ:
-        result = lane_calls.read_checked(fs, first, mailbox + Mailbox.DATA, second, _own_length(fs, mailbox), 0)
-    elif service == Service.WRITE:
-        result = lane_calls.write_checked(fs, first, mailbox + Mailbox.DATA, second, _own_length(fs, mailbox), 0)
+    elif service == Service.TRUNCATE_AGAIN:
+        result = lifecycle.truncate_inode(fs, first, second)
+    elif service == Service.READ or service == Service.WRITE:
+        length = _length(fs, record)
+        span = Span(record + Completion.DATA, second, length if leads(fs) else 0)
+        result = read_fd(fs, first, span, 0) if service == Service.READ else write_fd(fs, first, span, 0)
     elif service == Service.BEGIN_READ or service == Service.BEGIN_WRITE:
-        result = bulk.begin_on_host(fs, first, second, service == Service.BEGIN_WRITE)
+        span = Span(0, second, _length(fs, record))
+        result = bulk.begin_on_host(fs, record, first, span, service == Service.BEGIN_WRITE)
     elif service == Service.END_WRITE:
         result = bulk.end_on_host(fs, first, second)
-    elif service == Service.HELP:
+    elif service == Service.HELP_FLUSH:
         help_flush(fs, first, 1)
     elif service == Service.FLUSH:
         result = _flush_one(fs, first)
     elif service == Service.FLUSH_MANY:
-        _flush_many(fs, first)
+        _flush_many(fs, first, warps)
     if warp_id() == 0 and leads(fs):
-        store_host(mailbox + Mailbox.RESULT, result)
-        store_host(mailbox + Mailbox.WHERE, where(fs, result, first, 0))
+        store_host(record + Completion.RESULT, report(fs, completion, Call.HOST, result, Subject(first, NONE, 0)))
     return 0

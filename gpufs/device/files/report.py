@@ -1,66 +1,97 @@
-"""Remembering an error for the host to raise. The first one stays until the host has taken it."""
+"""The one way for an error to reach the host: a completion record, whose first error stays until the host takes it.
+
+A call that the host waits for has a record of its own. All others, such as those of users' kernels, share REMEMBERED.
+"""
 
 import errno
+from typing import NamedTuple
 
-from gpufs.device.layout import ERRNO_MASK, NONE, TAG_BITS, TAKEN, Client, Fs, Inode, Reason, Report, State
+from gpufs.device.codes import ERRNO_MASK, Reason
+from gpufs.device.files.paths import Path
+from gpufs.device.layout import NONE, REMEMBERED, TAKEN, Address, Completion, Fs, Inode, State
+from gpufs.device.sources import miss
 from gpufs.device.tables import descriptors, inodes
-from gpufs.device.warp.linkage import device, outlined_for_lanes
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_lane
 from gpufs.device.warp.primitives import (
-    Address,
+    WORD_BYTES,
     atomic_cas_acquire,
     load,
     load_byte,
-    load_host,
+    load_constant,
     store_byte,
     store_host,
     store_host_release,
     sync,
     warp_id,
 )
-from rpc_server.wire.protocol import BLOCK_SHIFT
 
 
-@device
-def where(fs: Fs, error: int, fd: int, row: int) -> int:
-    """Per lane. As Report.WHERE, for the error of a call on this descriptor."""
-    word = descriptors.look_up(fs, fd, TAKEN) if error == -(errno.EIO | Reason.CORRUPT) else NONE
-    if word < 0:
-        return row
-    return inodes.get(fs, descriptors.inode_of(word), Inode.PROTECTION) >> TAG_BITS << BLOCK_SHIFT
+class Subject(NamedTuple):
+    """What a call that failed was working on."""
+
+    fd: int
+    inode: int  # For a call with no descriptor; or NONE.
+    row: int
 
 
-@outlined_for_lanes
-def remember(fs: Fs, call: int, error: int, fd: int, inode: int, row: int, path: Address, length: int) -> None:
-    """Per lane, since the warp may be missing some. Of `inode` and `length`, what is not known is NONE."""
-    if load(fs.state + State.REPORT_TAKEN) or atomic_cas_acquire(fs.state + State.REPORT_TAKEN, 0, 1):
+_NO_PATH = Path(0, NONE)
+
+
+@by_lane
+def record_of(fs: Fs, completion: int) -> Address:
+    """The address of the completion record with this number."""
+    return load_constant(fs.state + State.COMPLETIONS) + completion * Completion.BYTES
+
+
+@outlined_by_lane
+def report_error(fs: Fs, completion: int, call: int, error: int, subject: Subject, path: Path) -> None:
+    """Write an error to a completion record, unless that has one. One lane does it, since the warp may lack some."""
+    claim = fs.state + State.ERROR_CLAIMS + completion * WORD_BYTES
+    if load(claim) or atomic_cas_acquire(claim, 0, 1):
         return
-    report = fs.host + Client.REPORT
-    word = descriptors.look_up(fs, fd, TAKEN)
-    if word >= 0:
-        inode = descriptors.inode_of(word)
-    store_host(report + Report.ERROR, -error)
-    store_host(report + Report.CALL, call)
-    store_host(report + Report.WARP, warp_id())
-    store_host(report + Report.FD, fd)
-    store_host(report + Report.INODE, inode)
-    store_host(report + Report.VERSION, inodes.get(fs, inode, Inode.VERSION) if inode != NONE else 0)
-    store_host(report + Report.WHERE, where(fs, error, fd, row))
-    store_host(report + Report.PATH_LENGTH, length)
-    for index in range(length):
-        store_byte(report + Report.PATH + index, load_byte(path + index))
-    store_host_release(report + Report.SERIAL, load_host(report + Report.SERIAL) + 1)
+    record, word = record_of(fs, completion), descriptors.look_up(fs, subject.fd, TAKEN)
+    inode = inode_of(word) if word >= 0 else subject.inode
+    is_corrupt = error == -(errno.EIO | Reason.CORRUPT) and inode != NONE
+    store_host(record + Completion.CALL, call)
+    store_host(record + Completion.WARP, warp_id())
+    store_host(record + Completion.FD, subject.fd)
+    store_host(record + Completion.INODE, inode)
+    store_host(record + Completion.VERSION, inodes.get(fs, inode, Inode.VERSION) if inode != NONE else 0)
+    store_host(record + Completion.WHERE, miss.fault_offset(fs, inode) if is_corrupt else subject.row)
+    store_host(record + Completion.PATH_LENGTH, path.length)
+    for index in range(path.length):
+        store_byte(record + Completion.DATA + index, load_byte(path.address + index))
+    store_host_release(record + Completion.ERROR, -error)  # A host that sees it must see the rest.
 
 
-@device
-def finish(fs: Fs, call: int, fd: int, inode: int, row: int, result: int) -> int:
-    """Per team. End a call on a descriptor or a view: remember each lane's own error, and return its `plain` result."""
-    if result < 0 and -result & ~ERRNO_MASK != Reason.QUIET:
-        remember(fs, call + 0, result, fd, inode, row, 0, NONE)
-    sync(fs)
-    return plain(result)
-
-
-@device
-def plain(result: int) -> int:
-    """Per lane. A result as kernels see it, with no Reason."""
+@by_lane
+def without_reason(result: int) -> int:
+    """A result as kernels see it."""
     return result if result >= 0 else -(-result & ERRNO_MASK)
+
+
+@by_lane
+def report(fs: Fs, completion: int, call: int, result: int, subject: Subject) -> int:
+    """Report a result if it is an error, and return it as kernels see it."""
+    if result < 0 and -result & ~ERRNO_MASK != Reason.QUIET:
+        report_error(fs, completion, call, result, subject, _NO_PATH)
+    return without_reason(result)
+
+
+@by_team
+def end_call(fs: Fs, call: int, result: int, fd: int, row: int = 0) -> int:
+    """End a kernel's call on a descriptor, with a per-lane result."""
+    result = report(fs, REMEMBERED, call, result, Subject(fd, NONE, row))
+    sync(fs)
+    return result
+
+
+@by_warp
+def end_path_call(fs: Fs, call: int, result: int, path: Path) -> int:
+    """End a kernel's call on a path. Its failure is only returned, unless it is a misuse or the mount has failed."""
+    reason = -result & ~ERRNO_MASK
+    if result < 0 and reason != 0 and reason != Reason.MAX_OPEN:
+        report_error(fs, REMEMBERED, call, result, Subject(0, NONE, 0), Path(path.address, max(path.length, 0)))
+    sync(fs)
+    return without_reason(result)

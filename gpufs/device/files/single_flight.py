@@ -1,23 +1,23 @@
 """Opens by path. Concurrent opens of one path share one request, so a whole grid may open the same file.
 
-An open must see what was written before it began, so it may only join a request that has not been sent yet. Warps
-gather at the gate that their path hashes to, whose word goes round these states:
+An open must see what was written before it began, so it may only join a request that has not been sent yet. Warps meet
+at the Opening that their path hashes to, whose word goes round these states:
 
-    IDLE -> PREPARING -> BOARDING -> SENT -> IDLE
+    IDLE -> PREPARING -> JOINABLE -> SENT -> IDLE
 
-The *leader* takes an idle gate, writes its path there, and lets others board until it has a slot. A *visitor* keeps
-the gate from being used again while it compares paths, and becomes a *rider* if the gate is still boarding when it adds
-itself. The leader counts the riders' opens with its own and leaves the result at the gate. A warp that finds its path
-sent waits for the next round; one that finds another path there goes alone. A leader waits for no rider.
+The *sender* takes an idle Opening, writes its path there, and lets others join until it has a slot. A *visitor* keeps
+the Opening from being used again while it compares paths, and becomes a *waiter* if it is still joinable when it adds
+itself. The sender counts the waiters' opens with its own and leaves the result for them. A warp that finds its path
+sent waits for the next round; one that finds another path there goes alone. A sender waits for no waiter.
 """
 
 from gpufs.device.files import lifecycle, paths
-from gpufs.device.layout import GATE_COUNT, Fs, Gate, State
-from gpufs.device.rpc import ring
+from gpufs.device.files.paths import Path
+from gpufs.device.layout import OPENING_COUNT, Address, Fs, Opening, State, assert_disjoint
+from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.warp.linkage import device
+from gpufs.device.warp.linkage import by_warp
 from gpufs.device.warp.primitives import (
-    Address,
     atomic_add,
     atomic_add_acquire,
     atomic_cas_acquire,
@@ -28,115 +28,113 @@ from gpufs.device.warp.primitives import (
     store,
     sync,
 )
-from gpufs.device.warp.team import leads, share
+from gpufs.device.warp.team import broadcast, leads
 from rpc_server.wire.protocol import ACCESS_MASK, O_EXCL, Op
 
-# A gate's word, from its lowest bits.
+# An Opening's word, from its lowest bits.
 _VISITOR = 1
 _VISITORS = (1 << 15) - 1
-_RIDER_SHIFT = 15
+_WAITER_SHIFT = 15
 _STEP = 1 << 30
-_IDLE, _PREPARING, _BOARDING, _SENT = 0, _STEP, 2 * _STEP, 3 * _STEP
+_IDLE, _PREPARING, _JOINABLE, _SENT = 0, _STEP, 2 * _STEP, 3 * _STEP
 _STATE = 3 * _STEP
 _HASH_SHIFT = 32
+assert_disjoint(_VISITORS, _VISITORS << _WAITER_SHIFT, _STATE, paths.HASH_MASK << _HASH_SHIFT)
 
-_ALONE, _LEADER, _RIDER, _LATE = range(4)
+_ALONE, _SENDER, _WAITER, _LATE = range(4)
 _PAUSE_NS = 30_000
 
 
-@device
-def _try_to_lead(fs: Fs, gate: Address, seen: int, path: Address, length: int, flags: int, path_hash: int) -> bool:
-    """Per warp."""
-    if not share(
-        fs, atomic_cas_acquire(gate, seen, path_hash << _HASH_SHIFT | _PREPARING) == seen if leads(fs) else False
-    ):
+@by_warp
+def _try_to_take(fs: Fs, opening: Address, seen: int, path: Path, flags: int, path_hash: int) -> bool:
+    """Become the sender if the idle word is still `seen`, and make the Opening joinable."""
+    won = leads(fs) and atomic_cas_acquire(opening, seen, path_hash << _HASH_SHIFT | _PREPARING) == seen
+    if not broadcast(fs, won):
         return False
-    paths.put(gate + Gate.PATH, path, length)
+    paths.put(opening + Opening.PATH, path)
     sync(fs)
     if leads(fs):
-        store(gate + Gate.FLAGS, flags)
-        store(gate + Gate.LENGTH, length)
+        store(opening + Opening.FLAGS, flags)
+        store(opening + Opening.LENGTH, path.length)
         fence()  # A visitor must see the path.
-        atomic_add(gate, _STEP)
+        atomic_add(opening, _STEP)
     return True
 
 
-@device
-def _leave(fs: Fs, gate: Address) -> None:
-    """Per warp."""
+@by_warp
+def _leave(fs: Fs, opening: Address) -> None:
     sync(fs)
     if leads(fs):
-        fence()  # We have read the path and the result before the next leader overwrites them.
-        atomic_add(gate, -_VISITOR)
+        fence()  # We have read the path and the result before the next sender overwrites them.
+        atomic_add(opening, -_VISITOR)
 
 
-@device
-def _try_to_board(fs: Fs, gate: Address, path: Address, length: int, flags: int) -> int:
-    """Per warp. A rider is still a visitor afterwards."""
+@by_warp
+def _try_to_join(fs: Fs, opening: Address, path: Path, flags: int) -> int:
+    """Visit the Opening, and return this warp's role. A waiter is still a visitor afterwards."""
     role = _LATE
-    if share(fs, atomic_add_acquire(gate, _VISITOR) if leads(fs) else 0) & _STATE == _BOARDING:
-        alike = load(gate + Gate.FLAGS) == flags and load(gate + Gate.LENGTH) == length
-        if not (alike and paths.equal(fs, gate + Gate.PATH, path, length)):
+    if broadcast(fs, atomic_add_acquire(opening, _VISITOR) if leads(fs) else 0) & _STATE == _JOINABLE:
+        alike = load(opening + Opening.FLAGS) == flags and load(opening + Opening.LENGTH) == path.length
+        if not (alike and paths.equal(fs, opening + Opening.PATH, path)):
             role = _ALONE
-        elif share(fs, atomic_add(gate, 1 << _RIDER_SHIFT) if leads(fs) else 0) & _STATE == _BOARDING:
-            return _RIDER
-    _leave(fs, gate)
+        elif broadcast(fs, atomic_add(opening, 1 << _WAITER_SHIFT) if leads(fs) else 0) & _STATE == _JOINABLE:
+            return _WAITER
+    _leave(fs, opening)
     return role
 
 
-@device
-def _approach(fs: Fs, gate: Address, path: Address, length: int, flags: int, path_hash: int) -> int:
-    """Per warp. This warp's role, or an error."""
+@by_warp
+def _find_role(fs: Fs, opening: Address, path: Path, flags: int, path_hash: int) -> int:
+    """Wait until this warp is the sender, a waiter or alone. Return which, or an error."""
     since_ns = 0
     while since_ns >= 0:
-        seen = share(fs, load(gate) if leads(fs) else 0)
+        seen = broadcast(fs, load(opening) if leads(fs) else 0)
         if seen & (_STATE | _VISITORS) == _IDLE:
-            if _try_to_lead(fs, gate, seen, path, length, flags, path_hash):
+            if _try_to_take(fs, opening, seen, path, flags, path_hash):
                 if since_ns:
-                    sleep_ns(2 * _PAUSE_NS)  # Others waited too: let them wake and board.
-                return _LEADER
+                    sleep_ns(2 * _PAUSE_NS)  # Others waited too: let them wake and join.
+                return _SENDER
         elif seen >> _HASH_SHIFT != path_hash:
             return _ALONE
-        elif seen & _STATE == _BOARDING:
-            role = _try_to_board(fs, gate, path, length, flags)
+        elif seen & _STATE == _JOINABLE:
+            role = _try_to_join(fs, opening, path, flags)
             if role != _LATE:
                 return role
         since_ns = back_off(fs, since_ns, _PAUSE_NS)
     return since_ns
 
 
-@device
-def _ride(fs: Fs, gate: Address) -> int:
-    """Per warp. The leader's result."""
+@by_warp
+def _wait_for_result(fs: Fs, opening: Address) -> int:
     since_ns = 0
-    while since_ns >= 0 and share(fs, load_acquire(gate) if leads(fs) else 0) & _STATE != _IDLE:
+    while since_ns >= 0 and broadcast(fs, load_acquire(opening) if leads(fs) else 0) & _STATE != _IDLE:
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
-    result = load(gate + Gate.RESULT) if since_ns >= 0 else since_ns
-    _leave(fs, gate)
+    result = load(opening + Opening.RESULT) if since_ns >= 0 else since_ns
+    _leave(fs, opening)
     return result
 
 
-@device
-def open_inode(fs: Fs, path: Address, length: int, flags: int) -> int:
-    """Per warp. Count one open on the file's inode, and return the inode or an error."""
-    path_hash = paths.hash_of(fs, path, length, flags)
-    gate = fs.state + State.GATES + path_hash % GATE_COUNT * Gate.BYTES
-    role = _ALONE if flags & O_EXCL else _approach(fs, gate, path, length, flags, path_hash)  # Only one may win.
+@by_warp
+def open_inode(fs: Fs, path: Path, flags: int) -> int:
+    """Count one open on the file's inode, and return the inode or an error."""
+    path_hash = paths.hash_of(fs, path, flags)
+    opening = fs.state + State.OPENINGS + path_hash % OPENING_COUNT * Opening.BYTES
+    role = _ALONE if flags & O_EXCL else _find_role(fs, opening, path, flags, path_hash)  # Only one may win.
     if role < 0:
         return role
-    if role == _RIDER:
-        return _ride(fs, gate)
-    slot = ring.claim_metadata_slot(fs)
+    if role == _WAITER:
+        return _wait_for_result(fs, opening)
+    slot = slots.claim_for_metadata(fs)
     opens = 1
-    if role == _LEADER:
-        opens += share(fs, atomic_add_acquire(gate, _STEP) if leads(fs) else 0) >> _RIDER_SHIFT & _VISITORS
+    if role == _SENDER:
+        opens += (broadcast(fs, atomic_add_acquire(opening, _STEP) if leads(fs) else 0) >> _WAITER_SHIFT) & _VISITORS
     if slot >= 0:
-        paths.put(ring.metadata_staging(fs, slot), path, length)
-    inode, version, size = ring.call(fs, slot, Op.OPEN, flags, length)
+        paths.put(slots.metadata_staging(fs, slot), path)
+    inode, version, size = ring.ask_and_release(fs, slot, Op.OPEN, flags, path.length)
     if inode >= 0:
         inode = lifecycle.hold(fs, inode, version, size, opens, opens if flags & ACCESS_MASK else 0)
-    if role == _LEADER and leads(fs):
-        store(gate + Gate.RESULT, inode)
-        fence()  # A rider must see the result, and the inode as `hold` left it.
-        atomic_add(gate, -_SENT)
+    if role == _SENDER and leads(fs):
+        store(opening + Opening.RESULT, inode)
+        fence()  # A waiter must see the result, and the inode as `hold` left it.
+        atomic_add(opening, -_SENT)
     return inode

@@ -1,94 +1,116 @@
-"""Transfers straight between buffers and the server, each lane with a range of its own.
+"""Transfers that pass the cache by, each lane with a span of its own.
 
-One request carries a range a lane, as far as they fit. The bytes are staged at their buffer's own alignment; and where
+One request carries a span a lane, as far as they fit. The bytes are staged at their buffer's own alignment; and where
 the buffers follow one another, as the rows of an array do, so do the staged bytes, and one copy moves them all.
 """
 
-from gpufs.device.layout import Counter, Fs
-from gpufs.device.rpc import ring
+from typing import NamedTuple
+
+from gpufs.device.layout import Address, Counter, Descriptor, File, Fs, Span
+from gpufs.device.rpc import ring, slots
+from gpufs.device.rpc.ring import Extent
+from gpufs.device.sources import miss
 from gpufs.device.tables import inodes
-from gpufs.device.warp.copy import are_many_and_short, collect, copy, deliver
-from gpufs.device.warp.linkage import device, outlined_for_teams
-from gpufs.device.warp.primitives import (
-    VECTOR_BYTES,
-    Address,
-    ballot,
-    count_bits,
-    first_bit,
-    is_local,
-    lane_id,
-    match,
-    shuffle,
-)
-from gpufs.device.warp.team import count, leads, rank, release_fence, sums
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.warp.copy import are_many_and_short, copy, copy_in, copy_out
+from gpufs.device.warp.linkage import by_team, outlined_by_team
+from gpufs.device.warp.primitives import VECTOR_BYTES, ballot, first_bit, is_local, lane_id, match, shuffle
+from gpufs.device.warp.team import count, leads, prefix_sum, rank, release_fence
 from rpc_server.wire.protocol import Op, Status
 
 _MISALIGNED = VECTOR_BYTES - 1
 
 
-@device
-def _arrange(fs: Fs, buffer: Address, length: int) -> tuple[int, int, Address, int]:
-    """Per team. The lane's own place in staging and the bytes that fit; then one span that holds all, or none."""
+class Plan(NamedTuple):
+    """What one request carries."""
+
+    extent: Extent  # Per-lane.
+    total_bytes: int
+    joint_buffer: Address  # Where the buffers begin if they follow one another, or else 0.
+
+
+@by_team
+def _plan(fs: Fs, file: File, span: Span) -> Plan:
+    """Give each per-lane span a place in staging, and cut it to the room that is left."""
+    buffer, offset, length = span
     lanes = ballot(fs, length)
     first = shuffle(fs, buffer, first_bit(lanes))
-    before, total = sums(fs, min(length, fs.stage_bytes))
+    before, total = prefix_sum(fs, min(length, fs.stage_bytes))
     gap = buffer - first - before if length else 0
-    place = (first & _MISALIGNED) + before
+    at = (first & _MISALIGNED) + before
     if ballot(fs, gap & _MISALIGNED):
-        place = (before + 2 * VECTOR_BYTES * rank(lanes) + _MISALIGNED & -VECTOR_BYTES) + (buffer & _MISALIGNED)
-    apart = ballot(fs, gap != 0 or (length != 0 and is_local(buffer) != 0))
-    span_bytes = 0 if apart else min(total, fs.stage_bytes - (first & _MISALIGNED))
-    return place, max(0, min(length, fs.stage_bytes - place)), first, span_bytes
+        at = ((before + 2 * VECTOR_BYTES * rank(lanes) + _MISALIGNED) & -VECTOR_BYTES) + (buffer & _MISALIGNED)
+    extent = Extent(inode_of(file.word), offset, max(0, min(length, fs.stage_bytes - at)), at)
+    if ballot(fs, gap != 0 or (length != 0 and is_local(buffer) != 0)):
+        return Plan(extent, prefix_sum(fs, extent.length)[1], 0)
+    return Plan(extent, min(total, fs.stage_bytes - (first & _MISALIGNED)), first)
 
 
-@device
-def _move(fs: Fs, op: int, inode: int, buffer: Address, offset: int, length: int) -> tuple[int, int]:
-    """Per team. One request. Returns the bytes of the lane's own range that it carried, and their count or error."""
-    has_holes = fs.masks != 0 and length != 0 and inodes.is_being_written(fs, inode)
-    place, length, span, span_bytes = _arrange(fs, buffer, length)
-    lanes = ballot(fs, length)
-    asked = span_bytes if span_bytes else sums(fs, length)[1]
-    slot = ring.claim_write_slot(fs) if op == Op.WRITE else ring.claim_read_slot(fs, asked)
+@by_team
+def _read(fs: Fs, file: File, buffer: Address, plan: Plan) -> tuple[int, int]:
+    """Make one request. Return the per-lane bytes that it carried, and their count or error."""
+    extent, total_bytes, joint = plan
+    is_staged = ballot(fs, extent.length != 0 and file.word & Descriptor.PINNED == 0)
+    slot = slots.claim_for_read(fs, total_bytes if is_staged else 0)
     if slot < 0:
-        return length, slot if length else 0
-    staging = ring.staging(fs, slot)
-    if length:
-        ring.put_extent(fs, slot, rank(lanes), inode, offset, length, place)
-    if op == Op.WRITE and span_bytes:
-        copy(fs, staging + (span & _MISALIGNED), span, span_bytes)
-    elif op == Op.WRITE:
-        collect(fs, staging + place, buffer, length)
-    receipt = ring.submit(fs, slot, op, count_bits(lanes), shuffle(fs, inode, first_bit(lanes)))
-    counter = Counter.BYTES_WRITTEN + 0 if op == Op.WRITE else Counter.BYTES_FETCHED + 0
-    if leads(fs):
-        count(fs, counter, asked)
-    status = ring.wait(fs, slot, receipt)
-    done = ring.moved(fs, slot, status, rank(lanes), length) if length else 0
-    if done != length:
-        count(fs, counter, max(done, 0) - length)
+        return 0, slot
+    status, source, carried, moved = miss.finish(fs, miss.start(fs, slot, file, extent, total_bytes), file, extent)
     if status < 0:
-        return length, done
-    if op == Op.READ:
-        done = length if has_holes and done >= 0 else done
-        if span_bytes and status == Status.WHOLE and not are_many_and_short(fs, buffer, staging + place, length):
-            copy(fs, span, staging + (span & _MISALIGNED), span_bytes)
-        else:
-            deliver(fs, buffer, staging + place, max(done, 0))
+        return 0, status
+    if joint and status == Status.WHOLE and not are_many_and_short(fs, buffer, source, extent.length):
+        copy(fs, joint, slots.staging(fs, slot) + (joint & _MISALIGNED), total_bytes)
+    else:
+        copy_out(fs, buffer, source, max(moved, 0))
     release_fence(fs)
-    ring.release_slot(fs, slot)
-    return length, done
+    slots.release(fs, slot)
+    return carried, moved
 
 
-@outlined_for_teams
-def transfer(fs: Fs, op: int, inode: int, buffer: Address, offset: int, length: int) -> int:
-    """Per team. Read or write each lane's own range, of which no page is dirty. Returns its own count or error."""
-    takes_part = length != 0
+@by_team
+def _write(fs: Fs, buffer: Address, plan: Plan) -> tuple[int, int]:
+    """Make one request, and return as `_read` does."""
+    extent, total_bytes, joint = plan
+    slot = slots.claim_for_write(fs)
+    if slot < 0:
+        return 0, slot
+    if joint:
+        copy(fs, slots.staging(fs, slot) + (joint & _MISALIGNED), joint, total_bytes)
+    else:
+        copy_in(fs, slots.staging(fs, slot) + extent.place, buffer, extent.length)
+    status, moved = ring.finish(fs, ring.start(fs, slot, Op.WRITE, extent), extent.length)
+    if status < 0:
+        return 0, status
+    written = prefix_sum(fs, max(moved, 0))[1]
+    if leads(fs):
+        count(fs, Counter.BYTES_WRITTEN, written)
+    release_fence(fs)
+    slots.release(fs, slot)
+    return extent.length, moved
+
+
+@by_team
+def _transfer(fs: Fs, file: File, span: Span, writes: bool) -> int:
+    buffer, offset, length = span
     done = error = 0
     while ballot(fs, done < length):
-        wanted, moved = _move(fs, op, inode, buffer + done, offset + done, length - done)
+        plan = _plan(fs, file, Span(buffer + done, offset + done, length - done))
+        carried, moved = _write(fs, buffer + done, plan) if writes else _read(fs, file, buffer + done, plan)
+        if done < length and moved != carried:
+            length, error = done + max(moved, 0), min(moved, 0)
         done += max(moved, 0)
-        if moved != wanted:
-            length, error = done, min(moved, 0)
-    if op == Op.WRITE and lane_id() == first_bit(ballot(fs, takes_part) & match(fs, inode)):
-        inodes.invalidate(fs, inode)  # Also after an error: some of the bytes may have been written.
     return error if error else done
+
+
+@outlined_by_team
+def read_direct(fs: Fs, file: File, span: Span) -> int:
+    """Read each per-lane span, of which no page is dirty, from its file's source. Return its count or error."""
+    return _transfer(fs, file, span, False)
+
+
+@outlined_by_team
+def write_direct(fs: Fs, file: File, span: Span) -> int:
+    """Write each per-lane span, of which no page is dirty, and outdate its file's frames. Return its count or error."""
+    result, inode = _transfer(fs, file, span, True), inode_of(file.word)
+    if lane_id() == first_bit(ballot(fs, span.length) & match(fs, inode)):
+        inodes.invalidate(fs, inode)  # Also after an error: some of the bytes may have been written.
+    return result

@@ -1,27 +1,85 @@
-"""Misses: one request for the pages that a team's lanes lack.
+"""Filling frames: one request for the pages that a team's lanes lack.
 
-A read waits for no frame that is in use: when a set has none to give, the piece is copied straight from staging.
-That is safe because a page that is in no frame has no bytes that the host lacks.
+A read waits for no frame that is in use: when a set has none to give, the piece is copied from where it arrived. That
+is safe because a page that is in no frame has no bytes that the host lacks.
 """
 
-import errno
+from enum import IntEnum
+from typing import NamedTuple
 
-from gpufs.device.io import readahead, verify
-from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Frame, Fs, Reason
-from gpufs.device.rpc import ring
-from gpufs.device.tables import cache, inodes, masks
-from gpufs.device.warp.copy import copy_aligned, deliver
-from gpufs.device.warp.linkage import device, outlined_for_teams
-from gpufs.device.warp.primitives import VECTOR_BYTES, Address, ballot, count_bits, first_bit, is_local, shuffle, sync
-from gpufs.device.warp.team import count, leads, rank, release_fence
-from rpc_server.wire.protocol import Op, Status
+from gpufs.device.io import readahead
+from gpufs.device.layout import BLOCKED, FULL, NO_ROOM, NONE, PENDING, Address, Counter, File, Frame, Fs, Span
+from gpufs.device.rpc import slots
+from gpufs.device.rpc.ring import Extent
+from gpufs.device.sources import miss
+from gpufs.device.sources.miss import Arrival
+from gpufs.device.tables import cache, masks
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.warp.copy import copy_aligned, copy_out
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
+from gpufs.device.warp.primitives import VECTOR_BYTES, ballot, count_bits, first_bit, is_local, shuffle, sync
+from gpufs.device.warp.team import count, rank, release_fence
 
 _SMALL_PAGE_SHIFT = 10  # Several such pages are copied side by side.
 
 
-@device
+class Purpose(IntEnum):
+    READ = 0
+    STEP = 1  # A warp's small read, which may be part of a stream.
+    MAP = 2  # The same, but nothing is copied, and a count above 0 comes with a reference to the page's frame.
+
+
+class Lookup(NamedTuple):
+    set_index: int
+    frame: int  # That had the page a moment ago, or NONE.
+
+
+class Claim(NamedTuple):
+    """What one lane fetches."""
+
+    page: int
+    frame: int  # BUSY, or why there is none.
+    is_new: bool  # The frame has a new key, and its set is still locked.
+    is_dirty: bool
+    is_ahead: bool  # No one has asked for the page yet.
+    bypasses: bool  # The page is fetched all the same, with no frame.
+
+
+@by_lane
+def _claim_frame(fs: Fs, file: File, page: int, lookup: Lookup, page_ahead: int, wants: bool, purpose: int) -> Claim:
+    """Try to take a frame for the page that the lane `wants`, or else for `page_ahead` unless that is NONE."""
+    inode, is_ahead = inode_of(file.word), page_ahead != NONE
+    set_index, found = lookup
+    if is_ahead:
+        page, set_index = page_ahead, cache.set_of(fs, inode, page_ahead)
+        found = cache.find(fs, set_index, cache.key_of(inode, page))
+    frame = PENDING
+    if wants or is_ahead:
+        frame = cache.claim_to_fill(fs, set_index, found, cache.key_of(inode, page), file.epoch)
+    is_dirty = frame >= 0 and found != NONE and cache.state_of(fs, frame) & Frame.DIRTY != 0
+    bypasses = purpose != Purpose.MAP and not is_ahead and BLOCKED <= frame <= FULL
+    return Claim(page, frame, frame >= 0 and found == NONE, is_dirty, is_ahead, bypasses)
+
+
+@by_team
+def _read_pages(fs: Fs, slot: int, file: File, claim: Claim) -> Arrival:
+    """Bring the page of each per-lane claim that has a frame or bypasses the cache."""
+    asks = claim.frame >= 0 or claim.bypasses
+    lanes, length = ballot(fs, asks), 1 << fs.page_shift if asks else 0
+    extent = Extent(inode_of(file.word), claim.page << fs.page_shift, length, rank(lanes) << fs.page_shift)
+    started = miss.start(fs, slot, file, extent, count_bits(lanes) << fs.page_shift)
+    if claim.is_new:  # While the server works, this and the counts cost nothing.
+        cache.finish_insert(fs, claim.frame)
+    if asks:
+        count(fs, Counter.READ_AHEAD if claim.is_ahead else Counter.MISSES, 1)
+    if claim.bypasses:
+        count(fs, Counter.BYPASSES, 1)
+    return miss.finish(fs, started, file, extent)
+
+
+@by_team
 def _fill(fs: Fs, lanes: int, frame: int, source: Address, target: Address) -> None:
-    """Per team. Copy the own staged page of each of these lanes to its own frame, and to its own `target` if not 0."""
+    """For each of these lanes, copy its page from `source` to its frame, and to its `target` too unless that is 0."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
@@ -29,124 +87,65 @@ def _fill(fs: Fs, lanes: int, frame: int, source: Address, target: Address) -> N
         copy_aligned(fs, page, shuffle(fs, target, lane), shuffle(fs, source, lane), 1 << fs.page_shift)
 
 
-@device
-def _note_claims(fs: Fs, asks: bool, frame: int, inserted: bool, ahead: bool) -> None:
-    """Per lane, before any wait."""
-    if inserted:
-        cache.finish_insert(fs, frame)
-    if asks:
-        count(fs, Counter.READ_AHEAD + 0 if ahead else Counter.MISSES + 0, 1)
-    if frame == cache.FULL:
-        count(fs, Counter.BYPASSES, 1)
-
-
-@device
-def _request(
-    fs: Fs, slot: int, inode: int, frame: int, inserted: bool, ahead: bool, page_start: int
-) -> tuple[int, Address, int]:
-    """Per team. Ask for the own page of each lane whose own `frame` is claimed or FULL.
-
-    Returns the exchange's status; then where the own page is staged, and its own bytes, an error, or PENDING.
-    """
-    asks = frame >= 0 or frame == cache.FULL
-    lanes = ballot(fs, asks)
-    if lanes == 0:
-        return 0, 0, PENDING
-    if ballot(fs, asks and verify.covers(fs, inode)):
-        _note_claims(fs, asks, frame, inserted, ahead)
-        status, checked, fetched = verify.read(fs, slot, NONE, inode, page_start, 1 << fs.page_shift if asks else 0)
-        return status, checked, fetched if asks else PENDING
-    index = rank(lanes)
-    if asks:
-        ring.put_extent(fs, slot, index, inode, page_start, 1 << fs.page_shift, index << fs.page_shift)
-    receipt = ring.submit(fs, slot, Op.READ, count_bits(lanes), inode)
-    _note_claims(fs, asks, frame, inserted, ahead)  # While the server works, this costs nothing.
-    if leads(fs):
-        count(fs, Counter.BYTES_FETCHED, count_bits(lanes) << fs.page_shift)
-    status = ring.wait(fs, slot, receipt)
-    fetched = ring.moved(fs, slot, status, index, 1 << fs.page_shift) if asks else PENDING
-    if asks and status != Status.WHOLE:
-        count(fs, Counter.BYTES_FETCHED, max(fetched, 0) - (1 << fs.page_shift))
-    return status, ring.staging(fs, slot) + (index << fs.page_shift), fetched
-
-
-@device
-def _land(fs: Fs, frame: int, dirty: bool, staged: Address, target: Address, start: int, length: int) -> None:
-    """Per team. Copy each lane's own staged page to its own frame, if any, and its own piece of it to its `target`."""
-    page_bytes = 1 << fs.page_shift
-    plain = frame != NONE and not dirty
-    lanes = ballot(fs, plain)
+@by_team
+def _fill_and_copy(fs: Fs, frame: int, is_dirty: bool, source: Address, piece: Span) -> None:
+    """Copy each per-lane page from `source` to its frame, unless NONE, and its piece to that piece's buffer."""
+    page_bytes, (target, offset, length) = 1 << fs.page_shift, piece
+    is_clean = frame != NONE and not is_dirty
+    lanes = ballot(fs, is_clean)
     at_once = False
     if fs.page_shift <= _SMALL_PAGE_SHIFT and count_bits(lanes) > 2:
-        deliver(fs, cache.page_of(fs, frame), staged, page_bytes if plain else 0)
+        copy_out(fs, cache.page_of(fs, frame), source, page_bytes if is_clean else 0)
     else:
-        at_once = plain and length == page_bytes and target & VECTOR_BYTES - 1 == 0 and not is_local(target)
-        _fill(fs, lanes, frame, staged, target if at_once else 0)
-    if ballot(fs, frame != NONE and dirty):
-        masks.merge(fs, frame if dirty else NONE, staged)
+        at_once = is_clean and length == page_bytes and target & (VECTOR_BYTES - 1) == 0 and not is_local(target)
+        _fill(fs, lanes, frame, source, target if at_once else 0)
+    if ballot(fs, frame != NONE and is_dirty):
+        masks.merge(fs, frame if is_dirty else NONE, source)
     sync(fs)
-    deliver(fs, target, (staged if frame == NONE else cache.page_of(fs, frame)) + start, 0 if at_once else length)
+    source = source if frame == NONE else cache.page_of(fs, frame)
+    copy_out(fs, target, source + (offset & (page_bytes - 1)), 0 if at_once else length)
 
 
-def fetch(
-    fs: Fs,
-    inode: int,
-    size: int,
-    epoch: int,
-    set_index: int,
-    found: int,
-    target: Address,
-    offset: int,
-    length: int,
-    is_step: int,
-) -> int:
-    """Per team. Try once to read each lane's own piece, if its length is not 0, given the frame that it `found`.
+@by_team
+def _fill_frames(fs: Fs, file: File, piece: Span, claim: Claim, arrival: Arrival, purpose: int) -> int:
+    """Fill and release each per-lane frame, and copy its piece out. Return the piece's count, an error or PENDING."""
+    fetched, page_start = arrival.moved if arrival.carried else PENDING, claim.page << fs.page_shift
+    # A page that ends early was truncated by another program. Its zeros were never in the file, so it is not VALID.
+    is_valid = fetched >= 0 and fetched >= min(1 << fs.page_shift, file.size - page_start)
+    done = fetched if fetched < 0 else min(piece.length, max(0, page_start + fetched - piece.offset))
+    filled = claim.frame if claim.frame >= 0 and (is_valid or done > 0) else NONE
+    copied = Span(piece.buffer, piece.offset, 0 if purpose == Purpose.MAP else max(done, 0))
+    _fill_and_copy(fs, filled, claim.is_dirty, arrival.address, copied)
+    release_fence(fs)
+    if claim.frame >= 0:
+        ref = Frame.REF if done > 0 and purpose == Purpose.MAP else 0
+        cache.release(fs, claim.frame, ref + (cache.validation(0, file.epoch) if is_valid else 0))
+    return done
 
-    All but `is_step` are the lane's own; that says that a warp's small read may be part of a stream. Returns the own
-    count, an error, PENDING or NO_ROOM. With a `target` of 0 nothing is copied, and a count above 0 comes with a pin on
-    the page's frame.
+
+def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
+    """Try once to read each piece that is not empty. All but `purpose` is per-lane.
+
+    Return its count, an error, PENDING or NO_ROOM; or, for a view, BLOCKED.
     """
-    misses = length != 0 and (found == NONE or cache.state_of(fs, found) & Frame.BUSY == 0)
+    misses = piece.length != 0 and (lookup.frame == NONE or cache.state_of(fs, lookup.frame) & Frame.BUSY == 0)
     missing = ballot(fs, misses)
     if missing == 0:
         return PENDING
-    has_holes = fs.masks != 0 and inodes.is_being_written(fs, inode)
-    stream = readahead.stream(fs, inode) if is_step else 0
-    slot = ring.claim_read_slot(fs, count_bits(missing) << fs.page_shift)
+    stream = readahead.stream(fs, file) if purpose != Purpose.READ else 0
+    slot = slots.claim_for_read(fs, count_bits(missing) << fs.page_shift)
     if slot < 0:
         return slot
-    page = offset >> fs.page_shift
-    extra_page = readahead.plan(fs, shuffle(fs, stream, 0), inode, size, missing, page) if is_step else NONE
-    ahead = extra_page != NONE and length == 0
-    if ahead:
-        page, set_index = extra_page, cache.set_of(fs, inode, extra_page)
-        found = cache.find(fs, set_index, cache.key_of(inode, page))
-    claim = cache.AGAIN
-    if ahead or (misses and rank(missing) < ring.pages_a_request(fs)):
-        claim = cache.claim_to_fill(fs, set_index, found, cache.key_of(inode, page), epoch)
-    bypasses = target != 0 and not ahead and cache.BLOCKED <= claim <= cache.FULL
-    frame = claim if claim >= 0 else cache.FULL if bypasses else cache.AGAIN
-    dirty = frame >= 0 and found != NONE and cache.state_of(fs, frame) & Frame.DIRTY != 0
-    page_bytes, page_start = 1 << fs.page_shift, page << fs.page_shift
-    status, staged, fetched = _request(fs, slot, inode, frame, found == NONE and frame >= 0, ahead, page_start)
-    if fetched >= 0 and has_holes:
-        fetched = page_bytes
-
-    # A page that ends early was truncated by another program. Its zeros were never in the file, so it is not VALID.
-    valid = fetched >= 0 and fetched >= min(page_bytes, size - page_start)
-    done = fetched if fetched < 0 else min(length, max(0, page_start + fetched - offset))
-    fills = frame >= 0 and (valid or done > 0)
-    _land(fs, frame if fills else NONE, dirty, staged, target, offset - page_start, max(done, 0) if target else 0)
-    release_fence(fs)
-    if frame >= 0:
-        pin = Frame.PIN + 0 if done > 0 and target == 0 else 0
-        cache.release(fs, frame, pin + (cache.validation(0, epoch) if valid else 0))
-    if status >= 0:
-        ring.release_slot(fs, slot)
-    if claim == cache.BLOCKED and target == 0:
-        return -(errno.ENOMEM | Reason.STUCK)
-    return NO_ROOM if claim == cache.DIRTY_VICTIM else done
+    page = piece.offset >> fs.page_shift
+    page_ahead = readahead.plan(fs, shuffle(fs, stream, 0), file, missing, page) if purpose != Purpose.READ else NONE
+    wants = misses and rank(missing) < slots.pages_a_request(fs)
+    claim = _claim_frame(fs, file, page, lookup, NONE if piece.length else page_ahead, wants, purpose)
+    arrival = _read_pages(fs, slot, miss.unpinned(file), claim)
+    done = _fill_frames(fs, file, piece, claim, arrival, purpose)
+    if arrival.status >= 0:
+        slots.release(fs, slot)
+    return claim.frame if claim.frame == NO_ROOM or (claim.frame == BLOCKED and purpose == Purpose.MAP) else done
 
 
-fetch_inline = device(fetch)  # For a warp's first try, where one more call would add a microsecond to a lone miss.
-fetch = outlined_for_teams(fetch)
+fetch_inline = by_team(fetch)  # For a warp's first try, where one more call would add a microsecond to a lone miss.
+fetch = outlined_by_team(fetch)

@@ -8,14 +8,16 @@ Warps that flush one file at the same time deal the chunks out through its curso
 help: a flush that must be complete then sweeps by itself, unless nothing is dirty any more.
 """
 
+from typing import NamedTuple
+
 from gpufs.device.io.writeback import STILL_MAPPED, make_clean, write_back
 from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Inode
-from gpufs.device.rpc import ring
+from gpufs.device.rpc import slots
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off, fails_mount
 from gpufs.device.tables import cache, inodes, masks
-from gpufs.device.warp.linkage import device, outlined, outlined_for_teams
+from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team, outlined_by_warp
 from gpufs.device.warp.primitives import LANES, ballot, first_bit, shuffle, sync
-from gpufs.device.warp.team import leads, place, rank, share, width
+from gpufs.device.warp.team import broadcast, leads, place, rank, width
 
 # What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
 _WRITE, _HELP = -1, -2
@@ -23,32 +25,40 @@ BIG_FLUSH_BYTES = 8 << 20  # One warp alone would take some milliseconds over th
 _SPARSEST = 16  # Looking this many pages up takes as long as writing one.
 
 
-@device
-def _plan(fs: Fs, first: int, end: int, dirty_pages: int) -> tuple[int, int]:
-    """Per lane. The chunks of a sweep, and whether they go by pages."""
+class Sweep(NamedTuple):
+    inode: int
+    first: int  # A page.
+    end: int
+    by_pages: int  # Whether a chunk is the sets of a run of pages, or else a run of sets.
+
+
+@by_lane
+def _plan(fs: Fs, inode: int, first: int, end: int, dirty_pages: int) -> tuple[Sweep, int]:
+    """Plan a sweep of these pages, and count its chunks."""
     if end - first <= max(fs.set_count, dirty_pages * _SPARSEST):
-        return (end - (first & -LANES) + width(fs) - 1) // width(fs) if first < end else 0, 1
-    return (fs.set_count + width(fs) - 1) // width(fs), 0
+        return Sweep(inode, first, end, 1), (end - (first & -LANES) + width(fs) - 1) // width(fs) if first < end else 0
+    return Sweep(inode, first, end, 0), (fs.set_count + width(fs) - 1) // width(fs)
 
 
-@device
+@by_lane
 def _worse(outcome: int, other: int) -> int:
-    """Per lane. The first error outranks STILL_MAPPED, which outranks 0."""
+    """Combine two outcomes. The first error outranks STILL_MAPPED, which outranks 0."""
     return outcome if outcome < 0 or other == 0 else other
 
 
-@device
+@by_team
 def _cut(fs: Fs, inode: int, frame: int, key: int, size: int) -> None:
-    """Per team. Drop what lies past `size` from each lane's own BUSY frame, unless NONE, and release it."""
+    """Drop what lies past `size` from each per-lane BUSY frame, unless NONE, and release it."""
     kept = size - (cache.page_number(key) << fs.page_shift)
     sync(fs)
-    masks.paint(fs, ballot(fs, frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
+    masks.mark(fs, ballot(fs, frame != NONE and kept > 0), frame, kept, 1 << fs.page_shift, False)
     make_clean(fs, frame, inode, frame != NONE and kept <= 0, 0)
 
 
-@outlined_for_teams
-def sweep_chunk(fs: Fs, inode: int, first: int, end: int, by_pages: int, chunk: int, mode: int) -> int:
-    """Per team. Returns 0, STILL_MAPPED or an error."""
+@outlined_by_team
+def sweep_chunk(fs: Fs, plan: Sweep, chunk: int, mode: int) -> int:
+    """Write back or cut the dirty pages of one chunk. Return 0, STILL_MAPPED or an error."""
+    inode, first, end, by_pages = plan
     set_index = chunk * width(fs) + place(fs)
     if by_pages:
         page = (first & -LANES) + set_index
@@ -66,19 +76,19 @@ def sweep_chunk(fs: Fs, inode: int, first: int, end: int, by_pages: int, chunk: 
         free = frame != NONE and cache.state_of(fs, frame) & Frame.BUSY == 0
         passes = frame != NONE and not free and mode == _HELP
         lanes = ballot(fs, free)
-        slot = ring.claim_write_slot(fs) if lanes and mode < 0 else 0
+        slot = slots.claim_for_write(fs) if lanes and mode < 0 else 0
         if slot < 0:
             return slot
-        owns = free and rank(lanes) < ring.pages_a_request(fs) and cache.try_own(fs, frame, key, Frame.DIRTY)
+        owns = free and rank(lanes) < slots.pages_a_request(fs) and cache.try_own(fs, frame, key, Frame.DIRTY)
         if lanes and mode >= 0:
             _cut(fs, inode, frame if owns else NONE, key, mode)
         elif lanes:
-            own = write_back(fs, slot, frame if owns else NONE)
-            failed = ballot(fs, own < 0)
-            latest = shuffle(fs, own, first_bit(failed)) if failed else STILL_MAPPED if ballot(fs, own) else 0
+            result = write_back(fs, slot, frame if owns else NONE)
+            failed = ballot(fs, result < 0)
+            latest = shuffle(fs, result, first_bit(failed)) if failed else STILL_MAPPED if ballot(fs, result) else 0
             if fails_mount(latest):
                 return latest
-            ring.release_slot(fs, slot)
+            slots.release(fs, slot)
             outcome = _worse(outcome, latest)
         if owns or passes:
             next_key = key + 1
@@ -86,75 +96,75 @@ def sweep_chunk(fs: Fs, inode: int, first: int, end: int, by_pages: int, chunk: 
     return since_ns
 
 
-@outlined_for_teams
+@outlined_by_team
 def sweep(fs: Fs, inode: int, first: int, end: int, mode: int, thorough: int) -> int:
-    """Per team. If not `thorough`, it stops at the first error. Returns 0, STILL_MAPPED or an error."""
-    dirty_pages = inodes.agreed(fs, inode, Inode.DIRTY)
+    """Sweep a range of pages, up to the first error unless `thorough`. Return 0, STILL_MAPPED or an error."""
+    dirty_pages = inodes.team_get(fs, inode, Inode.DIRTY)
     if dirty_pages == 0:
         return 0
     written_first, written_end = inodes.written_pages(fs, inode)
     first, end = max(first, written_first), min(end, written_end)
     outcome = 0
-    chunks, by_pages = _plan(fs, first, end, dirty_pages)
+    plan, chunks = _plan(fs, inode, first, end, dirty_pages)
     for chunk in range(chunks):
-        latest = sweep_chunk(fs, inode, first, end, by_pages, chunk, mode)
+        latest = sweep_chunk(fs, plan, chunk, mode)
         if fails_mount(latest) or (latest < 0 and not thorough):
             return latest
         outcome = _worse(outcome, latest)
-        if inodes.agreed(fs, inode, Inode.DIRTY) == 0:
+        if inodes.team_get(fs, inode, Inode.DIRTY) == 0:
             break
     return outcome
 
 
-@device
+@by_team
 def flush_range(fs: Fs, inode: int, offset: int, end: int) -> int:
-    """Per team. Write back the pages of these bytes. Returns 0, STILL_MAPPED or an error."""
-    return sweep(fs, inode, offset >> fs.page_shift, (end - 1 >> fs.page_shift) + 1, _WRITE, 0)
+    """Write back the pages of these bytes. Return 0, STILL_MAPPED or an error."""
+    return sweep(fs, inode, offset >> fs.page_shift, ((end - 1) >> fs.page_shift) + 1, _WRITE, 0)
 
 
-@device
+@by_warp
 def cut_to(fs: Fs, inode: int, size: int) -> int:
-    """Per warp. Forget the dirty bytes past `size`, after any write-back of them that is under way. 0 or an error."""
+    """Forget the dirty bytes past `size`, after any write-back of them that is under way. Return 0 or an error."""
     return sweep(fs, inode, size >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, size, 1)
 
 
-@device
+@by_warp
 def has_failed(fs: Fs, inode: int) -> bool:
-    """Per warp. Whether a write-back failed, and no flush has succeeded since."""
-    return inodes.agreed(fs, inode, Inode.FAILURES) > inodes.agreed(fs, inode, Inode.FAILURES_MENDED)
+    """Whether a write-back failed, and no flush has succeeded since."""
+    return inodes.team_get(fs, inode, Inode.FAILURES) > inodes.team_get(fs, inode, Inode.FAILURES_MENDED)
 
 
-@outlined
+@outlined_by_warp
 def help_flush(fs: Fs, inode: int, passes: int) -> int:
-    """Per warp. Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
-    start = inodes.agreed(fs, inode, Inode.CURSOR)
+    """Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
+    start = inodes.team_get(fs, inode, Inode.CURSOR)
     while not has_failed(fs, inode):
-        dirty_pages = inodes.agreed(fs, inode, Inode.DIRTY)
+        dirty_pages = inodes.team_get(fs, inode, Inode.DIRTY)
         if dirty_pages == 0:
             break
         first, end = inodes.written_pages(fs, inode)  # Each time, since other warps may still be writing.
-        chunks, by_pages = _plan(fs, first, end, dirty_pages)
-        turn = share(fs, inodes.add(fs, inode, Inode.CURSOR, 1) if leads(fs) else 0)
-        if turn - start >= passes * chunks or sweep_chunk(fs, inode, first, end, by_pages, turn % chunks, _HELP) < 0:
+        plan, chunks = _plan(fs, inode, first, end, dirty_pages)
+        turn = broadcast(fs, inodes.add(fs, inode, Inode.CURSOR, 1) if leads(fs) else 0)
+        if turn - start >= passes * chunks or sweep_chunk(fs, plan, turn % chunks, _HELP) < 0:
             break
     return 0
 
 
-@device
+@by_warp
 def help_last_close(fs: Fs, inode: int) -> None:
-    """Per warp, in a close that is not the last. That one will be alone, so a few others stay for a big flush."""
-    if inodes.agreed(fs, inode, Inode.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
+    """Stay for a big flush in a few of the closes that are not the last, since that one will be alone."""
+    if inodes.team_get(fs, inode, Inode.DIRTY) << fs.page_shift < BIG_FLUSH_BYTES:
         return
-    if share(fs, inodes.add(fs, inode, Inode.HELPERS, 1) if leads(fs) else 0) < FLUSH_WARPS:
+    if broadcast(fs, inodes.add(fs, inode, Inode.HELPERS, 1) if leads(fs) else 0) < FLUSH_WARPS:
         help_flush(fs, inode, 2)  # The first pass may run ahead of the writers.
     if leads(fs):
         inodes.add(fs, inode, Inode.HELPERS, -1)
 
 
-@outlined
+@outlined_by_warp
 def flush(fs: Fs, inode: int, thorough: int) -> int:
-    """Per warp. Write back all that was written to a file before this. Returns 0 or an error."""
-    failures = inodes.agreed(fs, inode, Inode.FAILURES)
+    """Write back all that was written to a file before this. Return 0 or an error."""
+    failures = inodes.team_get(fs, inode, Inode.FAILURES)
     help_flush(fs, inode, 1)
     outcome = sweep(fs, inode, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
     if outcome >= 0 and leads(fs):

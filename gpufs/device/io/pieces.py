@@ -1,41 +1,60 @@
-"""Cutting ranges into *pieces*, one for each page that they touch. A team takes a piece a lane at a time.
+"""Cutting spans into *pieces*, one for each page that they touch. A team takes a piece a lane at a time.
 
-The lanes of a warp call have one range, and so each a different page. Those of a lane call are *scattered*: each has a
-range of its own, and some may want the same page.
+The lanes of a warp call have one span, and so each a different page. Those of a lane call are *scattered*: each has a
+span of its own, and some may want the same page.
 """
 
-from gpufs.device.layout import NONE, Fs
+from gpufs.device.layout import NONE, File, Fs, Span
 from gpufs.device.tables import cache
-from gpufs.device.warp.linkage import device
-from gpufs.device.warp.primitives import Address, ballot, count_bits, first_bit, is_local, match
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.warp.linkage import by_lane, by_team
+from gpufs.device.warp.primitives import ballot, count_bits, first_bit, is_local, match, shuffle
 from gpufs.device.warp.team import place, width
 
 
-@device
-def cut(fs: Fs, position: int, end: int) -> tuple[int, int, int]:
-    """Per lane. The start and length of its own piece among the team's next of one range, and where those end."""
+@by_lane
+def cut(fs: Fs, span: Span, position: int) -> tuple[Span, int]:
+    """Deal out the team's next pieces of one span, from this offset. Return this lane's, and where they all end."""
     page = (position >> fs.page_shift) + place(fs)
     start = max(position, page << fs.page_shift)
-    length = max(0, min(end, page + 1 << fs.page_shift) - start)
-    return start, length, (position >> fs.page_shift) + width(fs) << fs.page_shift
+    length = max(0, min(span.offset + span.length, (page + 1) << fs.page_shift) - start)
+    end = ((position >> fs.page_shift) + width(fs)) << fs.page_shift
+    return Span(span.buffer + start - span.offset, start, length), end
 
 
-@device
-def first_piece(fs: Fs, position: int, end: int) -> int:
-    """Per lane. The length of a range's first piece."""
-    return min(end, (position >> fs.page_shift) + 1 << fs.page_shift) - position
+@by_lane
+def with_length(span: Span, length: int) -> Span:
+    return Span(span.buffer, span.offset, length)
 
 
-@device
-def long_range(fs: Fs, buffer: Address, position: int, end: int) -> int:
-    """Per team. A lane whose own range is done sooner by the whole team than beside the others' ranges, or NONE."""
-    busy = count_bits(ballot(fs, position < end))
-    is_long = position < end and (end - 1 >> fs.page_shift) - (position >> fs.page_shift) >= busy
-    return first_bit(ballot(fs, is_long and not is_local(buffer)))
+@by_lane
+def after(span: Span, done: int) -> Span:
+    """What is left of a span after its first bytes."""
+    return Span(span.buffer + done, span.offset + done, span.length - done)
 
 
-@device
-def owner_of(fs: Fs, inode: int, epoch: int, offset: int, length: int) -> int:
-    """Per team. The lane that acts for all whose own pieces are of this lane's page, in its epoch."""
-    key = cache.key_of(inode, offset >> fs.page_shift) if length else NONE
-    return first_bit(match(fs, key) & match(fs, epoch))
+@by_lane
+def first_piece(fs: Fs, span: Span) -> Span:
+    return with_length(span, min(span.length, (((span.offset >> fs.page_shift) + 1) << fs.page_shift) - span.offset))
+
+
+@by_team
+def find_long_span(fs: Fs, span: Span) -> int:
+    """A lane whose per-lane span is done sooner by the whole team than beside the others' spans, or NONE."""
+    busy = count_bits(ballot(fs, span.length))
+    more_pages = ((span.offset + span.length - 1) >> fs.page_shift) - (span.offset >> fs.page_shift)
+    return first_bit(ballot(fs, span.length != 0 and more_pages >= busy and not is_local(span.buffer)))
+
+
+@by_team
+def work_of(fs: Fs, lane: int, file: File, span: Span) -> tuple[File, Span]:
+    """Give every lane the per-lane file and span of one."""
+    file = File(shuffle(fs, file.word, lane), shuffle(fs, file.size, lane), shuffle(fs, file.epoch, lane))
+    return file, Span(shuffle(fs, span.buffer, lane), shuffle(fs, span.offset, lane), shuffle(fs, span.length, lane))
+
+
+@by_team
+def owner_of(fs: Fs, file: File, piece: Span) -> int:
+    """The lane that acts for all whose per-lane pieces are of this lane's page, in its epoch."""
+    key = cache.key_of(inode_of(file.word), piece.offset >> fs.page_shift) if piece.length else NONE
+    return first_bit(match(fs, key) & match(fs, file.epoch))

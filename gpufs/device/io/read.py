@@ -1,84 +1,70 @@
 """Reads through the cache.
 
 The lanes look their pieces' pages up side by side, their misses travel as one request, and the team copies together.
-Of the lanes that want one page, one pins or fetches it. If it has to fetch, the others hit on their next try.
+Of the lanes that want one page, one takes a reference to it or fetches it. After a fetch the others hit.
 """
 
-from gpufs.device.io.fetch import fetch, fetch_inline
-from gpufs.device.io.pieces import cut, first_piece, long_range, owner_of
+from gpufs.device.io.fetch import Lookup, Purpose, fetch, fetch_inline
+from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owner_of, with_length, work_of
 from gpufs.device.io.readahead import SMALL_STEP_PAGES
 from gpufs.device.io.writeback import make_room
-from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, Fs, Set
+from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, File, Fs, Set, Span
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache
-from gpufs.device.warp.copy import copy_pieces_apart, deliver
-from gpufs.device.warp.linkage import device, outlined_for_teams
-from gpufs.device.warp.primitives import Address, ballot, count_bits, first_bit, lane_id, prefetch, shuffle, sync
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.warp.copy import copy_out, copy_pieces_apart
+from gpufs.device.warp.linkage import by_team, outlined_by_team
+from gpufs.device.warp.primitives import ballot, count_bits, first_bit, lane_id, prefetch, shuffle, sync
 from gpufs.device.warp.team import count, leads
 
 
-@device
-def _read_hits(
-    fs: Fs, inode: int, epoch: int, target: Address, offset: int, length: int, scattered: bool, looks: bool
-) -> tuple[bool, bool, int, int]:
-    """Per team. Read each lane's own piece if its page is ready.
+@by_team
+def _read_hits(fs: Fs, file: File, piece: Span, scattered: bool, looks: bool) -> tuple[bool, bool, Lookup]:
+    """Read each per-lane piece if its page is ready.
 
-    Returns whether it did, whether it is the lane to fetch the page, the page's set, and the frame that it found.
+    Return whether it did, whether this is the lane to fetch the page, and what it found of that page.
     """
-    key = cache.key_of(inode, offset >> fs.page_shift)
-    set_index = cache.set_of(fs, inode, offset >> fs.page_shift)
-    owner = owner_of(fs, inode, epoch, offset, length) if scattered else lane_id()
-    owns = length != 0 and owner == lane_id()
+    inode, page = inode_of(file.word), piece.offset >> fs.page_shift
+    key, set_index = cache.key_of(inode, page), cache.set_of(fs, inode, page)
+    owner = owner_of(fs, file, piece) if scattered else lane_id()
+    owns = piece.length != 0 and owner == lane_id()
     found = cache.find(fs, set_index, key) if owns and looks else NONE
-    pinned = found != NONE and cache.try_pin(fs, found, key, epoch)
-    frame = found if pinned else NONE
+    has_ref = found != NONE and cache.try_ref(fs, found, key, file.epoch)
+    frame = found if has_ref else NONE
     if scattered:
         frame = shuffle(fs, frame, owner)
     hits = ballot(fs, frame != NONE)
     if hits:
         sync(fs)
-        source = cache.page_of(fs, frame) + (offset & ((1 << fs.page_shift) - 1))
+        source = cache.page_of(fs, frame) + (piece.offset & ((1 << fs.page_shift) - 1))
         if scattered:
-            deliver(fs, target, source, 0 if frame == NONE else length)
+            copy_out(fs, piece.buffer, source, 0 if frame == NONE else piece.length)
         else:
-            copy_pieces_apart(fs, hits, target, source, length)
+            copy_pieces_apart(fs, hits, piece.buffer, source, piece.length)
         sync(fs)
-        if pinned:
-            cache.unpin(fs, frame)
+        if has_ref:
+            cache.unref(fs, frame)
         if leads(fs):
             count(fs, Counter.HITS, count_bits(hits))
-    return frame != NONE, owns and not pinned, set_index, found
+    return frame != NONE, owns and not has_ref, Lookup(set_index, found)
 
 
-@device
-def _try_pieces(
-    fs: Fs,
-    inode: int,
-    size: int,
-    epoch: int,
-    target: Address,
-    offset: int,
-    length: int,
-    scattered: bool,
-    is_step: int,
-    looks: bool,
-) -> int:
-    """Per team. Try once to read each lane's own piece. Returns the lane's own count, an error, PENDING or NO_ROOM."""
-    hit, fetches, set_index, found = _read_hits(fs, inode, epoch, target, offset, length, scattered, looks)
+@by_team
+def _try_pieces(fs: Fs, file: File, piece: Span, scattered: bool, looks: bool, purpose: int) -> int:
+    """Try once to read each per-lane piece. Return its count, an error, PENDING or NO_ROOM."""
+    hit, fetches, lookup = _read_hits(fs, file, piece, scattered, looks)
     if ballot(fs, fetches) == 0:
-        return length
+        return piece.length
     if fetches:
-        prefetch(cache.set_field(fs, set_index, Set.LOCK))
-    miss = inode, size, epoch, set_index, found, target, offset, length if fetches else 0, is_step
-    fetched = fetch(fs, *miss) if scattered else fetch_inline(fs, *miss)
-    return fetched if fetches else length if hit or length == 0 else PENDING
+        prefetch(cache.set_field(fs, lookup.set_index, Set.LOCK))
+    missed = with_length(piece, piece.length if fetches else 0)
+    fetched = fetch(fs, file, missed, lookup, purpose) if scattered else fetch_inline(fs, file, missed, lookup, purpose)
+    return fetched if fetches else piece.length if hit or piece.length == 0 else PENDING
 
 
-@outlined_for_teams
-def finish_pieces(
-    fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int, done: int
-) -> int:
-    """Per team. Go on from PENDING, or what `_try_pieces` returned, until each lane has its own count or error."""
+@outlined_by_team
+def finish_pieces(fs: Fs, file: File, piece: Span, done: int) -> int:
+    """Go on from PENDING, or from what `_try_pieces` returned, until each per-lane piece has its count or error."""
     since_ns = 0
     pending = 0
     while since_ns >= 0:
@@ -87,71 +73,64 @@ def finish_pieces(
             return done
         cleaned = 0
         if ballot(fs, done == NO_ROOM):
-            cleaned = make_room(fs, cache.set_of(fs, inode, offset >> fs.page_shift) if done == NO_ROOM else NONE)
+            set_index = cache.set_of(fs, inode_of(file.word), piece.offset >> fs.page_shift)
+            cleaned = make_room(fs, set_index if done == NO_ROOM else NONE)
         since_ns = min(cleaned, 0) if cleaned or pending != before else back_off(fs, since_ns, LONGEST_PAUSE_NS)
         if since_ns >= 0:
-            again = _try_pieces(fs, inode, size, epoch, target, offset, length if done <= PENDING else 0, True, 0, True)
+            left = with_length(piece, piece.length if done <= PENDING else 0)
+            again = _try_pieces(fs, file, left, True, True, Purpose.READ)
             done = again if done <= PENDING else done
     return since_ns if done <= PENDING else done
 
 
-@device
-def read(
-    fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int, inline: bool, looks: bool
-) -> int:
-    """Per team. `pread` on a file that has this size in this epoch.
+@by_team
+def read(fs: Fs, file: File, span: Span, inline: bool, looks: bool) -> int:
+    """Read one span together, up to the end of the file. Return its count or an error.
 
-    With `inline`, which is for a whole warp only, its first try is inlined; and unless it `looks`, that try takes the
+    With `inline`, which is for a whole warp only, the first try is inlined; and unless it `looks`, that try takes the
     pages to have no frames.
     """
-    end = offset + min(length, size - offset)
-    is_step = 1 if length <= SMALL_STEP_PAGES << fs.page_shift else 0
-    position = offset
-    while position < end:
-        start, own_length, position = cut(fs, position, end)
-        done = PENDING
-        if inline:
-            done = _try_pieces(
-                fs, inode, size, epoch, target + start - offset, start, own_length, False, is_step, looks
-            )
-        if ballot(fs, done != own_length):
-            done = finish_pieces(fs, inode, size, epoch, target + start - offset, start, own_length, done)
-            short = ballot(fs, done != own_length)
+    purpose = Purpose.STEP if span.length <= SMALL_STEP_PAGES << fs.page_shift else Purpose.READ
+    span = with_length(span, min(span.length, file.size - span.offset))
+    position = span.offset
+    while position < span.offset + span.length:
+        piece, position = cut(fs, span, position)
+        done = _try_pieces(fs, file, piece, False, looks, purpose) if inline else PENDING
+        if ballot(fs, done != piece.length):
+            done = finish_pieces(fs, file, piece, done)
+            short = ballot(fs, done != piece.length)
             if short:
-                return shuffle(fs, done if done < 0 else start + done - offset, first_bit(short))
-    return max(0, end - offset)
+                return shuffle(fs, done if done < 0 else piece.offset + done - span.offset, first_bit(short))
+    return max(0, span.length)
 
 
-@device
-def read_scattered(fs: Fs, inode: int, size: int, epoch: int, target: Address, offset: int, length: int) -> int:
-    """Per team. Read each lane's own range, which lies within its own file. Returns its own count or error."""
-    position, end = offset, offset + length
-    error = 0
-    while ballot(fs, position < end):
-        lane = long_range(fs, target, position, end)
-        rest = target + position - offset
+@by_team
+def read_scattered(fs: Fs, file: File, span: Span) -> int:
+    """Read each per-lane span, which lies within its per-lane file. Return its count or error."""
+    rest, error = span, 0
+    while ballot(fs, rest.length):
+        lane = find_long_span(fs, rest)
         if lane == NONE:
-            wanted = first_piece(fs, position, end)
-            done = finish_pieces(fs, inode, size, epoch, rest, position, wanted, PENDING)
+            piece = first_piece(fs, rest)
+            wanted, done = piece.length, finish_pieces(fs, file, piece, PENDING)
         else:
-            file = shuffle(fs, inode, lane), shuffle(fs, size, lane), shuffle(fs, epoch, lane)
-            its_range = shuffle(fs, rest, lane), shuffle(fs, position, lane), shuffle(fs, end - position, lane)
-            done = read(fs, *file, *its_range, False, True)
-            wanted, done = (end - position, done) if lane == lane_id() else (0, 0)
-        position += max(done, 0)
+            its_file, its_span = work_of(fs, lane, file, rest)
+            done = read(fs, its_file, its_span, False, True)
+            wanted, done = (rest.length, done) if lane == lane_id() else (0, 0)
+        rest = after(rest, max(done, 0))
         if done != wanted:
-            end, error = position, min(done, 0)
-    return error if error else position - offset
+            rest, error = with_length(rest, 0), min(done, 0)
+    return error if error else rest.offset - span.offset
 
 
-@device
-def read_if_cached(fs: Fs, inode: int, epoch: int, target: Address, offset: int, length: int) -> int:
-    """Per team. Read each lane's own range up to its first page that is not ready. Returns its own count."""
-    position, end = offset, offset + length
-    while ballot(fs, position < end):
-        wanted = first_piece(fs, position, end)
-        if _read_hits(fs, inode, epoch, target + position - offset, position, wanted, True, True)[0]:
-            position += wanted
+@by_team
+def read_if_cached(fs: Fs, file: File, span: Span) -> int:
+    """Read each per-lane span up to its first page that is not ready. Return its count."""
+    done, length = 0, span.length
+    while ballot(fs, done < length):
+        piece = first_piece(fs, after(with_length(span, length), done))
+        if _read_hits(fs, file, piece, True, True)[0]:
+            done += piece.length
         else:
-            end = position
-    return position - offset
+            length = done
+    return done

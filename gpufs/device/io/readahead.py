@@ -6,13 +6,13 @@ fetch the pages that follow, twice as many each time. Any other miss starts the 
 before they are read end it too. The word is only a guess, and no race for it can do harm.
 """
 
-from gpufs.device.layout import NONE, PAGE_BITS, STREAM_COUNT, Fs, State
-from gpufs.device.rpc.ring import pages_a_request
-from gpufs.device.warp.linkage import device
+from gpufs.device.layout import NONE, PAGE_BITS, STREAM_COUNT, Address, File, Fs, State
+from gpufs.device.rpc import slots
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.warp.linkage import by_lane, by_warp
 from gpufs.device.warp.primitives import (
     LANES,
     WORD_BYTES,
-    Address,
     ballot,
     count_bits,
     first_bit,
@@ -33,28 +33,28 @@ _FIRST_WINDOW = 4
 _INODE_MASK = (1 << 16) - 1
 
 
-@device
-def _word(fs: Fs, inode: int) -> Address:
-    return fs.state + State.STREAMS + (warp_id() + inode * 0x9E3 & STREAM_COUNT - 1) * WORD_BYTES
+@by_lane
+def _word(fs: Fs, file: File) -> Address:
+    return fs.state + State.STREAMS + ((warp_id() + inode_of(file.word) * 0x9E3) & (STREAM_COUNT - 1)) * WORD_BYTES
 
 
-@device
-def stream(fs: Fs, inode: int) -> int:
-    """Per lane. What `plan` needs, loaded early so that its trip overlaps others."""
-    return load(_word(fs, inode))
+@by_lane
+def stream(fs: Fs, file: File) -> int:
+    """Load the word that `plan` needs. It is done early, so that its trip overlaps others."""
+    return load(_word(fs, file))
 
 
-@device
-def plan(fs: Fs, seen: int, inode: int, size: int, missing: int, page: int) -> int:
-    """Per warp, whose lanes have consecutive own pages, some `missing`. The page that this lane is to add, or NONE."""
+@by_warp
+def plan(fs: Fs, seen: int, file: File, missing: int, page: int) -> int:
+    """Given consecutive per-lane pages, of which some are `missing`, return the page that this lane adds, or NONE."""
     first = shuffle(fs, page, first_bit(missing))
     lane_0_page = first - first_bit(missing)
     idle = count_bits(ballot(fs, missing >> lane_id()))  # The lane after the last that misses.
-    file = (inode & _INODE_MASK) + 1 << PAGE_BITS
-    streak = min((seen & (1 << _STREAK_BITS) - 1) + 1, _FULL_STREAK) if seen >> _STREAK_BITS == file + first else 0
-    window = _FIRST_WINDOW << streak - _SURE_STREAK if streak >= _SURE_STREAK else 0
-    end = max(idle, min(idle + window, LANES, pages_a_request(fs)))
+    tag = ((inode_of(file.word) & _INODE_MASK) + 1) << PAGE_BITS
+    streak = min((seen & ((1 << _STREAK_BITS) - 1)) + 1, _FULL_STREAK) if seen >> _STREAK_BITS == tag + first else 0
+    window = _FIRST_WINDOW << (streak - _SURE_STREAK) if streak >= _SURE_STREAK else 0
+    end = max(idle, min(idle + window, LANES, slots.pages_a_request(fs)))
     if leads(fs):
-        store(_word(fs, inode), file + lane_0_page + end << _STREAK_BITS | streak)
-    own = lane_0_page + lane_id()
-    return own if idle <= lane_id() < end and own << fs.page_shift < size else NONE
+        store(_word(fs, file), (tag + lane_0_page + end) << _STREAK_BITS | streak)
+    added = lane_0_page + lane_id()
+    return added if idle <= lane_id() < end and added << fs.page_shift < file.size else NONE

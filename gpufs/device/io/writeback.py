@@ -5,12 +5,13 @@ no write can land over a later one. A page that fails stays dirty, and becomes S
 dirty too, since the view may change it at any time.
 """
 
-from gpufs.device.layout import NONE, WAY_BITS, WAYS, WHOLE_WARP, Counter, Frame, Fs, Inode, Set
-from gpufs.device.rpc import ring
-from gpufs.device.rpc.wait import agreed_failure, fails_mount
+from gpufs.device.layout import NONE, WAY_BITS, WAYS, WHOLE_WARP, WRITABLE_VIEW_BITS, Counter, Frame, Fs, Inode, Set
+from gpufs.device.rpc import ring, slots
+from gpufs.device.rpc.ring import Extent
+from gpufs.device.rpc.wait import fails_mount, team_failure
 from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.warp.copy import copy_aligned
-from gpufs.device.warp.linkage import device, outlined_for_teams
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.primitives import (
     LANES,
     ballot,
@@ -26,38 +27,38 @@ from gpufs.device.warp.team import count, leader, leads, rank, release_fence
 from rpc_server.wire.protocol import DENSE_WINDOW_BYTES, Op
 
 STILL_MAPPED = 1
-MAX_WRITABLE_VIEWS = (1 << Set.VIEW_BITS) - 1
+MAX_WRITABLE_VIEWS = (1 << WRITABLE_VIEW_BITS) - 1
 
 
-@device
+@by_lane
 def view_unit(frame: int) -> int:
-    """Per lane. One writable view of this frame, in its set's VIEWS word."""
-    return 1 << (frame & WAYS - 1) * Set.VIEW_BITS
+    """One writable view of this frame, in its set's VIEWS word."""
+    return 1 << ((frame & (WAYS - 1)) * WRITABLE_VIEW_BITS)
 
 
-@device
+@by_lane
 def writable_views(fs: Fs, frame: int) -> int:
-    """Per lane. With BUSY it can only fall. Pairs with `gmunmap`: the stores of the views that are gone are visible."""
+    """Count a frame's writable views, which with BUSY can only fall. The stores of those that ended are visible."""
     word = load_acquire(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS))
-    return word >> (frame & WAYS - 1) * Set.VIEW_BITS & MAX_WRITABLE_VIEWS
+    return (word >> ((frame & (WAYS - 1)) * WRITABLE_VIEW_BITS)) & MAX_WRITABLE_VIEWS
 
 
-@device
+@by_lane
 def whole_page(fs: Fs, frame: int, epoch: int, length: int) -> int:
-    """Per lane. The `extra` for a write of this length to a BUSY frame: one that fills it makes it VALID."""
+    """The `extra` for a write of this length to a BUSY frame: one that fills it makes it VALID."""
     return cache.validation(cache.state_of(fs, frame), epoch) if length == 1 << fs.page_shift else 0
 
 
-@device
+@by_team
 def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: int, extra: int) -> None:
-    """Per team. Mark the own range of each lane's own BUSY frame, if it has one, of its own `inode`.
+    """Mark a range of each BUSY frame as dirty. All is per-lane, and a lane may have no frame.
 
     The one lane that `owns` a frame releases it with its `extra`.
     """
-    word = cache.state_of(fs, frame) if owns else Frame.DIRTY + 0
-    if owns and word & Frame.REF == 0:
+    word = cache.state_of(fs, frame) if owns else Frame.DIRTY
+    if owns and word & Frame.ACCESSED == 0:
         cache.touch(fs, frame)
-    masks.paint(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
+    masks.mark(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     newly = ballot(fs, word & Frame.DIRTY == 0)
     if newly:
         alike = newly & match(fs, inode)
@@ -68,10 +69,10 @@ def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: i
         cache.release(fs, frame, extra + (~word & Frame.DIRTY))
 
 
-@device
+@by_team
 def make_clean(fs: Fs, frame: int, inode: int, cleans: bool, extra: int) -> None:
-    """Per team. Release each lane's own BUSY frame, if it has one: as clean if it `cleans`, else with its `extra`."""
-    masks.paint(fs, ballot(fs, cleans), frame, 0, 1 << fs.page_shift, False)
+    """Release each per-lane BUSY frame, if it has one: as clean if it `cleans`, else with its `extra`."""
+    masks.mark(fs, ballot(fs, cleans), frame, 0, 1 << fs.page_shift, False)
     if cleans:
         inodes.add(fs, inode, Inode.DIRTY, -1)  # First: a close that finds no dirty frame must count none either.
     release_fence(fs)
@@ -81,64 +82,59 @@ def make_clean(fs: Fs, frame: int, inode: int, cleans: bool, extra: int) -> None
         cache.release(fs, frame, extra)
 
 
-@device
+@by_team
 def _stage(fs: Fs, slot: int, lanes: int, frame: int) -> None:
-    """Per team."""
-    staging = ring.staging(fs, slot)
+    """Copy the frames of these lanes, and their masks, to a slot's staging."""
+    staging = slots.staging(fs, slot)
     staged = 0
     while lanes:
         its_frame = shuffle(fs, frame, first_bit(lanes))
         lanes &= lanes - 1
         copy_aligned(fs, staging + staged, 0, cache.page_of(fs, its_frame), 1 << fs.page_shift)
-        copy_aligned(
-            fs, staging + fs.stage_bytes + (staged >> 3), 0, masks.mask_of(fs, its_frame), 1 << fs.page_shift - 3
-        )
+        staged_mask = staging + fs.stage_bytes + (staged >> 3)
+        copy_aligned(fs, staged_mask, 0, masks.mask_of(fs, its_frame), 1 << (fs.page_shift - 3))
         staged += 1 << fs.page_shift
 
 
-@device
+@by_team
 def _dense_window(fs: Fs, key: int) -> tuple[int, int]:
-    """Per team. The window of the file around this page if samples find most of it dirty, or else nothing."""
+    """The window of the file around this page if samples find most of it dirty, or else nothing."""
     inode = cache.inode_of(key)
-    start = cache.page_number(key) << fs.page_shift & -DENSE_WINDOW_BYTES
+    start = (cache.page_number(key) << fs.page_shift) & -DENSE_WINDOW_BYTES
     stride = DENSE_WINDOW_BYTES // LANES
     sample = start + lane_id() * (stride + stride // LANES)  # Out of step with any round pattern of writes.
     if count_bits(ballot(fs, cache.find_dirty(fs, inode, sample >> fs.page_shift) != NONE)) < LANES * 3 // 4:
         return 0, 0
-    return start, min(start + DENSE_WINDOW_BYTES, inodes.agreed(fs, inode, Inode.SIZE))
+    return start, min(start + DENSE_WINDOW_BYTES, inodes.team_get(fs, inode, Inode.SIZE))
 
 
-@outlined_for_teams
+@outlined_by_team
 def write_back(fs: Fs, slot: int, frame: int) -> int:
-    """Per team. Write each lane's own BUSY and DIRTY frame, unless NONE, and release the frames.
+    """Write each per-lane BUSY and DIRTY frame, unless NONE, and release the frames.
 
-    Returns the lane's own 0, STILL_MAPPED or error. An error of the mount comes to every lane; after any other
-    result the slot may be used again, and the warp has settled, so it may be released.
+    Return the per-lane 0, STILL_MAPPED or error. An error of the mount comes to every lane; after any other
+    result the slot may be used again, and it may be released with no further fence.
     """
     has = frame != NONE
     lanes = ballot(fs, has)
     key = cache.key_in(fs, frame) if has else 0
     inode = cache.inode_of(key)
     mapped = has and writable_views(fs, frame) != 0
-    page_bytes = 1 << fs.page_shift
     # Once the mount has failed, an earlier request for one of these pages may still be on its way.
     sync(fs)
-    status = agreed_failure(fs)
+    status = written = team_failure(fs)
     if lanes and status == 0:
         _stage(fs, slot, lanes, frame)
-        if has:
-            offset = cache.page_number(key) << fs.page_shift
-            ring.put_extent(fs, slot, rank(lanes), inode, offset, page_bytes, rank(lanes) << fs.page_shift)
-        first_key = shuffle(fs, key, first_bit(lanes))
-        dense = _dense_window(fs, first_key) if count_bits(lanes) == min(ring.pages_a_request(fs), LANES) else (0, 0)
+        is_full = count_bits(lanes) == min(slots.pages_a_request(fs), LANES)
+        dense = _dense_window(fs, shuffle(fs, key, first_bit(lanes))) if is_full else (0, 0)
         if leads(fs):
             ring.put_dense(fs, slot, *dense)
-        receipt = ring.submit(fs, slot, Op.WRITE_MASKED, count_bits(lanes), cache.inode_of(first_key))
-        status = ring.wait(fs, slot, receipt)
-    written = ring.moved(fs, slot, status, rank(lanes), page_bytes) if has else min(status, 0)
+        offset, length = cache.page_number(key) << fs.page_shift, 1 << fs.page_shift if has else 0
+        request = ring.start(fs, slot, Op.WRITE_MASKED, Extent(inode, offset, length, rank(lanes) << fs.page_shift))
+        status, written = ring.finish(fs, request, length)
     stuck = 0
     if has and status >= 0:
-        stuck = (Frame.STUCK + 0 if written < 0 else 0) - (cache.state_of(fs, frame) & Frame.STUCK)
+        stuck = (Frame.STUCK if written < 0 else 0) - (cache.state_of(fs, frame) & Frame.STUCK)
         if written < 0:
             inodes.add(fs, inode, Inode.FAILURES, 1)
     if lanes and status >= 0 and leads(fs):
@@ -147,42 +143,42 @@ def write_back(fs: Fs, slot: int, frame: int) -> int:
     return written if written < 0 else STILL_MAPPED if mapped else 0
 
 
-@device
-def _own_victims(fs: Fs, set_index: int) -> int:
-    """Per team. Take BUSY on frames to write back for the lanes' own sets. Returns the lane's own, or NONE.
+@by_team
+def _take_victims(fs: Fs, set_index: int) -> int:
+    """Take BUSY on frames to write back for the per-lane sets. Return the per-lane one, or NONE.
 
     They are the aligned run of pages around the first victim, which is what the host writes fastest. Only where little
-    of that run is dirty do the other lanes add their own victims, since that breaks other runs up. Part of a warp
-    might not cover its own victim with a run, so it takes victims alone.
+    of that run is dirty do the other lanes add their sets' victims, since that breaks other runs up. Part of a warp
+    might not cover its victim with a run, so it takes victims alone.
     """
     frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
     key = cache.key_in(fs, frame) if frame != NONE else 0
     victims = ballot(fs, frame != NONE)
     if victims == 0:
         return NONE
-    run = min(ring.pages_a_request(fs), LANES)
+    run = min(slots.pages_a_request(fs), LANES)
     neighbour = (shuffle(fs, key, first_bit(victims)) & -run) + lane_id()
     dirty = cache.find_dirty(fs, cache.inode_of(neighbour), cache.page_number(neighbour))
     joins = fs.team == WHOLE_WARP and lane_id() < run and dirty != NONE
     if count_bits(ballot(fs, joins)) > run // 4 or joins:
         frame, key = dirty if joins else NONE, neighbour
-    fits = rank(ballot(fs, frame != NONE)) < ring.pages_a_request(fs)
+    fits = rank(ballot(fs, frame != NONE)) < slots.pages_a_request(fs)
     return frame if frame != NONE and fits and cache.try_own(fs, frame, key, Frame.DIRTY) else NONE
 
 
-@outlined_for_teams
+@outlined_by_team
 def make_room(fs: Fs, set_index: int) -> int:
-    """Per team. Write back until each lane's own set, unless NONE, has a clean victim, as far as nobody else is at it.
+    """Write back until each per-lane set, unless NONE, has a clean victim, as far as nobody else is at it.
 
-    Returns the requests sent, or an error. A page that fails is no error here: it is STUCK, and its own file's flush
+    Return the requests sent, or an error. A page that fails is no error here: it is STUCK, and its own file's flush
     reports it. The slot is kept throughout, since a queue for the next could outlast the room that was made.
     """
-    slot = ring.claim_write_slot(fs)
+    slot = slots.claim_for_write(fs)
     if slot < 0:
         return slot
     sent = 0
     while sent < LANES:
-        frame = _own_victims(fs, set_index)
+        frame = _take_victims(fs, set_index)
         if ballot(fs, frame != NONE) == 0:
             break
         result = shuffle(fs, write_back(fs, slot, frame), leader(fs))
@@ -190,5 +186,5 @@ def make_room(fs: Fs, set_index: int) -> int:
             return result
         sent += 1
     release_fence(fs)
-    ring.release_slot(fs, slot)
+    slots.release(fs, slot)
     return sent

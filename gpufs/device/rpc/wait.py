@@ -9,11 +9,11 @@ A wait's whole state is the time at which it began, 0 before its first pause; th
 
 import errno
 
-from gpufs.device.layout import ERRNO_MASK, TAKEN, Client, Fs, Reason, State
-from gpufs.device.warp.linkage import device
+from gpufs.device.codes import ERRNO_MASK, Reason
+from gpufs.device.layout import ABORT, TAKEN, Address, Fs, State
+from gpufs.device.warp.linkage import by_lane, by_team
 from gpufs.device.warp.primitives import (
     WORD_BYTES,
-    Address,
     atomic_cas_acquire,
     ballot,
     clock_ns,
@@ -25,7 +25,7 @@ from gpufs.device.warp.primitives import (
     sleep_ns,
     sync,
 )
-from gpufs.device.warp.team import leader, leads, place, share, width
+from gpufs.device.warp.team import broadcast, leader, leads, place, width
 from rpc_server.wire.protocol import OWNER_MASK, Area, Header
 
 SHORTEST_PAUSE_NS = 100
@@ -35,30 +35,30 @@ _CHECK_AFTER_NS = 200_000
 _ASK_HOST_AFTER_NS = 50_000_000  # Of a stall. Thousands of warps may be waiting, and each look crosses the link.
 
 
-@device
+@by_lane
 def failure(fs: Fs) -> int:
-    """Per lane. The error that has failed the mount, or 0."""
+    """The error that has failed the mount, or 0."""
     code = load(fs.state + State.FAILED)
     return -(code | Reason.MOUNT) if code else 0
 
 
-@device
-def agreed_failure(fs: Fs) -> int:
-    """Per team. `failure`, as the leader sees it."""
-    return share(fs, failure(fs) if leads(fs) else 0)
+@by_team
+def team_failure(fs: Fs) -> int:
+    """`failure`, as the leader sees it."""
+    return broadcast(fs, failure(fs) if leads(fs) else 0)
 
 
-@device
+@by_lane
 def fails_mount(result: int) -> bool:
-    """Per lane."""
+    """Whether a result is the error of a mount that has failed as a whole."""
     return result < 0 and -result & ~ERRNO_MASK == Reason.MOUNT
 
 
-@device
+@by_lane
 def _check(fs: Fs, stalled_ns: int) -> int:
-    """Per lane. Fail the mount if there is cause, and return `failure`."""
+    """Fail the mount if there is cause, and return `failure`."""
     if stalled_ns > min(_ASK_HOST_AFTER_NS, fs.timeout_ns):
-        code = load_host(fs.host + Client.ABORT)
+        code = load_host(fs.host + ABORT)
         if code == 0 and load_host(fs.host + Area.HEADER + Header.ALIVE) & OWNER_MASK == 0:
             code = errno.ECONNRESET
         if code == 0 and stalled_ns > fs.timeout_ns:
@@ -68,9 +68,9 @@ def _check(fs: Fs, stalled_ns: int) -> int:
     return failure(fs)
 
 
-@device
+@by_lane
 def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: bool) -> int:
-    """Per lane. Sleep for an eighth of the wait so far, within these bounds. With no lower one, not at first."""
+    """Sleep for an eighth of the wait so far, within these bounds. With no lower one, not at first."""
     now_ns = clock_ns()
     if since_ns == 0:
         since_ns = now_ns
@@ -87,15 +87,15 @@ def pause(fs: Fs, since_ns: int, shortest_ns: int, longest_ns: int, for_server: 
     return since_ns
 
 
-@device
+@by_team
 def back_off(fs: Fs, since_ns: int, longest_ns: int) -> int:
-    """Per team. Pause in a wait for other warps."""
+    """Pause in a wait for other warps."""
     return shuffle(fs, pause(fs, since_ns, SHORTEST_PAUSE_NS, longest_ns, False) if leads(fs) else 0, leader(fs))
 
 
-@device
+@by_team
 def claim_any(fs: Fs, table: Address, count: int, start: int) -> int:
-    """Per team. Set TAKEN in a word of a table that has one free for this team, and return its index or an error."""
+    """Set TAKEN in a word of a table that has one free for this team, and return its index or an error."""
     since_ns = 0
     while since_ns >= 0:
         index = min(start + place(fs), count - 1)

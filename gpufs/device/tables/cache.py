@@ -1,27 +1,41 @@
-"""The page cache's index: sets of WAYS frames, each with a key, a word, and a page of bytes. All of it is per lane.
+"""The page cache's index: sets of WAYS frames, each with a key, a word, and a page of bytes.
 
 A frame's word holds:
 
-- pins: warps that are copying out of it. While there is one, its key and its VALID bit stay.
-- views: mappings of it. While there is one its key stays, but it may be filled again.
+- REFS: warps that are copying out of it. While there is one, its key and its VALID bit stay.
+- VIEWS: mappings of it. While there is one its key stays, but it may be filled again.
 - VALID and an epoch: its bytes are the file's, for a call that began in that epoch of the file.
 - BUSY: one lane owns it, and may change its key, its bytes and its epoch.
 - DIRTY: it has bytes that the host has not, which its mask marks, and cannot be given another key. Readers ignore BUSY,
   so a write or a write-back delays none of them.
 - STUCK: its write-back failed, so eviction leaves it to the next flush.
-- REF: it was used since the set's CLOCK hand last passed.
+- ACCESSED: it was used since the set's CLOCK hand last passed.
 
 A set's lock is held to give a frame a new key, which keeps a key from being in two frames.
 
-Nothing here waits. Locks and frames are only tried, and a lane that fails gets AGAIN. A holder of a pin or a set's
-lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
+Nothing here waits. Locks and frames are only tried, and a lane that fails gets PENDING. A holder of a reference or a
+set's lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
 """
 
-from gpufs.device.layout import NONE, PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs, Set
-from gpufs.device.warp.linkage import device
+from gpufs.device.layout import (
+    BLOCKED,
+    FULL,
+    NO_ROOM,
+    NONE,
+    PAGE_BITS,
+    PENDING,
+    SET_BYTES,
+    WAY_BITS,
+    WAYS,
+    Address,
+    Counter,
+    Frame,
+    Fs,
+    Set,
+)
+from gpufs.device.warp.linkage import by_lane
 from gpufs.device.warp.primitives import (
     WORD_BYTES,
-    Address,
     atomic_add,
     atomic_add_acquire,
     atomic_and,
@@ -38,115 +52,110 @@ from gpufs.device.warp.primitives import (
 )
 from gpufs.device.warp.team import count
 
-AGAIN = -2
-FULL = -3  # No frame of the set can be taken now, but one will come free.
-BLOCKED = -4  # None will: they are all mapped or STUCK.
-DIRTY_VICTIM = -5  # The frame to take has to be written back first.
-
 _HASH_BITS = 31
 _HASH_MASK = (1 << _HASH_BITS) - 1
 _PRESENT, _DIRTY, _RECENT, _IN_USE_NOW, _KEPT = -1, WAYS, 2 * WAYS, 3 * WAYS, 4 * WAYS  # See `_survey`.
 _HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
-_IN_USE = Frame.PINS | Frame.BUSY
-_EPOCH = Frame.EPOCH_MASK << Frame.EPOCH_SHIFT
+_IN_USE = Frame.REFS | Frame.BUSY
+_EPOCH_MASK = Frame.EPOCHS // Frame.EPOCH
 
 
-@device
+@by_lane
 def key_of(inode: int, page: int) -> int:
     return (inode + 1) << PAGE_BITS | page
 
 
-@device
+@by_lane
 def inode_of(key: int) -> int:
     return (key >> PAGE_BITS) - 1
 
 
-@device
+@by_lane
 def page_number(key: int) -> int:
-    return key & (1 << PAGE_BITS) - 1
+    return key & ((1 << PAGE_BITS) - 1)
 
 
-@device
+@by_lane
 def set_of(fs: Fs, inode: int, page: int) -> int:
-    """Each run of `set_count` pages covers every set once, so a lone file that fits never misses twice."""
+    """The set of a page. Each run of `set_count` pages covers every set once, so a file that fits stays."""
     run = multiply_high(page << 2, fs.set_inverse)  # The quotient, or one less.
     if page - run * fs.set_count >= fs.set_count:
         run += 1
     mixed = (inode * 0x61C88647 + (run & _HASH_MASK) * 0x2C1B3C6D) & _HASH_MASK
-    mixed = (mixed ^ mixed >> 15) * 0x297A2D39 & _HASH_MASK
-    set_index = page - run * fs.set_count + (mixed * fs.set_count >> _HASH_BITS)
+    mixed = ((mixed ^ (mixed >> 15)) * 0x297A2D39) & _HASH_MASK
+    set_index = page - run * fs.set_count + ((mixed * fs.set_count) >> _HASH_BITS)
     return set_index - fs.set_count if set_index >= fs.set_count else set_index
 
 
-@device
+@by_lane
 def _key(fs: Fs, frame: int) -> Address:
-    return fs.frames + (frame >> WAY_BITS) * SET_BYTES + (frame & WAYS - 1) * WORD_BYTES
+    return fs.frames + (frame >> WAY_BITS) * SET_BYTES + (frame & (WAYS - 1)) * WORD_BYTES
 
 
-@device
+@by_lane
 def _word(fs: Fs, frame: int) -> Address:
     return _key(fs, frame) + WAYS * WORD_BYTES
 
 
-@device
+@by_lane
 def set_field(fs: Fs, set_index: int, offset: int) -> Address:
     return fs.sets + set_index * Set.BYTES + offset
 
 
-@device
+@by_lane
 def key_in(fs: Fs, frame: int) -> int:
     return load(_key(fs, frame))
 
 
-@device
+@by_lane
 def state_of(fs: Fs, frame: int) -> int:
     return load(_word(fs, frame))
 
 
-@device
+@by_lane
 def change(fs: Fs, frame: int, amount: int) -> int:
-    """Add to the fields of a frame's word that this lane owns. Returns the old word."""
+    """Add to the fields of a frame's word that this lane owns, and return the old word."""
     return atomic_add(_word(fs, frame), amount)
 
 
-@device
+@by_lane
 def page_of(fs: Fs, frame: int) -> Address:
     return fs.pages + (frame << fs.page_shift)
 
 
-@device
+@by_lane
 def _stamp(epoch: int) -> int:
     """The bits of a frame that is good for this epoch, which is even."""
-    return Frame.VALID | (epoch >> 1 & Frame.EPOCH_MASK) << Frame.EPOCH_SHIFT
+    return Frame.VALID | (((epoch >> 1) & _EPOCH_MASK) * Frame.EPOCH)
 
 
-@device
+@by_lane
 def _is_ready(word: int, epoch: int) -> bool:
-    return word & (Frame.VALID | _EPOCH) == _stamp(epoch)
+    return word & (Frame.VALID | Frame.EPOCHS) == _stamp(epoch)
 
 
-@device
+@by_lane
 def find(fs: Fs, set_index: int, key: int) -> int:
     """The frame that had this key a moment ago, or NONE."""
     prefetch(_word(fs, set_index * WAYS))  # Whatever we find, the words are needed next.
     matches = 0
     for pair in range(WAYS // 2):
-        matches |= match_pair(fs.frames + set_index * SET_BYTES + pair * 2 * WORD_BYTES, key) << 2 * pair
+        matches |= match_pair(fs.frames + set_index * SET_BYTES + pair * 2 * WORD_BYTES, key) << (2 * pair)
     return set_index * WAYS + first_bit(matches) if matches else NONE
 
 
-@device
+@by_lane
 def has_page(fs: Fs, inode: int, page: int) -> bool:
-    """Whether it had a frame a moment ago, ready or not."""
+    """Whether the page had a frame a moment ago, ready or not."""
     return find(fs, set_of(fs, inode, page), key_of(inode, page)) != NONE
 
 
-@device
+@by_lane
 def touch(fs: Fs, frame: int) -> None:
-    atomic_or(_word(fs, frame), Frame.REF)
+    atomic_or(_word(fs, frame), Frame.ACCESSED)
 
 
-@device
+@by_lane
 def find_dirty(fs: Fs, inode: int, page: int) -> int:
     """The frame in which this page was dirty a moment ago, and neither STUCK nor mapped; or NONE."""
     frame = find(fs, set_of(fs, inode, page), key_of(inode, page))
@@ -154,42 +163,42 @@ def find_dirty(fs: Fs, inode: int, page: int) -> int:
     return frame if is_dirty else NONE
 
 
-@device
-def try_pin_once(fs: Fs, frame: int, key: int, epoch: int) -> bool:
-    """Pin a frame if it is ready. Pairs with `release`: its bytes are visible. Any further try must be `try_pin`."""
+@by_lane
+def try_ref_once(fs: Fs, frame: int, key: int, epoch: int) -> bool:
+    """Take a reference to a frame if it is ready. Pairs with `release`. Any further try must be `try_ref`."""
     word = _word(fs, frame)
-    seen = atomic_add_acquire(word, Frame.PIN)
+    seen = atomic_add_acquire(word, Frame.REF)
     if not _is_ready(seen, epoch) or key_in(fs, frame) != key:
-        atomic_add(word, -Frame.PIN)
+        atomic_add(word, -Frame.REF)
         return False
-    if not seen & Frame.REF:
+    if not seen & Frame.ACCESSED:
         touch(fs, frame)
     return True
 
 
-@device
-def try_pin(fs: Fs, frame: int, key: int, epoch: int) -> bool:
-    """It looks first, since the brief pins of warps that poll would starve the one that has to claim the frame."""
-    return _is_ready(state_of(fs, frame), epoch) and try_pin_once(fs, frame, key, epoch)
+@by_lane
+def try_ref(fs: Fs, frame: int, key: int, epoch: int) -> bool:
+    """`try_ref_once` after a look, since the brief references of warps that poll would starve one that must claim."""
+    return _is_ready(state_of(fs, frame), epoch) and try_ref_once(fs, frame, key, epoch)
 
 
-@device
-def unpin(fs: Fs, frame: int) -> None:
-    """After `sync`."""
+@by_lane
+def unref(fs: Fs, frame: int) -> None:
+    """Drop a reference, after `sync`."""
     fence()  # The warp has read the page before the next owner overwrites it.
-    atomic_add(_word(fs, frame), -Frame.PIN)
+    atomic_add(_word(fs, frame), -Frame.REF)
 
 
-@device
+@by_lane
 def _seize(fs: Fs, frame: int, seen: int) -> bool:
     """Make the frame BUSY and not VALID, if its word is still `seen`."""
-    seized = seen & ~(Frame.VALID | _EPOCH) | Frame.BUSY | Frame.REF | Frame.KEYED
+    seized = (seen & ~(Frame.VALID | Frame.EPOCHS)) | Frame.BUSY | Frame.ACCESSED | Frame.KEYED
     return atomic_cas_acquire(_word(fs, frame), seen, seized) == seen
 
 
-@device
+@by_lane
 def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]:
-    """In one trip to memory: the best claim to be the victim, that frame's word, and the ways that have REF.
+    """In one trip to memory, find the best claim to be the victim, that frame's word, and the ACCESSED ways.
 
     A claim is a way's distance from the hand, plus a penalty if it is dirty or used. The lowest one wins.
     """
@@ -198,10 +207,10 @@ def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]
     best_word = 0
     used = 0
     for way in range(WAYS):
-        own_key = load(keys + way * WORD_BYTES)
+        its_key = load(keys + way * WORD_BYTES)
         word = load(keys + (WAYS + way) * WORD_BYTES)
-        claim = way - hand & WAYS - 1
-        if word & Frame.REF:
+        claim = (way - hand) & (WAYS - 1)
+        if word & Frame.ACCESSED:
             claim += _RECENT
             used |= 1 << way
         elif word & Frame.DIRTY:
@@ -210,39 +219,40 @@ def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]
             claim = _IN_USE_NOW
         if word & (Frame.VIEWS | Frame.STUCK):
             claim = _KEPT
-        if own_key == key:
+        if its_key == key:
             claim = _PRESENT
         if claim < best:
             best, best_word = claim, word
     return best, best_word, used
 
 
-@device
+@by_lane
 def _sweep(fs: Fs, set_index: int, hand: int, claim: int, used: int) -> None:
-    """With the set's lock. Take REF from these ways, as far as the hand passed them on its way to the victim."""
-    passed = (1 << min(claim, WAYS)) - 1 << hand
+    """With the set's lock, take ACCESSED from these ways, as far as the hand passed them on its way to the victim."""
+    passed = ((1 << min(claim, WAYS)) - 1) << hand
     used &= passed | passed >> WAYS
     while used:
-        atomic_and(_word(fs, set_index * WAYS + first_bit(used)), ~Frame.REF)
+        atomic_and(_word(fs, set_index * WAYS + first_bit(used)), ~Frame.ACCESSED)
         used &= used - 1
 
 
-@device
+@by_lane
 def _insert(fs: Fs, set_index: int, key: int) -> int:
+    """Give the set's victim this key, and return it as BUSY with the set still locked; or return why not."""
     lock = set_field(fs, set_index, Set.LOCK)
     seen = atomic_add_acquire(lock, 1)
     if seen & ((1 << _HAND_SHIFT) - 1):
-        return AGAIN
+        return PENDING
     hand = seen >> _HAND_SHIFT
     claim, word, used = _survey(fs, set_index, key, hand)
-    way = hand + claim & WAYS - 1
+    way = (hand + claim) & (WAYS - 1)
     frame = set_index * WAYS + way
     if not (_PRESENT < claim < _IN_USE_NOW and word & Frame.DIRTY == 0 and _seize(fs, frame, word)):
         fence()
         store(lock, hand << _HAND_SHIFT)
         if claim >= _IN_USE_NOW:
             return FULL if claim == _IN_USE_NOW else BLOCKED
-        return DIRTY_VICTIM if claim != _PRESENT and word & Frame.DIRTY else AGAIN
+        return NO_ROOM if claim != _PRESENT and word & Frame.DIRTY else PENDING
     store(_key(fs, frame), key)
     _sweep(fs, set_index, hand, claim, used & ~(1 << way))
     if word & Frame.KEYED:
@@ -250,16 +260,16 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
     return frame
 
 
-@device
+@by_lane
 def finish_insert(fs: Fs, frame: int) -> None:
     """Unlock the set of a frame that was claimed for a new key, and move its hand past the frame."""
     fence()  # The next holder must see the new key.
-    store(set_field(fs, frame >> WAY_BITS, Set.LOCK), (frame + 1 & WAYS - 1) << _HAND_SHIFT)
+    store(set_field(fs, frame >> WAY_BITS, Set.LOCK), ((frame + 1) & (WAYS - 1)) << _HAND_SHIFT)
 
 
-@device
+@by_lane
 def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> int:
-    """A BUSY frame with this key and no pins, or why not. `frame` is what `find` gave.
+    """Take a frame with this key and no references as BUSY, and return it or why not. `frame` is what `find` gave.
 
     If that was NONE and a frame is claimed, its set stays locked until `finish_insert`, with no wait in between.
     A stale frame is filled again in place: with the epoch in the key, dirty bytes would be left under an old one.
@@ -268,14 +278,14 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
         return _insert(fs, set_index, key)
     seen = state_of(fs, frame)
     if seen & _IN_USE or _is_ready(seen, epoch) or key_in(fs, frame) != key or not _seize(fs, frame, seen):
-        return AGAIN
+        return PENDING
     if key_in(fs, frame) != key:
         release(fs, frame, 0)
-        return AGAIN
+        return PENDING
     return frame
 
 
-@device
+@by_lane
 def try_own(fs: Fs, frame: int, key: int, needed: int) -> bool:
     """Take BUSY on a frame as it is, if it has this key and these bits."""
     seen = atomic_or_acquire(_word(fs, frame), Frame.BUSY)
@@ -287,27 +297,27 @@ def try_own(fs: Fs, frame: int, key: int, needed: int) -> bool:
     return True
 
 
-@device
+@by_lane
 def claim_to_write(fs: Fs, set_index: int, key: int) -> int:
-    """A BUSY frame with this key, or why not."""
+    """Take a frame with this key as BUSY, and return it or why not."""
     frame = find(fs, set_index, key)
     if frame != NONE:
-        return frame if try_own(fs, frame, key, 0) else AGAIN
+        return frame if try_own(fs, frame, key, 0) else PENDING
     frame = _insert(fs, set_index, key)
     if frame >= 0:
         finish_insert(fs, frame)
     return frame
 
 
-@device
+@by_lane
 def dirty_victim(fs: Fs, set_index: int) -> int:
     """The frame that has to be written back before this set can take a new key, or NONE."""
     hand = load(set_field(fs, set_index, Set.LOCK)) >> _HAND_SHIFT
     claim, word, _ = _survey(fs, set_index, NONE, hand)
-    return set_index * WAYS + (hand + claim & WAYS - 1) if claim < _IN_USE_NOW and word & Frame.DIRTY else NONE
+    return set_index * WAYS + ((hand + claim) & (WAYS - 1)) if claim < _IN_USE_NOW and word & Frame.DIRTY else NONE
 
 
-@device
+@by_lane
 def next_dirty(fs: Fs, set_index: int, first_key: int, end_key: int) -> tuple[int, int]:
     """The set's dirty frame with the lowest key in this range, or NONE; and that key."""
     frame = NONE
@@ -318,13 +328,13 @@ def next_dirty(fs: Fs, set_index: int, first_key: int, end_key: int) -> tuple[in
     return frame, end_key
 
 
-@device
+@by_lane
 def validation(word: int, epoch: int) -> int:
     """What `release` must add to make a frame that has this word good for this epoch."""
-    return _stamp(epoch) - (word & (Frame.VALID | _EPOCH))
+    return _stamp(epoch) - (word & (Frame.VALID | Frame.EPOCHS))
 
 
-@device
+@by_lane
 def release(fs: Fs, frame: int, amount: int) -> None:
-    """Give up BUSY, and add to the word. After `team.release_fence` if anything was changed: the next user must see it all."""
+    """Give up BUSY, and add to the word. After `release_fence` if anything was changed: the next user must see it."""
     change(fs, frame, amount - Frame.BUSY)

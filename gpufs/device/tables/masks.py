@@ -3,14 +3,13 @@
 Only the holder of BUSY touches it, and it is all zeros unless the frame is DIRTY.
 """
 
-from gpufs.device.layout import NONE, Fs
+from gpufs.device.layout import NONE, Address, Fs
 from gpufs.device.tables import cache
-from gpufs.device.warp.linkage import device, outlined_for_teams
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.primitives import (
     SHORT_BURST,
     VECTOR_BYTES,
     WORD_BYTES,
-    Address,
     ballot,
     copy_vectors,
     first_bit,
@@ -27,21 +26,20 @@ _WORD_BITS = 64
 _VECTOR_BITS = (1 << VECTOR_BYTES) - 1
 
 
-@device
+@by_lane
 def mask_of(fs: Fs, frame: int) -> Address:
-    """Per lane."""
-    return fs.masks + (frame << fs.page_shift - 3)
+    return fs.masks + (frame << (fs.page_shift - 3))
 
 
-@device
+@by_lane
 def _from_bit(bit: int) -> int:
-    """Per lane. A word with this bit and all above it set."""
+    """A word with this bit and all above it set."""
     return 0 if bit >= _WORD_BITS else -1 << max(bit, 0)
 
 
-@device
-def paint(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> None:
-    """Per team. Set or clear the bits of the own range, within its page, of each of these lanes' own frames."""
+@by_team
+def mark(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> None:
+    """Set or clear the bits of a per-lane range, within its page, of the frame of each of these lanes."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
@@ -55,27 +53,27 @@ def paint(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> 
         sync(fs)  # The next range may be in the same frame.
 
 
-@device
+@by_lane
 def _staged_word(address: Address) -> int:
-    """Per lane. From the host's memory or the GPU's."""
-    return load_int32(address + 4) << 32 | load_int32(address) & 0xFFFFFFFF
+    """Load a word from the host's memory or the GPU's."""
+    return load_int32(address + 4) << 32 | (load_int32(address) & 0xFFFFFFFF)
 
 
-@device
+@by_lane
 def _merge_vector(target: Address, source: Address, dirty_bits: int) -> None:
-    """Per lane. A dirty byte is not even stored again as it was, since a view may be writing it."""
+    """Copy a vector around its dirty bytes. Those are not even stored again, since a view may be writing them."""
     if dirty_bits == 0:
         copy_vectors(target, 0, source, 1, SHORT_BURST)
     elif dirty_bits != _VECTOR_BITS:
         low, high = _staged_word(source), _staged_word(source + WORD_BYTES)
         for index in range(VECTOR_BYTES):
-            if dirty_bits >> index & 1 == 0:
-                store_byte(target + index, (low if index < WORD_BYTES else high) >> 8 * (index & WORD_BYTES - 1))
+            if (dirty_bits >> index) & 1 == 0:
+                store_byte(target + index, (low if index < WORD_BYTES else high) >> (8 * (index & (WORD_BYTES - 1))))
 
 
-@outlined_for_teams
+@outlined_by_team
 def merge(fs: Fs, frame: int, source: Address) -> int:
-    """Per team. Fill each lane's own frame, unless NONE, from its own staged page, around the dirty bytes."""
+    """Fill each per-lane frame, unless NONE, from its page at `source`, around the dirty bytes."""
     lanes = ballot(fs, frame != NONE)
     while lanes:
         lane = first_bit(lanes)
@@ -83,6 +81,6 @@ def merge(fs: Fs, frame: int, source: Address) -> int:
         its_frame, staged = shuffle(fs, frame, lane), shuffle(fs, source, lane)
         for offset in range(place(fs) * VECTOR_BYTES, 1 << fs.page_shift, width(fs) * VECTOR_BYTES):
             word = load(mask_of(fs, its_frame) + (offset >> 6) * WORD_BYTES)
-            dirty_bits = word >> (offset & _WORD_BITS - 1) & _VECTOR_BITS
+            dirty_bits = (word >> (offset & (_WORD_BITS - 1))) & _VECTOR_BITS
             _merge_vector(cache.page_of(fs, its_frame) + offset, staged + offset, dirty_bits)
     return 0

@@ -1,7 +1,7 @@
 """Copies by a team, at any alignment. They order nothing: the caller syncs the team around them."""
 
-from gpufs.device.layout import WHOLE_WARP, Fs
-from gpufs.device.warp.linkage import device, outlined
+from gpufs.device.layout import WHOLE_WARP, Address, Fs
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_warp
 from gpufs.device.warp.primitives import (
     BURST,
     LANES,
@@ -10,7 +10,6 @@ from gpufs.device.warp.primitives import (
     SHORT_BURST,
     SHORT_RANGE_BYTES,
     VECTOR_BYTES,
-    Address,
     ballot,
     copy_clipped,
     copy_ranges,
@@ -33,40 +32,40 @@ _GROUP = 1 << _GROUP_SHIFT  # Lanes that move 128 bytes together, which is one r
 _MANY_RANGES = 12
 
 
-@device
-def _copy_share(target: Address, source: Address, size_bytes: int, own_place: int, sharers: int) -> None:
-    """Per lane. One lane's share of a range. It loads the aligned vectors around the ends of the source whole."""
-    start = own_place * VECTOR_BYTES - (source & VECTOR_BYTES - 1)
+@by_lane
+def _copy_share(target: Address, source: Address, size_bytes: int, its_place: int, sharers: int) -> None:
+    """Copy one lane's share of a range. It loads the aligned vectors around the ends of the source whole."""
+    start = its_place * VECTOR_BYTES - (source & (VECTOR_BYTES - 1))
     while max(start, 0) < size_bytes:
         copy_clipped(target, source, size_bytes, start, sharers * VECTOR_BYTES)
         start += SHORT_BURST * sharers * VECTOR_BYTES
 
 
-@device
+@by_team
 def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
-    """Per team. All are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
+    """Copy a range whose addresses and size are multiples of VECTOR_BYTES. `twin` is a second target, or 0."""
     if fs.team != WHOLE_WARP:
         _copy_share(target, source, size_bytes, place(fs), width(fs))
         if twin:
             _copy_share(twin, target, size_bytes, place(fs), width(fs))  # Each lane loads what it stored itself.
         return
     offset = lane_id() * VECTOR_BYTES
-    count = size_bytes - offset + ROW_BYTES - 1 >> ROW_SHIFT
+    count = (size_bytes - offset + ROW_BYTES - 1) >> ROW_SHIFT
     copy_vectors(target + offset, twin + offset if twin else 0, source + offset, count, burst)
 
 
-@device
+@by_team
 def _copy_few(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
-    """Per team. A byte a lane, of at most 32."""
+    """Copy at most 32 bytes, one a lane."""
     index = place(fs)
     while index < size_bytes:
         store_byte(target + index, load_byte(source + index))
         index = size_bytes if fs.team == WHOLE_WARP else index + width(fs)
 
 
-@device
+@by_team
 def copy(fs: Fs, target: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
-    """Per team. Of at most 1 GiB. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
+    """Copy at most 1 GiB. It touches no byte outside either range, and all but the ends go 16 bytes a lane."""
     # A shifted copy loads whole vectors around the bytes that it wants, so it keeps one vector away from each end.
     margin = VECTOR_BYTES if (target ^ source) & (VECTOR_BYTES - 1) else 0
     head = min(size_bytes, (-target & (VECTOR_BYTES - 1)) + margin)
@@ -80,51 +79,51 @@ def copy(fs: Fs, target: Address, source: Address, size_bytes: int, burst: int =
     offset = place(fs) * VECTOR_BYTES
     while offset < size_bytes:
         copy_shifted_vector(target + offset, source + offset)
-        offset = offset + width(fs) * VECTOR_BYTES & SMALL
+        offset = (offset + width(fs) * VECTOR_BYTES) & SMALL
 
 
-@device
+@by_team
 def copy_pieces(fs: Fs, lanes: int, target: Address, source: Address, size_bytes: int, burst: int = BURST) -> None:
-    """Per team. Copy the own range of each of these lanes, one after another. None is in local memory."""
+    """Copy the per-lane range of each of these lanes, one after another. None is in local memory."""
     while lanes:
         lane = first_bit(lanes)
         lanes &= lanes - 1
         copy(fs, shuffle(fs, target, lane), shuffle(fs, source, lane), shuffle(fs, size_bytes, lane), burst)
 
 
-@outlined
+@outlined_by_warp
 def copy_pieces_apart(fs: Fs, lanes: int, target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. A call with a short burst, so that its loop reloads no register from the stack."""
+    """`copy_pieces` as a call with a short burst, so that its loop reloads no register from the stack."""
     copy_pieces(fs, lanes, target, source, size_bytes, SHORT_BURST)
 
 
-@device
-def collect(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
-    """Per team. Copy each lane's own range, which may be empty, from any kind of memory to the library's."""
+@by_team
+def copy_in(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Copy each per-lane range, which may be empty, from any kind of memory to the library's."""
     alone = size_bytes != 0 and is_local(source) != 0
     if alone:
         copy(with_team(fs, 1 << lane_id()), target, source, size_bytes)
     copy_pieces(fs, ballot(fs, size_bytes != 0 and not alone), target, source, size_bytes)
 
 
-@outlined
+@outlined_by_warp
 def copy_short_ranges(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp. A call, so that it has all the registers: reloading one would wait behind the loads in flight."""
+    """`copy_ranges` as a call, so that it has all the registers: a reload would wait behind the loads in flight."""
     copy_ranges(target, source, size_bytes)
 
 
-@device
+@by_team
 def are_many_and_short(fs: Fs, target: Address, source: Address, size_bytes: int) -> bool:
-    """Per team. Whether `deliver` moves all the lanes' own ranges side by side, as quickly as if they were one."""
+    """Whether `copy_out` moves all the per-lane ranges side by side, as quickly as if they were one."""
     if fs.team != WHOLE_WARP or count_bits(ballot(fs, size_bytes)) < _MANY_RANGES:
         return False
-    is_odd = (target | source | size_bytes) & VECTOR_BYTES - 1 | is_local(target) != 0
+    is_odd = ((target | source | size_bytes) & (VECTOR_BYTES - 1)) | is_local(target) != 0
     return ballot(fs, size_bytes != 0 and (is_odd or size_bytes > SHORT_RANGE_BYTES)) == 0
 
 
-@device
-def deliver(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
-    """Per team. Copy each lane's own range, which may be empty, from the library's memory to any kind.
+@by_team
+def copy_out(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """Copy each per-lane range, which may be empty, from the library's memory to any kind.
 
     A whole warp takes at least four ranges at a time, so that small ones too keep many loads in flight.
     """
@@ -141,6 +140,6 @@ def deliver(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
         giver = lane if lane >= 0 else lane_id()
         its_target, its_source = shuffle(fs, target, giver), shuffle(fs, source, giver)
         its_bytes = shuffle(fs, size_bytes, giver)
-        own_place, sharers = (lane_id() & _GROUP - 1, _GROUP) if splits else (place(fs), width(fs))
-        _copy_share(its_target, its_source, its_bytes if lane >= 0 else 0, own_place, sharers)
+        its_place, sharers = (lane_id() & (_GROUP - 1), _GROUP) if splits else (place(fs), width(fs))
+        _copy_share(its_target, its_source, its_bytes if lane >= 0 else 0, its_place, sharers)
         lanes = without_first(lanes, LANES >> _GROUP_SHIFT if splits else 1)

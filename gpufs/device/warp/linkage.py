@@ -1,7 +1,7 @@
 """The two ways in which the library's functions are compiled.
 
 A hit must cost as little as a copy, so `hits.py` is inlined into the user's kernel, where a mount's fields are kernel
-parameters and take no registers. The rest is `outlined`: compiled once to machine code, within 64 registers, and only
+parameters and take no registers. The rest is *outlined*: compiled once to machine code, within 64 registers, and only
 called from kernels. That keeps their link short, and lets a kernel be held to the registers of the largest block.
 
 Numba cannot mark a declaration convergent, so the optimiser may copy a call of one into both arms of an earlier
@@ -22,7 +22,14 @@ from gpufs.device.layout import WHOLE_WARP, Fs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FS_TYPE = types.NamedUniTuple(types.int64, len(Fs._fields), Fs)
+
+def type_of(annotation: Any) -> Any:
+    """Numba's type for an argument of the library: a named tuple of words, or one word."""
+    fields = getattr(annotation, "_fields", None)
+    return types.NamedUniTuple(types.int64, len(fields), annotation) if fields else types.int64
+
+
+FS_TYPE = type_of(Fs)
 
 
 class Callers(enum.Enum):
@@ -39,10 +46,19 @@ def symbol(function: Callable[..., Any]) -> str:
 
 
 def signature(function: Callable[..., Any]) -> Any:
-    """For the C ABI: every argument is a mount or an int64, and so is the result if there is one."""
+    """A function's types for the C ABI, which passes a tuple word by word. The result is a word, if there is one."""
     python = inspect.signature(function)
     result = types.void if python.return_annotation is None else types.int64
-    return result(*(FS_TYPE if argument.annotation is Fs else types.int64 for argument in python.parameters.values()))
+    return result(*(type_of(argument.annotation) for argument in python.parameters.values()))
+
+
+def word_names(function: Callable[..., Any]) -> list[str]:
+    """Name each word that a function takes in the C ABI. Those of its first argument, the mount, come first."""
+    return [
+        f"{name}_{field}"
+        for name, argument in inspect.signature(function).parameters.items()
+        for field in getattr(argument.annotation, "_fields", [""])
+    ]
 
 
 def declare(function: Callable[..., Any], link: tuple[Any, ...] = ()) -> Any:
@@ -50,8 +66,11 @@ def declare(function: Callable[..., Any], link: tuple[Any, ...] = ()) -> Any:
 
 
 def device(function: Function) -> Function:
-    """Device code that is inlined into its caller."""
+    """Make device code that is inlined into its caller."""
     return cast(Function, cuda.jit(device=True, forceinline=True)(function))
+
+
+by_lane = by_team = by_warp = device  # The names say who calls the function.
 
 
 def stand_in(function: Function, select: Callable[..., Callable[..., Any]], inline: str = "never") -> Function:
@@ -72,9 +91,9 @@ def stand_in(function: Function, select: Callable[..., Callable[..., Any]], inli
 
 
 def outlined_signature(function: Callable[..., Any]) -> Any:
-    """The mount goes as its team and the address of the copy at `State.FS`: its fields would take 32 registers."""
+    """The types of an outlined call. The mount goes as its team and its `state`: its fields would take 32 registers."""
     plain = signature(function)
-    return plain.return_type(types.uint32, types.int64, types.UniTuple(types.int64, len(plain.args) - 1))
+    return plain.return_type(types.uint32, types.int64, types.Tuple(plain.args[1:]))
 
 
 def call_outlined(function: Callable[..., Any], link: tuple[Any, ...] = ()) -> Callable[..., Any]:
@@ -107,16 +126,16 @@ def _outline(function: Function, callers: Callers) -> Function:
     return stand_in(function, lambda *args: call)
 
 
-def outlined(function: Function) -> Function:
-    """Device code that a whole warp calls. Its first argument is the mount, and its name is unique in the library."""
+def outlined_by_warp(function: Function) -> Function:
+    """Outline code that a whole warp calls. Its first argument is the mount, and its name is unique in the library."""
     return _outline(function, Callers.WARP)
 
 
-def outlined_for_teams(function: Function) -> Function:
-    """The same for a team. A whole warp gets a copy of its own, since a collective of unknown lanes is slower."""
+def outlined_by_team(function: Function) -> Function:
+    """Outline code that a team calls. A whole warp gets its own copy, since collectives of unknown lanes are slower."""
     return _outline(function, Callers.TEAM)
 
 
-def outlined_for_lanes(function: Function) -> Function:
-    """The same for code that any lane may call."""
+def outlined_by_lane(function: Function) -> Function:
+    """Outline code that any lane may call."""
     return _outline(function, Callers.LANE)

@@ -9,10 +9,8 @@ from typing import cast
 import numpy as np
 from numba import cuda
 
-from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.layout import WHOLE_WARP, Address, Fs
 from gpufs.device.warp.linkage import Function, declare, device
-
-Address = int
 
 LANES = 32
 WORD_BYTES = 8
@@ -34,7 +32,7 @@ def _primitive(function: Function) -> Function:
 
 
 def _collective(function: Function) -> Function:
-    """These are Numba's own, because only those are known to be convergent: see `linkage`."""
+    """Declare one of Numba's own collectives. Only those are known to be convergent: see `linkage`."""
     compiled = device(function)
     PRIMITIVE_NAMES[id(compiled)] = function.__name__
     return compiled
@@ -59,37 +57,37 @@ def grid_threads() -> int: ...
 
 @_collective
 def arrived() -> int:
-    """Per lane. The lanes that happen to be here together, which are a team from then on."""
+    """The lanes that happen to be here together, which are a team from then on."""
     return int(np.int64(cuda.activemask()) & WHOLE_WARP)
 
 
 @_collective
 def sync(fs: Fs) -> None:
-    """Per team. Order the lanes' memory accesses; no other collective does."""
+    """Order the team's memory accesses; no other collective does."""
     cuda.syncwarp(fs.team)
 
 
 @_collective
 def ballot(fs: Fs, vote: int) -> int:
-    """Per team. One bit for each live lane whose own `vote` is not zero. Never negative."""
+    """One bit for each live lane of the team whose per-lane `vote` is not zero. Never negative."""
     return int(np.int64(cuda.ballot_sync(fs.team, vote != 0)) & WHOLE_WARP)
 
 
 @_collective
 def shuffle(fs: Fs, value: int, lane: int) -> int:
-    """Per team. The own `value` of the lane that each lane names."""
+    """The per-lane `value` of the lane of the team that each lane names."""
     return cuda.shfl_sync(fs.team, np.int64(value), np.int32(lane))
 
 
 @_collective
 def match(fs: Fs, value: int) -> int:
-    """Per team. One bit for each lane whose own `value` is the same as this lane's."""
+    """One bit for each lane of the team whose per-lane `value` is the same as this lane's."""
     return int(np.int64(cuda.match_any_sync(fs.team, np.int64(value))) & WHOLE_WARP)
 
 
 @_collective
 def agree(fs: Fs, a: int, b: int, c: int, d: int) -> bool:
-    """Per warp, also one with exited lanes. `sync`, then whether all 32 lanes gave the same values."""
+    """`sync` a warp, which may have exited lanes, and return whether all 32 gave the same values."""
     sync(fs)
     differ = (a ^ shuffle(fs, a, 0)) | (b ^ shuffle(fs, b, 0)) | (c ^ shuffle(fs, c, 0)) | (d ^ shuffle(fs, d, 0))
     return ballot(fs, differ == 0) == WHOLE_WARP
@@ -102,12 +100,12 @@ def multiply_high(a: int, b: int) -> int:
 
 @_primitive
 def remainder(a: int, b: int) -> int:
-    """Of numbers below 2**32. The `%` of two words is a call of some hundred instructions."""
+    """`a % b` of numbers below 2**32. The `%` of two words is a call of some hundred instructions."""
 
 
 @_primitive
 def count_bits(lanes: int) -> int:
-    """The set bits of a ballot."""
+    """Count the set bits of a ballot."""
 
 
 @_primitive
@@ -125,7 +123,7 @@ def load_acquire(word: Address) -> int: ...
 
 @_primitive
 def load_pair_acquire(vector: Address) -> int:
-    """Two words as they were at one instant, folded into `second << FOLD_BITS | the low bits of the first`."""
+    """Load two words at one instant, folded into `second << FOLD_BITS | the low bits of the first`."""
 
 
 @_primitive
@@ -135,7 +133,7 @@ def match_pair(vector: Address, value: int) -> int:
 
 @_primitive
 def load_constant(word: Address) -> int:
-    """Of a word that no one changes while kernels run. The compiler may move or drop it."""
+    """Load a word that no one changes while kernels run. The compiler may move or drop the load."""
 
 
 @_primitive
@@ -144,7 +142,7 @@ def load_int32(address: Address) -> int: ...
 
 @_primitive
 def prefetch(word: Address) -> None:
-    """Start it on its way into the L2 cache."""
+    """Start a word on its way into the L2 cache."""
 
 
 @_primitive
@@ -158,7 +156,7 @@ def fence() -> None:
 
 @_primitive
 def atomic_add(word: Address, value: int) -> int:
-    """Like every atomic, it returns the word's old value."""
+    """Add to a word. Like every atomic, it returns the word's old value."""
 
 
 @_primitive
@@ -203,7 +201,7 @@ def store_host(word: Address, value: int) -> None: ...
 
 @_primitive
 def store_host_pair(vector: Address, first: int, second: int) -> None:
-    """Two words in one aligned 16-byte store."""
+    """Store two words at once, in an aligned vector."""
 
 
 @_primitive
@@ -212,12 +210,12 @@ def store_host_release(word: Address, value: int) -> None: ...
 
 @_primitive
 def load_byte(address: Address) -> int:
-    """From any kind of memory, past the L1 cache unless it is local."""
+    """Load from any kind of memory, past the L1 cache unless it is local."""
 
 
 @_primitive
 def store_byte(address: Address, value: int) -> None:
-    """The low 8 bits of `value`, to any kind of memory."""
+    """Store the low 8 bits of `value`, to any kind of memory."""
 
 
 @_primitive
@@ -243,9 +241,9 @@ def copy_clipped(target: Address, source: Address, size_bytes: int, start: int, 
 
 @_primitive
 def copy_ranges(target: Address, source: Address, size_bytes: int) -> None:
-    """Per warp, before a `sync`. Copy each lane's own range of aligned vectors, up to SHORT_RANGE_BYTES and not local.
+    """By a whole warp, before a `sync`: copy each per-lane range of aligned vectors, up to SHORT_RANGE_BYTES.
 
-    One at least is not empty. The lanes deal the vectors of all ranges out among them, and each keeps BURST in flight.
+    None is local, and not all are empty. The lanes deal all the vectors out, and each keeps BURST in flight.
     """
 
 

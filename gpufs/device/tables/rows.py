@@ -1,0 +1,46 @@
+"""Row addressing: where in its file a row of an array lies."""
+
+import errno
+from typing import NamedTuple
+
+from gpufs.device.codes import Reason
+from gpufs.device.layout import FD_SHIFT, Detail, Fs
+from gpufs.device.tables import descriptors
+from gpufs.device.warp.linkage import by_lane
+
+NO_ARRAY = -(errno.EBADF | Reason.NO_ARRAY)
+NO_ROW = -(errno.ERANGE | Reason.NO_ROW)
+
+
+class Rows(NamedTuple):
+    first: int  # The offset of row 0.
+    row_bytes: int
+    total: int
+
+
+@by_lane
+def rows_of(fs: Fs, fd: int) -> Rows:
+    """Load what the host has said of the array with this descriptor, which must be in range."""
+    first, row_bytes = descriptors.detail(fs, fd, Detail.FIRST_ROW), descriptors.detail(fs, fd, Detail.ROW_BYTES)
+    return Rows(first, row_bytes, descriptors.detail(fs, fd, Detail.ROWS))
+
+
+@by_lane
+def find_array(fs: Fs, handle: int) -> tuple[int, Rows]:
+    """Return 0 and the rows of the open array that has this handle, or else NO_ARRAY."""
+    if not descriptors.is_in_range(fs, handle):
+        return NO_ARRAY, Rows(0, 0, 0)
+    known, rows = descriptors.detail(fs, handle, Detail.HANDLE), rows_of(fs, handle)  # In one trip.
+    return 0 if handle == known and handle >> FD_SHIFT else NO_ARRAY, rows
+
+
+@by_lane
+def row_offset(rows: Rows, row: int) -> int:
+    """The row's offset in the file, or NO_ROW."""
+    return rows.first + row * rows.row_bytes if 0 <= row < rows.total else NO_ROW
+
+
+@by_lane
+def require_whole(result: int, length: int) -> int:
+    """Turn a short count into an error: part of a row must not pass for one."""
+    return -(errno.EIO | Reason.CUT_SHORT) if 0 <= result < length else result

@@ -1,0 +1,117 @@
+"""The host's calls on a mount. Each runs a kernel of the device library, and has a completion record of its own."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpufs.device.codes import Service
+from gpufs.device.layout import Completion
+from gpufs.host.completions import DATA_BYTES, Completions, Record
+from gpufs.host.futures import Background
+from gpufs.host.link import Link
+from gpufs.host.recovery import Recovery
+from gpufs.host.tables import Tables
+from rpc_server.wire.protocol import PassedFd
+
+
+class Opened(NamedTuple):
+    """A descriptor, and the path that its errors name."""
+
+    fd: int
+    path: bytes
+
+
+class HostRange(NamedTuple):
+    """What the host must know to move a range of a file by itself. See `layout.Completion`."""
+
+    file_bytes: int
+    inode: int
+    may_move: bool
+    has_holes: bool
+
+
+@dataclass(frozen=True)
+class HostCalls:
+    """Any thread or signal handler may call it. Ctrl-C during a wait cancels the mount's calls, and recovers it."""
+
+    link: Link
+    tables: Tables
+    completions: Completions
+    recovery: Recovery
+    background: Background
+
+    @contextlib.contextmanager
+    def call(self, name: str, path: bytes | None) -> Iterator[Record]:
+        """Lend a record for a kernel that is launched and waited for in the block, and raise its error."""
+        with self.completions.record(name, path) as record, self.recovery.interruptible():
+            yield record
+
+    def serve(
+        self, name: str, service: Service, first: int, second: int = 0, path: bytes | None = None, warps: int = 1
+    ) -> int:
+        """Have the device library do something, and raise its error as that of the call `name` on `path`."""
+        with self.call(name, path) as record:
+            return self.completions.serve(record, service, first, second, warps)
+
+    def open(self, path: bytes, flags: int) -> Opened:
+        with self.call("open", path) as record:
+            record.put_data(path)
+            return Opened(self.completions.serve(record, Service.OPEN, flags, len(path)), path)
+
+    def read_bytes(self, file: Opened, offset: int, count: int) -> bytes:
+        """`pread` through the cache, for a header. Unlike `File.read`, it waits for no stream and needs no CuPy."""
+        data, done = bytearray(), 1
+        while done and len(data) < count:
+            with self.call("read", file.path) as record:
+                record[Completion.LENGTH] = min(count - len(data), DATA_BYTES)
+                done = self.completions.serve(record, Service.READ, file.fd, offset + len(data))
+                data += record.get_data(max(done, 0))
+        return bytes(data)
+
+    def write_bytes(self, file: Opened, offset: int, data: bytes) -> None:
+        while piece := data[:DATA_BYTES]:
+            with self.call("write", file.path) as record:
+                record.put_data(piece)
+                record[Completion.LENGTH] = len(piece)
+                done = self.completions.serve(record, Service.WRITE, file.fd, offset)
+            offset, data = offset + done, data[done:]
+
+    def begin_on_host(self, file: Opened, offset: int, length: int, writes: bool) -> HostRange:
+        """Write a range's dirty bytes back, so that the host can read or write it."""
+        with self.call("write" if writes else "read", file.path) as record:
+            record[Completion.LENGTH] = length
+            size = self.completions.serve(
+                record, Service.BEGIN_WRITE if writes else Service.BEGIN_READ, file.fd, offset
+            )
+            may_move, has_holes = bool(record[Completion.HOST_MAY_MOVE]), bool(record[Completion.HAS_HOLES])
+            return HostRange(size, record[Completion.INODE], may_move, has_holes)
+
+    @contextlib.contextmanager
+    def passed_fd(self, inode: int, kind: PassedFd) -> Iterator[int | None]:
+        """Get one of the server's descriptors of a file for the block, or None if only the server can read the file.
+
+        A lost server fails the mount, as it would for a warp, so that later calls do not wait.
+        """
+        try:
+            fd = self.link.server.borrow(inode, kind, self.tables.fs.timeout_ns / 1e9)
+        except (TimeoutError, ConnectionResetError) as error:
+            self.recovery.fail(error.errno or errno.EIO)
+            raise
+        try:
+            yield fd
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+    def wait_for(self, stream: int) -> None:
+        with self.recovery.interruptible():
+            self.tables.backend.wait_for(stream)
+
+    def wait(self) -> None:
+        """Wait for the whole GPU, and for the transfers that have futures."""
+        with self.recovery.interruptible():
+            self.background.drain()
+            self.tables.backend.synchronize()

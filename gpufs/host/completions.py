@@ -1,0 +1,140 @@
+"""Completion records, by which every answer and every error of the GPU comes back to the host.
+
+Each host call has a record to itself from its launch until it has read its answer. So no other thread's call, and no
+signal handler's, can take that answer. Calls that the host does not wait for share the record REMEMBERED.
+"""
+
+import collections
+import contextlib
+import queue
+import threading
+from collections.abc import Iterator
+
+from gpufs.device.codes import ERRNO_MASK, Call, Reason, Service
+from gpufs.device.entry.service import serve
+from gpufs.device.layout import COMPLETION_COUNT, FOR_RECOVERY, NONE, REMEMBERED, Completion, State
+from gpufs.host.errors import ELEMENT_CALL, to_exception
+from gpufs.host.memory import HostMemory
+from gpufs.host.tables import Tables
+from rpc_server.wire.names import NameTable
+
+MEMORY_BYTES = COMPLETION_COUNT * Completion.BYTES
+DATA_BYTES = Completion.BYTES - Completion.DATA
+
+
+class Record:
+    """One `layout.Completion`."""
+
+    def __init__(self, memory: HostMemory, number: int) -> None:
+        self.number = number
+        self._memory = memory
+        self._start = number * Completion.BYTES
+        self._data = self._start + Completion.DATA
+
+    def __getitem__(self, field: Completion) -> int:
+        return self._memory[self._start + field]
+
+    def __setitem__(self, field: Completion, word: int) -> None:
+        self._memory[self._start + field] = word
+
+    def get_data(self, length: int) -> bytes:
+        return self._memory.bytes[self._data : self._data + length]
+
+    def put_data(self, data: bytes) -> None:
+        self._memory.bytes[self._data : self._data + len(data)] = data
+
+
+class Completions:
+    """Any thread or signal handler may call it."""
+
+    def __init__(self, tables: Tables, memory: HostMemory, names: NameTable) -> None:
+        self._tables = tables
+        self._names = names
+        self._remembered = Record(memory, REMEMBERED)
+        self.for_recovery = Record(memory, FOR_RECOVERY)  # No one reads its errors.
+        self._taking = threading.Lock()
+        self._free: queue.SimpleQueue[Record] = queue.SimpleQueue()
+        self._abandoned: collections.deque[Record] = collections.deque()  # Their kernels may still be running.
+        for number in range(FOR_RECOVERY + 1, COMPLETION_COUNT):
+            self._free.put(Record(memory, number))
+        # A future's record comes back only through a background thread, whose own work may need one first.
+        self.for_futures = threading.Semaphore(COMPLETION_COUNT * 3 // 4)
+        self.launching = threading.RLock()  # Recovery holds it to keep `serve` from starting.
+        tables[State.COMPLETIONS] = memory.pin(tables.backend)
+
+    @contextlib.contextmanager
+    def record(self, call: str, path: bytes | None) -> Iterator[Record]:
+        """Lend a record for a kernel that is launched and waited for in the block. Raise its error as `call`'s."""
+        if self._abandoned and self._free.empty():
+            self._reclaim()
+        record = self._free.get()
+        try:
+            self._clear(record)
+            yield record
+            error, where = record[Completion.ERROR], record[Completion.WHERE]
+        except BaseException:
+            self._abandoned.append(record)
+            raise
+        self._free.put(record)
+        if error:
+            raise to_exception(call, error, path, where)
+
+    def _reclaim(self) -> None:
+        with contextlib.suppress(IndexError):
+            record = self._abandoned.popleft()
+            try:
+                self._tables.backend.synchronize()
+            except BaseException:
+                self._abandoned.append(record)
+                raise
+            self._free.put(record)
+
+    def _clear(self, record: Record) -> None:
+        for field, words in ((Completion.ERROR, State.ERROR_CLAIMS), (Completion.IS_SHORT, State.SHORTFALLS)):
+            if record[field]:
+                try:
+                    record[field] = 0  # First: once the claim is free, a running kernel may report again.
+                finally:
+                    self._tables[words + 8 * record.number] = 0
+
+    def serve(self, record: Record, service: Service, first: int, second: int, warps: int = 1) -> int:
+        """Run the library's service kernel beside all others, and return its result."""
+        backend = self._tables.backend
+        with backend.idle_stream() as stream:
+            with self.launching:
+                backend.launch_library(serve, (self._tables.fs, service, first, second, record.number), warps, stream)
+            backend.wait_for(stream)
+        return record[Completion.RESULT]
+
+    def shortfall(self, record: Record) -> int:
+        """The bytes that a finished transfer did not move."""
+        return self._tables[State.SHORTFALLS + 8 * record.number] if record[Completion.IS_SHORT] else 0
+
+    def take_remembered(self) -> OSError | None:
+        """Take the first error of the calls that no one waited for. It makes no CUDA call unless there is one."""
+        record = self._remembered
+        if not (record[Completion.ERROR] and self._taking.acquire(blocking=False)):
+            return None
+        try:
+            error = self._describe(record) if record[Completion.ERROR] else None
+            if error:
+                self._clear(record)
+            return error
+        finally:
+            self._taking.release()
+
+    def _describe(self, record: Record) -> OSError:
+        """Work out which call failed, and on which file."""
+        error, inode, code = record[Completion.ERROR], record[Completion.INODE], Call(record[Completion.CALL])
+        call, reason, path = ELEMENT_CALL if code == Call.ELEMENT else code.name.lower(), error & ~ERRNO_MASK, None
+        if reason == Reason.FAILED_OPEN:
+            call = f"{call} was given the result of a failed gopen"
+            path = self._names.get_failure(record[Completion.WARP], error & ERRNO_MASK)
+        elif record[Completion.PATH_LENGTH] != NONE:
+            path = record.get_data(record[Completion.PATH_LENGTH]) or None
+        elif reason != Reason.NO_ARRAY and inode != NONE:
+            name = self._names.get(inode)
+            path = name.path if name.first_version <= record[Completion.VERSION] else None
+        elif reason != Reason.NO_ARRAY and code not in (Call.GMSYNC, Call.GMUNMAP):
+            call = f"{call} on descriptor {record[Completion.FD]}"
+        return to_exception(call, error, path, record[Completion.WHERE])

@@ -1,0 +1,59 @@
+"""Putting a mount's working parts together, and taking them apart in the opposite order."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpufs.backend import Backend
+from gpufs.host.calls import HostCalls
+from gpufs.host.completions import MEMORY_BYTES, Completions
+from gpufs.host.futures import Background
+from gpufs.host.link import Link, StartServer
+from gpufs.host.memory import HostMemory, SharedMemory
+from gpufs.host.pins import Pins
+from gpufs.host.recovery import Recovery
+from gpufs.host.reset import reset_rings
+from gpufs.host.settings import Settings
+from gpufs.host.tables import Tables
+
+
+class Parts(NamedTuple):
+    settings: Settings
+    backend: Backend
+    link: Link
+    tables: Tables
+    completions: Completions
+    recovery: Recovery
+    background: Background
+    calls: HostCalls
+    pins: Pins
+    close: Callable[[], None]  # With the GPU at rest.
+
+
+def assemble(root: str, settings: Settings, backend: Backend, start_server: StartServer) -> Parts:
+    with contextlib.ExitStack() as undo:
+        root_fd = settings.remote.write() if settings.remote else _open_root(root)
+        undo.callback(os.close, root_fd)
+        shared = undo.enter_context(contextlib.closing(SharedMemory(settings.geometry)))
+        records = undo.enter_context(contextlib.closing(HostMemory(MEMORY_BYTES)))
+        undo.callback(backend.close)
+        link = undo.enter_context(contextlib.closing(Link(settings, shared, root_fd, start_server)))
+        tables = Tables(backend, settings, shared)
+        completions = Completions(tables, records, shared.names)
+        recovery = Recovery(settings, link, tables, completions)
+        reset_rings(tables, settings.first_ticket, 0)
+        recovery.start_rings([], 0)
+        background = undo.enter_context(contextlib.closing(Background()))
+        calls = HostCalls(link, tables, completions, recovery, background)
+        pins = undo.enter_context(contextlib.closing(Pins(calls)))
+        close = undo.pop_all().close
+    return Parts(settings, backend, link, tables, completions, recovery, background, calls, pins, close)
+
+
+def _open_root(root: str) -> int:
+    try:
+        return os.open(root, os.O_PATH | os.O_DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        advice = "mount a folder that exists, and open its files by their paths in it"
+        raise OSError(error.errno, f"{error.strerror}; {advice}", root) from None

@@ -1,0 +1,109 @@
+"""A mount's GPU memory, as the host sets it up, reads and changes it. `device.layout` defines it."""
+
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpufs.backend import Backend
+from gpufs.device.layout import INODE_MASK, INODE_SHIFT, SET_BYTES, WHOLE_WARP, Detail, Fs, Inode, Set, State
+from gpufs.device.tables.descriptors import detail_address, word_offset
+from gpufs.host.memory import HostMemory
+from gpufs.host.settings import Settings
+from gpufs.units import format_size
+from rpc_server.wire.protocol import staging_stride
+
+Inodes = dict[Inode, NDArray[np.int64]]  # The columns of one table, which is their `base`.
+
+_word_offset, _detail_address = cast(Any, word_offset).py_func, cast(Any, detail_address).py_func
+
+
+def bookkeeping(settings: Settings) -> dict[str, int]:
+    """The bytes of each part of GPU memory but the pages, by its name."""
+    sizes = {
+        "state": State.DESCRIPTORS + (8 + Detail.BYTES) * settings.max_open,
+        "inodes": settings.geometry.inodes * Inode.BYTES,
+        "sets": settings.set_count * Set.BYTES,
+        "frames": settings.set_count * SET_BYTES,
+        "masks": 0 if settings.readonly else settings.cache_bytes // 8,
+        "verify_buffers": settings.read_slots * staging_stride(settings.slot_bytes) if settings.verify else 0,
+        "pin_checksums": 8 * settings.max_open if settings.verify else 0,
+    }
+    return {part: size + -size % 512 for part, size in sizes.items()}
+
+
+class Tables:
+    """No method waits for running kernels. The memory lasts until the backend closes."""
+
+    def __init__(self, backend: Backend, settings: Settings, shared: HostMemory) -> None:
+        self.backend = backend
+        sizes = bookkeeping(settings)
+        zeroed_bytes = sum(sizes.values())
+        try:
+            address = backend.allocate(zeroed_bytes + settings.cache_bytes, zeroed_bytes)
+        except MemoryError as error:
+            needed = f"{format_size(zeroed_bytes + settings.cache_bytes)} on the {backend.name}"
+            raise MemoryError(f"gpufs cannot allocate {needed} ({error}); lower cache_size") from None
+        addresses = {}
+        for part, size in sizes.items():
+            addresses[part] = address if size else 0
+            address += size
+        long_slots = settings.slots if settings.direct_io else settings.long_read_slots  # A disk uses no CPU cache.
+        constants = {
+            State.VERIFY_BUFFERS: addresses.pop("verify_buffers"),
+            State.PIN_CHECKSUMS: addresses.pop("pin_checksums"),
+            State.LONG_READ_SLOTS: min(long_slots, settings.read_slots),
+        }
+        self.fs = Fs(
+            team=WHOLE_WARP,
+            **addresses,
+            pages=address,
+            host=shared.pin(backend),
+            set_count=settings.set_count,
+            set_inverse=(1 << 62) // settings.set_count,
+            page_shift=settings.page_bytes.bit_length() - 1,
+            slots=settings.read_slots,
+            workers=settings.geometry.workers,
+            stage_bytes=settings.slot_bytes,
+            max_open=settings.max_open,
+            timeout_ns=max(1, int(settings.timeout_s * 1e9)),
+        )
+        self._store(self.fs.state + State.FS, *self.fs)
+        for field, value in constants.items():
+            self[field] = value
+
+    def _store(self, address: int, *words: int) -> None:
+        self.backend.write(address, np.array(words, np.int64))
+
+    def __getitem__(self, offset: int) -> int:
+        """A word of the State."""
+        return int(self.backend.read(self.fs.state + offset, 1)[0])
+
+    def __setitem__(self, offset: int, word: int) -> None:
+        self._store(self.fs.state + offset, word)
+
+    def descriptor(self, fd: int) -> int:
+        """The descriptor's word."""
+        return self[State.DESCRIPTORS + _word_offset(fd)]
+
+    def add_flag(self, fd: int, flag: int) -> None:
+        """Change a descriptor that no kernel knows of yet."""
+        self[State.DESCRIPTORS + _word_offset(fd)] = self.descriptor(fd) | flag
+
+    def set_detail(self, fd: int, first: Detail, *words: int) -> None:
+        self._store(_detail_address(self.fs, fd) + first, *words)
+
+    def set_pin_checksums(self, fd: int, address: int) -> None:
+        self._store(self[State.PIN_CHECKSUMS] + _word_offset(fd), address)
+
+    def inode(self, fd: int) -> tuple[int, dict[Inode, int]]:
+        """The number of an open descriptor's inode, and its fields."""
+        inode = (self.descriptor(fd) >> INODE_SHIFT) & INODE_MASK
+        words = self.backend.read(self.fs.inodes + inode * Inode.BYTES, Inode.BYTES // 8)
+        return inode, {field: int(words[field // 8]) for field in Inode if field != Inode.BYTES}
+
+    def inodes(self) -> Inodes:
+        """A copy of each field of the inodes that were ever used."""
+        count = self[State.INODE_END]
+        table = self.backend.read(self.fs.inodes, count * Inode.BYTES // 8).reshape(count, Inode.BYTES // 8)
+        return {field: table[:, field // 8] for field in Inode if field != Inode.BYTES}
