@@ -3,11 +3,33 @@
 import dataclasses
 import inspect
 import operator
+import pickle
 
 import numpy as np
 import pytest
 
 import gpufs
+
+
+def released_mount(
+    root=".",
+    *,
+    cache_size=None,
+    page_size=4096,
+    readonly=False,
+    device=None,
+    server=None,
+    workers=None,
+    timeout=30.0,
+    max_open=16384,
+    direct_io=False,
+    verify=False,
+    storage_options=None,
+    host_cache_size=None,
+    block_size=None,
+    connections=None,
+): ...
+
 
 # What follows a `*` is given by name, so its order is free.
 SIGNATURES = {
@@ -31,7 +53,32 @@ SIGNATURES = {
     "gread_row": lambda fs, a, i, buf: ...,
     "gwrite_row": lambda fs, a, i, buf: ...,
     "gprefetch": lambda fs, fd, offset, nbytes: ...,
-    "mount": lambda root=".", *, page_size=4096, readonly=False, device=None, server=None, max_open=16384: ...,
+    "mount": released_mount,
+    "worker_mount": lambda settings: ...,
+    "MountSettings": lambda root=".", **options: ...,
+    "MountSettings.mount": lambda self, **changes: ...,
+    "RawKernel": lambda code, name, options=(), backend="nvrtc", *, enable_cooperative_groups=False: ...,
+    "RawKernel.__call__": lambda self, grid, block, args, *, shared_mem=0, stream=None: ...,
+    "RawKernel.compile": lambda self, log_stream=None: ...,
+    "RawModule": (
+        lambda code, *, options=(), backend="nvrtc", enable_cooperative_groups=False, name_expressions=None: ...
+    ),
+    "RawModule.compile": lambda self, log_stream=None: ...,
+    "RawModule.get_function": lambda self, name: ...,
+    "RawModule.get_global": lambda self, name: ...,
+    "integrity.check": lambda data, format, *, tuples=None, stream=None: ...,
+    "integrity.insert": lambda data, format, *, out=None, tuples=None, stream=None: ...,
+    "integrity.strip": lambda data, format, *, out, tuples=None, stream=None: ...,
+    "integrity.update": lambda data, format, new_format, *, out=None, tuples=None, out_tuples=None, stream=None: ...,
+    **{f"integrity.{name}": lambda data, seed=0, *, stream=None: ... for name in ("crc16", "crc32c", "crc64")},
+    "integrity.Format": (
+        lambda block_size=4096, guard="crc32c", *, type=1, app_tag=0, app_mask=0xFFFF, ref_tag=0, escapes=True: ...
+    ),
+    "integrity.IntegrityError": lambda block, field, expected, actual: ...,
+    "Mount.close": lambda self, *, discard=False: ...,
+    **{f"Mount.{name}": lambda self: ... for name in ("synchronize", "flush", "stats", "recover")},
+    **{f"{kind}.{name}": lambda self: ... for kind in ("File", "Array") for name in ("fsync", "close")},
+    "Future.get": lambda self: ...,
     "paths": lambda names: ...,
     "Mount.launch": lambda self, kernel, grid, block, *args, stream=None, shared_mem=0, wait=True, check=True: ...,
     "Mount.invalidate": lambda self, path=None: ...,
@@ -62,7 +109,18 @@ def test_a_call_keeps_its_arguments_their_order_and_their_defaults(name, monkeyp
     promised_positional, promised_named = parameters(SIGNATURES[name])
     assert positional[: len(promised_positional)] == promised_positional
     assert named >= promised_named
-    assert all(one.default is not one.empty for one in (*positional[len(promised_positional) :], *named))
+    added = *positional[len(promised_positional) :], *named - promised_named
+    assert all(one.default is not one.empty for one in added)
+
+
+def test_every_public_function_and_every_setting_of_a_mount_is_listed():
+    names = [*gpufs.__all__, *(f"integrity.{name}" for name in gpufs.integrity.__all__)]
+    assert {name for name in names if inspect.isfunction(operator.attrgetter(name)(gpufs))} <= SIGNATURES.keys()
+    assert parameters(gpufs.mount) == parameters(SIGNATURES["mount"])
+
+
+def test_the_settings_pickle_names_the_public_package():
+    assert b"gpufs.api" not in pickle.dumps(gpufs.MountSettings())
 
 
 def test_the_write_once_hint_is_write_only_and_create():
