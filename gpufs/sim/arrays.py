@@ -57,41 +57,15 @@ class Array:
             lane.warp.grid.constants[region.start] = region
         return self.data.ctypes.data - lane.index * region.lane_stride
 
-    @property
-    def ctypes(self) -> SimpleNamespace:
-        return SimpleNamespace(data=UInt64(self.address()))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(Int64, self.data.shape))
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return tuple(map(Int64, self.data.strides))
-
-    @property
-    def size(self) -> int:
-        return Int64(self.data.size)
-
-    @property
-    def ndim(self) -> int:
-        return Int64(self.data.ndim)
-
-    @property
-    def itemsize(self) -> int:
-        return Int64(self.data.itemsize)
-
-    @property
-    def nbytes(self) -> int:
-        return Int64(self.data.nbytes)
-
-    @property
-    def dtype(self) -> NumberType:
-        return NumberType(self.data.dtype)
-
-    @property
-    def T(self) -> "Array":
-        return Array(self.data.T, self.region)
+    ctypes = property(lambda self: SimpleNamespace(data=UInt64(self.address())))
+    shape = property(lambda self: tuple(map(Int64, self.data.shape)))
+    strides = property(lambda self: tuple(map(Int64, self.data.strides)))
+    size = property(lambda self: Int64(self.data.size))
+    ndim = property(lambda self: Int64(self.data.ndim))
+    itemsize = property(lambda self: Int64(self.data.itemsize))
+    nbytes = property(lambda self: Int64(self.data.nbytes))
+    dtype = property(lambda self: NumberType(self.data.dtype))
+    T = property(lambda self: Array(self.data.T, self.region))
 
     def view(self, dtype: Any) -> "Array":
         return Array(self.data.view(dtype_of(dtype)), self.region)

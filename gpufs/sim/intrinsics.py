@@ -14,7 +14,7 @@ from gpufs.device.warp.primitives import LANES
 from gpufs.sim.arrays import Array
 from gpufs.sim.errors import SimulationError, Unsupported
 from gpufs.sim.memory import Space, new_bytes, region_of
-from gpufs.sim.primitives import POISON_WORD, fence, lanes_voting
+from gpufs.sim.primitives import POISON_WORD, arrival, fence, lanes_voting
 from gpufs.sim.scalars import Int32, Integer, UInt32, UInt64, converter, dtype_of, reader, scalar
 from gpufs.sim.warps import ALL_LANES, Collective, Index, Lane, barrier, current_lane, meet, sleep, yield_point
 
@@ -204,13 +204,8 @@ def _match_all(mask: int, value: Any) -> tuple[int, bool]:
     return Int32.cast(mask if same else 0), same
 
 
-@functools.cache
-def _convergence(site: object) -> Collective:
-    return Collective("activemask", lanes_voting, mask=0)
-
-
 def _activemask() -> int:
-    return UInt32(meet(_convergence(_call_site()), True))
+    return UInt32(meet(arrival("activemask", _call_site()), True))
 
 
 # Bits

@@ -34,8 +34,9 @@ def _collective(name: str, team: int) -> Collective:
 
 
 @functools.cache
-def _arrival(stack: object) -> Collective:
-    return Collective("a lane call", lanes_voting, mask=0)
+def arrival(name: str, site: object) -> Collective:
+    """Return the collective of whichever lanes reach one place in a kernel together."""
+    return Collective(name, lanes_voting, mask=0)
 
 
 _AGREE = Collective("a warp call", _all_agree, one_stack=True)
@@ -56,7 +57,7 @@ def warp_id() -> int:
 
 def arrived() -> int:
     """Return the lanes that came by the same chain of calls. A GPU inlines calls, so it keeps the others apart too."""
-    return meet(_arrival(call_path(sys._getframe())), True)
+    return meet(arrival("a lane call", call_path(sys._getframe())), True)
 
 
 def sync(fs: Fs) -> None:
@@ -140,57 +141,29 @@ def fence() -> None:
     yield_point()
 
 
-def _finish_atomic(warp: Warp, word: int, old: int) -> int:
-    """Note for the deadlock check whether an atomic changed its word, and return the old value."""
-    if WORDS[word >> 3] == old:
+def _atomic(operation: str, word: int, operand: int, replacement: int = 0) -> int:
+    """Change a word and return its old value. Note for the deadlock check whether it stayed as it was."""
+    warp = _before_store(word)
+    old = WORDS[word >> 3]
+    match operation:
+        case "add":
+            new = ((old + operand + _HALF) & _MASK) - _HALF
+        case "cas":
+            new = replacement if old == operand else old
+        case "and":
+            new = old & operand
+        case "or":
+            new = old | operand
+        case "xor":
+            new = old ^ operand
+        case "max":
+            new = operand if operand > old else old
+    if new == old:
         warp.polled = True
     else:
+        WORDS[word >> 3] = new
         warp.advanced = True
     return old
-
-
-def atomic_add(word: int, value: int) -> int:
-    warp = _before_store(word)
-    old = WORDS[word >> 3]
-    WORDS[word >> 3] = ((old + value + _HALF) & _MASK) - _HALF
-    return _finish_atomic(warp, word, old)
-
-
-def atomic_and(word: int, value: int) -> int:
-    warp = _before_store(word)
-    old = WORDS[word >> 3]
-    WORDS[word >> 3] = old & value
-    return _finish_atomic(warp, word, old)
-
-
-def atomic_or(word: int, value: int) -> int:
-    warp = _before_store(word)
-    old = WORDS[word >> 3]
-    WORDS[word >> 3] = old | value
-    return _finish_atomic(warp, word, old)
-
-
-def atomic_xor(word: int, value: int) -> int:
-    warp = _before_store(word)
-    old = WORDS[word >> 3]
-    WORDS[word >> 3] = old ^ value
-    return _finish_atomic(warp, word, old)
-
-
-def atomic_max(word: int, value: int) -> int:
-    warp = _before_store(word)
-    old = WORDS[word >> 3]
-    if value > old:
-        WORDS[word >> 3] = value
-    return _finish_atomic(warp, word, old)
-
-
-def atomic_cas_acquire(word: int, expected: int, value: int) -> int:
-    warp = _before_store(word)
-    old = WORDS[word >> 3]
-    if old == expected:
-        WORDS[word >> 3] = value
-    return _finish_atomic(warp, word, old)
 
 
 def _before_host_access(word: int) -> Warp:
@@ -219,8 +192,12 @@ def store_host_pair(vector: int, first: int, second: int) -> None:
 
 
 load_acquire = load_constant = load
-atomic_add_acquire = atomic_add
-atomic_or_acquire = atomic_or
+atomic_add = atomic_add_acquire = functools.partial(_atomic, "add")
+atomic_cas_acquire = functools.partial(_atomic, "cas")
+atomic_and = functools.partial(_atomic, "and")
+atomic_or = atomic_or_acquire = functools.partial(_atomic, "or")
+atomic_xor = functools.partial(_atomic, "xor")
+atomic_max = functools.partial(_atomic, "max")
 load_host_acquire = load_host
 store_host_release = store_host
 

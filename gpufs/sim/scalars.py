@@ -24,12 +24,6 @@ class Integer(int):
     lowest: ClassVar[int]
     mask: ClassVar[int]
 
-    def __init_subclass__(cls, dtype: type[np.integer[Any]]) -> None:
-        cls.dtype = np.dtype(dtype)
-        cls.bits = np.iinfo(dtype).bits
-        cls.lowest = int(np.iinfo(dtype).min)
-        cls.mask = (1 << cls.bits) - 1
-
     @classmethod
     def cast(cls, value: Any) -> "Integer":
         """Convert a number to this type, keeping the low bits of an integer, or of a float's whole part."""
@@ -52,27 +46,17 @@ class Integer(int):
         return _widened(self)(self.cast(~int(self)))
 
 
-class Int64(Integer, dtype=np.int64):
-    __slots__ = ()
+def _integer_type(name: str) -> type[Integer]:
+    dtype = np.dtype(name.lower())
+    bits, lowest = np.iinfo(dtype).bits, int(np.iinfo(dtype).min)
+    facts = {"dtype": dtype, "bits": bits, "lowest": lowest, "mask": (1 << bits) - 1}
+    return type(name, (Integer,), {"__slots__": (), **facts})
 
 
-class UInt64(Integer, dtype=np.uint64):
-    __slots__ = ()
-
-
-class Int32(Integer, dtype=np.int32):
-    __slots__ = ()
-
-
-class UInt32(Integer, dtype=np.uint32):
-    __slots__ = ()
-
-
-_INTEGERS: dict[np.dtype[Any], type[Integer]] = {kind.dtype: kind for kind in (Int64, UInt64, Int32, UInt32)} | {
-    np.dtype(narrow): type(narrow.__name__, (Integer,), {"__slots__": ()}, dtype=narrow)
-    for narrow in (np.int8, np.uint8, np.int16, np.uint16)
-}
-_UNSIGNED = frozenset(kind for kind in _INTEGERS.values() if kind.lowest == 0)
+_TYPES = [_integer_type(name) for name in ("Int64", "UInt64", "Int32", "UInt32", "int16", "uint16", "int8", "uint8")]
+Int64, UInt64, Int32, UInt32 = _TYPES[:4]
+_INTEGERS = {kind.dtype: kind for kind in _TYPES}
+_UNSIGNED = frozenset(kind for kind in _TYPES if kind.lowest == 0)
 
 
 def _widened(value: int) -> type[Integer]:

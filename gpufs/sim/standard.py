@@ -31,7 +31,7 @@ def _plain_range(*bounds: int) -> range:
 
 def _int(value: Any) -> Any:
     """Do as Numba's `int`, which leaves an integer's type as it is."""
-    return value if isinstance(value, Integer) else NumberType(np.dtype(np.int64))(value)
+    return value if isinstance(value, Integer) else Int64.cast(value)
 
 
 def _enumerate(items: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
