@@ -14,7 +14,7 @@ import typer
 from rich.console import Console, Group
 from rich.filesize import decimal
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from rpc_server.wire import addresses
@@ -59,11 +59,9 @@ def _compare(address: str, before: Report, after: Report) -> Report:
     }
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for number, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if number else "left")
-    return table
+def _table(first: str, *others: str) -> Table:
+    numbers = (Column(heading, justify="right") for heading in others)
+    return Table(first, *numbers, box=None, pad_edge=False, header_style="bold")
 
 
 def _render(report: Report) -> Group:

@@ -30,7 +30,7 @@ def _simulator() -> Simulator | None:
 
 
 def _aligned(size_bytes: Any) -> Any:
-    return size_bytes + VECTOR_BYTES - 1 & -VECTOR_BYTES
+    return (size_bytes + VECTOR_BYTES - 1) & -VECTOR_BYTES
 
 
 class Work:
@@ -84,17 +84,13 @@ class Work:
 
     def _run_on_gpu(self, entry: Any, warps: int) -> Words:
         """Run the job, with segments on the host copied behind it. An output comes back only if no block failed."""
-        on_gpu = [buffer for segments in self._lists for buffer in segments.buffers if buffer.on_gpu]
+        buffers = [buffer for segments in self._lists for buffer in segments.buffers]
+        on_gpu = [buffer for buffer in buffers if buffer.on_gpu]
         gpu = unmounted.gpu_with([buffer.address for buffer in on_gpu])
         space = Workspace(gpu, self._stream, *on_gpu)
         if space.capturing:
             raise ValueError("this call cannot be captured in a CUDA graph, because it waits for its result")
-        staged_bytes = sum(
-            _aligned(size_bytes)
-            for segments in self._lists
-            for buffer, size_bytes in zip(segments.buffers, segments.sizes, strict=True)
-            if not buffer.on_gpu
-        )
+        staged_bytes = sum(_aligned(buffer.size_bytes) for buffer in buffers if not buffer.on_gpu)
         results = np.empty(LONGEST_TUPLE_BYTES, np.int64)
         with gpu.scratch(_aligned(self._job_bytes) + staged_bytes) as scratch:
             addresses, inputs, outputs = self._stage(scratch + _aligned(self._job_bytes))

@@ -20,15 +20,16 @@ def _needed_by(mounts: Iterable[int]) -> int:
     return _SPARE + sum(3 * workers + 16 for workers in mounts)
 
 
-class Budget:
-    def __init__(self, max_clients: int) -> None:
-        limit, needed = _limit(), _needed_by([_USUAL_WORKERS] * max_clients)
-        self.ceiling = limit - min(max(needed, limit // 8), limit // 2)
+def ceiling_for(max_clients: int) -> int:
+    limit, needed = _limit(), _needed_by([_USUAL_WORKERS] * max_clients)
+    return limit - min(max(needed, limit // 8), limit // 2)
 
-    def files_a_mount(self, verifies: bool = False) -> int:
-        """How many files a mount may open: half of the descriptors for files, of which a sidecar takes one too."""
-        return self.ceiling // (4 if verifies else 2)
 
-    def covers(self, mounts: Iterable[int]) -> bool:
-        """Whether mounts with these numbers of workers fit above the ceiling together."""
-        return _needed_by(mounts) <= _limit() - self.ceiling
+def files_a_mount(ceiling: int, verifies: bool = False) -> int:
+    """How many files a mount may open: half of the descriptors for files, of which a sidecar takes one too."""
+    return ceiling // (4 if verifies else 2)
+
+
+def covers(ceiling: int, mounts: Iterable[int]) -> bool:
+    """Whether mounts with these numbers of workers fit above the ceiling together."""
+    return _needed_by(mounts) <= _limit() - ceiling

@@ -24,7 +24,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rpc_server.control.budget import Budget
+from rpc_server.control import budget
 from rpc_server.control.channel import attend
 from rpc_server.control.session import Session
 from rpc_server.data import metrics
@@ -38,6 +38,8 @@ _GREETING_S = 5  # A connection that says nothing for so long is closed.
 _SPARE_CONNECTIONS = 64  # Beside those of mounts.
 _QUIET_S = 1.0  # A draining server leaves a mount that has asked nothing for so long.
 _LAST_REQUESTS_S = 5.0  # After the drain, for the requests that are under way.
+
+_MakeStore = Callable[[Root, int], Any]
 
 _log = logging.getLogger(__name__)
 
@@ -59,18 +61,10 @@ class _Client:
 class Server:
     """The connections and the mounts of `gpufs serve`. Any thread may call it."""
 
-    def __init__(
-        self,
-        root: Root,
-        readonly: bool,
-        limits: Limits,
-        budget: Budget,
-        make_store: Callable[[Root, int], Any] = BeneathStore,
-    ) -> None:
+    def __init__(self, root: Root, readonly: bool, limits: Limits, make_store: _MakeStore = BeneathStore) -> None:
         self._root = root
         self._readonly = readonly
         self._limits = limits
-        self._budget = budget
         self._make_store = make_store
         self._since_s = time.monotonic()
         self._leave_by_s: float | None = None  # Set by the drain.
@@ -145,20 +139,20 @@ class Server:
         elif verb == "stat":
             messages.send(connection, [0, self._stat()])
         elif verb == "attach":
-            memory_fd, root_fd = fds
-            self._serve_mount(connection, peer, Geometry(**argument), memory_fd, root_fd)
+            self._serve_mount(connection, peer, fds, Geometry(**argument))
             gc.collect()  # A session's tables are large, and in cycles.
         else:
             raise ValueError(f"there is no verb {verb!r:.40}")
 
-    def _serve_mount(
-        self, connection: socket.socket, peer: Peer, geometry: Geometry, memory_fd: int, root_fd: int
-    ) -> None:
+    def _serve_mount(self, connection: socket.socket, peer: Peer, fds: list[int], geometry: Geometry) -> None:
+        memory_fd, root_fd = fds
         if self._readonly and not geometry.readonly:
             raise OSError(errno.EROFS, "the gpufs server is read-only, and the mount is not")
         self._root.check_present()
         store = self._make_store(self._root, root_fd)
-        max_open = min(self._limits.max_open, self._budget.files_a_mount(verifies=bool(geometry.verify)))
+        max_open = min(
+            self._limits.max_open, budget.files_a_mount(self._root.fd_ceiling, bool(geometry.verify))
+        )
         client = self._enrol(peer, geometry.workers)
         try:
             client.session = session = Session(memory_fd, store, geometry, max_open)
@@ -182,7 +176,7 @@ class Server:
             if len(self._clients) >= self._limits.max_clients:
                 limit = f"{self._limits.max_clients} mounts, which is its --max-clients"
                 raise OSError(errno.EUSERS, f"the gpufs server already has {limit}")
-            if not self._budget.covers([workers, *(client.workers for client in self._clients)]):
+            if not budget.covers(self._root.fd_ceiling, [workers, *(client.workers for client in self._clients)]):
                 advice = "mount with fewer workers, or start the server with a higher `ulimit -Hn`"
                 raise OSError(errno.EMFILE, f"the gpufs server has too few descriptors for this mount; {advice}")
             self._clients.append(_Client(next(self._numbers), peer.pid, time.monotonic(), workers))
@@ -232,15 +226,14 @@ class Server:
 
 def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: float) -> None:
     """Serve until SIGTERM or SIGINT, and drain. The process is to end when this returns."""
-    budget = Budget(limits.max_clients)
-    root = Root(root_fd, budget.ceiling)
-    if limits.max_open > budget.files_a_mount():
-        limits = limits._replace(max_open=budget.files_a_mount())
+    root = Root(root_fd, budget.ceiling_for(limits.max_clients))
+    if limits.max_open > (most := budget.files_a_mount(root.fd_ceiling)):
+        limits = limits._replace(max_open=most)
         _log.info("each mount may have %d files open; a higher `ulimit -Hn` would allow more", limits.max_open)
     _log.info("starting; the first time, this compiles the workers")
     compile_all()
     gc.freeze()  # Numba's objects are many, and a collection holds every mount's metadata requests up.
-    server = Server(root, readonly, limits, budget)
+    server = Server(root, readonly, limits)
     signals_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -21,7 +21,7 @@ from rpc_server.data import direct_io, dispatcher, job_threads
 from rpc_server.data.worker_state import KNOWN_FILES, REOPENED_FILES, Handle, Known, Reopened, Source, Worker
 from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.stores.protected import ProtectedStore
-from rpc_server.wire import libc
+from rpc_server.wire import libc, native
 from rpc_server.wire.native import Address, add, c_memset, compiled, fence, get, inner, load, put, store
 
 _USES_UNTIL_REOPENED = 16
@@ -69,7 +69,8 @@ class Handles:
         start = inode * Handle.BYTES
         for field, word in words.items():
             self._words[(start + field) // 8] = -1 if word is None else word
-        publish(self.address + start, next(self._serials))
+        # Pairs with the load in `borrow`: the handle's other words are visible.
+        native.store_in_order(self.address + start + Handle.SERIAL, next(self._serials))
 
     def _open_directly(self, inode: int, read_fd: int) -> None:
         fd = direct_io.reopen(read_fd)
@@ -89,12 +90,6 @@ class Handles:
     def close(self) -> None:
         """End the stores' dispatchers. No job may be under way."""
         self._dispatchers.close()
-
-
-@compiled
-def publish(handle: Address, serial: int) -> None:
-    """Store a handle's serial. Pairs with the load in `borrow`: the handle's other words are visible."""
-    store(handle + Handle.SERIAL, serial)
 
 
 @compiled

@@ -12,6 +12,7 @@ Counts = NDArray[np.int64]  # The words of a Metrics, or the sum of several.
 
 _STEP_BITS = 3  # Each doubling of the time has eight buckets.
 _UNIT_SHIFT = 5  # The first sixteen are 32 ns wide.
+_LATENCIES, _ERRORS = slice(Metrics.LATENCIES // 8, Metrics.ERRORS // 8), slice(Metrics.ERRORS // 8, None)
 
 
 @inner
@@ -34,16 +35,8 @@ def empty() -> Counts:
     return np.zeros(Metrics.BYTES // 8, np.int64)
 
 
-def _latencies(counts: Counts) -> Counts:
-    return counts[Metrics.LATENCIES // 8 : Metrics.ERRORS // 8]
-
-
-def _errors(counts: Counts) -> Counts:
-    return counts[Metrics.ERRORS // 8 :]
-
-
 def requests(counts: Counts) -> int:
-    return int(_latencies(counts).sum())
+    return int(counts[_LATENCIES].sum())
 
 
 def sums(counts: Counts) -> dict[str, int]:
@@ -51,13 +44,13 @@ def sums(counts: Counts) -> dict[str, int]:
         "requests": requests(counts),
         "bytes_read": int(counts[Metrics.BYTES_READ // 8]),
         "bytes_written": int(counts[Metrics.BYTES_WRITTEN // 8]),
-        "errors": int(_errors(counts).sum()),
+        "errors": int(counts[_ERRORS].sum()),
     }
 
 
 def details(counts: Counts) -> dict[str, object]:
     """The errors by name, and the latencies: each bucket that is not empty, as its end in nanoseconds and its count."""
-    errors, latencies = enumerate(_errors(counts).tolist()), enumerate(_latencies(counts).tolist())
+    errors, latencies = enumerate(counts[_ERRORS].tolist()), enumerate(counts[_LATENCIES].tolist())
     return {
         "errors_by_name": {errno.errorcode.get(code, str(code)): n for code, n in errors if n},
         "latencies": [(_end_ns(bucket), n) for bucket, n in latencies if n],

@@ -14,12 +14,12 @@ from rpc_server.data.metrics import Counts
 from rpc_server.data.worker_state import Metrics, Total, Worker
 from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.wire.linux import check_machine
-from rpc_server.wire.native import Address, compile_now
+from rpc_server.wire.native import Address, compile_now, store_in_order
 from rpc_server.wire.protocol import MAX_EXTENTS, METADATA_SLOTS, Geometry, staging_stride
 
 _CALLED_FROM_PYTHON = (
     *(rings.take, rings.take_when_ready, rings.run_waker, replies.reply_to_metadata),
-    *(handles.publish, handles.try_to_withdraw, handles.close_reopened),
+    *(store_in_order, handles.try_to_withdraw, handles.close_reopened),
     *(workers.serve, job_threads.serve, dispatcher.answer),
 )
 

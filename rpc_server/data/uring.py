@@ -13,7 +13,7 @@ from enum import IntEnum
 
 from rpc_server.data.worker_state import Job, Uring, Worker
 from rpc_server.wire import libc
-from rpc_server.wire.file_io import os_error
+from rpc_server.wire.linux import syscall as _call
 from rpc_server.wire.native import Address, address_of, c_memset, get, inner, load_32, put, store_32, word_at
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427
@@ -25,8 +25,6 @@ _MASK_32 = (1 << 32) - 1
 # Of struct io_uring_params: the submission queue's entries and the features; then the offsets of that queue's head,
 # tail and array, and of the completion queue's head, tail and entries.
 _PARAMETERS = struct.Struct("I16xI16x2I16xI12x2I12xI16x")
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class _Submission(IntEnum):
@@ -44,13 +42,6 @@ class _Completion(IntEnum):
     JOB = 0
     RESULT = 8
     BYTES = 16
-
-
-def _call(*arguments: int) -> int:
-    result: int = _libc.syscall(*map(ctypes.c_long, arguments))
-    if result < 0:
-        raise os_error(ctypes.get_errno())
-    return result
 
 
 def _register(ring_fd: int, kind: int, fd: int) -> None:

@@ -18,7 +18,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rpc_server.wire.file_io import os_error
+from rpc_server.wire.file_io import closing_fd, os_error
 from rpc_server.wire.stamps import Stamp
 
 Transfer = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)  # The functions at `Store.pread_address` and so on.
@@ -71,11 +71,8 @@ class Store(ABC):
         raise os_error(errno.EOPNOTSUPP)
 
     def stamp_of_path(self, path: bytes, follow: bool = True) -> Stamp:
-        fd = self.open(path, os.O_RDONLY)
-        try:
+        with closing_fd(self.open(path, os.O_RDONLY), self.close) as fd:
             return self.stamp(fd)
-        finally:
-            self.close(fd)
 
     def tag(self, fd: int) -> int:
         """Return the application tag in a protected file's checksums, or 0 for any other file."""

@@ -5,7 +5,6 @@ rename can come between a check and its use. A call that takes a name acts on th
 """
 
 import contextlib
-import ctypes
 import errno
 import os
 import struct
@@ -13,14 +12,13 @@ from collections.abc import Iterator
 
 from rpc_server.stores.base import check_relative
 from rpc_server.stores.local import LocalStore, path_of
-from rpc_server.wire.file_io import os_error
+from rpc_server.wire.file_io import closing_fd, os_error
+from rpc_server.wire.linux import syscall
 
 _OPENAT2 = 437
-_RESOLVE_NO_MAGICLINKS, _RESOLVE_BENEATH = 2, 8
+_RESOLVE = 2 | 8  # RESOLVE_NO_MAGICLINKS and RESOLVE_BENEATH.
 _HOW = struct.Struct("QQQ")  # struct open_how: the flags, the mode, the way to resolve.
 _TRIES = 1000  # A ".." fails with EAGAIN whenever anything on the machine is renamed meanwhile.
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Root:
@@ -48,16 +46,11 @@ class Root:
     def open(self, path: bytes, flags: int) -> int:
         if b"\0" in path:
             raise os_error(errno.EINVAL)
-        how = _HOW.pack(
-            flags | os.O_CLOEXEC, 0o666 if flags & os.O_CREAT else 0, _RESOLVE_BENEATH | _RESOLVE_NO_MAGICLINKS
-        )
+        how = _HOW.pack(flags | os.O_CLOEXEC, 0o666 if flags & os.O_CREAT else 0, _RESOLVE)
         for _ in range(_TRIES):
-            fd: int = _libc.syscall(ctypes.c_long(_OPENAT2), ctypes.c_long(self.fd), path, how, ctypes.c_long(len(how)))
-            if fd >= 0:
-                return fd
-            if ctypes.get_errno() not in (errno.EAGAIN, errno.EINTR):
-                break
-        raise os_error(ctypes.get_errno())
+            with contextlib.suppress(BlockingIOError, InterruptedError):
+                return syscall(_OPENAT2, self.fd, path, how, len(how))
+        raise os_error(errno.EAGAIN)
 
 
 class BeneathStore(LocalStore):
@@ -93,14 +86,14 @@ class BeneathStore(LocalStore):
         return fd
 
     def _status(self, path: bytes, follow: bool = True) -> os.stat_result:
-        with self._opened(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW) as fd:
+        with closing_fd(self._open(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW)) as fd:
             return os.fstat(fd)
 
     @contextlib.contextmanager
     def _named(self, path: bytes) -> Iterator[tuple[int, bytes]]:
         check_relative(path)
         folder, name = os.path.split(path.rstrip(b"/"))
-        with self._opened(folder or b".", os.O_PATH | os.O_DIRECTORY) as fd:
+        with closing_fd(self._open(folder or b".", os.O_PATH | os.O_DIRECTORY)) as fd:
             yield fd, name + b"/" * path.endswith(b"/")  # These calls follow no link in a last name, even so.
 
     def open_nameless(self, folder: bytes) -> int:

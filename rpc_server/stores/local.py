@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Iterator
 
 from rpc_server.stores.base import Store, check_relative
-from rpc_server.wire.file_io import os_error, sync_folder
+from rpc_server.wire.file_io import closing_fd, os_error, sync_folder
+from rpc_server.wire.linux import c_library
 from rpc_server.wire.stamps import SECOND_NS, Stamp
 
-_libc = ctypes.CDLL(None)
-_PREAD, _PWRITE = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.pread, _libc.pwrite))
+_PREAD, _PWRITE = (ctypes.cast(c_library[name], ctypes.c_void_p).value or 0 for name in ("pread", "pwrite"))
 _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
 _Statx = ctypes.c_char * 256
 _STATX_BIRTH = struct.Struct("=I76xqI")
@@ -68,14 +68,6 @@ class LocalStore(Store):
         """Open a path that `path_of` gave."""
         return os.open(path, flags)
 
-    @contextlib.contextmanager
-    def _opened(self, path: bytes, flags: int) -> Iterator[int]:
-        fd = self._open(path, flags)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
-
     def open(self, path: bytes, flags: int) -> int:
         try:
             fd = self._open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO would block.
@@ -88,7 +80,7 @@ class LocalStore(Store):
 
     def open_beside_target(self, path: bytes, suffix: bytes) -> int:
         """Open for reading the file whose name is this path's, with its links resolved, and then the suffix."""
-        with self._opened(path, os.O_PATH) as fd:
+        with closing_fd(self._open(path, os.O_PATH)) as fd:
             file_stamp(os.fstat(fd))
             return self._open_absolute(path_of(fd) + suffix, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
 
@@ -101,7 +93,7 @@ class LocalStore(Store):
     def token(self, fd: int) -> int:
         """Return the file's birth time, or 0 if its file system does not say."""
         status = _Statx()
-        if _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
+        if c_library.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
             return 0
         answered, seconds, nanoseconds = _STATX_BIRTH.unpack_from(status)
         return max(0, int(seconds * SECOND_NS + nanoseconds)) if answered & _STATX_BTIME else 0
@@ -120,7 +112,7 @@ class LocalStore(Store):
 
     def open_nameless(self, folder: bytes) -> int:
         with (
-            self._opened(folder or b".", os.O_PATH | os.O_DIRECTORY) as folder_fd,
+            closing_fd(self._open(folder or b".", os.O_PATH | os.O_DIRECTORY)) as folder_fd,
             tempfile.TemporaryFile(dir=f"/proc/self/fd/{folder_fd}/.", buffering=0) as file,
         ):
             return os.dup(file.fileno())
@@ -164,5 +156,5 @@ class LocalStore(Store):
             os.mkdir(name, dir_fd=folder_fd)
 
     def list(self, path: bytes) -> list[bytes]:
-        with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+        with closing_fd(self._open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
             return [os.fsencode(name) for name in os.listdir(fd)]

@@ -18,7 +18,7 @@ from rpc_server.stores.local import file_stamp
 from rpc_server.wire import sidecars
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.checksums import make_checksums
-from rpc_server.wire.file_io import drafted, read_fully, write_fully
+from rpc_server.wire.file_io import closing_fd, drafted, read_fully, write_fully
 from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 from rpc_server.wire.remote import is_url
 from rpc_server.wire.stamps import COARSE_TICK_NS, SECOND_NS, Stamp
@@ -43,13 +43,10 @@ class BadBlock(NamedTuple):
 def _opened(path: str) -> Iterator[tuple[int, Stamp]]:
     if is_url(path):
         raise OSError(errno.EINVAL, "this takes local files; protect a copy, and upload it with its sidecar")
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO would block.
-    try:
+    with closing_fd(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as fd:  # A FIFO would block.
         if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file; name a folder's files, and `scrub` a volume")
         yield fd, file_stamp(status)
-    finally:
-        os.close(fd)
 
 
 @contextlib.contextmanager

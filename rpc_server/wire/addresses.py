@@ -15,6 +15,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rpc_server.wire.file_io import closing_fd
+
 _MAX_NAME_BYTES = 107
 _MAX_FILE_NAME_BYTES = _MAX_NAME_BYTES - len("/proc/self/fd/1234567/")
 _CREDENTIALS = struct.Struct("iII")
@@ -57,11 +59,8 @@ def _short(address: str) -> Iterator[str]:
     elif len(os.fsencode(address)) <= _MAX_NAME_BYTES:
         yield address
     else:
-        folder_fd = os.open(os.path.dirname(address), os.O_PATH | os.O_DIRECTORY)
-        try:
+        with closing_fd(os.open(os.path.dirname(address), os.O_PATH | os.O_DIRECTORY)) as folder_fd:
             yield f"/proc/self/fd/{folder_fd}/{os.path.basename(address)}"
-        finally:
-            os.close(folder_fd)
 
 
 def _is_no_socket(address: str) -> bool:
@@ -107,13 +106,10 @@ def check_free(address: str) -> None:
 @contextlib.contextmanager
 def _folder_locked(path: str) -> Iterator[None]:
     """Lock a socket's folder, so that of two servers that start together neither removes the other's socket."""
-    folder_fd = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with closing_fd(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)) as folder_fd:
         with contextlib.suppress(OSError):  # Some network file systems lock no folders.
             fcntl.flock(folder_fd, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(folder_fd)
 
 
 @contextlib.contextmanager

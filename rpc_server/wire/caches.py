@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from numba.core import event
@@ -53,8 +53,6 @@ class _Notice(event.Listener):
         """Say nothing, since another function may follow."""
 
 
-@contextlib.contextmanager
-def announcing_compiles() -> Iterator[None]:
+def announcing_compiles() -> contextlib.AbstractContextManager[object]:
     """Tell a user at a terminal why the start is slow, if Numba finds something missing from its cache."""
-    with event.install_listener("numba:compile", _Notice()):
-        yield
+    return event.install_listener("numba:compile", _Notice())

@@ -13,6 +13,15 @@ def os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
+@contextlib.contextmanager
+def closing_fd(fd: int, close: Callable[[int], None] = os.close) -> Iterator[int]:
+    """Yield a descriptor, or a store's fd, and close it at the end."""
+    try:
+        yield fd
+    finally:
+        close(fd)
+
+
 def read_fully(fd: int, buffer: Any, offset: int) -> int:
     """Fill a buffer from a file. Returns the count, which is short only at the end of the file."""
     target, done = memoryview(buffer).cast("B"), 0
@@ -54,10 +63,7 @@ def drafted(path: Path) -> Iterator[Path]:
         draft = Path(folder, "draft")
         yield draft
         for made in [*draft.glob("*"), draft]:
-            fd = os.open(made, os.O_RDONLY)
-            try:
+            with closing_fd(os.open(made, os.O_RDONLY)) as fd:
                 os.fsync(fd)
-            finally:
-                os.close(fd)
         draft.replace(path)
     sync_folder(path.parent)

@@ -11,6 +11,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from rpc_server.wire.file_io import os_error
+
 IS_ARM = platform.machine() == "aarch64"  # Otherwise it is x86-64: see `check_machine`.
 RWF_NOWAIT = 8
 EXT4, TMPFS, OVERLAYFS = 0xEF53, 0x01021994, 0x794C7630  # The magic numbers of file systems.
@@ -20,7 +22,15 @@ _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _SET_ROBUST_LIST = 99 if IS_ARM else 273
 
-_libc = ctypes.CDLL(None, use_errno=True)
+c_library = ctypes.CDLL(None, use_errno=True)
+
+
+def syscall(*arguments: int | bytes) -> int:
+    """Make a system call by its number, which comes first. Raises OSError."""
+    result: int = c_library.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    if result < 0:
+        raise os_error(ctypes.get_errno())
+    return result
 
 
 def check_machine() -> None:
@@ -32,12 +42,12 @@ def check_machine() -> None:
 def is_in_memory(fd: int) -> bool:
     """Whether a descriptor's file is on tmpfs."""
     status = (ctypes.c_int64 * 16)()  # struct statfs, whose first word is the magic number.
-    return bool(_libc.fstatfs(fd, status) == 0 and status[0] == TMPFS)
+    return bool(c_library.fstatfs(fd, status) == 0 and status[0] == TMPFS)
 
 
 def sealed_memory(size_bytes: int) -> int:
     """Make a memfd whose size can never change."""
-    fd = _libc.memfd_create(b"gpufs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    fd = c_library.memfd_create(b"gpufs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if fd < 0:
         raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     try:
@@ -73,7 +83,7 @@ def marked_alive(address: int) -> Iterator[None]:
     head = ctypes.addressof(words)
     entry = head + 24
     words[:] = [entry, address - entry, 0, head]
-    if _libc.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, head, 24))):
+    if c_library.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, head, 24))):
         raise OSError(ctypes.get_errno(), "this system has no robust futexes")
     owner = ctypes.c_uint32.from_address(address)
     owner.value = threading.get_native_id()
@@ -81,4 +91,4 @@ def marked_alive(address: int) -> Iterator[None]:
         yield
     finally:
         owner.value = 0
-        _libc.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, 0, 24)))
+        c_library.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, 0, 24)))

@@ -176,6 +176,13 @@ def fence(builder: Any) -> None:
     builder.fence("seq_cst")
 
 
+@brief
+def store_in_order(address: Address, value: int) -> None:
+    """Store a word from Python. Other threads see it after all that came before, and before all that follows."""
+    store(address, value)
+    fence()
+
+
 @operation(_word, _word)
 def lowest_bit(builder: Any, word: Any) -> Any:
     """The index of the lowest set bit, or 64."""

@@ -5,9 +5,9 @@ Each object has a table with an entry for each of its blocks:
     ABSENT -> REQUESTED -> serial << 32 | frame -> ABSENT
 
 Tables are written under a lock, and a frame by whoever took it. Workers read both with no lock: they copy a
-block and then look at its entry again. A frame's entry is cleared before the frame is overwritten, and serials do not
-recur within a copy, so an entry that has not changed vouches for the bytes. A worker may also clear the entry of a
-block that failed its check; the frame then waits for its turn.
+block and then look at its entry again. An entry is set after its frame is filled and cleared before that is
+overwritten, and serials do not recur within a copy, so an entry that has not changed vouches for the bytes. A worker
+may also clear the entry of a block that failed its check; the frame then waits for its turn.
 
 Frames are reused in CLOCK order.
 """
@@ -28,7 +28,6 @@ from rpc_server.wire.native import (
     brief,
     c_memcpy,
     compiled,
-    fence,
     finish_loads,
     get,
     load,
@@ -36,6 +35,7 @@ from rpc_server.wire.native import (
     replace,
     set_errno,
     store,
+    store_in_order,
     transfer_function,
 )
 
@@ -87,13 +87,6 @@ def forget(fd: Address, target: Address, length: int, offset: int, checksums: Ad
         if entry > 0:
             replace(place, entry, ABSENT)
     return 0
-
-
-@brief
-def _set_entry(place: Address, entry: int) -> None:
-    """Store an entry, so that `pread` sees a block's bytes before its entry, and a cleared entry before new bytes."""
-    store(place, entry)
-    fence()
 
 
 @compiled
@@ -161,7 +154,7 @@ class BlockCache:
         self._free = list(reversed(range(self.frames)))
         self._hand = 0
         self._serial = 0
-        _set_entry(self._used.ctypes.data, 0)  # To compile them all.
+        store_in_order(self._used.ctypes.data, 0)  # To compile them all.
         self.count_recent(self._used[:0], 1.0)
         first_absent(self._used[:0], 1)
         self.fill([], 0, memoryview(b""))
@@ -183,7 +176,7 @@ class BlockCache:
                 self._owners[frame] = None
                 item, block = owner
                 if (entry := int(item.table[block])) > 0 and entry & _FRAME_MASK == frame:
-                    _set_entry(item.table_address + 8 * block, ABSENT)
+                    store_in_order(item.table_address + 8 * block, ABSENT)
                 return frame
             self._used[frame] = 0
 
@@ -200,7 +193,7 @@ class BlockCache:
         self._owners[frame] = item, block
         self._used[frame] = 1  # Read-ahead must outlast a turn of the hand.
         self._serial = self._serial % _SERIALS + 1
-        _set_entry(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
+        store_in_order(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
 
     def count_recent(self, entries: np.ndarray, density: float) -> int:
         """Count the recent blocks in the longest tail of `entries` in which their share is at least `density`.

@@ -18,7 +18,7 @@ from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import ID_BYTES, WHOLE, Marker, State, Superblock, random_word
 from rpc_server.stores.volume.layout import GROUP_ROWS, Shape, check_size, groups, home_of, mask_of, member_of
 from rpc_server.stores.volume.members import Member, check_room
-from rpc_server.wire.file_io import drafted, read_fully, sync_folder
+from rpc_server.wire.file_io import closing_fd, drafted, read_fully, sync_folder
 from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 
 CHUNK_BYTES = 32 << 10  # A read of 128 KiB is then a stripe of four, and has what a missing chunk is rebuilt from.
@@ -106,14 +106,11 @@ def import_volume(source: Name, folder: Name, members: Sequence[Name], **options
             index = (turn + rows.start // len(rows)) % shape.members
             band.write_home(index, files[index])
 
-    fd = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
-    try:
+    with closing_fd(os.open(source, os.O_RDONLY | os.O_NONBLOCK)) as fd:
         before = os.fstat(fd)
         if not stat.S_ISREG(before.st_mode):
             raise OSError(errno.EINVAL, "only a regular file can be imported", os.fspath(source))
         create_volume(folder, members, before.st_size, fill=fill, **options)
-    finally:
-        os.close(fd)
 
 
 def _distribute(data: np.ndarray, band: Band) -> None:

@@ -15,6 +15,7 @@ from rpc_server.stores.base import Store
 from rpc_server.stores.volume.formats import PULSE_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import PULSE_OFFSET, mask_of
 from rpc_server.wire.file_io import write_fully
+from rpc_server.wire.linux import c_library
 from rpc_server.wire.protocol import BLOCK_BYTES
 
 FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
@@ -23,8 +24,6 @@ _NOT_THE_MEMBERS_FAULT = errno.EXDEV, errno.EMFILE, errno.ENFILE, errno.ENOMEM
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 _SYNC_FILE_RANGE_WRITE = 2
-
-_libc = ctypes.CDLL(None)
 
 
 class Lock(IntEnum):
@@ -61,7 +60,7 @@ class Member:
 
     def start_sync(self) -> None:
         """Start the writeback, so that all disks work at once while the members are synced in turn."""
-        _libc.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+        c_library.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
     def sync(self) -> None:
         os.fsync(self.fd)

@@ -45,7 +45,7 @@ from rpc_server.wire.native import (
     operation,
     set_errno,
     stack_word,
-    store,
+    store_in_order,
     transfer_function,
 )
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header
@@ -244,13 +244,6 @@ def pwrite(fd: Address, source: Address, length: int, offset: int, checksums: Ad
 
 
 @brief
-def _set(address: Address, value: int) -> None:
-    """Store a word that readers see after all that came before, and before all that follows."""
-    store(address, value)
-    fence()
-
-
-@brief
 def add_to_counter(address: Address, amount: int) -> None:
     add_atomically(address, amount)
 
@@ -267,7 +260,7 @@ class Window:
 
     def invalidate(self) -> None:
         self._version |= 1
-        _set(self.address + _Word.VERSION, self._version)
+        store_in_order(self.address + _Word.VERSION, self._version)
 
     def publish(self, shape: Shape, home_rows: int, fds: Mapping[int, int], pulses: Mapping[int, bytes]) -> None:
         """Let compiled reads use this state, and void those under way. The shape must be the same each time."""
@@ -282,7 +275,7 @@ class Window:
         for member, pulse in pulses.items():
             words[_Word.PULSES // 8 + member] = int.from_bytes(pulse[:8], "little", signed=True)
         self._version += 1
-        _set(self.address + _Word.VERSION, self._version)
+        store_in_order(self.address + _Word.VERSION, self._version)
 
     def unmark_all(self) -> None:
         self.invalidate()
@@ -292,4 +285,4 @@ class Window:
         """Leave these stripes, which are in the journal, to Python, and set the volume's size."""
         for stripe in stripes:
             self._words[_Word.MARKS // 8 + stripe % _MARK_WORDS] = 1
-        _set(self.address + _Word.SIZE, size)
+        store_in_order(self.address + _Word.SIZE, size)

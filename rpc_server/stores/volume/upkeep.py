@@ -19,7 +19,7 @@ from rpc_server.stores.volume.layout import GROUP_ROWS, groups, number_of
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, check_room
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.stores.volume.writer import Writer, home_locked
-from rpc_server.wire.file_io import sync_folder
+from rpc_server.wire.file_io import closing_fd, sync_folder
 from rpc_server.wire.protocol import BLOCK_BYTES, Area
 
 PROGRESS_ROWS = 256 * GROUP_ROWS  # A rebuild saves its progress after so many.
@@ -42,12 +42,10 @@ class Findings:
 @contextlib.contextmanager
 def _viewed(folder: Name) -> Iterator[View]:
     header = np.zeros((Area.CLIENT - Area.HEADER) // 8, np.int64)
-    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        with contextlib.closing(View(LocalStore(fd), b".", header.ctypes.data)) as view:
+    with closing_fd(os.open(folder, os.O_PATH | os.O_DIRECTORY)) as fd:
+        view = View(LocalStore(fd), b".", header.ctypes.data)
+        with contextlib.closing(view):
             yield view
-    finally:
-        os.close(fd)
 
 
 def _condition(view: View, member: Member) -> str:

@@ -286,9 +286,8 @@ class View:
             with contextlib.suppress(OSError):
                 if rows and not member.error and member.try_lock(Lock.HOME):
                     try:
-                        for run in (
-                            runs(rows) if self._is_still_valid(state, rows) and member in self.live.values() else ()
-                        ):
+                        may_write = self._is_still_valid(state, rows) and member in self.live.values()
+                        for run in runs(rows) if may_write else ():
                             band.write_home(index, member, run)  # Unreadable checksums must be replaced all at once.
                             repaired.update((index, row) for row in run)
                     finally:
