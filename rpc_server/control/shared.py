@@ -150,9 +150,7 @@ class Server:
             raise OSError(errno.EROFS, "the gpufs server is read-only, and the mount is not")
         self._root.check_present()
         store = self._make_store(self._root, root_fd)
-        max_open = min(
-            self._limits.max_open, budget.files_a_mount(self._root.fd_ceiling, bool(geometry.verify))
-        )
+        max_open = min(self._limits.max_open, budget.files_a_mount(self._root.fd_ceiling, bool(geometry.verify)))
         client = self._enrol(peer, geometry.workers)
         try:
             client.session = session = Session(memory_fd, store, geometry, max_open)
