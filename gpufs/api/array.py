@@ -191,7 +191,7 @@ class Array(Closing):
         return *fields, *fields_for_gpu(self._tables, self)
 
     def _workspace(self, stream: Any, *buffers: Buffer) -> Workspace:
-        self.__index__()  # Say so if it is closed, before anything touches the GPU.
+        self._file._check_open()
         return Workspace(self._tables.backend, stream, *buffers)
 
     def _describe_ids(self, ids: Any, stream: Any) -> Buffer:

@@ -42,10 +42,13 @@ class File(Closing):
     @property
     def fd(self) -> int:
         """The descriptor. It means nothing to the host's own calls, or to another mount."""
+        self._check_open()
+        return self._fd
+
+    def _check_open(self) -> None:
         if self.closed:
             why = f": {self._lifetime.ended}" if self._lifetime.ended else ""
             raise ValueError(f"{self.name!r} is closed{why}")
-        return self._fd
 
     @property
     def size(self) -> int:
@@ -63,7 +66,7 @@ class File(Closing):
             array: Contiguous in C order, of any dtype, on the GPU or the host: CuPy's, PyTorch's, Numba's or NumPy's,
                 or any with the CUDA array interface, DLPack or the buffer protocol.
             offset: In the file. It comes second, where KvikIO has a size; for part of an array, pass a slice.
-            stream: By default PyTorch's current one for a tensor; else the one that the array names, or CuPy's.
+            stream: By default PyTorch's current one for a tensor, if it uses CUDA; else the array's own, or CuPy's.
         """
         return self._transfer(False, array, offset, stream).run()
 

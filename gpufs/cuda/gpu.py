@@ -220,7 +220,10 @@ class Gpu:
             try:
                 yield stream
             except BaseException:
-                driver.cuStreamDestroy(stream)  # Its kernel may be stuck, and would hold up the next user.
+                if driver.cuStreamQuery(stream)[0]:  # Its kernel may be stuck, and would hold up the next user.
+                    driver.cuStreamDestroy(stream)
+                else:
+                    self._idle_streams.append(stream)
                 raise
             self._idle_streams.append(stream)
 

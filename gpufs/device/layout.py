@@ -20,12 +20,12 @@ NONE = -1  # In place of an index, such as a frame or a lane. No variable may ho
 # In place of a count or a frame, to say why there is none yet. Each is at most PENDING, and no error is.
 PENDING = -(1 << 30)  # Try again.
 ABSENT = PENDING - 1  # Try again, but fetch without looking: no page had a frame a moment ago.
-NO_ROOM = PENDING - 2  # Try again after `writeback.make_room`: the frame to take is dirty.
-FULL = PENDING - 3  # No frame of the set can be taken now, but one will come free.
-BLOCKED = PENDING - 4  # None will: they are all mapped or STUCK.
-CROWDED = PENDING - 5  # Only the end of another view can make room for this one.
+DIRTY_VICTIM = PENDING - 2  # Try again after `writeback.make_room`: the frame to take is dirty.
+SET_BUSY = PENDING - 3  # No frame of the set can be taken now, but one will come free.
+SET_BLOCKED = PENDING - 4  # None will: they are all mapped or STUCK.
+TOO_MANY_VIEWS = PENDING - 5  # Only the end of another view can make room for this one.
 STRIDED = PENDING - 6  # The size of a buffer that is not contiguous.
-assert -2 * max(Reason) > PENDING and BLOCKED + 1 == FULL
+assert -2 * max(Reason) > PENDING
 
 
 def _lines(size_bytes: int = LINE_BYTES) -> Any:
@@ -116,7 +116,7 @@ class Counter(Layout):
 class Opening(Layout):
     """A single-flight open, which concurrent opens of one path join."""
 
-    STATE = field()
+    STATE = field()  # At the Opening's own address.
     FLAGS = field()
     LENGTH = field()
     RESULT = field()

@@ -54,12 +54,12 @@ class HostCalls:
     ) -> int:
         """Have the device library do something, and raise its error as that of the call `name` on `path`."""
         with self.call(name, path) as record:
-            return self.completions.serve(record, service, first, second, warps)
+            return self.completions.run_service(record, service, first, second, warps)
 
     def open(self, path: bytes, flags: int) -> Opened:
         with self.call("open", path) as record:
             record.put_data(path)
-            return Opened(self.completions.serve(record, Service.OPEN, flags, len(path)), path)
+            return Opened(self.completions.run_service(record, Service.OPEN, flags, len(path)), path)
 
     def read_bytes(self, file: Opened, offset: int, count: int) -> bytes:
         """`pread` through the cache, for a header. Unlike `File.read`, it waits for no stream and needs no CuPy."""
@@ -67,7 +67,7 @@ class HostCalls:
         while done and len(data) < count:
             with self.call("read", file.path) as record:
                 record[Completion.LENGTH] = min(count - len(data), DATA_BYTES)
-                done = self.completions.serve(record, Service.READ, file.fd, offset + len(data))
+                done = self.completions.run_service(record, Service.READ, file.fd, offset + len(data))
                 data += record.get_data(max(done, 0))
         return bytes(data)
 
@@ -76,14 +76,14 @@ class HostCalls:
             with self.call("write", file.path) as record:
                 record.put_data(piece)
                 record[Completion.LENGTH] = len(piece)
-                done = self.completions.serve(record, Service.WRITE, file.fd, offset)
+                done = self.completions.run_service(record, Service.WRITE, file.fd, offset)
             offset, data = offset + done, data[done:]
 
     def begin_on_host(self, file: Opened, offset: int, length: int, writes: bool) -> HostRange:
         """Write a range's dirty bytes back, so that the host can read or write it."""
         with self.call("write" if writes else "read", file.path) as record:
             record[Completion.LENGTH] = length
-            size = self.completions.serve(
+            size = self.completions.run_service(
                 record, Service.BEGIN_WRITE if writes else Service.BEGIN_READ, file.fd, offset
             )
             may_move, has_holes = bool(record[Completion.HOST_MAY_MOVE]), bool(record[Completion.HAS_HOLES])
@@ -114,4 +114,4 @@ class HostCalls:
         """Wait for the whole GPU, and for the transfers that have futures."""
         with self.recovery.interruptible():
             self.background.drain()
-            self.tables.backend.synchronize()
+            self.completions.synchronize()

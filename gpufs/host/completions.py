@@ -4,7 +4,6 @@ Each host call has a record to itself from its launch until it has read its answ
 signal handler's, can take that answer. Calls that the host does not wait for share the record REMEMBERED.
 """
 
-import collections
 import contextlib
 import queue
 import threading
@@ -20,6 +19,8 @@ from rpc_server.wire.names import NameTable
 
 MEMORY_BYTES = COMPLETION_COUNT * Completion.BYTES
 DATA_BYTES = Completion.BYTES - Completion.DATA
+
+_RECLAIM_AFTER_S = 0.01
 
 
 class Record:
@@ -52,53 +53,57 @@ class Completions:
         self._names = names
         self._remembered = Record(memory, REMEMBERED)
         self.for_recovery = Record(memory, FOR_RECOVERY)  # No one reads its errors.
-        self._taking = threading.Lock()
+        self._taking = threading.RLock()
+        self._owes_claim = False  # Ctrl-C may have kept `take_remembered` from freeing it.
         self._free: queue.SimpleQueue[Record] = queue.SimpleQueue()
-        self._abandoned: collections.deque[Record] = collections.deque()  # Their kernels may still be running.
+        self._abandoned: dict[object, Record] = {}  # Their kernels may still be running.
         for number in range(FOR_RECOVERY + 1, COMPLETION_COUNT):
             self._free.put(Record(memory, number))
-        # A future's record comes back only through a background thread, whose own work may need one first.
-        self.for_futures = threading.Semaphore(COMPLETION_COUNT * 3 // 4)
-        self.launching = threading.RLock()  # Recovery holds it to keep `serve` from starting.
+        # A quarter are kept from futures, whose records come back through threads that may need one first.
+        self.for_futures = threading.Semaphore(self._free.qsize() * 3 // 4)
+        self.launching = threading.RLock()  # Recovery holds it to keep `run_service` from starting.
         tables[State.COMPLETIONS] = memory.pin(tables.backend)
 
     @contextlib.contextmanager
     def record(self, call: str, path: bytes | None) -> Iterator[Record]:
         """Lend a record for a kernel that is launched and waited for in the block. Raise its error as `call`'s."""
-        if self._abandoned and self._free.empty():
-            self._reclaim()
-        record = self._free.get()
+        record = self._take_free()
         try:
             self._clear(record)
             yield record
             error, where = record[Completion.ERROR], record[Completion.WHERE]
         except BaseException:
-            self._abandoned.append(record)
+            self._abandoned[object()] = record
             raise
         self._free.put(record)
         if error:
             raise to_exception(call, error, path, where)
 
-    def _reclaim(self) -> None:
-        with contextlib.suppress(IndexError):
-            record = self._abandoned.popleft()
+    def _take_free(self) -> Record:
+        while True:
             try:
-                self._tables.backend.synchronize()
-            except BaseException:
-                self._abandoned.append(record)
-                raise
-            self._free.put(record)
+                return self._free.get(timeout=_RECLAIM_AFTER_S)
+            except queue.Empty:
+                if self._abandoned:
+                    self.synchronize()
 
     def _clear(self, record: Record) -> None:
-        for field, words in ((Completion.ERROR, State.ERROR_CLAIMS), (Completion.IS_SHORT, State.SHORTFALLS)):
-            if record[field]:
-                try:
-                    record[field] = 0  # First: once the claim is free, a running kernel may report again.
-                finally:
-                    self._tables[words + 8 * record.number] = 0
+        """Make a record that no kernel is using ready. Each flag goes last, so that an interrupted try is redone."""
+        for flag, words in ((Completion.ERROR, State.ERROR_CLAIMS), (Completion.IS_SHORT, State.SHORTFALLS)):
+            if record[flag]:
+                self._tables[words + 8 * record.number] = 0
+                record[flag] = 0
 
-    def serve(self, record: Record, service: Service, first: int, second: int, warps: int = 1) -> int:
-        """Run the library's service kernel beside all others, and return its result."""
+    def synchronize(self) -> None:
+        """Wait for the whole GPU, after which the records that were abandoned before can be used again."""
+        earlier = self._abandoned.copy()
+        self._tables.backend.synchronize()
+        for key in earlier:
+            if record := self._abandoned.pop(key, None):
+                self._free.put(record)
+
+    def run_service(self, record: Record, service: Service, first: int, second: int, warps: int = 1) -> int:
+        """Run the library's service kernel beside all others. Return its result; an error is left in the record."""
         backend = self._tables.backend
         with backend.idle_stream() as stream:
             with self.launching:
@@ -113,15 +118,16 @@ class Completions:
     def take_remembered(self) -> OSError | None:
         """Take the first error of the calls that no one waited for. It makes no CUDA call unless there is one."""
         record = self._remembered
-        if not (record[Completion.ERROR] and self._taking.acquire(blocking=False)):
+        if not (record[Completion.ERROR] or self._owes_claim):
             return None
-        try:
+        with self._taking:
             error = self._describe(record) if record[Completion.ERROR] else None
-            if error:
-                self._clear(record)
+            if error or self._owes_claim:
+                self._owes_claim = True
+                record[Completion.ERROR] = 0  # First: once the claim is free, a running kernel may report again.
+                self._tables[State.ERROR_CLAIMS + 8 * REMEMBERED] = 0
+                self._owes_claim = False
             return error
-        finally:
-            self._taking.release()
 
     def _describe(self, record: Record) -> OSError:
         """Work out which call failed, and on which file."""

@@ -59,10 +59,10 @@ class Recovery:
         are given the mount's timeout; or, `promptly`, they are left alone and the mount stays failed.
         """
         tables, completions = self._tables, self._completions
-        tables.backend.synchronize()  # Not yet with the lock: its holder may be waiting for this thread's kernel.
+        completions.synchronize()  # Not yet with the lock: its holder may be waiting for this thread's kernel.
         _log.info("recovering the mount of server %d", self._link.server.pid)
         with completions.launching:
-            tables.backend.synchronize()
+            completions.synchronize()
             inodes = tables.inodes()
             has_scratch = bool(inodes[Inode.SCRATCH].any())
             is_worth_waiting = has_scratch or self._settings.server is not None
@@ -84,7 +84,8 @@ class Recovery:
                 completions.take_remembered()
             for inode in np.flatnonzero(inodes[Inode.TRUNCATING]).tolist():
                 size = int(inodes[Inode.TRUNCATING][inode]) - 1  # Its caller has been told that it failed.
-                completions.serve(completions.for_recovery, Service.TRUNCATE_AGAIN, inode, size)
+                with self.interruptible():
+                    completions.run_service(completions.for_recovery, Service.TRUNCATE_AGAIN, inode, size)
 
     @contextlib.contextmanager
     def recovered_to_close(self) -> Iterator[None]:

@@ -116,14 +116,13 @@ class Transfer:
         if self._length >= BIG_FLUSH_BYTES and calls.tables.fs.masks:
             flush_most(calls, self._file.fd)
         found = calls.begin_on_host(self._file, self._offset, self._length, self._writes)
-        with contextlib.ExitStack() as stack, self._naming_errors():
+        with contextlib.ExitStack() as stack:
             kind = PassedFd.WRITE if self._writes else PassedFd.READ
-            fd = stack.enter_context(calls.passed_fd(found.inode, kind)) if found.may_move else None
-            if fd is not None and not self._writes:
-                data = data[: max(0, found.file_bytes - self._offset)]
-                return _read_natively(fd, data, self._offset, found.has_holes)
-            passed = stack.pop_all()
-        with passed:
+            with self._naming_errors():
+                fd = stack.enter_context(calls.passed_fd(found.inode, kind)) if found.may_move else None
+                if fd is not None and not self._writes:
+                    data = data[: max(0, found.file_bytes - self._offset)]
+                    return _read_natively(fd, data, self._offset, found.has_holes)
             return self._staged(data) if fd is None else self._write_natively(fd, data)
 
     def _write_natively(self, fd: int, data: Bytes) -> int:

@@ -31,10 +31,9 @@ from gpufs.device.layout import (
     Fs,
     Inode,
     Span,
-    View,
 )
 from gpufs.device.tables import cache, inodes
-from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
+from gpufs.device.tables.descriptors import get_file_for_warp, inode_of, is_cached
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.primitives import VECTOR_BYTES, agree, is_local, shuffle, sync
 from gpufs.device.warp.team import broadcast, leads, with_team
@@ -87,8 +86,7 @@ def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int
     rest = Span(target, offset, size_bytes)
     while True:
         file = _file_for(fs, fd, Descriptor.READS, rest)
-        is_cached = file.word >= 0 and file.word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
-        done = try_read(fs, file, rest) if is_cached else PENDING
+        done = try_read(fs, file, rest) if is_cached(file.word) else PENDING
         if done < 0:
             done = finish_gread(fs, fd, file, rest, done)
             return done if done < 0 else size_bytes - rest.length + done
@@ -104,7 +102,7 @@ def finish_gread(fs: Fs, fd: int, file: File, span: Span, first_try: int) -> int
         file = get_file_for_warp(fs, fd, Descriptor.READS)
     if file.word < 0:
         result = file.word
-    elif file.word & (Descriptor.UNCACHED | Descriptor.PINNED):
+    elif not is_cached(file.word):
         result = shuffle(fs, read_ranges(fs, file, with_length(span, span.length if leads(fs) else 0)), 0)
     else:
         result = read(fs, file, span, True, first_try != ABSENT)
@@ -187,7 +185,7 @@ def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) 
     piece = first_piece(fs, Span(0, offset, min(length, file.size - offset)))
     if piece.length < item_bytes or offset & (min(item_bytes & -item_bytes, VECTOR_BYTES) - 1):
         return -(errno.EINVAL | Reason.ELEMENT)
-    return views.map_view(fs, file, piece, item_bytes, View.WRITABLE if prot & PROT_WRITE else 0)
+    return views.map_view(fs, file, piece, item_bytes, prot & PROT_WRITE)
 
 
 @outlined_by_warp

@@ -27,7 +27,7 @@ from gpufs.device.layout import (
     Span,
 )
 from gpufs.device.tables import cache, descriptors
-from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.tables.descriptors import inode_of, is_cached
 from gpufs.device.tables.rows import NO_ROW, Rows, require_whole, row_offset
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.primitives import (
@@ -122,8 +122,8 @@ def move_cursor(fs: Fs, fd: int, held: int, holds: int, target: Address, items: 
     offset = row_offset(items, index) if items.first >= 0 else NO_ROW
     error, item = min(offset, 0), Span(target, max(offset, 0), items.row_bytes)
     file = File(error, 0, 0) if error else descriptors.get_file(fs, fd, Descriptor.READS)
-    is_cached = file.word >= 0 and file.word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
-    can_hold = holds and is_cached and first_piece(fs, with_length(item, file.size - item.offset)).length >= item.length
+    is_in_one_page = first_piece(fs, with_length(item, file.size - item.offset)).length >= item.length
+    can_hold = holds and is_cached(file.word) and is_in_one_page
     frame = _try_to_hold(fs, file, with_length(item, item.length if can_hold else 0))
     if frame != NONE:
         count(fs, Counter.HITS, 1)

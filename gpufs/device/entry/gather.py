@@ -18,6 +18,7 @@ from gpufs.device.io.ranges import read_fd, write_fd
 from gpufs.device.io.read import read_if_cached
 from gpufs.device.layout import FD_MASK, NONE, Address, Descriptor, Fs, Span
 from gpufs.device.tables import descriptors
+from gpufs.device.tables.descriptors import is_cached
 from gpufs.device.tables.rows import NO_ARRAY, find_array, require_whole, row_offset, rows_of
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.primitives import (
@@ -122,7 +123,7 @@ def move_rows(fs: Fs, batch: Batch, window_shift: int, items: int, warps: int) -
     word = shuffle(fs, descriptors.look_up(fs, batch.array & FD_MASK, Descriptor.OPEN), 0)
     if word < 0 or find_array(fs, batch.array)[0]:  # A graph has outlived its array.
         return _report(fs, batch, NO_ARRAY, 0, 0)
-    hits_first = batch.move == Move.GATHER and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
+    hits_first = batch.move == Move.GATHER and is_cached(word)
     kept, kept_done = NONE, 0
     window = warp_id() // warps if window_shift else 0
     first = (warp_id() - window * warps) * LANES

@@ -118,7 +118,7 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
         add(fs, inode, Inode.OPEN_REFS, 1)
         add(fs, inode, Inode.OPENS, opens)
         put(fs, inode, Inode.SCRATCH, reply & Mark.SCRATCH)
-        miss.attach(fs, inode, reply)
+        miss.note_source(fs, inode, reply)
     # A last close that failed left the inode WRITING. If its bytes have got through since, the host is to be believed.
     if reply & Mark.SCRATCH == 0 and team_get(fs, inode, Inode.FAILURES):
         _retire_file(fs, inode)

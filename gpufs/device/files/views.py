@@ -16,12 +16,12 @@ from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import with_length
 from gpufs.device.io.writeback import MAX_WRITABLE_VIEWS, make_dirty, make_room, view_unit, writable_views
 from gpufs.device.layout import (
-    BLOCKED,
-    CROWDED,
-    NO_ROOM,
+    DIRTY_VICTIM,
     NONE,
     PENDING,
+    SET_BLOCKED,
     TAKEN,
+    TOO_MANY_VIEWS,
     VIEW_BUCKETS,
     VIEW_SIZE_BITS,
     WAY_BITS,
@@ -115,7 +115,7 @@ def _ref_to_view(fs: Fs, frame: int) -> bool:
 
 @by_warp
 def _try_to_view(fs: Fs, file: File, piece: Span) -> tuple[int, int]:
-    """Count a view on a piece's frame. Return the bytes that it has, or an error, PENDING or CROWDED; and the frame."""
+    """Count a view on a frame. Return its bytes, or an error, PENDING or TOO_MANY_VIEWS; and the frame."""
     inode, page = inode_of(file.word), piece.offset >> fs.page_shift
     key, set_index = cache.key_of(inode, page), cache.set_of(fs, inode, page)
     frame = NONE
@@ -123,7 +123,7 @@ def _try_to_view(fs: Fs, file: File, piece: Span) -> tuple[int, int]:
     if leads(fs):
         frame = cache.find(fs, set_index, key)
         if not _has_room(fs, set_index, frame, WAYS // 2):
-            done = CROWDED
+            done = TOO_MANY_VIEWS
         elif frame != NONE and cache.try_ref(fs, frame, key, file.epoch):
             done = piece.length
             count(fs, Counter.HITS, 1)
@@ -132,20 +132,20 @@ def _try_to_view(fs: Fs, file: File, piece: Span) -> tuple[int, int]:
         missed = with_length(piece, piece.length if leads(fs) else 0)
         done = shuffle(fs, fetch(fs, file, missed, Lookup(set_index, frame), Purpose.MAP), 0)
         frame = cache.find(fs, set_index, key) if done > 0 and leads(fs) else NONE
-    if done == BLOCKED:  # If the set has a view, that will end. If not, all of it is STUCK.
+    if done == SET_BLOCKED:  # If the set has a view, that will end. If not, all of it is STUCK.
         has_no_view = broadcast(fs, leads(fs) and _has_room(fs, set_index, NONE, 1))
-        done = -(errno.ENOMEM | Reason.STUCK) if has_no_view else CROWDED
-    if done == NO_ROOM:
+        done = -(errno.ENOMEM | Reason.STUCK) if has_no_view else TOO_MANY_VIEWS
+    if done == DIRTY_VICTIM:
         cleaned = make_room(fs, set_index if leads(fs) else NONE)
         done = cleaned if cleaned < 0 else PENDING
     if done > 0 and not broadcast(fs, leads(fs) and _ref_to_view(fs, frame)):
-        done = CROWDED
+        done = TOO_MANY_VIEWS
     return done, shuffle(fs, frame, 0)
 
 
 @by_warp
 def _make_writable(fs: Fs, inode: int, frame: int, offset: int, length: int) -> int:
-    """Count a writable view, and mark its range dirty. Return 0, an error or CROWDED."""
+    """Count a writable view, and mark its range dirty. Return 0, an error or TOO_MANY_VIEWS."""
     since_ns = 0
     while not broadcast(fs, cache.try_own(fs, frame, cache.key_in(fs, frame), 0) if leads(fs) else False):
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
@@ -154,7 +154,7 @@ def _make_writable(fs: Fs, inode: int, frame: int, offset: int, length: int) -> 
     if broadcast(fs, writable_views(fs, frame) if leads(fs) else 0) == MAX_WRITABLE_VIEWS:
         if leads(fs):
             cache.release(fs, frame, 0)
-        return CROWDED
+        return TOO_MANY_VIEWS
     if leads(fs):
         atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), view_unit(frame))
         inodes.add(fs, inode, Inode.VIEWS, 1)
@@ -165,20 +165,20 @@ def _make_writable(fs: Fs, inode: int, frame: int, offset: int, length: int) -> 
 
 @by_warp
 def _try_to_map(fs: Fs, file: File, piece: Span, item_bytes: int, writable: int) -> int:
-    """Try `map_view` once. It may also return PENDING or CROWDED."""
+    """Try `map_view` once. It may also return PENDING or TOO_MANY_VIEWS."""
     inode, offset = inode_of(file.word), piece.offset
     length, frame = _try_to_view(fs, file, piece)
     if length <= 0:
         return length
     length -= remainder(length, item_bytes)  # To nothing, if another program has just truncated the file.
-    lane = _enter(fs, _entry(frame) | writable) if length else NONE
+    lane = _enter(fs, _entry(frame) | (View.WRITABLE if writable else 0)) if length else NONE
     error = _make_writable(fs, inode, frame, offset, length) if writable and lane != NONE else 0
     if lane == NONE or error:
         if lane == lane_id():
             store(_lane_entry(fs), 0)
         if leads(fs):
             cache.change(fs, frame, -Frame.VIEW)
-        return CROWDED if length and lane == NONE else error
+        return TOO_MANY_VIEWS if length and lane == NONE else error
     if leads(fs):
         inodes.add(fs, inode, Inode.OPENS, 1)
     return ((frame << fs.page_shift) + (offset & ((1 << fs.page_shift) - 1))) << VIEW_SIZE_BITS | length
@@ -186,13 +186,13 @@ def _try_to_map(fs: Fs, file: File, piece: Span, item_bytes: int, writable: int)
 
 @by_warp
 def map_view(fs: Fs, file: File, piece: Span, item_bytes: int, writable: int) -> int:
-    """Map whole items of one page. `writable` is View.WRITABLE or 0. Return as VIEW_SIZE_BITS says, or an error."""
+    """Map whole items of one page. Return as VIEW_SIZE_BITS says, or an error."""
     since_ns = 0
     while since_ns >= 0:
         result = _try_to_map(fs, file, piece, item_bytes, writable)
         if result > PENDING:
             return result
-        if result == CROWDED and _holds_a_view(fs):
+        if result == TOO_MANY_VIEWS and _holds_a_view(fs):
             return -(errno.ENOMEM | Reason.QUIET)
         since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
     return since_ns
@@ -233,9 +233,7 @@ def unmap_view(fs: Fs, frame: int, lane: int) -> int:
     word = shuffle(fs, word, lane)
     if word == 0:
         return PENDING
-    release_fence(
-        fs
-    )  # The view's loads and stores come before any write-back that finds it gone, and the frame's next use.
+    release_fence(fs)  # The view's accesses come before any write-back that finds it gone, and the frame's next use.
     if leads(fs):
         if word & View.WRITABLE:
             atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), -view_unit(frame))

@@ -8,7 +8,19 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from gpufs.device.io import readahead
-from gpufs.device.layout import BLOCKED, FULL, NO_ROOM, NONE, PENDING, Address, Counter, File, Frame, Fs, Span
+from gpufs.device.layout import (
+    DIRTY_VICTIM,
+    NONE,
+    PENDING,
+    SET_BLOCKED,
+    SET_BUSY,
+    Address,
+    Counter,
+    File,
+    Frame,
+    Fs,
+    Span,
+)
 from gpufs.device.rpc import slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.sources import miss
@@ -57,7 +69,7 @@ def _claim_frame(fs: Fs, file: File, page: int, lookup: Lookup, page_ahead: int,
     if wants or is_ahead:
         frame = cache.claim_to_fill(fs, set_index, found, cache.key_of(inode, page), file.epoch)
     is_dirty = frame >= 0 and found != NONE and cache.state_of(fs, frame) & Frame.DIRTY != 0
-    bypasses = purpose != Purpose.MAP and not is_ahead and BLOCKED <= frame <= FULL
+    bypasses = purpose != Purpose.MAP and not is_ahead and frame in (SET_BUSY, SET_BLOCKED)
     return Claim(page, frame, frame >= 0 and found == NONE, is_dirty, is_ahead, bypasses)
 
 
@@ -126,7 +138,7 @@ def _fill_frames(fs: Fs, file: File, piece: Span, claim: Claim, arrival: Arrival
 def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     """Try once to read each piece that is not empty. All but `purpose` is per-lane.
 
-    Return its count, an error, PENDING or NO_ROOM; or, for a view, BLOCKED.
+    Return its count, an error, PENDING or DIRTY_VICTIM; or, for a view, SET_BLOCKED.
     """
     misses = piece.length != 0 and (lookup.frame == NONE or cache.state_of(fs, lookup.frame) & Frame.BUSY == 0)
     missing = ballot(fs, misses)
@@ -144,7 +156,9 @@ def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     done = _fill_frames(fs, file, piece, claim, arrival, purpose)
     if arrival.status >= 0:
         slots.release(fs, slot)
-    return claim.frame if claim.frame == NO_ROOM or (claim.frame == BLOCKED and purpose == Purpose.MAP) else done
+    return (
+        claim.frame if claim.frame == DIRTY_VICTIM or (claim.frame == SET_BLOCKED and purpose == Purpose.MAP) else done
+    )
 
 
 fetch_inline = by_team(fetch)  # For a warp's first try, where one more call would add a microsecond to a lone miss.

@@ -43,7 +43,7 @@ def read_ranges(fs: Fs, file: File, span: Span) -> int:
     error = min(file.word, 0)
     length = 0 if error else max(0, min(span.length, file.size - span.offset))
     span = Span(span.buffer, span.offset if length else 0, length)
-    file = miss.choose(fs, file, span.offset + length) if length else NO_FILE
+    file = miss.with_current_pin(fs, file, span.offset + length) if length else NO_FILE
     done = error + miss.read_in_place(fs, file, span)
     length = 0 if done else length
     uncached = length if file.word & (Descriptor.UNCACHED | Descriptor.PINNED) else 0

@@ -8,7 +8,7 @@ from gpufs.device.io.fetch import Lookup, Purpose, fetch, fetch_inline
 from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owner_of, with_length, work_of
 from gpufs.device.io.readahead import SMALL_STEP_PAGES
 from gpufs.device.io.writeback import make_room
-from gpufs.device.layout import NO_ROOM, NONE, PENDING, Counter, File, Fs, Set, Span
+from gpufs.device.layout import DIRTY_VICTIM, NONE, PENDING, Counter, File, Fs, Set, Span
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache
 from gpufs.device.tables.descriptors import inode_of
@@ -51,7 +51,7 @@ def _read_hits(fs: Fs, file: File, piece: Span, scattered: bool, looks: bool) ->
 
 @by_team
 def _try_pieces(fs: Fs, file: File, piece: Span, scattered: bool, looks: bool, purpose: int) -> int:
-    """Try once to read each per-lane piece. Return its count, an error, PENDING or NO_ROOM."""
+    """Try once to read each per-lane piece. Return its count, an error, PENDING or DIRTY_VICTIM."""
     hit, fetches, lookup = _read_hits(fs, file, piece, scattered, looks)
     if ballot(fs, fetches) == 0:
         return piece.length
@@ -72,9 +72,9 @@ def finish_pieces(fs: Fs, file: File, piece: Span, done: int) -> int:
         if pending == 0:
             return done
         cleaned = 0
-        if ballot(fs, done == NO_ROOM):
+        if ballot(fs, done == DIRTY_VICTIM):
             set_index = cache.set_of(fs, inode_of(file.word), piece.offset >> fs.page_shift)
-            cleaned = make_room(fs, set_index if done == NO_ROOM else NONE)
+            cleaned = make_room(fs, set_index if done == DIRTY_VICTIM else NONE)
         since_ns = min(cleaned, 0) if cleaned or pending != before else back_off(fs, since_ns, LONGEST_PAUSE_NS)
         if since_ns >= 0:
             left = with_length(piece, piece.length if done <= PENDING else 0)

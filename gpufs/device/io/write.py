@@ -1,13 +1,13 @@
 """Writes through the cache. A write never fetches: it takes its page's frame as it finds it, and marks the mask.
 
-The file's size rises only after the bytes are in place. Where a set is BLOCKED the piece goes straight to the host,
+The file's size rises only after the bytes are in place. Where a set is SET_BLOCKED the piece goes straight to the host,
 which is safe for a page that is in no frame; so one file that cannot be written back stops no other.
 """
 
 from gpufs.device.io import direct
 from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owner_of, with_length, work_of
 from gpufs.device.io.writeback import make_dirty, make_room, whole_page
-from gpufs.device.layout import BLOCKED, NO_ROOM, NONE, PENDING, File, Fs, Inode, Span
+from gpufs.device.layout import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, File, Fs, Inode, Span
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import inode_of
@@ -53,14 +53,14 @@ def finish_writing(fs: Fs, file: File, piece: Span, frame: int) -> int:
         if pending == 0:
             return error
         progress = 0
-        if ballot(fs, frame == BLOCKED):
-            done = direct.write_direct(fs, file, with_length(piece, length if frame == BLOCKED else 0))
-            if frame == BLOCKED:
+        if ballot(fs, frame == SET_BLOCKED):
+            done = direct.write_direct(fs, file, with_length(piece, length if frame == SET_BLOCKED else 0))
+            if frame == SET_BLOCKED:
                 length, error = 0, min(done, 0)
             progress = 1
-        elif ballot(fs, frame == NO_ROOM):
+        elif ballot(fs, frame == DIRTY_VICTIM):
             set_index = cache.set_of(fs, inode_of(file.word), piece.offset >> fs.page_shift)
-            progress = make_room(fs, set_index if frame == NO_ROOM else NONE)
+            progress = make_room(fs, set_index if frame == DIRTY_VICTIM else NONE)
         since_ns = min(progress, 0) if progress or pending != before else back_off(fs, since_ns, LONGEST_PAUSE_NS)
         if since_ns >= 0:
             frame = _try_pieces(fs, file, with_length(piece, length), True)

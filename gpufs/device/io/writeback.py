@@ -45,7 +45,7 @@ def writable_views(fs: Fs, frame: int) -> int:
 
 @by_lane
 def whole_page(fs: Fs, frame: int, epoch: int, length: int) -> int:
-    """The `extra` for a write of this length to a BUSY frame: one that fills it makes it VALID."""
+    """What to add to a BUSY frame's word after a write of this length: one that fills the page makes it VALID."""
     return cache.validation(cache.state_of(fs, frame), epoch) if length == 1 << fs.page_shift else 0
 
 
@@ -53,7 +53,7 @@ def whole_page(fs: Fs, frame: int, epoch: int, length: int) -> int:
 def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: int, extra: int) -> None:
     """Mark a range of each BUSY frame as dirty. All is per-lane, and a lane may have no frame.
 
-    The one lane that `owns` a frame releases it with its `extra`.
+    The one lane that `owns` a frame releases it, and adds its `extra` to the frame's word.
     """
     word = cache.state_of(fs, frame) if owns else Frame.DIRTY
     if owns and word & Frame.ACCESSED == 0:

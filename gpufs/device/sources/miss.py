@@ -28,12 +28,12 @@ class Miss(NamedTuple):
 class Arrival(NamedTuple):
     status: int  # WHOLE if every extent came in full, at its place in staging; or the error that has failed the mount.
     address: Address  # Per-lane, like the rest.
-    carried: int  # The bytes of the extent that the request had room for.
+    carried: int  # The bytes of the extent that the request had room for. With 0, the lane must try again.
     moved: int  # How many of those the file has, or an error. Zeros follow them.
 
 
 @by_lane
-def attach(fs: Fs, inode: int, reply: int) -> None:
+def note_source(fs: Fs, inode: int, reply: int) -> None:
     """With the inode's lock, note what the server's reply to an open says of the file's source."""
     verified.set_tag(fs, inode, reply >> Mark.TAG_SHIFT)
 
@@ -45,7 +45,7 @@ def flags_of(fs: Fs, inode: int) -> int:
 
 
 @by_lane
-def choose(fs: Fs, file: File, end: int) -> File:
+def with_current_pin(fs: Fs, file: File, end: int) -> File:
     """The file, still PINNED only if its pin can serve a range that ends here."""
     return file if file.word & Descriptor.PINNED and pinned.is_current(fs, file.word, end) else unpinned(file)
 

@@ -18,12 +18,12 @@ set's lock waits for nothing, and a holder of BUSY only for the server, so a lat
 """
 
 from gpufs.device.layout import (
-    BLOCKED,
-    FULL,
-    NO_ROOM,
+    DIRTY_VICTIM,
     NONE,
     PAGE_BITS,
     PENDING,
+    SET_BLOCKED,
+    SET_BUSY,
     SET_BYTES,
     WAY_BITS,
     WAYS,
@@ -251,8 +251,8 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
         fence()
         store(lock, hand << _HAND_SHIFT)
         if claim >= _IN_USE_NOW:
-            return FULL if claim == _IN_USE_NOW else BLOCKED
-        return NO_ROOM if claim != _PRESENT and word & Frame.DIRTY else PENDING
+            return SET_BUSY if claim == _IN_USE_NOW else SET_BLOCKED
+        return DIRTY_VICTIM if claim != _PRESENT and word & Frame.DIRTY else PENDING
     store(_key(fs, frame), key)
     _sweep(fs, set_index, hand, claim, used & ~(1 << way))
     if word & Frame.KEYED:

@@ -67,6 +67,12 @@ def fd_of(word: int) -> int:
 
 
 @by_lane
+def is_cached(word: int) -> bool:
+    """Whether this is no error, but the word of a descriptor whose reads go through the cache."""
+    return word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
+
+
+@by_lane
 def look_up(fs: Fs, fd: int, state: int) -> int:
     """The descriptor's word if it has the bit `state`, or an error."""
     if -ERRNO_MASK <= fd < 0:
