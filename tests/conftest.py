@@ -25,7 +25,7 @@ from gpufs.host.parts import assemble
 from gpufs.host.settings import Settings
 from rpc_server.stores.local import LocalStore
 
-pytest_plugins = "remote_fixtures", "verify_fixtures"
+pytest_plugins = "remote_fixtures", "verify_fixtures", "volume_fixtures"
 
 _SHARED_KERNELS = "exerciser", "kernels", "lanes", "script"  # Modules in which a name stands for one kernel.
 

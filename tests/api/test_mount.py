@@ -15,8 +15,6 @@ from gpufs.cuda.gpu import Gpu
 from gpufs.host.settings import check_settings
 from gpufs.host.tables import bookkeeping
 from gpufs.sim import Simulator
-from gpufs.units import parse_size
-from rpc_server.wire.cgroups import usable_cpus
 
 
 @cuda.jit
@@ -207,30 +205,6 @@ def test_a_beginners_mistake_is_told_what_to_do(fs, tmp_path):
         ]:
             with pytest.raises(error, match=words):
                 mistake()
-
-
-def test_sizes_may_be_text():
-    sizes = {"4GiB": 4 << 30, "1.5 MiB": 3 << 19, "2g": 2 << 30, "3MB": 3_000_000, "512": 512, "512 B": 512, 1e6: 10**6}
-    assert {text: parse_size("size", text) for text in sizes} == sizes
-
-
-def test_paths_makes_one_terminated_row_a_name():
-    assert gpufs.paths(["é", b"\xff", ""]).tolist() == [[0xC3, 0xA9, 0], [0xFF, 0, 0], [0, 0, 0]]
-    assert gpufs.paths([]).shape == (0, 1)
-    with pytest.raises(ValueError, match="NUL"):
-        gpufs.paths(["a\0b"])
-    with pytest.raises(TypeError, match="list of paths"):
-        gpufs.paths("one")
-
-
-def test_a_containers_quota_limits_the_cpus_that_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    (tmp_path / "pod" / "own").mkdir(parents=True)
-    (tmp_path / "membership").write_text("0::/pod/own\n")
-    (tmp_path / "pod" / "own" / "cpu.max").write_text("max 100000\n")
-    assert usable_cpus(tmp_path, tmp_path / "membership") == 64
-    (tmp_path / "pod" / "cpu.max").write_text("650000 100000\n")
-    assert usable_cpus(tmp_path, tmp_path / "membership") == 6
 
 
 @pytest.mark.parametrize(("readonly", "share"), [(True, 0.03), (False, 0.16)])

@@ -75,7 +75,7 @@ def test_every_sleep_is_in_a_loop_that_loads_again_and_watches_the_clock(functio
             assert sleep not in reachable(code, sleep, barrier=tuple(line for line in code if "%globaltimer" in line))
 
 
-def test_no_copy_can_reach_an_unpin_or_a_publish_without_a_warp_sync_and_a_fence(functions, hit_path):
+def test_no_copy_can_reach_a_release_or_a_publish_without_a_warp_sync_and_a_fence(functions, hit_path):
     for code in (hit_path, functions["fetch"]):
         loads = where(code, "ld.volatile.v2")
         assert loads

@@ -74,7 +74,7 @@ find = cache.find
 
 @device
 def find_and_doze(fs, set_index, key):
-    """A legal schedule that few seeds draw: the frame may go to another page before it is pinned."""
+    """A legal schedule that few seeds draw: the frame may go to another page before a reference to it is taken."""
     frame = find(fs, set_index, key)
     if frame != NONE:
         for _ in range(20):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import script as do
-from device.test_exerciser import CACHE_PAGES, exercise
+from file_model import CACHE_PAGES, exercise
 from support import scaled
 
 import gpufs

@@ -13,6 +13,6 @@ def verifying(mount):
 
 
 @pytest.fixture
-def data(tmp_path):
+def protected_bytes(tmp_path):
     """The bytes of the protected file "f", which has five blocks and part of a sixth."""
     return make_protected(tmp_path / "f", 5 * 4096 + 1000)

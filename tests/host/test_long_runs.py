@@ -59,7 +59,7 @@ def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request
 def test_memcheck_finds_nothing(serve, request, work):
     if not request.config.option.long:
         pytest.skip("give --long")
-    tests = [f"tests/{name}.py" for name in ("device/test_views", "host/test_pins", "host/test_killed_server")]
+    tests = [f"tests/{name}.py" for name in ("device/files/test_views", "host/test_pins", "host/test_killed_server")]
     program = ["-m", "pytest", "-q", *tests] if work == "tests" else [soak.__file__, serve().address, "0"]
     tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     checks = "--tool=memcheck", "--error-exitcode=9", "--report-api-errors=no", "--target-processes=application-only"

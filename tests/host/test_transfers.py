@@ -24,7 +24,7 @@ from rpc_server.wire.client import PrivateServer
 
 @pytest.fixture(params=["host", "staged", pytest.param("gpu", marks=pytest.mark.gpu)])
 def way(request):
-    """The host moves the bytes; or a kernel does, for a store that lends no descriptor or for an array on the GPU."""
+    """The host moves the bytes; or a kernel does, for a store that passes no descriptor or for an array on the GPU."""
     return request.param
 
 

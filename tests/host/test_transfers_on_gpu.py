@@ -92,21 +92,21 @@ def test_a_write_follows_a_slow_kernel_on_a_side_stream(fs, tmp_path, cupy, torc
 def test_a_pread_returns_at_once_and_later_work_on_its_stream_sees_the_bytes(fs, tmp_path, torch):
     data = make_file(tmp_path / "f", SIZE)
     out = torch.zeros(SIZE, dtype=torch.uint8, device="cuda")
-    gate = cuda.mapped_array(1, np.int64)
-    gate[0] = 0
+    flag = cuda.mapped_array(1, np.int64)
+    flag[0] = 0
     with fs.open("f") as file, torch.cuda.stream(side := torch.cuda.Stream()):
         copy = out.clone()
         side.synchronize()
-        driver.cuStreamWaitValue64(side.cuda_stream, gate.ctypes.data, 1, 0)
-        opener = threading.Timer(20, gate.fill, [1])  # In case the call waits after all.
-        opener.start()
+        driver.cuStreamWaitValue64(side.cuda_stream, flag.ctypes.data, 1, 0)
+        releaser = threading.Timer(20, flag.fill, [1])  # In case the call waits after all.
+        releaser.start()
         try:
             future = file.pread(out)
             copy.copy_(out)
             assert not future.done()
         finally:
-            opener.cancel()
-            gate[0] = 1
+            releaser.cancel()
+            flag[0] = 1
         assert (copy.cpu().numpy() == data).all()
         assert future.get() == SIZE
 

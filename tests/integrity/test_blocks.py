@@ -1,4 +1,4 @@
-"""The four operations on blocks, against tuples that ISA-L's CRCs went into."""
+"""The four operations on blocks, against protection information made with ISA-L's CRCs."""
 
 from dataclasses import replace
 

@@ -35,7 +35,7 @@ class Words(np.ndarray):
         self[...] = source
 
 
-class SmallRig(Harness):
+class SmallHarness(Harness):
     memory_rate = Figure([1e9], "a copy")
 
     def __init__(self):
@@ -55,7 +55,7 @@ def harness(monkeypatch):
     monkeypatch.setattr(cuda, "synchronize", lambda: None)
     monkeypatch.setattr(cuda, "to_device", np.array)
     monkeypatch.setattr(cuda, "device_array", lambda size, dtype: np.zeros(size, dtype).view(Words))
-    return SmallRig()
+    return SmallHarness()
 
 
 @pytest.mark.skipif(ON_GPU, reason="the whole command runs there")

@@ -49,9 +49,11 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("spoil", "code", "words", "status"), FAULTS.values(), ids=FAULTS)
-def test_a_sidecar_of_no_use_fails_the_open_with_its_own_error(verifying, tmp_path, data, spoil, code, words, status):
+def test_a_sidecar_of_no_use_fails_the_open_with_its_own_error(
+    verifying, tmp_path, protected_bytes, spoil, code, words, status
+):
     fs, path = verifying(), tmp_path / "f"
-    assert read_by_name(fs, ["f"], 9) == [data[:9]]  # What is cached changes nothing.
+    assert read_by_name(fs, ["f"], 9) == [protected_bytes[:9]]  # What is cached changes nothing.
     spoil(path)
     assert read_by_name(fs, ["f"], 9) == [-code]
     with pytest.raises(OSError, match=words) as caught:
@@ -77,7 +79,7 @@ def test_protect_leaves_the_file_alone_and_writes_the_format_that_the_notes_give
     assert command("verify", *tmp_path.iterdir()) == (0, f"{path}: ok\n")
 
 
-def test_verify_lists_bad_blocks_and_protect_does_not_vouch_for_them(tmp_path, data):
+def test_verify_lists_bad_blocks_and_protect_does_not_vouch_for_them(tmp_path, protected_bytes):
     flip(path := tmp_path / "f", BLOCK + 1)
     flip(sidecar(path), 64 + 4 * 16 + 15)
     make_protected(tmp_path / "good", 10)
@@ -91,10 +93,10 @@ def test_verify_lists_bad_blocks_and_protect_does_not_vouch_for_them(tmp_path, d
     assert "upload it with its sidecar" in command("protect", "s3://bucket/f")[1]
 
 
-def test_a_file_that_changes_while_it_is_protected_keeps_its_old_sidecar(tmp_path, data):
+def test_a_file_that_changes_while_it_is_protected_keeps_its_old_sidecar(tmp_path, protected_bytes):
     old = sidecar(tmp_path / "f").read_bytes()
     with pytest.raises(OSError, match="changed while it was read"):
-        protection.protect(str(tmp_path / "f"), lambda count: make_file(tmp_path / "f", len(data), 1))
+        protection.protect(str(tmp_path / "f"), lambda count: make_file(tmp_path / "f", len(protected_bytes), 1))
     assert (sidecar(tmp_path / "f").read_bytes(), len(os.listdir(tmp_path))) == (old, 2)
 
 
@@ -117,7 +119,7 @@ def test_the_fixture_of_version_1_is_read_wherever_it_is_copied(verifying, tmp_p
     assert command("verify", tmp_path / "copy/data.bin")[0] == 1
 
 
-def test_a_mount_that_verifies_changes_no_protected_file_and_writes_others(verifying, tmp_path, data):
+def test_a_mount_that_verifies_changes_no_protected_file_and_writes_others(verifying, tmp_path, protected_bytes):
     fs, name = verifying(), sidecar(tmp_path / "f").name
     with pytest.raises(PermissionError, match="no protected file"):
         fs.open("f", "w")
@@ -138,13 +140,13 @@ def test_pages_that_were_cached_unchecked_do_not_serve_a_file_that_is_now_protec
             assert (read_by_name(fs, ["f"], BLOCK), fs.stats().blocks_verified) == ([data], 1)
 
 
-def test_a_mount_that_does_not_verify_takes_no_notice(fs, tmp_path, data):
+def test_a_mount_that_does_not_verify_takes_no_notice(fs, tmp_path, protected_bytes):
     flip(tmp_path / "f", 0)
-    assert script.run_on(fs, "f", O_RDWR, script.read(1), script.write(b"x")) == [bytes([data[0] ^ 0x10]), 1]
+    assert script.run_on(fs, "f", O_RDWR, script.read(1), script.write(b"x")) == [bytes([protected_bytes[0] ^ 0x10]), 1]
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_new_server_goes_on_with_the_same_sidecar_or_not_at_all(verifying, serve, tmp_path, data, shared):
+def test_a_new_server_goes_on_with_the_same_sidecar_or_not_at_all(verifying, serve, tmp_path, protected_bytes, shared):
     make_protected(tmp_path / "g", 10)
     server = serve() if shared else None
     fs = verifying(server=server.address) if shared else verifying(process=True, direct_io=True)
@@ -156,14 +158,14 @@ def test_a_new_server_goes_on_with_the_same_sidecar_or_not_at_all(verifying, ser
             server.kill()
             serve(address=server.address)
         fs.recover()
-        assert gread_one(fs, kept.fd, 0, BLOCK) == data[:BLOCK]
+        assert gread_one(fs, kept.fd, 0, BLOCK) == protected_bytes[:BLOCK]
         assert gread_one(fs, kept.fd, BLOCK, 1, check=False) == -errno.EIO
         assert gread_one(fs, replaced.fd, 0, 1, check=False) == -errno.ESTALE
         assert script.take_error(fs).offset == BLOCK
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_link_leads_to_the_sidecar_too(mount, serve, tmp_path, data, shared):
+def test_a_link_leads_to_the_sidecar_too(mount, serve, tmp_path, protected_bytes, shared):
     (tmp_path / "link").symlink_to("f")
     flip(tmp_path / "f", 0)
     fs = mount(verify=Verify.PROTECTED, server=serve().address if shared else None)

@@ -1,30 +1,7 @@
-import os
-
 import pytest
-from volumes import Mount
 
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.view import View
-
-
-@pytest.fixture
-def attach(tmp_path):
-    """Make a store of `tmp_path`. To the volumes, each is another process."""
-    mounts = []
-
-    def make(root=tmp_path, **options):
-        mounts.append(Mount(root, **options))
-        return mounts[-1]
-
-    yield make
-    for mount in mounts:
-        mount.abandon()
-        os.close(mount.root_fd)
-
-
-@pytest.fixture
-def here(attach):
-    return attach()
 
 
 @pytest.fixture

@@ -28,32 +28,35 @@ def assert_names(error, offset, path="f"):
 
 @each_way
 @pytest.mark.parametrize("page_bytes", [512, 4096, 16384])
-def test_any_range_of_a_sound_file_reads_as_without_checks(verifying, data, way, page_bytes):
+def test_any_range_of_a_sound_file_reads_as_without_checks(verifying, protected_bytes, way, page_bytes):
     fs = verifying(page_bytes=page_bytes)
-    reads = [(0, 1), (4095, 2), (5000, 9000, 3), (len(data) - 5, 100), (len(data), 9), (0, 2 * len(data))]
-    expected = [data[offset : offset + length] for offset, length, *_ in reads]
+    size = len(protected_bytes)
+    reads = [(0, 1), (4095, 2), (5000, 9000, 3), (size - 5, 100), (size, 9), (0, 2 * size)]
+    expected = [protected_bytes[offset : offset + length] for offset, length, *_ in reads]
     with fs.open("f", **way) as file:
         assert gread_many(fs, file.fd, reads) == expected
         fs.invalidate()
         calls = [lanes.gather(file.fd, offset, length) for offset, length, *_ in reads]
         small = [lanes.gather(file.fd, 4000, 200, space, 5) for space in (lanes.SHARED, lanes.LOCAL)]
-        assert lanes.run(fs, calls + small) == expected + [data[4000:4200]] * 2
+        assert lanes.run(fs, calls + small) == expected + [protected_bytes[4000:4200]] * 2
     assert fs.stats().blocks_verified >= 12
     assert fs.stats().bad_blocks == 0
 
 
 @each_way
-def test_reads_that_outgrow_a_slot_take_turns(verifying, data, way):
+def test_reads_that_outgrow_a_slot_take_turns(verifying, protected_bytes, way):
     fs = verifying(stage_bytes=2 * BLOCK, slots=2)
     with fs.open("f", **way) as file:
         assert lanes.run(fs, [lanes.gather(file.fd, at, 13000) for at in (1, 9000, 1)]) == [
-            data[at : at + 13000] for at in (1, 9000, 1)
+            protected_bytes[at : at + 13000] for at in (1, 9000, 1)
         ]
 
 
 @each_way
 @pytest.mark.parametrize("block", [2, 5])
-def test_a_bad_block_is_eio_with_its_path_and_offset_and_spares_the_others(verifying, tmp_path, data, way, block):
+def test_a_bad_block_is_eio_with_its_path_and_offset_and_spares_the_others(
+    verifying, tmp_path, protected_bytes, way, block
+):
     flip(tmp_path / "f", block * BLOCK + 900)
     fs = verifying()
     with fs.open("f", **way) as file:
@@ -61,13 +64,13 @@ def test_a_bad_block_is_eio_with_its_path_and_offset_and_spares_the_others(verif
             with pytest.raises(OSError, match="gread") as caught:
                 gread_one(fs, file.fd, block * BLOCK + 7, 1)
             assert_names(caught.value, block * BLOCK)
-        assert gread_one(fs, file.fd, 0, 2 * BLOCK) == data[: 2 * BLOCK]
+        assert gread_one(fs, file.fd, 0, 2 * BLOCK) == protected_bytes[: 2 * BLOCK]
         assert fs.stats().bad_blocks == 2
         assert_names(pickle.loads(pickle.dumps(caught.value)), block * BLOCK)
         flip(tmp_path / "f", block * BLOCK + 900)
         if way.get("pin"):
             fs.invalidate()
-        assert gread_one(fs, file.fd, 0, len(data)) == data
+        assert gread_one(fs, file.fd, 0, len(protected_bytes)) == protected_bytes
 
 
 def test_the_offset_outlasts_other_warps_opens(verifying, tmp_path):
@@ -78,11 +81,11 @@ def test_the_offset_outlasts_other_warps_opens(verifying, tmp_path):
     assert_names(script.take_error(fs), 5 * BLOCK)
 
 
-def test_a_view_of_a_bad_block_is_refused(verifying, tmp_path, data):
+def test_a_view_of_a_bad_block_is_refused(verifying, tmp_path, protected_bytes):
     flip(tmp_path / "f", BLOCK)
     fs = verifying()
     calls = script.mmap(BLOCK, BLOCK), script.mmap(BLOCK), script.load(), script.munmap()
-    assert script.run(fs, script.open("f"), *calls, check=False)[1:] == [-errno.EIO, BLOCK, data[:BLOCK], 0]
+    assert script.run(fs, script.open("f"), *calls, check=False)[1:] == [-errno.EIO, BLOCK, protected_bytes[:BLOCK], 0]
     assert_names(script.take_error(fs), BLOCK)
 
 
@@ -99,17 +102,17 @@ def test_a_bad_block_that_is_only_read_ahead_fails_no_call(verifying, tmp_path):
 
 @pytest.mark.parametrize("pin", [False, True])
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_whole_arrays_are_checked_too(verifying, tmp_path, data, request, pin, on_gpu):
+def test_whole_arrays_are_checked_too(verifying, tmp_path, protected_bytes, request, pin, on_gpu):
     flip(tmp_path / "f", 3 * BLOCK)
-    array = (request.getfixturevalue("cupy") if on_gpu else np).full(len(data), UNTOUCHED, np.uint8)
+    array = (request.getfixturevalue("cupy") if on_gpu else np).full(len(protected_bytes), UNTOUCHED, np.uint8)
     with verifying().open("f", pin=pin) as file:
         for read in (file.read, lambda array: file.pread(array).result()):
             with pytest.raises(OSError, match="read") as caught:
                 read(array)
             assert_names(caught.value, 3 * BLOCK)
         assert (array[3 * BLOCK : 4 * BLOCK] == UNTOUCHED).all()
-        assert file.read(array, 4 * BLOCK + 1) == len(data) - 4 * BLOCK - 1
-        assert data.endswith(to_numpy(array).tobytes()[: len(data) - 4 * BLOCK - 1])
+        assert file.read(array, 4 * BLOCK + 1) == len(protected_bytes) - 4 * BLOCK - 1
+        assert protected_bytes.endswith(to_numpy(array).tobytes()[: len(protected_bytes) - 4 * BLOCK - 1])
 
 
 @any_way
@@ -130,15 +133,15 @@ def test_rows_and_headers_are_checked(verifying, tmp_path, way):
     assert_names(caught.value, 0, "t.npy")
 
 
-def test_a_pinned_part_of_a_file_is_checked_in_whole_blocks(verifying, data):
+def test_a_pinned_part_of_a_file_is_checked_in_whole_blocks(verifying, protected_bytes):
     with verifying().array("f", dtype=np.uint8, shape=(10, 500), offset=BLOCK + 100, pin=True) as array:
-        assert to_numpy(array[np.arange(10)]).tobytes() == data[BLOCK + 100 :][:5000]
+        assert to_numpy(array[np.arange(10)]).tobytes() == protected_bytes[BLOCK + 100 :][:5000]
 
 
-def test_a_pin_is_checked_at_each_read(verifying, tmp_path, data):
+def test_a_pin_is_checked_at_each_read(verifying, tmp_path, protected_bytes):
     fs = verifying()
     with fs.open("f", pin=True) as file:
-        assert gread_one(fs, file.fd, BLOCK, 9) == data[BLOCK:][:9]
+        assert gread_one(fs, file.fd, BLOCK, 9) == protected_bytes[BLOCK:][:9]
         if memoryview(fs._parts.pins._by_fd[file.fd].memories[0]).readonly:
             flip(tmp_path / "f", BLOCK)
         else:
@@ -148,17 +151,19 @@ def test_a_pin_is_checked_at_each_read(verifying, tmp_path, data):
     assert_names(script.take_error(fs), BLOCK)
 
 
-def test_one_call_may_mix_files_that_are_protected_and_not(mount, tmp_path, data):
+def test_one_call_may_mix_files_that_are_protected_and_not(mount, tmp_path, protected_bytes):
     plain = make_file(tmp_path / "plain", 9000, seed=1).tobytes()
     fs = mount(verify=Verify.PROTECTED, page_bytes=1024)
-    files = [(fs.open(name, **way), its) for name, its in (("f", data), ("plain", plain)) for way in WAYS.values()]
+    files = [
+        (fs.open(name, **way), its) for name, its in (("f", protected_bytes), ("plain", plain)) for way in WAYS.values()
+    ]
     calls = [lanes.gather(file.fd, at, 700) for file, _ in files for at in (3800, 8500)]
     assert lanes.run(fs, calls) == [its[at : at + 700] for _, its in files for at in (3800, 8500)]
 
 
-def test_a_block_and_its_checksum_from_another_file_are_caught(verifying, tmp_path, data):
+def test_a_block_and_its_checksum_from_another_file_are_caught(verifying, tmp_path, protected_bytes):
     while True:
-        other = make_protected(tmp_path / "g", len(data), seed=1)
+        other = make_protected(tmp_path / "g", len(protected_bytes), seed=1)
         if (checksums := sidecar(tmp_path / "g").read_bytes())[10:12] != sidecar(tmp_path / "f").read_bytes()[10:12]:
             break
     overwrite(tmp_path / "f", other[:BLOCK])

@@ -1,4 +1,4 @@
-"""The rare ways through `device/hits.py`, the inlined first try of `gread` and `gwrite`."""
+"""The rare ways through `gpufs.device.io.hits`, the inlined first try of `gread` and `gwrite`."""
 
 import errno
 
