@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv.
 #   PYTHON=python3.12   the interpreter that makes .venv
 #   CUDA=12             the CUDA major version; by default the driver's
-#   PYTEST_ARGS="-k x"  more arguments for pytest; "--long -n 0" adds the soak and memcheck
+#   PYTEST_ARGS="-k x"  more arguments for pytest; "--long" adds every seed, the soak and memcheck
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -23,7 +23,7 @@ PART_OF_LIBRARY := $(addsuffix /*.py,asyncio concurrent/futures email http json 
 DEMO_PATHS := $(if $(DRIVER_CUDA),$(WHOLE_LIBRARY),$(PART_OF_LIBRARY))
 comma := ,
 
-.PHONY: demo dev isal test lint clean
+.PHONY: demo dev isal test matrix lint clean
 
 demo: $(DEMO)
 	@echo "Searching Python's own library for \"race condition\":"
@@ -41,6 +41,10 @@ isal: .venv/isal
 
 test: $(DEV)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+
+# Everything, one test at a time: the soak watches the GPU's memory, and faults are held to their deadline.
+matrix: $(DEV)
+	$(BIN)/python -m pytest --long $(PYTEST_ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -4,34 +4,35 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import hashlib
 import io
 import os
-import types
+import signal
+from pathlib import Path
 
-import numpy as np
 import pytest
 import servers
 import support
-from numba.cuda import codegen, dispatcher
-from numba.cuda.cudadrv import driver
-from numba.cuda.typing.typeof import typeof
+from compiling import CompileCheck, for_sm_90, link
+from filelock import FileLock
 from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 
 import gpufs
 from gpufs.api.devices import choose_device, find_server, replayable
-from gpufs.device.warp.linkage import FS_TYPE
+from gpufs.cuda import compiler, library
 from gpufs.host.parts import assemble
 from gpufs.host.settings import Settings
+from rpc_server.data.pool import compile_all
 from rpc_server.stores.local import LocalStore
+from rpc_server.wire import native
 
 pytest_plugins = "remote_fixtures", "verify_fixtures", "volume_fixtures"
 
-_SHARED_KERNELS = "exerciser", "kernels", "lanes", "script"  # Modules in which a name stands for one kernel.
+_FOLDERS_OF_KERNELS = "api", "bench", "cuda", "device", "examples", "host"
+_FOLDERS_TO_RUN_FIRST = "formats", "integrity", "server", "sim"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run all seeds, the soak and memcheck; hold faults to 2 s")
+    parser.addoption("--long", action="store_true", help="add the long tests, soak and memcheck; hold faults to 2 s")
 
 
 def pytest_configure(config):
@@ -39,14 +40,47 @@ def pytest_configure(config):
     # Under CI pytest diffs the whole of both sides of a failed `==`. That takes minutes on a file's bytes, and the
     # tests that break a rule on purpose fail such comparisons. Hypothesis still takes an empty name for CI.
     os.environ.update({name: "" for name in ("CI", "BUILD_NUMBER") if name in os.environ})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
+
+
+def _folder(item):
+    return item.path.relative_to(Path(__file__).parent).parts[0]
+
+
+def _needs_library(item):
+    return _folder(item) in _FOLDERS_OF_KERNELS or "mount" in item.fixturenames
 
 
 def pytest_collection_modifyitems(items):
-    # These need no device library, so one worker runs them while another compiles it.
-    items.sort(key=lambda item: item.path.parent.name not in ("integrity", "server", "sim", "volumes"))
+    # One worker starts with tests that need no device library, while another compiles it.
+    items.sort(key=lambda item: _needs_library(item) or _folder(item) not in _FOLDERS_TO_RUN_FIRST)
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("long") and not support.IN_FULL:
+            item.add_marker(pytest.mark.skip(reason="give --long"))
+
+
+@functools.cache
+def _compile_library():
+    with contextlib.suppress(Exception), contextlib.nullcontext() if ON_GPU else for_sm_90():
+        library.file(compiler.RUNTIME)
+
+
+@functools.cache
+def _compile_server():
+    with contextlib.suppress(Exception), FileLock(native._CACHE.with_suffix(".lock")):
+        compile_all()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Fill the compile cache before a test's timeout starts. A failure comes again in the test, which reports it."""
+    if _needs_library(item):
+        _compile_library()
+    if _needs_library(item) or _folder(item) == "server":
+        _compile_server()
+    return (yield)
 
 
 def pytest_collection_finish():
@@ -120,72 +154,41 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@contextlib.contextmanager
-def for_sm_90():
-    """Let Numba compile and link for an H100, whether or not there is one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=(9, 0)))
-        patch.setattr(codegen.CUDACodeLibrary, "_ensure_cc", lambda self, cc: (9, 0, "a"))
-        yield
-
-
 @pytest.fixture
 def sm_90():
     with for_sm_90():
         yield
 
 
-def _numba_type(value):
-    if isinstance(value, np.ndarray) and not value.flags.writeable:
-        return typeof(value.copy()).copy(readonly=True)
-    return FS_TYPE if isinstance(value, str) else typeof(value)
-
-
-@functools.cache
-def _link(kernel, argument_types, **linker_options):
-    options = {name: value for name, value in kernel.targetoptions.items() if name != "link"}
-    with for_sm_90(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver, "LinkerOptions", functools.partial(driver.LinkerOptions, **linker_options))
-        library = dispatcher._Kernel(kernel.py_func, argument_types, **options).library
-        library.get_cubin()
-    return library
-
-
 @pytest.fixture
 def compile_kernel(sm_90):
     """Compile and link a kernel for sample arguments, with "fs" for the mount. Returns its PTX, less what it calls."""
-    return lambda kernel, *args: _link(kernel, tuple(map(_numba_type, args))).get_lto_ptx()
+    return lambda kernel, *args: link(kernel, *args).get_lto_ptx()
 
 
 @pytest.fixture
 def cubin_of(sm_90):
     """The same, but it returns the machine code."""
-    return lambda kernel, *args: bytes(_link(kernel, tuple(map(_numba_type, args))).get_cubin().code)
+    return lambda kernel, *args: bytes(link(kernel, *args).get_cubin().code)
 
 
 @pytest.fixture(scope="session")
-def linked_by_any_worker(tmp_path_factory):
-    """A folder of marks, for this run alone."""
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "linked"
+def check_compiles(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
     folder.mkdir(exist_ok=True)
-    return folder
+    return CompileCheck(folder)
 
 
 @pytest.fixture(autouse=True)
-def _compile_what_is_simulated(monkeypatch, linked_by_any_worker):
+def _compile_what_is_simulated(monkeypatch, check_compiles):
     """The simulator infers no types, so each kernel that a mount runs on it must also compile for a GPU."""
     launch = gpufs.Mount.launch
 
     def launch_and_compile(fs, kernel, grid, block, *args, **options):
         launch(fs, kernel, grid, block, *args, **options)
         if not ON_GPU:
-            argument_types = tuple(map(_numba_type, args))
-            name = f"{kernel.py_func.__module__} {kernel.py_func.__name__} {argument_types}"
-            mark = linked_by_any_worker / hashlib.sha256(name.encode()).hexdigest()
-            if not (kernel.py_func.__module__ in _SHARED_KERNELS and mark.exists()):
-                with contextlib.redirect_stderr(io.StringIO()):  # The first one says that it compiles the library.
-                    _link(kernel, argument_types, optimization_level=0)  # It never runs, and links twice as fast.
-                mark.touch()
+            with contextlib.redirect_stderr(io.StringIO()):  # The first one may say that it compiles the library.
+                check_compiles(kernel, *args)
 
     monkeypatch.setattr(gpufs.Mount, "launch", launch_and_compile)

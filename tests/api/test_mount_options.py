@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from kernels import gopen_many, gread_one, read_by_name
 from numba import cuda
-from support import IN_FULL, make_file, python, stop, wait_until
+from support import make_file, python, stop, wait_until
 
 import gpufs
 
@@ -89,7 +89,7 @@ def test_a_cache_that_no_device_has_room_for_names_its_size_and_leaves_nothing_b
     assert "memfd:gpufs" not in Path(f"/proc/{server.pid}/maps").read_text()
 
 
-@pytest.mark.skipif(not IN_FULL, reason="needs a new Python; give --long")
+@pytest.mark.long
 def test_with_no_gpu_the_simulator_is_taken_with_one_warning_unless_it_was_asked_for(serve):
     program = """
 import sys, warnings, gpufs

@@ -7,7 +7,7 @@ import pytest
 from exerciser import Do, compile_while_whole
 from file_model import CACHE_PAGES, exercise
 from stores import CoarseStore, SettledStore
-from support import effort, seeds_from
+from support import sampled, seeds_from
 
 from gpufs.device.files import lifecycle
 from gpufs.device.io import ranges
@@ -36,7 +36,7 @@ def simulate(mount, folder, seed, warps=1):
         fs.close(discard=True)
 
 
-@pytest.mark.parametrize("group", range(effort(2, GROUPS)))
+@pytest.mark.parametrize("group", sampled(range(GROUPS), [0]))
 def test_a_file_holds_what_a_bytearray_would(mount, tmp_path, group):
     reached = collections.Counter()
     for seed in range(group, SEEDS, GROUPS):

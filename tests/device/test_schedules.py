@@ -5,7 +5,7 @@ import random
 import pytest
 from kernels import read_by_name
 from stores import SettledStore
-from support import assert_at_rest, effort, make_file, seeds_from
+from support import assert_at_rest, make_file, sampled, seeds_from
 
 from gpufs import SimulationError
 from gpufs.device.files import paths, single_flight
@@ -15,8 +15,6 @@ from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import atomic_add, load, sleep_ns, store
 
 ALL_SEEDS = 60
-SEEDS = effort(12, ALL_SEEDS)
-STALE_SEEDS = effort(8, 15)
 BYPASSING_SEED = 18
 
 
@@ -43,7 +41,7 @@ def crowd(mount, tmp_path, seed):
         fs.close()
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sampled(range(ALL_SEEDS), range(6)))
 def test_any_schedule_reads_the_right_bytes(mount, tmp_path, seed):
     crowd(mount, tmp_path, seed)
 
@@ -82,11 +80,11 @@ def find_and_doze(fs, set_index, key):
     return frame
 
 
-def test_a_lookup_that_goes_stale_reads_no_other_page(mount, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", sampled(range(15), range(3)))
+def test_a_lookup_that_goes_stale_reads_no_other_page(mount, tmp_path, monkeypatch, seed):
     compile_while_whole(mount)
     monkeypatch.setattr(cache, "find", find_and_doze)
-    for seed in range(STALE_SEEDS):
-        crowd(mount, tmp_path, seed)
+    crowd(mount, tmp_path, seed)
 
 
 @device
@@ -132,8 +130,8 @@ def test_the_schedules_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch
             crowd(mount, tmp_path, seed)
 
 
-def test_paths_that_hash_alike_open_their_own_files(mount, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", sampled(range(5), range(2)))
+def test_paths_that_hash_alike_open_their_own_files(mount, tmp_path, monkeypatch, seed):
     compile_while_whole(mount)
     monkeypatch.setattr(paths, "hash_of", device(lambda fs, path, flags: 0))
-    for seed in range(5):
-        crowd(mount, tmp_path, seed)
+    crowd(mount, tmp_path, seed)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from exerciser import ANY, LAST_RESULT, Do, Script, Step, check_host_file, compile_while_whole, run
 from stores import SettledStore
-from support import assert_at_rest, effort, random_bytes, seeds_from
+from support import assert_at_rest, effort, random_bytes, sampled, seeds_from
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device.files import lifecycle
@@ -188,7 +188,7 @@ def simulate(mount, folder, seed):
         fs.close(discard=True)
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
+@pytest.mark.parametrize("group", sampled(range(GROUPS), range(3)))
 def test_writers_of_different_bytes_never_undo_each_other(mount, tmp_path, group):
     totals = [simulate(mount, tmp_path, seed)[1] for seed in range(group, SEEDS, GROUPS)]
     assert any(stats.hits and stats.evictions for stats in totals)

@@ -1,33 +1,43 @@
 """The embedding example looks up what `nn.Embedding` does, in a graph where there is a GPU, and refuses bad files."""
 
+import importlib
 import os
 
 import numpy as np
 import pytest
 from support import ON_GPU, scaled
 
-torch = pytest.importorskip("torch")
-save_file = pytest.importorskip("safetensors.torch").save_file
-
-import embedding  # noqa: E402
-
-pytestmark = pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="PyTorch is built without CUDA")
-
 DEVICE = scaled("cpu", "cuda")
-WEIGHT = torch.randn(100, 24, generator=torch.Generator().manual_seed(0))
+DTYPES = ["float16", "bfloat16", "float32"]
 FILES = ["table.safetensors", "--ids", "ids.npy"]
 
 
+@pytest.fixture
+def embedding(torch):
+    """The example. It is imported late, so that only a worker that runs these tests loads PyTorch."""
+    if ON_GPU and not torch.cuda.is_available():
+        pytest.skip("PyTorch is built without CUDA")
+    return importlib.import_module("embedding")
+
+
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
+def weight(embedding, torch, tmp_path, monkeypatch):
+    """The table that `FILES` name, in the current folder."""
     monkeypatch.chdir(tmp_path)
-    save_file({"weight": WEIGHT}, "table.safetensors")
+    weight = torch.randn(100, 24, generator=torch.Generator().manual_seed(0))
+    save_file({"weight": weight}, "table.safetensors")
     np.save("ids.npy", np.array([[0, 99, 5], [7, 7, 1]], np.int32))
+    return weight
 
 
-@pytest.mark.parametrize("dtype", embedding.DTYPES.values(), ids=str)
-def test_replays_read_new_ids_from_cold_pages(fs, dtype):
-    weight, ids = WEIGHT.to(dtype), torch.zeros(2, 5, dtype=torch.int64, device=DEVICE)
+def save_file(tensors, path):
+    importlib.import_module("safetensors.torch").save_file(tensors, path)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_replays_read_new_ids_from_cold_pages(embedding, torch, weight, fs, dtype):
+    assert list(embedding.DTYPES) == DTYPES
+    weight, ids = weight.to(embedding.DTYPES[dtype]), torch.zeros(2, 5, dtype=torch.int64, device=DEVICE)
     save_file({"weight": weight}, "table.safetensors")
     with fs.array("table.safetensors") as table:
         look_up = embedding.captured(embedding.FileEmbedding(table), ids)
@@ -43,14 +53,14 @@ def test_replays_read_new_ids_from_cold_pages(fs, dtype):
             fs.synchronize()
 
 
-def test_it_makes_its_own_table(capsys):
+def test_it_makes_its_own_table(embedding, capsys):
     assert embedding.main(["--rows", scaled("200", "50000"), "--steps", "3", "--dtype", "bfloat16"]) == 0
     out = capsys.readouterr().out
     assert "gpufs, cache: ok\n" in out
 
 
-def test_a_named_tensor_behind_a_link(capsys, tmp_path):
-    save_file({"bias": WEIGHT[0].clone(), "weight": WEIGHT}, "blob")
+def test_a_named_tensor_behind_a_link(embedding, weight, capsys, tmp_path):
+    save_file({"bias": weight[0].clone(), "weight": weight}, "blob")
     os.symlink("blob", "model.safetensors")
     arguments = [str(tmp_path / "model.safetensors"), "--ids", "ids.npy", "--way", "pin"]
     assert embedding.main(arguments) == 2
@@ -58,29 +68,30 @@ def test_a_named_tensor_behind_a_link(capsys, tmp_path):
     assert embedding.main([*arguments, "--name", "weight"]) == 0
 
 
-def test_a_wrong_row_fails_the_check(capsys, monkeypatch):
+def test_a_wrong_row_fails_the_check(embedding, capsys, monkeypatch):
     forward = embedding.FileEmbedding.forward
     monkeypatch.setattr(embedding.FileEmbedding, "forward", lambda module, ids: forward(module, ids.clamp(max=98)))
     assert embedding.main(FILES) == 1
     assert capsys.readouterr().out.endswith("FAILED\n")
 
 
-@pytest.mark.parametrize("weight", [WEIGHT.double(), WEIGHT[0], WEIGHT[:0]], ids=["float64", "1-D", "empty"])
-def test_other_tensors_are_refused(capsys, weight):
-    save_file({"weight": weight.clone()}, "table.safetensors")
+@pytest.mark.parametrize("kind", ["float64", "1-D", "empty"])
+def test_other_tensors_are_refused(embedding, weight, capsys, kind):
+    others = {"float64": weight.double(), "1-D": weight[0], "empty": weight[:0]}
+    save_file({"weight": others[kind].clone()}, "table.safetensors")
     assert embedding.main(FILES) == 2
     assert "table.safetensors must hold a 2-D" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("ids", [[[100]], [[-1]], [[1.0]], [1]], ids=str)
-def test_bad_ids_are_refused(capsys, ids):
+def test_bad_ids_are_refused(embedding, capsys, ids):
     np.save("ids.npy", ids)
     assert embedding.main(FILES) == 2
     assert "ids.npy must hold" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("size", [0, 20, 1000])
-def test_a_truncated_file_is_refused(capsys, size):
+def test_a_truncated_file_is_refused(embedding, capsys, size):
     os.truncate("table.safetensors", size)
     assert embedding.main(FILES) == 2
     assert "table.safetensors is not a whole .safetensors file" in capsys.readouterr().err

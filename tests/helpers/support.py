@@ -44,6 +44,11 @@ def effort(quick, full):
     return full if IN_FULL else quick
 
 
+def sampled(cases, quick):
+    """Parameters for a test, of which only those in `quick` lack the marker `long`."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.long) for case in cases]
+
+
 def seeds_from(first, count):
     """All of `range(count)`, for a search that ends at its first find. A stale `first` costs only time."""
     return sorted(range(count), key=lambda seed: seed != first)

@@ -7,7 +7,7 @@ import pytest
 import script as do
 from script import run, run_warps, take_error
 from stores import OPERATIONS, SettledStore, watched_store
-from support import assert_at_rest, open_descriptors, random_bytes
+from support import assert_at_rest, open_descriptors, random_bytes, sampled
 
 from gpufs import O_CREAT, O_EXCL, O_NOCACHE, O_NOSYNC, O_RDWR, PROT_WRITE
 from rpc_server.control.namespace import Namespace
@@ -113,10 +113,10 @@ def compare(name, results, files, sound_results):
     assert name != "moved" or not {"scratch", "unwanted"} & set(files)
 
 
-def sweep(mount, folder, names, for_good):
+def sweep(mount, folder, names, for_good, part=slice(None)):
     sound, files = attempt(mount, folder / "sound", names, watcher := Faults())
     assert all(files[name] == FILES[name] for name in names)
-    for first, operation in enumerate(watcher.names, 1):
+    for first, operation in list(enumerate(watcher.names, 1))[part]:
         try:
             outcome = attempt(mount, folder / str(first), names, faults := Faults(first, for_good))
             assert faults.names[first - 1] == operation
@@ -127,10 +127,11 @@ def sweep(mount, folder, names, for_good):
             raise
 
 
+@pytest.mark.parametrize("third", sampled(range(3), [0]))
 @pytest.mark.parametrize("for_good", [False, True], ids=["once", "for good"])
 @pytest.mark.parametrize("mix", MIXES)
-def test_every_failure_is_harmless_or_reported(mount, tmp_path, mix, for_good):
-    sweep(mount, tmp_path, MIXES[mix], for_good)
+def test_every_failure_is_harmless_or_reported(mount, tmp_path, mix, for_good, third):
+    sweep(mount, tmp_path, MIXES[mix], for_good, slice((third + for_good) % 3, None, 3))
 
 
 def test_the_workload_reaches_every_operation(mount, tmp_path):

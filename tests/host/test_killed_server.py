@@ -12,7 +12,7 @@ import pytest
 import script as do
 import servers
 from script import run_warps, take_error
-from support import effort
+from support import sampled
 
 from gpufs import O_CREAT, O_NOCACHE
 from gpufs.device.layout import Inode
@@ -138,7 +138,7 @@ def survive(mount, folder, life, kills):
     return sum(dirty)
 
 
-@pytest.mark.parametrize("seed", range(effort(1, 2)))
+@pytest.mark.parametrize("seed", sampled(range(2), [0]))
 @pytest.mark.parametrize("kind", ["private", "shared"])
 def test_the_files_match_the_model_after_every_kill(mount, serve, tmp_path, kind, seed):
     chance, kills = random.Random(f"{kind} {seed}"), 25
