@@ -87,7 +87,7 @@ def pytest_collection_finish():
     # Numba's objects are many and the simulator's short-lived, so collections would take much of the time.
     if not ON_GPU:  # There, a late one in a server's thread may free GPU memory, and so wait for the kernel it serves.
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(20_000, 10, 100)
 
 
 @pytest.fixture

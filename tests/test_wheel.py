@@ -45,10 +45,11 @@ def borrow_compiled_code(site, cache):
     for library in native._CACHE.parent.glob("sm_*"):
         if not library.suffix:
             (cache / library.name).symlink_to(library)
-    ours, theirs = (Locator.get_suitable_cache_subpath(root / "rpc_server/wire/native.py") for root in (ROOT, site))
-    if (native._CACHE / ours).exists():
-        drafts = shutil.ignore_patterns("*.tmp.*")
-        shutil.copytree(native._CACHE / ours, cache / native._CACHE.name / theirs, ignore=drafts)
+    for package in (ROOT / "rpc_server").rglob("__init__.py"):
+        ours, theirs = (Locator.get_suitable_cache_subpath(root / package.relative_to(ROOT)) for root in (ROOT, site))
+        if (native._CACHE / ours).exists():
+            drafts = shutil.ignore_patterns("*.tmp.*")
+            shutil.copytree(native._CACHE / ours, cache / native._CACHE.name / theirs, ignore=drafts)
     return str(cache)
 
 
