@@ -7,6 +7,7 @@ import gc
 import io
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,10 @@ def pytest_configure(config):
     # tests that break a rule on purpose fail such comparisons. Hypothesis still takes an empty name for CI.
     os.environ.update({name: "" for name in ("CI", "BUILD_NUMBER") if name in os.environ})
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
+    if not support.IN_FULL:
+        quick_start = str(Path(support.__file__).with_name("quick_start"))
+        sys.path.append(quick_start)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), quick_start]))
 
 
 def _folder(item):

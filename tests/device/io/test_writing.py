@@ -10,7 +10,7 @@ import script as do
 from numba import cuda
 from script import PAGE, SMALLEST_CACHE, contents, run, run_on, run_warps
 from stores import SettledStore, hooked_store
-from support import make_file, random_bytes, scaled
+from support import make_file, random_bytes, sampled, scaled
 
 from gpufs import O_CREAT, O_EXCL, O_GWRONCE, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY, PROT_WRITE, gappend, gwrite
 from gpufs.device.io.flush import BIG_FLUSH_BYTES
@@ -337,7 +337,7 @@ def test_uncached_and_cached_writers_share_pages_with_readers_in_a_crowd(fs, tmp
     assert (tmp_path / "f").read_bytes() == data.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", sampled(range(2), [0]))
 def test_warps_that_share_pages_keep_their_own_bytes_through_any_mix_of_calls(mount, tmp_path, seed):
     warps, stripe, stripes = scaled(8, 256), 200, 60
     model = bytearray(make_file(tmp_path / "f", warps * stripe * stripes, seed))
