@@ -39,10 +39,14 @@ class Client:
         self._root_fd = os.open(root, os.O_PATH)
         arguments = self.shared.fd, self._root_fd, self.geometry
         self._start_process = effort(fork_private, PrivateServer)
-        if server:
-            self.server = SharedServer(server, 20, *arguments)
-        else:
-            self.server = self._start_process(*arguments) if process else ThreadedServer(*arguments, store)
+        try:
+            if server:
+                self.server = SharedServer(server, 20, *arguments)
+            else:
+                self.server = self._start_process(*arguments) if process else ThreadedServer(*arguments, store)
+        except OSError:
+            self._release()
+            raise
         self._tickets = [0, 0]
         self._hints = 0
         self._sent = {}
@@ -71,6 +75,9 @@ class Client:
         if self.shared.bytes.closed:
             return
         self.server.stop(10)
+        self._release()
+
+    def _release(self):
         self.shared.close()
         os.close(self._root_fd)
 
