@@ -9,16 +9,9 @@ from rpc_server.data.handles import borrow, give_back, handle_of, known_of, read
 from rpc_server.data.requests import Read
 from rpc_server.data.rings import NONE, peek_hint
 from rpc_server.data.worker_state import Handle, Source, Total, Worker
+from rpc_server.wire import protocol
 from rpc_server.wire.native import Address, add, get, inner, load, put, store
-from rpc_server.wire.protocol import (
-    HINT_ENTRIES,
-    HINT_UNIT_SHIFT,
-    LOW_MASK,
-    MAX_HINT_UNITS,
-    SEQUENCE_MASK,
-    SEQUENCE_SHIFT,
-    Extent,
-)
+from rpc_server.wire.protocol import Extent
 
 HINT_JOBS = 16
 PIECE_BYTES = 128 << 10  # Linux cuts one call short at the disk's read-ahead size, which is this by default.
@@ -40,18 +33,23 @@ def _take(worker: Address) -> bool:
     place, word = peek_hint(worker)
     if word == NONE:
         return False
-    fields, sequence, units = load(place + 8), word >> SEQUENCE_SHIFT, word & LOW_MASK
-    overwritten = (sequence - (get(worker + Worker.HINT_HEAD) + 1)) & SEQUENCE_MASK
+    fields, sequence, units = load(place + 8), word >> protocol.SEQUENCE_SHIFT, word & protocol.LOW_MASK
+    overwritten = (sequence - (get(worker + Worker.HINT_HEAD) + 1)) & protocol.SEQUENCE_MASK
     if overwritten:  # Go on from the oldest that may be left.
-        store(worker + Worker.HINT_HEAD, (sequence - HINT_ENTRIES) & SEQUENCE_MASK)
-        add(worker + Worker.TOTALS + Total.HINTS_DROPPED, overwritten - HINT_ENTRIES + 1)
+        store(worker + Worker.HINT_HEAD, (sequence - protocol.HINT_ENTRIES) & protocol.SEQUENCE_MASK)
+        add(worker + Worker.TOTALS + Total.HINTS_DROPPED, overwritten - protocol.HINT_ENTRIES + 1)
         return True
     store(worker + Worker.HINT_HEAD, sequence)
-    inode, offset = fields & Extent.INODE_MASK, (fields >> Extent.LENGTH_SHIFT) << HINT_UNIT_SHIFT
-    if load(place) == word and offset >= 0 and 0 < units <= MAX_HINT_UNITS and _borrow_if_hinted(worker, inode):
+    inode, offset = fields & Extent.INODE_MASK, (fields >> Extent.LENGTH_SHIFT) << protocol.HINT_UNIT_SHIFT
+    if (
+        load(place) == word
+        and offset >= 0
+        and 0 < units <= protocol.MAX_HINT_UNITS
+        and _borrow_if_hinted(worker, inode)
+    ):
         put(worker + Worker.HINT_INODE, inode)
         put(worker + Worker.HINT_OFFSET, offset)
-        put(worker + Worker.HINT_END, offset + (units << HINT_UNIT_SHIFT))
+        put(worker + Worker.HINT_END, offset + (units << protocol.HINT_UNIT_SHIFT))
         add(worker + Worker.TOTALS + Total.HINTS, 1)
     else:
         add(worker + Worker.TOTALS + Total.HINTS_DROPPED, 1)

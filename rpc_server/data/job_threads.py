@@ -11,19 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from rpc_server.data.worker_state import Handle, Job, Worker
-from rpc_server.wire import libc
-from rpc_server.wire.native import (
-    Address,
-    call_transfer,
-    compiled,
-    get,
-    inner,
-    last_errno,
-    load,
-    put,
-    replace,
-    stack_word,
-)
+from rpc_server.wire import libc, native
+from rpc_server.wire.native import Address, compiled, get, inner, load, put
 
 
 @contextlib.contextmanager
@@ -59,7 +48,7 @@ def hand_back(job: Address, result: int) -> None:
     while True:
         others = load(worker + Worker.FINISHED_JOBS)
         put(job + Job.NEXT, others)
-        if replace(worker + Worker.FINISHED_JOBS, others, job):
+        if native.replace(worker + Worker.FINISHED_JOBS, others, job):
             break
     if not others:  # The worker sleeps only after it has found the list empty.
         libc.eventfd_write(get(worker + Worker.WAKE_FD), 1)
@@ -70,25 +59,25 @@ def reap(worker: Address) -> Address:
     """A job that was handed back, or 0."""
     while True:
         job = load(worker + Worker.FINISHED_JOBS)
-        if not job or replace(worker + Worker.FINISHED_JOBS, job, get(job + Job.NEXT)):
+        if not job or native.replace(worker + Worker.FINISHED_JOBS, job, get(job + Job.NEXT)):
             return job
 
 
 @inner
 def push(pipe_fd: int, job: Address) -> None:
-    word = stack_word()
+    word = native.stack_word()
     put(word, job)
     if libc.write(pipe_fd, word, 8) < 0:
-        hand_back(job, -last_errno())
+        hand_back(job, -native.last_errno())
 
 
 @compiled
 def serve(pipe_fd: int) -> None:
     """Run jobs until one's address is 0."""
-    word = stack_word()
+    word = native.stack_word()
     while True:
         count = libc.read(pipe_fd, word, 8)
-        if count < 0 and last_errno() == errno.EINTR:
+        if count < 0 and native.last_errno() == errno.EINTR:
             continue
         if count != 8 or not load(word):
             return
@@ -96,7 +85,7 @@ def serve(pipe_fd: int) -> None:
         fd, offset, length = get(job + Job.FD), get(job + Job.OFFSET), get(job + Job.LENGTH)
         if get(job + Job.BUFFER):
             pread = get(get(job + Job.HANDLE) + Handle.PREAD)
-            count = call_transfer(pread, fd, get(job + Job.BUFFER), length, offset, 0)
-            hand_back(job, count if count >= 0 else -last_errno())
+            count = native.call_transfer(pread, fd, get(job + Job.BUFFER), length, offset, 0)
+            hand_back(job, count if count >= 0 else -native.last_errno())
         else:
             hand_back(job, -libc.fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED))

@@ -21,24 +21,9 @@ from rpc_server.data.handles import reopen
 from rpc_server.data.requests import extent
 from rpc_server.data.sigbus import Guard
 from rpc_server.data.worker_state import NO_MAPPING, Handle, Known, Request, Total, Worker
-from rpc_server.wire import libc
+from rpc_server.wire import libc, native
 from rpc_server.wire.linux import OVERLAYFS, TMPFS
-from rpc_server.wire.native import (
-    LINE_BYTES,
-    Address,
-    add,
-    c_memcpy,
-    finish_loads,
-    get,
-    inner,
-    load,
-    prefetch_to_l2,
-    prefetch_to_write,
-    put,
-    replace,
-    set_jump,
-    store,
-)
+from rpc_server.wire.native import Address, add, get, inner, load, put, store
 from rpc_server.wire.protocol import Slot
 from rpc_server.wire.stamps import COARSE_TICK_NS, SECOND_NS, TICK_NS
 
@@ -68,7 +53,7 @@ def _set_back(known: Address) -> None:
 
 @inner
 def _map(handle: Address, fd: int, size: int, only_ctime_ns: int) -> None:
-    if not replace(handle + Handle.MAPPING, 0, NO_MAPPING):
+    if not native.replace(handle + Handle.MAPPING, 0, NO_MAPPING):
         return
     size = max(2 * size, _LEAST_MAPPED_BYTES)  # Room to grow into, which costs only addresses.
     mapping = libc.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
@@ -117,17 +102,17 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
 @inner
 def _prefetch_row(source: Address, target: Address, length: int) -> None:
     length = min(length, _PREFETCHED_ROW_BYTES)
-    for line in range(source & -LINE_BYTES, source + length, LINE_BYTES):
-        prefetch_to_l2(line)
-    for line in range(target & -LINE_BYTES, target + length, LINE_BYTES):
-        prefetch_to_write(line)
+    for line in range(source & -native.LINE_BYTES, source + length, native.LINE_BYTES):
+        native.prefetch_to_l2(line)
+    for line in range(target & -native.LINE_BYTES, target + length, native.LINE_BYTES):
+        native.prefetch_to_write(line)
 
 
 @inner
 def _copy_rows(request: Address, mapping: Address) -> None:
     count, staging = get(request + Slot.COUNT), get(request + Request.STAGING)
     for index in range(count):  # All at once, so that the rows' misses in the TLB and the cache overlap.
-        prefetch_to_l2(mapping + extent(request, index).offset)
+        native.prefetch_to_l2(mapping + extent(request, index).offset)
     ahead = ahead_bytes = 0
     for index in range(count):
         while ahead < count and (ahead_bytes < _AHEAD_BYTES or ahead <= index + 1):
@@ -136,13 +121,13 @@ def _copy_rows(request: Address, mapping: Address) -> None:
             ahead += 1
             ahead_bytes += row.length
         row = extent(request, index)
-        c_memcpy(staging + row.place, mapping + row.offset, row.length)
+        native.c_memcpy(staging + row.place, mapping + row.offset, row.length)
         ahead_bytes -= row.length
 
 
 @inner
 def _copy_unless_fault(guard: Address, request: Address, mapping: Address) -> bool:
-    if set_jump(guard + Guard.JUMP):
+    if native.set_jump(guard + Guard.JUMP):
         return False
     _copy_rows(request, mapping)
     return True
@@ -157,7 +142,7 @@ def read(worker: Address, request: Address, handle: Address, known: Address, fd:
     store(guard + Guard.END, mapping + get(handle + Handle.MAPPED_BYTES))
     copied = _copy_unless_fault(guard, request, mapping)
     store(guard + Guard.END, 0)
-    finish_loads()
+    native.finish_loads()
     size, ctime_ns, _ = libc.file_status(fd, worker + Worker.SCRATCH)
     if not copied or size != get(known + Known.SIZE) or ctime_ns != get(known + Known.CTIME_NS):
         put(known + Known.USABLE_BYTES, 0)

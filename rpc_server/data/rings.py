@@ -9,37 +9,9 @@ import time
 
 from rpc_server.data.handles import close_reopened
 from rpc_server.data.worker_state import Request, Worker
-from rpc_server.wire import libc
-from rpc_server.wire.native import (
-    LINE_BYTES,
-    Address,
-    c_memcpy,
-    compiled,
-    get,
-    inner,
-    load,
-    prefetch,
-    put,
-    relax,
-    store,
-)
-from rpc_server.wire.protocol import (
-    HINT_ENTRIES,
-    HINT_RING_BYTES,
-    LOW_MASK,
-    MAX_EXTENTS,
-    MAX_SLOTS,
-    METADATA_SLOTS,
-    RING_BYTES,
-    SEQUENCE_MASK,
-    SEQUENCE_SHIFT,
-    SLOT_BYTES,
-    Area,
-    Extent,
-    Op,
-    Slot,
-    Status,
-)
+from rpc_server.wire import libc, native, protocol
+from rpc_server.wire.native import Address, compiled, get, inner, load, put, store
+from rpc_server.wire.protocol import Area, Extent, Op, Slot, Status
 
 NONE = -1
 
@@ -52,33 +24,36 @@ _NAPS_UNTIL_IDLE = 500
 
 @inner
 def slot_address(worker: Address, entry: int) -> Address:
-    return get(worker + Worker.SHARED) + Area.SLOTS + (entry & LOW_MASK) * SLOT_BYTES
+    return get(worker + Worker.SHARED) + Area.SLOTS + (entry & protocol.LOW_MASK) * protocol.SLOT_BYTES
 
 
 @inner
 def _peek(worker: Address) -> int:
     """The next entry, or NONE. Pairs with the warp's release: the request is visible."""
     head = load(worker + Worker.HEAD)
-    ring = get(worker + Worker.SHARED) + Area.RINGS + get(worker + Worker.RING) * RING_BYTES
-    entry = load(ring + 8 * (head % MAX_SLOTS))
-    return entry if entry >> SEQUENCE_SHIFT == (head + 1) & SEQUENCE_MASK else NONE
+    ring = get(worker + Worker.SHARED) + Area.RINGS + get(worker + Worker.RING) * protocol.RING_BYTES
+    entry = load(ring + 8 * (head % protocol.MAX_SLOTS))
+    return entry if entry >> protocol.SEQUENCE_SHIFT == (head + 1) & protocol.SEQUENCE_MASK else NONE
 
 
 @inner
 def peek_hint(worker: Address) -> tuple[Address, int]:
     """The place of the next hint, and its first word or NONE. It is from a later lap if the worker was overrun."""
     head = load(worker + Worker.HINT_HEAD)
-    ring = get(worker + Worker.SHARED) + Area.HINTS + get(worker + Worker.RING) * HINT_RING_BYTES
-    place = ring + 16 * (head & (HINT_ENTRIES - 1))
+    ring = get(worker + Worker.SHARED) + Area.HINTS + get(worker + Worker.RING) * protocol.HINT_RING_BYTES
+    place = ring + 16 * (head & (protocol.HINT_ENTRIES - 1))
     word = load(place)
-    ahead = ((word >> SEQUENCE_SHIFT) - (head + 1)) & SEQUENCE_MASK
-    return place, word if word >= 0 and ahead <= SEQUENCE_MASK >> 1 and ahead % HINT_ENTRIES == 0 else NONE
+    ahead = ((word >> protocol.SEQUENCE_SHIFT) - (head + 1)) & protocol.SEQUENCE_MASK
+    return (
+        place,
+        word if word >= 0 and ahead <= protocol.SEQUENCE_MASK >> 1 and ahead % protocol.HINT_ENTRIES == 0 else NONE,
+    )
 
 
 @inner
 def _prefetch_request(slot: Address) -> None:
-    for offset in range(0, Slot.REQUEST_END + 0, LINE_BYTES):
-        prefetch(slot + offset)
+    for offset in range(0, Slot.REQUEST_END + 0, native.LINE_BYTES):
+        native.prefetch(slot + offset)
 
 
 @compiled
@@ -87,16 +62,20 @@ def take(worker: Address) -> int:
     entry = _peek(worker)
     if entry == NONE:
         return NONE
-    store(worker + Worker.HEAD, entry >> SEQUENCE_SHIFT)
-    if not get(worker + Worker.FIRST_SLOT) <= entry & LOW_MASK < get(worker + Worker.END_SLOT):
+    store(worker + Worker.HEAD, entry >> protocol.SEQUENCE_SHIFT)
+    if not get(worker + Worker.FIRST_SLOT) <= entry & protocol.LOW_MASK < get(worker + Worker.END_SLOT):
         return NONE
     slot, request = slot_address(worker, entry), worker + Worker.REQUEST
     _prefetch_request(slot)
     op, count = load(slot + Slot.OP), load(slot + Slot.COUNT)
     put(request + Slot.OP, op)
     put(request + Slot.COUNT, count)
-    used = count * Extent.BYTES if op == Op.READ and 0 < count <= MAX_EXTENTS else Slot.REQUEST_END - Slot.ARGUMENTS
-    c_memcpy(request + Slot.ARGUMENTS, slot + Slot.ARGUMENTS, used)
+    used = (
+        count * Extent.BYTES
+        if op == Op.READ and 0 < count <= protocol.MAX_EXTENTS
+        else Slot.REQUEST_END - Slot.ARGUMENTS
+    )
+    native.c_memcpy(request + Slot.ARGUMENTS, slot + Slot.ARGUMENTS, used)
     following = _peek(worker)
     if following != NONE:
         _prefetch_request(slot_address(worker, following))
@@ -110,7 +89,7 @@ def take_request(worker: Address) -> Address:
     if entry == NONE:
         return 0
     request = worker + Worker.REQUEST
-    place = ((entry & LOW_MASK) - METADATA_SLOTS) * get(worker + Worker.STAGING_STRIDE)
+    place = ((entry & protocol.LOW_MASK) - protocol.METADATA_SLOTS) * get(worker + Worker.STAGING_STRIDE)
     put(request + Request.ENTRY, entry)
     put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
     op, checksums = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
@@ -125,7 +104,7 @@ def take_request(worker: Address) -> Address:
 @inner
 def idle(worker: Address, polls: int) -> int:
     """Pause after this many polls in a row have found nothing, and in the end park. Returns the count to go on from."""
-    relax()
+    native.relax()
     if polls % _POLLS_A_ROUND:
         return polls
     now_ns = libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH)

@@ -22,22 +22,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from rpc_server.wire.native import (
-    Address,
-    address_of,
-    brief,
-    c_memcpy,
-    compiled,
-    finish_loads,
-    get,
-    load,
-    private_memory,
-    replace,
-    set_errno,
-    store,
-    store_in_order,
-    transfer_function,
-)
+from rpc_server.wire import native
+from rpc_server.wire.native import Address, compiled, get, load, store
 
 ABSENT, REQUESTED = 0, -1
 
@@ -56,7 +42,7 @@ class _Head(IntEnum):
     USED = 32  # A word a frame, set by a copy from it.
 
 
-@transfer_function
+@native.transfer_function
 def pread(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     """Copy from the cache, up to the end of one block. Fail with EAGAIN if the block is not there."""
     block_bytes = get(fd + _Head.BLOCK_BYTES)
@@ -68,24 +54,24 @@ def pread(fd: Address, target: Address, length: int, offset: int, checksums: Add
     entry = load(place)
     if entry > 0:
         frame = entry & _FRAME_MASK
-        c_memcpy(target, get(fd + _Head.FRAMES) + frame * block_bytes + start, count)
-        finish_loads()
+        native.c_memcpy(target, get(fd + _Head.FRAMES) + frame * block_bytes + start, count)
+        native.finish_loads()
         if load(place) == entry:
             if not load(get(fd + _Head.USED) + 8 * frame):
                 store(get(fd + _Head.USED) + 8 * frame, 1)
             return count
-    set_errno(errno.EAGAIN)
+    native.set_errno(errno.EAGAIN)
     return -1
 
 
-@transfer_function
+@native.transfer_function
 def forget(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     block_bytes, end = get(fd + _Head.BLOCK_BYTES), min(offset + length, get(fd + _Head.SIZE))
     for block in range(offset // block_bytes, (end + block_bytes - 1) // block_bytes):
         place = get(fd + _Head.TABLE) + 8 * block
         entry = load(place)
         if entry > 0:
-            replace(place, entry, ABSENT)
+            native.replace(place, entry, ABSENT)
     return 0
 
 
@@ -93,14 +79,14 @@ def forget(fd: Address, target: Address, length: int, offset: int, checksums: Ad
 def _scatter(memory: Address, block_bytes: int, frames: np.ndarray, start: int, source: Address, length: int) -> None:
     for frame in frames:
         count = min(length, block_bytes - start)
-        c_memcpy(memory + frame * block_bytes + start, source, count)
+        native.c_memcpy(memory + frame * block_bytes + start, source, count)
         start, source, length = 0, source + count, length - count
 
 
 # The next two are compiled because NumPy would give up the GIL at each step, while every download waits for the lock.
 
 
-@brief
+@native.brief
 def _count_from(entries: np.ndarray, least: int, density: float) -> int:
     count = found = 0
     for length in range(1, len(entries) + 1):
@@ -110,7 +96,7 @@ def _count_from(entries: np.ndarray, least: int, density: float) -> int:
     return found
 
 
-@brief
+@native.brief
 def first_absent(entries: np.ndarray, most: int) -> list[int]:
     """Return the indices of the first ABSENT entries, `most` at most."""
     found = []
@@ -145,16 +131,16 @@ class BlockCache:
         self.lock = threading.RLock()
         self.block_bytes = block_bytes
         self.frames = size_bytes // block_bytes
-        self._memory = private_memory(self.frames * block_bytes)
+        self._memory = native.private_memory(self.frames * block_bytes)
         with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self._address = address_of(self._memory)
+        self._address = native.address_of(self._memory)
         self._used = np.zeros(self.frames, np.int64)
         self._owners: list[tuple[Object, int] | None] = [None] * self.frames
         self._free = list(reversed(range(self.frames)))
         self._hand = 0
         self._serial = 0
-        store_in_order(self._used.ctypes.data, 0)  # To compile them all.
+        native.store_in_order(self._used.ctypes.data, 0)  # To compile them all.
         self.count_recent(self._used[:0], 1.0)
         first_absent(self._used[:0], 1)
         self.fill([], 0, memoryview(b""))
@@ -176,7 +162,7 @@ class BlockCache:
                 self._owners[frame] = None
                 item, block = owner
                 if (entry := int(item.table[block])) > 0 and entry & _FRAME_MASK == frame:
-                    store_in_order(item.table_address + 8 * block, ABSENT)
+                    native.store_in_order(item.table_address + 8 * block, ABSENT)
                 return frame
             self._used[frame] = 0
 
@@ -193,7 +179,7 @@ class BlockCache:
         self._owners[frame] = item, block
         self._used[frame] = 1  # Read-ahead must outlast a turn of the hand.
         self._serial = self._serial % _SERIALS + 1
-        store_in_order(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
+        native.store_in_order(item.table_address + 8 * block, self._serial << _SERIAL_SHIFT | frame)
 
     def count_recent(self, entries: np.ndarray, density: float) -> int:
         """Count the recent blocks in the longest tail of `entries` in which their share is at least `density`.

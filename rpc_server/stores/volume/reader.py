@@ -19,39 +19,16 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from rpc_server.stores.volume.layout import (
-    GROUP_ROWS,
-    MAX_MEMBERS,
-    PULSE_OFFSET,
-    Shape,
-    home_of,
-    mask_of,
-    member_of,
-    number_of,
-)
+from rpc_server.stores.volume import layout
+from rpc_server.stores.volume.layout import Shape
 from rpc_server.stores.volume.parity import shape_at, solve
+from rpc_server.wire import native
 from rpc_server.wire.checksums import count_sound, make_checksums
-from rpc_server.wire.native import (
-    LINE_BYTES,
-    Address,
-    add_atomically,
-    brief,
-    c_memcpy,
-    call_transfer,
-    fence,
-    get,
-    inner,
-    load,
-    operation,
-    set_errno,
-    stack_word,
-    store_in_order,
-    transfer_function,
-)
+from rpc_server.wire.native import Address, get, inner, load
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header
 
 _MARK_WORDS = 8192
-_SCRATCH_BLOCKS = 2 * MAX_MEMBERS
+_SCRATCH_BLOCKS = 2 * layout.MAX_MEMBERS
 
 _pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
@@ -73,8 +50,8 @@ class _Word(IntEnum):
     WATCHED = 40  # The members whose pulses a read compares.
     SHAPE = 48
     FDS = SHAPE + 8 * len(Shape._fields)
-    PULSES = FDS + 8 * MAX_MEMBERS
-    MARKS = PULSES + 8 * MAX_MEMBERS  # By the stripe's number, modulo their count.
+    PULSES = FDS + 8 * layout.MAX_MEMBERS
+    MARKS = PULSES + 8 * layout.MAX_MEMBERS  # By the stripe's number, modulo their count.
     END = MARKS + 8 * _MARK_WORDS
 
 
@@ -85,25 +62,25 @@ class _Scratch(IntEnum):
     EDGE = _SCRATCH_BLOCKS * BLOCK_BYTES  # A block of which only a part is wanted.
     CHECKSUMS = EDGE + BLOCK_BYTES
     DIRECT_CHECKSUMS = CHECKSUMS + _SCRATCH_BLOCKS * CHECKSUM_BYTES  # Of a chunk that goes straight to the caller.
-    END = DIRECT_CHECKSUMS + GROUP_ROWS * CHECKSUM_BYTES
+    END = DIRECT_CHECKSUMS + layout.GROUP_ROWS * CHECKSUM_BYTES
 
 
-@operation(types.int64)
+@native.operation(types.int64)
 def _scratch(builder: Any) -> Any:
     space = cgutils.alloca_once(builder, ir.IntType(8), size=int(_Scratch.END))
-    space.align = LINE_BYTES
+    space.align = native.LINE_BYTES
     return builder.ptrtoint(space, ir.IntType(64))
 
 
 @inner
 def _fetch(window: Address, shape: Shape, row: int, role: int, count: int, target: Address, checksums: Address) -> bool:
     """Read blocks of one chunk, and return whether all pass their checks."""
-    fd = load(window + _Word.FDS + 8 * member_of(shape, row // shape.chunk_blocks, role))
-    block_offset, checksum_offset = home_of(shape, row)
+    fd = load(window + _Word.FDS + 8 * layout.member_of(shape, row // shape.chunk_blocks, role))
+    block_offset, checksum_offset = layout.home_of(shape, row)
     return bool(
         _pread(fd, checksums, count * CHECKSUM_BYTES, checksum_offset) == count * CHECKSUM_BYTES
         and _pread(fd, target, count * BLOCK_BYTES, block_offset) == count * BLOCK_BYTES
-        and count_sound(target, count, checksums, shape.tag, number_of(shape, row, role)) == count
+        and count_sound(target, count, checksums, shape.tag, layout.number_of(shape, row, role)) == count
     )
 
 
@@ -112,7 +89,7 @@ def _rebuild(window: Address, shape: Shape, missing: int, row: int, count: int, 
     """Put all the data of these rows in the scratch, by member, with the checksums of what was read."""
     stripe, needed = row // shape.chunk_blocks, shape.members - shape.parities
     for role in range(shape.members):
-        member = member_of(shape, stripe, role)
+        member = layout.member_of(shape, stripe, role)
         if needed and not (missing >> member) & 1:
             needed -= 1
             blocks, checksums = scratch + member * count * BLOCK_BYTES, scratch + _Scratch.CHECKSUMS
@@ -131,16 +108,16 @@ def _read_strip(
     stripe, data_members = row // shape.chunk_blocks, shape.members - shape.parities
     low, high, rebuilt = rows, 0, 0
     for role in range(data_members):
-        number = number_of(shape, row, role)
+        number = layout.number_of(shape, row, role)
         top, bottom = max(first - number, 0), min(end - number, rows)
-        if top < bottom and (missing >> member_of(shape, stripe, role)) & 1:
+        if top < bottom and (missing >> layout.member_of(shape, stripe, role)) & 1:
             low, high, rebuilt = min(low, top), max(high, bottom), rebuilt + bottom - top
     if rebuilt and (
         rows * shape.members > _SCRATCH_BLOCKS or not _rebuild(window, shape, missing, row + low, high - low, scratch)
     ):
         return -1
     for role in range(data_members):
-        number, member = number_of(shape, row, role), member_of(shape, stripe, role)
+        number, member = layout.number_of(shape, row, role), layout.member_of(shape, stripe, role)
         top, bottom = max(first - number, 0), min(end - number, rows)
         if top >= bottom:
             continue
@@ -148,13 +125,13 @@ def _read_strip(
         if low <= top and bottom <= high:
             held = member * (high - low) + top - low
             sums = scratch + _Scratch.CHECKSUMS + held * CHECKSUM_BYTES
-            c_memcpy(target + place * BLOCK_BYTES, scratch + held * BLOCK_BYTES, count * BLOCK_BYTES)
+            native.c_memcpy(target + place * BLOCK_BYTES, scratch + held * BLOCK_BYTES, count * BLOCK_BYTES)
             if checksums and (missing >> member) & 1:
                 make_checksums(scratch + held * BLOCK_BYTES, count, sums, shape.tag, number + top)
         elif not _fetch(window, shape, row + top, role, count, target + place * BLOCK_BYTES, sums):
             return -1
         if checksums:
-            c_memcpy(checksums + place * CHECKSUM_BYTES, sums, count * CHECKSUM_BYTES)
+            native.c_memcpy(checksums + place * CHECKSUM_BYTES, sums, count * CHECKSUM_BYTES)
     return rebuilt
 
 
@@ -179,11 +156,11 @@ def _read_blocks(window: Address, first: int, end: int, target: Address, checksu
 
 @inner
 def _is_unchanged(window: Address, version: int) -> bool:
-    fence()
-    watched, word = load(window + _Word.WATCHED), stack_word()
-    for member in range(MAX_MEMBERS):
+    native.fence()
+    watched, word = load(window + _Word.WATCHED), native.stack_word()
+    for member in range(layout.MAX_MEMBERS):
         if (watched >> member) & 1:
-            count = _pread(load(window + _Word.FDS + 8 * member), word, 8, PULSE_OFFSET)
+            count = _pread(load(window + _Word.FDS + 8 * member), word, 8, layout.PULSE_OFFSET)
             if count != 8 or get(word) != load(window + _Word.PULSES + 8 * member):
                 return False
     return bool(load(window + _Word.VERSION) == version)
@@ -209,43 +186,43 @@ def _read(window: Address, target: Address, length: int, offset: int, checksums:
             return -1
         moved = whole * BLOCK_BYTES if whole else min(length - done, BLOCK_BYTES - skipped)
         if not whole:
-            c_memcpy(target + done, into + skipped, moved)
+            native.c_memcpy(target + done, into + skipped, moved)
         done, rebuilt = done + moved, rebuilt + count
     if not _is_unchanged(window, version):
         return -1
     if rebuilt:
-        add_atomically(get(window + _Word.HEADER) + Header.BLOCKS_REBUILT, rebuilt)
+        native.add_atomically(get(window + _Word.HEADER) + Header.BLOCKS_REBUILT, rebuilt)
     return length
 
 
 @inner
 def _as_libc(result: int) -> int:
     if result < 0:
-        set_errno(-result)
+        native.set_errno(-result)
     return max(result, -1)
 
 
-@transfer_function
+@native.transfer_function
 def pread(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
     window = get(fd + Handle.WINDOW)
     if not window:
-        set_errno(errno.EBADF)
+        native.set_errno(errno.EBADF)
         return -1
     count = _read(window, target, length, offset, checksums)
     if count >= 0:
         return count
-    return _as_libc(call_transfer(get(fd + Handle.SLOW_READ), fd, target, length, offset, checksums))
+    return _as_libc(native.call_transfer(get(fd + Handle.SLOW_READ), fd, target, length, offset, checksums))
 
 
-@transfer_function
+@native.transfer_function
 def pwrite(fd: Address, source: Address, length: int, offset: int, checksums: Address) -> int:
     """Pass a write to Python. errno is set here, since the return from Python could change it."""
-    return _as_libc(call_transfer(get(fd + Handle.WRITE), fd, source, length, offset, checksums))
+    return _as_libc(native.call_transfer(get(fd + Handle.WRITE), fd, source, length, offset, checksums))
 
 
-@brief
+@native.brief
 def add_to_counter(address: Address, amount: int) -> None:
-    add_atomically(address, amount)
+    native.add_atomically(address, amount)
 
 
 class Window:
@@ -260,7 +237,7 @@ class Window:
 
     def invalidate(self) -> None:
         self._version |= 1
-        store_in_order(self.address + _Word.VERSION, self._version)
+        native.store_in_order(self.address + _Word.VERSION, self._version)
 
     def publish(self, shape: Shape, home_rows: int, fds: Mapping[int, int], pulses: Mapping[int, bytes]) -> None:
         """Let compiled reads use this state, and void those under way. The shape must be the same each time."""
@@ -268,14 +245,14 @@ class Window:
         words = self._words
         words[_Word.SHAPE // 8 : _Word.FDS // 8] = shape
         words[_Word.HOME_BYTES // 8] = home_rows * shape.row_bytes
-        words[_Word.MISSING // 8] = mask_of(member for member in range(shape.members) if member not in fds)
-        words[_Word.WATCHED // 8] = mask_of(pulses)
+        words[_Word.MISSING // 8] = layout.mask_of(member for member in range(shape.members) if member not in fds)
+        words[_Word.WATCHED // 8] = layout.mask_of(pulses)
         for member in range(shape.members):
             words[_Word.FDS // 8 + member] = fds.get(member, -1)
         for member, pulse in pulses.items():
             words[_Word.PULSES // 8 + member] = int.from_bytes(pulse[:8], "little", signed=True)
         self._version += 1
-        store_in_order(self.address + _Word.VERSION, self._version)
+        native.store_in_order(self.address + _Word.VERSION, self._version)
 
     def unmark_all(self) -> None:
         self.invalidate()
@@ -285,4 +262,4 @@ class Window:
         """Leave these stripes, which are in the journal, to Python, and set the volume's size."""
         for stripe in stripes:
             self._words[_Word.MARKS // 8 + stripe % _MARK_WORDS] = 1
-        store_in_order(self.address + _Word.SIZE, size)
+        native.store_in_order(self.address + _Word.SIZE, size)

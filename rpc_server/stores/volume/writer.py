@@ -20,22 +20,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from rpc_server.stores.volume import link_name
+from rpc_server.stores.volume import layout, link_name
 from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
 from rpc_server.stores.volume.journal import write_record
-from rpc_server.stores.volume.layout import (
-    GROUP_ROWS,
-    PULSE_OFFSET,
-    Piece,
-    check_size,
-    first_piece,
-    groups,
-    home_of,
-    mask_of,
-    member_of,
-    runs,
-)
+from rpc_server.stores.volume.layout import Piece
 from rpc_server.stores.volume.members import Lock, Member, check_room
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.wire.file_io import os_error
@@ -113,12 +102,12 @@ class Writer:
 
     def write(self, data: bytes, offset: int) -> int:
         """Write bytes through the journal, and return the count. Raise only if none was written, or on a failure."""
-        check_size(offset + len(data))
+        layout.check_size(offset + len(data))
         view, source, done = self._view, np.frombuffer(data, np.uint8), 0
         self.begin()
         try:
             while done < len(data):
-                piece = first_piece(view.shape, offset + done, len(data) - done)
+                piece = layout.first_piece(view.shape, offset + done, len(data) - done)
                 band = self._updated(piece, source[done:])
                 self.commit(band, max(view.journal.size, offset + done + piece.length))
                 done += piece.length
@@ -128,7 +117,7 @@ class Writer:
         return done
 
     def truncate(self, size: int) -> None:
-        check_size(size)
+        layout.check_size(size)
         self.begin()
         view, shape = self._view, self._view.shape
         band = Band(shape, range(0))
@@ -138,7 +127,7 @@ class Writer:
         # What is left of the last stripe becomes zeros in the same record, which no other joins in the journal.
         self.checkpoint()
         if tail := -size % shape.stripe_bytes:
-            band = self._updated(first_piece(shape, size, tail), np.zeros(tail, np.uint8))
+            band = self._updated(layout.first_piece(shape, size, tail), np.zeros(tail, np.uint8))
         self.commit(band, size)
         self.checkpoint()
 
@@ -161,7 +150,10 @@ class Writer:
             band.unknown[-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
         if band.lost.any():
             stripe = piece.rows.start // shape.chunk_blocks
-            if (band.unknown & mask_of(member_of(shape, stripe, role) for role in range(shape.data_members))).any():
+            if (
+                band.unknown
+                & layout.mask_of(layout.member_of(shape, stripe, role) for role in range(shape.data_members))
+            ).any():
                 raise os_error(errno.EIO)
             repaired = sum(len(band.reconstructed_rows(index)) for index in view.live)
             view.count(repaired, repaired)
@@ -190,7 +182,7 @@ class Writer:
         start = max(self._reserved_rows, view.home_rows)
         if rows <= start:
             return
-        rows += -rows % GROUP_ROWS
+        rows += -rows % layout.GROUP_ROWS
         old, new = view.shape.member_bytes(start), view.shape.member_bytes(rows)
         check_room(view.live.values(), new)
         for index, member in list(view.live.items()):
@@ -245,9 +237,9 @@ class Writer:
             if journal.records:
                 self._sync_journal()
                 view.publish()
-                for group in groups(view.home_rows, rows):
+                for group in layout.groups(view.home_rows, rows):
                     self._write_holes(group)
-                for run in runs(sorted(journal.by_row)):
+                for run in layout.runs(sorted(journal.by_row)):
                     self._on_all(view.gather(run).write_home)
                 self._sync_all()
             self._synced_blocks = self._reserved_rows = 0
@@ -257,7 +249,7 @@ class Writer:
             self._commit_roster()
 
     def _write_holes(self, rows: range) -> None:
-        checksums, (_, offset) = hole_checksums(self._view.shape, rows), home_of(self._view.shape, rows.start)
+        checksums, (_, offset) = hole_checksums(self._view.shape, rows), layout.home_of(self._view.shape, rows.start)
         self._on_all(lambda index, member: member.write(checksums[index], offset))
 
     def _sync_journal(self) -> None:
@@ -309,7 +301,7 @@ class Writer:
     def _write_pulse(self) -> None:
         view = self._view
         pulse = Pulse(random_word(), view.journal.id, max(self._synced_blocks, view.journal.synced_blocks)).pack()
-        self._on_all(lambda _, member: member.write(pulse, PULSE_OFFSET))
+        self._on_all(lambda _, member: member.write(pulse, layout.PULSE_OFFSET))
         view.pulses = dict.fromkeys(view.live.values(), pulse)
 
     # Failures.
