@@ -16,8 +16,9 @@ from gpufs.api.tracing import traced
 from gpufs.cuda.header import ArrayArgument
 from gpufs.device.codes import Move
 from gpufs.device.entry.gather import ITEM_BYTES, Batch, gather, windows_of
-from gpufs.device.layout import FD_SHIFT, NONE, REMEMBERED, Detail
+from gpufs.device.layout import FD_SHIFT, REMEMBERED, Detail
 from gpufs.device.tables.rows import NO_ROW
+from gpufs.device.values import NONE
 from gpufs.device.warp.primitives import LANES
 from gpufs.formats.layout import Layout
 from gpufs.host.buffers import Buffer, Workspace, bytes_of, describe, empty, from_bytes, has_dtype, host_bytes, on_host
@@ -159,11 +160,11 @@ class Array(Closing):
         self._move(space, Move.SCATTER_SOME, describe(last), describe(data), wait=True)
 
     def fsync(self) -> None:
-        """As `File.fsync`."""
+        """Wait for the GPU, then return once what was written is on stable storage."""
         self._file.fsync()
 
     def close(self) -> None:
-        """As `File.close`: it waits for the GPU, and writes back what was written."""
+        """Wait for the GPU, write back what was written, and close the array's file."""
         if not self.closed:
             self._calls.wait()
             self._tables.set_detail(self._file.fd, Detail.HANDLE, 0)

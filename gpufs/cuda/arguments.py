@@ -14,7 +14,7 @@ from numba.cuda.extending import overload
 from numba.cuda.np.numpy_support import as_dtype, carray
 
 from gpufs.cuda import library
-from gpufs.device.layout import STRIDED
+from gpufs.device.values import STRIDED
 
 # mypy: disable-error-code="empty-body"
 

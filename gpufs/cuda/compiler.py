@@ -15,6 +15,7 @@ from gpufs.device.entry import bulk, calls, cursors, gather, integrity, service
 from gpufs.device.layout import WHOLE_WARP, Fs, State
 from gpufs.device.warp import primitives
 from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol, word_names
+from gpufs.device.warp.memory import load_constant
 from gpufs.device.warp.polynomials import POLYNOMIALS
 
 Capability = tuple[int, int]
@@ -132,7 +133,7 @@ def _field_loader(count: int) -> Any:
     if count == 2:
         return device(lambda team, state: (team, state))
     earlier, offset = _field_loader(count - 1), State.FS + 8 * (count - 1)
-    return device(lambda team, state: earlier(team, state) + (primitives.load_constant(state + offset),))  # noqa: RUF005
+    return device(lambda team, state: earlier(team, state) + (load_constant(state + offset),))  # noqa: RUF005
 
 
 def _compile_outlined(function: Callable[..., Any], capability: Capability) -> bytes:

@@ -203,10 +203,8 @@ class Gpu:
         words: list[int] = []
         for value in (*args, blocks * block_warps):
             words += value if isinstance(value, tuple) else (int(value),)
-        shape, typed = (
-            (groups * blocks, 1, 1, block_warps * LANES, 1, 1),
-            (tuple(words), (ctypes.c_int64,) * len(words)),
-        )
+        shape = groups * blocks, 1, 1, block_warps * LANES, 1, 1
+        typed = tuple(words), (ctypes.c_int64,) * len(words)
         with self.current:
             checked(driver.cuLaunchKernel(self._kernels[entry], *shape, 0, stream, typed, 0))
 
@@ -254,7 +252,7 @@ class Gpu:
         done: Future[Any] = Future()
 
         def wait() -> None:
-            driver.cuCtxPushCurrent(self._context)
+            driver.cuCtxPushCurrent(self._context)  # Unchecked: an error must reach the waiter through `done`.
             done.set_result(driver.cuCtxSynchronize())
             driver.cuCtxPopCurrent()
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, cast
 from gpufs.cuda import calls
 from gpufs.cuda.binding import KERNEL_CALLS, KernelCall, entry_named
 from gpufs.cuda.compiler import CPP_ENTRIES
-from gpufs.device.layout import NONE, PROT_READ, PROT_WRITE, VIEW_SIZE_BITS, WHOLE_WARP, Fs
+from gpufs.device.layout import PROT_READ, PROT_WRITE, VIEW_SIZE_BITS, WHOLE_WARP, Fs
+from gpufs.device.values import NONE
 from gpufs.device.warp.linkage import OUTLINED, Callers, symbol, word_names
 from rpc_server.wire import protocol
 

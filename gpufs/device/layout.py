@@ -1,4 +1,4 @@
-"""The one definition of a mount's GPU memory, of its completion records, and of the tuples that device code passes.
+"""The one definition of a mount's GPU memory and of its completion records.
 
 state | inodes | sets | frames | masks | verify buffers | pin checksums | pages
 """
@@ -7,25 +7,12 @@ import mmap
 from enum import IntEnum, unique
 from typing import Any, NamedTuple
 
-from gpufs.device.codes import Reason
+from gpufs.device.values import Address
 from rpc_server.wire.protocol import MAX_INODES, MAX_SLOTS, MAX_TAG, MAX_WORKERS, PATH_BYTES, Area, Layout, field
-
-Address = int
 
 WHOLE_WARP = (1 << 32) - 1
 LINE_BYTES = 128  # Words that many warps change lie this far apart.
 PROT_READ, PROT_WRITE = mmap.PROT_READ, mmap.PROT_WRITE
-NONE = -1  # In place of an index, such as a frame or a lane. No variable may hold both it and an error.
-
-# In place of a count or a frame, to say why there is none yet. Each is at most PENDING, and no error is.
-PENDING = -(1 << 30)  # Try again.
-ABSENT = PENDING - 1  # Try again, but fetch without looking: no page had a frame a moment ago.
-DIRTY_VICTIM = PENDING - 2  # Try again after `writeback.make_room`: the frame to take is dirty.
-SET_BUSY = PENDING - 3  # No frame of the set can be taken now, but one will come free.
-SET_BLOCKED = PENDING - 4  # None will: they are all mapped or STUCK.
-TOO_MANY_VIEWS = PENDING - 5  # Only the end of another view can make room for this one.
-STRIDED = PENDING - 6  # The size of a buffer that is not contiguous.
-assert -2 * max(Reason) > PENDING
 
 
 def _lines(size_bytes: int = LINE_BYTES) -> Any:
@@ -58,24 +45,6 @@ class Fs(NamedTuple):
     max_open: int
     timeout_ns: int
 
-
-class File(NamedTuple):
-    """An open file as one call sees it."""
-
-    word: int  # Its descriptor's, or an error.
-    size: int
-    epoch: int  # In which it had that size.
-
-
-class Span(NamedTuple):
-    """A range of a file, and the buffer for it."""
-
-    buffer: Address
-    offset: int
-    length: int
-
-
-NO_FILE = File(0, 0, 0)  # For a lane that only helps its team. It names inode 0, which is safe to look at.
 
 COUNTER_SHARDS = 256  # One word takes only 0.4 G atomics a second.
 OPENING_COUNT = 32

@@ -88,7 +88,7 @@ def describe(value: Any, stream: Any = None) -> Buffer:
 
 
 def describe_memory(value: Any, stream: Any) -> Buffer:
-    """As `describe`, but it is always the object's own memory, and so no list will do."""
+    """Find an object's own memory, to be read or written in place. Unlike `describe`, it refuses a list."""
     if is_tensor(value):
         if value.is_conj() or value.is_neg():
             raise ValueError("this tensor's memory has the other sign; call its resolve_conj() or resolve_neg() first")

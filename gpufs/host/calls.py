@@ -35,7 +35,7 @@ class HostRange(NamedTuple):
 
 @dataclass(frozen=True)
 class HostCalls:
-    """Any thread or signal handler may call it. Ctrl-C during a wait cancels the mount's calls, and recovers it."""
+    """A mount's host calls, for any thread or signal handler. Ctrl-C during one fails the mount and recovers it."""
 
     link: Link
     tables: Tables

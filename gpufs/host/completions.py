@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from gpufs.device.codes import ERRNO_MASK, Call, Reason, Service
 from gpufs.device.entry.service import serve
-from gpufs.device.layout import COMPLETION_COUNT, FOR_RECOVERY, NONE, REMEMBERED, Completion, State
+from gpufs.device.layout import COMPLETION_COUNT, FOR_RECOVERY, REMEMBERED, Completion, State
+from gpufs.device.values import NONE
 from gpufs.host.errors import ELEMENT_CALL, to_exception
 from gpufs.host.memory import HostMemory
 from gpufs.host.tables import Tables
@@ -46,7 +47,7 @@ class Record:
 
 
 class Completions:
-    """Any thread or signal handler may call it."""
+    """A mount's pool of records. Any thread or signal handler may call it."""
 
     def __init__(self, tables: Tables, memory: HostMemory, names: NameTable) -> None:
         self._tables = tables

@@ -19,7 +19,7 @@ _log = logging.getLogger("gpufs")
 
 
 class Link:
-    """The server starts in the background, and the first call waits for it."""
+    """The mount's present server. It starts in the background, and the first call waits for it."""
 
     def __init__(self, settings: Settings, shared: SharedMemory, root_fd: int, start_server: StartServer) -> None:
         self.shared = shared

@@ -22,7 +22,8 @@ from pathlib import Path
 import numpy as np
 
 from gpufs.cuda.gpu import Gpu
-from gpufs.device.layout import FD_SHIFT, NONE, TAG_MASK, Descriptor, Detail, Inode
+from gpufs.device.layout import FD_SHIFT, TAG_MASK, Descriptor, Detail, Inode
+from gpufs.device.values import NONE
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.transfers import Transfer
 from gpufs.units import format_size
@@ -145,7 +146,7 @@ class Pins:
             return self._register(pin, _copy(fd, pin.start, size_bytes), readonly=False)
 
     def _fetch(self, pin: _Pin, size_bytes: int) -> int:
-        """As `_load`, for a file that only the server can read."""
+        """Fill the pin with a copy of a file that only the server can read, and return as `_load` does."""
         with _naming_shortage(pin, size_bytes):
             self._check_room(size_bytes)
             memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)

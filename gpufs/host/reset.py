@@ -9,27 +9,15 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpufs.device.layout import (
-    INODE_MASK,
-    INODE_SHIFT,
-    LINE_BYTES,
-    SET_BYTES,
-    TAKEN,
-    WAYS,
-    Descriptor,
-    Frame,
-    Inode,
-    Set,
-    State,
-    View,
-)
+from gpufs.device import layout
+from gpufs.device.layout import TAKEN, WAYS, Descriptor, Frame, Inode, Set, State, View
 from gpufs.host.tables import Inodes, Tables
 
 
 def reset_rings(tables: Tables, ticket: int, open_count: int) -> None:
     """Free every slot and queue. It leaves State.FAILED, which keeps other calls out until the server is ready."""
     state = np.zeros(State.COUNTERS // 8, np.int64)
-    state[State.TICKETS // 8 : State.OPENINGS // 8].reshape(-1, LINE_BYTES // 8)[:, :2] = ticket
+    state[State.TICKETS // 8 : State.OPENINGS // 8].reshape(-1, layout.LINE_BYTES // 8)[:, :2] = ticket
     state[State.OPEN_COUNT // 8] = open_count
     tables.backend.write(tables.fs.state + State.PROGRESS_NS, state[State.PROGRESS_NS // 8 :])
 
@@ -39,7 +27,7 @@ def _end_views(tables: Tables) -> None:
     backend, fs = tables.backend, tables.fs
     entries = backend.read(fs.state + State.VIEWS, (State.STREAMS - State.VIEWS) // 8)
     for set_index in np.unique((entries[entries != 0] >> View.FRAME_SHIFT & View.FRAME_MASK) // WAYS).tolist():
-        words = fs.frames + set_index * SET_BYTES + WAYS * 8
+        words = fs.frames + set_index * layout.SET_BYTES + WAYS * 8
         backend.write(words, backend.read(words, WAYS) & ~Frame.VIEWS)
         backend.write(fs.sets + set_index * Set.BYTES + Set.VIEWS, np.zeros((Set.BYTES - Set.VIEWS) // 8, np.int64))
 
@@ -53,7 +41,7 @@ def reset(tables: Tables, inodes: Inodes, ticket: int, same_server: bool) -> tup
     descriptors[~is_open] &= ~TAKEN
     backend.write(fs.state + State.DESCRIPTORS, descriptors)
 
-    owners = descriptors >> INODE_SHIFT & INODE_MASK
+    owners = descriptors >> layout.INODE_SHIFT & layout.INODE_MASK
     for field, counts in ((Inode.OPENS, is_open), (Inode.WRITERS, is_open & (descriptors & Descriptor.WRITES != 0))):
         inodes[field][:] = np.bincount(owners[counts], minlength=len(inodes[field]))
     held = (inodes[Inode.OPENS] > 0) | (inodes[Inode.DIRTY] > 0) | (inodes[Inode.TRUNCATING] > 0)

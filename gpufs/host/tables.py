@@ -33,7 +33,7 @@ def bookkeeping(settings: Settings) -> dict[str, int]:
 
 
 class Tables:
-    """No method waits for running kernels. The memory lasts until the backend closes."""
+    """The GPU's tables. No method waits for running kernels, and the memory lasts until the backend closes."""
 
     def __init__(self, backend: Backend, settings: Settings, shared: HostMemory) -> None:
         self.backend = backend

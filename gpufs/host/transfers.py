@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import operator
 import os
 import sys
@@ -16,7 +17,8 @@ from gpufs.cuda.gpu import Gpu
 from gpufs.device.codes import Service
 from gpufs.device.entry import bulk
 from gpufs.device.io.flush import BIG_FLUSH_BYTES
-from gpufs.device.layout import MAX_FILE_BYTES, Span
+from gpufs.device.layout import MAX_FILE_BYTES
+from gpufs.device.values import Span
 from gpufs.host.buffers import Workspace, describe, describe_memory, host_bytes, is_tensor
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.completions import Record
@@ -74,8 +76,7 @@ class Transfer:
         self._calls.background.take_turn(stream, self._writes)
         if self._buffer.on_gpu:
             return self._by_kernel(stream, Span(self._buffer.address, self._offset, self._length))
-        self._calls.wait_for(stream)
-        return self._on_host()
+        return self._on_host(lambda: self._calls.wait_for(stream))
 
     def start(self) -> Future:
         """Begin to move the bytes, and return a future of their count."""
@@ -83,8 +84,8 @@ class Transfer:
         if self._length == 0:
             return background.submit(lambda: 0, fd)
         if not self._buffer.on_gpu:
-            wait = self._backend.mark(stream)
-            return background.submit(lambda: _after(wait, self._on_host), fd, stream, self._writes)
+            move = functools.partial(self._on_host, self._backend.mark(stream))
+            return background.submit(move, fd, stream, self._writes)
         background.take_turn(stream, self._writes)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._calls.completions.for_futures)
@@ -95,7 +96,8 @@ class Transfer:
 
         def finish() -> int:
             with call:
-                return _after(wait, lambda: self._length - self._calls.completions.shortfall(record))
+                wait()
+                return self._length - self._calls.completions.shortfall(record)
 
         return background.submit(finish, fd)
 
@@ -110,8 +112,9 @@ class Transfer:
             self._backend.wait_for(stream)
             return span.length - self._calls.completions.shortfall(record)
 
-    def _on_host(self) -> int:
+    def _on_host(self, wait_for_stream: Callable[[], None]) -> int:
         """Move the bytes of an array on the host, by the server's descriptor of the file where that can be had."""
+        wait_for_stream()
         calls, data = self._calls, host_bytes(self._buffer)[: self._length]
         if self._length >= BIG_FLUSH_BYTES and calls.tables.fs.masks:
             flush_most(calls, self._file.fd)
@@ -160,11 +163,6 @@ class Transfer:
             yield
         except OSError as error:
             raise OSError(error.errno, f"{self._call}: {error.strerror}", os.fsdecode(self._file.path)) from None
-
-
-def _after(wait: Callable[[], None], work: Callable[[], int]) -> int:
-    wait()
-    return work()
 
 
 def _read_natively(fd: int, data: Bytes, offset: int, has_holes: bool) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 from numba.core.errors import TypingError
 
 from gpufs.cuda.arguments import encode
-from gpufs.device.layout import STRIDED, Fs
+from gpufs.device.layout import Fs
+from gpufs.device.values import STRIDED
 from gpufs.sim.arrays import Array, constant
 from gpufs.sim.memory import BYTES, Region, Space
 from gpufs.sim.scalars import Int64, NumberType, dtype_of

@@ -41,12 +41,8 @@ def _take(worker: Address) -> bool:
         return True
     store(worker + Worker.HINT_HEAD, sequence)
     inode, offset = fields & Extent.INODE_MASK, (fields >> Extent.LENGTH_SHIFT) << protocol.HINT_UNIT_SHIFT
-    if (
-        load(place) == word
-        and offset >= 0
-        and 0 < units <= protocol.MAX_HINT_UNITS
-        and _borrow_if_hinted(worker, inode)
-    ):
+    is_whole = load(place) == word and offset >= 0 and 0 < units <= protocol.MAX_HINT_UNITS
+    if is_whole and _borrow_if_hinted(worker, inode):
         put(worker + Worker.HINT_INODE, inode)
         put(worker + Worker.HINT_OFFSET, offset)
         put(worker + Worker.HINT_END, offset + (units << protocol.HINT_UNIT_SHIFT))

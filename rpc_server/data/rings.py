@@ -44,10 +44,8 @@ def peek_hint(worker: Address) -> tuple[Address, int]:
     place = ring + 16 * (head & (protocol.HINT_ENTRIES - 1))
     word = load(place)
     ahead = ((word >> protocol.SEQUENCE_SHIFT) - (head + 1)) & protocol.SEQUENCE_MASK
-    return (
-        place,
-        word if word >= 0 and ahead <= protocol.SEQUENCE_MASK >> 1 and ahead % protocol.HINT_ENTRIES == 0 else NONE,
-    )
+    is_hint = word >= 0 and ahead <= protocol.SEQUENCE_MASK >> 1 and ahead % protocol.HINT_ENTRIES == 0
+    return place, word if is_hint else NONE
 
 
 @inner
@@ -70,11 +68,8 @@ def take(worker: Address) -> int:
     op, count = load(slot + Slot.OP), load(slot + Slot.COUNT)
     put(request + Slot.OP, op)
     put(request + Slot.COUNT, count)
-    used = (
-        count * Extent.BYTES
-        if op == Op.READ and 0 < count <= protocol.MAX_EXTENTS
-        else Slot.REQUEST_END - Slot.ARGUMENTS
-    )
+    is_read = op == Op.READ and 0 < count <= protocol.MAX_EXTENTS
+    used = count * Extent.BYTES if is_read else Slot.REQUEST_END - Slot.ARGUMENTS
     native.c_memcpy(request + Slot.ARGUMENTS, slot + Slot.ARGUMENTS, used)
     following = _peek(worker)
     if following != NONE:

@@ -9,7 +9,7 @@ from numba import cuda
 
 from gpufs import O_RDONLY, gopen
 from gpufs.cuda import compiler, library
-from gpufs.device.warp.primitives import shuffle
+from gpufs.device.warp.lanes import shuffle
 
 
 def instructions(ptx):

@@ -9,10 +9,13 @@ from support import assert_at_rest, make_file, sampled, seeds_from
 
 from gpufs import SimulationError
 from gpufs.device.files import paths, single_flight
-from gpufs.device.layout import NONE, PENDING, WAYS, Frame
+from gpufs.device.layout import WAYS, Frame
 from gpufs.device.tables import cache
+from gpufs.device.values import NONE, PENDING
+from gpufs.device.warp.atomics import atomic_add
 from gpufs.device.warp.linkage import device
-from gpufs.device.warp.primitives import atomic_add, load, sleep_ns, store
+from gpufs.device.warp.memory import load, store
+from gpufs.device.warp.primitives import sleep_ns
 
 ALL_SEEDS = 60
 BYPASSING_SEED = 18

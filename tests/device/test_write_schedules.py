@@ -17,11 +17,13 @@ from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ, PROT_WRITE
 from gpufs.device.files import lifecycle
 from gpufs.device.io import fetch, write, writeback
 from gpufs.device.io.writeback import _stage
-from gpufs.device.layout import NONE, Frame, Inode
+from gpufs.device.layout import Frame, Inode
 from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.tables.cache import claim_to_write
+from gpufs.device.values import NONE
+from gpufs.device.warp.atomics import atomic_or
+from gpufs.device.warp.lanes import ballot
 from gpufs.device.warp.linkage import device
-from gpufs.device.warp.primitives import atomic_or, ballot
 
 ALL_SEEDS = 40
 SEEDS = effort(8, ALL_SEEDS)

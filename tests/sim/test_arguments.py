@@ -12,8 +12,9 @@ import gpufs.cuda.arguments
 import gpufs.sim.arguments
 import gpufs.sim.primitives
 from gpufs.cuda.arguments import destination, integer, path_span
-from gpufs.device.layout import STRIDED
-from gpufs.device.warp.primitives import PRIMITIVE_NAMES, load_byte
+from gpufs.device.values import STRIDED
+from gpufs.device.warp.memory import load_byte
+from gpufs.device.warp.primitives import PRIMITIVE_NAMES
 from gpufs.sim import SimulationError
 
 CONSTANT = np.zeros(4, np.uint8)

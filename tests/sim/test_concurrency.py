@@ -12,8 +12,10 @@ import pytest
 from numba import cuda
 from support import WARP_FS
 
+from gpufs.device.warp.lanes import agree, ballot
 from gpufs.device.warp.linkage import device
-from gpufs.device.warp.primitives import agree, ballot, clock_ns, load, load_host, sleep_ns, store, store_host
+from gpufs.device.warp.memory import load, load_host, store, store_host
+from gpufs.device.warp.primitives import clock_ns, sleep_ns
 from gpufs.sim import SimulationError, Simulator, scheduler
 
 ONE = (1, 1, 1)

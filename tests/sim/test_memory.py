@@ -7,8 +7,9 @@ import pytest
 from numba import cuda
 from support import WARP_FS
 
-from gpufs.device.warp import primitives
-from gpufs.device.warp.primitives import BURST, ROW_BYTES, load, load_byte, load_host, store, store_byte
+from gpufs.device.warp import atomics, lanes, primitives
+from gpufs.device.warp.memory import is_local, load, load_byte, load_host, store, store_byte, store_host_pair
+from gpufs.device.warp.primitives import BURST, ROW_BYTES
 from gpufs.sim import SimulationError
 
 
@@ -41,12 +42,12 @@ def test_word_atomics_return_the_old_value(simulator, run):
     @cuda.jit
     def kernel(word, out):
         store(word, 12)
-        out[0] = primitives.atomic_add(word, -2)
-        out[1] = primitives.atomic_and(word, 6)
-        out[2] = primitives.atomic_or(word, 8)
-        out[3] = primitives.atomic_max(word, -1)
-        out[4] = primitives.atomic_cas_acquire(word, 0, 1)
-        out[5] = primitives.atomic_cas_acquire(word, 10, 1)
+        out[0] = atomics.atomic_add(word, -2)
+        out[1] = atomics.atomic_and(word, 6)
+        out[2] = atomics.atomic_or(word, 8)
+        out[3] = atomics.atomic_max(word, -1)
+        out[4] = atomics.atomic_cas_acquire(word, 0, 1)
+        out[5] = atomics.atomic_cas_acquire(word, 10, 1)
         out[6] = load(word)
 
     out = np.zeros(7, np.int64)
@@ -84,8 +85,8 @@ def test_a_local_array_has_one_address_and_a_copy_for_each_lane(run):
         address = own[1:].ctypes.data
         own[1] = lane
         store_byte(address + 1, lane + 0x140)
-        out[lane, 0] = primitives.agree(WARP_FS, address, 0, 0, 0)
-        out[lane, 1:] = primitives.is_local(address), primitives.is_local(out.ctypes.data), load_byte(address), own[2]
+        out[lane, 0] = lanes.agree(WARP_FS, address, 0, 0, 0)
+        out[lane, 1:] = is_local(address), is_local(out.ctypes.data), load_byte(address), own[2]
 
     out = np.zeros((32, 5), np.int64)
     run(kernel, out)
@@ -101,7 +102,7 @@ def test_a_local_array_has_one_address_and_a_copy_for_each_lane(run):
         (lambda device, host: load(host), "in shared host memory, not in device memory"),
         (lambda device, host: load_host(device), "in device memory, not in shared host memory"),
         (lambda device, host: load(cuda.shared.array(1, np.int64).ctypes.data), "a block's shared memory"),
-        (lambda device, host: primitives.store_host_pair(host + 8, 1, 2), "not aligned to 16"),
+        (lambda device, host: store_host_pair(host + 8, 1, 2), "not aligned to 16"),
         (lambda device, host: primitives.copy_vectors(device, 0, host + 8, 1, BURST), "not aligned to 16"),
         (
             lambda device, host: primitives.copy_vectors(device, 0, host, 3, BURST),
@@ -126,7 +127,7 @@ def test_an_array_is_out_of_reach_after_its_launch(run):
 def test_shared_host_memory_can_be_unmapped_after_close(simulator, run):
     memory = mmap.mmap(-1, 4096)
     address = simulator.share(np.frombuffer(memory, np.uint8).ctypes.data, 4096)
-    kernel = cuda.jit(lambda address: primitives.store_host_pair(address, 1, 2))
+    kernel = cuda.jit(lambda address: store_host_pair(address, 1, 2))
     run(kernel, address)
     assert np.frombuffer(memory[:16], np.int64).tolist() == [1, 2]
     simulator.close()

@@ -12,12 +12,16 @@ from gpufs.device.io.pieces import after, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read_if_cached
 from gpufs.device.io.write import grow
-from gpufs.device.layout import NONE, Address, Completion, Descriptor, File, Fs, Inode, Span, State
+from gpufs.device.layout import Completion, Descriptor, Fs, Inode, State
 from gpufs.device.sources import miss
 from gpufs.device.tables import inodes
 from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
+from gpufs.device.values import NONE, Address, File, Span
+from gpufs.device.warp.atomics import atomic_max
+from gpufs.device.warp.lanes import ballot, lane_id, warp_id
 from gpufs.device.warp.linkage import by_warp, outlined_by_warp
-from gpufs.device.warp.primitives import LANES, WORD_BYTES, atomic_max, ballot, lane_id, store_host, warp_id
+from gpufs.device.warp.memory import store_host
+from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.device.warp.team import leads
 
 PIECE_BYTES = 4096
@@ -59,7 +63,7 @@ def move_bytes(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps:
 
 @by_warp
 def move_array(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps: int) -> int:
-    """The kernel."""
+    """Run `move_bytes` as a kernel."""
     return move_bytes(fs, fd, writes, span, completion, warps)
 
 

@@ -15,27 +15,14 @@ from gpufs.device.io.pieces import after, first_piece, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read
 from gpufs.device.io.write import write
-from gpufs.device.layout import (
-    ABSENT,
-    MAX_FILE_BYTES,
-    NONE,
-    PENDING,
-    PROT_READ,
-    PROT_WRITE,
-    REMEMBERED,
-    STRIDED,
-    WHOLE_WARP,
-    Address,
-    Descriptor,
-    File,
-    Fs,
-    Inode,
-    Span,
-)
+from gpufs.device.layout import MAX_FILE_BYTES, PROT_READ, PROT_WRITE, REMEMBERED, WHOLE_WARP, Descriptor, Fs, Inode
 from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import get_file_for_warp, inode_of, is_cached
+from gpufs.device.values import ABSENT, NONE, PENDING, STRIDED, Address, File, Span
+from gpufs.device.warp.lanes import agree, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
-from gpufs.device.warp.primitives import VECTOR_BYTES, agree, is_local, shuffle, sync
+from gpufs.device.warp.memory import is_local
+from gpufs.device.warp.primitives import VECTOR_BYTES
 from gpufs.device.warp.team import broadcast, leads, with_team
 from rpc_server.wire.protocol import Op
 

@@ -11,38 +11,16 @@ from gpufs.device.codes import Call
 from gpufs.device.files.report import end_call
 from gpufs.device.io.pieces import first_piece, owner_of, with_length
 from gpufs.device.io.ranges import read_fd
-from gpufs.device.layout import (
-    HOLDER_BITS,
-    NONE,
-    VIEW_SIZE_BITS,
-    WAY_BITS,
-    WAYS,
-    Address,
-    Counter,
-    Descriptor,
-    File,
-    Frame,
-    Fs,
-    Set,
-    Span,
-)
+from gpufs.device.layout import HOLDER_BITS, VIEW_SIZE_BITS, WAY_BITS, WAYS, Counter, Descriptor, Frame, Fs, Set
 from gpufs.device.tables import cache, descriptors
 from gpufs.device.tables.descriptors import inode_of, is_cached
 from gpufs.device.tables.rows import NO_ROW, Rows, require_whole, row_offset
+from gpufs.device.values import NONE, Address, File, Span
+from gpufs.device.warp.atomics import atomic_add_acquire
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, match, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.primitives import (
-    WORD_BYTES,
-    atomic_add_acquire,
-    ballot,
-    count_bits,
-    fence,
-    first_bit,
-    lane_id,
-    match,
-    shuffle,
-    store_byte,
-    sync,
-)
+from gpufs.device.warp.memory import fence, store_byte
+from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.device.warp.team import count
 
 MOST_HELD = WAYS // 2 - 1  # Frames of a set.
@@ -67,11 +45,7 @@ def _leave(fs: Fs, frame: int, lanes: int) -> None:
 @by_lane
 def _has_room(fs: Fs, frame: int) -> bool:
     """Whether cursors may hold this frame beside those of its set that are mapped."""
-    others = 0
-    for way in range(WAYS):
-        other = (frame & -WAYS) + way
-        others += 1 if cache.state_of(fs, other) & Frame.VIEWS and other != frame else 0
-    return others < MOST_HELD
+    return cache.count_mapped(fs, frame >> WAY_BITS, frame) < MOST_HELD
 
 
 @by_lane

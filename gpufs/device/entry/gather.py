@@ -16,25 +16,15 @@ from gpufs.device.files.report import Subject, report
 from gpufs.device.io.pieces import after
 from gpufs.device.io.ranges import read_fd, write_fd
 from gpufs.device.io.read import read_if_cached
-from gpufs.device.layout import FD_MASK, NONE, Address, Descriptor, Fs, Span
+from gpufs.device.layout import FD_MASK, Descriptor, Fs
 from gpufs.device.tables import descriptors
 from gpufs.device.tables.descriptors import is_cached
 from gpufs.device.tables.rows import NO_ARRAY, find_array, require_whole, row_offset, rows_of
+from gpufs.device.values import NONE, Address, Span
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, sync, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
-from gpufs.device.warp.primitives import (
-    LANES,
-    WORD_BYTES,
-    ballot,
-    count_bits,
-    first_bit,
-    lane_id,
-    load,
-    load_int32,
-    shuffle,
-    store_byte,
-    sync,
-    warp_id,
-)
+from gpufs.device.warp.memory import load, load_int32, store_byte
+from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.device.warp.team import rank, without_first
 
 ITEM_BYTES = 4096

@@ -4,24 +4,15 @@ A warp takes a block at a time. Its lanes share the block's CRC, and then each h
 lie at any alignment and across any segments. The host writes a job before the launch, and only its results change.
 """
 
-from gpufs.device.layout import WHOLE_WARP, Address, Fs
+from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.values import Address
+from gpufs.device.warp.atomics import atomic_max, atomic_xor
 from gpufs.device.warp.copy import copy
 from gpufs.device.warp.crc import crc_of_range
+from gpufs.device.warp.lanes import ballot, lane_id, shuffle, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.primitives import (
-    ROW_BYTES,
-    WORD_BYTES,
-    atomic_max,
-    atomic_xor,
-    ballot,
-    crc_shift,
-    lane_id,
-    load_byte,
-    load_constant,
-    shuffle,
-    store_byte,
-    warp_id,
-)
+from gpufs.device.warp.memory import load_byte, load_constant, store_byte
+from gpufs.device.warp.primitives import ROW_BYTES, WORD_BYTES, crc_shift
 from gpufs.device.warp.team import leads, with_team
 from rpc_server.wire.protocol import Layout, field
 
@@ -156,7 +147,7 @@ def _protect(fs: Fs, job: Address, block: int) -> bool:
 
 @by_warp
 def protect_blocks(fs: Fs, job: Address, warps: int) -> int:
-    """A kernel. A warp takes its blocks in order and stops at a failure, so the lowest of all is always reached."""
+    """Protect this warp's blocks in order. It stops at a failure, so the lowest one of all is always reached."""
     fs, block, blocks = with_team(fs, WHOLE_WARP), warp_id(), load_constant(job + Job.BLOCKS)
     while block < blocks:
         same_job = shuffle(fs, job, 0)  # Has its fields loaded again: no registers can keep them all.
@@ -166,7 +157,7 @@ def protect_blocks(fs: Fs, job: Address, warps: int) -> int:
 
 @by_warp
 def sum_bytes(fs: Fs, job: Address, warps: int) -> int:
-    """A kernel. Each warp takes one stretch of the data, and adds what that means for the CRC of all."""
+    """Take the CRC of this warp's stretch of the data, and add what that means for the CRC of all."""
     fs, size_bytes = with_team(fs, WHOLE_WARP), load_constant(job + Job.BLOCK_BYTES)
     stretch = (size_bytes // warps + ROW_BYTES) & -ROW_BYTES
     start = warp_id() * stretch

@@ -9,14 +9,15 @@ from gpufs.device.codes import Call, Reason
 from gpufs.device.entry.calls import check_range
 from gpufs.device.files.report import Subject, end_call, report
 from gpufs.device.io.ranges import read_fd, write_fd
-from gpufs.device.layout import FD_MASK, NONE, REMEMBERED, Address, Descriptor, Fs, Inode, Span
+from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs, Inode
 from gpufs.device.rpc import ring
 from gpufs.device.sources import pinned
 from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.rows import find_array, require_whole, row_offset
+from gpufs.device.values import NONE, Address, Span
+from gpufs.device.warp.lanes import sync
 from gpufs.device.warp.linkage import by_lane, outlined_by_lane, outlined_by_team
-from gpufs.device.warp.primitives import sync
 
 
 @outlined_by_team

@@ -7,11 +7,14 @@ from gpufs.device.files.paths import Path
 from gpufs.device.files.report import Subject, record_of, report
 from gpufs.device.io.flush import flush, help_flush
 from gpufs.device.io.ranges import read_fd, write_fd
-from gpufs.device.layout import NONE, WHOLE_WARP, Address, Completion, Fs, Inode, Span
+from gpufs.device.layout import WHOLE_WARP, Completion, Fs, Inode
 from gpufs.device.tables import inodes
 from gpufs.device.tables.descriptors import get_file_for_warp
+from gpufs.device.values import NONE, Address, Span
+from gpufs.device.warp.lanes import lane_id, warp_id
 from gpufs.device.warp.linkage import by_warp
-from gpufs.device.warp.primitives import LANES, lane_id, load_host, store_host, warp_id
+from gpufs.device.warp.memory import load_host, store_host
+from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import broadcast, leads, with_team
 
 

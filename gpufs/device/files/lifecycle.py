@@ -13,15 +13,18 @@ import errno
 
 from gpufs.device.codes import Reason
 from gpufs.device.io.flush import cut_to, flush, has_failed, help_last_close
-from gpufs.device.layout import INODE_MASK, MAX_FILE_BYTES, NONE, Descriptor, Fs, Inode, State
+from gpufs.device.layout import INODE_MASK, MAX_FILE_BYTES, Descriptor, Fs, Inode, State
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.wait import fails_mount
 from gpufs.device.sources import miss
 from gpufs.device.tables import inodes
 from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
 from gpufs.device.tables.inodes import add, get, put, team_get
+from gpufs.device.values import NONE
+from gpufs.device.warp.atomics import atomic_add_acquire, atomic_max
+from gpufs.device.warp.lanes import lane_id, shuffle
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
-from gpufs.device.warp.primitives import atomic_add_acquire, atomic_max, fence, lane_id, shuffle
+from gpufs.device.warp.memory import fence
 from gpufs.device.warp.team import broadcast, leads, release_fence
 from rpc_server.wire.protocol import Mark, Op
 

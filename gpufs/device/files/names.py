@@ -4,9 +4,10 @@ import errno
 
 from gpufs.device.files import lifecycle, paths
 from gpufs.device.files.paths import Path
-from gpufs.device.layout import Address, Fs
+from gpufs.device.layout import Fs
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.wait import fails_mount, team_failure
+from gpufs.device.values import Address
 from gpufs.device.warp.linkage import by_warp, outlined_by_warp
 from gpufs.device.warp.team import release_fence
 from rpc_server.wire.protocol import PATH_BYTES, Mark, Op

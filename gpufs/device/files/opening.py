@@ -11,8 +11,9 @@ from gpufs.device.rpc.wait import claim_any, failure
 from gpufs.device.sources import miss
 from gpufs.device.tables import descriptors
 from gpufs.device.tables.descriptors import fd_of, inode_of, word_address
+from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
-from gpufs.device.warp.primitives import atomic_add, atomic_cas_acquire, fence, load, store
+from gpufs.device.warp.memory import fence, load, store
 from gpufs.device.warp.team import broadcast, count, leads
 from rpc_server.wire.protocol import ACCESS_MASK, O_NOCACHE, O_RDONLY, O_WRONLY, OPEN_FLAGS
 

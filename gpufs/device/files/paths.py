@@ -4,9 +4,12 @@ import errno
 from typing import NamedTuple
 
 from gpufs.device.codes import Reason
-from gpufs.device.layout import STRIDED, Address, Fs
+from gpufs.device.layout import Fs
+from gpufs.device.values import STRIDED, Address
+from gpufs.device.warp.lanes import agree, ballot, first_bit, lane_id
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.primitives import LANES, agree, ballot, first_bit, is_local, lane_id, load_byte, store_byte
+from gpufs.device.warp.memory import is_local, load_byte, store_byte
+from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import prefix_sum
 from rpc_server.wire.protocol import PATH_BYTES
 

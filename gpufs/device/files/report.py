@@ -8,23 +8,16 @@ from typing import NamedTuple
 
 from gpufs.device.codes import ERRNO_MASK, Reason
 from gpufs.device.files.paths import Path
-from gpufs.device.layout import NONE, REMEMBERED, TAKEN, Address, Completion, Fs, Inode, State
+from gpufs.device.layout import REMEMBERED, TAKEN, Completion, Fs, Inode, State
 from gpufs.device.sources import miss
 from gpufs.device.tables import descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import NONE, Address
+from gpufs.device.warp.atomics import atomic_cas_acquire
+from gpufs.device.warp.lanes import sync, warp_id
 from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_lane
-from gpufs.device.warp.primitives import (
-    WORD_BYTES,
-    atomic_cas_acquire,
-    load,
-    load_byte,
-    load_constant,
-    store_byte,
-    store_host,
-    store_host_release,
-    sync,
-    warp_id,
-)
+from gpufs.device.warp.memory import load, load_byte, load_constant, store_byte, store_host, store_host_release
+from gpufs.device.warp.primitives import WORD_BYTES
 
 
 class Subject(NamedTuple):

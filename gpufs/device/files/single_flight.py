@@ -13,21 +13,15 @@ sent waits for the next round; one that finds another path there goes alone. A s
 
 from gpufs.device.files import lifecycle, paths
 from gpufs.device.files.paths import Path
-from gpufs.device.layout import OPENING_COUNT, Address, Fs, Opening, State, assert_disjoint
+from gpufs.device.layout import OPENING_COUNT, Fs, Opening, State, assert_disjoint
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
+from gpufs.device.values import Address
+from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_cas_acquire
+from gpufs.device.warp.lanes import sync
 from gpufs.device.warp.linkage import by_warp
-from gpufs.device.warp.primitives import (
-    atomic_add,
-    atomic_add_acquire,
-    atomic_cas_acquire,
-    fence,
-    load,
-    load_acquire,
-    sleep_ns,
-    store,
-    sync,
-)
+from gpufs.device.warp.memory import fence, load, load_acquire, store
+from gpufs.device.warp.primitives import sleep_ns
 from gpufs.device.warp.team import broadcast, leads
 from rpc_server.wire.protocol import ACCESS_MASK, O_EXCL, Op
 

@@ -9,53 +9,23 @@ that it waits for are not waiting for it; one that holds a view gets ENOMEM.
 
 import errno
 
+from gpufs.device import layout
 from gpufs.device.codes import Reason
 from gpufs.device.files import lifecycle
 from gpufs.device.io.fetch import Lookup, Purpose, fetch
 from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import with_length
 from gpufs.device.io.writeback import MAX_WRITABLE_VIEWS, make_dirty, make_room, view_unit, writable_views
-from gpufs.device.layout import (
-    DIRTY_VICTIM,
-    NONE,
-    PENDING,
-    SET_BLOCKED,
-    TAKEN,
-    TOO_MANY_VIEWS,
-    VIEW_BUCKETS,
-    VIEW_SIZE_BITS,
-    WAY_BITS,
-    WAYS,
-    Address,
-    Counter,
-    File,
-    Frame,
-    Fs,
-    Inode,
-    Set,
-    Span,
-    State,
-    View,
-)
+from gpufs.device.layout import TAKEN, WAYS, Counter, Frame, Fs, Inode, Set, State, View
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, TOO_MANY_VIEWS, Address, File, Span
+from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.primitives import (
-    LANES,
-    WORD_BYTES,
-    atomic_add,
-    atomic_cas_acquire,
-    ballot,
-    clock_ns,
-    first_bit,
-    lane_id,
-    load,
-    remainder,
-    shuffle,
-    store,
-    warp_id,
-)
+from gpufs.device.warp.memory import load, store
+from gpufs.device.warp.primitives import LANES, WORD_BYTES, clock_ns, remainder
 from gpufs.device.warp.team import broadcast, count, leads, release_fence
 
 _MOST_VIEWS = 1 << 12  # Of a frame. It is checked before it is counted, so the field has room for every warp besides.
@@ -64,7 +34,7 @@ _MOST_VIEWS = 1 << 12  # Of a frame. It is checked before it is counted, so the 
 @by_lane
 def _lane_entry(fs: Fs) -> Address:
     """This lane's word of the warp's bucket."""
-    return fs.state + State.VIEWS + ((warp_id() & (VIEW_BUCKETS - 1)) * LANES + lane_id()) * WORD_BYTES
+    return fs.state + State.VIEWS + ((warp_id() & (layout.VIEW_BUCKETS - 1)) * LANES + lane_id()) * WORD_BYTES
 
 
 @by_lane
@@ -92,22 +62,17 @@ def _enter(fs: Fs, entry: int) -> int:
 
 
 @by_lane
-def _has_room(fs: Fs, set_index: int, frame: int, limit: int) -> bool:
-    """Whether this frame has a view, or fewer than `limit` of the set's frames have."""
-    mapped = 0
-    for way in range(WAYS):
-        views = cache.state_of(fs, set_index * WAYS + way) & Frame.VIEWS
-        if set_index * WAYS + way == frame and views:
-            return views < _MOST_VIEWS * Frame.VIEW
-        mapped += 1 if views else 0
-    return mapped < limit
+def _has_room(fs: Fs, set_index: int, frame: int) -> bool:
+    """Whether this frame, or NONE, may get one more view."""
+    views = cache.state_of(fs, frame) & Frame.VIEWS if frame != NONE else 0
+    return views < _MOST_VIEWS * Frame.VIEW if views else cache.count_mapped(fs, set_index, NONE) < WAYS // 2
 
 
 @by_lane
 def _ref_to_view(fs: Fs, frame: int) -> bool:
     """Turn a reference into a view if there is room, and drop the reference in any case."""
     seen = cache.change(fs, frame, Frame.VIEW - Frame.REF)
-    if seen & Frame.VIEWS or _has_room(fs, frame >> WAY_BITS, NONE, WAYS // 2 + 1):
+    if seen & Frame.VIEWS or cache.count_mapped(fs, frame >> layout.WAY_BITS, NONE) <= WAYS // 2:
         return True
     cache.change(fs, frame, -Frame.VIEW)
     return False
@@ -122,7 +87,7 @@ def _try_to_view(fs: Fs, file: File, piece: Span) -> tuple[int, int]:
     done = 0
     if leads(fs):
         frame = cache.find(fs, set_index, key)
-        if not _has_room(fs, set_index, frame, WAYS // 2):
+        if not _has_room(fs, set_index, frame):
             done = TOO_MANY_VIEWS
         elif frame != NONE and cache.try_ref(fs, frame, key, file.epoch):
             done = piece.length
@@ -133,7 +98,7 @@ def _try_to_view(fs: Fs, file: File, piece: Span) -> tuple[int, int]:
         done = shuffle(fs, fetch(fs, file, missed, Lookup(set_index, frame), Purpose.MAP), 0)
         frame = cache.find(fs, set_index, key) if done > 0 and leads(fs) else NONE
     if done == SET_BLOCKED:  # If the set has a view, that will end. If not, all of it is STUCK.
-        has_no_view = broadcast(fs, leads(fs) and _has_room(fs, set_index, NONE, 1))
+        has_no_view = broadcast(fs, leads(fs) and cache.count_mapped(fs, set_index, NONE) == 0)
         done = -(errno.ENOMEM | Reason.STUCK) if has_no_view else TOO_MANY_VIEWS
     if done == DIRTY_VICTIM:
         cleaned = make_room(fs, set_index if leads(fs) else NONE)
@@ -156,7 +121,7 @@ def _make_writable(fs: Fs, inode: int, frame: int, offset: int, length: int) -> 
             cache.release(fs, frame, 0)
         return TOO_MANY_VIEWS
     if leads(fs):
-        atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), view_unit(frame))
+        atomic_add(cache.set_field(fs, frame >> layout.WAY_BITS, Set.VIEWS), view_unit(frame))
         inodes.add(fs, inode, Inode.VIEWS, 1)
         inodes.note_written(fs, inode, offset, offset + length)
     make_dirty(fs, inode, frame if leads(fs) else NONE, leads(fs), offset & ((1 << fs.page_shift) - 1), length, 0)
@@ -181,7 +146,7 @@ def _try_to_map(fs: Fs, file: File, piece: Span, item_bytes: int, writable: int)
         return TOO_MANY_VIEWS if length and lane == NONE else error
     if leads(fs):
         inodes.add(fs, inode, Inode.OPENS, 1)
-    return ((frame << fs.page_shift) + (offset & ((1 << fs.page_shift) - 1))) << VIEW_SIZE_BITS | length
+    return ((frame << fs.page_shift) + (offset & ((1 << fs.page_shift) - 1))) << layout.VIEW_SIZE_BITS | length
 
 
 @by_warp
@@ -236,7 +201,7 @@ def unmap_view(fs: Fs, frame: int, lane: int) -> int:
     release_fence(fs)  # The view's accesses come before any write-back that finds it gone, and the frame's next use.
     if leads(fs):
         if word & View.WRITABLE:
-            atomic_add(cache.set_field(fs, frame >> WAY_BITS, Set.VIEWS), -view_unit(frame))
+            atomic_add(cache.set_field(fs, frame >> layout.WAY_BITS, Set.VIEWS), -view_unit(frame))
         cache.change(fs, frame, -Frame.VIEW)
         store(fs.state + State.PROGRESS_NS, clock_ns())
     return lifecycle.end_view(fs, inode, word & View.WRITABLE)

@@ -6,15 +6,18 @@ the buffers follow one another, as the rows of an array do, so do the staged byt
 
 from typing import NamedTuple
 
-from gpufs.device.layout import Address, Counter, Descriptor, File, Fs, Span
+from gpufs.device.layout import Counter, Descriptor, Fs
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.sources import miss
 from gpufs.device.tables import inodes
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import Address, File, Span
 from gpufs.device.warp.copy import are_many_and_short, copy, copy_in, copy_out
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, match, shuffle
 from gpufs.device.warp.linkage import by_team, outlined_by_team
-from gpufs.device.warp.primitives import VECTOR_BYTES, ballot, first_bit, is_local, lane_id, match, shuffle
+from gpufs.device.warp.memory import is_local
+from gpufs.device.warp.primitives import VECTOR_BYTES
 from gpufs.device.warp.team import count, leads, prefix_sum, rank, release_fence
 from rpc_server.wire.protocol import Op, Status
 

@@ -8,28 +8,19 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from gpufs.device.io import readahead
-from gpufs.device.layout import (
-    DIRTY_VICTIM,
-    NONE,
-    PENDING,
-    SET_BLOCKED,
-    SET_BUSY,
-    Address,
-    Counter,
-    File,
-    Frame,
-    Fs,
-    Span,
-)
+from gpufs.device.layout import Counter, Frame, Fs
 from gpufs.device.rpc import slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.sources import miss
 from gpufs.device.sources.miss import Arrival
 from gpufs.device.tables import cache, masks
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, SET_BUSY, Address, File, Span
 from gpufs.device.warp.copy import copy_aligned, copy_out
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.primitives import VECTOR_BYTES, ballot, count_bits, first_bit, is_local, shuffle, sync
+from gpufs.device.warp.memory import is_local
+from gpufs.device.warp.primitives import VECTOR_BYTES
 from gpufs.device.warp.team import count, rank, release_fence
 
 _SMALL_PAGE_SHIFT = 10  # Several such pages are copied side by side.

@@ -11,12 +11,14 @@ help: a flush that must be complete then sweeps by itself, unless nothing is dir
 from typing import NamedTuple
 
 from gpufs.device.io.writeback import STILL_MAPPED, make_clean, write_back
-from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, NONE, Frame, Fs, Inode
+from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, Frame, Fs, Inode
 from gpufs.device.rpc import slots
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off, fails_mount
 from gpufs.device.tables import cache, inodes, masks
+from gpufs.device.values import NONE
+from gpufs.device.warp.lanes import ballot, first_bit, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team, outlined_by_warp
-from gpufs.device.warp.primitives import LANES, ballot, first_bit, shuffle, sync
+from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import broadcast, leads, place, rank, width
 
 # What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.

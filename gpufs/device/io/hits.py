@@ -8,12 +8,14 @@ few registers: the more warps are resident, the better they hide each other's tr
 from gpufs.device.io.pieces import cut, with_length
 from gpufs.device.io.write import grow
 from gpufs.device.io.writeback import make_dirty, whole_page
-from gpufs.device.layout import ABSENT, MAX_FILE_BYTES, NONE, PENDING, Counter, File, Frame, Fs, Span
+from gpufs.device.layout import MAX_FILE_BYTES, Counter, Frame, Fs
 from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import ABSENT, NONE, PENDING, File, Span
 from gpufs.device.warp.copy import SMALL, copy
+from gpufs.device.warp.lanes import ballot, count_bits, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.primitives import LANES, SHORT_BURST, ballot, count_bits, shuffle, sync
+from gpufs.device.warp.primitives import LANES, SHORT_BURST
 from gpufs.device.warp.team import count, leads
 
 

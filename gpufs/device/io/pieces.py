@@ -4,11 +4,13 @@ The lanes of a warp call have one span, and so each a different page. Those of a
 span of its own, and some may want the same page.
 """
 
-from gpufs.device.layout import NONE, File, Fs, Span
+from gpufs.device.layout import Fs
 from gpufs.device.tables import cache
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import NONE, File, Span
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, match, shuffle
 from gpufs.device.warp.linkage import by_lane, by_team
-from gpufs.device.warp.primitives import ballot, count_bits, first_bit, is_local, match, shuffle
+from gpufs.device.warp.memory import is_local
 from gpufs.device.warp.team import place, width
 
 

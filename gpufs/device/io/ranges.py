@@ -14,12 +14,14 @@ from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import with_length
 from gpufs.device.io.read import read_scattered
 from gpufs.device.io.write import grow, write_scattered
-from gpufs.device.layout import MAX_FILE_BYTES, NO_FILE, Descriptor, File, Fs, Inode, Span
+from gpufs.device.layout import MAX_FILE_BYTES, Descriptor, Fs, Inode
 from gpufs.device.sources import miss
 from gpufs.device.tables import descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import NO_FILE, File, Span
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_team, outlined_by_team
-from gpufs.device.warp.primitives import ballot, first_bit, lane_id, load_acquire, shuffle, sync
+from gpufs.device.warp.memory import load_acquire
 
 
 @by_team

@@ -8,13 +8,15 @@ from gpufs.device.io.fetch import Lookup, Purpose, fetch, fetch_inline
 from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owner_of, with_length, work_of
 from gpufs.device.io.readahead import SMALL_STEP_PAGES
 from gpufs.device.io.writeback import make_room
-from gpufs.device.layout import DIRTY_VICTIM, NONE, PENDING, Counter, File, Fs, Set, Span
+from gpufs.device.layout import Counter, Fs, Set
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, File, Span
 from gpufs.device.warp.copy import copy_out, copy_pieces_apart
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_team, outlined_by_team
-from gpufs.device.warp.primitives import ballot, count_bits, first_bit, lane_id, prefetch, shuffle, sync
+from gpufs.device.warp.memory import prefetch
 from gpufs.device.warp.team import count, leads
 
 

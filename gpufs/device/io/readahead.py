@@ -6,22 +6,14 @@ fetch the pages that follow, twice as many each time. Any other miss starts the 
 before they are read end it too. The word is only a guess, and no race for it can do harm.
 """
 
-from gpufs.device.layout import NONE, PAGE_BITS, STREAM_COUNT, Address, File, Fs, State
+from gpufs.device.layout import PAGE_BITS, STREAM_COUNT, Fs, State
 from gpufs.device.rpc import slots
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import NONE, Address, File
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.primitives import (
-    LANES,
-    WORD_BYTES,
-    ballot,
-    count_bits,
-    first_bit,
-    lane_id,
-    load,
-    shuffle,
-    store,
-    warp_id,
-)
+from gpufs.device.warp.memory import load, store
+from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.device.warp.team import leads
 
 SMALL_STEP_PAGES = LANES // 2

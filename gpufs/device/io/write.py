@@ -7,13 +7,15 @@ which is safe for a page that is in no frame; so one file that cannot be written
 from gpufs.device.io import direct
 from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owner_of, with_length, work_of
 from gpufs.device.io.writeback import make_dirty, make_room, whole_page
-from gpufs.device.layout import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, File, Fs, Inode, Span
+from gpufs.device.layout import Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, File, Span
 from gpufs.device.warp.copy import copy_in, copy_pieces
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.primitives import ballot, fence, first_bit, lane_id, shuffle, sync
+from gpufs.device.warp.memory import fence
 from gpufs.device.warp.team import leads
 
 

@@ -5,24 +5,17 @@ no write can land over a later one. A page that fails stays dirty, and becomes S
 dirty too, since the view may change it at any time.
 """
 
-from gpufs.device.layout import NONE, WAY_BITS, WAYS, WHOLE_WARP, WRITABLE_VIEW_BITS, Counter, Frame, Fs, Inode, Set
+from gpufs.device.layout import WAY_BITS, WAYS, WHOLE_WARP, WRITABLE_VIEW_BITS, Counter, Frame, Fs, Inode, Set
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.rpc.wait import fails_mount, team_failure
 from gpufs.device.tables import cache, inodes, masks
+from gpufs.device.values import NONE
 from gpufs.device.warp.copy import copy_aligned
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, match, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.primitives import (
-    LANES,
-    ballot,
-    count_bits,
-    first_bit,
-    lane_id,
-    load_acquire,
-    match,
-    shuffle,
-    sync,
-)
+from gpufs.device.warp.memory import load_acquire
+from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import count, leader, leads, rank, release_fence
 from rpc_server.wire.protocol import DENSE_WINDOW_BYTES, Op
 

@@ -6,46 +6,20 @@ back. It may then release the slot, or start another request in it.
 
 from typing import NamedTuple
 
-from gpufs.device.layout import LINE_BYTES, PENDING, Address, Counter, Fs, State
+from gpufs.device.layout import LINE_BYTES, Counter, Fs, State
 from gpufs.device.rpc import slots
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, fails_mount, pause
+from gpufs.device.values import PENDING, Address
+from gpufs.device.warp.atomics import atomic_add
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, sync, warp_id
 from gpufs.device.warp.linkage import by_lane, by_team, by_warp
-from gpufs.device.warp.primitives import (
-    WORD_BYTES,
-    atomic_add,
-    ballot,
-    clock_ns,
-    count_bits,
-    first_bit,
-    lane_id,
-    load_host,
-    load_host_acquire,
-    remainder,
-    shuffle,
-    store,
-    store_host_pair,
-    store_host_release,
-    sync,
-    warp_id,
-)
+from gpufs.device.warp.memory import load_host, load_host_acquire, store, store_host_pair, store_host_release
+from gpufs.device.warp.primitives import WORD_BYTES, clock_ns, remainder
 from gpufs.device.warp.team import broadcast, count, leads, rank, release_fence
-from rpc_server.wire.protocol import (
-    HINT_ENTRIES,
-    HINT_RING_BYTES,
-    HINT_UNIT_SHIFT,
-    MAX_HINT_UNITS,
-    MAX_SLOTS,
-    METADATA_SLOTS,
-    RING_BYTES,
-    SEQUENCE_MASK,
-    SEQUENCE_SHIFT,
-    SLOT_BYTES,
-    Area,
-    Op,
-    Slot,
-    Status,
-)
-from rpc_server.wire.protocol import Extent as ExtentWord
+from rpc_server.wire import protocol
+from rpc_server.wire.protocol import Area, Op, Slot, Status
+
+_Word = protocol.Extent  # How a slot holds an extent.
 
 
 class Extent(NamedTuple):
@@ -69,7 +43,7 @@ class Reply(NamedTuple):
 
 @by_lane
 def _field(fs: Fs, slot: int, field: int) -> Address:
-    return fs.host + Area.SLOTS + slot * SLOT_BYTES + field
+    return fs.host + Area.SLOTS + slot * protocol.SLOT_BYTES + field
 
 
 @by_team
@@ -80,14 +54,14 @@ def _send(fs: Fs, slot: int, op: int, extents: int, worker_hash: int) -> Request
     sync(fs)
     receipt = 0
     if leads(fs):
-        ring = 0 if slot < METADATA_SLOTS else 1 + remainder(worker_hash, fs.workers)
+        ring = 0 if slot < protocol.METADATA_SLOTS else 1 + remainder(worker_hash, fs.workers)
         # The worker takes entries in order, so nothing may wait between the ticket and the entry.
         ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES, 1)
-        sequence = (ticket + 1) & SEQUENCE_MASK
-        entry = fs.host + Area.RINGS + ring * RING_BYTES + (ticket & (MAX_SLOTS - 1)) * WORD_BYTES
-        store_host_release(entry, sequence << SEQUENCE_SHIFT | slot)  # The server must see the whole request.
+        sequence = (ticket + 1) & protocol.SEQUENCE_MASK
+        entry = fs.host + Area.RINGS + ring * protocol.RING_BYTES + (ticket & (protocol.MAX_SLOTS - 1)) * WORD_BYTES
+        store_host_release(entry, sequence << protocol.SEQUENCE_SHIFT | slot)  # The server must see the whole request.
         count(fs, Counter.REQUESTS, 1)
-        receipt = sequence << SEQUENCE_SHIFT | ring << 1
+        receipt = sequence << protocol.SEQUENCE_SHIFT | ring << 1
     return Request(slot, receipt)
 
 
@@ -101,10 +75,10 @@ def start(fs: Fs, slot: int, op: int, extent: Extent) -> Request:
     if lanes == 0:
         return Request(slot, 0)
     if extent.length:
-        word = extent.inode | extent.length << ExtentWord.LENGTH_SHIFT | extent.place << ExtentWord.STAGE_SHIFT
-        store_host_pair(_field(fs, slot, Slot.ARGUMENTS + rank(lanes) * ExtentWord.BYTES), extent.offset, word)
+        word = extent.inode | extent.length << _Word.LENGTH_SHIFT | extent.place << _Word.STAGE_SHIFT
+        store_host_pair(_field(fs, slot, Slot.ARGUMENTS + rank(lanes) * _Word.BYTES), extent.offset, word)
     writes = op == Op.WRITE or op == Op.WRITE_MASKED
-    worker_hash = shuffle(fs, extent.inode, first_bit(lanes)) if writes else slot - METADATA_SLOTS
+    worker_hash = shuffle(fs, extent.inode, first_bit(lanes)) if writes else slot - protocol.METADATA_SLOTS
     return _send(fs, slot, op, count_bits(lanes), worker_hash)
 
 
@@ -192,8 +166,9 @@ def hint(fs: Fs, inode: int, offset: int, end: int) -> None:
     """Tell the server that these bytes will be read. It takes no slot, and the hint may be overwritten."""
     ring = 1 + remainder(warp_id() + lane_id(), fs.workers)
     ticket = atomic_add(fs.state + State.TICKETS + ring * LINE_BYTES + WORD_BYTES, 1)
-    first = offset >> HINT_UNIT_SHIFT
-    units = min(((end - 1) >> HINT_UNIT_SHIFT) + 1 - first, MAX_HINT_UNITS)
-    entry = fs.host + Area.HINTS + ring * HINT_RING_BYTES + (ticket & (HINT_ENTRIES - 1)) * 2 * WORD_BYTES
-    sequence = (ticket + 1) & SEQUENCE_MASK
-    store_host_pair(entry, sequence << SEQUENCE_SHIFT | units, first << ExtentWord.LENGTH_SHIFT | inode)
+    first = offset >> protocol.HINT_UNIT_SHIFT
+    units = min(((end - 1) >> protocol.HINT_UNIT_SHIFT) + 1 - first, protocol.MAX_HINT_UNITS)
+    hints = fs.host + Area.HINTS + ring * protocol.HINT_RING_BYTES
+    entry = hints + (ticket & (protocol.HINT_ENTRIES - 1)) * 2 * WORD_BYTES
+    sequence = (ticket + 1) & protocol.SEQUENCE_MASK
+    store_host_pair(entry, sequence << protocol.SEQUENCE_SHIFT | units, first << _Word.LENGTH_SHIFT | inode)

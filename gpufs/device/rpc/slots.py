@@ -12,10 +12,14 @@ After an error from a claim or from `ring.finish` the mount has failed, and the 
 may still write to it. Recovery frees it.
 """
 
-from gpufs.device.layout import TAKEN, Address, Fs, Pool, State
+from gpufs.device.layout import TAKEN, Fs, Pool, State
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, claim_any, pause
+from gpufs.device.values import Address
+from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire
+from gpufs.device.warp.lanes import ballot, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, by_warp
-from gpufs.device.warp.primitives import WORD_BYTES, atomic_add, atomic_cas_acquire, ballot, load, shuffle, store, sync
+from gpufs.device.warp.memory import load, store
+from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.device.warp.team import leader, leads
 from rpc_server.wire.protocol import METADATA_SLOTS, METADATA_STAGE_BYTES, WRITE_SLOTS, Area, staging_stride
 

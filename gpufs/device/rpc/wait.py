@@ -10,21 +10,13 @@ A wait's whole state is the time at which it began, 0 before its first pause; th
 import errno
 
 from gpufs.device.codes import ERRNO_MASK, Reason
-from gpufs.device.layout import ABORT, TAKEN, Address, Fs, State
+from gpufs.device.layout import ABORT, TAKEN, Fs, State
+from gpufs.device.values import Address
+from gpufs.device.warp.atomics import atomic_cas_acquire
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team
-from gpufs.device.warp.primitives import (
-    WORD_BYTES,
-    atomic_cas_acquire,
-    ballot,
-    clock_ns,
-    first_bit,
-    lane_id,
-    load,
-    load_host,
-    shuffle,
-    sleep_ns,
-    sync,
-)
+from gpufs.device.warp.memory import load, load_host
+from gpufs.device.warp.primitives import WORD_BYTES, clock_ns, sleep_ns
 from gpufs.device.warp.team import broadcast, leader, leads, place, width
 from rpc_server.wire.protocol import OWNER_MASK, Area, Header
 

@@ -10,12 +10,13 @@ releases the slot. The cache and the reads that pass it by know no more of a sou
 
 from typing import NamedTuple
 
-from gpufs.device.layout import Address, Descriptor, File, Fs, Inode, Span
+from gpufs.device.layout import Descriptor, Fs, Inode
 from gpufs.device.rpc.ring import Extent, Request
 from gpufs.device.sources import pinned, server, verified
 from gpufs.device.tables import inodes
+from gpufs.device.values import Address, File, Span
+from gpufs.device.warp.lanes import ballot
 from gpufs.device.warp.linkage import by_lane, by_team
-from gpufs.device.warp.primitives import ballot
 from rpc_server.wire.protocol import Mark
 
 

@@ -1,11 +1,13 @@
 """A file that is pinned in host memory, which warps read with no server for as long as it has not changed."""
 
-from gpufs.device.layout import Address, Counter, Detail, Fs, Inode, Span
+from gpufs.device.layout import Counter, Detail, Fs, Inode
 from gpufs.device.tables import descriptors, inodes
 from gpufs.device.tables.descriptors import fd_of, inode_of
+from gpufs.device.values import Address, Span
 from gpufs.device.warp.copy import copy_out
+from gpufs.device.warp.lanes import grid_threads
 from gpufs.device.warp.linkage import by_lane, by_team
-from gpufs.device.warp.primitives import grid_threads, prefetch
+from gpufs.device.warp.memory import prefetch
 from gpufs.device.warp.team import count, leads, prefix_sum
 
 _FEW_THREADS = 512  # More keep the host busy translating, and a second look at each row would halve their speed.

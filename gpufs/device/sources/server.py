@@ -1,8 +1,9 @@
 """The usual source: the server reads each extent into its place in the slot's staging."""
 
-from gpufs.device.layout import Address, Counter, Fs
+from gpufs.device.layout import Counter, Fs
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent, Request
+from gpufs.device.values import Address
 from gpufs.device.warp.linkage import by_team
 from gpufs.device.warp.team import count, leads
 from rpc_server.wire.protocol import Op

@@ -8,27 +8,19 @@ bytes that were checked are the bytes that are used, whatever happens to the hos
 import errno
 
 from gpufs.device.codes import Reason
-from gpufs.device.layout import NONE, PENDING, TAG_BITS, TAG_MASK, Address, Counter, Descriptor, Fs, Inode, State
+from gpufs.device.layout import TAG_BITS, TAG_MASK, Counter, Descriptor, Fs, Inode, State
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent, Request
 from gpufs.device.rpc.wait import fails_mount
 from gpufs.device.sources import pinned
 from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.tables.descriptors import fd_of
+from gpufs.device.values import NONE, PENDING, Address
 from gpufs.device.warp.copy import copy_out, copy_pieces
 from gpufs.device.warp.crc import crc32c_of_block
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, match, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.primitives import (
-    ballot,
-    first_bit,
-    lane_id,
-    load,
-    load_byte,
-    load_constant,
-    match,
-    shuffle,
-    sync,
-)
+from gpufs.device.warp.memory import load, load_byte, load_constant
 from gpufs.device.warp.team import count, place, prefix_sum, width
 from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, Op, Status
 

@@ -17,39 +17,20 @@ Nothing here waits. Locks and frames are only tried, and a lane that fails gets 
 set's lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
 """
 
-from gpufs.device.layout import (
-    DIRTY_VICTIM,
-    NONE,
-    PAGE_BITS,
-    PENDING,
-    SET_BLOCKED,
-    SET_BUSY,
-    SET_BYTES,
-    WAY_BITS,
-    WAYS,
-    Address,
-    Counter,
-    Frame,
-    Fs,
-    Set,
-)
-from gpufs.device.warp.linkage import by_lane
-from gpufs.device.warp.primitives import (
-    WORD_BYTES,
+from gpufs.device.layout import PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs, Set
+from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, SET_BUSY, Address
+from gpufs.device.warp.atomics import (
     atomic_add,
     atomic_add_acquire,
     atomic_and,
     atomic_cas_acquire,
     atomic_or,
     atomic_or_acquire,
-    fence,
-    first_bit,
-    load,
-    match_pair,
-    multiply_high,
-    prefetch,
-    store,
 )
+from gpufs.device.warp.lanes import first_bit
+from gpufs.device.warp.linkage import by_lane
+from gpufs.device.warp.memory import fence, load, match_pair, prefetch, store
+from gpufs.device.warp.primitives import WORD_BYTES, multiply_high
 from gpufs.device.warp.team import count
 
 _HASH_BITS = 31
@@ -161,6 +142,15 @@ def find_dirty(fs: Fs, inode: int, page: int) -> int:
     frame = find(fs, set_of(fs, inode, page), key_of(inode, page))
     is_dirty = frame != NONE and state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK | Frame.VIEWS) == Frame.DIRTY
     return frame if is_dirty else NONE
+
+
+@by_lane
+def count_mapped(fs: Fs, set_index: int, but: int) -> int:
+    """Count the set's frames that have a view, but for one frame or NONE."""
+    mapped = 0
+    for frame in range(set_index * WAYS, (set_index + 1) * WAYS):
+        mapped += 1 if state_of(fs, frame) & Frame.VIEWS and frame != but else 0
+    return mapped
 
 
 @by_lane

@@ -7,23 +7,14 @@ the fd that it was opened as, whose generation changes with each use.
 import errno
 
 from gpufs.device.codes import ERRNO_MASK, Reason
-from gpufs.device.layout import (
-    FD_INDEX_BITS,
-    FD_SHIFT,
-    INODE_MASK,
-    INODE_SHIFT,
-    NO_FILE,
-    Address,
-    Descriptor,
-    Detail,
-    File,
-    Fs,
-    State,
-)
+from gpufs.device.layout import FD_INDEX_BITS, FD_SHIFT, INODE_MASK, INODE_SHIFT, Descriptor, Detail, Fs, State
 from gpufs.device.rpc.wait import failure
 from gpufs.device.tables import inodes
+from gpufs.device.values import NO_FILE, Address, File
+from gpufs.device.warp.lanes import shuffle
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.primitives import WORD_BYTES, load, load_acquire, shuffle
+from gpufs.device.warp.memory import load, load_acquire
+from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.device.warp.team import broadcast, leads
 
 _INDEX_MASK = (1 << FD_INDEX_BITS) - 1

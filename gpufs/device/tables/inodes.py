@@ -6,21 +6,14 @@ Epochs never start again, not even when an inode passes to another file.
 A holder of an inode's lock may wait for a slot or a frame, but for no other lock.
 """
 
-from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, PENDING, Address, Fs, Inode
+from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
+from gpufs.device.values import PENDING, Address
+from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire, atomic_max
+from gpufs.device.warp.lanes import sync
 from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_lane
-from gpufs.device.warp.primitives import (
-    FOLD_BITS,
-    atomic_add,
-    atomic_cas_acquire,
-    atomic_max,
-    fence,
-    load,
-    load_acquire,
-    load_pair_acquire,
-    store,
-    sync,
-)
+from gpufs.device.warp.memory import fence, load, load_acquire, load_pair_acquire, store
+from gpufs.device.warp.primitives import FOLD_BITS
 from gpufs.device.warp.team import broadcast, leads
 
 _LOCK_PAUSE_NS = 50_000

@@ -3,23 +3,13 @@
 Only the holder of BUSY touches it, and it is all zeros unless the frame is DIRTY.
 """
 
-from gpufs.device.layout import NONE, Address, Fs
+from gpufs.device.layout import Fs
 from gpufs.device.tables import cache
+from gpufs.device.values import NONE, Address
+from gpufs.device.warp.lanes import ballot, first_bit, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.primitives import (
-    SHORT_BURST,
-    VECTOR_BYTES,
-    WORD_BYTES,
-    ballot,
-    copy_vectors,
-    first_bit,
-    load,
-    load_int32,
-    shuffle,
-    store,
-    store_byte,
-    sync,
-)
+from gpufs.device.warp.memory import load, load_int32, store, store_byte
+from gpufs.device.warp.primitives import SHORT_BURST, VECTOR_BYTES, WORD_BYTES, copy_vectors
 from gpufs.device.warp.team import place, width
 
 _WORD_BITS = 64

@@ -1,28 +1,12 @@
 """Copies by a team, at any alignment. They order nothing: the caller syncs the team around them."""
 
-from gpufs.device.layout import WHOLE_WARP, Address, Fs
+from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.values import Address
+from gpufs.device.warp import primitives
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_warp
-from gpufs.device.warp.primitives import (
-    BURST,
-    LANES,
-    ROW_BYTES,
-    ROW_SHIFT,
-    SHORT_BURST,
-    SHORT_RANGE_BYTES,
-    VECTOR_BYTES,
-    ballot,
-    copy_clipped,
-    copy_ranges,
-    copy_shifted_vector,
-    copy_vectors,
-    count_bits,
-    first_bit,
-    is_local,
-    lane_id,
-    load_byte,
-    shuffle,
-    store_byte,
-)
+from gpufs.device.warp.memory import is_local, load_byte, store_byte
+from gpufs.device.warp.primitives import BURST, LANES, SHORT_BURST, VECTOR_BYTES
 from gpufs.device.warp.team import place, width, with_team, without_first
 
 SMALL = (1 << 31) - 1  # Masking with this tells the compiler that a number fits one register.
@@ -37,7 +21,7 @@ def _copy_share(target: Address, source: Address, size_bytes: int, its_place: in
     """Copy one lane's share of a range. It loads the aligned vectors around the ends of the source whole."""
     start = its_place * VECTOR_BYTES - (source & (VECTOR_BYTES - 1))
     while max(start, 0) < size_bytes:
-        copy_clipped(target, source, size_bytes, start, sharers * VECTOR_BYTES)
+        primitives.copy_clipped(target, source, size_bytes, start, sharers * VECTOR_BYTES)
         start += SHORT_BURST * sharers * VECTOR_BYTES
 
 
@@ -50,8 +34,8 @@ def copy_aligned(fs: Fs, target: Address, twin: Address, source: Address, size_b
             _copy_share(twin, target, size_bytes, place(fs), width(fs))  # Each lane loads what it stored itself.
         return
     offset = lane_id() * VECTOR_BYTES
-    count = (size_bytes - offset + ROW_BYTES - 1) >> ROW_SHIFT
-    copy_vectors(target + offset, twin + offset if twin else 0, source + offset, count, burst)
+    count = (size_bytes - offset + primitives.ROW_BYTES - 1) >> primitives.ROW_SHIFT
+    primitives.copy_vectors(target + offset, twin + offset if twin else 0, source + offset, count, burst)
 
 
 @by_team
@@ -78,7 +62,7 @@ def copy(fs: Fs, target: Address, source: Address, size_bytes: int, burst: int =
         return
     offset = place(fs) * VECTOR_BYTES
     while offset < size_bytes:
-        copy_shifted_vector(target + offset, source + offset)
+        primitives.copy_shifted_vector(target + offset, source + offset)
         offset = (offset + width(fs) * VECTOR_BYTES) & SMALL
 
 
@@ -109,7 +93,7 @@ def copy_in(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
 @outlined_by_warp
 def copy_short_ranges(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
     """`copy_ranges` as a call, so that it has all the registers: a reload would wait behind the loads in flight."""
-    copy_ranges(target, source, size_bytes)
+    primitives.copy_ranges(target, source, size_bytes)
 
 
 @by_team
@@ -118,7 +102,7 @@ def are_many_and_short(fs: Fs, target: Address, source: Address, size_bytes: int
     if fs.team != WHOLE_WARP or count_bits(ballot(fs, size_bytes)) < _MANY_RANGES:
         return False
     is_odd = ((target | source | size_bytes) & (VECTOR_BYTES - 1)) | is_local(target) != 0
-    return ballot(fs, size_bytes != 0 and (is_odd or size_bytes > SHORT_RANGE_BYTES)) == 0
+    return ballot(fs, size_bytes != 0 and (is_odd or size_bytes > primitives.SHORT_RANGE_BYTES)) == 0
 
 
 @by_team

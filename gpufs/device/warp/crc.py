@@ -4,10 +4,12 @@ A CRC is linear, so each of 32 places takes the vectors that lie a row apart, as
 the 32 shares is the CRC. A CRC64 is the int64 with its bits, and so may be negative. Only `fs.team` is used of `fs`.
 """
 
-from gpufs.device.layout import WHOLE_WARP, Address, Fs
+from gpufs.device.layout import WHOLE_WARP, Fs
+from gpufs.device.values import Address
+from gpufs.device.warp.lanes import first_bit, lane_id, shuffle
 from gpufs.device.warp.linkage import by_team
 from gpufs.device.warp.polynomials import CRC32C
-from gpufs.device.warp.primitives import LANES, crc_share, first_bit, lane_id, shuffle
+from gpufs.device.warp.primitives import LANES, crc_share
 from gpufs.device.warp.team import place, width
 from rpc_server.wire.protocol import BLOCK_BYTES
 

@@ -1,4 +1,4 @@
-// The primitives that primitives.py declares and documents. Its constants arrive as macros.
+// The primitives that this folder's Python declares and documents. Its constants arrive as macros.
 //
 // Every access to what can change is volatile assembly with a memory clobber, so the compiler neither hoists a poll out of its loop nor
 // moves data across one. None uses ld.global.nc, which may serve bytes from before an acquire.

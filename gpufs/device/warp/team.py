@@ -5,20 +5,11 @@ A call's *team* is the lanes that make it: all 32 for a warp call, and any for a
 """
 
 from gpufs.device.layout import COUNTER_SHARDS, LINE_BYTES, WHOLE_WARP, Fs, State
+from gpufs.device.warp.atomics import atomic_add
+from gpufs.device.warp.lanes import arrived, count_bits, first_bit, lane_id, match, shuffle, sync, warp_id
 from gpufs.device.warp.linkage import by_lane, by_team
-from gpufs.device.warp.primitives import (
-    LANES,
-    arrived,
-    atomic_add,
-    count_bits,
-    fence,
-    first_bit,
-    lane_id,
-    match,
-    shuffle,
-    sync,
-    warp_id,
-)
+from gpufs.device.warp.memory import fence
+from gpufs.device.warp.primitives import LANES
 
 
 @by_lane

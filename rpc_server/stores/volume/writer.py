@@ -150,10 +150,8 @@ class Writer:
             band.unknown[-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
         if band.lost.any():
             stripe = piece.rows.start // shape.chunk_blocks
-            if (
-                band.unknown
-                & layout.mask_of(layout.member_of(shape, stripe, role) for role in range(shape.data_members))
-            ).any():
+            data_members = layout.mask_of(layout.member_of(shape, stripe, role) for role in range(shape.data_members))
+            if (band.unknown & data_members).any():
                 raise os_error(errno.EIO)
             repaired = sum(len(band.reconstructed_rows(index)) for index in view.live)
             view.count(repaired, repaired)

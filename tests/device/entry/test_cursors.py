@@ -13,8 +13,9 @@ from gpufs import gmmap, gmunmap, gwrite
 from gpufs.cuda.arguments import array_at, destination
 from gpufs.cuda.binding import inlined_kernel_call, linked
 from gpufs.device.entry import cursors
-from gpufs.device.layout import NONE, VIEW_SIZE_BITS, WAYS
+from gpufs.device.layout import VIEW_SIZE_BITS, WAYS
 from gpufs.device.tables.rows import Rows
+from gpufs.device.values import NONE
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.team import with_arrived_team
 

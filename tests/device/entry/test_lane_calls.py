@@ -15,7 +15,7 @@ from support import ON_GPU, make_file, random_bytes, scaled, stop
 
 from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
 from gpufs.device.io import read, write
-from gpufs.device.layout import Span
+from gpufs.device.values import Span
 from gpufs.device.warp.linkage import device
 
 PAGE = 512

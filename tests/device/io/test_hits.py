@@ -18,7 +18,8 @@ from gpufs.device.layout import Inode
 from gpufs.device.tables import inodes
 from gpufs.device.tables.inodes import snapshot
 from gpufs.device.warp.linkage import device
-from gpufs.device.warp.primitives import LANES, fence, sleep_ns
+from gpufs.device.warp.memory import fence
+from gpufs.device.warp.primitives import LANES, sleep_ns
 
 SMALL_PAGE = 512
 FAR = (1 << 32) - 5 * SMALL_PAGE  # A long range from here crosses 32 bits.
