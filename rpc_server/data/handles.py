@@ -26,6 +26,7 @@ from rpc_server.wire.native import Address, add, c_memset, compiled, fence, get,
 
 _USES_UNTIL_REOPENED = 16
 _REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
+assert Handle.FORGET - Handle.SOURCE == 8 * 8  # `offer` writes these nine words in a row.
 
 
 class Handles:
@@ -41,36 +42,34 @@ class Handles:
         self._serials = itertools.count(1)
         self._direct_io = direct_io
         self._direct_fds: dict[int, int] = {}
+        self._sources: dict[Store, Source] = {}
         self._dispatcher_fds: dict[Store, int] = {}
         self._dispatchers = contextlib.ExitStack()
 
     def offer(self, inode: int, store: Store, read_fd: int | None, write_fd: int | None) -> None:
         """Let workers use these fds of a store for an inode. They must stay open until `withdraw`."""
-        reader = self._base if isinstance(store, ProtectedStore) else store  # The store whose fds they are.
-        source = Source.HOST_FILE if reader is self._base else Source.BLOCKING
-        if isinstance(reader, FetchingStore):
-            source = Source.FETCHING
-            if reader not in self._dispatcher_fds:
-                thread = job_threads.started(functools.partial(dispatcher.dispatch, reader), 1)
-                self._dispatcher_fds[reader] = self._dispatchers.enter_context(thread)
+        reader = self._base if store is self._base or isinstance(store, ProtectedStore) else store  # It owns the fds.
+        source = self._sources.get(reader)
+        if source is None:
+            source = self._sources[reader] = self._prepare(reader)
         if self._direct_io and source == Source.HOST_FILE and read_fd is not None and inode not in self._direct_fds:
             self._open_directly(inode, read_fd)
-        words = {
-            Handle.SOURCE: source,
-            Handle.READ_FD: read_fd,
-            Handle.WRITE_FD: write_fd,
-            Handle.DIRECT_FD: self._direct_fds.get(inode),
-            Handle.SIDECAR_FD: None if read_fd is None else store.sidecar(read_fd),
-            Handle.DISPATCHER_FD: self._dispatcher_fds.get(reader),
-            Handle.PREAD: store.pread_address,
-            Handle.PWRITE: store.pwrite_address,
-            Handle.FORGET: reader.forget_address,
-        }
+        sidecar_fd = None if read_fd is None else store.sidecar(read_fd)
+        fds = read_fd, write_fd, self._direct_fds.get(inode), sidecar_fd, self._dispatcher_fds.get(reader)
         start = inode * Handle.BYTES
-        for field, word in words.items():
-            self._words[(start + field) // 8] = -1 if word is None else word
+        words = source, *fds, store.pread_address, store.pwrite_address, reader.forget_address
+        for index, word in enumerate(words, (start + Handle.SOURCE) // 8):  # In the order of Handle's fields.
+            self._words[index] = -1 if word is None else word
         # Pairs with the load in `borrow`: the handle's other words are visible.
         native.store_in_order(self.address + start + Handle.SERIAL, next(self._serials))
+
+    def _prepare(self, store: Store) -> Source:
+        """Choose how a store's files are read, and start its dispatcher if it needs one."""
+        if not isinstance(store, FetchingStore):
+            return Source.HOST_FILE if store is self._base else Source.BLOCKING
+        thread = job_threads.started(functools.partial(dispatcher.dispatch, store), 1)
+        self._dispatcher_fds[store] = self._dispatchers.enter_context(thread)
+        return Source.FETCHING
 
     def _open_directly(self, inode: int, read_fd: int) -> None:
         fd = direct_io.reopen(read_fd)

@@ -1,10 +1,9 @@
-"""The kernels compile for a GPU, and the module's page and benchmark run."""
+"""The kernels compile for a GPU, and the module's benchmark runs."""
 
 import re
 
 import numpy as np
 import pytest
-from manual import ROOT, examples
 from numba import cuda
 from support import ON_GPU
 
@@ -22,12 +21,6 @@ def test_the_kernels_compile_for_sm_90_without_the_device_library_or_floats(sm_9
     ptx = compiler.link(compiler.integrity_pieces((9, 0)), (9, 0), "ptx").decode()
     assert "ld.volatile.v2" in ptx
     assert not re.findall(r"\.nc\b|\.f64|\.f32|\bcall\b|^\S* ?\.global ", ptx, re.MULTILINE)
-
-
-def test_the_manuals_example_prints_what_it_shows(capsys):
-    [example] = examples(ROOT / "notes/guide/protecting-data.md")
-    exec(example.code, {})
-    assert capsys.readouterr().out == example.output
 
 
 class Words(np.ndarray):

@@ -148,7 +148,8 @@ def find_dirty(fs: Fs, inode: int, page: int) -> int:
 def count_mapped(fs: Fs, set_index: int, but: int) -> int:
     """Count the set's frames that have a view, but for one frame or NONE."""
     mapped = 0
-    for frame in range(set_index * WAYS, (set_index + 1) * WAYS):
+    for way in range(WAYS):
+        frame = set_index * WAYS + way
         mapped += 1 if state_of(fs, frame) & Frame.VIEWS and frame != but else 0
     return mapped
 
