@@ -21,55 +21,49 @@ from rpc_server.data import direct_io, dispatcher, job_threads
 from rpc_server.data.worker_state import KNOWN_FILES, REOPENED_FILES, Handle, Known, Reopened, Source, Worker
 from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.stores.protected import ProtectedStore
-from rpc_server.wire import libc, native
-from rpc_server.wire.native import Address, add, c_memset, compiled, fence, get, inner, load, put, store
+from rpc_server.wire import libc
+from rpc_server.wire.native import Address, add, brief, c_memset, compiled, fence, get, inner, load, put, store
 
 _USES_UNTIL_REOPENED = 16
 _REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
-assert Handle.FORGET - Handle.SOURCE == 8 * 8  # `offer` writes these nine words in a row.
+assert Handle.FORGET - Handle.SOURCE == 8 * 8  # `publish` writes these nine words in a row.
 
 
 class Handles:
     """The table of handles, as the session writes it. `base` is the mount's store. One thread at a time may call it."""
 
     def __init__(self, inodes: int, workers: list[Address], base: Store, direct_io: bool) -> None:
-        table = np.zeros(inodes * Handle.BYTES // 8, np.int64)
-        self.address: Address = table.ctypes.data
+        self._table = np.zeros(inodes * Handle.BYTES // 8, np.int64)
+        self.address: Address = self._table.ctypes.data
         self.count = inodes
-        self._words = table.data
         self._workers = workers[0], len(workers)
         self._base = base
         self._serials = itertools.count(1)
         self._direct_io = direct_io
         self._direct_fds: dict[int, int] = {}
-        self._sources: dict[Store, Source] = {}
-        self._dispatcher_fds: dict[Store, int] = {}
+        self._sources: dict[Store, tuple[int, int]] = {}
         self._dispatchers = contextlib.ExitStack()
 
     def offer(self, inode: int, store: Store, read_fd: int | None, write_fd: int | None) -> None:
         """Let workers use these fds of a store for an inode. They must stay open until `withdraw`."""
         reader = self._base if store is self._base or isinstance(store, ProtectedStore) else store  # It owns the fds.
-        source = self._sources.get(reader)
-        if source is None:
-            source = self._sources[reader] = self._prepare(reader)
+        if reader not in self._sources:
+            self._sources[reader] = self._prepare(reader)
+        source, pipe = self._sources[reader]
         if self._direct_io and source == Source.HOST_FILE and read_fd is not None and inode not in self._direct_fds:
             self._open_directly(inode, read_fd)
         sidecar_fd = None if read_fd is None else store.sidecar(read_fd)
-        fds = read_fd, write_fd, self._direct_fds.get(inode), sidecar_fd, self._dispatcher_fds.get(reader)
-        start = inode * Handle.BYTES
-        words = source, *fds, store.pread_address, store.pwrite_address, reader.forget_address
-        for index, word in enumerate(words, (start + Handle.SOURCE) // 8):  # In the order of Handle's fields.
-            self._words[index] = -1 if word is None else word
-        # Pairs with the load in `borrow`: the handle's other words are visible.
-        native.store_in_order(self.address + start + Handle.SERIAL, next(self._serials))
+        fds = read_fd, write_fd, self._direct_fds.get(inode), sidecar_fd
+        read, write, direct, sidecar = [-1 if fd is None else fd for fd in fds]
+        functions = store.pread_address, store.pwrite_address, reader.forget_address
+        publish(self.address, inode, next(self._serials), (source, read, write, direct, sidecar, pipe, *functions))
 
-    def _prepare(self, store: Store) -> Source:
-        """Choose how a store's files are read, and start its dispatcher if it needs one."""
+    def _prepare(self, store: Store) -> tuple[int, int]:
+        """Return the `Source` of a store's files and its dispatcher's pipe, or -1. Starts the dispatcher."""
         if not isinstance(store, FetchingStore):
-            return Source.HOST_FILE if store is self._base else Source.BLOCKING
+            return int(Source.HOST_FILE if store is self._base else Source.BLOCKING), -1
         thread = job_threads.started(functools.partial(dispatcher.dispatch, store), 1)
-        self._dispatcher_fds[store] = self._dispatchers.enter_context(thread)
-        return Source.FETCHING
+        return int(Source.FETCHING), self._dispatchers.enter_context(thread)
 
     def _open_directly(self, inode: int, read_fd: int) -> None:
         fd = direct_io.reopen(read_fd)
@@ -89,6 +83,15 @@ class Handles:
     def close(self) -> None:
         """End the stores' dispatchers. No job may be under way."""
         self._dispatchers.close()
+
+
+@brief
+def publish(table: Address, inode: int, serial: int, words: tuple[int, int, int, int, int, int, int, int, int]) -> None:
+    """Write a handle's words from SOURCE to FORGET, and then its serial."""
+    handle = table + inode * Handle.BYTES
+    for index, word in enumerate(words):
+        store(handle + Handle.SOURCE + 8 * index, word)
+    store(handle + Handle.SERIAL, serial)  # Pairs with the load in `borrow`: the other words are visible.
 
 
 @compiled

@@ -19,7 +19,7 @@ from rpc_server.wire.protocol import MAX_EXTENTS, METADATA_SLOTS, Geometry, stag
 
 _CALLED_FROM_PYTHON = (
     *(rings.take, rings.take_when_ready, rings.run_waker, replies.reply_to_metadata),
-    *(store_in_order, handles.try_to_withdraw, handles.close_reopened),
+    *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
     *(workers.serve, job_threads.serve, dispatcher.answer),
 )
 

@@ -13,7 +13,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import as_numba_type, intrinsic
 
 from rpc_server.wire.caches import cache_folder
 from rpc_server.wire.linux import IS_ARM
@@ -57,10 +57,10 @@ def inner(function: Function) -> Function:
 
 
 def compile_now(function: Any) -> None:
-    """Compile or load a `compiled` or `brief` function of integers and booleans, ahead of its first call."""
+    """Compile or load a `compiled` or `brief` function for the types in its annotations, ahead of its first call."""
     if not function.signatures:
         kinds = [kind for name, kind in function.py_func.__annotations__.items() if name != "return"]
-        function.compile(tuple(types.boolean if kind is bool else _word for kind in kinds))
+        function.compile(tuple(map(as_numba_type, kinds)))
 
 
 def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:
