@@ -18,12 +18,12 @@ import errno
 import mmap
 import threading
 from collections.abc import Callable
-from enum import IntEnum
 
 import numpy as np
 
 from rpc_server.wire import native
 from rpc_server.wire.native import Address, compiled, get, load, store
+from rpc_server.wire.protocol import Layout, field
 
 ABSENT, REQUESTED = 0, -1
 
@@ -32,14 +32,14 @@ _FRAME_MASK = (1 << _SERIAL_SHIFT) - 1
 _SERIALS = (1 << 31) - 1
 
 
-class _Head(IntEnum):
+class _Head(Layout):
     """What workers know of an open object. The address of these words is its fd."""
 
-    SIZE = 0
-    TABLE = 8
-    BLOCK_BYTES = 16
-    FRAMES = 24
-    USED = 32  # A word a frame, set by a copy from it.
+    SIZE = field()
+    TABLE = field()
+    BLOCK_BYTES = field()
+    FRAMES = field()
+    USED = field()  # A word a frame, set by a copy from it.
 
 
 @native.transfer_function

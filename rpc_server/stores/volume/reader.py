@@ -11,7 +11,6 @@ the journal is emptied the row's stripe is marked, and is not read here. Nothing
 
 import errno
 from collections.abc import Iterable, Mapping
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from rpc_server.stores.volume.parity import shape_at, solve
 from rpc_server.wire import native
 from rpc_server.wire.checksums import count_sound, make_checksums
 from rpc_server.wire.native import Address, get, inner, load
-from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header, Layout, field
 
 _MARK_WORDS = 8192
 _SCRATCH_BLOCKS = 2 * layout.MAX_MEMBERS
@@ -33,36 +32,36 @@ _SCRATCH_BLOCKS = 2 * layout.MAX_MEMBERS
 _pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
 
-class Handle(IntEnum):
+class Handle(Layout):
     """The words whose address is a volume's fd. The last two are callbacks that return a count or a negative errno."""
 
-    WINDOW = 0  # 0 if the fd does not read.
-    SLOW_READ = 8
-    WRITE = 16
+    WINDOW = field()  # 0 if the fd does not read.
+    SLOW_READ = field()
+    WRITE = field()
 
 
-class _Word(IntEnum):
-    VERSION = 0
-    HEADER = 8
-    SIZE = 16
-    HOME_BYTES = 24  # Of the stripes that have a home.
-    MISSING = 32  # A mask of members.
-    WATCHED = 40  # The members whose pulses a read compares.
-    SHAPE = 48
-    FDS = SHAPE + 8 * len(Shape._fields)
-    PULSES = FDS + 8 * layout.MAX_MEMBERS
-    MARKS = PULSES + 8 * layout.MAX_MEMBERS  # By the stripe's number, modulo their count.
-    END = MARKS + 8 * _MARK_WORDS
+class _Word(Layout):
+    VERSION = field()
+    HEADER = field()
+    SIZE = field()
+    HOME_BYTES = field()  # Of the stripes that have a home.
+    MISSING = field()  # A mask of members.
+    WATCHED = field()  # The members whose pulses a read compares.
+    SHAPE = field(8 * len(Shape._fields))
+    FDS = field(8 * layout.MAX_MEMBERS)
+    PULSES = field(8 * layout.MAX_MEMBERS)
+    MARKS = field(8 * _MARK_WORDS)  # By the stripe's number, modulo their count.
+    END = field(0)
 
 
-class _Scratch(IntEnum):
+class _Scratch(Layout):
     """Offsets in the working memory of a read. It is on the reader's stack, where the client cannot write."""
 
-    BLOCKS = 0
-    EDGE = _SCRATCH_BLOCKS * BLOCK_BYTES  # A block of which only a part is wanted.
-    CHECKSUMS = EDGE + BLOCK_BYTES
-    DIRECT_CHECKSUMS = CHECKSUMS + _SCRATCH_BLOCKS * CHECKSUM_BYTES  # Of a chunk that goes straight to the caller.
-    END = DIRECT_CHECKSUMS + layout.GROUP_ROWS * CHECKSUM_BYTES
+    BLOCKS = field(_SCRATCH_BLOCKS * BLOCK_BYTES)
+    EDGE = field(BLOCK_BYTES)  # A block of which only a part is wanted.
+    CHECKSUMS = field(_SCRATCH_BLOCKS * CHECKSUM_BYTES)
+    DIRECT_CHECKSUMS = field(layout.GROUP_ROWS * CHECKSUM_BYTES)  # Of a chunk that goes straight to the caller.
+    END = field(0)
 
 
 @native.operation(types.int64)
