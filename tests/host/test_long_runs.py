@@ -26,7 +26,7 @@ from gpufs.cuda.gpu import checked
 
 SOAK_S = 180
 MIB = 1 << 20
-RESIDENT_PARTS = "RssAnon", "RssShmem", "RssFile"  # Only the first is the server's own.
+RESIDENT_PARTS = "RssAnon", "RssShmem", "RssFile"  # The second is the clients' staging, resident from its first use.
 
 
 def gpu_bytes_used():
@@ -62,6 +62,7 @@ def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request
         thirds = np.transpose([np.median(third, axis=0) for third in np.array_split(parts, 3)])
         print("The server's MiB in each third:", dict(zip(RESIDENT_PARTS, thirds.round(3).tolist(), strict=True)))
         assert (last - middle <= [MIB, MIB, MIB, 0, 16, 4, 0]).all()
+        assert thirds[0, 2] - thirds[0, 1] < 0.2
 
 
 def assert_flat(count, step, server_pid):
