@@ -1,6 +1,7 @@
-"""The file that the benchmarks read, and its place in the host's page cache."""
+"""The files that the benchmarks read, and their place in the host's page cache."""
 
 import ctypes
+import io
 import mmap
 import os
 import time
@@ -39,16 +40,17 @@ def require_words(found: Any, expected: Any) -> None:
 
 
 class DataFile:
-    def __init__(self, path: Path, size_bytes: int) -> None:
+    def __init__(self, path: Path, size_bytes: int, header_bytes: int = 0) -> None:
         """Write the file, unless an earlier process of this run has. It is synced, so that it can be evicted."""
         self.path = path
+        size_bytes += header_bytes
         self._offsets = range(0, size_bytes, _CHUNK_BYTES)
         if path.exists():
             return
         with drafted(path) as draft, draft.open("wb") as file, ThreadPoolExecutor(usable_cpus()) as pool:
 
             def write_chunk(at: int) -> None:
-                write_fully(file.fileno(), pattern(at, min(_CHUNK_BYTES, size_bytes - at)), at)
+                write_fully(file.fileno(), pattern(at - header_bytes, min(_CHUNK_BYTES, size_bytes - at)), at)
 
             list(pool.map(write_chunk, self._offsets))
 
@@ -86,3 +88,16 @@ class DataFile:
                     return True
                 time.sleep(_READ_AHEAD_S)
         return False
+
+
+class TableFile(DataFile):
+    """A `.npy` file of rows of words. The words are the same for any size of row, so only its header is rewritten."""
+
+    def __init__(self, path: Path, size_bytes: int, row_bytes: int) -> None:
+        header, shape = io.BytesIO(), (size_bytes // row_bytes, row_bytes // 8)
+        np.lib.format.write_array_header_1_0(header, {"descr": "<i8", "fortran_order": False, "shape": shape})
+        super().__init__(path, size_bytes, header.tell())  # Padded to 128 bytes, whatever the shape.
+        with path.open("r+b", buffering=0) as file:
+            if file.read(header.tell()) != header.getvalue():
+                write_fully(file.fileno(), header.getvalue(), 0)
+                os.fsync(file.fileno())

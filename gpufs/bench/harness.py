@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,7 +55,11 @@ class Harness:
         return FILE
 
     def free_bytes(self) -> int:
-        """The GPU's free memory, once the arrays that Numba was slow to free are gone."""
+        """The GPU's free memory, once the libraries have given back what they keep of freed arrays."""
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
         cuda.current_context().memory_manager.deallocations.clear()
         return int(cuda.current_context().get_memory_info().free)
 

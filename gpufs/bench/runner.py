@@ -6,11 +6,25 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 
 from gpufs.bench.child import EXIT_S, Child
-from gpufs.bench.groups import applications, cold, costs, integrity, reads, remote, rows, scaling, variants, writes
+from gpufs.bench.groups import (
+    applications,
+    cold,
+    costs,
+    integrity,
+    reads,
+    remote,
+    rows,
+    scaling,
+    variants,
+    writes,
+    zipf,
+)
 from gpufs.bench.harness import Benchmark, Harness
 from gpufs.bench.results import Row
 
 GROUPS: dict[str, tuple[Benchmark, ...]] = {
+    "zipf": (zipf.standard,),
+    "zipf-tables": (zipf.other_tables,),
     "sequential": (reads.sequential,),
     "host-reads": (reads.to_gpu, reads.to_host),
     "misses": (reads.sequential, reads.misses),

@@ -1,5 +1,6 @@
 """The benchmarks themselves, on the simulator and a tiny file. NumPy stands in for the GPU's memory."""
 
+import ctypes
 import sys
 from types import SimpleNamespace
 
@@ -9,10 +10,11 @@ from numba import cuda
 from support import ON_GPU
 
 import gpufs
+from gpufs.bench import steps
 from gpufs.bench.data import words_at
-from gpufs.bench.groups import applications, cold, reads, remote, rows, scaling, variants
+from gpufs.bench.groups import applications, cold, reads, remote, rows, scaling, variants, zipf
 from gpufs.bench.harness import Harness
-from gpufs.bench.peers import host, in_memory, pytorch
+from gpufs.bench.peers import host, in_memory, pytorch, zero_copy
 from gpufs.bench.results import Figure
 from gpufs.bench.runner import GROUPS
 from rpc_server.wire.protocol import Verify
@@ -39,12 +41,12 @@ class SimulatedHarness(Harness):
         self.random = np.random.default_rng(0)
         self.uniform_peers = {}
 
-    def mount(self, cache_bytes=1 << 18, page_size=4096, verify=False, **options):
+    def mount(self, cache_bytes=1 << 18, page_size=4096, verify=False, readonly=True, workers=None, **options):
         cache_bytes = max(32 << 10, cache_bytes >> 14 << 14)
         if "root" in options:
             return gpufs.mount(cache_size=cache_bytes, device="sim", **options)
         check = Verify.ALL if verify else Verify.NOTHING
-        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=True, verify=check, **options)
+        return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=readonly, verify=check, **options)
 
     def free_bytes(self):
         return 0
@@ -151,6 +153,53 @@ def test_a_model_gets_the_same_rows_from_gpufs_and_from_the_host_gather(run, tor
     [row] = run(benchmark)
     measured([row])
     assert row.peers[0].name == "PyTorch" and row.peers[0].samples
+
+
+def at(address, dtype, *shape):
+    size_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size_bytes).from_address(address), dtype).reshape(shape)
+
+
+def pinned_gather(grid, block, arguments):
+    """What the kernel of zero-copy and foresight does, given its arguments."""
+    table, hot, ranks, hot_rows, width, ids, out, count = arguments
+    ids, out = at(ids, np.int64, count), at(out, np.int64, count, 2 * width)
+    out[:] = at(table, np.int64, ids.max() + 1, 2 * width)[ids]
+    if hot_rows:
+        ranks = at(ranks, np.int32, ids.max() + 1)[ids]
+        out[ranks < hot_rows] = at(hot, np.int64, hot_rows, 2 * width)[ranks[ranks < hot_rows]]
+
+
+@pytest.fixture
+def steps_on_the_cpu(monkeypatch, torch):
+    monkeypatch.setattr(pytorch, "on_gpu", torch.as_tensor)
+    monkeypatch.setattr(steps, "why_missing", lambda module: "")
+    monkeypatch.setattr(cuda, "mapped_array", np.empty)
+    monkeypatch.setattr(cuda, "as_cuda_array", np.asarray)
+    monkeypatch.setattr(in_memory, "address", lambda array: array.ctypes.data)
+    monkeypatch.setattr(zero_copy, "_kernel", lambda rows: pinned_gather)
+    monkeypatch.setitem(sys.modules, "pylibwholegraph", None)
+
+
+def test_steps_are_timed_beside_foresight_and_zero_copy(run, steps_on_the_cpu):
+    found = run(zipf.standard, 16)
+    ways = [work.removeprefix("A step of 8 ") for work in measured(found)]
+    assert list(dict.fromkeys(ways)) == [
+        "Zipf ids",
+        "Zipf ids, a[ids]",
+        "Zipf ids, workers=4",
+        "Zipf ids, pin=True",
+        "uniform ids",
+    ]
+    assert [peer.name for peer in found[0].peers] == ["foresight", "zero-copy", "WholeGraph"]
+    assert [peer.name for peer in found[-1].peers] == ["gpufs, cache=False", "zero-copy"]
+    assert found[0].hit_rate > 0.5
+
+
+def test_steps_read_other_sizes_of_row_from_the_same_file(run, steps_on_the_cpu, monkeypatch):
+    monkeypatch.setattr(zipf, "COUNTS", [4])
+    details = [work.partition(", ")[2] for work in measured(run(zipf.other_tables, 40))]
+    assert details == ["160 B rows", "4 KiB rows", "exponent 0.8", "exponent 1.2"]
 
 
 def test_rows_that_are_all_cached_never_miss(run):

@@ -11,7 +11,7 @@ from gpufs.bench import kernels
 from gpufs.bench.data import pattern
 from gpufs.bench.groups import applications, costs, reads
 from gpufs.bench.groups.rows import chain
-from gpufs.bench.peers import host, in_memory
+from gpufs.bench.peers import host, in_memory, zero_copy
 from gpufs.cuda import compiler
 from gpufs.cuda.programs import compile_program
 
@@ -72,7 +72,9 @@ def test_a_warp_follows_the_chain_that_the_host_works_out(fs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "loads"), [(in_memory.GATHER, 4), (in_memory.COPY_ROWS + in_memory.CHAIN, 32)], ids=["gather", "chain"]
+    ("source", "loads"),
+    [(in_memory.GATHER, 4), (in_memory.COPY_ROWS + in_memory.CHAIN, 32), (zero_copy.SOURCE, 4)],
+    ids=["gather", "chain", "foresight"],
 )
 def test_the_plain_kernels_compile_to_wide_loads(source, loads):
     ltoir = compiler.compile_cpp(source, (9, 0), "ltoir", define_macro=("ROWS", "4"))

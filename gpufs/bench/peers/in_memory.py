@@ -60,7 +60,7 @@ def address(array: Any) -> np.uintp:
     return np.uintp(array.__cuda_array_interface__["data"][0])
 
 
-def _compiled(source: str, name: str, *options: str) -> Any:
+def compiled(source: str, name: str, *options: str) -> Any:
     kernel = cupy.RawKernel(source, name, options=options)
     kernel.compile()
     return kernel
@@ -70,7 +70,7 @@ def fetches(application: Callable[[Fetch, Batch], Work], table: np.uintp) -> dic
     """Runs of an application whose fetch is one launch of the plain gather."""
 
     def prepare(rows: int, warps: int, batch: Batch) -> Work:
-        kernel = _compiled(GATHER, "gather", f"-DROWS={rows}")
+        kernel = compiled(GATHER, "gather", f"-DROWS={rows}")
 
         def fetch(ids: Any, out: Any) -> None:
             arguments = table, cupy.asarray(ids), cupy.asarray(out), np.int64(len(ids))
@@ -115,4 +115,4 @@ def pinned_seconds(load: Workload, gathers: Callable[[np.uintp], Mapping[str, Ga
 def chain(table: np.uintp, rows: int, batch: Batch) -> Work:
     """Prepare the steps of `kernels.follow_chain`, from a batch's first 32 ids."""
     arguments = table, np.int64(rows), address(batch.ids), address(batch.out), np.int64(len(batch.ids) // LANES)
-    return partial(_compiled(COPY_ROWS + CHAIN, "follow_chain"), (1,), (LANES,), arguments)
+    return partial(compiled(COPY_ROWS + CHAIN, "follow_chain"), (1,), (LANES,), arguments)
