@@ -19,7 +19,7 @@ from typing import Any
 from rpc_server.control.inodes import Inodes
 from rpc_server.control.namespace import Namespace
 from rpc_server.control.standby import Standby
-from rpc_server.data import replies, rings
+from rpc_server.data import pacing, replies, rings
 from rpc_server.data.worker_state import Worker
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import NameTable
@@ -62,7 +62,7 @@ class MetadataRequests:
         self._under_way.clear()  # An earlier run leaves a slot there if it could not start a thread for it.
         standby = Standby(run_later, functools.partial(self._pass_on, run_later), self._is_stopped)
         begin: Callable[..., object] = run_later if all_wait else standby.run_now
-        while (entry := rings.take_when_ready(self._worker)) != rings.NONE:
+        while (entry := pacing.take_when_ready(self._worker)) != rings.NONE:
             self._begin(entry, begin, run_later)
 
     def _is_stopped(self) -> bool:

@@ -7,19 +7,19 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from rpc_server.data import handles, job_threads, jobs, replies, rings, sigbus, workers
+from rpc_server.data import handles, job_threads, jobs, pacing, replies, rings, sigbus, workers
 from rpc_server.data.direct_io import StagingLock
 from rpc_server.data.hints import HINT_JOBS
 from rpc_server.data.job_threads import Guard
 from rpc_server.data.metrics import Counts
 from rpc_server.data.worker_state import Metrics, Total, Worker
 from rpc_server.stores.base import FetchingStore, Store
-from rpc_server.wire.linux import check_machine
-from rpc_server.wire.native import Address, compile_now, store_in_order
-from rpc_server.wire.protocol import MAX_EXTENTS, METADATA_SLOTS, Geometry, staging_stride
+from rpc_server.wire.linux import ask_for_slice, check_machine
+from rpc_server.wire.native import Address, compile_now, private_memory, store_in_order
+from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, METADATA_SLOTS, Geometry, staging_stride
 
 _CALLED_FROM_PYTHON = (
-    *(rings.take, rings.take_when_ready, rings.run_waker, replies.reply_to_metadata),
+    *(rings.take, pacing.take_when_ready, pacing.run_waker, replies.reply_to_metadata),
     *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
     *(workers.serve, job_threads.serve, job_threads.answer),
 )
@@ -43,7 +43,8 @@ class WorkerPool:
     def __init__(self, memory_fd: int, shared: Address, store: Store, geometry: Geometry, guard: Guard) -> None:
         compile_all()
         self.is_remote = isinstance(store, FetchingStore)  # Any call of the mount's store may take a round trip.
-        self.words = np.zeros((1 + geometry.workers, Worker.BYTES // 8), np.int64)
+        memory = private_memory((1 + geometry.workers) * Worker.BYTES)  # Aligned, so that fields keep to their lines.
+        self.words = np.frombuffer(memory, np.int64).reshape(-1, Worker.BYTES // 8)
         self.addresses: list[Address] = [worker.ctypes.data for worker in self.words]
         self._geometry = geometry
         self._guard = guard
@@ -58,6 +59,7 @@ class WorkerPool:
                 settings = {
                     Worker.SHARED: shared,
                     Worker.RING: ring,
+                    Worker.RINGS: len(self.words),
                     Worker.FIRST_SLOT: METADATA_SLOTS if ring else 0,
                     Worker.END_SLOT: METADATA_SLOTS + (geometry.slots if ring else 0),
                     Worker.STAGE_BYTES: geometry.stage_bytes,
@@ -75,9 +77,10 @@ class WorkerPool:
 
     def _supply(self, direct_io: bool) -> tuple[int, int]:
         """How many jobs a worker has, and how many requests it can keep."""
-        if self.is_remote:  # Enough for every extent of its slots, so that it never waits and no hit is behind a miss.
-            requests = -(-self._geometry.slots // self._geometry.workers) + 1
-            return requests * MAX_EXTENTS + HINT_JOBS, requests
+        if self.is_remote:  # Enough that it never waits, so no hit is behind a miss.
+            requests = -(-self._geometry.slots // self._geometry.workers) + 1  # Of its own ring.
+            for_others = jobs.JOBS_A_WORKER  # It takes from their rings only within so many jobs.
+            return requests * MAX_EXTENTS + for_others + HINT_JOBS, requests + for_others
         count = jobs.count_for_disk(self._geometry.stage_bytes, direct_io)
         return count, count + 1  # Each kept request has a job, but for the one in hand.
 
@@ -85,9 +88,10 @@ class WorkerPool:
         return self.words[:, field // 8]
 
     def rewind(self, ticket: int) -> None:
-        """Have the stopped workers expect `ticket` next, in their rings of requests and of hints."""
+        """Have the stopped workers expect `ticket` next, in their rings of requests and of hints, and nothing older."""
         self._column(Worker.HEAD)[:] = self._column(Worker.HINT_HEAD)[:] = ticket
-        self._column(Worker.HINT_END)[:] = 0
+        self._column(Worker.HINT_END)[:] = self._column(Worker.PASSED_HEAD)[:] = self._column(Worker.PASSED_TAIL)[:] = 0
+        self.words[:, Worker.PASSED // 8 :][:, :MAX_SLOTS] = 0
 
     def watch_client(self, socket_fd: int) -> None:
         """Have the workers change nothing once this socket hangs up. It must stay open until they have stopped."""
@@ -106,10 +110,11 @@ class WorkerPool:
             os.eventfd_write(wake_fd, 1)
 
     def run_waker(self) -> None:
-        rings.run_waker(self.addresses[0], len(self.addresses))
+        ask_for_slice(pacing.SLICE_NS)
+        pacing.run_waker(self.addresses[0])
 
     def run_worker(self, worker: Address) -> None:
-        """Serve a data ring in the calling thread, until the worker is told to stop."""
+        """Serve the data rings in the calling thread, until the worker is told to stop."""
         with contextlib.ExitStack() as stack:
             if self._is_plain:
                 stack.enter_context(sigbus.guarding(worker))
@@ -117,6 +122,7 @@ class WorkerPool:
                     stack.enter_context(self._jobs[worker].running(self._geometry, self._staging_lock, self._guard))
                 except OSError as error:
                     _log.warning("a gpufs worker will read by pread alone, through the host's page cache: %s", error)
+            ask_for_slice(pacing.SLICE_NS)  # Only now, since the threads of its jobs would inherit it.
             workers.serve(worker, False)
 
     def step(self) -> list[bool]:

@@ -42,9 +42,9 @@ def refuse(request: Address, code: int) -> None:
 
 
 @inner
-def _complete(worker: Address, entry: int, status: int) -> None:
+def _complete(worker: Address, ring: int, entry: int, status: int) -> None:
     """Store the slot's DONE word. Pairs with the warp's acquire: the results and the staged bytes are visible."""
-    store(slot_address(worker, entry) + Slot.DONE, (entry & ~LOW_MASK) | (get(worker + Worker.RING) << 1) | status)
+    store(slot_address(worker, entry) + Slot.DONE, (entry & ~LOW_MASK) | (ring << 1) | status)
 
 
 @inner
@@ -70,7 +70,7 @@ def reply(worker: Address, request: Address) -> None:
         c_memcpy(slot_address(worker, entry) + Slot.RESULTS, request + Request.RESULTS, 8 * MAX_EXTENTS)
     if get(request + Slot.OP) != Op.READ:
         put(slot_address(worker, entry) + Slot.WRITTEN, get(worker + Worker.WRITTEN))
-    _complete(worker, entry, status)
+    _complete(worker, get(request + Request.RING), entry, status)
     _count(worker, request)  # While the reply crosses the link.
 
 
@@ -81,5 +81,5 @@ def reply_to_metadata(worker: Address, entry: int, first: int, second: int, thir
     store(results, first)
     store(results + 8, second)
     store(results + 16, third)
-    _complete(worker, entry, 0)
+    _complete(worker, 0, entry, 0)
     count_reply(worker, elapsed_ns, max(-first, 0))

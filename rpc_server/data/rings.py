@@ -1,14 +1,15 @@
-"""Taking requests from a ring, and waiting for them.
+"""Taking requests from the rings.
 
-A worker spins on its ring while requests keep coming, then parks on an eventfd. A GPU cannot wake a sleeper, so one
-waker naps and looks at the parked workers' rings for all of them. It looks again after every nap, so no wake-up is
-lost, and an idle mount costs one timer however many workers it has.
+Each ring has a worker, which keeps its head. Any worker takes an entry from any data ring, by compare and swap on that
+head, so a worker that is parked, blocked or descheduled holds up only the request in its hand.
+
+Writes to one file come on one ring, since Linux makes them take turns. A worker that takes a write from another's ring
+*passes* it to a private queue of that ring's worker, and is free for the reads behind it.
 """
 
 import select
 import time
 
-from rpc_server.data.handles import close_reopened
 from rpc_server.data.worker_state import Request, Worker
 from rpc_server.wire import libc, native, protocol
 from rpc_server.wire.native import Address, compiled, get, inner, load, put, store
@@ -16,11 +17,6 @@ from rpc_server.wire.protocol import Area, Extent, Op, Slot, Status
 
 NONE = -1
 
-_SPIN_NS = 3_000_000
-_POLLS_A_ROUND = 512
-_NAP_US = 1000
-_IDLE_NAP_US = 4000
-_NAPS_UNTIL_IDLE = 500
 _CLIENT_TRUSTED_NS = 1_000_000
 _HANG_UP = select.POLLRDHUP << 32  # The events of a struct pollfd, above its descriptor.
 
@@ -31,11 +27,17 @@ def slot_address(worker: Address, entry: int) -> Address:
 
 
 @inner
-def _peek(worker: Address) -> int:
-    """The next entry, or NONE. Pairs with the warp's release: the request is visible."""
-    head = load(worker + Worker.HEAD)
-    ring = get(worker + Worker.SHARED) + Area.RINGS + get(worker + Worker.RING) * protocol.RING_BYTES
-    entry = load(ring + 8 * (head % protocol.MAX_SLOTS))
+def worker_of(worker: Address, ring: int) -> Address:
+    """The worker of a ring, given any worker of the same mount."""
+    return worker + (ring - get(worker + Worker.RING)) * Worker.BYTES
+
+
+@inner
+def peek(worker: Address, ring: int) -> int:
+    """The next entry of a ring, or NONE. Pairs with the warp's release: the request is visible."""
+    head = load(worker_of(worker, ring) + Worker.HEAD)
+    entries = get(worker + Worker.SHARED) + Area.RINGS + ring * protocol.RING_BYTES
+    entry = load(entries + 8 * (head % protocol.MAX_SLOTS))
     return entry if entry >> protocol.SEQUENCE_SHIFT == (head + 1) & protocol.SEQUENCE_MASK else NONE
 
 
@@ -70,43 +72,95 @@ def _client_has_left(worker: Address) -> bool:
     return False
 
 
-@compiled
-def take(worker: Address) -> int:
-    """Copy the next request to Worker.REQUEST, and return its entry or NONE.
-
-    One for another ring's slot is dropped. So is any but a read once the client has left: it may have waited through a
-    stall, and would undo what others have written since.
-    """
-    entry = _peek(worker)
+@inner
+def claim(worker: Address, ring: int) -> int:
+    """Take the next entry of a ring, or return NONE. One that names a slot of the wrong kind is dropped."""
+    entry = peek(worker, ring)
     if entry == NONE:
         return NONE
-    store(worker + Worker.HEAD, entry >> protocol.SEQUENCE_SHIFT)
-    if not get(worker + Worker.FIRST_SLOT) <= entry & protocol.LOW_MASK < get(worker + Worker.END_SLOT):
+    _prefetch_request(slot_address(worker, entry))
+    sequence = entry >> protocol.SEQUENCE_SHIFT
+    if not native.replace(worker_of(worker, ring) + Worker.HEAD, (sequence - 1) & protocol.SEQUENCE_MASK, sequence):
         return NONE
+    following = peek(worker, ring)
+    if following != NONE:
+        _prefetch_request(slot_address(worker, following))
+    is_valid = get(worker + Worker.FIRST_SLOT) <= entry & protocol.LOW_MASK < get(worker + Worker.END_SLOT)
+    return entry if is_valid else NONE
+
+
+@inner
+def is_write(worker: Address, entry: int) -> bool:
+    op = load(slot_address(worker, entry) + Slot.OP)
+    return op == Op.WRITE or op == Op.WRITE_MASKED
+
+
+@inner
+def _passed_place(worker: Address, index: int) -> Address:
+    return worker + Worker.PASSED + 8 * (index % protocol.MAX_SLOTS)
+
+
+@inner
+def pass_write(owner: Address, entry: int) -> None:
+    """Queue a claimed entry for the worker of its ring. Only a faulty client can fill the queue, and then loses it."""
+    while True:
+        tail = load(owner + Worker.PASSED_TAIL)
+        if tail - load(owner + Worker.PASSED_HEAD) >= protocol.MAX_SLOTS:
+            return
+        if native.replace(owner + Worker.PASSED_TAIL, tail, tail + 1):
+            store(_passed_place(owner, tail), entry)  # Pairs with the load in `claim_passed`: the request is visible.
+            return
+
+
+@inner
+def has_passed_write(worker: Address) -> bool:
+    return load(_passed_place(worker, load(worker + Worker.PASSED_HEAD))) != 0
+
+
+@inner
+def claim_passed(worker: Address) -> int:
+    """Take the next entry that was passed to this worker, or return NONE."""
+    head = get(worker + Worker.PASSED_HEAD)
+    entry = load(_passed_place(worker, head))
+    if not entry:
+        return NONE
+    store(_passed_place(worker, head), 0)
+    store(worker + Worker.PASSED_HEAD, head + 1)  # Pairs with the load in `pass_write`: the place is clear.
+    return entry
+
+
+@inner
+def _copy_request(worker: Address, entry: int) -> bool:
+    """Copy a claimed entry's request to Worker.REQUEST, and say whether it is to be answered.
+
+    Only a read is, once the client has left. Any other may have waited through a stall, and would undo what others have
+    written since.
+    """
     slot, request = slot_address(worker, entry), worker + Worker.REQUEST
-    _prefetch_request(slot)
     op, count = load(slot + Slot.OP), load(slot + Slot.COUNT)
     put(request + Slot.OP, op)
     put(request + Slot.COUNT, count)
     is_read = op == Op.READ and 0 < count <= protocol.MAX_EXTENTS
     used = count * Extent.BYTES if is_read else Slot.REQUEST_END - Slot.ARGUMENTS
     native.c_memcpy(request + Slot.ARGUMENTS, slot + Slot.ARGUMENTS, used)
-    if op != Op.READ and op != Op.READ_WITH_CHECKSUMS and _client_has_left(worker):
-        return NONE
-    following = _peek(worker)
-    if following != NONE:
-        _prefetch_request(slot_address(worker, following))
-    return entry
+    return op == Op.READ or op == Op.READ_WITH_CHECKSUMS or not _client_has_left(worker)
+
+
+@compiled
+def take(worker: Address) -> int:
+    """Copy the next request of ring 0 to Worker.REQUEST, and return its entry or NONE."""
+    entry = claim(worker, 0)
+    return entry if entry != NONE and _copy_request(worker, entry) else NONE
 
 
 @inner
-def take_request(worker: Address) -> Address:
-    """Take the next request for file data, and return its `Request` or 0. The next one taken will overwrite it."""
-    entry = take(worker)
-    if entry == NONE:
+def request_of(worker: Address, ring: int, entry: int) -> Address:
+    """The `Request` of an entry claimed from a data ring, or 0 if it is dropped. The next one will overwrite it."""
+    if not _copy_request(worker, entry):
         return 0
     request = worker + Worker.REQUEST
     place = ((entry & protocol.LOW_MASK) - protocol.METADATA_SLOTS) * get(worker + Worker.STAGING_STRIDE)
+    put(request + Request.RING, ring)
     put(request + Request.ENTRY, entry)
     put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
     op, checksums = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
@@ -116,49 +170,3 @@ def take_request(worker: Address) -> Address:
     put(request + Request.STATUS, Status.WHOLE + 0)
     put(request + Request.TAKEN_NS, libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))
     return request
-
-
-@inner
-def idle(worker: Address, polls: int) -> int:
-    """Pause after this many polls in a row have found nothing, and in the end park. Returns the count to go on from."""
-    native.relax()
-    if polls % _POLLS_A_ROUND:
-        return polls
-    now_ns = libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH)
-    if polls == _POLLS_A_ROUND:
-        put(worker + Worker.GIVE_UP_NS, now_ns + _SPIN_NS)
-    libc.sched_yield()
-    if now_ns < get(worker + Worker.GIVE_UP_NS):
-        return polls
-    close_reopened(worker, True)  # A parked worker would not notice a withdrawal.
-    store(worker + Worker.PARKED, 1)
-    if not load(worker + Worker.STOP):  # The eventfd is posted after this is set, and when a job ends.
-        libc.eventfd_read(load(worker + Worker.WAKE_FD), worker + Worker.SCRATCH)
-    store(worker + Worker.PARKED, 0)
-    return 0
-
-
-@compiled
-def take_when_ready(worker: Address) -> int:
-    """Wait for an entry, and `take` it. NONE means that the worker is to stop."""
-    polls = 0
-    while not load(worker + Worker.STOP):
-        entry = take(worker)
-        if entry != NONE:
-            return entry
-        polls = idle(worker, polls + 1)
-    return NONE
-
-
-@compiled
-def run_waker(workers: Address, count: int) -> None:
-    """Wake each parked worker that has work, until the first is told to stop. That one, ring 0's, takes no hints."""
-    quiet_naps = 0
-    while not load(workers + Worker.STOP):
-        libc.usleep(_NAP_US if quiet_naps < _NAPS_UNTIL_IDLE else _IDLE_NAP_US)
-        quiet_naps += 1
-        for worker in range(workers, workers + count * Worker.BYTES, Worker.BYTES + 0):
-            if not load(worker + Worker.PARKED):
-                quiet_naps = 0
-            elif _peek(worker) != NONE or (worker != workers and peek_hint(worker)[1] != NONE):
-                libc.eventfd_write(load(worker + Worker.WAKE_FD), 1)

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from rpc_server.wire.libc import SCRATCH_BYTES
 from rpc_server.wire.native import LINE_BYTES
-from rpc_server.wire.protocol import MAX_EXTENTS, Layout, Slot, field
+from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, Layout, Slot, field
 
 REOPENED_FILES = 16
 KNOWN_FILES = 256
@@ -82,6 +82,7 @@ class Request(Layout):
     """A request for file data that a worker has taken."""
 
     SLOT = field(Slot.REQUEST_END)  # A copy of the warp's words, which the client cannot change.
+    RING = field()  # The one that it came on.
     ENTRY = field()
     STAGING = field()  # The address of its slot's.
     STATUS = field()
@@ -162,6 +163,7 @@ class Worker(Layout):
     # Set before it serves.
     SHARED = field()  # The address of the shared memory.
     RING = field()  # Its number.
+    RINGS = field()  # How many the mount has, with ring 0. Their workers lie in a row.
     FIRST_SLOT = field()
     END_SLOT = field()
     STAGE_BYTES = field()
@@ -176,14 +178,26 @@ class Worker(Layout):
     # Written by the session.
     STOP = field()
     CLIENT_FD = field()  # A socket that hangs up when the client ends, or -1.
+    # Changed by compare and swap, by any worker.
+    HEAD = field(align=LINE_BYTES)  # The sequence of the last entry taken from its ring.
+    PARKED = field(align=LINE_BYTES)
+    PASSED_TAIL = field(align=LINE_BYTES)  # How many writes have been passed to it.
+    PASSED = field(8 * MAX_SLOTS, align=LINE_BYTES)  # Their entries, in a circle. A free place holds 0.
+    # The waker's.
+    SEEN_WAITING = field(align=LINE_BYTES)  # The next entry of its ring, at the last look.
     # Written by the worker.
-    HEAD = field(align=LINE_BYTES)  # The sequence of the last entry taken.
-    PARKED = field()
-    USING = field()  # One more than the inode whose descriptor is in use, or 0.
+    PASSED_HEAD = field(align=LINE_BYTES)  # How many of the passed writes it has taken.
+    USING = field(align=LINE_BYTES)  # One more than the inode whose descriptor is in use, or 0.
     WRITTEN = field()  # The bytes that the request in hand has written.
     SERIAL = field()  # Of the handle that was last borrowed.
     DONE = field()  # As Job.DONE, for the run that is about to become a job.
-    GIVE_UP_NS = field()  # When to stop spinning.
+    TAKEN = field()  # A count of its requests.
+    LAST_HELPED = field()  # The other ring from which it last took a read.
+    POLLS = field()  # Those in a row that found nothing. This and the next four are for `pacing.py`.
+    WORKED_NS = field()
+    NEEDED_NS = field()
+    BUSY_SINCE_NS = field()  # When it was last idle, or last looked for a backlog.
+    SLICE_BEGAN_NS = field()
     CLIENT_SEEN_NS = field()  # When the client was last known to be there.
     MAJOR_FAULTS = field()  # The thread's, when it last looked.
     FREE_JOBS = field()  # The head of a list, like the next.

@@ -2,26 +2,64 @@
 
 import errno
 
+from rpc_server.data import pacing, rings
 from rpc_server.data.blocking import forget, write
 from rpc_server.data.deferred import finish_jobs, wait_for_jobs
 from rpc_server.data.handles import close_reopened
 from rpc_server.data.hints import follow_hints
+from rpc_server.data.jobs import JOBS_A_WORKER
 from rpc_server.data.reads import read
 from rpc_server.data.replies import refuse, reply
-from rpc_server.data.rings import idle, take_request
+from rpc_server.data.rings import NONE
 from rpc_server.data.worker_state import Worker
-from rpc_server.wire.native import Address, compiled, get, inner, load, put
+from rpc_server.wire.native import Address, add, compiled, get, inner, load, put
 from rpc_server.wire.protocol import MAX_EXTENTS, Op, Slot
 
 _TIDY_EVERY = 1024
 
 
 @inner
-def _serve_next(worker: Address) -> bool:
-    """Answer the next request, or leave it to its jobs. Returns whether there was one."""
-    request = take_request(worker)
+def _claim_own(worker: Address) -> tuple[int, int]:
+    """Claim an entry that came on the worker's own ring. Returns the ring, and the entry or NONE."""
+    ring, entry = get(worker + Worker.RING), rings.claim_passed(worker)
+    return ring, entry if entry != NONE else rings.claim(worker, ring)
+
+
+@inner
+def _claim_another(worker: Address) -> tuple[int, int]:
+    """Claim a read from the others' rings, each in its turn. Returns as `_claim_own`."""
+    ring, count = get(worker + Worker.LAST_HELPED), get(worker + Worker.RINGS) - 1
+    if get(worker + Worker.JOBS) + MAX_EXTENTS > JOBS_A_WORKER:  # It might have to wait with the request in hand.
+        return ring, NONE
+    for _ in range(count):
+        ring = ring + 1 if ring < count else 1
+        entry = rings.claim(worker, ring) if ring != get(worker + Worker.RING) else NONE
+        if entry == NONE:
+            continue
+        if not rings.is_write(worker, entry):
+            put(worker + Worker.LAST_HELPED, ring)
+            return ring, entry
+        rings.pass_write(rings.worker_of(worker, ring), entry)
+        pacing.wake(rings.worker_of(worker, ring))
+    return ring, NONE
+
+
+@inner
+def _claim(worker: Address) -> tuple[int, int]:
+    """Claim an entry of any ring, but mostly of the worker's own. Returns as `_claim_own`."""
+    if pacing.is_others_turn(worker):
+        ring, entry = _claim_another(worker)
+        return (ring, entry) if entry != NONE else _claim_own(worker)
+    ring, entry = _claim_own(worker)
+    return _claim_another(worker) if entry == NONE and pacing.is_round_due(worker) else (ring, entry)
+
+
+@inner
+def _answer(worker: Address, ring: int, entry: int) -> None:
+    """Answer the request of a claimed entry, or leave it to its jobs."""
+    request = rings.request_of(worker, ring, entry)
     if not request:
-        return False
+        return
     op, has_extents = get(request + Slot.OP), 0 < get(request + Slot.COUNT) <= MAX_EXTENTS
     if has_extents and op == Op.READ:
         read(worker, request)
@@ -34,24 +72,33 @@ def _serve_next(worker: Address) -> bool:
         else:
             refuse(request, errno.EINVAL)
         reply(worker, request)
-    if get(worker + Worker.HEAD) % _TIDY_EVERY == 0:
+    add(worker + Worker.TAKEN, 1)
+    if get(worker + Worker.TAKEN) % _TIDY_EVERY == 0:
         close_reopened(worker, False)
-    return True
 
 
 @compiled
 def serve(worker: Address, step: bool) -> bool:
     """Serve until the worker is told to stop. Afterwards nothing that it started can still write to staging.
 
-    With `step`, a worker that is stopped answers one request all the same. Returns whether it did.
+    With `step`, a worker that is stopped answers one request of its own ring all the same. Returns whether it did.
     """
-    stepped, polls = step and _serve_next(worker), 0
+    ring, entry = _claim_own(worker) if step else (0, NONE)
+    stepped = entry != NONE
+    if stepped:
+        _answer(worker, ring, entry)
     while not load(worker + Worker.STOP):
-        busy = _serve_next(worker)
+        ring, entry = _claim(worker)
+        busy = entry != NONE
+        if busy:
+            _answer(worker, ring, entry)
         if get(worker + Worker.JOBS):
             busy |= finish_jobs(worker)
         busy |= follow_hints(worker)
-        polls = 0 if busy else idle(worker, polls + 1)
+        if busy:
+            pacing.after_work(worker, ring if entry != NONE else NONE)
+        else:
+            pacing.idle(worker)
     while get(worker + Worker.JOBS):
         wait_for_jobs(worker)
     return stepped

@@ -30,6 +30,8 @@ _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 _SET_ROBUST_LIST = 99 if IS_ARM else 273
+_SCHED_SETATTR = 274 if IS_ARM else 314
+_SCHED_ATTR = struct.Struct("II8xi4xQ16x")  # Its size, the policy, the nice value and the slice.
 
 c_library = ctypes.CDLL(None, use_errno=True)
 
@@ -84,6 +86,13 @@ def prepare_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def ask_for_slice(slice_ns: int) -> None:
+    """Ask that this thread's share of a CPU come in slices of this length. Linux before 6.12 ignores the length."""
+    with contextlib.suppress(OSError):  # A sandbox may forbid the call, and a real-time policy has no slice to set.
+        policy, nice = os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)
+        syscall(_SCHED_SETATTR, 0, _SCHED_ATTR.pack(_SCHED_ATTR.size, policy, nice, slice_ns), 0)
 
 
 @contextlib.contextmanager

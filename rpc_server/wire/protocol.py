@@ -9,7 +9,8 @@ The rest holds the name table of `names.py`. Each word has one writer, because n
 A warp fills a slot, takes the next ticket of a ring, and stores `sequence << 16 | slot` at the ticket's place
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
 `sequence << 16 | ring << 1 | status` in its DONE word: a slot may use any ring, and rings count alike. Ring 0 carries
-the metadata requests, in the first `METADATA_SLOTS` slots. The others carry file data, and each has one worker.
+the metadata requests, in the first `METADATA_SLOTS` slots. The others carry file data. Each has one worker, which makes
+its writes; any worker may answer its reads.
 
 Each worker also has a ring of *hints*, which need no slot and get no answer. A hint is two words at its ticket's place:
 `sequence << 16 | units`, and `first unit << 20 | inode`. Nothing waits for room, so a worker that is overrun skips.

@@ -31,10 +31,10 @@ from rpc_server.wire.protocol import (
 
 
 class Client:
-    """A mount with one worker. An extent is an inode, an offset and a length. A request's are staged end to end."""
+    """A mount. An extent is an inode, an offset and a length. A request's are staged end to end."""
 
     def __init__(self, root, store=None, *, process=False, server=None, slots=8, stage_bytes=128 << 10, **options):
-        self.geometry = Geometry(1, slots, stage_bytes, **{"inodes": 8} | options)
+        self.geometry = Geometry(slots=slots, stage_bytes=stage_bytes, **{"workers": 1, "inodes": 8} | options)
         self.shared = SharedMemory(self.geometry)
         self._root_fd = os.open(root, os.O_PATH)
         arguments = self.shared.fd, self._root_fd, self.geometry
@@ -47,7 +47,7 @@ class Client:
         except OSError:
             self._release()
             raise
-        self._tickets = [0, 0]
+        self._tickets = [0] * (1 + self.geometry.workers)
         self._hints = 0
         self._sent = {}
 
@@ -56,16 +56,20 @@ class Client:
 
     def start(self, ticket=0, held=()):
         self.shared.rewind(ticket)
-        self._tickets, self._hints = [ticket, ticket], ticket
+        self._tickets, self._hints = [ticket] * len(self._tickets), ticket
         self.call("start", ticket, list(held), 0)
 
     def total(self, name):
         return self.call("totals")[name]
 
     @property
+    def workers(self):
+        """The words of each worker for file data, if the server is in this process."""
+        return self.server._session.workers.words[1:]
+
+    @property
     def worker(self):
-        """The words of the worker, if the server is in this process."""
-        return self.server._session.workers.words[1]
+        return self.workers[0]
 
     def replace_server(self):
         self.server.stop(10)
@@ -85,14 +89,14 @@ class Client:
         entry = Area.RINGS + ring * RING_BYTES + 8 * (self._tickets[ring] % MAX_SLOTS)
         self._tickets[ring] = (self._tickets[ring] + 1) & SEQUENCE_MASK
         self.shared[entry] = self._tickets[ring] << SEQUENCE_SHIFT | slot
-        self._sent[slot] = self._tickets[ring]
+        self._sent[slot] = self._tickets[ring] << SEQUENCE_SHIFT | ring << 1
 
-    def submit(self, slot, *words):
+    def submit(self, slot, *words, ring=1):
         struct.pack_into(f"{len(words)}q", self.shared.bytes, Area.SLOTS + slot * SLOT_BYTES, *words)
-        self.post(int(slot >= METADATA_SLOTS), slot)
+        self.post(ring if slot >= METADATA_SLOTS else 0, slot)
 
     def is_done(self, slot):
-        return self.field(slot, Slot.DONE) >> SEQUENCE_SHIFT == self._sent[slot]
+        return self.field(slot, Slot.DONE) & ~1 == self._sent[slot]
 
     def field(self, slot, offset):
         return self.shared[Area.SLOTS + slot * SLOT_BYTES + offset]
@@ -146,12 +150,12 @@ class Client:
     def staging(self, index):
         return Area.STAGING + index * staging_stride(self.geometry.stage_bytes)
 
-    def send(self, extents, index=0, op=Op.READ):
+    def send(self, extents, index=0, op=Op.READ, ring=1):
         words, place = [], 0
         for inode, offset, length in extents:
             words += offset, inode | length << Extent.LENGTH_SHIFT | place << Extent.STAGE_SHIFT
             place += length
-        self.submit(METADATA_SLOTS + index, op, len(extents), *words)
+        self.submit(METADATA_SLOTS + index, op, len(extents), *words, ring=ring)
 
     def counts(self, extents, index=0):
         slot = METADATA_SLOTS + index

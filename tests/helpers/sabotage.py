@@ -5,13 +5,13 @@ import threading
 
 from rpc_server.control import channel
 from rpc_server.control.namespace import Namespace
-from rpc_server.data import job_threads, rings, workers
+from rpc_server.data import job_threads, pacing, workers
 
 # What each thread calls.
 WORK_OF = {
     "worker": (workers, "serve"),
-    "waker": (rings, "run_waker"),
-    "metadata": (rings, "take_when_ready"),
+    "waker": (pacing, "run_waker"),
+    "metadata": (pacing, "take_when_ready"),
     "metadata pool": (Namespace, "sync"),
     "job": (job_threads, "serve"),
     "control": (channel, "_answer"),
