@@ -65,7 +65,7 @@ class DataFile:
 
     def cached_share(self) -> float:
         words = self._map()
-        pages = np.zeros(words.nbytes // mmap.PAGESIZE, np.uint8)
+        pages = np.zeros(-(-words.nbytes // mmap.PAGESIZE), np.uint8)
         libc = ctypes.CDLL(None, use_errno=True)
         if libc.mincore(words.ctypes, ctypes.c_size_t(words.nbytes), pages.ctypes):
             raise OSError(ctypes.get_errno(), "mincore failed", str(self.path))

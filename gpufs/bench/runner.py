@@ -9,6 +9,7 @@ from gpufs.bench.child import EXIT_S, Child
 from gpufs.bench.groups import (
     applications,
     cold,
+    contention,
     costs,
     integrity,
     reads,
@@ -24,7 +25,9 @@ from gpufs.bench.results import Row
 
 GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "zipf": (zipf.standard,),
-    "zipf-tables": (zipf.other_tables,),
+    "zipf-tables": (zipf.other_tables, scaling.table_rows),
+    "contention": (contention.after_a_scan, contention.beside_busy_processes),
+    "overlap": (contention.warm_overlap, contention.disk_overlap),  # It leaves the table on the disk alone.
     "sequential": (reads.sequential,),
     "host-reads": (reads.to_gpu, reads.to_host),
     "misses": (reads.sequential, reads.misses),
@@ -37,7 +40,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "new-file": (writes.new_file,),
     "write-hits": (writes.write_hits,),
     "opens": (writes.crowd, scaling.opens),
-    "scaling": (scaling.file_size, scaling.files, scaling.warps),
+    "scaling": (scaling.file_size, scaling.files, scaling.warps, scaling.table_rows),
     "shared": (variants.shared,),
     "remote": (remote.over_http,),
     "integrity": (integrity.protection,),
@@ -50,6 +53,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "costs": (costs.costs,),
     "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
 }
+TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling"}  # They write a `.npy` too.
 
 
 def plan(groups: Iterable[str]) -> dict[Benchmark, str]:

@@ -10,13 +10,13 @@ from numba import cuda
 from support import ON_GPU
 
 import gpufs
-from gpufs.bench import steps
 from gpufs.bench.data import words_at
-from gpufs.bench.groups import applications, cold, reads, remote, rows, scaling, variants, zipf
+from gpufs.bench.groups import applications, cold, contention, reads, remote, rows, scaling, variants, zipf
 from gpufs.bench.harness import Harness
-from gpufs.bench.peers import host, in_memory, pytorch, zero_copy
+from gpufs.bench.peers import host, in_memory, pytorch
 from gpufs.bench.results import Figure
 from gpufs.bench.runner import GROUPS
+from gpufs.bench.training import steps, zero_copy
 from rpc_server.wire.protocol import Verify
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
@@ -100,8 +100,8 @@ def measured(found):
         ),
         (reads.to_gpu, ["f.read to the GPU"]),
         (reads.to_host, ["f.read to a NumPy array"]),
-        (rows.pinned, ["Random 512 B rows, pin=True"]),
-        (rows.steps, ["One dependent step of 32 rows, uncached", "One dependent step of 32 rows, pin=True"]),
+        (rows.pinned, ["Random 512 B rows, pin=True, uncached"]),
+        (rows.steps, ["One dependent step of 32 rows, uncached", "One dependent step of 32 rows, pin=True, uncached"]),
     ],
     ids=["sequential", "rows", "to the GPU", "to the host", "pinned-rows", "steps"],
 )
@@ -202,16 +202,74 @@ def test_steps_read_other_sizes_of_row_from_the_same_file(run, steps_on_the_cpu,
     assert details == ["160 B rows", "4 KiB rows", "exponent 0.8", "exponent 1.2"]
 
 
+@pytest.mark.parametrize("exponent", [0, 1.05])
+def test_ids_follow_their_law_and_the_hot_ones_are_scattered(steps_on_the_cpu, tmp_path, exponent):
+    load = steps.Steps(SimulatedHarness(tmp_path, 512 * 100, None), exponent=exponent)
+    weights = np.arange(1.0, 101) ** -exponent
+    shares = np.bincount(load.draw(200_000), minlength=100)[load.by_rank] / 200_000
+    assert shares == pytest.approx(weights / weights.sum(), abs=0.003)
+    assert sorted(load.by_rank.tolist()) == list(range(100))
+    assert load.by_rank[:10].max() > 50
+
+
+def test_a_step_that_fails_leaves_its_peers_and_the_other_steps(run, steps_on_the_cpu, monkeypatch):
+    gather = gpufs.Array.gather
+    monkeypatch.setattr(zipf, "COUNTS", [4])
+    monkeypatch.setattr(zipf, "_OTHER_TABLES", [(160, 1.05), (512, 0.8)])
+    monkeypatch.setattr(gpufs.Array, "gather", lambda a, ids, out: None if a.shape[1] == 20 else gather(a, ids, out))
+    wrong, right = run(zipf.other_tables, 16)
+    assert "not equal" in wrong.ours.error
+    assert all(peer.samples for peer in wrong.peers)
+    measured([right])
+
+
+def test_a_table_of_ten_times_the_rows_is_measured_beside_a_tenth(run, steps_on_the_cpu):
+    step, on_gpu, _ = run(scaling.table_rows, 40)
+    assert measured([step]) == ["Ten times the rows of a table: time"]
+    assert on_gpu.ours.detail == "cache_size is 32 KiB"
+
+
+@pytest.mark.parametrize("benchmark", GROUPS["overlap"])
+def test_a_gather_with_products_is_timed_beside_the_longer(run, steps_on_the_cpu, monkeypatch, torch, benchmark):
+    monkeypatch.setattr(contention, "_MATRIX_SIDE", 2)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
+    found = run(benchmark, 16)
+    if found[0].ours.detail:
+        pytest.skip(found[0].ours.detail)
+    assert [work.rpartition(", ")[2] for work in measured(found)] == ["on two streams", "by a.prefetch"]
+    assert all(row.ceiling.median == max(part.median for part in row.peers) for row in found)
+
+
+def test_a_step_is_timed_after_a_scan_with_and_without_a_reserve(run, steps_on_the_cpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(contention, "STREAM_BYTES", 4096)
+    works = measured(run(contention.after_a_scan, 16))
+    assert [work.rpartition(", ")[2] for work in works] == ["7/8 of the cache reserved", "no reserve"]
+    assert not (tmp_path / "scanned.bin").exists()
+
+
+def test_a_step_is_timed_beside_busy_processes_and_alone(run, steps_on_the_cpu, monkeypatch):
+    monkeypatch.setattr(contention, "_BUSY_A_CPU", 1)
+    monkeypatch.setattr(contention, "usable_cpus", lambda: 1)
+    cached, uncached = found = run(contention.beside_busy_processes, 16)
+    measured(found)
+    assert cached.hit_rate > 0.5 and uncached.hit_rate is None
+
+
+def test_without_pytorch_the_steps_are_skipped(run, monkeypatch):
+    monkeypatch.setattr(pytorch, "why_absent", lambda: "not installed")
+    assert [row.ours.label for row in run(zipf.standard)] == ["gpufs, PyTorch: not installed"]
+
+
 def test_rows_that_are_all_cached_never_miss(run):
     found = run(rows.all_cached, 32)
     assert len(measured(found)) == 2
     assert [row.hit_rate for row in found] == [1, 1]
 
 
-def test_most_skewed_rows_hit(run):
-    found = run(rows.skewed)
-    assert len(measured(found)) == 2
-    assert all(0.7 < row.hit_rate < 1 for row in found)
+def test_most_skewed_rows_hit_in_a_users_kernel(run, steps_on_the_cpu):
+    [row] = run(rows.skewed, 32)
+    measured([row])
+    assert row.hit_rate > 0.5
 
 
 def test_the_cold_disk_is_read_directly_and_buffered(run, tmp_path):

@@ -11,7 +11,8 @@ from gpufs.bench import kernels
 from gpufs.bench.data import pattern
 from gpufs.bench.groups import applications, costs, reads
 from gpufs.bench.groups.rows import chain
-from gpufs.bench.peers import host, in_memory, zero_copy
+from gpufs.bench.peers import host, in_memory
+from gpufs.bench.training import zero_copy
 from gpufs.cuda import compiler
 from gpufs.cuda.programs import compile_program
 

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import signal
 import sys
 import time
 import types
@@ -11,10 +12,12 @@ import numpy as np
 import pytest
 
 from gpufs.bench import timing
-from gpufs.bench.data import DataFile, pattern
-from gpufs.bench.groups import applications, rows
+from gpufs.bench.data import DataFile, TableFile, pattern
+from gpufs.bench.groups import applications, contention, rows
 from gpufs.bench.peers import host, pytorch, why_missing
+from gpufs.bench.results import Figure
 from gpufs.bench.timing import Timing, cpu_seconds
+from gpufs.bench.training import wholegraph
 
 SIZE_BYTES = 4 << 20
 
@@ -41,12 +44,29 @@ def test_the_file_can_be_made_cold_and_warm_again(data):
     assert data.evict()
 
 
-def test_nine_skewed_ids_in_ten_are_of_the_hot_twentieth():
-    random = np.random.default_rng(0)
-    order = random.permutation(2000)
-    ids = rows.skewed_ids(random, order, 200_000)
-    assert np.isin(ids, order[:100]).mean() == pytest.approx(0.9, abs=0.003)
-    assert len(np.unique(ids)) == len(order)
+def test_a_table_is_a_real_npy_file_for_each_size_of_row(tmp_path):
+    for row_bytes in (512, 160, 4096):
+        table = np.load(TableFile(tmp_path / "t.npy", SIZE_BYTES, row_bytes).path)
+        assert table.shape == (SIZE_BYTES // row_bytes, row_bytes // 8)
+        assert (table.ravel() == pattern(0, table.nbytes)).all()
+
+
+def test_busy_processes_run_until_the_block_ends():
+    with contention.busy_processes(2) as processes:
+        assert [process.poll() for process in processes] == [None, None]
+    assert [process.returncode for process in processes] == [-signal.SIGKILL] * 2
+
+
+@pytest.mark.parametrize(("failure", "words"), [(EOFError, "status -6"), (TimeoutError, "no answer")])
+def test_wholegraph_keeps_the_figures_that_came_before_it_failed(failure, words):
+    def run(*arguments):
+        yield 1024, Figure([5], wholegraph.ADAPTING)
+        raise failure
+
+    found = wholegraph._collect(types.SimpleNamespace(run=run, close=lambda patience_s: -6), list, ())
+    frozen, adapting = found[1024]
+    assert (adapting.median, frozen.median) == (5, None)
+    assert all(words in figure.error for figure in (frozen, *found[16_384]))
 
 
 def test_a_chain_does_not_settle_on_a_few_rows():

@@ -100,7 +100,7 @@ def visits(random: np.random.Generator, nodes: int, queries: Words, steps: int) 
 
 def nearest(harness: Harness) -> Rows:
     """Search greedily for each query's nearest node: in one launch, or for the host gather in a launch a step."""
-    work, nodes = "Nearest neighbours: a step of 256 queries, pin=True", harness.size_bytes // _ROW_BYTES
+    work, nodes = "Nearest neighbours: a step of 256 queries, pin=True, uncached", harness.size_bytes // _ROW_BYTES
     if why := why_missing("cupy"):
         yield Row(work, "us", Figure(detail=f"CuPy: {why}"))
         return
@@ -210,7 +210,7 @@ def gnn(harness: Harness) -> Rows:
     zero_copy = in_memory.pinned_seconds(load, partial(in_memory.fetches, _aggregate))
     with harness.mount() as fs, load.open(fs, pin=True) as table:
         ours = load.measure(partial(_aggregate, table.gather), fs)
-    yield Row(f"{work}, pin=True", "ms", ours.times(1e3), peers=[by_host.times(1e3), zero_copy.times(1e3)])
+    yield Row(f"{work}, pin=True, uncached", "ms", ours.times(1e3), peers=[by_host.times(1e3), zero_copy.times(1e3)])
 
 
 def _captured(step: Work) -> Work:
@@ -256,7 +256,7 @@ def embedding(harness: Harness) -> Rows:
     steps = min(_STEPS, rows // _STEP_IDS)
     load = Workload(harness, _EMBEDDING_BYTES, steps, lambda n: harness.random.integers(rows, size=n * _STEP_IDS))
     peer = pytorch.seconds(load, partial(pytorch.fetches, _classify))
-    with harness.mount(harness.size_bytes // 4, page_size=_EMBEDDING_BYTES) as fs, load.open(fs, cache=True) as table:
+    with harness.mount(harness.size_bytes // 4) as fs, load.open(fs, cache=True) as table:
 
         def prepare(batch: Batch) -> Work:
             fs.invalidate()

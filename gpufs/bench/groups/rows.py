@@ -18,6 +18,7 @@ from gpufs.bench.harness import THREADS, Batch, Gather, Harness, Workload, by_ga
 from gpufs.bench.peers import in_memory, pytorch
 from gpufs.bench.results import Figure, Row, Rows
 from gpufs.bench.timing import Work
+from gpufs.bench.training.steps import Meter, Steps, needs_tensors
 from gpufs.device.warp.primitives import LANES
 from gpufs.units import format_size
 
@@ -28,9 +29,7 @@ _SIZES = (ROW_BYTES, 160, 4096)
 _MOST_RUN_BYTES = 2 << 30
 _MOST_RUN_ROWS = 1 << 23
 _MOST_STEPS = 4096
-_HOT_SHARE_OF_FILE = 0.05
-_HOT_SHARE_OF_IDS = 0.9
-_WARMING_PASSES = 2  # Of as many ids as the file has rows. Their cold tenth is twice what the cache holds.
+_WARMING_PASSES = 3  # A cache that admits by frequency may not take a row at its first use.
 
 
 def uniform(harness: Harness, row_bytes: int) -> Workload:
@@ -38,15 +37,6 @@ def uniform(harness: Harness, row_bytes: int) -> Workload:
     count = min(min(harness.size_bytes // 4, _MOST_RUN_BYTES) // row_bytes, _MOST_RUN_ROWS)
     rows = harness.size_bytes // row_bytes
     return Workload(harness, row_bytes, count, lambda count: harness.random.integers(rows, size=count))
-
-
-def skewed_ids(random: np.random.Generator, order: Words, count: int) -> Words:
-    """Draw ids that are mostly of the hot rows, which are those at the start of `order`."""
-    hot = int(len(order) * _HOT_SHARE_OF_FILE)
-    places = random.integers(hot, size=count)
-    cold = random.random(count) >= _HOT_SHARE_OF_IDS
-    places[cold] = random.integers(hot, len(order), size=np.count_nonzero(cold))
-    return order[places]
 
 
 def _rate(load: Workload, seconds: Figure) -> Figure:
@@ -61,9 +51,12 @@ def _beside_uniform(harness: Harness, row_bytes: int) -> tuple[Figure, list[Figu
     return harness.link_rate.times(1e-6 / row_bytes), [harness.uniform_peers[row_bytes]]
 
 
+def _launch(fs: gpufs.Mount, table: Any, ids: Any, out: Any) -> None:
+    fs.launch(kernels.read_a_row_each, -(-len(ids) // THREADS), THREADS, fs, table, ids, out, wait=False)
+
+
 def _by_kernel(fs: gpufs.Mount, table: Any, batch: Batch) -> Work:
-    blocks = -(-len(batch.ids) // THREADS)
-    return partial(fs.launch, kernels.read_a_row_each, blocks, THREADS, fs, table, batch.ids, batch.out, wait=False)
+    return partial(_launch, fs, table, batch.ids, batch.out)
 
 
 def _ways(work: str, fs: gpufs.Mount, table: Any, with_kernel: bool = True) -> Iterator[tuple[str, Gather]]:
@@ -85,29 +78,24 @@ def uncached(harness: Harness) -> Rows:
 def pinned(harness: Harness) -> Rows:
     load, beside = uniform(harness, ROW_BYTES), _beside_uniform(harness, ROW_BYTES)
     with harness.mount() as fs, load.open(fs, pin=True) as table:
-        yield Row("Random 512 B rows, pin=True", _UNIT, _rate(load, load.measure(by_gather(table), fs)), *beside)
+        ours = _rate(load, load.measure(by_gather(table), fs))
+    yield Row("Random 512 B rows, pin=True, uncached", _UNIT, ours, *beside)
 
 
-def _through_cache(work: str, load: Workload, fs: gpufs.Mount, table: Any, ceiling: Figure, *peers: Figure) -> Rows:
-    """Time both ways to gather, with the share of their rows that did not miss. A row must be a page."""
-    for title, gather in _ways(work, fs, table):
-        before = fs.stats()
-        rate = _rate(load, load.measure(gather, fs))
-        missed = (fs.stats() - before).misses / (load.count * (1 + load.harness.repeats)) if rate.samples else None
-        yield Row(title, _UNIT, rate, ceiling, peers, None if missed is None else 1 - missed)
-
-
+@needs_tensors("Zipf 512 B rows, user's kernel")
 def skewed(harness: Harness) -> Rows:
-    """Gather hot rows that are scattered over the file, through a cache of a tenth of it."""
-    order = harness.random.permutation(harness.size_bytes // ROW_BYTES)
-    load = replace(uniform(harness, ROW_BYTES), draw=lambda count: skewed_ids(harness.random, order, count))
-    peer = _rate(load, pytorch.seconds(load, pytorch.overlapped_gathers))
-    link = harness.link_rate.times(1e-6 / ROW_BYTES / (1 - _HOT_SHARE_OF_IDS))
-    ceiling = replace(link, detail="of the cold tenth alone")
-    with harness.mount(harness.size_bytes // 10, page_size=ROW_BYTES) as fs, load.open(fs, cache=True) as table:
-        for _ in range(0, _WARMING_PASSES * len(order), load.count):
-            load.run(by_gather(table), load.count, fs)
-        yield from _through_cache("Skewed 512 B rows, cache of a tenth", load, fs, table, ceiling, peer)
+    """Read the table of the training steps by `gread_row`, in long launches, beside `gather` on the same cache."""
+    load = Steps(harness)
+    count = load.fitted(_MOST_RUN_BYTES // ROW_BYTES)
+    with load.mount() as fs, load.warmed(fs) as table:
+
+        def by_kernel(ids: Any, out: Any) -> None:
+            _launch(fs, table, cuda.as_cuda_array(ids), cuda.as_cuda_array(out))
+
+        meters = [Meter(load, fs, step, count, most_steps=1) for step in (by_kernel, table.gather)]
+        ours, gathered = (meter.measure().rate(count) for meter in meters)
+    peers = [replace(gathered, name="gather")]
+    yield Row("Zipf 512 B rows, user's kernel", _UNIT, ours, peers=peers, hit_rate=meters[0].hit_rate)
 
 
 def _resident_rate(load: Workload) -> Figure:
@@ -117,12 +105,22 @@ def _resident_rate(load: Workload) -> Figure:
 
 
 def all_cached(harness: Harness) -> Rows:
-    """Gather as many ids as the file has rows, since a shorter run would mostly time the launch."""
-    load = replace(uniform(harness, ROW_BYTES), count=harness.size_bytes // ROW_BYTES)
+    """Gather from the file's first half, through a cache of the file's size, which has room for tags and collisions.
+
+    A run has as many ids as the file has rows, since a shorter one would mostly time the launch.
+    """
+    count = harness.size_bytes // ROW_BYTES
+    load = Workload(harness, ROW_BYTES, count, lambda size: harness.random.integers(count // 2, size=size))
+    harness.data.warm()
     ceiling = _resident_rate(load)
-    with harness.mount(harness.size_bytes, page_size=ROW_BYTES) as fs, load.open(fs, cache=True) as table:
-        replace(load, draw=np.arange).run(by_gather(table), load.count, fs)
-        yield from _through_cache("Random 512 B rows, all cached", load, fs, table, ceiling)
+    with harness.mount(harness.size_bytes) as fs, load.open(fs, cache=True) as table:
+        for _ in range(_WARMING_PASSES):
+            replace(load, draw=np.arange).run(by_gather(table), count // 2, fs)
+        for work, gather in _ways("Random 512 B rows, all cached", fs, table):
+            before = fs.stats()
+            ours = _rate(load, load.measure(gather, fs))
+            missed = (fs.stats() - before).bytes_fetched / (harness.size_bytes * (1 + harness.repeats))
+            yield Row(work, _UNIT, ours, ceiling, hit_rate=1 - missed if ours.samples else None)
 
 
 def chain(random: np.random.Generator, rows: int, steps: int) -> Words:
@@ -147,7 +145,7 @@ def steps(harness: Harness) -> Rows:
     zero_copy = in_memory.pinned_seconds(load, lambda table: {"": partial(in_memory.chain, table, rows)})
     peers = [peer.times(1e6 / load.count) for peer in (pytorch.seconds(load, pytorch.round_trips), zero_copy)]
     with harness.mount() as fs:
-        for name, pin in (("uncached", False), ("pin=True", True)):
+        for name, pin in (("uncached", False), ("pin=True, uncached", True)):
             with load.open(fs, pin=pin) as table:
                 ours = load.measure(partial(_follow, fs, table), fs).times(1e6 / load.count)
             yield Row(f"One dependent step of 32 rows, {name}", "us", ours, peers=peers)

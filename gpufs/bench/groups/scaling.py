@@ -16,12 +16,15 @@ from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, THREADS, Harness, memo
 from gpufs.bench.peers import host
 from gpufs.bench.results import Figure, Row, Rows
 from gpufs.bench.timing import Timing, timed
+from gpufs.bench.training.steps import LARGE, Meter, Steps, needs_tensors
+from gpufs.units import format_size
 
 _FACTOR = 10
 _MOST_FILES = 10_000
 _MOST_WARPS = 1_000_000
 
 _Run = Callable[[gpufs.Mount, int], Timing]  # Does so many units of the work.
+_Costs = tuple[Figure, Figure, Figure]  # Time, and memory on the GPU and in the server.
 
 
 def _small_files(harness: Harness) -> list[str]:
@@ -65,20 +68,27 @@ def opens(harness: Harness) -> Rows:
     yield Row("Small files: open, read, close", "files/s", ours, ceiling)
 
 
+def _memory(harness: Harness, fs: gpufs.Mount, free_bytes: int) -> tuple[Figure, Figure]:
+    """The MiB that a mount holds on the GPU, given what was free before it, and those unshared in its server."""
+    gpu_mib = (free_bytes - harness.free_bytes()) / 2**20
+    return Figure([gpu_mib]), Figure([memory_mib(fs.server_pid, "RssAnon", "VmPTE")])
+
+
+def _side_by_side(what: str, time_unit: str, many: _Costs, few: _Costs) -> Rows:
+    costs = ("time", time_unit), ("GPU memory", "MiB"), ("server's memory", "MiB")
+    for (cost, unit), ours, baseline in zip(costs, many, few, strict=True):
+        yield Row(f"Ten times the {what}: {cost}", unit, ours, peers=[replace(baseline, name="a tenth of the work")])
+
+
 def _compare(harness: Harness, what: str, run: _Run, most: int) -> Rows:
-    def measure(count: int) -> tuple[Figure, Figure, Figure]:
-        """Return the seconds, and the MiB that the mount then holds on the GPU and, unshared, in its server."""
+    def measure(count: int) -> _Costs:
         free_bytes = harness.free_bytes()
         with harness.mount(max(harness.size_bytes // (8 * _FACTOR), STREAM_BYTES)) as fs:
-            seconds = harness.measure(partial(run, fs, count))
-            gpu_mib = (free_bytes - harness.free_bytes()) / 2**20
-            return seconds, Figure([gpu_mib]), Figure([memory_mib(fs.server_pid, "RssAnon", "VmPTE")])
+            return harness.measure(partial(run, fs, count)), *_memory(harness, fs, free_bytes)
 
     measure(most // _FACTOR)  # What CUDA allocates once for a process would count against the first mount.
     few, many = measure(most // _FACTOR), measure(most // _FACTOR * _FACTOR)
-    costs = ("time", "s"), ("GPU memory", "MiB"), ("server's memory", "MiB")
-    for (cost, unit), ours, baseline in zip(costs, many, few, strict=True):
-        yield Row(f"Ten times the {what}: {cost}", unit, ours, peers=[replace(baseline, name="a tenth of the work")])
+    yield from _side_by_side(what, "s", many, few)
 
 
 def file_size(harness: Harness) -> Rows:
@@ -109,3 +119,22 @@ def warps(harness: Harness) -> Rows:
             return reads.missing_pass(harness, fs, file.fd, np.arange(count), PAGE_BYTES, shape)
 
     yield from _compare(harness, "warps", run, min(_MOST_WARPS, harness.size_bytes // PAGE_BYTES))
+
+
+@needs_tensors("Ten times the rows of a table")
+def table_rows(harness: Harness) -> Rows:
+    """Scale the table under a large step of Zipf ids. Its cache is a tenth of it, and so grows too."""
+
+    def measure(load: Steps) -> _Costs:
+        free_bytes = harness.free_bytes()
+        with load.mount() as fs, load.warmed(fs) as table:
+            meter = Meter(load, fs, table.gather, LARGE)
+            step, (on_gpu, in_server) = meter.measure(), _memory(harness, fs, free_bytes)
+            step = replace(step, detail=f"{meter.hit_rate:.1%} hits") if step.samples else step
+            return step, replace(on_gpu, detail=f"cache_size is {format_size(fs.cache_size)}"), in_server
+
+    smaller = Steps(harness, table_bytes=harness.size_bytes // _FACTOR // PAGE_BYTES * PAGE_BYTES)
+    measure(smaller)  # What CUDA allocates once for a process would count against the first mount.
+    few, many = measure(smaller), measure(Steps(harness))
+    smaller.file().path.unlink()
+    yield from _side_by_side("rows of a table", "us", many, few)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import gpufs
 from gpufs.bench.harness import Harness
-from gpufs.bench.peers import wholegraph
-from gpufs.bench.peers.zero_copy import Pinned
 from gpufs.bench.results import Figure, Row, Rows
-from gpufs.bench.steps import COUNTS, EXPONENT, LARGE, ROW_BYTES, UNIFORM, Meter, Step, Steps, needs_tensors
+from gpufs.bench.training import wholegraph
+from gpufs.bench.training.steps import COUNTS, EXPONENT, LARGE, ROW_BYTES, UNIFORM, Meter, Step, Steps, needs_tensors
+from gpufs.bench.training.zero_copy import Pinned
 from gpufs.units import format_size
 
 _OTHER_TABLES = (160, EXPONENT), (4096, EXPONENT), (ROW_BYTES, 0.8), (ROW_BYTES, 1.2)  # Bytes a row, and exponent.
@@ -22,7 +22,7 @@ _Peers = Mapping[int, Sequence[Figure]]  # By the ids of a step.
 
 
 class _Case(NamedTuple):
-    count: int
+    ids: int  # A step.
     detail: str = ""
     step: Callable[[gpufs.Array], Step] = lambda table: table.gather
 
@@ -43,7 +43,7 @@ def _ours(
     try:
         with load.mount(workers=workers) as fs, load.warmed(fs, **options) as table:
             for row, case in zip(rows, cases, strict=True):
-                meter = Meter(load, fs, case.step(table), case.count)
+                meter = Meter(load, fs, case.step(table), case.ids)
                 yield replace(row, ours=meter.measure(), hit_rate=meter.hit_rate)
                 done += 1
     except Exception:

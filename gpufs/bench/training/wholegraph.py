@@ -20,7 +20,7 @@ from gpufs.bench.harness import Harness
 from gpufs.bench.kernels import MULTIPLIER
 from gpufs.bench.peers import torch
 from gpufs.bench.results import Figure
-from gpufs.bench.steps import CACHE_SHARE, COUNTS, Steps
+from gpufs.bench.training.steps import CACHE_SHARE, COUNTS, Steps
 
 FROZEN, ADAPTING = NAMES = "WholeGraph, cache frozen", "WholeGraph, cache adapting"
 

@@ -15,8 +15,8 @@ from numba import cuda
 from gpufs.bench.harness import Harness
 from gpufs.bench.peers import in_memory, torch
 from gpufs.bench.results import Figure
-from gpufs.bench.steps import CACHE_SHARE, ROW_BYTES, Step, Steps
 from gpufs.bench.timing import best
+from gpufs.bench.training.steps import CACHE_SHARE, ROW_BYTES, Step, Steps
 from gpufs.device.warp.primitives import LANES
 
 FORESIGHT, ZERO_COPY = "foresight", "zero-copy"
