@@ -138,7 +138,7 @@ def _copy_unless_fault(guard: Address, request: Address, mapping: Address) -> bo
 def read(worker: Address, request: Address, handle: Address, known: Address, fd: int, total: int) -> bool:
     """Stage the whole of a valid request that lies within Known.USABLE_BYTES, or say that it must be read again."""
     guard, mapping = get(worker + Worker.GUARD), get(handle + Handle.MAPPING)
-    slow_ns = libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH) + _SLOW_NS + total // _SLOW_BYTES_A_NS
+    slow_ns = get(request + Request.TAKEN_NS) + _SLOW_NS + total // _SLOW_BYTES_A_NS
     store(guard + Guard.START, mapping)
     store(guard + Guard.END, mapping + get(handle + Handle.MAPPED_BYTES))
     copied = _copy_unless_fault(guard, request, mapping)

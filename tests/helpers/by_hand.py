@@ -85,11 +85,16 @@ class Client:
         self.shared.close()
         os.close(self._root_fd)
 
-    def post(self, ring, slot):
-        entry = Area.RINGS + ring * RING_BYTES + 8 * (self._tickets[ring] % MAX_SLOTS)
-        self._tickets[ring] = (self._tickets[ring] + 1) & SEQUENCE_MASK
-        self.shared[entry] = self._tickets[ring] << SEQUENCE_SHIFT | slot
-        self._sent[slot] = self._tickets[ring] << SEQUENCE_SHIFT | ring << 1
+    def post(self, ring, *slots):
+        """Put slots in a ring. The first is stored last, so that the server finds them all at once."""
+        entries = []
+        for slot in slots:
+            place = Area.RINGS + ring * RING_BYTES + 8 * (self._tickets[ring] % MAX_SLOTS)
+            self._tickets[ring] = (self._tickets[ring] + 1) & SEQUENCE_MASK
+            entries.append((place, self._tickets[ring] << SEQUENCE_SHIFT | slot))
+            self._sent[slot] = self._tickets[ring] << SEQUENCE_SHIFT | ring << 1
+        for place, entry in reversed(entries):
+            self.shared[place] = entry
 
     def submit(self, slot, *words, ring=1):
         struct.pack_into(f"{len(words)}q", self.shared.bytes, Area.SLOTS + slot * SLOT_BYTES, *words)

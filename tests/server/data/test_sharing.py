@@ -2,15 +2,21 @@
 
 import contextlib
 import os
+import platform
 import random
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from by_hand import Client, expected, scattered
+from by_hand import Client
 from stores import hooked_store
 from support import effort, make_file, wait_until
 
+from rpc_server.data.pacing import SLICE_NS
 from rpc_server.data.worker_state import Worker
+from rpc_server.wire.linux import ask_for_slice
 from rpc_server.wire.protocol import MAX_SLOTS, METADATA_SLOTS, SEQUENCE_MASK, Op
 
 SIZE = 1 << 16
@@ -104,13 +110,15 @@ def test_a_faulty_client_cannot_overrun_the_queue_of_passed_writes(connect, tmp_
     inode = client.open(b"f", os.O_RDWR)
     send_write(client, inode, STUCK_AT, b"!", 1)
     assert gate.reached.wait(20)
+    send_write(client, inode, 0, b"x", 2)
     for _ in range(3):
-        for _ in range(MAX_SLOTS // 2):
-            send_write(client, inode, 0, b"x", 2)
+        client.post(1, *[METADATA_SLOTS + 2] * (MAX_SLOTS // 2))
         client.read([(inode, 0, 1)])
     gate.opened.set()
+    wait_until(lambda: len(gate.threads) > MAX_SLOTS)
     wait_until_parked(client)
     assert len(gate.threads) == 1 + MAX_SLOTS
+    assert column(client, Worker.PASSED_HEAD) == column(client, Worker.PASSED_TAIL)
     assert client.write(inode, 0, b"y") == 1
 
 
@@ -135,28 +143,21 @@ def test_a_busy_worker_leaves_no_ring_behind(tmp_path, gate):
 
 @pytest.mark.parametrize("ticket", [0, SEQUENCE_MASK - 100])
 def test_each_request_is_answered_once_however_workers_race_for_it(connect, tmp_path, ticket):
-    data, rng, slots = make_file(tmp_path / "f", SIZE), random.Random(ticket), 64
-    client = connect(ticket=ticket, workers=4, slots=slots)
-    inode, rounds = client.open(b"f"), effort(60, 1000)
-    requests = [scattered(rng, inode, SIZE, 512) for _ in range(slots)]
-    for index, extents in enumerate(requests):
-        assert client.read(extents, index) == expected(data, extents)
+    data, rng, slots = make_file(tmp_path / "f", SIZE), random.Random(ticket), MAX_SLOTS - METADATA_SLOTS
+    client = connect(ticket=ticket, workers=4, slots=slots, stage_bytes=64)
+    inode, rounds = client.open(b"f"), effort(50, 1000)
+    for index in range(slots):
+        client.send([(inode, index, 9)], index)
     for _ in range(rounds):
-        assert client.call("halt", 20)
-        ring = rng.randint(1, 4)
-        for index in range(slots):
-            client.post(ring, METADATA_SLOTS + index)
-        client.server._session.start()  # They all find a full ring.
-        for index in range(slots):
-            client.wait(METADATA_SLOTS + index)
+        wait_until(lambda: all(map(client.is_done, range(METADATA_SLOTS, MAX_SLOTS))))
+        client.post(rng.randint(1, 4), *range(METADATA_SLOTS, MAX_SLOTS))
+    for index in range(slots):
+        assert client.receive([(inode, index, 9)], index) == [bytes(data[index:][:9])]
     wait_until_parked(client)
     assert sum(column(client, Worker.TAKEN)) == (1 + rounds) * slots
-    assert [client.receive(extents, index) for index, extents in enumerate(requests)] == [
-        expected(data, extents) for extents in requests
-    ]
 
 
-def test_a_lone_request_wakes_one_worker_and_all_park_again(connect, tmp_path):
+def test_a_request_on_any_ring_ends_the_parking_and_all_park_again(connect, tmp_path):
     data = make_file(tmp_path / "f", SIZE)
     client = connect(workers=4)
     inode = client.open(b"f")
@@ -177,3 +178,17 @@ def test_a_backlog_on_one_ring_brings_in_every_worker(connect, tmp_path, gate):
     for index in range(4):
         client.send([(inode, STUCK_AT, 1)], index)
     wait_until(lambda: len(set(gate.threads)) == 4)
+
+
+def test_a_thread_that_asks_for_short_slices_keeps_its_priority():
+    def ask():
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
+        ask_for_slice(SLICE_NS)
+        return os.getpriority(os.PRIO_PROCESS, 0), Path("/proc/thread-self/sched").read_text()
+
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 12) or not Path("/proc/self/sched").exists():
+        pytest.skip("this Linux has no slice to ask for, or does not show it")
+    with ThreadPoolExecutor(1) as pool:
+        nice, status = pool.submit(ask).result()
+    assert nice == 19
+    assert re.search(rf"se\.slice +: +{SLICE_NS}\n", status)
