@@ -42,11 +42,12 @@ class Backend(Protocol):
         """
 
     def launch_library(
-        self, entry: Any, args: Sequence[Any], warps: int, stream: int, groups: int = 1, arrays: Sequence[Any] = ()
+        self, entry: Any, args: Sequence[Any], warps: int, stream: int, blocks: int = 0, arrays: Sequence[Any] = ()
     ) -> None:
-        """Queue a kernel of the library in groups of about so many warps, or as many as are resident at once.
+        """Queue a kernel of the library with about so many warps, or as many as are resident at once.
 
-        A group's size is added as the last argument. `arrays` are those on the host that the arguments point into.
+        Their number is added as the last argument. They are spread over the GPU, unless they are to keep to so many
+        `blocks`. `arrays` are those on the host that the arguments point into.
         """
 
     def idle_stream(self) -> AbstractContextManager[int]:

@@ -14,16 +14,16 @@ from gpufs.api.devices import fields_for_gpu
 from gpufs.api.file import File
 from gpufs.api.tracing import traced
 from gpufs.cuda import tensors
-from gpufs.cuda.buffers import Buffer, describe, host_bytes, on_host, refuse_copy
+from gpufs.cuda.buffers import Buffer, describe, host_arrays, host_bytes, on_host, refuse_copy
 from gpufs.cuda.header import ArrayArgument
-from gpufs.device.entry.batches import ITEM_BYTES, Batch
-from gpufs.device.entry.gather import gather, windows_of
+from gpufs.device.entry.batches import Batch, items_in
 from gpufs.device.entry.scatter import Winners, find_winners, scatter, table_for
 from gpufs.device.layout import FD_SHIFT, REMEMBERED, Detail
 from gpufs.device.tables.rows import ANY_DTYPE, dtype_code
 from gpufs.device.warp.primitives import LANES
 from gpufs.host.casts import cast_rows, cast_values
 from gpufs.host.files.headers import Header
+from gpufs.host.gathers import Gathers
 from gpufs.host.parts import Parts
 from gpufs.host.workspace import Workspace, bytes_of, empty, from_bytes, has_dtype
 from gpufs.units import is_integer
@@ -44,17 +44,17 @@ class Array(Closing):
 
     _numba_type_ = types.int64
 
-    def __init__(self, parts: Parts, file: File, header: Header, pinned: bool) -> None:
+    def __init__(self, parts: Parts, file: File, header: Header, cache_shape: int, pinned: bool) -> None:
         self._parts, self._calls, self._tables = parts, parts.calls, parts.tables
         self._file, self._fd, self._lifetime = file, file._fd, file._lifetime
         self._header = header
         self._layout = layout = header.layout
-        self._items_a_row = max(1, -(-layout.row_bytes // ITEM_BYTES))
-        self._windows = windows_of(self.nbytes) if pinned else (0, 1)
         self._handle = next(_serials) << FD_SHIFT | self._fd
+        self._gathers = Gathers(parts.tables, self._handle, layout.row_bytes, cache_shape, self.nbytes if pinned else 0)
         code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
-        parts.tables.set_detail(self._fd, Detail.HANDLE, self._handle, layout.offset, layout.row_bytes, len(self), code)
+        details = self._handle, layout.offset, layout.row_bytes, len(self), code, cache_shape
+        parts.tables.set_detail(self._fd, Detail.HANDLE, *details)
         parts.headers.watch(header, self._handle)
 
     @property
@@ -92,7 +92,7 @@ class Array(Closing):
         """Return the rows with these ids, in an array of the shape `ids.shape + self.shape[1:]`.
 
         Without `out` it waits, and raises IndexError for a bad id. Given a contiguous `out` and contiguous int32 or
-        int64 ids, both on the GPU, it neither allocates nor waits, and can be captured in a CUDA graph. With any `out`
+        int64 ids, both on the GPU, it only queues its work, and can be captured in a CUDA graph. With any `out`
         a bad id zeroes its row, and `Mount.synchronize` raises the error. With `out` on the host it waits, and raises
         any other error itself.
 
@@ -102,9 +102,7 @@ class Array(Closing):
         given = self._describe_ids(ids, stream)
         target = None if out is None else describe(out, stream)
         space = self._workspace(stream, *([given] if target is None else [given, target]))
-        if not (space.holds(given) and given.dtype in _ID_DTYPES):
-            with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
-                given = describe(self._as_int64(xp, given))
+        given = self._plain_ids(space, given)
         shape = given.shape + self.shape[1:]
         if target is None:
             with space.arrays("it has no `out`") as xp:
@@ -124,6 +122,31 @@ class Array(Closing):
             self._gather(space, given, describe(staged), wait=True)
             host_bytes(target)[:] = staged.get()
         return out
+
+    @traced
+    @while_open
+    def prefetch(self, ids: Any, *, stream: Any = None) -> None:
+        """Start to bring these rows into the GPU's cache, once the stream has made the ids.
+
+        Neither the host nor the stream's later work waits for the rows, and that work may change the ids. Bad ids are
+        ignored, and so are errors, which a read of the row will meet. With `cache=False` it does nothing. It cannot be
+        captured in a CUDA graph.
+        """
+        given = self._describe_ids(ids, stream)
+        space = self._workspace(stream, given)
+        if space.capturing:
+            raise ValueError("prefetch cannot be captured in a CUDA graph, because it outlasts the stream's work")
+        if not (given.size and self._gathers.is_cached):
+            return
+        given, aside = self._plain_ids(space, given), space.aside
+
+        def launch() -> None:
+            with space.copy_for(aside, given) as copy:
+                self._gathers.launch(aside, copy, None, REMEMBERED, REMEMBERED)
+
+        with self._calls.recovery.interruptible():
+            self._calls.launches.run_and_follow(self._fd, aside.stream, launch)
+        space.hand_back()
 
     @traced
     @while_open
@@ -223,6 +246,13 @@ class Array(Closing):
             return given
         return describe(on_host(given).astype(given.dtype.newbyteorder()))
 
+    def _plain_ids(self, space: Workspace, ids: Buffer) -> Buffer:
+        """The ids as a kernel takes them."""
+        if space.holds(ids) and ids.dtype in _ID_DTYPES:
+            return ids
+        with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
+            return describe(self._as_int64(xp, ids))
+
     def _as_int64(self, xp: ModuleType, ids: Buffer) -> Any:
         if ids.size == 0:
             return xp.empty(ids.shape, np.int64)
@@ -256,37 +286,26 @@ class Array(Closing):
         refuse_copy("out", out, target, stream)
 
     def _gather(self, space: Workspace, ids: Buffer, out: Buffer, *, wait: bool, raises_bad_id: bool = False) -> None:
-        items, (window_shift, windows) = ids.size * self._items_a_row, self._windows
-
         def launch(completion: int) -> None:
-            batch = self._batch(ids, out, completion, completion if raises_bad_id else REMEMBERED)
-            self._launch(space, gather, (batch, window_shift), items, (ids, out), windows)
+            self._gathers.launch(space, ids, out, completion, completion if raises_bad_id else REMEMBERED)
 
-        if items:
+        if 0 not in ids.shape:
             self._run("gather", space, launch, wait)
 
     def _write_rows(self, space: Workspace, ids: Buffer, rows: Buffer, *, wait: bool) -> None:
+        tables, parts = self._tables, items_in(self._layout.row_bytes)
         slots, table_bytes = table_for(ids.size)
 
         def launch(completion: int) -> None:
+            batch = Batch(self._handle, ids.address, ids.dtype.itemsize, parts, rows.address, completion, completion)
             with space.zeros(table_bytes) as table:
-                arguments = self._batch(ids, rows, completion, completion), Winners(table.address, slots)
-                self._launch(space, find_winners, arguments, ids.size, (ids, table))
-                self._launch(space, scatter, arguments, ids.size * self._items_a_row, (ids, rows, table))
+                arrays = host_arrays(ids, rows, table)
+                for entry, count in ((find_winners, ids.size), (scatter, ids.size * parts)):
+                    arguments = tables.fs, batch, Winners(table.address, slots), count
+                    tables.backend.launch_library(entry, arguments, -(-count // LANES), space.stream, 0, arrays)
 
         if ids.size:
             self._run("scatter", space, launch, wait)
-
-    def _batch(self, ids: Buffer, rows: Buffer, completion: int, bad_id_completion: int) -> Batch:
-        return Batch(self._handle, ids.address, ids.dtype.itemsize, rows.address, completion, bad_id_completion)
-
-    def _launch(
-        self, space: Workspace, entry: Any, arguments: tuple, count: int, buffers: tuple[Buffer, ...], groups: int = 1
-    ) -> None:
-        """Queue a kernel that has a lane for each of `count` ids or items."""
-        arrays = [on_host(buffer) for buffer in buffers if not buffer.on_gpu]
-        arguments = self._tables.fs, *arguments, count
-        self._tables.backend.launch_library(entry, arguments, -(-count // LANES), space.stream, groups, arrays)
 
     def _run(self, call: str, space: Workspace, launch: Callable[[int], None], wait: bool) -> None:
         """Have `launch` queue kernels that report to a completion record: the call's own if it waits."""

@@ -69,8 +69,8 @@ def mount(
     Args:
         root: The folder that paths are relative to. With `server`, "." is the server's root, and any other folder must
             be inside that. A URL, such as "s3://bucket/prefix" or "https://host/folder", is mounted read-only.
-        cache_size: GPU memory for pages, in bytes or as text such as "4GiB". Default: a quarter of what is free.
-        page_size: The unit of caching, a power of two from 512 bytes to 2 MiB.
+        cache_size: GPU memory for the cache, in bytes or as text such as "4GiB". Default: a quarter of what is free.
+        page_size: The unit of caching for files, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
         device: A GPU's number, or "sim". By default the current GPU, or the simulator where there is none.
         server: The address of a running `gpufs serve`. By default the mount starts a server of its own.
@@ -296,6 +296,7 @@ class Mount(Closing):
         offset: int = 0,
         cache: bool = True,
         pin: bool = False,
+        reserve: int | str = 0,
     ) -> Array:
         """Open the rows of a .npy, .safetensors, .fbin, .ibin, .u8bin, .i8bin or raw file.
 
@@ -306,10 +307,13 @@ class Mount(Closing):
             shape: Of a raw file; -1 for the rows takes all that it holds.
             offset: The byte at which the rows begin. If it is not 0, the file is read as raw.
             cache: If false, each row moves straight from or to the server, and takes no room in the GPU's cache.
-            pin: As for `open`. Only the array's own bytes are held.
+            pin: Hold the array's bytes in host memory, so that the rows which are not cached need no server. It needs
+                mode "r".
+            reserve: Bytes of `cache_size`, or text such as "2GiB", that other files and arrays cannot take from this
+                one while it is open. Past seven eighths of the cache in all, the open gives ENOMEM.
         """
         opening = Opening(self, self._parts, self._lifetime, path, mode, pin)
-        return opening.array(cache, name=name, dtype=dtype, shape=shape, offset=offset)
+        return opening.array(cache, reserve, name=name, dtype=dtype, shape=shape, offset=offset)
 
     @traced
     @while_open

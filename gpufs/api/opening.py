@@ -13,9 +13,12 @@ from gpufs.api.closing import Lifetime
 from gpufs.api.file import File
 from gpufs.api.paths import PathName, encode_within_limit
 from gpufs.device.codes import Service
+from gpufs.device.layout import Shape
+from gpufs.device.tables.row_frames import shape_for
 from gpufs.formats.detect import new_layout, read_layout
 from gpufs.host.calls import Opened
 from gpufs.host.parts import Parts
+from gpufs.units import parse_size
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 
 _MODES = {
@@ -55,18 +58,28 @@ class Opening:
                 self.parts.pins.add(opened, 0, None)
             return file
 
-    def array(self, cache: bool, **wanted: Any) -> Array:
+    def array(self, cache: bool, reserve: int | str, **wanted: Any) -> Array:
         parts, name = self.parts, os.fsdecode(encode_within_limit(self.path))
         flags = _MODES[self._plain_mode(("r", "r+", "w+", "x+"))] | (0 if cache else O_NOCACHE)
+        reserved_bytes = parse_size("reserve", reserve)
+        if reserved_bytes < 0:
+            raise ValueError(f"reserve is a number of bytes, and cannot be {reserve}")
+        if reserved_bytes and not cache:
+            raise ValueError("reserve keeps a part of the cache, which an array with cache=False does not use")
         new = new_layout(name, **wanted) if flags & O_CREAT else None  # Before the file is emptied.
         with self._created(flags) if new else self._opened(flags) as (file, opened):
+            owner = parts.reserves.add(opened, reserved_bytes)
             if new:
                 self._empty("array", opened, new[0].end, new[1])
             size = parts.calls.serve("size", Service.SIZE, opened.fd, path=opened.path)
             header = parts.headers.read(opened, functools.partial(read_layout, name, size_bytes=size, **wanted))
+            layout = header.layout
             if self.pin:
-                parts.pins.add(opened, header.layout.offset, header.layout.end)
-            return Array(parts, file, header, self.pin)
+                parts.pins.add(opened, layout.offset, layout.end)
+            shape = shape_for(layout.row_bytes, layout.shape[0], parts.settings.page_bytes) if cache else 0
+            array = Array(parts, file, header, shape and shape | owner << Shape.OWNER_SHIFT, self.pin)
+            parts.reserves.take_ways(owner)
+            return array
 
     def _plain_mode(self, known: Collection[str]) -> str:
         """Check the mode, and return it without its "b"."""

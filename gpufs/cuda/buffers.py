@@ -179,3 +179,8 @@ def on_host(buffer: Buffer) -> np.ndarray:
     interface = {"data": data, "shape": buffer.shape, "strides": buffer.strides, "version": 3}
     holder = SimpleNamespace(__array_interface__=interface | {"typestr": f"V{buffer.dtype.itemsize}"}, of=buffer.owner)
     return np.asarray(holder).view(buffer.dtype)
+
+
+def host_arrays(*buffers: Buffer | None) -> list[np.ndarray]:
+    """Views of those buffers that are not on a GPU."""
+    return [on_host(buffer) for buffer in buffers if buffer and not buffer.on_gpu]

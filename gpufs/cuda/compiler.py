@@ -28,7 +28,8 @@ RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
-OWN_KERNELS = (service.serve, gather.gather, scatter.find_winners, scatter.scatter, bulk.move_array)
+GATHER_KERNELS = (gather.gather_hits, gather.gather_misses)  # They may have blocks of any size.
+OWN_KERNELS = (service.serve, *GATHER_KERNELS, scatter.find_winners, scatter.scatter, bulk.move_array)
 INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
@@ -83,15 +84,17 @@ def _compile_primitives(capability: Capability) -> bytes:
 
 
 def _kernel_source(entry: Any) -> str:
-    names = word_names(entry)
-    parameters, call = ", ".join(f"long long {name}" for name in names), f"{symbol(entry)}({', '.join(names)})"
-    return f"""extern "C" __device__ long long {symbol(entry)}({parameters});
-               extern "C" __global__ void {kernel_name(entry)}({parameters}) {{ {call}; }}"""
+    """A kernel's one parameter holds all the words, so that a launch has only one to pass."""
+    count, bounds = len(word_names(entry)), "__launch_bounds__(1024)" * (entry in GATHER_KERNELS)
+    call = f"{symbol(entry)}({', '.join(f'given.words[{index}]' for index in range(count))})"
+    return f"""extern "C" __device__ long long {symbol(entry)}({", ".join(["long long"] * count)});
+               extern "C" __global__ void {bounds} {kernel_name(entry)}(Words<{count}> given) {{ {call}; }}"""
 
 
 def _kernels(entries: Sequence[Any], capability: Capability) -> list[bytes]:
     """Compile kernels with plain names, since Numba would compile its own anew in every process."""
-    kernels = compile_cpp("\n".join(map(_kernel_source, entries)), capability, "ltoir")
+    words = "template <int COUNT> struct Words { long long words[COUNT]; };"
+    kernels = compile_cpp("\n".join([words, *map(_kernel_source, entries)]), capability, "ltoir")
     return [kernels, *(_compile_inlined(entry, capability) for entry in entries)]
 
 

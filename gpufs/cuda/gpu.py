@@ -1,7 +1,8 @@
 """The `Backend` for a real GPU. It works in the device's primary context, as Numba, CuPy and PyTorch do."""
 
+import array
 import contextlib
-import ctypes
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,13 @@ from numpy.typing import NDArray
 from gpufs.backend import Shape
 from gpufs.cuda import compiler, launching, library
 from gpufs.cuda.driver import checked, stream_handle, wait_for
-from gpufs.device.entry import gather
+from gpufs.device.entry import scatter
 from gpufs.device.warp.primitives import LANES
 from gpufs.threads import beyond_handlers
 
 _BLOCK_WARPS = 2  # Of the library's kernels.
+_POOL_BYTES = 64 << 20  # Enough for the largest launch of a gather.
+_KEPT_BYTES = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 DEVICE_OF_POINTER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _STACK_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
 _NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -89,6 +92,7 @@ class Gpu:
         self._kernels: dict[Any, Any] = {}
         self._resident_blocks = 0
         self._shared: set[int] = set()
+        self._pool: Any = None
 
     def is_current(self) -> bool:
         status, device = driver.cuCtxGetDevice()
@@ -126,7 +130,7 @@ class Gpu:
         with self.idle_stream() as stream:
             if not self._kernels:
                 self._load(library.file(compiler.KERNELS), compiler.OWN_KERNELS)
-                self._resident_blocks = self._count_resident(gather.gather)
+                self._resident_blocks = self._count_resident(scatter.scatter)
             address = checked(driver.cuMemAlloc(size_bytes))
             self._undo.callback(driver.cuMemFree, address)
             checked(driver.cuMemsetD8Async(address, 0, zeroed_bytes, stream))
@@ -167,17 +171,51 @@ class Gpu:
             launching.launch(self.number, kernel, grid, block, args, stream_handle(stream), shared_bytes, wait)
 
     def launch_library(
-        self, entry: Any, args: Sequence[Any], warps: int, stream: int, groups: int = 1, arrays: Sequence[Any] = ()
+        self, entry: Any, args: Sequence[Any], warps: int, stream: int, blocks: int = 0, arrays: Sequence[Any] = ()
     ) -> None:
-        block_warps = min(warps, _BLOCK_WARPS)
-        blocks = min(-(-warps // block_warps), self._resident_blocks)
-        words: list[int] = []
-        for value in (*args, blocks * block_warps):
-            words += value if isinstance(value, tuple) else (int(value),)
-        shape = groups * blocks, 1, 1, block_warps * LANES, 1, 1
-        typed = tuple(words), (ctypes.c_int64,) * len(words)
+        block_warps = min(-(-warps // blocks), LANES) if blocks else min(warps, _BLOCK_WARPS)
+        blocks = min(-(-warps // block_warps), blocks or self._resident_blocks)
+        words = [0]  # The driver wants a list of pointers, which is this word, to the parameter that follows it.
+        for value in args:
+            words += value if isinstance(value, tuple) else (value,)
+        words.append(blocks * block_warps)
+        packed = array.array("q", words)
+        address = packed.buffer_info()[0]
+        packed[0] = address + packed.itemsize
+        kernel = self._kernels[entry]
         with self.current:
-            checked(driver.cuLaunchKernel(self._kernels[entry], *shape, 0, stream, typed, 0))
+            checked(driver.cuLaunchKernel(kernel, blocks, 1, 1, block_warps * LANES, 1, 1, 0, stream, address, 0))
+
+    def lend(self, size_bytes: int, stream: int) -> int:
+        """Allocate in a stream's order, until `take_back`. In a CUDA graph, each replay gets its own memory."""
+        with _Aside(self._context):
+            if self._pool is None:
+                self._pool = self._make_pool()
+            return int(checked(driver.cuMemAllocFromPoolAsync(size_bytes, self._pool, stream)))
+
+    def take_back(self, address: int, stream: int) -> None:
+        with _Aside(self._context):
+            checked(driver.cuMemFreeAsync(address, stream))
+
+    def _make_pool(self) -> Any:
+        """Make a pool that keeps some memory when the GPU is idle. The default one would map it anew for each step."""
+        properties = driver.CUmemPoolProps()
+        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.number
+        pool = checked(driver.cuMemPoolCreate(properties))
+        self._undo.callback(driver.cuMemPoolDestroy, pool)
+        checked(driver.cuMemPoolSetAttribute(pool, _KEPT_BYTES, driver.cuuint64_t(_POOL_BYTES)))
+        return pool
+
+    @functools.cached_property
+    def side_stream(self) -> int:
+        """A stream for work that nothing waits for. Its blocks go before those of other kernels."""
+        with _Aside(self._context):
+            highest = driver.cuCtxGetStreamPriorityRange()[2]
+            stream = checked(driver.cuStreamCreateWithPriority(_NON_BLOCKING, highest))
+        self._undo.callback(driver.cuStreamDestroy, stream)
+        return int(stream)
 
     @contextlib.contextmanager
     def idle_stream(self) -> Iterator[int]:

@@ -47,4 +47,5 @@ def note_written(value: Any) -> None:
 
 
 def current_stream(gpu: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+    """The handle of PyTorch's current stream, by the call that Triton uses: a `Stream` takes microseconds to make."""
+    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))

@@ -69,3 +69,5 @@ class Service(IntEnum):
     # These are for many warps, and report nothing.
     HELP_FLUSH = auto()  # (inode)
     FLUSH_MANY = auto()  # (end of the inodes)
+    RESERVE = auto()  # (fd of an array, frames)
+    END_RESERVE = auto()  # (its number)

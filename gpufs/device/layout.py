@@ -1,6 +1,6 @@
 """The one definition of a mount's GPU memory and of its completion records.
 
-state | inodes | sets | frames | masks | verify buffers | pin checksums | pages
+state | inodes | sets | frames | row tags | sightings | masks | verify buffers | pin checksums | pages
 """
 
 import mmap
@@ -54,6 +54,7 @@ STREAM_COUNT = 8192
 COMPLETION_COUNT = 66
 REMEMBERED = 0  # The completion record of every call that the host does not wait for.
 FOR_RECOVERY = 1  # That of recovery's own calls, which can wait for no other.
+REPEAT_SLOTS = 8192  # Of the table that small gathers share.
 FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes full.
 TAKEN = 1  # The bit of a word that `wait.claim_any` sets.
 ABORT = int(Area.CLIENT)  # In the shared memory, written by the host: an errno that ends every wait, or 0.
@@ -109,6 +110,8 @@ class State(Layout):
     STREAMS = _lines(8 * STREAM_COUNT)  # A word each, for `readahead`.
     COUNTERS = _lines(COUNTER_SHARDS * LINE_BYTES)  # A line for each shard.
     INODE_END = _lines()  # No inode from here on was ever used.
+    FILLS = _lines()  # Gives each fill of a cell its serial.
+    REPEATS = _lines(8 * REPEAT_SLOTS)  # A word each, for `repeats`.
     # These six are set at the mount, and never change.
     FS = _lines(8 * len(Fs._fields))  # A copy of the `Fs`.
     COMPLETIONS = field()  # The address of the completion records.
@@ -151,6 +154,7 @@ class Detail(Layout):
     ROW_BYTES = field()
     ROWS = field()
     DTYPE = field()  # What `rows` makes of its element type.
+    SHAPE = field()  # A `Shape`, or 0 if its rows are not cached.
     # If it is PINNED.
     PIN_ADDRESS = field()  # That offset 0 would have.
     PIN_END = field()  # An offset in the file.
@@ -212,13 +216,15 @@ assert MAX_INODES << PAGE_BITS < 1 << 63
 
 class Set(Layout):
     LOCK = field()  # And the CLOCK hand.
+    OWNERS = field()  # OWNER_BITS for each way: the number of the array that has reserved it, or 0.
     VIEWS = field()  # WRITABLE_VIEW_BITS for each way: the count of its writable views.
     HOLDERS = field(4 * WAYS)  # HOLDER_BITS for each way, two to a word: the count of its cursors.
     BYTES = field(0)
 
 
-WRITABLE_VIEW_BITS, HOLDER_BITS = 7, 31
-assert WAYS * WRITABLE_VIEW_BITS < 64
+WRITABLE_VIEW_BITS, HOLDER_BITS, OWNER_BITS = 7, 31, 7
+MAX_OWNER = (1 << OWNER_BITS) - 1
+assert WAYS * max(WRITABLE_VIEW_BITS, OWNER_BITS) < 64
 
 
 @unique
@@ -240,6 +246,48 @@ class Frame(IntEnum):
 
 
 assert_disjoint(*set(Frame) - {Frame.REF, Frame.VIEW, Frame.EPOCH})  # Those three are the units of counts.
+
+
+TAGGED_SHIFT = 9  # The table of row tags has one for each so many bytes of the cache.
+SIGHTING_SHIFT = 7  # And that of sightings has a byte.
+
+
+class Tag(Layout):
+    """What a cell of a row frame holds."""
+
+    KEY = field()  # `(inode + 1) << PAGE_BITS | the low bits of its offset`, or 0.
+    WORD = field()  # A `Cell`.
+    BYTES = field(0)
+
+
+@unique
+class Cell(IntEnum):
+    """The fields of a cell's word, which `cells` describes."""
+
+    VALID = 1
+    BUSY = 2
+    USE = 4
+    USES = 7 * USE
+    AHEAD = 1 << 5
+    EPOCH = 1 << 6
+    EPOCHS = ((1 << 28) - 1) * EPOCH
+    SERIAL = 1 << 34
+    SERIALS = ((1 << 29) - 1) * SERIAL
+
+
+assert_disjoint(*set(Cell) - {Cell.USE, Cell.EPOCH, Cell.SERIAL})
+
+
+@unique
+class Shape(IntEnum):
+    """The fields of the word that says how an array's rows are cached."""
+
+    BYTES_MASK = (1 << 22) - 1  # Of the file, in each cell.
+    COUNT_SHIFT = 22  # The cells of a frame.
+    COUNT_MASK = (1 << 18) - 1
+    GROUP_SHIFT = 40  # The logarithm of the rows that share a cell.
+    GROUP_MASK = 7
+    OWNER_SHIFT = 43  # The number of its reserve, or 0.
 
 
 @unique

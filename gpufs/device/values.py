@@ -16,6 +16,7 @@ SET_BUSY = PENDING - 3  # No frame of the set can be taken now, but one will com
 SET_BLOCKED = PENDING - 4  # None will: they are all mapped or STUCK.
 TOO_MANY_VIEWS = PENDING - 5  # Only the end of another view can make room for this one.
 STRIDED = PENDING - 6  # The size of a buffer that is not contiguous.
+CONTENDED = PENDING - 7  # Try again at once: another lane was changing the set, or this one has changed it.
 assert -2 * max(Reason) > PENDING
 
 

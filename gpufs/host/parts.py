@@ -11,6 +11,7 @@ from gpufs.host.completions import MEMORY_BYTES, Completions
 from gpufs.host.files.headers import Headers
 from gpufs.host.files.open_files import OpenFiles
 from gpufs.host.files.pins import Pins
+from gpufs.host.files.reserves import Reserves
 from gpufs.host.futures import Background
 from gpufs.host.launches import Launches
 from gpufs.host.link import Link, StartServer
@@ -33,6 +34,7 @@ class Parts(NamedTuple):
     calls: HostCalls
     pins: Pins
     headers: Headers
+    reserves: Reserves
     open_files: OpenFiles
     close: Callable[[], None]  # With the GPU at rest.
 
@@ -55,8 +57,8 @@ def assemble(root: str, settings: Settings, backend: Backend, start_server: Star
         calls = HostCalls(link, tables, launches, completions, recovery, background)
         pins = undo.enter_context(contextlib.closing(Pins(calls)))
         close = undo.pop_all().close
-    headers = Headers(calls)
-    for_files = pins, headers, OpenFiles(calls, pins, headers)
+    headers, reserves = Headers(calls), Reserves(calls, settings.cache_bytes)
+    for_files = pins, headers, reserves, OpenFiles(calls, pins, headers, reserves)
     return Parts(settings, backend, link, tables, launches, completions, recovery, background, calls, *for_files, close)
 
 

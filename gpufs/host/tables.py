@@ -26,6 +26,7 @@ from gpufs.device.layout import (
     State,
 )
 from gpufs.device.tables.descriptors import detail_address, word_offset
+from gpufs.device.tables.row_frames import index_bytes
 from gpufs.host.memory import HostMemory
 from gpufs.host.settings import Settings
 from gpufs.units import format_size
@@ -61,7 +62,7 @@ def bookkeeping(settings: Settings) -> dict[str, int]:
         "state": State.DESCRIPTORS + (8 + Detail.BYTES) * settings.max_open,
         "inodes": settings.geometry.inodes * Inode.BYTES,
         "sets": settings.set_count * Set.BYTES,
-        "frames": settings.set_count * SET_BYTES,
+        "frames": settings.set_count * SET_BYTES + sum(index_bytes(settings.cache_bytes)),
         "masks": 0 if settings.readonly else settings.cache_bytes // 8,
         "verify_buffers": settings.read_slots * staging_stride(settings.slot_bytes) if settings.verify else 0,
         "pin_checksums": 8 * settings.max_open if settings.verify else 0,

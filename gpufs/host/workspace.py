@@ -17,6 +17,8 @@ from gpufs.cuda.buffers import Buffer, Shape, describe, on_host
 from gpufs.cuda.driver import checked, stream_handle
 from gpufs.cuda.gpu import Gpu
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Workspace:
     """Where one call's arrays have to be for a kernel: on the mount's GPU in a stream's order, or on the host.
@@ -72,18 +74,38 @@ class Workspace:
 
     @contextlib.contextmanager
     def zeros(self, size_bytes: int) -> Iterator[Buffer]:
-        """Lend zeroed memory to the kernels that the block queues. In a CUDA graph, each replay gets its own."""
-        if self._gpu is None or not self.capturing:
-            with self.arrays("it allocates") as xp:
-                yield describe(xp.zeros(size_bytes, np.uint8))  # CuPy reuses it only in this stream's order.
+        """Lend zeroed memory to the kernels that the block queues."""
+        if self._gpu is None:
+            yield describe(np.zeros(size_bytes, np.uint8))
             return
-        with self._gpu.current:  # These become nodes of the graph. CuPy's pool would give the memory out again.
-            address = checked(driver.cuMemAllocAsync(size_bytes, self.stream))
-            try:
+        address = self._gpu.lend(size_bytes, self.stream)
+        try:
+            with self._gpu.current:
                 checked(driver.cuMemsetD8Async(address, 0, size_bytes, self.stream))
-                yield Buffer(int(address), (size_bytes,), (1,), np.dtype(np.uint8), True, True, True, None)
-            finally:
-                checked(driver.cuMemFreeAsync(address, self.stream))
+            yield Buffer(address, (size_bytes,), (1,), _BYTE, True, True, True, None)
+        finally:
+            self._gpu.take_back(address, self.stream)
+
+    @property
+    def aside(self) -> "Workspace":
+        """Where work runs that nothing is to wait for."""
+        return self if self._gpu is None else Workspace(self._gpu, self._gpu.side_stream)
+
+    @contextlib.contextmanager
+    def copy_for(self, other: "Workspace", buffer: Buffer) -> Iterator[Buffer]:
+        """Lend a copy of a buffer that this holds to the kernels that the block queues elsewhere, once it is made."""
+        if self._gpu is None:
+            yield buffer
+            return
+        address, last_user = self._gpu.lend(buffer.size_bytes, self.stream), self.stream
+        try:
+            with self._gpu.current:
+                checked(driver.cuMemcpyAsync(address, buffer.address, buffer.size_bytes, self.stream))
+                ordering.follow(other.stream, [self.stream])
+            last_user = other.stream
+            yield buffer._replace(address=address, owner=None)
+        finally:
+            self._gpu.take_back(address, last_user)
 
 
 def _own_stream(gpu: int, on_gpu: list[Buffer], named: set[int | None]) -> int:

@@ -259,7 +259,7 @@ def copy_shifted_vector(target: int, source: int) -> None:
     BYTES[to : to + VECTOR_BYTES] = BYTES[start : start + VECTOR_BYTES]
 
 
-def copy_clipped(target: int, source: int, size_bytes: int, start: int, stride: int) -> None:
+def copy_clipped(target: int, source: int, size_bytes: int, start: int, stride: int, is_still: int) -> None:
     check_alignment(source + start, VECTOR_BYTES)
     warp = yield_point()
     for offset in range(start, min(size_bytes, start + SHORT_BURST * stride), stride):
@@ -269,7 +269,7 @@ def copy_clipped(target: int, source: int, size_bytes: int, start: int, stride: 
         BYTES[to : to + length] = BYTES[at : at + length]
 
 
-def copy_ranges(target: int, source: int, size_bytes: int) -> None:
+def copy_ranges(target: int, source: int, size_bytes: int, is_still: int) -> None:
     if size_bytes:
         for number in (target, source, size_bytes):
             check_alignment(number, VECTOR_BYTES)

@@ -121,11 +121,11 @@ class Simulator:
         self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes)
 
     def launch_library(
-        self, entry: Any, args: Sequence[Any], warps: int, stream: int, groups: int = 1, arrays: Sequence[Any] = ()
+        self, entry: Any, args: Sequence[Any], warps: int, stream: int, blocks: int = 0, arrays: Sequence[Any] = ()
     ) -> None:
         warps = min(warps, self._resident_blocks)
         regions = [region_of(array, Space.DEVICE) for array in arrays]
-        self._start(entry, (groups * warps, 1, 1), (LANES, 1, 1), [*args, warps], regions, 0)
+        self._start(entry, (warps, 1, 1), (LANES, 1, 1), [*args, warps], regions, 0)
 
     def idle_stream(self) -> contextlib.AbstractContextManager[int]:
         return contextlib.nullcontext(0)

@@ -11,6 +11,8 @@ import pytest
 from numba import cuda
 
 from gpufs.device.layout import (
+    MAX_OWNER,
+    OWNER_BITS,
     PAGE_BITS,
     SET_BYTES,
     TAKEN,
@@ -82,11 +84,14 @@ def _assert_at_rest(fs):
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
     assert not (words[:, 1] & (Frame.REFS | Frame.VIEWS | Frame.BUSY)).any()
     assert not state[State.VIEWS // 8 : State.STREAMS // 8].any()
-    keys = words[:, 0][words[:, 0] != 0]
+    keys = words[:, 0][words[:, 0] > 0]
     assert len(set(keys)) == len(keys)
+    assert not (words[:, 1][words[:, 0] < 0] & (Frame.VALID | Frame.DIRTY)).any()
     sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, Set.BYTES // 8)
     assert not (sets[:, Set.LOCK // 8] & 0xFFFFFFFF).any()
     assert not sets[:, Set.VIEWS // 8 :].any()
+    reserved = sets[:, Set.OWNERS // 8, None] >> OWNER_BITS * np.arange(WAYS) & MAX_OWNER
+    assert set(np.unique(reserved)) <= {0, *fs._parts.reserves._by_owner}
     descriptors = state[State.DESCRIPTORS // 8 :]
     count = np.count_nonzero(descriptors & Descriptor.OPEN)
     assert np.count_nonzero(descriptors & TAKEN) == count == state[State.OPEN_COUNT // 8]

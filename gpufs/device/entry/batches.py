@@ -1,6 +1,6 @@
 """What the kernels of `Array.gather` and `Array.scatter` share.
 
-Rows are cut into *items* of at most ITEM_BYTES, so that long ones spread over many warps. A warp takes 32 items at a
+Rows may be cut into *items* of ITEM_BYTES, so that long ones spread over many warps. A warp takes up to 32 items at a
 time, one a lane.
 """
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpufs.device.files.report import Subject, report
 from gpufs.device.layout import FD_MASK, Descriptor, Fs
 from gpufs.device.tables import descriptors
-from gpufs.device.tables.rows import NO_ARRAY, NO_ROW, Rows, find_array, row_offset, rows_of
+from gpufs.device.tables.rows import NO_ARRAY, NO_ROW, Rows, find_array, row_offset
 from gpufs.device.values import NONE, Address, Span
 from gpufs.device.warp.lanes import shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_warp
@@ -18,8 +18,6 @@ from gpufs.device.warp.primitives import WORD_BYTES
 
 ITEM_BYTES = 4096
 
-_ITEM_SHIFT = ITEM_BYTES.bit_length() - 1
-
 
 class Batch(NamedTuple):
     """One call's work, as the host gives it."""
@@ -27,9 +25,15 @@ class Batch(NamedTuple):
     array: int  # Its handle.
     ids: Address
     id_bytes: int
+    parts: int  # The items of each row.
     buffer: Address
     completion: int
     bad_id_completion: int  # The same record, or REMEMBERED if the call itself is not to fail for a bad id.
+
+
+def items_in(row_bytes: int) -> int:
+    """On the host, count the items of a row that is cut up."""
+    return max(1, -(-row_bytes // ITEM_BYTES))
 
 
 @by_warp
@@ -52,26 +56,26 @@ def offset_of(rows: Rows, given: int) -> int:
 
 
 @by_lane
-def place_of(rows: Rows, item: int) -> tuple[int, int]:
+def place_of(batch: Batch, item: int) -> tuple[int, int]:
     """The index of an item's id, and where the item starts in that row."""
-    if rows.row_bytes <= ITEM_BYTES:
+    if batch.parts == 1:
         return item, 0
-    parts = (rows.row_bytes + ITEM_BYTES - 1) >> _ITEM_SHIFT
-    index = item // parts
-    return index, (item - index * parts) << _ITEM_SHIFT
+    index = item // batch.parts
+    return index, (item - index * batch.parts) * ITEM_BYTES
 
 
 @by_lane
-def locate(fs: Fs, batch: Batch, item: int) -> tuple[int, Span]:
+def locate(batch: Batch, rows: Rows, item: int) -> tuple[int, Span]:
     """An item's id and its span, whose offset is NO_ROW for a bad id. The span of NONE is empty."""
     if item == NONE:
         return 0, Span(0, 0, 0)
-    rows = rows_of(fs, batch.array)
-    index, start = place_of(rows, item)
+    index, start = place_of(batch, item)
     given = id_at(batch, index)
-    offset = offset_of(rows, given)
-    buffer, length = batch.buffer + index * rows.row_bytes + start, min(rows.row_bytes - start, ITEM_BYTES)
-    return given, Span(buffer, offset if offset < 0 else offset + start, length)
+    offset, length = (
+        offset_of(rows, given),
+        rows.row_bytes if batch.parts == 1 else min(rows.row_bytes - start, ITEM_BYTES),
+    )
+    return given, Span(batch.buffer + index * rows.row_bytes + start, offset if offset < 0 else offset + start, length)
 
 
 @by_warp

@@ -9,13 +9,15 @@ from gpufs.device.codes import Call, Reason
 from gpufs.device.entry.calls import check_range
 from gpufs.device.files.report import Subject, end_call, report
 from gpufs.device.io.ranges import read_fd, write_fd
+from gpufs.device.io.row_pieces import Aim, row_at
+from gpufs.device.io.row_reads import read_rows
 from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs, Inode
 from gpufs.device.rpc import ring
 from gpufs.device.sources import pinned
 from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of
-from gpufs.device.tables.rows import find_array_for, require_whole, row_offset
-from gpufs.device.values import NONE, Address, Span
+from gpufs.device.tables.rows import Rows, find_array_for, require_whole, row_offset
+from gpufs.device.values import NONE, Address, File, Span
 from gpufs.device.warp.lanes import sync
 from gpufs.device.warp.linkage import by_lane, outlined_by_lane, outlined_by_team
 
@@ -35,27 +37,28 @@ def gscatter(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> 
 
 
 @by_lane
-def _span_of_row(fs: Fs, array: int, row: int, buffer: Address, size_bytes: int, dtype: int) -> tuple[Span, int]:
-    """The span that moves a row, and 0 or an error."""
+def _span_of_row(fs: Fs, array: int, row: int, buffer: Address, size_bytes: int, dtype: int) -> tuple[Rows, Span, int]:
+    """The array's rows, the span that moves one, and 0 or an error."""
     error, rows = find_array_for(fs, array, dtype)
     if error == 0 and size_bytes < rows.row_bytes:
         error = check_range(size_bytes, 0) or -(errno.EINVAL | Reason.SMALL_BUFFER)
     offset = error or row_offset(rows, row)
-    return Span(buffer, offset, rows.row_bytes), min(offset, 0)
+    return rows, Span(buffer, offset, rows.row_bytes), min(offset, 0)
 
 
 @outlined_by_team
 def gread_row(fs: Fs, array: int, row: int, target: Address, size_bytes: int, dtype: int) -> int:
     sync(fs)
-    span, error = _span_of_row(fs, array, row, target, size_bytes, dtype)
-    result = require_whole(read_fd(fs, array & FD_MASK, span, error), span.length)
+    rows, span, error = _span_of_row(fs, array, row, target, size_bytes, dtype)
+    file = File(error, 0, 0) if error else descriptors.get_file(fs, array & FD_MASK, Descriptor.READS)
+    result = require_whole(read_rows(fs, file, row_at(rows, row, span), Aim.READ + 0), span.length)
     return end_call(fs, Call.GREAD_ROW, result, array & FD_MASK, row)
 
 
 @outlined_by_team
 def gwrite_row(fs: Fs, array: int, row: int, source: Address, size_bytes: int, dtype: int) -> int:
     sync(fs)
-    span, error = _span_of_row(fs, array, row, source, size_bytes, dtype)
+    _, span, error = _span_of_row(fs, array, row, source, size_bytes, dtype)
     return end_call(fs, Call.GWRITE_ROW, write_fd(fs, array & FD_MASK, span, error), array & FD_MASK, row)
 
 

@@ -16,13 +16,11 @@ from gpufs.device.layout import FD_MASK, REMEMBERED, Fs
 from gpufs.device.tables.rows import NO_ROW, Rows, rows_of
 from gpufs.device.values import NONE, Address
 from gpufs.device.warp.atomics import atomic_cas_acquire, atomic_max
+from gpufs.device.warp.hashing import mix
 from gpufs.device.warp.lanes import lane_id, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.memory import load, store
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
-
-_HALF_BITS = 31  # A product of two such numbers fits a word.
-_HALF_MASK = (1 << _HALF_BITS) - 1
 
 
 class Winners(NamedTuple):
@@ -49,14 +47,6 @@ def _slot(winners: Winners, probe: int) -> Address:
 
 
 @by_lane
-def _first_probe(offset: int) -> int:
-    """Hash a row's offset. With a single product, rows at certain strides would crowd together."""
-    mixed = (offset & _HALF_MASK) * 0x4F1BBCDD + (offset >> _HALF_BITS) * 0x2545F491
-    mixed = ((mixed ^ (mixed >> _HALF_BITS)) & _HALF_MASK) * 0x6A09E667
-    return mixed ^ (mixed >> _HALF_BITS)
-
-
-@by_lane
 def _is_of_other_row(batch: Batch, rows: Rows, held: int, offset: int) -> bool:
     """Whether a slot that holds this is taken by another row than the one at `offset`."""
     return held != 0 and offset_of(rows, id_at(batch, held - 1)) != offset
@@ -64,7 +54,7 @@ def _is_of_other_row(batch: Batch, rows: Rows, held: int, offset: int) -> bool:
 
 @by_lane
 def _enter(batch: Batch, rows: Rows, winners: Winners, index: int, offset: int) -> int:
-    probe = _first_probe(offset)
+    probe = mix(offset)
     while _is_of_other_row(batch, rows, atomic_cas_acquire(_slot(winners, probe), 0, index + 1), offset):
         probe += 1
     return atomic_max(_slot(winners, probe), index + 1)
@@ -74,9 +64,9 @@ def _enter(batch: Batch, rows: Rows, winners: Winners, index: int, offset: int) 
 def _wins(fs: Fs, batch: Batch, winners: Winners, item: int) -> bool:
     """Whether an item's id is the last for its row. A bad id is not in the table."""
     rows = rows_of(fs, batch.array)
-    index = place_of(rows, item)[0]
+    index = place_of(batch, item)[0]
     offset = offset_of(rows, id_at(batch, index))
-    probe = _first_probe(offset)
+    probe = mix(offset)
     while _is_of_other_row(batch, rows, load(_slot(winners, probe)), offset):
         probe += 1
     return load(_slot(winners, probe)) == index + 1
@@ -114,7 +104,7 @@ def write_winners(fs: Fs, batch: Batch, winners: Winners, items: int, warps: int
         item = first + lane_id()
         if item >= items or not _wins(fs, batch, winners, item):
             item = NONE
-        given, span = locate(fs, batch, item)
+        given, span = locate(batch, rows_of(fs, batch.array), item)
         report_rows(fs, batch, Call.SCATTER, write_fd(fs, batch.array & FD_MASK, span, min(span.offset, 0)), given)
         first += warps * LANES
     return 0

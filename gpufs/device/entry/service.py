@@ -8,7 +8,7 @@ from gpufs.device.files.report import Subject, record_of, report
 from gpufs.device.io.flush import flush, help_flush
 from gpufs.device.io.ranges import read_fd, write_fd
 from gpufs.device.layout import WHOLE_WARP, Completion, Fs, Inode
-from gpufs.device.tables import inodes
+from gpufs.device.tables import inodes, reserves
 from gpufs.device.tables.descriptors import get_file_for_warp
 from gpufs.device.values import NONE, Address, Span
 from gpufs.device.warp.lanes import lane_id, warp_id
@@ -80,6 +80,10 @@ def serve(fs: Fs, service: int, first: int, second: int, completion: int, warps:
         result = _flush_one(fs, first)
     elif service == Service.FLUSH_MANY:
         _flush_many(fs, first, warps)
+    elif service == Service.RESERVE:
+        reserves.reserve(fs, first, second, warps)
+    elif service == Service.END_RESERVE:
+        reserves.end_reserve(fs, first, warps)
     if warp_id() == 0 and leads(fs):
         store_host(record + Completion.RESULT, report(fs, completion, Call.HOST, result, Subject(first, NONE, 0)))
     return 0

@@ -9,7 +9,7 @@ from gpufs.device.layout import WAY_BITS, WAYS, WHOLE_WARP, WRITABLE_VIEW_BITS, 
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.rpc.wait import fails_mount, team_failure
-from gpufs.device.tables import cache, inodes, masks
+from gpufs.device.tables import cache, cells, inodes, masks
 from gpufs.device.values import NONE
 from gpufs.device.warp.copy import copy_aligned
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, match, shuffle, sync
@@ -65,6 +65,7 @@ def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: i
 @by_team
 def make_clean(fs: Fs, frame: int, inode: int, cleans: bool, extra: int) -> None:
     """Release each per-lane BUSY frame, if it has one: as clean if it `cleans`, else with its `extra`."""
+    cells.forget_pages(fs, cache.key_in(fs, frame) if cleans else 0)  # From now on nothing else hides old rows.
     masks.mark(fs, ballot(fs, cleans), frame, 0, 1 << fs.page_shift, False)
     if cleans:
         inodes.add(fs, inode, Inode.DIRTY, -1)  # First: a close that finds no dirty frame must count none either.

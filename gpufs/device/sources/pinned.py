@@ -32,7 +32,7 @@ def read(fs: Fs, word: int, span: Span) -> None:
     source = address_of(fs, word, span.offset) if span.length else 0
     if span.length and grid_threads() <= _FEW_THREADS:
         prefetch(source)  # The host translates all the rows' addresses at once, not a burst at a time.
-    copy_out(fs, span.buffer, source, span.length)
+    copy_out(fs, span.buffer, source, span.length, 1)
     fetched = prefix_sum(fs, span.length)[1]
     if leads(fs):
         count(fs, Counter.BYTES_FETCHED, fetched)

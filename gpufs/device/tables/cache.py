@@ -11,13 +11,16 @@ A frame's word holds:
 - STUCK: its write-back failed, so eviction leaves it to the next flush.
 - ACCESSED: it was used since the set's CLOCK hand last passed.
 
+A frame with a negative key holds rows in place of a page: see `row_frames`. A page can take it as it would any clean
+frame, unless its way is reserved.
+
 A set's lock is held to give a frame a new key, which keeps a key from being in two frames.
 
 Nothing here waits. Locks and frames are only tried, and a lane that fails gets PENDING. A holder of a reference or a
 set's lock waits for nothing, and a holder of BUSY only for the server, so a later try succeeds.
 """
 
-from gpufs.device.layout import PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs, Set
+from gpufs.device.layout import MAX_OWNER, OWNER_BITS, PAGE_BITS, SET_BYTES, WAY_BITS, WAYS, Counter, Frame, Fs, Set
 from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, SET_BUSY, Address
 from gpufs.device.warp.atomics import (
     atomic_add,
@@ -69,13 +72,13 @@ def set_of(fs: Fs, inode: int, page: int) -> int:
 
 
 @by_lane
-def _key(fs: Fs, frame: int) -> Address:
+def key_address(fs: Fs, frame: int) -> Address:
     return fs.frames + (frame >> WAY_BITS) * SET_BYTES + (frame & (WAYS - 1)) * WORD_BYTES
 
 
 @by_lane
-def _word(fs: Fs, frame: int) -> Address:
-    return _key(fs, frame) + WAYS * WORD_BYTES
+def word_address(fs: Fs, frame: int) -> Address:
+    return key_address(fs, frame) + WAYS * WORD_BYTES
 
 
 @by_lane
@@ -85,18 +88,18 @@ def set_field(fs: Fs, set_index: int, offset: int) -> Address:
 
 @by_lane
 def key_in(fs: Fs, frame: int) -> int:
-    return load(_key(fs, frame))
+    return load(key_address(fs, frame))
 
 
 @by_lane
 def state_of(fs: Fs, frame: int) -> int:
-    return load(_word(fs, frame))
+    return load(word_address(fs, frame))
 
 
 @by_lane
 def change(fs: Fs, frame: int, amount: int) -> int:
     """Add to the fields of a frame's word that this lane owns, and return the old word."""
-    return atomic_add(_word(fs, frame), amount)
+    return atomic_add(word_address(fs, frame), amount)
 
 
 @by_lane
@@ -116,12 +119,19 @@ def _is_ready(word: int, epoch: int) -> bool:
 
 
 @by_lane
-def find(fs: Fs, set_index: int, key: int) -> int:
-    """The frame that had this key a moment ago, or NONE."""
-    prefetch(_word(fs, set_index * WAYS))  # Whatever we find, the words are needed next.
+def ways_with(fs: Fs, set_index: int, key: int) -> int:
+    """A bit for each way that had this key a moment ago."""
+    prefetch(word_address(fs, set_index * WAYS))  # Whatever we find, the words are needed next.
     matches = 0
     for pair in range(WAYS // 2):
         matches |= match_pair(fs.frames + set_index * SET_BYTES + pair * 2 * WORD_BYTES, key) << (2 * pair)
+    return matches
+
+
+@by_lane
+def find(fs: Fs, set_index: int, key: int) -> int:
+    """The frame that had this key a moment ago, or NONE."""
+    matches = ways_with(fs, set_index, key)
     return set_index * WAYS + first_bit(matches) if matches else NONE
 
 
@@ -133,7 +143,7 @@ def has_page(fs: Fs, inode: int, page: int) -> bool:
 
 @by_lane
 def touch(fs: Fs, frame: int) -> None:
-    atomic_or(_word(fs, frame), Frame.ACCESSED)
+    atomic_or(word_address(fs, frame), Frame.ACCESSED)
 
 
 @by_lane
@@ -157,7 +167,7 @@ def count_mapped(fs: Fs, set_index: int, but: int) -> int:
 @by_lane
 def try_ref_once(fs: Fs, frame: int, key: int, epoch: int) -> bool:
     """Take a reference to a frame if it is ready. Pairs with `release`. Any further try must be `try_ref`."""
-    word = _word(fs, frame)
+    word = word_address(fs, frame)
     seen = atomic_add_acquire(word, Frame.REF)
     if not _is_ready(seen, epoch) or key_in(fs, frame) != key:
         atomic_add(word, -Frame.REF)
@@ -177,14 +187,20 @@ def try_ref(fs: Fs, frame: int, key: int, epoch: int) -> bool:
 def unref(fs: Fs, frame: int) -> None:
     """Drop a reference, after `sync`."""
     fence()  # The warp has read the page before the next owner overwrites it.
-    atomic_add(_word(fs, frame), -Frame.REF)
+    atomic_add(word_address(fs, frame), -Frame.REF)
 
 
 @by_lane
-def _seize(fs: Fs, frame: int, seen: int) -> bool:
+def seize(fs: Fs, frame: int, seen: int) -> bool:
     """Make the frame BUSY and not VALID, if its word is still `seen`."""
     seized = (seen & ~(Frame.VALID | Frame.EPOCHS)) | Frame.BUSY | Frame.ACCESSED | Frame.KEYED
-    return atomic_cas_acquire(_word(fs, frame), seen, seized) == seen
+    return atomic_cas_acquire(word_address(fs, frame), seen, seized) == seen
+
+
+@by_lane
+def owner_of(owners: int, way: int) -> int:
+    """The number of the array that has reserved a way, or 0, by its set's OWNERS."""
+    return (owners >> (way * OWNER_BITS)) & MAX_OWNER
 
 
 @by_lane
@@ -193,7 +209,7 @@ def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]
 
     A claim is a way's distance from the hand, plus a penalty if it is dirty or used. The lowest one wins.
     """
-    keys = _key(fs, set_index * WAYS)
+    keys, owners = key_address(fs, set_index * WAYS), load(set_field(fs, set_index, Set.OWNERS))
     best = _KEPT
     best_word = 0
     used = 0
@@ -208,7 +224,7 @@ def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]
             claim += _DIRTY
         if word & _IN_USE:
             claim = _IN_USE_NOW
-        if word & (Frame.VIEWS | Frame.STUCK):
+        if (word & (Frame.VIEWS | Frame.STUCK)) | ((its_key >> 63) & owner_of(owners, way)):
             claim = _KEPT
         if its_key == key:
             claim = _PRESENT
@@ -223,28 +239,38 @@ def _sweep(fs: Fs, set_index: int, hand: int, claim: int, used: int) -> None:
     passed = ((1 << min(claim, WAYS)) - 1) << hand
     used &= passed | passed >> WAYS
     while used:
-        atomic_and(_word(fs, set_index * WAYS + first_bit(used)), ~Frame.ACCESSED)
+        atomic_and(word_address(fs, set_index * WAYS + first_bit(used)), ~Frame.ACCESSED)
         used &= used - 1
+
+
+@by_lane
+def try_lock(fs: Fs, set_index: int) -> int:
+    """Take a set's lock, and return its hand; or return PENDING."""
+    seen = atomic_add_acquire(set_field(fs, set_index, Set.LOCK), 1)
+    return PENDING if seen & ((1 << _HAND_SHIFT) - 1) else seen >> _HAND_SHIFT
+
+
+@by_lane
+def unlock(fs: Fs, set_index: int, hand: int) -> None:
+    fence()  # The next holder must see any new key.
+    store(set_field(fs, set_index, Set.LOCK), hand << _HAND_SHIFT)
 
 
 @by_lane
 def _insert(fs: Fs, set_index: int, key: int) -> int:
     """Give the set's victim this key, and return it as BUSY with the set still locked; or return why not."""
-    lock = set_field(fs, set_index, Set.LOCK)
-    seen = atomic_add_acquire(lock, 1)
-    if seen & ((1 << _HAND_SHIFT) - 1):
+    hand = try_lock(fs, set_index)
+    if hand == PENDING:
         return PENDING
-    hand = seen >> _HAND_SHIFT
     claim, word, used = _survey(fs, set_index, key, hand)
     way = (hand + claim) & (WAYS - 1)
     frame = set_index * WAYS + way
-    if not (_PRESENT < claim < _IN_USE_NOW and word & Frame.DIRTY == 0 and _seize(fs, frame, word)):
-        fence()
-        store(lock, hand << _HAND_SHIFT)
+    if not (_PRESENT < claim < _IN_USE_NOW and word & Frame.DIRTY == 0 and seize(fs, frame, word)):
+        unlock(fs, set_index, hand)
         if claim >= _IN_USE_NOW:
             return SET_BUSY if claim == _IN_USE_NOW else SET_BLOCKED
         return DIRTY_VICTIM if claim != _PRESENT and word & Frame.DIRTY else PENDING
-    store(_key(fs, frame), key)
+    store(key_address(fs, frame), key)
     _sweep(fs, set_index, hand, claim, used & ~(1 << way))
     if word & Frame.KEYED:
         count(fs, Counter.EVICTIONS, 1)
@@ -254,8 +280,7 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
 @by_lane
 def finish_insert(fs: Fs, frame: int) -> None:
     """Unlock the set of a frame that was claimed for a new key, and move its hand past the frame."""
-    fence()  # The next holder must see the new key.
-    store(set_field(fs, frame >> WAY_BITS, Set.LOCK), ((frame + 1) & (WAYS - 1)) << _HAND_SHIFT)
+    unlock(fs, frame >> WAY_BITS, (frame + 1) & (WAYS - 1))
 
 
 @by_lane
@@ -268,7 +293,7 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
     if frame == NONE:
         return _insert(fs, set_index, key)
     seen = state_of(fs, frame)
-    if seen & _IN_USE or _is_ready(seen, epoch) or key_in(fs, frame) != key or not _seize(fs, frame, seen):
+    if seen & _IN_USE or _is_ready(seen, epoch) or key_in(fs, frame) != key or not seize(fs, frame, seen):
         return PENDING
     if key_in(fs, frame) != key:
         release(fs, frame, 0)
@@ -279,7 +304,7 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
 @by_lane
 def try_own(fs: Fs, frame: int, key: int, needed: int) -> bool:
     """Take BUSY on a frame as it is, if it has this key and these bits."""
-    seen = atomic_or_acquire(_word(fs, frame), Frame.BUSY)
+    seen = atomic_or_acquire(word_address(fs, frame), Frame.BUSY)
     if seen & Frame.BUSY:
         return False
     if seen & needed != needed or key_in(fs, frame) != key:

@@ -26,20 +26,21 @@ class Rows(NamedTuple):
     first: int  # The offset of row 0.
     row_bytes: int
     total: int
+    shape: int  # A `Shape`, or 0 if they are not cached.
 
 
 @by_lane
 def rows_of(fs: Fs, fd: int) -> Rows:
     """Load what the host has said of the array with this descriptor, which must be in range."""
     first, row_bytes = descriptors.detail(fs, fd, Detail.FIRST_ROW), descriptors.detail(fs, fd, Detail.ROW_BYTES)
-    return Rows(first, row_bytes, descriptors.detail(fs, fd, Detail.ROWS))
+    return Rows(first, row_bytes, descriptors.detail(fs, fd, Detail.ROWS), descriptors.detail(fs, fd, Detail.SHAPE))
 
 
 @by_lane
 def find_array(fs: Fs, handle: int) -> tuple[int, Rows]:
     """Return 0 and the rows of the open array that has this handle, or else NO_ARRAY or NEW_HEADER."""
     if not descriptors.is_in_range(fs, handle):
-        return NO_ARRAY, Rows(0, 0, 0)
+        return NO_ARRAY, Rows(0, 0, 0, 0)
     known, rows = descriptors.detail(fs, handle, Detail.HANDLE), rows_of(fs, handle)  # In one trip.
     error = 0 if handle == known else NEW_HEADER if handle == -known else NO_ARRAY
     return error if handle >> FD_SHIFT > 0 else NO_ARRAY, rows
@@ -49,7 +50,7 @@ def find_array(fs: Fs, handle: int) -> tuple[int, Rows]:
 def find_array_for(fs: Fs, handle: int, dtype: int) -> tuple[int, Rows]:
     """`find_array` for a buffer whose elements have this code. It gives OTHER_DTYPE if they are not the array's."""
     if not descriptors.is_in_range(fs, handle):
-        return NO_ARRAY, Rows(0, 0, 0)
+        return NO_ARRAY, Rows(0, 0, 0, 0)
     own = descriptors.detail(fs, handle, Detail.DTYPE)  # In the same trip.
     error, rows = find_array(fs, handle)
     return OTHER_DTYPE if error == 0 and dtype != own and dtype != ANY_DTYPE and own != ANY_DTYPE else error, rows

@@ -4,7 +4,7 @@ from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.values import Address
 from gpufs.device.warp import primitives
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle
-from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_warp
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team, outlined_by_warp
 from gpufs.device.warp.memory import is_local, load_byte, store_byte
 from gpufs.device.warp.primitives import BURST, LANES, SHORT_BURST, VECTOR_BYTES
 from gpufs.device.warp.team import place, width, with_team, without_first
@@ -17,11 +17,13 @@ _MANY_RANGES = 12
 
 
 @by_lane
-def _copy_share(target: Address, source: Address, size_bytes: int, its_place: int, sharers: int) -> None:
+def _copy_share(
+    target: Address, source: Address, size_bytes: int, its_place: int, sharers: int, is_still: int = 0
+) -> None:
     """Copy one lane's share of a range. It loads the aligned vectors around the ends of the source whole."""
     start = its_place * VECTOR_BYTES - (source & (VECTOR_BYTES - 1))
     while max(start, 0) < size_bytes:
-        primitives.copy_clipped(target, source, size_bytes, start, sharers * VECTOR_BYTES)
+        primitives.copy_clipped(target, source, size_bytes, start, sharers * VECTOR_BYTES, is_still)
         start += SHORT_BURST * sharers * VECTOR_BYTES
 
 
@@ -93,7 +95,13 @@ def copy_in(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
 @outlined_by_warp
 def copy_short_ranges(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
     """`copy_ranges` as a call, so that it has all the registers: a reload would wait behind the loads in flight."""
-    primitives.copy_ranges(target, source, size_bytes)
+    primitives.copy_ranges(target, source, size_bytes, 0)
+
+
+@outlined_by_warp
+def copy_still_ranges(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """The same, from memory that nothing changes."""
+    primitives.copy_ranges(target, source, size_bytes, 1)
 
 
 @by_team
@@ -106,17 +114,20 @@ def are_many_and_short(fs: Fs, target: Address, source: Address, size_bytes: int
 
 
 @by_team
-def copy_out(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+def copy_out(fs: Fs, target: Address, source: Address, size_bytes: int, is_still: int = 0) -> None:
     """Copy each per-lane range, which may be empty, from the library's memory to any kind.
 
     A whole warp takes at least four ranges at a time, so that small ones too keep many loads in flight.
     """
     if are_many_and_short(fs, target, source, size_bytes):
-        copy_short_ranges(fs, target, source, size_bytes)
+        if is_still:
+            copy_still_ranges(fs, target, source, size_bytes)
+        else:
+            copy_short_ranges(fs, target, source, size_bytes)
         return
     alone = size_bytes != 0 and is_local(target) != 0
     if alone:
-        _copy_share(target, source, size_bytes, 0, 1)
+        _copy_share(target, source, size_bytes, 0, 1, is_still)
     lanes = ballot(fs, size_bytes != 0 and not alone)
     while lanes:
         splits = fs.team == WHOLE_WARP and count_bits(lanes) > 2
@@ -125,5 +136,11 @@ def copy_out(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
         its_target, its_source = shuffle(fs, target, giver), shuffle(fs, source, giver)
         its_bytes = shuffle(fs, size_bytes, giver)
         its_place, sharers = (lane_id() & (_GROUP - 1), _GROUP) if splits else (place(fs), width(fs))
-        _copy_share(its_target, its_source, its_bytes if lane >= 0 else 0, its_place, sharers)
+        _copy_share(its_target, its_source, its_bytes if lane >= 0 else 0, its_place, sharers, is_still)
         lanes = without_first(lanes, LANES >> _GROUP_SHIFT if splits else 1)
+
+
+@outlined_by_team
+def copy_rows(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """`copy_out` as a call."""
+    copy_out(fs, target, source, size_bytes)

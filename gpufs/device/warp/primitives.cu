@@ -115,9 +115,10 @@ struct Vector {
   u64 low, high;
 };
 
-static __device__ __forceinline__ Vector load_vector(i64 address) {
+static __device__ __forceinline__ Vector load_vector(i64 address, bool is_still = false) {
   Vector vector;
-  asm volatile("ld.volatile.v2.b64 {%0, %1}, [%2];" : "=l"(vector.low), "=l"(vector.high) : "l"(address) : "memory");
+  if (is_still) asm volatile("ld.v2.b64 {%0, %1}, [%2];" : "=l"(vector.low), "=l"(vector.high) : "l"(address) : "memory");
+  else asm volatile("ld.volatile.v2.b64 {%0, %1}, [%2];" : "=l"(vector.low), "=l"(vector.high) : "l"(address) : "memory");
   return vector;
 }
 
@@ -175,12 +176,12 @@ static __device__ __forceinline__ void store_part(i64 address, Vector vector, in
   for (int i = first; i < end; i++) gpufs_store_byte(address + i, (i < 8 ? vector.low : vector.high) >> 8 * (i & 7));
 }
 
-PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 start, i64 stride) {
+PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 start, i64 stride, i64 is_still) {
   Vector vectors[SHORT_BURST] = {};
   int step = stride, left = min(size_bytes - start, SHORT_BURST * stride), skip = start < 0 ? -start : 0;
 #pragma unroll
   for (int i = 0; i < SHORT_BURST; i++)
-    if (i * step < left) vectors[i] = load_vector(source + start + i * step);
+    if (i * step < left) vectors[i] = load_vector(source + start + i * step, is_still);
 #pragma unroll
   for (int i = 0; i < SHORT_BURST; i++)
     if (i * step < left) store_part(target + start + i * step, vectors[i], i ? 0 : skip, min(left - i * step, 16));
@@ -188,7 +189,7 @@ PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 st
 
 // The assembler keeps a burst in flight only if its loads stand together and none has a condition. So the addresses come
 // first, and a lane that has no vector to move loads one that is at hand.
-PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
+PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes, i64 is_still) {
   const unsigned all = ~0u, count = size_bytes / 16;
   const i64 at_hand = __shfl_sync(all, target, __ffs(__ballot_sync(all, count)) - 1);
   unsigned pitch = count;
@@ -210,8 +211,12 @@ PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes) {
     }
 #pragma unroll
     for (int i = 0; i < BURST; i++)
-      asm volatile("ld.volatile.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory");
+      if (is_still)
+        asm volatile("ld.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory");
+      else
+        asm volatile("ld.volatile.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory");
     own = __shfl_sync(all, own, gpufs_lane_id());  // Has the places worked out again: no registers can keep them.
 #pragma unroll
     for (int i = 0; i < BURST; i++) {

@@ -62,15 +62,18 @@ def copy_shifted_vector(target: Address, source: Address) -> None:
 
 
 @primitive
-def copy_clipped(target: Address, source: Address, size_bytes: int, start: int, stride: int) -> None:
+def copy_clipped(target: Address, source: Address, size_bytes: int, start: int, stride: int, is_still: int) -> None:
     """Copy what lies within a range of SHORT_BURST aligned vectors of its source, the first at the offset `start`.
 
     That may be negative: a vector that holds one byte of the range is loaded whole. The target may have any alignment.
+
+    A source that `is_still` is one that no kernel or server changes, so its loads may be cached. Those that pass the
+    caches by queue behind each other at any one address of the host.
     """
 
 
 @primitive
-def copy_ranges(target: Address, source: Address, size_bytes: int) -> None:
+def copy_ranges(target: Address, source: Address, size_bytes: int, is_still: int) -> None:
     """By a whole warp, before a `sync`: copy each per-lane range of aligned vectors, up to SHORT_RANGE_BYTES.
 
     None is local, and not all are empty. The lanes deal all the vectors out, and each keeps BURST in flight.

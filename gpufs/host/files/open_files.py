@@ -16,6 +16,7 @@ from gpufs.device.values import NONE
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.files.headers import Headers
 from gpufs.host.files.pins import Pins
+from gpufs.host.files.reserves import Reserves
 from gpufs.host.flush import flush_most
 from gpufs.host.launches import USERS
 from gpufs.threads import Turns
@@ -46,8 +47,9 @@ class Claim:
 class OpenFiles:
     """Any thread or signal handler may call it."""
 
-    def __init__(self, calls: HostCalls, pins: Pins, headers: Headers) -> None:
+    def __init__(self, calls: HostCalls, pins: Pins, headers: Headers, reserves: Reserves) -> None:
         self._calls = calls
+        self._reserves = reserves
         self._headers = headers
         self._pins = pins
         self._watched: dict[weakref.ref[Claim], OpenFile] = {}
@@ -118,6 +120,7 @@ class OpenFiles:
         if file.is_writable:
             flush_most(calls, fd)
         self._pins.remove(fd, wait)
+        self._reserves.remove(fd)
         on_closing()
         file.is_exposed = False
         if file.is_array:

@@ -1,0 +1,164 @@
+"""The steps of a read through the row cache, for a *piece* a lane: a row, or as much of a long one as a cell holds.
+
+A lane whose piece is empty only helps its team.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from gpufs.device.io import direct
+from gpufs.device.io.pieces import with_length
+from gpufs.device.layout import Cell, Counter, Descriptor, Frame, Fs, Inode, Shape
+from gpufs.device.sources import miss
+from gpufs.device.tables import cache, cells, inodes
+from gpufs.device.tables.cells import Filler
+from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.tables.row_frames import Column, cell_bytes_of, column_of
+from gpufs.device.tables.rows import Rows
+from gpufs.device.values import CONTENDED, NO_FILE, NONE, PENDING, File, Span
+from gpufs.device.warp.copy import copy_rows
+from gpufs.device.warp.lanes import ballot, count_bits, sync
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
+from gpufs.device.warp.memory import fence, load_acquire
+from gpufs.device.warp.team import count, leads, release_fence
+
+_QUICK_TRIES = 8  # At a claim. A lane that goes without one waits for its team's request, and then sends another.
+
+
+class Aim(IntEnum):
+    """What a read is to do. These are flags."""
+
+    READ = 0
+    MISSED = 1  # The row was not cached a moment ago.
+    CACHED = 2  # Fetch nothing.
+    AHEAD = 4  # Copy nothing: this is a prefetch.
+
+
+class Piece(NamedTuple):
+    buffer: int
+    offset: int
+    length: int
+    start: int  # The offset of the bytes that its cell holds. Short rows share one.
+    shape: int  # Of its array.
+
+
+@by_lane
+def row_at(rows: Rows, row: int, span: Span) -> Piece:
+    """The piece that is this row, whole. The last cell of short rows overlaps the one before, so that it is full."""
+    group = 1 << ((rows.shape >> Shape.GROUP_SHIFT) & Shape.GROUP_MASK)
+    start = span.offset - (row - min(row & -group, rows.total - group)) * rows.row_bytes
+    return Piece(span.buffer, span.offset, span.length, start, rows.shape)
+
+
+@by_lane
+def only_if(piece: Piece, wanted: bool) -> Piece:
+    return Piece(piece.buffer, piece.offset, piece.length if wanted else 0, piece.start, piece.shape)
+
+
+@by_lane
+def span_of(piece: Piece) -> Span:
+    return Span(piece.buffer, piece.offset, piece.length)
+
+
+@by_lane
+def _column(fs: Fs, file: File, piece: Piece) -> Column:
+    return column_of(fs, inode_of(file.word), piece.start, piece.shape)
+
+
+@by_lane
+def may_be_dirty(fs: Fs, file: File) -> bool:
+    """Whether a file has dirty pages. If not, the cells that they outdated are visibly gone."""
+    return fs.masks != 0 and load_acquire(inodes.field(fs, inode_of(file.word), Inode.DIRTY)) != 0
+
+
+@by_lane
+def is_dirty(fs: Fs, file: File, piece: Piece) -> bool:
+    """Whether a piece's cell overlaps a dirty page. If not, the same holds."""
+    inode, last = inode_of(file.word), (piece.start + cell_bytes_of(piece.shape) - 1) >> fs.page_shift
+    for page in range(piece.start >> fs.page_shift, last + 1):
+        frame = cache.find(fs, cache.set_of(fs, inode, page), cache.key_of(inode, page))
+        if frame != NONE and cache.state_of(fs, frame) & Frame.DIRTY:
+            return True
+    fence()
+    return False
+
+
+@by_team
+def count_rows(fs: Fs, counter: int, counts: bool) -> None:
+    """Add the lanes that say so to a statistic."""
+    lanes = ballot(fs, counts)
+    if lanes and leads(fs):
+        count(fs, counter, count_bits(lanes))
+
+
+@by_team
+def count_fetched(fs: Fs, file: File, aim: int, counts: bool) -> None:
+    """Count rows that are about to be fetched. As with pages, only one that the server is asked for is a miss."""
+    if aim & Aim.AHEAD:
+        count_rows(fs, Counter.READ_AHEAD, counts)
+    else:
+        count_rows(fs, Counter.MISSES, counts and file.word & Descriptor.PINNED == 0)
+
+
+@outlined_by_team
+def hit_pieces(fs: Fs, file: File, piece: Piece, aim: int) -> int:
+    """Copy each piece that has a cell. Return that cell's serial; or NONE, with any bytes in the buffer."""
+    column = _column(fs, file, piece)
+    way, word = cells.find(fs, column, file.epoch) if piece.length else (NONE, 0)
+    if ballot(fs, way != NONE) == 0:
+        return NONE
+    if aim & Aim.AHEAD == 0:
+        sync(fs)
+        source = cells.address_of(fs, column, way) + piece.offset - piece.start
+        copy_rows(fs, piece.buffer, source, 0 if way == NONE else piece.length)
+    release_fence(fs)
+    is_hit = way != NONE and cells.confirm(fs, column, way, word, aim & Aim.AHEAD != 0)
+    return cells.serial_of(word) if is_hit else NONE
+
+
+@outlined_by_team
+def claim_pieces(fs: Fs, file: File, piece: Piece, aim: int, serial: int, refills: int) -> int:
+    """Claim a cell for each piece. Return its way; NONE if it is to pass the cache by; or PENDING, as `cells.claim`."""
+    column = _column(fs, file, piece)
+    standing = cells.note_sighting(fs, column, piece.shape) if piece.length else 0
+    standing |= Cell.AHEAD + 0 if aim & Aim.AHEAD else 0
+    filler = Filler(file.epoch, serial, standing, piece.shape >> Shape.OWNER_SHIFT)
+    way, tries = CONTENDED if piece.length else NONE, 0
+    while ballot(fs, way == CONTENDED and tries < _QUICK_TRIES):
+        if way == CONTENDED:
+            way = cells.claim(fs, column, filler, refills != 0)
+        tries += 1
+    return PENDING if way == CONTENDED else way
+
+
+@outlined_by_team
+def fetch_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
+    """Bring each piece from its file's source, by way of its cell unless `way` is NONE. Return an error or a count.
+
+    That is the count of the cell's bytes, if it has one. The caller must then `release_piece`.
+    """
+    cell, wanted = cells.address_of(fs, _column(fs, file, piece), way), 0 if aim & Aim.AHEAD else piece.length
+    span = with_length(span_of(piece), wanted) if way == NONE else Span(cell, piece.start, cell_bytes_of(piece.shape))
+    file = miss.with_current_pin(fs, file, span.offset + span.length) if span.length else NO_FILE
+    moved = miss.read_in_place(fs, file, span)
+    if ballot(fs, span.length - moved):
+        moved += direct.read_direct(fs, file, with_length(span, span.length - moved))
+    skipped = piece.offset - piece.start
+    copied = wanted if way != NONE and moved >= skipped + wanted else 0
+    if ballot(fs, copied):
+        sync(fs)
+        copy_rows(fs, piece.buffer, cell + skipped, copied)
+    release_fence(fs)
+    return moved
+
+
+@by_lane
+def count_of(piece: Piece, way: int, moved: int) -> int:
+    """A piece's own count or error, by what `fetch_pieces` returned."""
+    return moved if moved < 0 or way == NONE else max(0, min(moved - (piece.offset - piece.start), piece.length))
+
+
+@by_lane
+def release_piece(fs: Fs, file: File, piece: Piece, way: int, serial: int, moved: int) -> None:
+    if way != NONE:
+        cells.release(fs, _column(fs, file, piece), way, serial, moved == cell_bytes_of(piece.shape))

@@ -1,0 +1,303 @@
+"""The row cache's index: the cells of row frames, each with a key and a word.
+
+A cell's word holds:
+
+- VALID and an epoch: its bytes are the host's, for a call that began in that epoch of the file.
+- BUSY: one lane is filling it, and has a reference to its frame.
+- A serial, which is new at each fill. While it is BUSY that field has a hash of the key, which is stored a moment
+  later.
+- USES: how often the row was wanted, up to 7.
+- AHEAD: it was prefetched, and not read yet.
+
+A reader takes no lock. It loads the word, copies, and believes the copy only if word and frame are then as they were.
+
+A cell is never dirty. A write goes to a page, and rows that touch a dirty page are read from the pages. Before a page
+becomes clean, the cells that overlap it lose VALID, even BUSY ones, which may be getting the old bytes.
+
+A miss replaces the cell of its column with the fewest USES, and of those the oldest. It starts with the count of its
+own recent *sightings*, so a scan keeps replacing one cell while a row that returns works its way in. One miss in eight
+also takes a use from some cell, so that rows which were hot once do not stay for ever.
+
+Nothing here waits for long: `forget_pages` waits only for a lane that waits for nothing.
+"""
+
+from typing import NamedTuple
+
+from gpufs.device.layout import WAY_BITS, WAYS, Cell, Counter, Frame, Fs, Set, State, Tag
+from gpufs.device.rpc.wait import SHORTEST_PAUSE_NS
+from gpufs.device.tables import cache, row_frames
+from gpufs.device.tables.row_frames import Column, Need
+from gpufs.device.values import CONTENDED, NONE, PENDING, Address
+from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_and, atomic_cas_acquire
+from gpufs.device.warp.hashing import HALF_BITS, HALF_MASK, mix
+from gpufs.device.warp.lanes import ballot, first_bit, shuffle
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
+from gpufs.device.warp.memory import load, load_acquire, load_byte, store, store_byte
+from gpufs.device.warp.primitives import sleep_ns
+from gpufs.device.warp.team import count, leader, leads, place, release_fence, width
+
+SERIAL_MASK = Cell.SERIALS // Cell.SERIAL
+
+_SERIAL_SHIFT = Cell.SERIAL.bit_length() - 1
+_EPOCH_MASK = Cell.EPOCHS // Cell.EPOCH
+_STANDING = Cell.USES | Cell.AHEAD  # What readers change. As a number, it ranks the cells.
+_MOST_USES = Cell.USES // Cell.USE
+_ALL_WAYS = (1 << WAYS) - 1
+_RANK_SHIFT = 32  # A cell's claim to be the victim is `rank << _RANK_SHIFT | youth << WAY_BITS | way`.
+_PRESENT, _FREE, _LIVE, _KEPT = 0, 1, 4, 1 << 8  # A free cell ranks one more if its way is not reserved.
+_MOST_SIGHTINGS = 1 << 32
+_LEEWAY = 1 << 20  # A serial may be this far ahead of a lane's own, and still count as young.
+
+
+class Filler(NamedTuple):
+    """What a lane brings to a claim."""
+
+    epoch: int
+    serial: int
+    standing: int  # The USES and AHEAD that the cell is to have.
+    owner: int  # The number of its array's reserve, or 0.
+
+
+@by_lane
+def _stamp(epoch: int) -> int:
+    return Cell.VALID | (((epoch >> 1) & _EPOCH_MASK) * Cell.EPOCH)
+
+
+@by_lane
+def _is_ready(word: int, epoch: int) -> bool:
+    return word & (Cell.VALID | Cell.BUSY | Cell.EPOCHS) == _stamp(epoch)
+
+
+@by_lane
+def serial_of(word: int) -> int:
+    return word >> _SERIAL_SHIFT
+
+
+@by_lane
+def _mark(key: int) -> int:
+    """The serial field of a BUSY cell."""
+    return (mix(key) & SERIAL_MASK) * Cell.SERIAL
+
+
+@by_lane
+def _tag(column: Column, way: int) -> Address:
+    return column.tag + way * column.tag_step
+
+
+@by_lane
+def _frame(column: Column, way: int) -> int:
+    return column.set_index * WAYS + way
+
+
+@by_lane
+def address_of(fs: Fs, column: Column, way: int) -> Address:
+    return cache.page_of(fs, _frame(column, way)) + column.start
+
+
+@by_lane
+def find(fs: Fs, column: Column, epoch: int) -> tuple[int, int]:
+    """The way whose cell was ready with the column's bytes a moment ago, or NONE; and its word then."""
+    matches = 0
+    for way in range(WAYS):
+        matches |= (1 if load(_tag(column, way) + Tag.KEY) == column.key else 0) << way
+    way = first_bit(matches & cache.ways_with(fs, column.set_index, column.frame_key))
+    if way == NONE:
+        return NONE, 0
+    word = load_acquire(_tag(column, way) + Tag.WORD)
+    return way if _is_ready(word, epoch) and load(_tag(column, way) + Tag.KEY) == column.key else NONE, word
+
+
+@by_lane
+def _replace_word(fs: Fs, column: Column, way: int, word: int, new_word: int) -> None:
+    """Change a cell's standing, unless its word has changed."""
+    frame, in_band = _frame(column, way), column.tag_step != Tag.BYTES
+    if not in_band:
+        atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, new_word)
+    elif row_frames.try_ref(fs, frame, column.frame_key):
+        atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, new_word)
+        cache.change(fs, frame, -Frame.REF)
+
+
+@by_lane
+def confirm(fs: Fs, column: Column, way: int, word: int, is_ahead: bool) -> bool:
+    """After a fence, say whether a cell has held its bytes ever since `find` gave this word. If so, count the use.
+
+    The frame's key comes first. If the frame has changed hands and has the same key again, its tags are cleared by
+    then.
+    """
+    frame = _frame(column, way)
+    if load_acquire(cache.key_address(fs, frame)) != column.frame_key:
+        return False
+    now, frame_word = load(_tag(column, way) + Tag.WORD), cache.state_of(fs, frame)
+    if (now ^ word) & ~_STANDING:
+        return False
+    if frame_word & Frame.ACCESSED == 0:
+        cache.touch(fs, frame)
+    used = now | Cell.AHEAD if is_ahead else now & ~Cell.AHEAD
+    if now & Cell.AHEAD == 0 and now & Cell.USES != Cell.USES:  # A prefetch and the read after it are one use.
+        used += Cell.USE
+    if used != now:
+        _replace_word(fs, column, way, now, used)
+    return True
+
+
+@by_team
+def take_serials(fs: Fs, wanted: int) -> int:
+    """The first of so many serials that no other fill has."""
+    return shuffle(fs, atomic_add(fs.state + State.FILLS, wanted) if leads(fs) else 0, leader(fs))
+
+
+@by_lane
+def note_sighting(fs: Fs, column: Column, shape: int) -> int:
+    """Count a miss, and return the USES that the row's earlier ones have earned it.
+
+    A sighting is a byte: five bits of a hash, and a count. A row's is overwritten after about twice as many misses as
+    the cache has cells, so a race loses nothing that lasts.
+    """
+    table, size = row_frames.sightings(fs)
+    size = min(size, 2 * WAYS * fs.set_count * row_frames.cells_of(shape), _MOST_SIGHTINGS)
+    mixed = mix(column.key)
+    address, mark = table + ((mixed & HALF_MASK) * size >> HALF_BITS), (1 + ((mixed & 0xFF) * 31 >> 8)) << 3
+    seen = load_byte(address)
+    uses = min((seen & _MOST_USES) + 1, _MOST_USES) if seen & ~_MOST_USES == mark else 0
+    store_byte(address, mark | uses)
+    return uses * Cell.USE
+
+
+@by_lane
+def _survey(fs: Fs, column: Column, filler: Filler) -> tuple[int, int, int]:
+    """In one trip, find the best claim to be the victim, which is the lowest; that cell's word; and the ways."""
+    owners, mark = load(cache.set_field(fs, column.set_index, Set.OWNERS)), _mark(column.key) | Cell.BUSY
+    ways = cache.ways_with(fs, column.set_index, column.frame_key)
+    best, best_word = _KEPT << _RANK_SHIFT, 0
+    for way in range(WAYS):
+        key, word = load(_tag(column, way) + Tag.KEY), load(_tag(column, way) + Tag.WORD)
+        owner, is_ours = cache.owner_of(owners, way), cache.inode_of(key) == cache.inode_of(column.key)
+        is_busy, is_stale = word & Cell.BUSY != 0, word & (Cell.VALID | Cell.EPOCHS) != _stamp(filler.epoch)
+        is_free = ((word & Cell.VALID == 0) | (is_ours & is_stale) | ((owner != 0) & (not is_ours))) & (not is_busy)
+        rank = _FREE + (0 if owner else 1) if is_free else _LIVE + (word & _STANDING)
+        youth = SERIAL_MASK if is_busy else (serial_of(word) - filler.serial - _LEEWAY) & SERIAL_MASK
+        if (owner != 0) & (owner != filler.owner):
+            rank = _KEPT
+        if (key == column.key) | (word & (Cell.SERIALS | Cell.BUSY) == mark):
+            rank, youth = _PRESENT, 0  # The first way, as for `find`.
+        claim = (rank if ways >> way & 1 else _KEPT) << _RANK_SHIFT | youth << WAY_BITS | way
+        if claim < best:
+            best, best_word = claim, word
+    return best, best_word, ways
+
+
+@by_lane
+def _need(rank: int, filler: Filler) -> int:
+    if rank < _LIVE or rank == _KEPT:
+        return Need.ANY + 0 if rank == _KEPT else Need.NONE + 0
+    return Need.RETURNED + 0 if filler.standing & Cell.USES > Cell.USE else Need.ROOM + 0
+
+
+@by_lane
+def _age(fs: Fs, column: Column, ways: int, serial: int) -> None:
+    """One time in eight, lower the standing of a cell that chance picks."""
+    way = (mix(column.key + serial) >> 8) & (WAYS * WAYS - 1)
+    if way < WAYS and ways >> way & 1:
+        word = load(_tag(column, way) + Tag.WORD)
+        if word & _STANDING and word & Cell.BUSY == 0:
+            _replace_word(fs, column, way, word, word - (Cell.AHEAD if word & Cell.AHEAD else Cell.USE))
+
+
+@by_lane
+def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
+    """Take a cell as BUSY and return its way; or return NONE if the bytes are not to be cached, or CONTENDED.
+
+    The result is PENDING if another lane is filling a cell with these bytes, or has done so. But this one `refills` a
+    ready cell all the same, if it says so.
+    """
+    best, word, ways = _survey(fs, column, filler)
+    rank, way, standing = best >> _RANK_SHIFT, best & (WAYS - 1), filler.standing
+    if rank == _PRESENT:
+        if word & Cell.BUSY or (_is_ready(word, filler.epoch) and not refills):
+            return PENDING
+        standing = max(standing & Cell.USES, word & Cell.USES) | (standing & Cell.AHEAD)
+    elif ways != _ALL_WAYS and (rank >= _LIVE or (filler.owner != 0 and rank != _FREE)):
+        need = _need(rank, filler)
+        if row_frames.take_frame(fs, column.set_index, column.frame_key, filler.owner, ways, need) == CONTENDED:
+            return CONTENDED
+    if rank == _KEPT or word & Cell.BUSY:  # The next coldest cell is worth more than this row.
+        return NONE
+    frame, busy = _frame(column, way), _mark(column.key) | _stamp(filler.epoch) | standing | Cell.BUSY
+    if not row_frames.try_ref(fs, frame, column.frame_key):
+        return CONTENDED
+    if atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, busy) != word:
+        cache.change(fs, frame, -Frame.REF)
+        return CONTENDED
+    store(_tag(column, way) + Tag.KEY, column.key)  # The request for the bytes releases it to `forget_pages`.
+    if standing & Cell.AHEAD:
+        cache.touch(fs, frame)
+    if rank >= _LIVE:
+        count(fs, Counter.EVICTIONS, 1)
+        _age(fs, column, ways, filler.serial)
+    return way
+
+
+@by_lane
+def release(fs: Fs, column: Column, way: int, serial: int, is_whole: bool) -> None:
+    """After `release_fence`, end the fill of a cell. Pairs with `find`."""
+    word = _tag(column, way) + Tag.WORD
+    if not is_whole:
+        atomic_and(word, ~Cell.VALID)
+    atomic_add_acquire(word, ((serial & SERIAL_MASK) << _SERIAL_SHIFT) - _mark(column.key) - Cell.BUSY)
+    cache.change(fs, _frame(column, way), -Frame.REF)  # Last: the frame may now change hands.
+
+
+@by_lane
+def _forget_cell(fs: Fs, frame: int, frame_key: int, tag: Address) -> None:
+    while not row_frames.try_ref(fs, frame, frame_key):
+        if cache.key_in(fs, frame) != frame_key:
+            return
+        sleep_ns(SHORTEST_PAUSE_NS)
+    atomic_and(tag + Tag.WORD, ~Cell.VALID)
+    cache.unref(fs, frame)
+
+
+@by_lane
+def _forget_in_frame(fs: Fs, frame: int, page_key: int, first_cell: int) -> None:
+    """Forget every second cell of a frame that overlaps this page."""
+    frame_key, start = cache.key_in(fs, frame), cache.page_number(page_key) << fs.page_shift
+    shape = row_frames.shape_in(frame_key) if frame_key < 0 else 0
+    for cell in range(first_cell, row_frames.cells_of(shape), 2):
+        tag = row_frames.tag_of(fs, frame, shape, cell)
+        key = load(tag + Tag.KEY)
+        distance = row_frames.offset_in(frame_key, key) - start
+        overlaps = -row_frames.cell_bytes_of(shape) < distance < 1 << fs.page_shift
+        if overlaps and cache.inode_of(key) == cache.inode_of(page_key):
+            _forget_cell(fs, frame, frame_key, tag)
+
+
+@by_lane
+def _set_before(fs: Fs, page_key: int, back: int) -> int:
+    return cache.set_of(fs, cache.inode_of(page_key), max(cache.page_number(page_key) - back, 0))
+
+
+@outlined_by_team
+def forget_pages(fs: Fs, page_key: int) -> None:
+    """Take VALID from the cells that overlap each per-lane page, unless its key is 0.
+
+    They begin in that page or in the one before, so two lanes look through each frame of those pages' sets.
+    """
+    any_key = 0
+    if page_key:
+        for back in range(2):
+            first = _set_before(fs, page_key, back) * WAYS
+            for way in range(WAYS):
+                any_key |= cache.key_in(fs, first + way)
+    lanes = ballot(fs, any_key < 0)
+    if lanes == 0:
+        return
+    while lanes:
+        its_key = shuffle(fs, page_key, first_bit(lanes))
+        lanes &= lanes - 1
+        share = place(fs)
+        while share < 4 * WAYS:
+            frame = _set_before(fs, its_key, share >> (WAY_BITS + 1)) * WAYS + (share & (WAYS - 1))
+            _forget_in_frame(fs, frame, its_key, (share >> WAY_BITS) & 1)
+            share += width(fs)
+    release_fence(fs)
