@@ -12,7 +12,8 @@ import pytest
 import safetensors.numpy
 from support import ON_GPU, any_way, make_file, open_descriptors, random_bytes, scaled, to_numpy
 
-from gpufs.device.entry import gather
+from gpufs.device.entry import miss_queue
+from gpufs.host import gathers
 
 cached_or_not = pytest.mark.parametrize("cache", [True, False])
 ROWS = 300
@@ -71,14 +72,18 @@ def test_rows_of_any_size_come_right_from_a_cache_too_small_for_them(fs, tmp_pat
         assert_same(array[ids], table[ids])
 
 
-@pytest.mark.parametrize("row_bytes", [160, 9001])
-def test_a_pinned_array_of_many_windows_gives_each_row_once(fs, tmp_path, monkeypatch, row_bytes):
-    monkeypatch.setattr(gather, "WINDOW_SHIFT", 14)
+@cached_or_not
+@pytest.mark.parametrize(("row_bytes", "share"), [(160, 1), (9001, 1), (160, 10)])
+def test_a_pinned_array_of_many_windows_gives_each_row_once(fs, tmp_path, monkeypatch, row_bytes, share, cache):
+    monkeypatch.setattr(miss_queue, "WINDOW_SHIFT", 14)
+    monkeypatch.setattr(gathers, "SMALL_ITEMS", 1)
     table = make_file(tmp_path / "raw", 100 + 100_000 // row_bytes * row_bytes)[100:].reshape(-1, row_bytes)
-    ids = np.random.default_rng(0).integers(-len(table), len(table), scaled(150_000, 10**8) // row_bytes)
-    with fs.array("raw", dtype=np.uint8, shape=table.shape, offset=100, pin=True) as array:
+    ids = np.random.default_rng(0).integers(
+        -len(table) // share, len(table) // share, scaled(60_000, 10**8) // row_bytes
+    )
+    with fs.array("raw", dtype=np.uint8, shape=table.shape, offset=100, pin=True, cache=cache) as array:
         assert_same(array[ids], table[ids])
-        assert fs.stats().bytes_fetched == len(ids) * row_bytes
+        assert fs.stats().bytes_fetched == pytest.approx(len(np.unique(ids % len(table))) * row_bytes, rel=0.002)
         with pytest.raises(IndexError):
             array[len(table)]
 
@@ -135,7 +140,8 @@ def test_a_long_slice_is_assigned_in_pieces(fs, tmp_path, table, monkeypatch):
 
 @any_way
 def test_the_ids_may_be_their_own_out(fs, tmp_path, monkeypatch, way):
-    monkeypatch.setattr(gather, "WINDOW_SHIFT", 14)
+    monkeypatch.setattr(miss_queue, "WINDOW_SHIFT", 14)
+    monkeypatch.setattr(gathers, "SMALL_ITEMS", 1)
     links = np.random.default_rng(0).permutation(10_000)
     np.save(tmp_path / "links.npy", links)
     ids = (pytest.importorskip("cupy") if ON_GPU else np).arange(0, 10_000, 50)

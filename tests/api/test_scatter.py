@@ -6,6 +6,7 @@ import pytest
 from support import ON_GPU, scaled, to_numpy
 
 from gpufs.device.entry import scatter
+from gpufs.device.warp.hashing import mix
 from gpufs.host.casts import cast_rows, cast_values
 from gpufs.host.workspace import Workspace
 
@@ -35,7 +36,7 @@ def test_rows_at_any_stride_take_few_probes(stride):
     count = 4096
     slots, taken, probes = scatter.table_for(count)[0], set(), 0
     for row in range(count):
-        probe = scatter._first_probe.py_func(128 + row * stride)
+        probe = mix.py_func(128 + row * stride)
         assert 0 <= probe < 1 << 63
         while probe % slots in taken:
             probe, probes = probe + 1, probes + 1

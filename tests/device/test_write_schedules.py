@@ -244,7 +244,7 @@ def claim_only_a_ref(fs, set_index, key):
 def make_dirty_with_only_a_ref(fs, inode, frame, owns, start, length, extra):
     masks.mark(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     if owns:
-        if atomic_or(cache._word(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
+        if atomic_or(cache.word_address(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
             inodes.add(fs, inode, Inode.DIRTY, 1)
         cache.unref(fs, frame)
 

@@ -7,6 +7,8 @@ A lane never waits to hold. It does so only if its set is left with fewer mapped
 alone can keep neither `gmmap` nor any other call waiting. Otherwise it reads its one element as `ggather` does.
 """
 
+from typing import NamedTuple
+
 from gpufs.device.codes import Call
 from gpufs.device.files.report import end_call
 from gpufs.device.io.pieces import first_piece, owner_of, with_length
@@ -24,6 +26,14 @@ from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.device.warp.team import count
 
 MOST_HELD = WAYS // 2 - 1  # Frames of a set.
+
+
+class Items(NamedTuple):
+    """The elements of a `gpufs::Array`."""
+
+    first: int  # The offset of element 0.
+    item_bytes: int
+    total: int
 
 
 @by_lane
@@ -86,15 +96,15 @@ def end_cursor(fs: Fs, frame: int) -> int:
 
 
 @outlined_by_team
-def move_cursor(fs: Fs, fd: int, held: int, holds: int, target: Address, items: Rows, index: int) -> int:
+def move_cursor(fs: Fs, fd: int, held: int, holds: int, target: Address, items: Items, index: int) -> int:
     """Let go of the frame that is `held`, and go to one of the items.
 
     Return `frame << VIEW_SIZE_BITS | the file's bytes in that page` if the lane now holds the item's page, which it
     tries if `holds`; else 0, with the item in `target`; or an error, with zeros there.
     """
     end_cursor(fs, held)
-    offset = row_offset(items, index) if items.first >= 0 else NO_ROW
-    error, item = min(offset, 0), Span(target, max(offset, 0), items.row_bytes)
+    offset = row_offset(Rows(items.first, items.item_bytes, items.total, 0), index) if items.first >= 0 else NO_ROW
+    error, item = min(offset, 0), Span(target, max(offset, 0), items.item_bytes)
     file = File(error, 0, 0) if error else descriptors.get_file(fs, fd, Descriptor.READS)
     is_in_one_page = first_piece(fs, with_length(item, file.size - item.offset)).length >= item.length
     can_hold = holds and is_cached(file.word) and is_in_one_page

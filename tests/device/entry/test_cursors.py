@@ -13,8 +13,8 @@ from gpufs import gmmap, gmunmap, gwrite
 from gpufs.cuda.arguments import array_at, destination
 from gpufs.cuda.binding import inlined_kernel_call, linked
 from gpufs.device.entry import cursors
+from gpufs.device.entry.cursors import Items
 from gpufs.device.layout import VIEW_SIZE_BITS, WAYS
-from gpufs.device.tables.rows import Rows
 from gpufs.device.values import NONE
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.team import with_arrived_team
@@ -35,7 +35,7 @@ def walk(fs, fd, words, indices, out, meddles, blank):
     frame = NONE
     for step in range(indices.shape[1]):
         index = indices[thread, step]
-        result = move_cursor(with_arrived_team(fs), fd, frame, 1, destination(own)[0], Rows(0, 8, words), index)
+        result = move_cursor(with_arrived_team(fs), fd, frame, 1, destination(own)[0], Items(0, 8, words), index)
         frame = result >> VIEW_SIZE_BITS if result > 0 else NONE
         cuda.syncwarp()
         if meddles:
