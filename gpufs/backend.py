@@ -10,6 +10,11 @@ from numpy.typing import NDArray
 Shape = tuple[int, int, int]
 
 
+class Prepared(Protocol):
+    def __call__(self, stream: int, words: Sequence[int] = (), arrays: Sequence[Any] = ()) -> None:
+        """Queue the kernel, with the words that were left open. `arrays` are those on the host that they point into."""
+
+
 class Backend(Protocol):
     """One mount's share of a device. Any thread may call it."""
 
@@ -41,13 +46,11 @@ class Backend(Protocol):
         KeyboardInterrupt may come out of the wait, and leaves the kernel running: `synchronize` sees it to its end.
         """
 
-    def launch_library(
-        self, entry: Any, args: Sequence[Any], warps: int, stream: int, blocks: int = 0, arrays: Sequence[Any] = ()
-    ) -> None:
-        """Queue a kernel of the library with about so many warps, or as many as are resident at once.
+    def prepare(self, entry: Any, args: Sequence[Any], warps: int, blocks: int = 0) -> Prepared:
+        """Make ready the launch of a kernel of the library, with about so many warps or as many as are resident.
 
         Their number is added as the last argument. They are spread over the GPU, unless they are to keep to so many
-        `blocks`. `arrays` are those on the host that the arguments point into.
+        `blocks`. Each word of the arguments that is None is given at the launch.
         """
 
     def idle_stream(self) -> AbstractContextManager[int]:

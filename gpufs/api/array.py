@@ -1,5 +1,6 @@
 """The rows of a file, for kernels and for the host."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -15,11 +16,13 @@ from gpufs.api.file import File
 from gpufs.api.tracing import traced
 from gpufs.cuda import tensors
 from gpufs.cuda.buffers import Buffer, describe, host_arrays, host_bytes, on_host, refuse_copy
+from gpufs.cuda.gpu import Gpu
 from gpufs.cuda.header import ArrayArgument
 from gpufs.device.entry.batches import Batch, items_in
 from gpufs.device.entry.scatter import Winners, find_winners, scatter, table_for
 from gpufs.device.layout import FD_SHIFT, REMEMBERED, Detail
-from gpufs.device.tables.rows import ANY_DTYPE, dtype_code
+from gpufs.device.tables.rows import ANY_DTYPE, Rows, dtype_code
+from gpufs.device.values import NONE
 from gpufs.device.warp.primitives import LANES
 from gpufs.host.casts import cast_rows, cast_values
 from gpufs.host.files.headers import Header
@@ -50,7 +53,11 @@ class Array(Closing):
         self._header = header
         self._layout = layout = header.layout
         self._handle = next(_serials) << FD_SHIFT | self._fd
-        self._gathers = Gathers(parts.tables, self._handle, layout.row_bytes, cache_shape, self.nbytes if pinned else 0)
+        self._gpu = parts.backend.number if isinstance(parts.backend, Gpu) else NONE
+        self._row_shape = layout.shape[1:]
+        self._is_cached = cache_shape != 0
+        rows = Rows(layout.offset, layout.row_bytes, len(self), cache_shape)
+        self._gathers = Gathers(parts.tables, self._handle, rows, pinned)
         code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
         details = self._handle, layout.offset, layout.row_bytes, len(self), code, cache_shape
@@ -99,6 +106,8 @@ class Array(Closing):
         Args:
             stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
         """
+        if out is not None and self._gather_tensors(ids, out, stream):
+            return out
         given = self._describe_ids(ids, stream)
         target = None if out is None else describe(out, stream)
         space = self._workspace(stream, *([given] if target is None else [given, target]))
@@ -123,6 +132,24 @@ class Array(Closing):
             host_bytes(target)[:] = staged.get()
         return out
 
+    def _gather_tensors(self, ids: Any, out: Any, stream: Any) -> bool:
+        """Queue a training step's usual gather, with the least Python. Return False if these are other arguments."""
+        given, target = tensors.plain_on(self._gpu, ids), tensors.plain_on(self._gpu, out)
+        if not (given and target):
+            return False
+        (first_id, id_bytes, id_shape, id_type), (address, size_bytes, shape, dtype) = given, target
+        if id_type not in _ID_DTYPES or dtype != self.dtype or shape != id_shape + self._row_shape:
+            return False
+        if first_id < address + size_bytes and address < first_id + id_bytes:
+            return False
+        self._parts.headers.check(self._header)
+        tensors.note_written(out)
+        space = Workspace(self._tables.backend, tensors.current_stream(self._gpu) if stream is None else stream)
+        batch = space, first_id, id_type.itemsize, id_bytes // id_type.itemsize, address, (), REMEMBERED, REMEMBERED
+        with self._calls.recovery.interruptible():
+            self._calls.launches.run_and_follow(self._fd, space.stream, self._gathers.launch_at, *batch)
+        return True
+
     @traced
     @while_open
     def prefetch(self, ids: Any, *, stream: Any = None) -> None:
@@ -136,7 +163,7 @@ class Array(Closing):
         space = self._workspace(stream, given)
         if space.capturing:
             raise ValueError("prefetch cannot be captured in a CUDA graph, because it outlasts the stream's work")
-        if not (given.size and self._gathers.is_cached):
+        if not (given.size and self._is_cached):
             return
         given, aside = self._plain_ids(space, given), space.aside
 
@@ -286,10 +313,8 @@ class Array(Closing):
         refuse_copy("out", out, target, stream)
 
     def _gather(self, space: Workspace, ids: Buffer, out: Buffer, *, wait: bool, raises_bad_id: bool = False) -> None:
-        def launch(completion: int) -> None:
-            self._gathers.launch(space, ids, out, completion, completion if raises_bad_id else REMEMBERED)
-
         if 0 not in ids.shape:
+            launch = functools.partial(self._gathers.launch, space, ids, out, None if raises_bad_id else REMEMBERED)
             self._run("gather", space, launch, wait)
 
     def _write_rows(self, space: Workspace, ids: Buffer, rows: Buffer, *, wait: bool) -> None:
@@ -302,7 +327,7 @@ class Array(Closing):
                 arrays = host_arrays(ids, rows, table)
                 for entry, count in ((find_winners, ids.size), (scatter, ids.size * parts)):
                     arguments = tables.fs, batch, Winners(table.address, slots), count
-                    tables.backend.launch_library(entry, arguments, -(-count // LANES), space.stream, 0, arrays)
+                    tables.backend.prepare(entry, arguments, -(-count // LANES))(space.stream, (), arrays)
 
         if ids.size:
             self._run("scatter", space, launch, wait)

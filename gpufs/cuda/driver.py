@@ -15,9 +15,9 @@ class DeviceError(OSError):
 
 def checked(returned: tuple[Any, ...]) -> Any:
     """Return the value of a driver call, or raise its error."""
-    status, *values = returned
+    status = returned[0]
     if not status:
-        return values[0] if values else None
+        return returned[1] if len(returned) > 1 else None
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("out of memory")
     raise DeviceError(f"CUDA failed with {status.name}")

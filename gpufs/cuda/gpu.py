@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from numba import cuda
 from numpy.typing import NDArray
 
-from gpufs.backend import Shape
+from gpufs.backend import Prepared, Shape
 from gpufs.cuda import compiler, launching, library
 from gpufs.cuda.driver import checked, stream_handle, wait_for
 from gpufs.device.entry import scatter
@@ -30,10 +30,11 @@ _NON_BLOCKING = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
 _UNTIMED_EVENT = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
 _SLEEPING_EVENT = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | _UNTIMED_EVENT
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_AS_IT_IS = contextlib.nullcontext()
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
-class _Current:
+class _Pushed:
     """Makes a context the thread's own for the length of a `with`."""
 
     def __init__(self, context: Any) -> None:
@@ -47,18 +48,18 @@ class _Current:
 
 
 class _Aside:
-    """`_Current` for one `with`, in which the thread's calls neither fail for another's graph capture nor break it."""
+    """Adds to one `with` that the thread's calls neither fail for another's graph capture nor break it."""
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def __init__(self, current: contextlib.AbstractContextManager[None]) -> None:
+        self._current = current
 
     def __enter__(self) -> None:
         self._mode = checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
-        checked(driver.cuCtxPushCurrent(self._context))
+        self._current.__enter__()
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *error: Any) -> None:
         driver.cuThreadExchangeStreamCaptureMode(self._mode)
-        driver.cuCtxPopCurrent()
+        self._current.__exit__(*error)
 
 
 class _Event:
@@ -85,14 +86,22 @@ class Gpu:
         self.number: int = device.id
         self.name: str = checked(driver.cuDeviceGetName(256, self.number)).split(b"\0")[0].decode()
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self.number))
-        self.current = _Current(self._context)
+        self._handle, self._pushed = int(self._context), _Pushed(self._context)
         self._is_alone = count == 1
         self._undo = contextlib.ExitStack()
         self._idle_streams: list[int] = []
         self._kernels: dict[Any, Any] = {}
         self._resident_blocks = 0
         self._shared: set[int] = set()
-        self._pool: Any = None
+
+    @property
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """For one `with`, in which the GPU's context is the thread's. It usually is already."""
+        return _AS_IT_IS if int(driver.cuCtxGetCurrent()[1] or 0) == self._handle else self._pushed
+
+    @property
+    def aside(self) -> _Aside:
+        return _Aside(self.current)
 
     def is_current(self) -> bool:
         status, device = driver.cuCtxGetDevice()
@@ -139,14 +148,14 @@ class Gpu:
 
     def share(self, address: int, size_bytes: int, readonly: bool = False) -> int:
         flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP | (driver.CU_MEMHOSTREGISTER_READ_ONLY if readonly else 0)
-        with _Aside(self._context):
+        with self.aside:
             self._shared.add(address)  # First, since Ctrl-C would strike just as the driver returns.
             checked(driver.cuMemHostRegister(address, size_bytes, flags))
             return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
 
     def unshare(self, address: int) -> None:
         self._shared.discard(address)
-        with _Aside(self._context):
+        with self.aside:
             driver.cuMemHostUnregister(address)
 
     def read(self, address: int, count: int) -> NDArray[np.int64]:
@@ -170,35 +179,30 @@ class Gpu:
         with self.current:
             launching.launch(self.number, kernel, grid, block, args, stream_handle(stream), shared_bytes, wait)
 
-    def launch_library(
-        self, entry: Any, args: Sequence[Any], warps: int, stream: int, blocks: int = 0, arrays: Sequence[Any] = ()
-    ) -> None:
+    def prepare(self, entry: Any, args: Sequence[Any], warps: int, blocks: int = 0) -> Prepared:
         block_warps = min(-(-warps // blocks), LANES) if blocks else min(warps, _BLOCK_WARPS)
         blocks = min(-(-warps // block_warps), blocks or self._resident_blocks)
-        words = [0]  # The driver wants a list of pointers, which is this word, to the parameter that follows it.
-        for value in args:
-            words += value if isinstance(value, tuple) else (value,)
-        words.append(blocks * block_warps)
-        packed = array.array("q", words)
-        address = packed.buffer_info()[0]
-        packed[0] = address + packed.itemsize
-        kernel = self._kernels[entry]
-        with self.current:
-            checked(driver.cuLaunchKernel(kernel, blocks, 1, 1, block_warps * LANES, 1, 1, 0, stream, address, 0))
+        given: list[int | None] = [0]  # The driver wants a list of pointers: this word, to the parameter after it.
+        for value in (*args, blocks * block_warps):
+            given += value if isinstance(value, tuple) else (value,)
+        places = [place for place, word in enumerate(given) if word is None]
+        template = array.array("q", [word or 0 for word in given])
+        kernel, threads = self._kernels[entry], block_warps * LANES
 
-    def lend(self, size_bytes: int, stream: int) -> int:
-        """Allocate in a stream's order, until `take_back`. In a CUDA graph, each replay gets its own memory."""
-        with _Aside(self._context):
-            if self._pool is None:
-                self._pool = self._make_pool()
-            return int(checked(driver.cuMemAllocFromPoolAsync(size_bytes, self._pool, stream)))
+        def launch(stream: int, words: Sequence[int] = (), arrays: Sequence[Any] = ()) -> None:
+            packed = template[:]
+            address = packed.buffer_info()[0]
+            packed[0] = address + packed.itemsize
+            for index, place in enumerate(places):
+                packed[place] = words[index]
+            with self.current:
+                checked(driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0))
 
-    def take_back(self, address: int, stream: int) -> None:
-        with _Aside(self._context):
-            checked(driver.cuMemFreeAsync(address, stream))
+        return launch
 
-    def _make_pool(self) -> Any:
-        """Make a pool that keeps some memory when the GPU is idle. The default one would map it anew for each step."""
+    @functools.cached_property
+    def pool(self) -> Any:
+        """For memory in a stream's order. It keeps some while the GPU is idle, unlike the default pool."""
         properties = driver.CUmemPoolProps()
         properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -211,7 +215,7 @@ class Gpu:
     @functools.cached_property
     def side_stream(self) -> int:
         """A stream for work that nothing waits for. Its blocks go before those of other kernels."""
-        with _Aside(self._context):
+        with self.aside:
             highest = driver.cuCtxGetStreamPriorityRange()[2]
             stream = checked(driver.cuStreamCreateWithPriority(_NON_BLOCKING, highest))
         self._undo.callback(driver.cuStreamDestroy, stream)
@@ -219,7 +223,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def idle_stream(self) -> Iterator[int]:
-        with _Aside(self._context):
+        with self.aside:
             try:
                 stream = self._idle_streams.pop()
             except IndexError:
@@ -240,7 +244,7 @@ class Gpu:
             checked(driver.cuEventRecord(event.handle, stream))
 
         def wait() -> None:
-            with _Aside(self._context):
+            with self.aside:
                 checked(driver.cuEventSynchronize(event.handle))
 
         return wait
@@ -254,7 +258,7 @@ class Gpu:
         return event
 
     def has_passed(self, event: _Event) -> bool:
-        with _Aside(self._context):
+        with self.aside:
             return bool(driver.cuEventQuery(event.handle)[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
 
     def wait_for_events(self, events: Sequence[_Event]) -> None:
@@ -264,7 +268,7 @@ class Gpu:
             wait_for(stream)
 
     def wait_for(self, stream: Any) -> None:
-        with _Aside(self._context):
+        with self.aside:
             wait_for(stream)
 
     def is_capturing(self, stream: int) -> bool:
@@ -285,7 +289,7 @@ class Gpu:
     def close(self) -> None:
         for address in list(self._shared):
             self.unshare(address)
-        with _Aside(self._context):
+        with self.aside:
             while self._idle_streams:
                 driver.cuStreamDestroy(self._idle_streams.pop())
             self._undo.close()

@@ -1,5 +1,6 @@
 """What gpufs must know of PyTorch, which it never imports: a program that has a tensor has done that."""
 
+import functools
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+@functools.cache
 def element_type(dtype: Any) -> np.dtype:
     """NumPy's dtype for PyTorch's. One that it lacks, such as packed FP4, is opaque bytes."""
     name = str(dtype).removeprefix("torch.")
@@ -38,6 +40,18 @@ def memory_of(tensor: Any) -> tuple[int, int]:
         )
     address = tensor.data_ptr()
     return address, start + storage.nbytes() - address if start else 0
+
+
+def plain_on(gpu: int, value: Any) -> tuple[int, int, tuple[int, ...], np.dtype] | None:
+    """The address, bytes, shape and dtype of an ordinary, contiguous tensor on this GPU that is not empty; or None."""
+    torch = sys.modules.get("torch")
+    if not (torch and type(value) is torch.Tensor and value.is_cuda and value.get_device() == gpu):
+        return None
+    address, held_bytes = memory_of(value)
+    size_bytes = value.nbytes
+    if not (0 < size_bytes <= held_bytes and value.is_contiguous()) or value.is_conj() or value.is_neg():
+        return None
+    return address, size_bytes, value.shape, element_type(value.dtype)
 
 
 def note_written(value: Any) -> None:

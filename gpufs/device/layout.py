@@ -189,7 +189,7 @@ class Inode(Layout):
     APPENDING = field()  # An `Appending`, or 0.
     SCRATCH = field()
     TRUNCATING = field()  # One more than the size of a truncation under way, which recovery does again; or 0.
-    CHANGES = field()  # Raised before a new size is set, and by each writable open.
+    CHANGES = field()  # Raised before a new size is set, and by each writable open or `fs.invalidate`.
     SOURCE = field()  # For a verified file `a block that lately failed its check << TAG_BITS | its tag`, or else 0.
     BYTES = field(0)
 

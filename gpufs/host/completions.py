@@ -116,12 +116,10 @@ class Completions:
 
     def run_service(self, record: Record, service: Service, first: int, second: int, warps: int = 1) -> int:
         """Run the library's service kernel beside all others. Return its result; an error is left in the record."""
-        backend, arguments = self._tables.backend, (self._tables.fs, service, first, second, record.number)
+        backend = self._tables.backend
+        launch = backend.prepare(serve, (self._tables.fs, service, first, second, record.number), warps)
         with backend.idle_stream() as stream:
-            if record is self.for_recovery:
-                backend.launch_library(serve, arguments, warps, stream)
-            else:
-                self._launches.run(backend.launch_library, serve, arguments, warps, stream)
+            launch(stream) if record is self.for_recovery else self._launches.run(launch, stream)
             backend.wait_for(stream)
         return record[Completion.RESULT]
 

@@ -1,14 +1,18 @@
 """Planning and launching the kernels of a gather or a prefetch, which `device.entry.gather` describes."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
-from gpufs.device.entry.batches import Batch, items_in
-from gpufs.device.entry.gather import gather_hits, gather_misses
-from gpufs.device.entry.miss_queue import NO_QUEUE, Queue, queue_for
+from gpufs.device.entry.batches import ITEM_BYTES, Batch, items_in
+from gpufs.device.entry.gather import Work, gather_hits, gather_misses
+from gpufs.device.entry.miss_queue import Queue, queue_for
 from gpufs.device.entry.repeats import MOST_LAUNCHES, Repeats
-from gpufs.device.layout import REPEAT_SLOTS, Shape, State
+from gpufs.device.io.row_pieces import Aim
+from gpufs.device.layout import LINE_BYTES, REPEAT_SLOTS, Shape, State
+from gpufs.device.tables.rows import Rows
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
@@ -19,63 +23,100 @@ SMALL_ITEMS, SMALL_BYTES = REPEAT_SLOTS // 2, 1 << 20  # The most that `gather_m
 _MISS_BLOCKS = 4  # Each takes a multiprocessor from other work. So many fill the link with rows of the next size.
 _FILLING_ROW_BYTES = 512
 _MOST_MISS_BLOCKS = 12  # Their warps have a slot each.
-_SMALL_SHARE = 16  # The items that a warp of a small gather takes.
-_HIT_SHARE_BYTES = 8 << 10  # What a warp copies at a time, unless there is more than the GPU has warps for.
+_SMALL_SHARE_BYTES = 16 << 10  # What a warp of a small gather takes.
+_LEAST_SHARE = 4  # A request costs the server about as much as this many rows.
+_HIT_SHARE_BYTES = 16 << 10  # What a warp copies at a time, unless there is more than the GPU has warps for.
 _MANY_WARPS = 4096
+_EARLY = 0
 
-_NO_REPEATS = Repeats(0, 0, 0)
+_READ, _AHEAD, _MISSED = int(Aim.READ), int(Aim.AHEAD), int(Aim.MISSED)  # An enum's operators are slow.
+_MOST_PLANS = 64
+_LATE: Any = None  # A word that each launch gives.
 _launches = itertools.count()
+
+
+class _Plan(NamedTuple):
+    """The kernels for a count of ids. Scratch memory is a line for the cursor, the table of repeats, and the queue."""
+
+    hits: Prepared | None
+    misses: Prepared
+    scratch_bytes: int  # 0 for a small gather.
+    queue_start: int
 
 
 class Gathers:
     """One array's. Any thread may call it."""
 
-    def __init__(self, tables: Tables, handle: int, row_bytes: int, shape: int, pinned_bytes: int) -> None:
-        self.is_cached = shape != 0
-        self._fs, self._backend = tables.fs, tables.backend
-        self._handle, self._row_bytes, self._pinned_bytes = handle, row_bytes, pinned_bytes
-        self._parts = 1 if shape else items_in(row_bytes)
+    def __init__(self, tables: Tables, handle: int, rows: Rows, is_pinned: bool) -> None:
+        row_bytes = max(rows.row_bytes, 1)
+        self._tables, self._handle, self._rows = tables, handle, rows
+        self._pinned_bytes = rows.total * rows.row_bytes if is_pinned else 0
+        self._parts = 1 if rows.shape else items_in(row_bytes)
+        self._item_bytes = row_bytes if rows.shape else min(row_bytes, ITEM_BYTES)
         self._most_ids = max(1, MOST_ITEMS // self._parts)
-        self._small_items = min(SMALL_ITEMS, SMALL_BYTES // row_bytes) if shape else SMALL_ITEMS
-        self._most_share = 1 if shape and row_bytes > shape & Shape.BYTES_MASK else LANES  # A warp shares a long row.
-        blocks = -(-_MISS_BLOCKS * _FILLING_ROW_BYTES // max(row_bytes, 1))
-        self._blocks = max(_MISS_BLOCKS, min(blocks, _MOST_MISS_BLOCKS))
+        is_long = 0 < rows.shape & Shape.BYTES_MASK < row_bytes  # Then a whole warp reads each.
+        self._share = 1 if is_long else max(1, min(LANES, tables.fs.stage_bytes // self._item_bytes))
+        self._blocks = max(_MISS_BLOCKS, min(-(-_MISS_BLOCKS * _FILLING_ROW_BYTES // row_bytes), _MOST_MISS_BLOCKS))
+        self._shared_table = tables.fs.state + State.REPEATS
+        self._plans: dict[tuple[int, int, bool], _Plan] = {}
 
-    def launch(self, space: Workspace, ids: Buffer, out: Buffer | None, completion: int, for_bad_id: int) -> None:
-        """Queue the kernels that read these rows to `out`, or only to the cache. Errors go to these two records."""
-        count, id_bytes, arrays = ids.size, ids.dtype.itemsize, [] if ids.on_gpu else host_arrays(ids, out)
-        for start in range(0, count, self._most_ids):
-            target = out.address + start * self._row_bytes if out else 0
-            first_id = ids.address + start * id_bytes
-            batch = Batch(self._handle, first_id, id_bytes, self._parts, target, completion, for_bad_id)
-            items = min(self._most_ids, count - start) * self._parts
-            if items > self._small_items:
-                self._launch_large(space, batch, items, arrays)
-            elif space.capturing:  # Every replay would have the same number, and believe the last one's entries.
-                self._launch_misses(space, batch, NO_QUEUE, _NO_REPEATS, items, arrays)
-            else:
-                table = Repeats(self._fs.state + State.REPEATS, REPEAT_SLOTS, next(_launches) % MOST_LAUNCHES + 1)
-                self._launch_misses(space, batch, NO_QUEUE, table, items, arrays)
-
-    def _launch_large(self, space: Workspace, batch: Batch, items: int, arrays: list[Any]) -> None:
-        queue, queue_bytes = queue_for(items, self._pinned_bytes)
-        if not self.is_cached and queue.windows == 1:  # There is nothing to leave out, or to put in order.
-            queue_bytes = 0
-        slots = 2 << (items - 1).bit_length() if batch.buffer else 0
-        with space.zeros(slots * WORD_BYTES + queue_bytes) as scratch:
-            arrays = arrays + host_arrays(scratch)
-            queue = Queue(scratch.address + slots * WORD_BYTES, *queue[1:]) if queue_bytes else NO_QUEUE
-            if queue_bytes:
-                share = max(1, items // _MANY_WARPS, _HIT_SHARE_BYTES // max(self._row_bytes, 1))
-                share = min(share, self._most_share)
-                arguments = self._fs, batch, queue, items, share
-                self._backend.launch_library(gather_hits, arguments, -(-items // share), space.stream, 0, arrays)
-            table = Repeats(scratch.address, slots, 1) if slots else _NO_REPEATS
-            self._launch_misses(space, batch, queue, table, items, arrays)
-
-    def _launch_misses(
-        self, space: Workspace, batch: Batch, queue: Queue, table: Repeats, items: int, arrays: list[Any]
+    def launch(
+        self, space: Workspace, ids: Buffer, out: Buffer | None, for_bad_id: int | None, completion: int
     ) -> None:
-        share = max(1, min(_SMALL_SHARE, self._most_share, _HIT_SHARE_BYTES * self._parts // max(self._row_bytes, 1)))
-        arguments = self._fs, batch, queue, table, items, self._most_share
-        self._backend.launch_library(gather_misses, arguments, -(-items // share), space.stream, self._blocks, arrays)
+        """Queue the kernels that read these rows to `out`, or only to the cache.
+
+        Errors go to a completion record. That of a bad id goes to another, unless it is None.
+        """
+        arrays, target = host_arrays(ids, out), (out.address or 1) if out else 0  # Rows of no bytes may lie at 0.
+        for_bad_id = completion if for_bad_id is None else for_bad_id
+        self.launch_at(space, ids.address, ids.dtype.itemsize, ids.size, target, arrays, completion, for_bad_id)
+
+    def launch_at(
+        self, space: Workspace, ids: int, id_bytes: int, count: int, out: int, arrays: Sequence[Any], *records: int
+    ) -> None:
+        """`launch`, by addresses."""
+        for start in range(0, count, self._most_ids):
+            key = min(self._most_ids, count - start), id_bytes, not out
+            hits, misses, scratch_bytes, queue_start = self._plans.get(key) or self._add_plan(key)
+            batch = ids + start * id_bytes, out and out + start * self._rows.row_bytes, *records
+            if not scratch_bytes:
+                # In a graph, every replay would have the same number, and believe the last one's entries.
+                table = self._shared_table if out and not space.capturing else 0
+                misses(space.stream, (*batch, 0, table, next(_launches) % MOST_LAUNCHES + 1, 0), arrays)
+                continue
+            with space.zeros(scratch_bytes) as scratch:
+                held = arrays if scratch.on_gpu else [*arrays, *host_arrays(scratch)]
+                queue, table = scratch.address + queue_start if hits else 0, scratch.address + LINE_BYTES if out else 0
+                if hits:
+                    hits(space.stream, (*batch, queue), held)
+                misses(space.stream, (*batch, queue, table, 1, scratch.address), held)
+
+    def _add_plan(self, key: tuple[int, int, bool]) -> _Plan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        count, id_bytes, is_ahead = key
+        batch = Batch(self._handle, _LATE, id_bytes, self._parts, _LATE, _LATE, _LATE)
+        first, items, aim = (self._tables.fs, batch, self._rows), count * self._parts, _AHEAD if is_ahead else _READ
+        is_small = items <= SMALL_ITEMS and (not self._rows.shape or items * self._item_bytes <= SMALL_BYTES)
+        plan = self._plans[key] = (self._plan_small if is_small else self._plan_large)(first, items, aim | _EARLY)
+        return plan
+
+    def _plan_small(self, first: tuple, items: int, aim: int) -> _Plan:
+        share = max(1, min(self._share, _SMALL_SHARE_BYTES // self._item_bytes))
+        work = Work(items, self._share, share, aim if self._rows.shape else aim | _MISSED, _LATE)
+        arguments = *first, Queue(_LATE, 1, 0, 0), Repeats(_LATE, REPEAT_SLOTS, _LATE), work
+        return _Plan(
+            None, self._tables.backend.prepare(gather_misses, arguments, -(-items // share), self._blocks), 0, 0
+        )
+
+    def _plan_large(self, first: tuple, items: int, aim: int) -> _Plan:
+        prepare, (queue, queue_bytes), hits = self._tables.backend.prepare, queue_for(items, self._pinned_bytes), None
+        queue = Queue(_LATE, *queue[1:])
+        if self._rows.shape or queue.windows > 1:  # Otherwise there is nothing to leave out, or to put in order.
+            share = min(self._share, max(1, items // _MANY_WARPS, _HIT_SHARE_BYTES // self._item_bytes))
+            hits = prepare(gather_hits, (*first, queue, Work(items, share, share, aim, 0)), -(-items // share))
+        slots = 0 if aim & _AHEAD else 2 << (items - 1).bit_length()
+        work = Work(items, self._share, _LEAST_SHARE, aim | _MISSED, _LATE)
+        misses = prepare(gather_misses, (*first, queue, Repeats(_LATE, slots, _LATE), work), items, self._blocks)
+        queue_start = LINE_BYTES + slots * WORD_BYTES
+        return _Plan(hits, misses, queue_start + (queue_bytes if hits else 0), queue_start)

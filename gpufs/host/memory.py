@@ -23,7 +23,7 @@ class HostMemory:
         self._words = np.frombuffer(self.bytes, np.int64)
 
     def __getitem__(self, offset: int) -> int:
-        return int(self._words[offset // 8])
+        return self._words.item(offset // 8)
 
     def __setitem__(self, offset: int, word: int) -> None:
         self._words[offset // 8] = word

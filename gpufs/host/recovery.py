@@ -49,17 +49,19 @@ class Recovery:
         self._link.call("start", self._settings.first_ticket, held, version)
         self._tables[State.FAILED] = 0
 
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """On Ctrl-C, fail the calls of the running kernels so that they end, and recover."""
-        try:
-            yield
-        except KeyboardInterrupt:
+    def interruptible(self) -> "Recovery":
+        """For a `with`: on Ctrl-C, fail the calls of the running kernels so that they end, and recover."""
+        return self
+
+    def __enter__(self) -> None:
+        """Do nothing. A generator would cost each gather some microseconds."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
             self.interrupts += 1
             self.fail(errno.ECANCELED)
             if self._launches.can_hold_back():  # Else this is a handler's call, and the interrupted one comes here too.
                 self.recover(promptly=True)
-            raise
 
     def recover(self, *, promptly: bool = False, start_server: StartServer | None = None) -> None:
         """Halt or replace the server, rebuild the GPU's state, and start the rings again.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
@@ -29,22 +29,27 @@ class Workspace:
 
     def __init__(self, backend: Backend, stream: Any, *buffers: Buffer) -> None:
         self._gpu = backend if isinstance(backend, Gpu) else None
-        self._followers: set[int] = set()
+        self._followers: Collection[int] = ()
         self.stream = stream_handle(stream)
-        on_gpu = [buffer for buffer in buffers if buffer.on_gpu and 0 not in buffer.shape]
-        if self._gpu is None:
-            if on_gpu:
-                raise TypeError("this mount is on the simulator, which takes NumPy arrays and none on a GPU")
+        if stream is not None and not buffers:
             return
-        for buffer in on_gpu:
-            self._gpu.check_reach(buffer.address)
-        named = {buffer.stream for buffer in on_gpu}
+        named, has_tensor = set(), False
+        for buffer in buffers:
+            if buffer.on_gpu and 0 not in buffer.shape:
+                if self._gpu is None:
+                    raise TypeError("this mount is on the simulator, which takes NumPy arrays and none on a GPU")
+                self._gpu.check_reach(buffer.address)
+                named.add(buffer.stream)
+                has_tensor = has_tensor or (buffer.stream is None and tensors.is_tensor(buffer.owner))
+        if self._gpu is None:
+            return
         if stream is None:
-            self.stream = _own_stream(self._gpu.number, on_gpu, named)
-        if others := cast("set[int]", named - {None, self.stream}):
+            number = self._gpu.number
+            self.stream = tensors.current_stream(number) if has_tensor else _own_stream(number, named)
+        if others := named - {None, self.stream}:
             with self._gpu.current:
-                ordering.follow(self.stream, others)
-            self._followers = others if stream is None else set()
+                ordering.follow(self.stream, cast("set[int]", others))
+            self._followers = cast("set[int]", others) if stream is None else ()
 
     def hand_back(self) -> None:
         """End a call that has not waited. If it chose its stream itself, the arrays' other streams now follow that."""
@@ -74,17 +79,17 @@ class Workspace:
 
     @contextlib.contextmanager
     def zeros(self, size_bytes: int) -> Iterator[Buffer]:
-        """Lend zeroed memory to the kernels that the block queues."""
+        """Lend zeroed memory to the kernels that the block queues. In a CUDA graph, each replay gets its own."""
         if self._gpu is None:
             yield describe(np.zeros(size_bytes, np.uint8))
             return
-        address = self._gpu.lend(size_bytes, self.stream)
-        try:
-            with self._gpu.current:
+        with self._gpu.aside:
+            address = int(checked(driver.cuMemAllocFromPoolAsync(size_bytes, self._gpu.pool, self.stream)))
+            try:
                 checked(driver.cuMemsetD8Async(address, 0, size_bytes, self.stream))
-            yield Buffer(address, (size_bytes,), (1,), _BYTE, True, True, True, None)
-        finally:
-            self._gpu.take_back(address, self.stream)
+                yield Buffer(address, (size_bytes,), (1,), _BYTE, True, True, True, None)
+            finally:
+                checked(driver.cuMemFreeAsync(address, self.stream))
 
     @property
     def aside(self) -> "Workspace":
@@ -97,22 +102,20 @@ class Workspace:
         if self._gpu is None:
             yield buffer
             return
-        address, last_user = self._gpu.lend(buffer.size_bytes, self.stream), self.stream
-        try:
-            with self._gpu.current:
+        with self._gpu.aside:
+            address = int(checked(driver.cuMemAllocFromPoolAsync(buffer.size_bytes, self._gpu.pool, self.stream)))
+            last_user = self.stream
+            try:
                 checked(driver.cuMemcpyAsync(address, buffer.address, buffer.size_bytes, self.stream))
                 ordering.follow(other.stream, [self.stream])
-            last_user = other.stream
-            yield buffer._replace(address=address, owner=None)
-        finally:
-            self._gpu.take_back(address, last_user)
+                last_user = other.stream
+                yield buffer._replace(address=address, owner=None)
+            finally:
+                checked(driver.cuMemFreeAsync(address, last_user))
 
 
-def _own_stream(gpu: int, on_gpu: list[Buffer], named: set[int | None]) -> int:
-    """Choose the stream for a call that was given none."""
-    for buffer in on_gpu:
-        if buffer.stream is None and tensors.is_tensor(buffer.owner):
-            return tensors.current_stream(gpu)
+def _own_stream(gpu: int, named: set[int | None]) -> int:
+    """Choose the stream for a call that was given none, and no tensor."""
     if len(named) == 1 and (own := next(iter(named))) is not None:
         return own
     return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr) if "cupy" in sys.modules else 0

@@ -79,7 +79,7 @@ class Work:
         job = self._job([[buffer.address for buffer in segments.buffers] for segments in self._lists])
         arrays = [host_bytes(buffer) for segments in self._lists for buffer in segments.buffers]
         try:
-            simulator.launch_library(entry, (_NO_MOUNT, job.ctypes.data), warps, 0, arrays=[job, *arrays])
+            simulator.prepare(entry, (_NO_MOUNT, job.ctypes.data), warps)(0, arrays=[job, *arrays])
         except KeyboardInterrupt:
             simulator.close()  # Or the next call would first run this kernel to its end.
             raise
@@ -99,7 +99,7 @@ class Work:
             addresses, inputs, outputs = self._stage(scratch + _aligned(self._job_bytes))
             job = self._job(addresses)
             gpu.send([(scratch, job.ctypes.data, job.nbytes), *inputs], space.stream)
-            gpu.launch_library(entry, (_NO_MOUNT, scratch), warps, space.stream)
+            gpu.prepare(entry, (_NO_MOUNT, scratch), warps)(space.stream)
             gpu.receive([(scratch + Job.RESULTS, results.ctypes.data, results.nbytes)], space.stream)
             if outputs and not results.any():
                 gpu.receive(outputs, space.stream)

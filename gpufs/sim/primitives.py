@@ -278,6 +278,12 @@ def copy_ranges(target: int, source: int, size_bytes: int, is_still: int) -> Non
         BYTES[to : to + size_bytes] = BYTES[at : at + size_bytes]
 
 
+def copy_alike(target: int, twin: int, source: int, lanes: int, size_bytes: int, is_still: int, at_hand: int) -> None:
+    for address in (target, twin):
+        if address and lanes >> lane_id() & 1:
+            copy_ranges(address, source, size_bytes, is_still)
+
+
 def crc_share(guard: int, seed: int, address: int, size_bytes: int, place: int) -> int:
     if not 0 < size_bytes <= 1 << 30:
         raise ValueError(f"crc_share takes 1 to 2**30 bytes, not {size_bytes}")

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpufs.backend import Shape
+from gpufs.backend import Prepared, Shape
 from gpufs.device.layout import Fs
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
@@ -120,12 +120,19 @@ class Simulator:
         arrays: list[Region] = []
         self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes)
 
-    def launch_library(
-        self, entry: Any, args: Sequence[Any], warps: int, stream: int, blocks: int = 0, arrays: Sequence[Any] = ()
-    ) -> None:
+    def prepare(self, entry: Any, args: Sequence[Any], warps: int, blocks: int = 0) -> Prepared:
         warps = min(warps, self._resident_blocks)
-        regions = [region_of(array, Space.DEVICE) for array in arrays]
-        self._start(entry, (warps, 1, 1), (LANES, 1, 1), [*args, warps], regions, 0)
+
+        def launch(stream: int, words: Sequence[int] = (), arrays: Sequence[Any] = ()) -> None:
+            late = iter(words)
+
+            def fill(value: Any) -> Any:
+                return map_tuple(fill, value) if isinstance(value, tuple) else next(late) if value is None else value
+
+            regions = [region_of(array, Space.DEVICE) for array in arrays]
+            self._start(entry, (warps, 1, 1), (LANES, 1, 1), [*map(fill, args), warps], regions, 0)
+
+        return launch
 
     def idle_stream(self) -> contextlib.AbstractContextManager[int]:
         return contextlib.nullcontext(0)

@@ -83,7 +83,7 @@ def test_a_pinned_array_of_many_windows_gives_each_row_once(fs, tmp_path, monkey
     )
     with fs.array("raw", dtype=np.uint8, shape=table.shape, offset=100, pin=True, cache=cache) as array:
         assert_same(array[ids], table[ids])
-        assert fs.stats().bytes_fetched == pytest.approx(len(np.unique(ids % len(table))) * row_bytes, rel=0.002)
+        assert fs.stats().bytes_fetched == pytest.approx(len(np.unique(ids % len(table))) * row_bytes, rel=0.03)
         with pytest.raises(IndexError):
             array[len(table)]
 

@@ -21,7 +21,7 @@ from gpufs.device.values import NONE, Address, File, Span
 from gpufs.device.warp.atomics import atomic_add_acquire
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, match, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.memory import fence, store_byte
+from gpufs.device.warp.memory import fence, load, store_byte
 from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.device.warp.team import count
 
@@ -54,8 +54,12 @@ def _leave(fs: Fs, frame: int, lanes: int) -> None:
 
 @by_lane
 def _has_room(fs: Fs, frame: int) -> bool:
-    """Whether cursors may hold this frame beside those of its set that are mapped."""
-    return cache.count_mapped(fs, frame >> WAY_BITS, frame) < MOST_HELD
+    """Whether cursors may hold this frame beside those of its set that are mapped. They leave one unreserved way."""
+    owners = load(cache.set_field(fs, frame >> WAY_BITS, Set.OWNERS))
+    for_pages = WAYS
+    for way in range(WAYS if owners else 0):
+        for_pages -= 1 if cache.owner_of(owners, way) else 0
+    return cache.count_mapped(fs, frame >> WAY_BITS, frame) < min(MOST_HELD, for_pages - 1)
 
 
 @by_lane

@@ -6,115 +6,160 @@ blocks, which are enough to fill the link, so other work runs while it waits. A 
 A cached array's items are its rows, since a row must be whole. A batch with no buffer is a prefetch.
 """
 
+from typing import NamedTuple
+
 from gpufs.device.codes import Call
 from gpufs.device.entry import miss_queue, repeats
 from gpufs.device.entry.batches import Batch, descriptor_of, locate, report_rows
 from gpufs.device.entry.miss_queue import Queue
 from gpufs.device.entry.repeats import Repeats
-from gpufs.device.io.row_pieces import Aim, Piece, count_rows, only_if, row_at
-from gpufs.device.io.row_reads import read_rows
+from gpufs.device.io.row_pieces import Aim, Piece, count_rows, may_be_dirty, only_if, row_at
+from gpufs.device.io.row_reads import is_plain_row, read_rows, try_fetch, try_hits
 from gpufs.device.layout import FD_MASK, WHOLE_WARP, Counter, Descriptor, Fs
+from gpufs.device.rpc.wait import failure
 from gpufs.device.tables import descriptors
-from gpufs.device.tables.rows import NO_ROW, Rows, require_whole, rows_of
-from gpufs.device.values import NONE, File
+from gpufs.device.tables.rows import NO_ROW, Rows, require_whole
+from gpufs.device.values import NONE, PENDING, Address, File
+from gpufs.device.warp.atomics import atomic_add
 from gpufs.device.warp.copy import copy_rows
-from gpufs.device.warp.lanes import ballot, lane_id, warp_id
-from gpufs.device.warp.linkage import by_lane, by_warp
+from gpufs.device.warp.lanes import ballot, lane_id, shuffle, warp_id
+from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.memory import store_byte
-from gpufs.device.warp.team import release_fence, with_team
+from gpufs.device.warp.primitives import LANES, clock_ns, remainder
+from gpufs.device.warp.team import leads, release_fence, with_team
 
-_LEAST_SHARE = 4  # Each request costs the server about as much as this many rows.
+_SLOW_NS = 8_000_000  # A request that takes this long has waited for a disk or a network, which one block keeps busy.
+
+
+class Work(NamedTuple):
+    """How a kernel's warps share the items."""
+
+    items: int
+    share: int  # The most that a warp takes at a time.
+    least: int
+    aim: int
+    cursor: Address  # A word of 0 that deals out the turns after each warp's first. With none, they go round.
 
 
 @by_warp
-def _can_begin(fs: Fs, batch: Batch) -> bool:
-    """Whether the array is still there. If not, a gather fails."""
-    word = descriptor_of(fs, batch)
+def _open(fs: Fs, batch: Batch) -> File:
+    """The array's file, as the whole kernel takes it to be. If the array has gone, the gather fails."""
+    file, word = descriptors.get_file_for_warp(fs, batch.array & FD_MASK, Descriptor.READS), descriptor_of(fs, batch)
+    word = word if word < 0 else file.word
     if word < 0 and batch.buffer:
         report_rows(fs, batch, Call.GATHER, word, 0)
-    return word >= 0
+    return File(word, file.size, file.epoch)
 
 
 @by_lane
-def _piece_of(batch: Batch, rows: Rows, item: int) -> tuple[int, Piece]:
-    """An item's id and its bytes. As for `locate`, their offset is NO_ROW for a bad id."""
+def _piece_of(batch: Batch, rows: Rows, item: int) -> Piece:
+    """An item's bytes. As for `locate`, their offset is NO_ROW for a bad id."""
     given, span = locate(batch, rows, item)
-    return given, row_at(rows, given + rows.total if given < 0 else given, span)
+    return row_at(rows, given + rows.total if given < 0 else given, span)
 
 
 @by_warp
-def gather_hits(fs: Fs, batch: Batch, queue: Queue, items: int, share: int, warps: int) -> int:
-    """The first kernel. A warp takes `share` items at a time."""
+def _read_hits(fs: Fs, file: File, piece: Piece, is_plain: bool, aim: int) -> bool:
+    """Read each per-lane piece if it is cached, and return whether it was."""
+    is_read = try_hits(fs, file, only_if(piece, is_plain), aim, True)
+    other = only_if(piece, not is_plain and piece.offset != NO_ROW)
+    if ballot(fs, other.length):
+        done = read_rows(fs, file, other, aim | Aim.CACHED)
+        is_read = is_read or (other.length != 0 and done == other.length)
+    return is_read
+
+
+@by_warp
+def gather_hits(fs: Fs, batch: Batch, rows: Rows, queue: Queue, work: Work, warps: int) -> int:
+    """The first kernel."""
     fs = with_team(fs, WHOLE_WARP)
-    rows, first = rows_of(fs, batch.array), warp_id() * share
-    file = descriptors.get_file(fs, batch.array & FD_MASK, Descriptor.READS)
-    if not _can_begin(fs, batch):
-        return 0
-    aim = Aim.CACHED | (0 if batch.buffer else Aim.AHEAD + 0)
-    while first < items:
-        item = first + lane_id() if lane_id() < min(share, items - first) else NONE
-        piece = _piece_of(batch, rows, item)[1]
-        is_read = piece.offset != NO_ROW and rows.shape != 0
-        is_read &= read_rows(fs, file, only_if(piece, is_read), aim) == piece.length
-        miss_queue.push(fs, queue, NONE if is_read else item, piece.offset - rows.first)
-        first += warps * share
+    file, first = _open(fs, batch), warp_id() * work.share
+    has_dirty = may_be_dirty(fs, file)
+    while first < work.items and file.word >= 0:
+        item = first + lane_id() if lane_id() < min(work.share, work.items - first) else NONE
+        piece = _piece_of(batch, rows, item)
+        if rows.shape and _read_hits(fs, file, piece, is_plain_row(fs, file, piece, has_dirty), work.aim):
+            item = NONE
+        miss_queue.push(fs, queue, item, piece.offset - rows.first)
+        first += warps * work.share
     return 0
 
 
+@outlined_by_warp
+def follow_leaders(
+    fs: Fs, file: File, piece: Piece, table: Repeats, slot: Address, leading: int, source: Address
+) -> int:
+    """Copy each per-lane piece from where its `leading` item goes. Return its count, or what a read of its own gave."""
+    copies = repeats.wait_for_leader(fs, table, slot, leading if piece.length else NONE)
+    copy_rows(fs, piece.buffer, source, piece.length if copies else 0)
+    count_rows(fs, Counter.HITS, copies and piece.shape != 0)
+    rest = only_if(piece, not copies)
+    done = read_rows(fs, file, rest, Aim.READ + 0) if ballot(fs, rest.length) else 0
+    return piece.length if copies else done
+
+
 @by_warp
-def _read_once(fs: Fs, batch: Batch, rows: Rows, table: Repeats, file: File, item: int, piece: Piece) -> int:
-    """Read each per-lane piece that missed, unless another item has the same bytes. Return its count or error."""
-    slot, leading = 0, item
+def _fetch(fs: Fs, file: File, piece: Piece, is_plain: bool, aim: int) -> int:
+    """Read each per-lane piece that has missed. Return its count or error, after `release_fence`."""
+    done = try_fetch(fs, file, only_if(piece, is_plain), aim, True)
+    rest = only_if(piece, done == PENDING or not is_plain)
+    if ballot(fs, rest.length):
+        later = read_rows(fs, file, rest, aim)
+        release_fence(fs)
+        done = later if rest.length else done
+    return done
+
+
+@by_warp
+def _read_items(
+    fs: Fs, batch: Batch, rows: Rows, table: Repeats, file: File, item: int, has_dirty: bool, aim: int
+) -> int:
+    """Read each per-lane item, unless NONE, and return 0 or an error. A row that does not exist reads as 0."""
+    piece = _piece_of(batch, rows, item)
+    is_bad, is_plain = piece.offset == NO_ROW, is_plain_row(fs, file, piece, has_dirty)
+    for index in range(piece.length if is_bad and batch.buffer else 0):
+        store_byte(piece.buffer + index, 0)
+    is_hit = aim & Aim.MISSED == 0 and _read_hits(fs, file, piece, is_plain, aim)
+    piece, slot, leading = only_if(piece, not (is_bad or is_hit)), 0, item
     if table.address and piece.length:
         slot, leading = repeats.enter(table, batch, rows, item, piece.offset)
-    done = read_rows(fs, file, only_if(piece, leading == item), Aim.MISSED + 0)
-    release_fence(fs)
+    done = _fetch(fs, file, only_if(piece, leading == item), is_plain, aim & ~Aim.MISSED)
     if slot and leading == item:
         repeats.mark(table, slot, item, done == piece.length)
-    if ballot(fs, leading != item) == 0:
-        return done
-    copies = repeats.wait_for_leader(fs, table, slot, NONE if leading == item else leading)
-    source = locate(batch, rows, leading if copies else NONE)[1].buffer
-    copy_rows(fs, piece.buffer, source, piece.length if copies else 0)
-    count_rows(fs, Counter.HITS, copies and rows.shape != 0)
-    again = read_rows(fs, file, only_if(piece, leading != item and not copies), Aim.READ + 0)
-    return done if leading == item else piece.length if copies else again
+    if ballot(fs, leading != item):
+        source = locate(batch, rows, leading)[1].buffer
+        copied = follow_leaders(fs, file, only_if(piece, leading != item), table, slot, leading, source)
+        done = done if leading == item else copied
+    return NO_ROW if is_bad else min(require_whole(done, piece.length), 0)
 
 
 @by_warp
-def _read_items(fs: Fs, batch: Batch, rows: Rows, table: Repeats, item: int, looks: bool) -> None:
-    """Read each per-lane item, unless NONE. If it `looks`, some may be cached. A row that does not exist reads as 0."""
-    given, piece = _piece_of(batch, rows, item)
-    file = descriptors.get_file(fs, batch.array & FD_MASK, Descriptor.READS)
-    if batch.buffer == 0:
-        read_rows(fs, file, only_if(piece, piece.offset != NO_ROW), Aim.AHEAD | (0 if looks else Aim.MISSED + 0))
-        return
-    is_bad = piece.offset == NO_ROW
-    for index in range(piece.length if is_bad else 0):
-        store_byte(piece.buffer + index, 0)
-    piece = only_if(piece, not is_bad)
-    if looks:
-        piece = only_if(piece, read_rows(fs, file, piece, Aim.CACHED + 0) != piece.length)
-    done = _read_once(fs, batch, rows, table, file, item, piece) if ballot(fs, piece.length) else min(file.word, 0)
-    report_rows(fs, batch, Call.GATHER, NO_ROW if is_bad else require_whole(done, piece.length), given)
+def _next_turn(fs: Fs, work: Work, turn: int, warps: int, began_ns: int) -> int:
+    """Return a warp's next turn; or NONE, if the misses are so slow that its block is better left to other work."""
+    if work.cursor == 0:
+        return turn + warps
+    stays = warp_id() < LANES or clock_ns() - began_ns < _SLOW_NS
+    return shuffle(fs, warps + atomic_add(work.cursor, 1) if stays and leads(fs) else NONE, 0)
 
 
 @by_warp
-def gather_misses(fs: Fs, batch: Batch, queue: Queue, table: Repeats, items: int, share: int, warps: int) -> int:
-    """The second kernel. A warp takes up to `share` items at a time, and fewer if that gives more warps work."""
+def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats, work: Work, warps: int) -> int:
+    """The second kernel. A turn is a share of one window's items, and a smaller share if that gives more warps one."""
     fs = with_team(fs, WHOLE_WARP)
-    rows, length = rows_of(fs, batch.array), miss_queue.length_of(queue, 0, items)
-    if not _can_begin(fs, batch):
-        return 0
-    if queue.windows == 1:
-        share = min(share, max(_LEAST_SHARE, (length + warps - 1) // warps))
-    first = warp_id() * share
-    for window in range(queue.windows):
-        length = miss_queue.length_of(queue, window, items) if window else length
-        while first < length:
-            has_item = lane_id() < min(share, length - first)
-            item = miss_queue.item_at(queue, window, first + lane_id()) if has_item else NONE
-            _read_items(fs, batch, rows, table, item, queue.address == 0 and rows.shape != 0)
-            first += warps * share
-        first -= (length + share - 1) // share * share  # The next window's turns go on where these ended.
+    length, file = miss_queue.length_of(queue, 0, work.items), _open(fs, batch)
+    share = min(work.share, max(work.least, (length * queue.windows + warps - 1) // warps))
+    has_dirty, turn, window, skipped = may_be_dirty(fs, file), warp_id(), 0, 0
+    while turn != NONE and window < queue.windows and file.word >= 0:
+        index = turn * share - skipped
+        if index >= length:
+            skipped, window = skipped + length + remainder(share - remainder(length, share), share), window + 1
+            length = miss_queue.length_of(queue, window, work.items) if window < queue.windows else 0
+            continue
+        began_ns, error = clock_ns(), failure(fs)
+        item = miss_queue.item_at(queue, window, index + lane_id()) if lane_id() < min(share, length - index) else NONE
+        has_failed = ballot(fs, error)
+        error = error if has_failed else _read_items(fs, batch, rows, table, file, item, has_dirty, work.aim)
+        if batch.buffer and ballot(fs, error):
+            report_rows(fs, batch, Call.GATHER, error, locate(batch, rows, item)[0])
+        turn = NONE if has_failed else _next_turn(fs, work, turn, warps, began_ns)
     return 0

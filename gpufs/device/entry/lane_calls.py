@@ -9,8 +9,8 @@ from gpufs.device.codes import Call, Reason
 from gpufs.device.entry.calls import check_range
 from gpufs.device.files.report import Subject, end_call, report
 from gpufs.device.io.ranges import read_fd, write_fd
-from gpufs.device.io.row_pieces import Aim, row_at
-from gpufs.device.io.row_reads import read_rows
+from gpufs.device.io.row_pieces import Aim, may_be_dirty, only_if, row_at
+from gpufs.device.io.row_reads import is_plain_row, read_rows, try_hits
 from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs, Inode
 from gpufs.device.rpc import ring
 from gpufs.device.sources import pinned
@@ -18,7 +18,7 @@ from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.rows import Rows, find_array_for, require_whole, row_offset
 from gpufs.device.values import NONE, Address, File, Span
-from gpufs.device.warp.lanes import sync
+from gpufs.device.warp.lanes import ballot, sync
 from gpufs.device.warp.linkage import by_lane, outlined_by_lane, outlined_by_team
 
 
@@ -51,7 +51,12 @@ def gread_row(fs: Fs, array: int, row: int, target: Address, size_bytes: int, dt
     sync(fs)
     rows, span, error = _span_of_row(fs, array, row, target, size_bytes, dtype)
     file = File(error, 0, 0) if error else descriptors.get_file(fs, array & FD_MASK, Descriptor.READS)
-    result = require_whole(read_rows(fs, file, row_at(rows, row, span), Aim.READ + 0), span.length)
+    piece = row_at(rows, row, span)
+    is_plain = is_plain_row(fs, file, piece, may_be_dirty(fs, file))
+    is_hit, result = try_hits(fs, file, only_if(piece, is_plain), Aim.READ + 0, True), span.length
+    if ballot(fs, not is_hit):
+        rest = read_rows(fs, file, only_if(piece, not is_hit), Aim.MISSED + 0)
+        result = result if is_hit else require_whole(rest, span.length)
     return end_call(fs, Call.GREAD_ROW, result, array & FD_MASK, row)
 
 

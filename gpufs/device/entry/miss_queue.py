@@ -29,9 +29,6 @@ class Queue(NamedTuple):
     room: int  # For the items of each part.
 
 
-NO_QUEUE = Queue(0, 1, 0, 0)
-
-
 def queue_for(items: int, window_bytes: int) -> tuple[Queue, int]:
     """On the host, plan a queue whose windows cover so many bytes. Return it with no address, and its size."""
     shift = max(WINDOW_SHIFT, window_bytes.bit_length() - _MOST_WINDOWS_SHIFT)

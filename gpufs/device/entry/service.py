@@ -13,7 +13,7 @@ from gpufs.device.tables.descriptors import get_file_for_warp
 from gpufs.device.values import NONE, Address, Span
 from gpufs.device.warp.lanes import lane_id, warp_id
 from gpufs.device.warp.linkage import by_warp
-from gpufs.device.warp.memory import load_host, store_host
+from gpufs.device.warp.memory import fence, load_host, store_host
 from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import broadcast, leads, with_team
 from rpc_server.wire.protocol import Op
@@ -58,6 +58,8 @@ def serve(fs: Fs, service: int, first: int, second: int, completion: int, warps:
         result = file.word if file.word < 0 else file.size
     elif service == Service.INVALIDATE:
         for inode in range(first + lane_id(), second, LANES):
+            inodes.add(fs, inode, Inode.CHANGES, 1)  # First, so that no old pin fills a cell in the new epoch.
+            fence()
             inodes.invalidate(fs, inode)
     elif service == Service.SYNC:
         result = lifecycle.sync_file(fs, first)

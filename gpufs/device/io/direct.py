@@ -12,11 +12,11 @@ from gpufs.device.rpc.ring import Extent
 from gpufs.device.sources import miss
 from gpufs.device.tables import inodes
 from gpufs.device.tables.descriptors import inode_of
-from gpufs.device.values import Address, File, Span
-from gpufs.device.warp.copy import are_many_and_short, copy, copy_in, copy_out
-from gpufs.device.warp.lanes import ballot, first_bit, lane_id, match, shuffle
+from gpufs.device.values import NO_FILE, NONE, PENDING, Address, File, Span
+from gpufs.device.warp.copy import alike_bytes, are_many_and_short, copy, copy_alike, copy_in, copy_out
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, match, shuffle
 from gpufs.device.warp.linkage import by_team, outlined_by_team
-from gpufs.device.warp.memory import is_local
+from gpufs.device.warp.memory import fence, is_local, prefetch
 from gpufs.device.warp.primitives import VECTOR_BYTES
 from gpufs.device.warp.team import count, leads, prefix_sum, rank, release_fence
 from rpc_server.wire.protocol import Op, Status
@@ -108,6 +108,41 @@ def _transfer(fs: Fs, file: File, span: Span, writes: bool) -> int:
 def read_direct(fs: Fs, file: File, span: Span) -> int:
     """Read each per-lane span, of which no page is dirty, from its file's source. Return its count or error."""
     return _transfer(fs, file, span, False)
+
+
+@by_team
+def try_read_alike(fs: Fs, file: File, span: Span, twin: Address, early: int) -> int:
+    """Read per-lane spans of one size, of which no page is dirty, by one request and one copy; or return PENDING.
+
+    This is how a warp usually reads rows, and it makes no call. A span goes to its buffer and to its `twin`, unless
+    that is 0, and only if it is whole. Return its count or error, after `release_fence`.
+    """
+    buffer, offset, length = span
+    file = miss.with_current_pin(fs, file, offset + length) if length else NO_FILE
+    source, moved, slot = miss.address_in_place(fs, file, offset), length, NONE
+    size, lanes, in_place = alike_bytes(fs, buffer, source, length), ballot(fs, length), ballot(fs, source)
+    total_bytes = size * count_bits(lanes)
+    fits = in_place == lanes or (in_place == 0 and total_bytes <= fs.stage_bytes)
+    if size == 0 or not fits or ballot(fs, not miss.is_plain(file)):
+        return PENDING
+    if in_place == 0:
+        slot = slots.claim_for_read(fs, total_bytes)
+        if slot < 0:
+            return slot
+        extent = Extent(inode_of(file.word), offset, length, rank(lanes) * size)
+        status, source, _, moved = miss.finish(fs, miss.start(fs, slot, file, extent, total_bytes), file, extent)
+        if status < 0:
+            return status
+    else:
+        if early and length:
+            prefetch(source)
+        if leads(fs):
+            count(fs, Counter.BYTES_FETCHED, total_bytes)
+    copy_alike(fs, buffer, twin, source, ballot(fs, moved == size), size, in_place)
+    fence()
+    if slot != NONE:
+        slots.release(fs, slot)
+    return moved
 
 
 @outlined_by_team

@@ -16,10 +16,10 @@ from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.row_frames import Column, cell_bytes_of, column_of
 from gpufs.device.tables.rows import Rows
 from gpufs.device.values import CONTENDED, NO_FILE, NONE, PENDING, File, Span
-from gpufs.device.warp.copy import copy_rows
+from gpufs.device.warp.copy import copy_out_apart, copy_rows
 from gpufs.device.warp.lanes import ballot, count_bits, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.memory import fence, load_acquire
+from gpufs.device.warp.memory import fence, load_acquire, store_byte
 from gpufs.device.warp.team import count, leads, release_fence
 
 _QUICK_TRIES = 8  # At a claim. A lane that goes without one waits for its team's request, and then sends another.
@@ -32,6 +32,8 @@ class Aim(IntEnum):
     MISSED = 1  # The row was not cached a moment ago.
     CACHED = 2  # Fetch nothing.
     AHEAD = 4  # Copy nothing: this is a prefetch.
+    LATE = 8  # Pass the cache by, rather than contend for a frame again. Two lanes could take turns at it for ever.
+    EARLY = 16
 
 
 class Piece(NamedTuple):
@@ -68,7 +70,7 @@ def _column(fs: Fs, file: File, piece: Piece) -> Column:
 @by_lane
 def may_be_dirty(fs: Fs, file: File) -> bool:
     """Whether a file has dirty pages. If not, the cells that they outdated are visibly gone."""
-    return fs.masks != 0 and load_acquire(inodes.field(fs, inode_of(file.word), Inode.DIRTY)) != 0
+    return fs.masks != 0 and file.word >= 0 and load_acquire(inodes.field(fs, inode_of(file.word), Inode.DIRTY)) != 0
 
 
 @by_lane
@@ -100,7 +102,6 @@ def count_fetched(fs: Fs, file: File, aim: int, counts: bool) -> None:
         count_rows(fs, Counter.MISSES, counts and file.word & Descriptor.PINNED == 0)
 
 
-@outlined_by_team
 def hit_pieces(fs: Fs, file: File, piece: Piece, aim: int) -> int:
     """Copy each piece that has a cell. Return that cell's serial; or NONE, with any bytes in the buffer."""
     column = _column(fs, file, piece)
@@ -116,27 +117,27 @@ def hit_pieces(fs: Fs, file: File, piece: Piece, aim: int) -> int:
     return cells.serial_of(word) if is_hit else NONE
 
 
-@outlined_by_team
 def claim_pieces(fs: Fs, file: File, piece: Piece, aim: int, serial: int, refills: int) -> int:
     """Claim a cell for each piece. Return its way; NONE if it is to pass the cache by; or PENDING, as `cells.claim`."""
     column = _column(fs, file, piece)
-    standing = cells.note_sighting(fs, column, piece.shape) if piece.length else 0
-    standing |= Cell.AHEAD + 0 if aim & Aim.AHEAD else 0
+    address, sighting = cells.sighting_of(fs, column, piece.shape) if piece.length else (0, 0)
+    standing = cells.uses_earned(sighting) | (Cell.AHEAD + 0 if aim & Aim.AHEAD else 0)
     filler = Filler(file.epoch, serial, standing, piece.shape >> Shape.OWNER_SHIFT)
     way, tries = CONTENDED if piece.length else NONE, 0
     while ballot(fs, way == CONTENDED and tries < _QUICK_TRIES):
         if way == CONTENDED:
             way = cells.claim(fs, column, filler, refills != 0)
         tries += 1
-    return PENDING if way == CONTENDED else way
+    if way == CONTENDED:
+        way = NONE if aim & Aim.LATE else PENDING
+    if piece.length and way != PENDING:
+        store_byte(address, sighting)
+    return way
 
 
 @outlined_by_team
-def fetch_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
-    """Bring each piece from its file's source, by way of its cell unless `way` is NONE. Return an error or a count.
-
-    That is the count of the cell's bytes, if it has one. The caller must then `release_piece`.
-    """
+def fetch_any_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
+    """`fetch_pieces` for any sizes and sources. A piece that has a cell is read into that, and copied from there."""
     cell, wanted = cells.address_of(fs, _column(fs, file, piece), way), 0 if aim & Aim.AHEAD else piece.length
     span = with_length(span_of(piece), wanted) if way == NONE else Span(cell, piece.start, cell_bytes_of(piece.shape))
     file = miss.with_current_pin(fs, file, span.offset + span.length) if span.length else NO_FILE
@@ -147,9 +148,28 @@ def fetch_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
     copied = wanted if way != NONE and moved >= skipped + wanted else 0
     if ballot(fs, copied):
         sync(fs)
-        copy_rows(fs, piece.buffer, cell + skipped, copied)
+        copy_out_apart(fs, piece.buffer, cell + skipped, copied)
     release_fence(fs)
     return moved
+
+
+def fetch_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
+    """Bring each piece from its file's source, to its cell too unless `way` is NONE. Return an error or a count.
+
+    That is the count of the cell's bytes, if it has one. The caller must then `release_piece`.
+    """
+    cell, moved = cells.address_of(fs, _column(fs, file, piece), way) if way != NONE else 0, PENDING
+    span = Span(0, piece.offset, piece.length if cell else 0) if aim & Aim.AHEAD else span_of(piece)
+    if ballot(fs, cell != 0 and piece.length != cell_bytes_of(piece.shape)) == 0:
+        moved = direct.try_read_alike(fs, file, span, cell, aim & Aim.EARLY)
+    return fetch_any_pieces(fs, file, piece, aim, way) if moved == PENDING else moved
+
+
+# A call saves and restores some thirty registers, which a gather's few blocks have no time for.
+hit_inline, claim_inline, fetch_inline = by_team(hit_pieces), by_team(claim_pieces), by_team(fetch_pieces)
+hit_pieces = outlined_by_team(hit_pieces)
+claim_pieces = outlined_by_team(claim_pieces)
+fetch_pieces = outlined_by_team(fetch_pieces)
 
 
 @by_lane

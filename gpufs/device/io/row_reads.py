@@ -15,11 +15,14 @@ from gpufs.device.io.read import read_if_cached
 from gpufs.device.io.row_pieces import (
     Aim,
     Piece,
+    claim_inline,
     claim_pieces,
     count_fetched,
     count_of,
     count_rows,
+    fetch_inline,
     fetch_pieces,
+    hit_inline,
     hit_pieces,
     only_if,
     release_piece,
@@ -36,35 +39,71 @@ from gpufs.device.warp.memory import is_local
 from gpufs.device.warp.team import leader, leads, place, width, with_team
 
 _IN_PAGES = PENDING - 1  # In place of a long row's count.
+_PATIENCE = 16  # The tries after which a read is LATE.
+
+
+@by_lane
+def _aim_at(aim: int, tries: int) -> int:
+    return aim | (Aim.LATE + 0 if tries > _PATIENCE else 0)
+
+
+@by_lane
+def is_plain_row(fs: Fs, file: File, row: Piece, may_be_dirty: bool) -> bool:
+    """Whether `try_hits` and `try_fetch` can read a row: it is in its file, fits any cell, and the host has it all."""
+    cell_bytes = cell_bytes_of(row.shape) if row.shape else row.length
+    if file.word < 0 or not 0 < row.length <= cell_bytes or not 0 <= row.start <= file.size - cell_bytes:
+        return False
+    return not (may_be_dirty and (row.shape == 0 or row_pieces.is_dirty(fs, file, row)))
 
 
 @by_team
-def _read_short(fs: Fs, file: File, row: Piece, aim: int) -> int:
-    """Read each per-lane row that fits a cell. Return its count or error."""
-    done = since_ns = 0
-    is_left, looks = row.length != 0, aim & Aim.MISSED == 0
-    while since_ns >= 0:
-        if looks:
-            is_hit = hit_pieces(fs, file, only_if(row, is_left), aim) != NONE
-            count_rows(fs, Counter.HITS, is_hit and aim & Aim.AHEAD == 0)
-            done, is_left = row.length if is_hit else done, is_left and not is_hit
-        if aim & Aim.CACHED or ballot(fs, is_left) == 0:
-            return done
+def try_hits(fs: Fs, file: File, row: Piece, aim: int, inline: bool) -> bool:
+    """Read each per-lane plain row if it is cached, and return whether it was."""
+    row = only_if(row, row.shape != 0)
+    is_hit = (hit_inline(fs, file, row, aim) if inline else hit_pieces(fs, file, row, aim)) != NONE
+    count_rows(fs, Counter.HITS, is_hit and aim & Aim.AHEAD == 0)
+    return is_hit
+
+
+@by_team
+def try_fetch(fs: Fs, file: File, row: Piece, aim: int, inline: bool) -> int:
+    """Fetch each per-lane plain row, and cache it if it can. Return its count, an error, or PENDING if another has.
+
+    The team's writes to a buffer whose row was fetched have passed a `release_fence`.
+    """
+    way, serial, cached = NONE, 0, only_if(row, row.shape != 0)
+    if ballot(fs, cached.length):
         serial = take_serials(fs, 1)
-        way = claim_pieces(fs, file, only_if(row, is_left), aim, serial, 0)
-        fetches = is_left and way != PENDING and (way != NONE or aim & Aim.AHEAD == 0)
-        is_left, way, looks = way == PENDING, max(way, NONE), True
-        if ballot(fs, fetches):
-            count_fetched(fs, file, aim, fetches)
-            count_rows(fs, Counter.BYPASSES, fetches and way == NONE)
-            moved = fetch_pieces(fs, file, only_if(row, fetches), aim, way)
-            release_piece(fs, file, row, way, serial, moved)
-            done = count_of(row, way, moved) if fetches else done
-        elif ballot(fs, is_left):
+        way = (
+            claim_inline(fs, file, cached, aim, serial, 0) if inline else claim_pieces(fs, file, cached, aim, serial, 0)
+        )
+    done = PENDING if way == PENDING else 0
+    row, way = only_if(row, way >= 0 or (way == NONE and aim & Aim.AHEAD == 0)), max(way, NONE)
+    if ballot(fs, row.length) == 0:
+        return done
+    count_fetched(fs, file, aim, row.length != 0 and row.shape != 0)
+    count_rows(fs, Counter.BYPASSES, row.length != 0 and row.shape != 0 and way == NONE)
+    moved = fetch_inline(fs, file, row, aim, way) if inline else fetch_pieces(fs, file, row, aim, way)
+    release_piece(fs, file, row, way, serial, moved)
+    return count_of(row, way, moved) if row.length else done
+
+
+@by_team
+def _read_plain(fs: Fs, file: File, row: Piece, aim: int) -> int:
+    """Read each per-lane plain row. Return its count or error."""
+    done, since_ns, tries = PENDING if row.length else 0, 0, 0
+    while since_ns >= 0:
+        before = ballot(fs, done == PENDING)
+        looks = before != 0 and (tries != 0 or aim & Aim.MISSED == 0)
+        if looks and try_hits(fs, file, only_if(row, done == PENDING), aim, False):
+            done = row.length
+        if aim & Aim.CACHED or ballot(fs, done == PENDING) == 0:
+            return max(done, 0) if aim & Aim.CACHED else done
+        fetched = try_fetch(fs, file, only_if(row, done == PENDING), _aim_at(aim, tries), False)
+        done, tries = fetched if done == PENDING else done, tries + 1
+        if ballot(fs, done == PENDING) == before:
             since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
-        if ballot(fs, is_left) == 0:
-            return done
-    return since_ns if is_left else done
+    return since_ns if done == PENDING else done
 
 
 @by_lane
@@ -108,7 +147,8 @@ def _fetch_long(fs: Fs, file: File, row: Piece, pieces: int, aim: int, serial: i
         way = max(claim_pieces(fs, file, only_if(piece, is_cached and index != 0), aim, serial + index, 1), NONE)
         moved = fetch_pieces(fs, file, piece, aim, way if index else first_way)
         release_piece(fs, file, piece, way, serial + index, moved)
-        failed = ballot(fs, moved != piece.length and (aim & Aim.AHEAD == 0 or moved != 0 or index == 0))
+        was_asked = piece.length != 0 and (aim & Aim.AHEAD == 0 or way != NONE or index == 0)
+        failed = ballot(fs, was_asked and moved != piece.length)
         done = min(shuffle(fs, moved, first_bit(failed)), 0) if failed else done
         first += width(fs)
     release_piece(fs, file, _piece_at(row, 0, pieces), first_way, serial, cell_bytes_of(row.shape) if done > 0 else 0)
@@ -121,7 +161,7 @@ def read_long_row(fs: Fs, file: File, row: Piece, aim: int) -> int:
     pieces = (row.length - 1) // cell_bytes_of(row.shape) + 1
     if _is_any_dirty(fs, file, row, pieces):
         return _IN_PAGES
-    since_ns = 0
+    since_ns = tries = 0
     while since_ns >= 0:
         if _hit_long(fs, file, row, pieces, aim):
             count_rows(fs, Counter.HITS, leads(fs) and aim & Aim.AHEAD == 0)
@@ -129,14 +169,14 @@ def read_long_row(fs: Fs, file: File, row: Piece, aim: int) -> int:
         if aim & Aim.CACHED:
             return 0
         serial = take_serials(fs, pieces)
-        way = claim_pieces(fs, file, only_if(_piece_at(row, 0, pieces), leads(fs)), aim, serial, 1)
+        way = claim_pieces(fs, file, only_if(_piece_at(row, 0, pieces), leads(fs)), _aim_at(aim, tries), serial, 1)
         if ballot(fs, way == PENDING) == 0:
             if aim & Aim.AHEAD and ballot(fs, way != NONE) == 0:
                 return 0
             count_fetched(fs, file, aim, leads(fs))
             count_rows(fs, Counter.BYPASSES, leads(fs) and way == NONE)
             return _fetch_long(fs, file, row, pieces, aim, serial, way)
-        since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
+        since_ns, tries = back_off(fs, since_ns, LONGEST_PAUSE_NS), tries + 1
     return since_ns
 
 
@@ -156,6 +196,13 @@ def _read_long(fs: Fs, file: File, row: Piece, aim: int) -> int:
     return done
 
 
+@by_team
+def _read_pages(fs: Fs, file: File, span: Span, aim: int) -> int:
+    if aim & Aim.CACHED:
+        return read_if_cached(fs, file, with_length(span, span.length if span.offset + span.length <= file.size else 0))
+    return read_ranges(fs, file, span)
+
+
 @outlined_by_team
 def read_rows(fs: Fs, file: File, row: Piece, aim: int) -> int:
     """Read each per-lane row, which may be empty. Return its count or error, or its file's error.
@@ -165,22 +212,13 @@ def read_rows(fs: Fs, file: File, row: Piece, aim: int) -> int:
     error = min(file.word, 0)
     if error or row.length == 0:
         file, row = NO_FILE, Piece(0, 0, 0, 0, 0)
-    is_long = row.length > cell_bytes_of(row.shape)
-    by_cell = row.shape != 0 and row.start + max(row.length, cell_bytes_of(row.shape)) <= file.size
-    if by_cell and not is_long and row_pieces.may_be_dirty(fs, file):
-        by_cell = not row_pieces.is_dirty(fs, file, row)
-    done = _read_short(fs, file, only_if(row, by_cell and not is_long), aim)
-    if ballot(fs, by_cell and is_long):
-        done += _read_long(fs, file, only_if(row, by_cell and is_long), aim)
-    span = with_length(span_of(row), row.length if done == _IN_PAGES or not by_cell else 0)
+    is_plain = is_plain_row(fs, file, row, row.length != 0 and row_pieces.may_be_dirty(fs, file))
+    is_long = row.shape != 0 and row.length > cell_bytes_of(row.shape) and row.offset + row.length <= file.size
+    done = _read_plain(fs, file, only_if(row, is_plain), aim)
+    if ballot(fs, is_long):
+        done += _read_long(fs, file, only_if(row, is_long), aim)
+    span = with_length(span_of(row), row.length if done == _IN_PAGES or not (is_plain or is_long) else 0)
     done = 0 if span.length else done
     if aim & Aim.AHEAD == 0 and ballot(fs, span.length):
         done += _read_pages(fs, file, span, aim)
     return error + done
-
-
-@by_team
-def _read_pages(fs: Fs, file: File, span: Span, aim: int) -> int:
-    if aim & Aim.CACHED:
-        return read_if_cached(fs, file, with_length(span, span.length if span.offset + span.length <= file.size else 0))
-    return read_ranges(fs, file, span)

@@ -62,6 +62,12 @@ def is_plain(file: File) -> bool:
     return file.word & Descriptor.VERIFIED == 0
 
 
+@by_lane
+def address_in_place(fs: Fs, file: File, offset: int) -> Address:
+    """Where a file's byte lies in host memory that nothing changes, if its source needs no request; or else 0."""
+    return pinned.address_of(fs, file.word, offset) if file.word & Descriptor.PINNED and is_plain(file) else 0
+
+
 @by_team
 def read_in_place(fs: Fs, file: File, span: Span) -> int:
     """Read each per-lane span whose source needs no request. Return its count, or 0 for any other."""

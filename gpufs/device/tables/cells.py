@@ -32,7 +32,7 @@ from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_and
 from gpufs.device.warp.hashing import HALF_BITS, HALF_MASK, mix
 from gpufs.device.warp.lanes import ballot, first_bit, shuffle
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.memory import load, load_acquire, load_byte, store, store_byte
+from gpufs.device.warp.memory import load, load_acquire, load_byte, store
 from gpufs.device.warp.primitives import sleep_ns
 from gpufs.device.warp.team import count, leader, leads, place, release_fence, width
 
@@ -148,8 +148,8 @@ def take_serials(fs: Fs, wanted: int) -> int:
 
 
 @by_lane
-def note_sighting(fs: Fs, column: Column, shape: int) -> int:
-    """Count a miss, and return the USES that the row's earlier ones have earned it.
+def sighting_of(fs: Fs, column: Column, shape: int) -> tuple[Address, int]:
+    """Where a miss is counted, and the byte to store there.
 
     A sighting is a byte: five bits of a hash, and a count. A row's is overwritten after about twice as many misses as
     the cache has cells, so a race loses nothing that lasts.
@@ -159,9 +159,12 @@ def note_sighting(fs: Fs, column: Column, shape: int) -> int:
     mixed = mix(column.key)
     address, mark = table + ((mixed & HALF_MASK) * size >> HALF_BITS), (1 + ((mixed & 0xFF) * 31 >> 8)) << 3
     seen = load_byte(address)
-    uses = min((seen & _MOST_USES) + 1, _MOST_USES) if seen & ~_MOST_USES == mark else 0
-    store_byte(address, mark | uses)
-    return uses * Cell.USE
+    return address, mark | (min((seen & _MOST_USES) + 1, _MOST_USES) if seen & ~_MOST_USES == mark else 0)
+
+
+@by_lane
+def uses_earned(sighting: int) -> int:
+    return (sighting & _MOST_USES) * Cell.USE
 
 
 @by_lane

@@ -3,8 +3,8 @@
 from gpufs.device.layout import WHOLE_WARP, Fs
 from gpufs.device.values import Address
 from gpufs.device.warp import primitives
-from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle
-from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team, outlined_by_warp
+from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, sync
+from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team, outlined_by_warp
 from gpufs.device.warp.memory import is_local, load_byte, store_byte
 from gpufs.device.warp.primitives import BURST, LANES, SHORT_BURST, VECTOR_BYTES
 from gpufs.device.warp.team import place, width, with_team, without_first
@@ -141,6 +141,33 @@ def copy_out(fs: Fs, target: Address, source: Address, size_bytes: int, is_still
 
 
 @outlined_by_team
-def copy_rows(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+def copy_out_apart(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
     """`copy_out` as a call."""
     copy_out(fs, target, source, size_bytes)
+
+
+@by_team
+def alike_bytes(fs: Fs, target: Address, source: Address, size_bytes: int) -> int:
+    """The one size of the per-lane ranges that are not empty, if `copy_alike` can move them; or else 0."""
+    if fs.team != WHOLE_WARP:
+        return 0
+    size = shuffle(fs, size_bytes, max(first_bit(ballot(fs, size_bytes)), 0))
+    is_odd = ((target | source | size_bytes) & (VECTOR_BYTES - 1)) | is_local(target) | (size_bytes ^ size) != 0
+    return 0 if ballot(fs, size_bytes != 0 and is_odd) or size > primitives.ALIKE_RANGE_BYTES else size
+
+
+@by_warp
+def copy_alike(fs: Fs, target: Address, twin: Address, source: Address, lanes: int, size: int, is_still: int) -> None:
+    """Copy the ranges of these lanes, as the rows of one array usually allow. It ends with a `sync`."""
+    primitives.copy_alike(target, twin, source, lanes, size, is_still, fs.state)
+    sync(fs)
+
+
+@by_team
+def copy_rows(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """`copy_out` for ranges that are likely to be alike. Those it copies with no call."""
+    size = alike_bytes(fs, target, source, size_bytes)
+    if size:
+        copy_alike(fs, target, 0, source, ballot(fs, size_bytes), size, 0)
+    else:
+        copy_out_apart(fs, target, source, size_bytes)

@@ -187,6 +187,20 @@ PRIMITIVE void gpufs_copy_clipped(i64 target, i64 source, i64 size_bytes, i64 st
     if (i * step < left) store_part(target + start + i * step, vectors[i], i ? 0 : skip, min(left - i * step, 16));
 }
 
+#define LOAD_BURST(instruction)                   \
+  _Pragma("unroll") for (int i = 0; i < BURST; i++) \
+      asm volatile(instruction " {%0, %1, %2, %3}, [%4];" \
+                   : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory")
+
+static __device__ __forceinline__ void load_burst(uint4 (&v)[BURST], const i64 (&sources)[BURST], bool is_still) {
+  if (is_still) { LOAD_BURST("ld.v4.b32"); } else { LOAD_BURST("ld.volatile.v4.b32"); }
+}
+
+static __device__ __forceinline__ void store_if(unsigned wanted, i64 address, uint4 v) {
+  asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p st.v4.b32 [%4], {%0, %1, %2, %3}; }"
+               ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(address), "r"(wanted) : "memory");
+}
+
 // The assembler keeps a burst in flight only if its loads stand together and none has a condition. So the addresses come
 // first, and a lane that has no vector to move loads one that is at hand.
 PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes, i64 is_still) {
@@ -209,21 +223,46 @@ PRIMITIVE void gpufs_copy_ranges(i64 target, i64 source, i64 size_bytes, i64 is_
       sources[i] = wanted ? start + place * 16 : at_hand;
       held |= wanted << i;
     }
-#pragma unroll
-    for (int i = 0; i < BURST; i++)
-      if (is_still)
-        asm volatile("ld.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory");
-      else
-        asm volatile("ld.volatile.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(v[i].x), "=r"(v[i].y), "=r"(v[i].z), "=r"(v[i].w) : "l"(sources[i]) : "memory");
+    load_burst(v, sources, is_still);
     own = __shfl_sync(all, own, gpufs_lane_id());  // Has the places worked out again: no registers can keep them.
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       unsigned lane = (own + i * LANES) * inverse >> 20, place = own + i * LANES - lane * pitch;
       i64 address = __shfl_sync(all, target, lane) + place * 16;
-      asm volatile("{ .reg .pred p;\n setp.ne.u32 p, %5, 0;\n @p st.v4.b32 [%4], {%0, %1, %2, %3}; }"
-                   ::"r"(v[i].x), "r"(v[i].y), "r"(v[i].z), "r"(v[i].w), "l"(address), "r"(held >> i & 1) : "memory");
+      store_if(held >> i & 1, address, v[i]);
+    }
+  }
+}
+
+// As above, but one division finds each vector's range, and no lane is left idle by the ranges that are missing.
+PRIMITIVE void gpufs_copy_alike(i64 target, i64 twin, i64 source, i64 lanes, i64 size_bytes, i64 is_still, i64 at_hand) {
+  const unsigned all = ~0u, pitch = size_bytes / 16, total = __popc(lanes) * pitch, inverse = (1u << 31) / pitch + 1;
+  if ((unsigned)lanes & (unsigned)lanes + 1) {
+    const unsigned giver = __fns(lanes, 0, gpufs_lane_id() + 1);
+    target = __shfl_sync(all, target, giver), twin = __shfl_sync(all, twin, giver), source = __shfl_sync(all, source, giver);
+  }
+  const bool has_twins = __any_sync(all, twin != 0);
+#pragma unroll 1
+  for (unsigned first = 0; first < total; first += BURST * LANES) {
+    i64 sources[BURST];
+    uint4 v[BURST];
+    unsigned own = first + gpufs_lane_id();
+#pragma unroll
+    for (int i = 0; i < BURST; i++) {
+      const unsigned index = own + i * LANES, range = __umulhi(2 * index, inverse);
+      const i64 address = __shfl_sync(all, source, range) + (index - range * pitch) * 16;
+      sources[i] = index < total ? address : at_hand;
+    }
+    load_burst(v, sources, is_still);
+#pragma unroll 1
+    for (int pass = 0; pass <= has_twins; pass++) {
+      own = __shfl_sync(all, own, gpufs_lane_id());
+#pragma unroll
+      for (int i = 0; i < BURST; i++) {
+        const unsigned index = own + i * LANES, range = __umulhi(2 * index, inverse);
+        const i64 start = __shfl_sync(all, pass ? twin : target, range);
+        store_if(index < total && start, start + (index - range * pitch) * 16, v[i]);
+      }
     }
   }
 }

@@ -17,6 +17,7 @@ FOLD_BITS = 11
 BURST = 8  # The vectors that a lane keeps in flight.
 SHORT_BURST = 4  # The same where each needs an address of its own.
 SHORT_RANGE_BYTES = 1024
+ALIKE_RANGE_BYTES = 64 << 10
 
 PRIMITIVE_NAMES: dict[int, str] = {}  # By the `id` of the declaration, which is how the simulator recognises one.
 
@@ -77,6 +78,16 @@ def copy_ranges(target: Address, source: Address, size_bytes: int, is_still: int
     """By a whole warp, before a `sync`: copy each per-lane range of aligned vectors, up to SHORT_RANGE_BYTES.
 
     None is local, and not all are empty. The lanes deal all the vectors out, and each keeps BURST in flight.
+    """
+
+
+@primitive
+def copy_alike(
+    target: Address, twin: Address, source: Address, lanes: int, size_bytes: int, is_still: int, at_hand: Address
+) -> None:
+    """Like `copy_ranges`, for the ranges of these lanes, which have one size of up to ALIKE_RANGE_BYTES.
+
+    Each goes to its `target` and its `twin`, unless that is 0. `at_hand` is any vector that may be loaded.
     """
 
 

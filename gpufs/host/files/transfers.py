@@ -103,7 +103,7 @@ class Transfer:
     def _launch(self, record: Record, stream: int, span: Span, *arrays: Bytes) -> None:
         arguments = self._calls.tables.fs, self._file.fd, int(self._writes), span, record.number
         warps = min(span.length // bulk.STEP_BYTES + 1, _WARPS)
-        self._calls.launches.run(self._backend.launch_library, bulk.move_array, arguments, warps, stream, 0, arrays)
+        self._calls.launches.run(self._backend.prepare(bulk.move_array, arguments, warps), stream, (), arrays)
 
     def _by_kernel(self, stream: int, span: Span, *arrays: Bytes) -> int:
         with self._calls.call(self._call, self._file.path) as record:
