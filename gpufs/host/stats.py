@@ -10,7 +10,10 @@ from rpc_server.wire.protocol import Area, Header
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Running totals since the mount. Subtract an earlier one to see what happened in between."""
+    """Running totals since the mount. Subtract an earlier one to see what happened in between.
+
+    Where an array's rows are cached, each counts as a page does.
+    """
 
     hits: int
     """Pages that a call found in the cache, or that another warp was already fetching."""
