@@ -130,10 +130,9 @@ def random_table(path: str, rows: int, width: int) -> str:
 
 
 def mount(options: argparse.Namespace, table: Any) -> gpufs.Mount:
-    """Mount all files read-only, with a cache of a quarter of `table` and the smallest page that holds its row."""
-    page_bytes = min(max(512, 1 << (table[0].nbytes - 1).bit_length()), 4096)
-    cache_size = options.cache_size or max(min(table.nbytes // 4, 4 << 30), 64 * page_bytes)
-    return gpufs.mount("/", cache_size=cache_size, page_size=page_bytes, readonly=True, device=options.device)
+    """Mount all files read-only, with a cache of a quarter of `table`."""
+    cache_size = options.cache_size or max(min(table.nbytes // 4, 4 << 30), 256 << 10)
+    return gpufs.mount("/", cache_size=cache_size, readonly=True, device=options.device)
 
 
 def in_mount(path: str) -> str:

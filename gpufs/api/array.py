@@ -106,8 +106,8 @@ class Array(Closing):
         Args:
             stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
         """
-        if out is not None and self._gather_tensors(ids, out, stream):
-            return out
+        if (rows := self._gather_by_tensor(ids, out, stream)) is not None:
+            return rows
         given = self._describe_ids(ids, stream)
         target = None if out is None else describe(out, stream)
         space = self._workspace(stream, *([given] if target is None else [given, target]))
@@ -132,23 +132,27 @@ class Array(Closing):
             host_bytes(target)[:] = staged.get()
         return out
 
-    def _gather_tensors(self, ids: Any, out: Any, stream: Any) -> bool:
-        """Queue a training step's usual gather, with the least Python. Return False if these are other arguments."""
-        given, target = tensors.plain_on(self._gpu, ids), tensors.plain_on(self._gpu, out)
-        if not (given and target):
-            return False
-        (first_id, id_bytes, id_shape, id_type), (address, size_bytes, shape, dtype) = given, target
-        if id_type not in _ID_DTYPES or dtype != self.dtype or shape != id_shape + self._row_shape:
-            return False
-        if first_id < address + size_bytes and address < first_id + id_bytes:
-            return False
-        self._parts.headers.check(self._header)
-        tensors.note_written(out)
-        space = Workspace(self._tables.backend, tensors.current_stream(self._gpu) if stream is None else stream)
-        batch = space, first_id, id_type.itemsize, id_bytes // id_type.itemsize, address, (), REMEMBERED, REMEMBERED
-        with self._calls.recovery.interruptible():
-            self._calls.launches.run_and_follow(self._fd, space.stream, self._gathers.launch_at, *batch)
-        return True
+    def _gather_by_tensor(self, ids: Any, out: Any, stream: Any) -> Any:
+        """Do a training step's usual gather, with the least Python. Return None if these are other arguments."""
+        given = tensors.plain_on(self._gpu, ids)
+        if not given or given[3] not in _ID_DTYPES or not self._layout.row_bytes:
+            return None
+        first_id, id_bytes, id_shape, id_type = given
+        shape, wait = id_shape + self._row_shape, out is None
+        if not wait:
+            target = tensors.plain_on(self._gpu, out)
+            if not target or target[2:] != (shape, self.dtype) or -target[1] < target[0] - first_id < id_bytes:
+                return None
+            address = target[0]
+            tensors.note_written(out)
+        space = self._workspace(tensors.current_stream(self._gpu) if stream is None else stream)
+        if wait:
+            with space.arrays("it has no `out`") as xp:
+                out = empty(xp, tuple(shape), self.dtype)
+            address = out.data.ptr
+        batch = space, first_id, id_type.itemsize, id_bytes // id_type.itemsize, address, (), None
+        self._run("gather", space, functools.partial(self._gathers.launch_at, *batch), wait)
+        return out
 
     @traced
     @while_open

@@ -32,6 +32,9 @@ GATHER_KERNELS = (gather.gather_hits, gather.gather_misses)  # They may have blo
 OWN_KERNELS = (service.serve, *GATHER_KERNELS, scatter.find_winners, scatter.scatter, bulk.move_array)
 INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
+# Matrix products run on pairs of multiprocessors. Blocks that come in pairs too take half as many of those from them.
+CLUSTER_BLOCKS = 2
+
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
 REGISTERS = 64  # The most that a thread can have in a block of 1024.
@@ -83,9 +86,11 @@ def _compile_primitives(capability: Capability) -> bytes:
     return compile_cpp(source, capability, "ltoir", define_macro=macros)
 
 
-def _kernel_source(entry: Any) -> str:
+def _kernel_source(entry: Any, capability: Capability) -> str:
     """A kernel's one parameter holds all the words, so that a launch has only one to pass."""
     count, bounds = len(word_names(entry)), "__launch_bounds__(1024)" * (entry in GATHER_KERNELS)
+    if entry is gather.gather_misses and capability >= (9, 0):
+        bounds += f" __cluster_dims__({CLUSTER_BLOCKS}, 1, 1)"
     call = f"{symbol(entry)}({', '.join(f'given.words[{index}]' for index in range(count))})"
     return f"""extern "C" __device__ long long {symbol(entry)}({", ".join(["long long"] * count)});
                extern "C" __global__ void {bounds} {kernel_name(entry)}(Words<{count}> given) {{ {call}; }}"""
@@ -94,7 +99,9 @@ def _kernel_source(entry: Any) -> str:
 def _kernels(entries: Sequence[Any], capability: Capability) -> list[bytes]:
     """Compile kernels with plain names, since Numba would compile its own anew in every process."""
     words = "template <int COUNT> struct Words { long long words[COUNT]; };"
-    kernels = compile_cpp("\n".join([words, *map(_kernel_source, entries)]), capability, "ltoir")
+    kernels = compile_cpp(
+        "\n".join([words, *(_kernel_source(entry, capability) for entry in entries)]), capability, "ltoir"
+    )
     return [kernels, *(_compile_inlined(entry, capability) for entry in entries)]
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from gpufs.backend import Prepared, Shape
 from gpufs.cuda import compiler, launching, library
 from gpufs.cuda.driver import checked, stream_handle, wait_for
-from gpufs.device.entry import scatter
+from gpufs.device.entry import gather, scatter
 from gpufs.device.warp.primitives import LANES
 from gpufs.threads import beyond_handlers
 
@@ -182,6 +182,8 @@ class Gpu:
     def prepare(self, entry: Any, args: Sequence[Any], warps: int, blocks: int = 0) -> Prepared:
         block_warps = min(-(-warps // blocks), LANES) if blocks else min(warps, _BLOCK_WARPS)
         blocks = min(-(-warps // block_warps), blocks or self._resident_blocks)
+        if entry is gather.gather_misses:
+            blocks += -blocks % compiler.CLUSTER_BLOCKS
         given: list[int | None] = [0]  # The driver wants a list of pointers: this word, to the parameter after it.
         for value in (*args, blocks * block_warps):
             given += value if isinstance(value, tuple) else (value,)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
 from gpufs.device.entry.batches import ITEM_BYTES, Batch, items_in
-from gpufs.device.entry.gather import Work, gather_hits, gather_misses
+from gpufs.device.entry.gather import SPREAD, Work, gather_hits, gather_misses
 from gpufs.device.entry.miss_queue import Queue, queue_for
 from gpufs.device.entry.repeats import MOST_LAUNCHES, Repeats
 from gpufs.device.io.row_pieces import Aim
@@ -20,14 +20,13 @@ from gpufs.host.workspace import Workspace
 MOST_ITEMS = 1 << 20  # Of a launch, so that its scratch memory is at most 26 MiB.
 SMALL_ITEMS, SMALL_BYTES = REPEAT_SLOTS // 2, 1 << 20  # The most that `gather_misses` takes alone, hits and all.
 
-_MISS_BLOCKS = 4  # Each takes a multiprocessor from other work. So many fill the link with rows of the next size.
+# Each block takes a multiprocessor from other work. Four fill the link with rows of 512 B; shorter need more.
+_MISS_BLOCKS = 4
 _FILLING_ROW_BYTES = 512
 _MOST_MISS_BLOCKS = 12  # Their warps have a slot each.
 _SMALL_SHARE_BYTES = 16 << 10  # What a warp of a small gather takes.
-_LEAST_SHARE = 4  # A request costs the server about as much as this many rows.
 _HIT_SHARE_BYTES = 16 << 10  # What a warp copies at a time, unless there is more than the GPU has warps for.
 _MANY_WARPS = 4096
-_EARLY = 0
 
 _READ, _AHEAD, _MISSED = int(Aim.READ), int(Aim.AHEAD), int(Aim.MISSED)  # An enum's operators are slow.
 _MOST_PLANS = 64
@@ -57,6 +56,7 @@ class Gathers:
         is_long = 0 < rows.shape & Shape.BYTES_MASK < row_bytes  # Then a whole warp reads each.
         self._share = 1 if is_long else max(1, min(LANES, tables.fs.stage_bytes // self._item_bytes))
         self._blocks = max(_MISS_BLOCKS, min(-(-_MISS_BLOCKS * _FILLING_ROW_BYTES // row_bytes), _MOST_MISS_BLOCKS))
+        self._workers = self._blocks * LANES
         self._shared_table = tables.fs.state + State.REPEATS
         self._plans: dict[tuple[int, int, bool], _Plan] = {}
 
@@ -68,13 +68,21 @@ class Gathers:
         Errors go to a completion record. That of a bad id goes to another, unless it is None.
         """
         arrays, target = host_arrays(ids, out), (out.address or 1) if out else 0  # Rows of no bytes may lie at 0.
-        for_bad_id = completion if for_bad_id is None else for_bad_id
-        self.launch_at(space, ids.address, ids.dtype.itemsize, ids.size, target, arrays, completion, for_bad_id)
+        self.launch_at(space, ids.address, ids.dtype.itemsize, ids.size, target, arrays, for_bad_id, completion)
 
     def launch_at(
-        self, space: Workspace, ids: int, id_bytes: int, count: int, out: int, arrays: Sequence[Any], *records: int
+        self,
+        space: Workspace,
+        ids: int,
+        id_bytes: int,
+        count: int,
+        out: int,
+        arrays: Sequence[Any],
+        for_bad_id: int | None,
+        completion: int,
     ) -> None:
         """`launch`, by addresses."""
+        records = completion, completion if for_bad_id is None else for_bad_id
         for start in range(0, count, self._most_ids):
             key = min(self._most_ids, count - start), id_bytes, not out
             hits, misses, scratch_bytes, queue_start = self._plans.get(key) or self._add_plan(key)
@@ -98,25 +106,24 @@ class Gathers:
         batch = Batch(self._handle, _LATE, id_bytes, self._parts, _LATE, _LATE, _LATE)
         first, items, aim = (self._tables.fs, batch, self._rows), count * self._parts, _AHEAD if is_ahead else _READ
         is_small = items <= SMALL_ITEMS and (not self._rows.shape or items * self._item_bytes <= SMALL_BYTES)
-        plan = self._plans[key] = (self._plan_small if is_small else self._plan_large)(first, items, aim | _EARLY)
+        plan = self._plans[key] = (self._plan_small if is_small else self._plan_large)(first, items, aim)
         return plan
 
     def _plan_small(self, first: tuple, items: int, aim: int) -> _Plan:
         share = max(1, min(self._share, _SMALL_SHARE_BYTES // self._item_bytes))
-        work = Work(items, self._share, share, aim if self._rows.shape else aim | _MISSED, _LATE)
+        warps = min(-(-items // share), self._workers)
+        work = Work(items, self._share, aim if self._rows.shape else aim | _MISSED, warps, _LATE)
         arguments = *first, Queue(_LATE, 1, 0, 0), Repeats(_LATE, REPEAT_SLOTS, _LATE), work
-        return _Plan(
-            None, self._tables.backend.prepare(gather_misses, arguments, -(-items // share), self._blocks), 0, 0
-        )
+        return _Plan(None, self._tables.backend.prepare(gather_misses, arguments, warps, self._blocks * SPREAD), 0, 0)
 
     def _plan_large(self, first: tuple, items: int, aim: int) -> _Plan:
         prepare, (queue, queue_bytes), hits = self._tables.backend.prepare, queue_for(items, self._pinned_bytes), None
         queue = Queue(_LATE, *queue[1:])
         if self._rows.shape or queue.windows > 1:  # Otherwise there is nothing to leave out, or to put in order.
             share = min(self._share, max(1, items // _MANY_WARPS, _HIT_SHARE_BYTES // self._item_bytes))
-            hits = prepare(gather_hits, (*first, queue, Work(items, share, share, aim, 0)), -(-items // share))
+            hits = prepare(gather_hits, (*first, queue, Work(items, share, aim, 0, 0)), -(-items // share))
         slots = 0 if aim & _AHEAD else 2 << (items - 1).bit_length()
-        work = Work(items, self._share, _LEAST_SHARE, aim | _MISSED, _LATE)
-        misses = prepare(gather_misses, (*first, queue, Repeats(_LATE, slots, _LATE), work), items, self._blocks)
+        work, blocks = Work(items, self._share, aim | _MISSED, self._workers, _LATE), self._blocks * SPREAD
+        misses = prepare(gather_misses, (*first, queue, Repeats(_LATE, slots, _LATE), work), blocks * LANES, blocks)
         queue_start = LINE_BYTES + slots * WORD_BYTES
         return _Plan(hits, misses, queue_start + (queue_bytes if hits else 0), queue_start)

@@ -84,13 +84,16 @@ SIGNATURES = {
     "Mount.invalidate": lambda self, path=None: ...,
     "Mount.open": lambda self, path, mode="r", *, flags=0, pin=False: ...,
     "Mount.array": (
-        lambda self, path, name=None, *, mode="r", dtype=None, shape=None, offset=0, cache=True, pin=False: ...
+        lambda self, path, name=None, *, mode="r", dtype=None, shape=None, offset=0, cache=True, pin=False, reserve=0: (
+            ...
+        )
     ),
     "File.read": lambda self, array, offset=0, *, stream=None: ...,
     "File.write": lambda self, array, offset=0, *, stream=None: ...,
     "File.pread": lambda self, array, offset=0, *, stream=None: ...,
     "File.pwrite": lambda self, array, offset=0, *, stream=None: ...,
     "Array.gather": lambda self, ids, out=None, *, stream=None: ...,
+    "Array.prefetch": lambda self, ids, *, stream=None: ...,
     "Array.scatter": lambda self, ids, rows, *, stream=None: ...,
 }
 

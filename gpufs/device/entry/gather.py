@@ -6,11 +6,12 @@ blocks, which are enough to fill the link, so other work runs while it waits. A 
 A cached array's items are its rows, since a row must be whole. A batch with no buffer is a prefetch.
 """
 
+import errno
 from typing import NamedTuple
 
 from gpufs.device.codes import Call
 from gpufs.device.entry import miss_queue, repeats
-from gpufs.device.entry.batches import Batch, descriptor_of, locate, report_rows
+from gpufs.device.entry.batches import Batch, locate, report_rows
 from gpufs.device.entry.miss_queue import Queue
 from gpufs.device.entry.repeats import Repeats
 from gpufs.device.io.row_pieces import Aim, Piece, count_rows, may_be_dirty, only_if, row_at
@@ -18,34 +19,37 @@ from gpufs.device.io.row_reads import is_plain_row, read_rows, try_fetch, try_hi
 from gpufs.device.layout import FD_MASK, WHOLE_WARP, Counter, Descriptor, Fs
 from gpufs.device.rpc.wait import failure
 from gpufs.device.tables import descriptors
-from gpufs.device.tables.rows import NO_ROW, Rows, require_whole
+from gpufs.device.tables.rows import NO_ARRAY, NO_ROW, Rows, find_array, require_whole
 from gpufs.device.values import NONE, PENDING, Address, File
 from gpufs.device.warp.atomics import atomic_add
 from gpufs.device.warp.copy import copy_rows
 from gpufs.device.warp.lanes import ballot, lane_id, shuffle, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.memory import store_byte
-from gpufs.device.warp.primitives import LANES, clock_ns, remainder
+from gpufs.device.warp.primitives import LANES, remainder
 from gpufs.device.warp.team import leads, release_fence, with_team
 
-_SLOW_NS = 8_000_000  # A request that takes this long has waited for a disk or a network, which one block keeps busy.
+SPREAD = 4  # Misses that one turn a warp will clear go to so many times the blocks, since they are soon gone.
+
+_LEAST_SHARE = 4  # A request costs the server about as much as this many rows.
 
 
 class Work(NamedTuple):
-    """How a kernel's warps share the items."""
+    """What a kernel's warps share."""
 
     items: int
     share: int  # The most that a warp takes at a time.
-    least: int
     aim: int
+    workers: int  # The most warps that may fetch.
     cursor: Address  # A word of 0 that deals out the turns after each warp's first. With none, they go round.
 
 
 @by_warp
 def _open(fs: Fs, batch: Batch) -> File:
     """The array's file, as the whole kernel takes it to be. If the array has gone, the gather fails."""
-    file, word = descriptors.get_file_for_warp(fs, batch.array & FD_MASK, Descriptor.READS), descriptor_of(fs, batch)
-    word = word if word < 0 else file.word
+    file = descriptors.get_file_for_warp(fs, batch.array & FD_MASK, Descriptor.READS)
+    error = shuffle(fs, find_array(fs, batch.array)[0], 0)
+    word = NO_ARRAY if file.word == -errno.EBADF else error or file.word
     if word < 0 and batch.buffer:
         report_rows(fs, batch, Call.GATHER, word, 0)
     return File(word, file.size, file.epoch)
@@ -134,32 +138,43 @@ def _read_items(
 
 
 @by_warp
-def _next_turn(fs: Fs, work: Work, turn: int, warps: int, began_ns: int) -> int:
-    """Return a warp's next turn; or NONE, if the misses are so slow that its block is better left to other work."""
+def _next_turn(fs: Fs, work: Work, turn: int, workers: int) -> int:
     if work.cursor == 0:
-        return turn + warps
-    stays = warp_id() < LANES or clock_ns() - began_ns < _SLOW_NS
-    return shuffle(fs, warps + atomic_add(work.cursor, 1) if stays and leads(fs) else NONE, 0)
+        return turn + workers
+    return shuffle(fs, workers + atomic_add(work.cursor, 1) if leads(fs) else 0, 0)
+
+
+@by_lane
+def _first_turn(work: Work, length: int, warps: int) -> tuple[int, int]:
+    """This warp's first turn, or NONE if it is to leave; and how many warps stay. Blocks have LANES warps at most."""
+    in_a_block = LANES // SPREAD if work.cursor and length <= work.workers * work.share else LANES
+    workers = min(work.workers, warps // LANES * in_a_block + min(warps % LANES, in_a_block))
+    turn = warp_id() // LANES * in_a_block + warp_id() % LANES
+    return turn if warp_id() % LANES < in_a_block and turn < workers else NONE, workers
 
 
 @by_warp
 def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats, work: Work, warps: int) -> int:
     """The second kernel. A turn is a share of one window's items, and a smaller share if that gives more warps one."""
     fs = with_team(fs, WHOLE_WARP)
-    length, file = miss_queue.length_of(queue, 0, work.items), _open(fs, batch)
-    share = min(work.share, max(work.least, (length * queue.windows + warps - 1) // warps))
-    has_dirty, turn, window, skipped = may_be_dirty(fs, file), warp_id(), 0, 0
+    length = miss_queue.length_of(queue, 0, work.items)
+    turn, workers = _first_turn(work, length * queue.windows, warps)
+    if turn == NONE:
+        return 0
+    file, window, skipped = _open(fs, batch), 0, 0
+    share = min(work.share, max(_LEAST_SHARE, (length * queue.windows + workers - 1) // workers))
+    has_dirty = may_be_dirty(fs, file)
     while turn != NONE and window < queue.windows and file.word >= 0:
         index = turn * share - skipped
         if index >= length:
             skipped, window = skipped + length + remainder(share - remainder(length, share), share), window + 1
             length = miss_queue.length_of(queue, window, work.items) if window < queue.windows else 0
             continue
-        began_ns, error = clock_ns(), failure(fs)
+        error = failure(fs)
         item = miss_queue.item_at(queue, window, index + lane_id()) if lane_id() < min(share, length - index) else NONE
         has_failed = ballot(fs, error)
         error = error if has_failed else _read_items(fs, batch, rows, table, file, item, has_dirty, work.aim)
         if batch.buffer and ballot(fs, error):
             report_rows(fs, batch, Call.GATHER, error, locate(batch, rows, item)[0])
-        turn = NONE if has_failed else _next_turn(fs, work, turn, warps, began_ns)
+        turn = NONE if has_failed else _next_turn(fs, work, turn, workers)
     return 0

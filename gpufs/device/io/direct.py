@@ -16,7 +16,7 @@ from gpufs.device.values import NO_FILE, NONE, PENDING, Address, File, Span
 from gpufs.device.warp.copy import alike_bytes, are_many_and_short, copy, copy_alike, copy_in, copy_out
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, match, shuffle
 from gpufs.device.warp.linkage import by_team, outlined_by_team
-from gpufs.device.warp.memory import fence, is_local, prefetch
+from gpufs.device.warp.memory import fence, is_local
 from gpufs.device.warp.primitives import VECTOR_BYTES
 from gpufs.device.warp.team import count, leads, prefix_sum, rank, release_fence
 from rpc_server.wire.protocol import Op, Status
@@ -111,7 +111,7 @@ def read_direct(fs: Fs, file: File, span: Span) -> int:
 
 
 @by_team
-def try_read_alike(fs: Fs, file: File, span: Span, twin: Address, early: int) -> int:
+def try_read_alike(fs: Fs, file: File, span: Span, twin: Address) -> int:
     """Read per-lane spans of one size, of which no page is dirty, by one request and one copy; or return PENDING.
 
     This is how a warp usually reads rows, and it makes no call. A span goes to its buffer and to its `twin`, unless
@@ -134,10 +134,7 @@ def try_read_alike(fs: Fs, file: File, span: Span, twin: Address, early: int) ->
         if status < 0:
             return status
     else:
-        if early and length:
-            prefetch(source)
-        if leads(fs):
-            count(fs, Counter.BYTES_FETCHED, total_bytes)
+        miss.begin_in_place(fs, source, total_bytes)
     copy_alike(fs, buffer, twin, source, ballot(fs, moved == size), size, in_place)
     fence()
     if slot != NONE:

@@ -22,7 +22,7 @@ from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import fence, load_acquire, store_byte
 from gpufs.device.warp.team import count, leads, release_fence
 
-_QUICK_TRIES = 8  # At a claim. A lane that goes without one waits for its team's request, and then sends another.
+_QUICK_TRIES = 32  # At a claim. A lane that goes without one waits for its team's request, and then sends another.
 
 
 class Aim(IntEnum):
@@ -33,7 +33,6 @@ class Aim(IntEnum):
     CACHED = 2  # Fetch nothing.
     AHEAD = 4  # Copy nothing: this is a prefetch.
     LATE = 8  # Pass the cache by, rather than contend for a frame again. Two lanes could take turns at it for ever.
-    EARLY = 16
 
 
 class Piece(NamedTuple):
@@ -161,7 +160,7 @@ def fetch_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
     cell, moved = cells.address_of(fs, _column(fs, file, piece), way) if way != NONE else 0, PENDING
     span = Span(0, piece.offset, piece.length if cell else 0) if aim & Aim.AHEAD else span_of(piece)
     if ballot(fs, cell != 0 and piece.length != cell_bytes_of(piece.shape)) == 0:
-        moved = direct.try_read_alike(fs, file, span, cell, aim & Aim.EARLY)
+        moved = direct.try_read_alike(fs, file, span, cell)
     return fetch_any_pieces(fs, file, piece, aim, way) if moved == PENDING else moved
 
 

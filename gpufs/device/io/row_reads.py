@@ -51,7 +51,7 @@ def _aim_at(aim: int, tries: int) -> int:
 def is_plain_row(fs: Fs, file: File, row: Piece, may_be_dirty: bool) -> bool:
     """Whether `try_hits` and `try_fetch` can read a row: it is in its file, fits any cell, and the host has it all."""
     cell_bytes = cell_bytes_of(row.shape) if row.shape else row.length
-    if file.word < 0 or not 0 < row.length <= cell_bytes or not 0 <= row.start <= file.size - cell_bytes:
+    if min(file.word, row.offset) < 0 or not 0 < row.length <= cell_bytes or row.start > file.size - cell_bytes:
         return False
     return not (may_be_dirty and (row.shape == 0 or row_pieces.is_dirty(fs, file, row)))
 

@@ -69,6 +69,12 @@ def address_in_place(fs: Fs, file: File, offset: int) -> Address:
 
 
 @by_team
+def begin_in_place(fs: Fs, source: Address, total_bytes: int) -> None:
+    """Note that the team will copy so many bytes from such per-lane addresses, unless 0."""
+    pinned.begin(fs, source, total_bytes)
+
+
+@by_team
 def read_in_place(fs: Fs, file: File, span: Span) -> int:
     """Read each per-lane span whose source needs no request. Return its count, or 0 for any other."""
     length = span.length if file.word & Descriptor.PINNED and is_plain(file) else 0

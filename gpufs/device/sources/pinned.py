@@ -27,12 +27,17 @@ def address_of(fs: Fs, word: int, offset: int) -> Address:
 
 
 @by_team
+def begin(fs: Fs, source: Address, total_bytes: int) -> None:
+    """Count the bytes that the team is about to copy from each per-lane address of a pin, unless 0."""
+    if source and grid_threads() <= _FEW_THREADS:
+        prefetch(source)  # The host translates all the rows' addresses at once, not a burst at a time.
+    if leads(fs):
+        count(fs, Counter.BYTES_FETCHED, total_bytes)
+
+
+@by_team
 def read(fs: Fs, word: int, span: Span) -> None:
     """Copy each per-lane span, which may be empty, from the pin of its descriptor."""
     source = address_of(fs, word, span.offset) if span.length else 0
-    if span.length and grid_threads() <= _FEW_THREADS:
-        prefetch(source)  # The host translates all the rows' addresses at once, not a burst at a time.
+    begin(fs, source, prefix_sum(fs, span.length)[1])
     copy_out(fs, span.buffer, source, span.length, 1)
-    fetched = prefix_sum(fs, span.length)[1]
-    if leads(fs):
-        count(fs, Counter.BYTES_FETCHED, fetched)

@@ -143,8 +143,8 @@ def confirm(fs: Fs, column: Column, way: int, word: int, is_ahead: bool) -> bool
 
 @by_team
 def take_serials(fs: Fs, wanted: int) -> int:
-    """The first of so many serials that no other fill has."""
-    return shuffle(fs, atomic_add(fs.state + State.FILLS, wanted) if leads(fs) else 0, leader(fs))
+    """The first of so many serials that no other fill has. One more is left out, so that none follows them."""
+    return shuffle(fs, atomic_add(fs.state + State.FILLS, wanted + 1) if leads(fs) else 0, leader(fs))
 
 
 @by_lane
