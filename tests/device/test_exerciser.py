@@ -5,20 +5,20 @@ import random
 
 import pytest
 from exerciser import Do, compile_while_whole
-from file_model import CACHE_PAGES, exercise
+from file_model import ARRAYS, CACHE_PAGES, ROW_KINDS, exercise
 from stores import CoarseStore, SettledStore
 from support import sampled, seeds_from
 
 from gpufs.device.files import lifecycle
-from gpufs.device.io import ranges
-from gpufs.device.tables import inodes
+from gpufs.device.io import ranges, row_pieces
+from gpufs.device.tables import cells, inodes
 from gpufs.device.warp.linkage import device
 from rpc_server.stores.local import LocalStore
 
 SEEDS = 200
 GROUPS = 10
 RARE_PATHS = {"hits", "evictions", "dirty evictions", "holes", "cuts of unflushed files", "host edits", "scratch files"}
-EVERYTHING = RARE_PATHS | {do.name for do in Do}
+EVERYTHING = RARE_PATHS | {do.name for do in Do} | {*ROW_KINDS, "pinned arrays"}
 
 
 def simulate(mount, folder, seed, warps=1):
@@ -26,9 +26,8 @@ def simulate(mount, folder, seed, warps=1):
     page = chance.choice([512, 512, 512, 512, 1024, 4096])
     store = chance.choice([SettledStore, SettledStore, CoarseStore, LocalStore])
     options = {"slots": chance.choice([1, 3]), "stage_bytes": page * chance.choice([2, 8, 32])}
-    fs = mount(
-        seed=seed, store=store, page_bytes=page, cache_bytes=CACHE_PAGES * page, max_open=8, spare_inodes=1, **options
-    )
+    options |= {"max_open": 4 * (2 + ARRAYS), "spare_inodes": 1}
+    fs = mount(seed=seed, store=store, page_bytes=page, cache_bytes=CACHE_PAGES * page, **options)
     try:
         scratch = [(seed + warp) % 7 == 6 for warp in range(warps)]
         return exercise(fs, folder, seed, store, scratch, launches=4, steps=12, slow_share=0.04)
@@ -53,6 +52,12 @@ BROKEN_RULES = {
     "a truncation drops the dirty bytes past it": (lifecycle, "cut_to", device(lambda fs, inode, size: 0)),
     "an uncached call flushes its range": (ranges, "flush_range", device(lambda fs, inode, offset, end: 0)),
     "an uncached write outdates the cache": (inodes, "invalidate", device(lambda fs, inode: None)),
+    "a write-back forgets the rows that it changed": (cells, "forget_pages", device(lambda fs, page_key: None)),
+    "a row that overlaps a dirty page is read from pages": (
+        row_pieces,
+        "is_dirty",
+        device(lambda fs, file, row: False),
+    ),
 }
 TELLING_SEEDS = {"an uncached write outdates the cache": 5}
 

@@ -20,8 +20,10 @@ from gpufs import (
     gmunmap,
     gopen,
     gread,
+    gread_row,
     gscatter,
     gwrite,
+    gwrite_row,
 )
 
 
@@ -41,6 +43,8 @@ class Do(enum.IntEnum):
     UNMAP = 12
     GATHER = 13  # A READ by some lanes, a part each.
     SCATTER = 14
+    READ_ROWS = 15  # A row a lane. The step's offset is the index of the first `Row` in its script.
+    WRITE_ROWS = 16
 
 
 class Step(NamedTuple):
@@ -53,10 +57,18 @@ class Step(NamedTuple):
     result: int
 
 
+class Row(NamedTuple):
+    handle: int
+    number: int
+    length: int
+    place: int  # In `pool`, or in the script's output.
+
+
 ANY = -1  # As a result: anything but an error.
 LAST_RESULT = -1  # As an offset.
 
 LOCAL_BYTES = 48
+LOCAL_ROW_BYTES = 600  # More than the smallest page.
 FAILED = -(1 << 40)
 
 
@@ -78,9 +90,25 @@ def _move_own_part(fs, fd, writes, buf, offset, lanes):
     return done
 
 
+@cuda.jit(device=True)
+def _move_own_row(fs, writes, row, memory):
+    """Every fifth lane reads by a later call, and every seventh to a local array if its row fits."""
+    given, local = memory[row[3] : row[3] + row[2]], cuda.local.array(LOCAL_ROW_BYTES, np.uint8)
+    if writes:
+        return gwrite_row(fs, row[0], row[1], given)
+    is_local = cuda.laneid % 7 == 3 and len(given) <= LOCAL_ROW_BYTES
+    buf = local[: len(given)] if is_local else given
+    done = gread_row(fs, row[0], row[1], buf) if cuda.laneid % 5 else 0
+    if cuda.laneid % 5 == 0:
+        done = gread_row(fs, row[0], row[1], buf)
+    for at in range(done if is_local else 0):
+        given[at] = local[at]
+    return done
+
+
 @cuda.jit
-def interpret(fs, names, fds, steps, starts, pool, out, results):
-    """A row of `starts` is where a warp's steps begin, and where its output does."""
+def interpret(fs, names, fds, steps, rows, starts, pool, out, results):
+    """A row of `starts` is where a warp's steps begin, where its output does, and where its `rows` do."""
     warp = cuda.grid(1) // 32
     view = out[:0]
     result = 0
@@ -121,8 +149,13 @@ def interpret(fs, names, fds, steps, starts, pool, out, results):
         elif steps[index, 5] >> cuda.laneid & 1:
             if do == Do.SCATTER:
                 done = _move_own_part(fs, fd, True, pool[detail : detail + length], offset, steps[index, 5])
-            else:
+            elif do == Do.GATHER:
                 done = _move_own_part(fs, fd, False, out[place : place + length], offset, steps[index, 5])
+            else:
+                row = rows[starts[warp, 2] + offset + cuda.popc(steps[index, 5] >> cuda.laneid + 1)]
+                done = _move_own_row(
+                    fs, do == Do.WRITE_ROWS, row, pool if do == Do.WRITE_ROWS else out[starts[warp, 1] :]
+                )
             cuda.atomic.add(results, index, done if done >= 0 else FAILED)
         if do < Do.GATHER:
             results[index] = result
@@ -134,7 +167,7 @@ class Script:
 
     def __init__(self, name):
         self.name = name
-        self.steps = []
+        self.steps, self.rows = [], []
         self.expected = bytearray()
         self.results = self.output = None
 
@@ -155,6 +188,16 @@ class Script:
         self.add(do, which, offset, length, len(self.expected), len(expected) if do == Do.READ else 0)
         self.expected += expected.ljust(length + 1, bytes([UNTOUCHED]))
 
+    def add_rows(self, do, chance, rows):
+        """Give each `(array, number, bytes that it must hold or their place in the pool)` to some lane."""
+        first, start = len(self.rows), len(self.expected)
+        for array, number, source in rows:
+            place = len(self.expected) if do == Do.READ_ROWS else source
+            self.rows.append(Row(int(array), number, array.shape[1], place))
+            self.expected += source + bytes([UNTOUCHED]) if do == Do.READ_ROWS else b""
+        lanes = sum(1 << lane for lane in chance.sample(range(32), len(rows)))
+        self.steps.append((do, 0, first, len(rows), start, lanes, sum(row.length for row in self.rows[first:])))
+
     def describe(self, index):
         return f"{self.name}, operation {index}: {Step(*self.steps[index])}"
 
@@ -162,7 +205,8 @@ class Script:
         """`wrong` has a truth value for each byte of the output."""
         if wrong.any():
             at = int(wrong.argmax())
-            inputs = [index for index, step in enumerate(self.steps) if step[0] in (Do.READ, Do.LOAD, Do.GATHER)]
+            reads = Do.READ, Do.LOAD, Do.GATHER, Do.READ_ROWS
+            inputs = [index for index, step in enumerate(self.steps) if step[0] in reads]
             index = max(index for index in inputs if self.steps[index][4] <= at)
             raise AssertionError(f"{where}, {self.describe(index)} gave wrong bytes from {at - self.steps[index][4]}")
 
@@ -170,17 +214,20 @@ class Script:
 def run(fs, scripts, fds, pool, where, warps_a_block=1):
     """Run the scripts side by side, and check what each call returned. `fds` keeps descriptors between launches."""
     steps = np.array([step for script in scripts for step in script.steps], np.int64).reshape(-1, len(Step._fields))
-    starts = np.cumsum([(0, 0)] + [(len(script.steps), len(script.expected)) for script in scripts], axis=0)
+    rows = np.array([row for script in scripts for row in script.rows] or [Row(0, 0, 0, 0)], np.int64)
+    starts = np.cumsum(
+        [(0, 0, 0)] + [(len(each.steps), len(each.expected), len(each.rows)) for each in scripts], axis=0
+    )
     out = np.full(starts[-1, 1] + 1, UNTOUCHED, np.uint8)
     results = np.zeros(len(steps), np.int64)
-    arrays = gpufs.paths([script.name for script in scripts]), fds, steps, starts, pool, out, results
+    arrays = gpufs.paths([script.name for script in scripts]), fds, steps, rows, starts, pool, out, results
     try:
         fs.launch(interpret, len(scripts) // warps_a_block, 32 * warps_a_block, fs, *arrays, check=False)
     except gpufs.SimulationError as error:
         error.add_note(where)
         raise
     wrong = (results < 0) | (steps[:, -1] != ANY) & (results != steps[:, -1])
-    for script, (first, place), (end, end_place) in zip(scripts, starts, starts[1:], strict=False):
+    for script, (first, place, _), (end, end_place, _) in zip(scripts, starts, starts[1:], strict=False):
         script.results, script.output = results[first:end], out[place:end_place]
         if wrong[first:end].any():
             index = int(wrong[first:end].argmax())

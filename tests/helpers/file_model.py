@@ -1,4 +1,7 @@
-"""Random operations in the manner of fsx. Each warp has a file of its own, and a bytearray says what it must hold."""
+"""Random operations in the manner of fsx. Each warp has a file of its own, and a bytearray says what it must hold.
+
+The warp uses it by two descriptors of its own, and by the rows of a few arrays that the host has opened on it.
+"""
 
 import collections
 import os
@@ -14,6 +17,18 @@ from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDONLY, O_RDWR, PROT_READ, PRO
 CACHE_PAGES = 64
 FILE_PAGES = 3 * CACHE_PAGES
 CACHED, UNCACHED = 0, 1
+ARRAYS = 3  # Of a file, at most.
+ROW_KINDS = "rows that share a cell", "rows with tags in band", "rows of a cell", "rows of several cells"
+
+
+def row_sizes(page):
+    """Some for each of ROW_KINDS."""
+    return (
+        (1, 5, 12, 24),
+        (32, 100, 160, 496),
+        (500, 512, page - 7, page),
+        (page + 1, page + 88, 2 * page, 3 * page + 9),
+    )
 
 
 class Model:
@@ -26,6 +41,8 @@ class Model:
         self.data = bytearray()
         self.access = None  # While it is closed.
         self.view = None  # Its offset, its length, and whether it is writable.
+        self.arrays = {}  # For each open one: its offset, and its kind.
+        self.writes_rows = False
         self.recent = 0
         self.settled = True  # Whether the host is promised to have all of `data`.
         if scratch:
@@ -89,6 +106,80 @@ class Model:
         self.script.add(Do.WRITE, which, offset, len(content), place, len(content))
         self.change(offset, content)
 
+    def open_arrays(self, fs, is_pinned):
+        """They stay open across launches, truncations and the host's edits."""
+        self.writes_rows = self.access == O_RDWR and not is_pinned and self.chance.random() < 0.6
+        for kind, sizes in self.chance.sample(list(zip(ROW_KINDS, row_sizes(self.page), strict=True)), ARRAYS):
+            offset, row_bytes = self.chance.choice([0, 128, self.below(2 * self.page)]), self.chance.choice(sizes)
+            if (rows := (len(self.data) - offset) // row_bytes) > 0:
+                layout = {"dtype": np.uint8, "shape": (rows, row_bytes), "offset": offset}
+                array = fs.array(self.path.name, mode="r+" if self.writes_rows else "r", pin=is_pinned, **layout)
+                self.arrays[array] = offset, kind
+                self.reached["pinned arrays"] += is_pinned
+
+    def close_arrays(self):
+        while self.arrays:
+            self.arrays.popitem()[0].close()
+        self.writes_rows = False
+
+    def some_rows(self, end):
+        """Rows near some offset, of any arrays, as `(array, number, offset)`. They may repeat, and end by `end`."""
+        near, rows = self.some_offset(), []
+        for _ in range(self.chance.choice([2, 4, 8, 32]) if self.chance.random() < 20 * self.slow_share else 3):
+            array = self.chance.choice(list(self.arrays))
+            first, row_bytes = self.arrays[array][0], array.shape[1]
+            number = min(
+                (near - first) // row_bytes + self.below(5) - 2, len(array) - 1, (end - first) // row_bytes - 1
+            )
+            if number >= 0:
+                rows.append((array, number, first + number * row_bytes))
+        return rows
+
+    def read_rows(self, rows):
+        self.reached.update(self.arrays[array][1] for array, _, _ in rows)
+        contents = [(array, number, self.data[at : at + array.shape[1]]) for array, number, at in rows]
+        self.script.add_rows(Do.READ_ROWS, self.chance, contents)
+
+    def write_rows(self, rows):
+        """Leave out those that overlap another, since the lanes are unordered."""
+        spans, sources = [], []
+        for array, number, offset in rows:
+            place, content = self.some_bytes(array.shape[1])
+            if all(end <= offset or offset + len(content) <= start for start, end in spans):
+                spans.append((offset, offset + len(content)))
+                sources.append((array, number, place))
+                self.change(offset, content)
+        self.script.add_rows(Do.WRITE_ROWS, self.chance, sources)
+
+    def revisit_rows(self, may_flush):
+        """Read rows, change some of their bytes, and read them again: while those are dirty, and once they are not."""
+        if not (rows := self.some_rows(len(self.data))):
+            return
+        self.read_rows(rows)
+        array, _, start = row = self.chance.choice(rows)
+        offset = start + self.chance.choice([0, array.shape[1] - 1, self.below(array.shape[1])])
+        if self.writes_rows and self.chance.random() < 0.5:
+            self.write_rows([row])
+        else:
+            place, content = self.some_bytes(min(1 + self.below(40), self.limit - offset))
+            which = UNCACHED if may_flush and self.chance.random() < 0.15 else CACHED
+            self.script.add(Do.WRITE, which, offset, len(content), place, len(content))
+            self.change(offset, content)
+        if not may_flush or self.chance.random() < 0.5:
+            self.read_rows(rows)
+        if may_flush:  # An uncached read writes its page back.
+            self.script.add_input(Do.READ, UNCACHED, offset, 1, self.data[offset : offset + 1])
+            self.read_rows(rows)
+
+    def use_rows(self, may_flush):
+        draw = self.chance.random()
+        if draw < 0.4 and self.access == O_RDWR:
+            self.revisit_rows(may_flush)
+        elif draw < 0.6 and self.writes_rows:
+            self.write_rows(self.some_rows(self.limit))
+        else:
+            self.read_rows(self.some_rows(len(self.data)))
+
     def flood(self):
         """A write that the cache cannot hold."""
         place, content = self.some_bytes((CACHE_PAGES + 4) * self.page)
@@ -145,7 +236,9 @@ class Model:
     def operate(self, may_flush):
         which = UNCACHED if may_flush and self.chance.random() < 0.2 else CACHED
         draw = self.chance.random()
-        if draw < 0.25:
+        if self.arrays and self.chance.random() < 0.2:
+            self.use_rows(may_flush)
+        elif draw < 0.25:
             self.use_view(may_flush)
         elif draw < 0.28:
             self.script.add(Do.SIZE, which, result=len(self.data))
@@ -161,13 +254,16 @@ class Model:
         else:
             self.append(which)
 
-    def plan(self, count, may_flush):
+    def plan(self, fs, count, may_flush):
         """One launch. A sync or a last close comes only at its end, where the host's file can be looked at."""
         self.script = Script(self.path.name)
-        if self.access is None:
+        was_closed = self.access is None
+        if was_closed:
             self.access = O_RDONLY if not self.scratch and self.chance.random() < 3 * self.slow_share else O_RDWR
             self.open(CACHED)
             self.open(UNCACHED)
+        if count and not self.arrays and self.chance.random() < 0.7:
+            self.open_arrays(fs, is_pinned=was_closed and not self.scratch and self.chance.random() < 0.25)
         if count and not may_flush and self.access == O_RDWR and self.chance.random() < 10 * self.slow_share:
             self.flood()
         while len(self.script.steps) < count:
@@ -188,8 +284,8 @@ class Model:
             self.script.add(Do.CLOSE, which)
         self.access, self.settled = None, True
 
-    def plan_the_end(self):
-        self.plan(0, may_flush=False)
+    def plan_the_end(self, fs):
+        self.plan(fs, 0, may_flush=False)
         if self.scratch:
             self.script.add_input(Do.READ, CACHED, 0, len(self.data) + 1, self.data)
         self.close()
@@ -230,7 +326,9 @@ def exercise(fs, folder, seed, store, scratch, *, launches, steps, slow_share):
     fds = np.zeros((len(models), 2), np.int64)
     for launch in range(launches + 1):
         where, may_flush = f"seed {seed}, launch {launch}", launch % 4 != 1
-        scripts = [model.plan(steps, may_flush) if launch < launches else model.plan_the_end() for model in models]
+        scripts = [
+            model.plan(fs, steps, may_flush) if launch < launches else model.plan_the_end(fs) for model in models
+        ]
         before = fs.stats()
         counts = np.bincount(run(fs, scripts, fds, pool, where)[:, 0], minlength=len(Do))
         change = fs.stats() - before
@@ -244,6 +342,8 @@ def exercise(fs, folder, seed, store, scratch, *, launches, steps, slow_share):
         elif draw < 0.3:
             fs.invalidate(None if draw < 0.22 or scratch[0] else models[0].path.name)
         for model in models:
+            if launch == launches or (model.access is None and model.writes_rows) or chance.random() < 0.2:
+                model.close_arrays()
             model.settled |= draw < 0.15
             model.check_host(where)
             if model.access is None and not model.scratch and launch < launches and chance.random() < 0.6:

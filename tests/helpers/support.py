@@ -15,9 +15,11 @@ from gpufs.device.layout import (
     OWNER_BITS,
     PAGE_BITS,
     SET_BYTES,
+    TAGGED_SHIFT,
     TAKEN,
     WAYS,
     WHOLE_WARP,
+    Cell,
     Descriptor,
     Frame,
     Fs,
@@ -26,7 +28,9 @@ from gpufs.device.layout import (
     Pool,
     Set,
     State,
+    Tag,
 )
+from gpufs.device.tables import row_frames
 from rpc_server.control.stepped import SteppedServer
 from rpc_server.wire.protocol import MAX_SLOTS
 
@@ -67,7 +71,7 @@ def make_file(path, size, seed=0):
 
 
 def assert_at_rest(fs):
-    """No slot, frame reference, view, lock or Opening is held, and every count matches what it counts."""
+    """No slot, frame reference, cell, view, lock or Opening is held, and every count matches what it counts."""
     fs._parts.launches.hold_back(lambda: _assert_at_rest(fs))  # The mount's keeper may be closing a dropped file.
 
 
@@ -87,6 +91,7 @@ def _assert_at_rest(fs):
     keys = words[:, 0][words[:, 0] > 0]
     assert len(set(keys)) == len(keys)
     assert not (words[:, 1][words[:, 0] < 0] & (Frame.VALID | Frame.DIRTY)).any()
+    assert not (_cell_words(read, device, words[:, 0].ravel()) & Cell.BUSY).any()
     sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, Set.BYTES // 8)
     assert not (sets[:, Set.LOCK // 8] & 0xFFFFFFFF).any()
     assert not sets[:, Set.VIEWS // 8 :].any()
@@ -108,6 +113,24 @@ def _assert_at_rest(fs):
         assert not inodes[Inode.OPEN_REFS][(inodes[Inode.OPENS] == 0) & (inodes[Inode.DIRTY] == 0)].any()
     if device.masks and fs.cache_size <= 16 << 20:
         assert not read(device.masks, fs.cache_size // 64).reshape(dirty.size, -1)[~dirty.ravel()].any()
+
+
+def _cell_words(read, device, keys):
+    """Those of all row frames, by every frame's key. Of frames with tags in band, a large cache gives a sample."""
+    frames = np.flatnonzero(keys < 0)
+    if len(frames) == 0:
+        return frames
+    shapes = row_frames.shape_in.py_func(keys[frames])
+    counts = row_frames.cells_of.py_func(shapes)
+    is_in_band = row_frames.cell_bytes_of.py_func(shapes) <= (1 << TAGGED_SHIFT) - 16
+    most = 1 << device.page_shift - TAGGED_SHIFT
+    table = read(device.frames + device.set_count * SET_BYTES, len(keys) * most * Tag.BYTES // 8)
+    words = table[Tag.WORD // 8 :: Tag.BYTES // 8].reshape(-1, most, WAYS)[frames // WAYS, :, frames % WAYS]
+    found = [words[(np.arange(most) < counts[:, None]) & ~is_in_band[:, None]]]
+    for frame, count in zip(frames[is_in_band][:1024].tolist(), counts[is_in_band].tolist(), strict=False):
+        tags = read(device.pages + (frame << device.page_shift), count * Tag.BYTES // 8)
+        found.append(tags[Tag.WORD // 8 :: Tag.BYTES // 8])
+    return np.concatenate(found)
 
 
 def open_descriptors(fs):
