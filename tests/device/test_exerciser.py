@@ -30,7 +30,7 @@ def simulate(mount, folder, seed, warps=1):
     fs = mount(seed=seed, store=store, page_bytes=page, cache_bytes=CACHE_PAGES * page, **options)
     try:
         scratch = [(seed + warp) % 7 == 6 for warp in range(warps)]
-        return exercise(fs, folder, seed, store, scratch, launches=4, steps=12, slow_share=0.04)
+        return exercise(fs, folder, seed, store, scratch, launches=4, steps=14, slow_share=0.04)
     finally:
         fs.close(discard=True)
 
