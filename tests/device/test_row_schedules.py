@@ -16,9 +16,10 @@ from support import UNTOUCHED, assert_at_rest, effort, make_file, sampled, seeds
 
 from gpufs import O_NOCACHE
 from gpufs.device.entry import repeats
-from gpufs.device.io import direct, row_pieces, row_reads
-from gpufs.device.io.direct import read_direct
+from gpufs.device.io import row_pieces, row_reads
 from gpufs.device.layout import WAYS, Cell, Frame, Tag
+from gpufs.device.sources import miss
+from gpufs.device.sources.miss import finish
 from gpufs.device.tables import cache, cells
 from gpufs.device.tables.cells import _forget_cell, _set_before, claim, find, release
 from gpufs.device.values import NONE
@@ -154,14 +155,14 @@ def find_and_doze(fs, column, epoch):
 
 
 @device
-def read_and_doze(fs, file, span):
-    moved = read_direct(fs, file, span)
+def arrive_and_doze(fs, started, file, extent):
+    arrival = finish(fs, started, file, extent)
     doze()
-    return moved
+    return arrival
 
 
-# Legal schedules that few seeds draw: much happens between a lookup and its copy, or before a fill is released.
-DOZES = [], [(cells, "find", find_and_doze)], [(direct, "read_direct", read_and_doze)]
+# Legal schedules that few seeds draw: much happens between a lookup and its copy, or before fetched bytes are stored.
+DOZES = [], [(cells, "find", find_and_doze)], [(miss, "finish", arrive_and_doze)]
 
 
 def crowd(mount, folder, seed):
@@ -204,7 +205,7 @@ def gather_repeats(mount, folder, seed):
         fs.synchronize()
 
 
-@pytest.mark.parametrize("seed", sampled(range(ALL_SEEDS), range(3)))
+@pytest.mark.parametrize("seed", sampled(range(ALL_SEEDS), [1, 5]))
 def test_a_row_is_no_older_than_the_writes_before_its_read(mount, tmp_path, seed):
     compile_while_whole(mount)
     stats = crowd(mount, tmp_path, seed)
@@ -216,7 +217,7 @@ def test_a_long_row_is_whole_among_cells_of_several_ages(mount, tmp_path):
         rewrite_under_long_rows(mount, tmp_path, seed)
 
 
-@pytest.mark.parametrize("seed", sampled(range(ALL_SEEDS), range(8)))
+@pytest.mark.parametrize("seed", sampled(range(ALL_SEEDS), [0, 3, 5, 6]))
 def test_a_gather_gives_each_repeat_of_an_id_its_row(mount, tmp_path, seed):
     gather_repeats(mount, tmp_path, seed)
 

@@ -1,4 +1,4 @@
-"""The row cache across a lost server, a timeout and Ctrl-C."""
+"""The row cache across a lost server, a timeout, Ctrl-C and wild ids."""
 
 import errno
 import os
@@ -12,6 +12,7 @@ import pytest
 from kernels import read_by_name
 from support import assert_at_rest, make_file, sampled, stop, wait_until
 
+from gpufs.device.tables.rows import NO_ROW
 from gpufs.host import gathers
 
 CACHE_BYTES = 256 << 10
@@ -19,7 +20,7 @@ HELD, WANTED = np.arange(4), np.arange(2, 7).repeat(8)
 any_row = pytest.mark.parametrize("row_bytes", sampled([12, 200, 5000], [200]))
 
 
-@pytest.fixture(params=["one kernel", "two kernels"])
+@pytest.fixture(params=sampled(["one kernel", "two kernels"], ["one kernel"]))
 def any_size(request, monkeypatch):
     if request.param == "two kernels":
         monkeypatch.setattr(gathers, "SMALL_ITEMS", 1)
@@ -79,7 +80,7 @@ def test_rows_that_were_written_over_cached_ones_outlast_a_killed_server(mount, 
 
 
 @any_row
-@pytest.mark.parametrize("call", ["gather", "prefetch"])
+@pytest.mark.parametrize("call", sampled(["gather", "prefetch"], ["prefetch"]))
 def test_a_timeout_leaves_no_cell_half_filled(mount, table, cost, row_bytes, call):
     fs, data = mount(process=True, timeout_s=1), table(200, row_bytes)
     with fs.array("t.npy") as array:
@@ -97,7 +98,7 @@ def test_a_timeout_leaves_no_cell_half_filled(mount, table, cost, row_bytes, cal
 
 
 @any_row
-@pytest.mark.parametrize("call", ["gather", "prefetch"])
+@pytest.mark.parametrize("call", sampled(["gather", "prefetch"], ["gather"]))
 def test_ctrl_c_leaves_no_cell_half_filled(mount, table, cost, monkeypatch, row_bytes, call):
     monkeypatch.setattr(gathers, "SMALL_ITEMS", 1)
     fs, data = mount(process=True, timeout_s=100), table(200, row_bytes)
@@ -116,6 +117,17 @@ def test_ctrl_c_leaves_no_cell_half_filled(mount, table, cost, monkeypatch, row_
             getattr(array, call)(spread(WANTED, row_bytes))
             fs.synchronize()
         assert_whole_again(fs, array, data, cost)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("any_size")
+def test_an_id_whose_offset_wraps_round_to_a_cached_row_is_bad(fs, tmp_path, cost):
+    offset, rows = NO_ROW % 512, 8 - NO_ROW // 512  # So NO_ROW, less the bytes from the last row to this id, is row 8.
+    data = make_file(tmp_path / "raw", offset + rows * 512)[offset:].reshape(rows, 512)
+    with fs.array("raw", dtype=np.uint8, shape=data.shape, offset=offset) as array:
+        cost(fs, array, data, np.arange(16))
+        with pytest.raises(IndexError):
+            array[[0, 2**63 - 1]]
 
 
 def test_a_reserve_outlasts_a_recovery_and_ends_with_its_array(mount, tmp_path, table, cost):

@@ -16,7 +16,8 @@ from rpc_server.stores.volume.create import import_volume
 from rpc_server.wire.protocol import Verify
 
 HEADER_BYTES = 128
-any_row = pytest.mark.parametrize("row_bytes", sampled([12, 200, 1000, 9000], [200, 9000]))
+ROW_SIZES = 12, 200, 1000, 9000
+any_row = pytest.mark.parametrize("row_bytes", sampled(ROW_SIZES, [200]))
 pinned_or_not = pytest.mark.parametrize("pin", [False, True], ids=["unpinned", "pinned"])
 
 
@@ -59,8 +60,8 @@ def test_verified_rows_are_checked_once_and_then_hit(verifying, tmp_path, cost, 
         assert assert_cached(fs, array, data, cost).blocks_verified >= 5
 
 
-@any_row
-@pinned_or_not
+@pytest.mark.parametrize("row_bytes", sampled(ROW_SIZES, [200, 9000]))
+@pytest.mark.parametrize("pin", sampled([False, True], [False]))
 def test_the_rows_of_a_bad_block_give_eio_and_are_never_cached(verifying, tmp_path, cost, row_bytes, pin):
     path, bad = tmp_path / "t.npy", 5 * BLOCK
     np.save(path, data := rows_in(50_000, row_bytes))
