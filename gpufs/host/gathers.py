@@ -24,8 +24,7 @@ SMALL_ITEMS, SMALL_BYTES = REPEAT_SLOTS // 2, 1 << 20  # The most that `gather_m
 _MISS_BLOCKS = 4
 _FILLING_ROW_BYTES = 512
 _MOST_MISS_BLOCKS = 12  # Their warps have a slot each.
-_SMALL_SHARE_BYTES = 16 << 10  # What a warp of a small gather takes.
-_HIT_SHARE_BYTES = 16 << 10  # What a warp copies at a time, unless there is more than the GPU has warps for.
+_SHARE_BYTES = 8 << 10  # What a warp that looks for hits takes at a time, unless the GPU has too few warps for that.
 _MANY_WARPS = 4096
 
 _READ, _AHEAD, _MISSED = int(Aim.READ), int(Aim.AHEAD), int(Aim.MISSED)  # An enum's operators are slow.
@@ -110,7 +109,7 @@ class Gathers:
         return plan
 
     def _plan_small(self, first: tuple, items: int, aim: int) -> _Plan:
-        share = max(1, min(self._share, _SMALL_SHARE_BYTES // self._item_bytes))
+        share = max(1, min(self._share, _SHARE_BYTES // self._item_bytes))
         warps = min(-(-items // share), self._workers)
         work = Work(items, self._share, aim if self._rows.shape else aim | _MISSED, warps, _LATE)
         arguments = *first, Queue(_LATE, 1, 0, 0), Repeats(_LATE, REPEAT_SLOTS, _LATE), work
@@ -120,7 +119,7 @@ class Gathers:
         prepare, (queue, queue_bytes), hits = self._tables.backend.prepare, queue_for(items, self._pinned_bytes), None
         queue = Queue(_LATE, *queue[1:])
         if self._rows.shape or queue.windows > 1:  # Otherwise there is nothing to leave out, or to put in order.
-            share = min(self._share, max(1, items // _MANY_WARPS, _HIT_SHARE_BYTES // self._item_bytes))
+            share = min(self._share, max(1, items // _MANY_WARPS, _SHARE_BYTES // self._item_bytes))
             hits = prepare(gather_hits, (*first, queue, Work(items, share, aim, 0, 0)), -(-items // share))
         slots = 0 if aim & _AHEAD else 2 << (items - 1).bit_length()
         work, blocks = Work(items, self._share, aim | _MISSED, self._workers, _LATE), self._blocks * SPREAD

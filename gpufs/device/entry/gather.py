@@ -26,12 +26,14 @@ from gpufs.device.warp.copy import copy_rows
 from gpufs.device.warp.lanes import ballot, lane_id, shuffle, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.memory import store_byte
-from gpufs.device.warp.primitives import LANES, remainder
+from gpufs.device.warp.primitives import LANES, clock_ns, remainder
 from gpufs.device.warp.team import leads, release_fence, with_team
 
-SPREAD = 4  # Misses that one turn a warp will clear go to so many times the blocks, since they are soon gone.
+SPREAD = 4  # How many times the blocks that usually stay are launched. See `_first_turn`.
 
 _LEAST_SHARE = 4  # A request costs the server about as much as this many rows.
+_FEW_MISSES = 4  # One item in so many.
+_SLOW_NS = 5_000_000  # A turn that takes this long has waited for a disk or a network.
 
 
 class Work(NamedTuple):
@@ -40,7 +42,7 @@ class Work(NamedTuple):
     items: int
     share: int  # The most that a warp takes at a time.
     aim: int
-    workers: int  # The most warps that may fetch.
+    workers: int  # The warps that usually stay to fetch.
     cursor: Address  # A word of 0 that deals out the turns after each warp's first. With none, they go round.
 
 
@@ -137,44 +139,60 @@ def _read_items(
     return NO_ROW if is_bad else min(require_whole(done, piece.length), 0)
 
 
-@by_warp
-def _next_turn(fs: Fs, work: Work, turn: int, workers: int) -> int:
-    if work.cursor == 0:
-        return turn + workers
-    return shuffle(fs, workers + atomic_add(work.cursor, 1) if leads(fs) else 0, 0)
-
-
 @by_lane
 def _first_turn(work: Work, length: int, warps: int) -> tuple[int, int]:
-    """This warp's first turn, or NONE if it is to leave; and how many warps stay. Blocks have LANES warps at most."""
-    in_a_block = LANES // SPREAD if work.cursor and length <= work.workers * work.share else LANES
-    workers = min(work.workers, warps // LANES * in_a_block + min(warps % LANES, in_a_block))
+    """This warp's first turn, or NONE if it is to leave; and how many warps stay.
+
+    A large gather's blocks have LANES warps. Misses that will soon be gone get more of them: if one turn a warp clears
+    them, a few warps of every block stay, and if they are a small part of the items, twice the usual warps.
+    """
+    in_a_block, workers = LANES, work.workers
+    if work.cursor and length <= workers * work.share:
+        in_a_block = LANES // SPREAD
+    elif length * _FEW_MISSES <= work.items:
+        workers *= 2
+    workers = min(workers, warps // LANES * in_a_block + min(warps % LANES, in_a_block))
     turn = warp_id() // LANES * in_a_block + warp_id() % LANES
     return turn if warp_id() % LANES < in_a_block and turn < workers else NONE, workers
 
 
+@by_lane
+def _even_share(work: Work, length: int, workers: int) -> int:
+    """The items of a turn, such that every warp has as many turns."""
+    turns = workers * max(1, (length + workers * work.share - 1) // (workers * work.share))
+    return min(work.share, max(_LEAST_SHARE, (length + turns - 1) // turns))
+
+
+@by_warp
+def _next_turn(fs: Fs, work: Work, turn: int, workers: int, began_ns: int) -> int:
+    """A warp's next turn; or NONE if it is one of the extra ones, and the misses have proved slow."""
+    if work.cursor == 0:
+        return turn + workers
+    stays = warp_id() < work.workers or clock_ns() - began_ns < _SLOW_NS
+    return shuffle(fs, workers + atomic_add(work.cursor, 1) if stays and leads(fs) else NONE, 0)
+
+
 @by_warp
 def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats, work: Work, warps: int) -> int:
-    """The second kernel. A turn is a share of one window's items, and a smaller share if that gives more warps one."""
+    """The second kernel. A warp's *turn* is a share of one window's items."""
     fs = with_team(fs, WHOLE_WARP)
-    length = miss_queue.length_of(queue, 0, work.items)
-    turn, workers = _first_turn(work, length * queue.windows, warps)
-    if turn == NONE:
+    total, length = miss_queue.total_of(queue, work.items), miss_queue.length_of(queue, 0, work.items)
+    turn, workers = _first_turn(work, total, warps)
+    if turn == NONE or total == 0:
         return 0
     file, window, skipped = _open(fs, batch), 0, 0
-    share = min(work.share, max(_LEAST_SHARE, (length * queue.windows + workers - 1) // workers))
-    has_dirty = may_be_dirty(fs, file)
+    share, has_dirty = _even_share(work, total, workers), may_be_dirty(fs, file)
     while turn != NONE and window < queue.windows and file.word >= 0:
         index = turn * share - skipped
         if index >= length:
             skipped, window = skipped + length + remainder(share - remainder(length, share), share), window + 1
             length = miss_queue.length_of(queue, window, work.items) if window < queue.windows else 0
             continue
-        error = failure(fs)
+        began_ns, error = clock_ns(), failure(fs)
         item = miss_queue.item_at(queue, window, index + lane_id()) if lane_id() < min(share, length - index) else NONE
         has_failed = ballot(fs, error)
         error = error if has_failed else _read_items(fs, batch, rows, table, file, item, has_dirty, work.aim)
         if batch.buffer and ballot(fs, error):
             report_rows(fs, batch, Call.GATHER, error, locate(batch, rows, item)[0])
-        turn = NONE if has_failed else _next_turn(fs, work, turn, workers)
+        turn = NONE if has_failed else _next_turn(fs, work, turn, workers, began_ns)
     return 0

@@ -3,7 +3,8 @@
 It has a part for each *window* of the file. A pinned array has many, and its misses are read a window at a time,
 because the host translates addresses quickly only within about 1 GiB. A full part spills into the next.
 
-Its memory starts as zeros: a line for each part's count, and then the parts, with a word for each item.
+Its memory starts as zeros: a line for each part's count, and then the parts, with a word for each item. With several
+windows, the first line's second word counts all the items.
 """
 
 from typing import NamedTuple
@@ -46,6 +47,9 @@ def _place(queue: Queue, window: int, index: int) -> Address:
 def push(fs: Fs, queue: Queue, item: int, position: int) -> None:
     """Add each per-lane item, unless NONE, which lies this far into its array."""
     window = min(max(position, 0) >> queue.window_shift, queue.windows - 1)
+    lanes = ballot(fs, item != NONE)
+    if queue.windows > 1 and lane_id() == first_bit(lanes):
+        atomic_add(queue.address + WORD_BYTES, count_bits(lanes))
     while ballot(fs, item != NONE):
         alike = match(fs, NONE if item == NONE else window)
         counts = item != NONE and lane_id() == first_bit(alike)
@@ -60,6 +64,11 @@ def push(fs: Fs, queue: Queue, item: int, position: int) -> None:
 @by_lane
 def length_of(queue: Queue, window: int, items: int) -> int:
     return min(load(queue.address + window * LINE_BYTES), queue.room) if queue.address else items
+
+
+@by_lane
+def total_of(queue: Queue, items: int) -> int:
+    return load(queue.address + (WORD_BYTES if queue.windows > 1 else 0)) if queue.address else items
 
 
 @by_lane

@@ -169,7 +169,10 @@ def try_ref(fs: Fs, frame: int, frame_key: int) -> bool:
 
 @by_lane
 def _choose(fs: Fs, set_index: int, frame_key: int, owner: int) -> tuple[int, int, int]:
-    """In one trip, find `rank << WAY_BITS | way` of the best frame to take, its word, and the ways with this key."""
+    """In one trip, find `rank << WAY_BITS | way` of the best frame to take, its word, and the ways with this key.
+
+    A frame that is changing hands may be about to get the key, and counts among those.
+    """
     owners = load(cache.set_field(fs, set_index, Set.OWNERS))
     best, best_word, ways = _KEPT << WAY_BITS, 0, 0
     for way in range(WAYS):
@@ -182,7 +185,7 @@ def _choose(fs: Fs, set_index: int, frame_key: int, owner: int) -> tuple[int, in
             rank = _RESERVED if its_owner == owner else _KEPT
         if (word & _UNAVAILABLE != 0) | (key == frame_key):
             rank = _KEPT
-        ways |= (1 if key == frame_key else 0) << way
+        ways |= (1 if (key == frame_key) | ((key == 0) & (word & Frame.KEYED != 0)) else 0) << way
         if rank << WAY_BITS | way < best:
             best, best_word = rank << WAY_BITS | way, word
     return best, best_word, ways

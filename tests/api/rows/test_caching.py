@@ -146,3 +146,33 @@ def test_a_row_is_all_old_or_all_new_after_another_program_rewrote_it(fs, tmp_pa
         assert pin or set(seen[:, 0]) == {0, 1}
         fs.invalidate("t.npy")
         assert to_numpy(array[:]).all()
+
+
+@pytest.mark.usefixtures("any_size")
+def test_rows_of_no_bytes_still_have_bad_ids(fs, table):
+    table(5, 0)
+    with fs.array("t.npy") as array:
+        assert array[[4, 0]].shape == (2, 0)
+        with pytest.raises(IndexError, match="99"):
+            array[[1, 99]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [100, 50_000])
+def test_tensors_are_gathered_at_once_and_in_a_graph_whose_ids_change(fs, table, torch, count):
+    data = torch.from_numpy(table(3000, 512)).cuda()
+    ids, out = torch.randint(3000, (count,), device="cuda"), torch.empty(count, 512, dtype=torch.uint8, device="cuda")
+    with fs.array("t.npy") as array:
+        assert array.gather(ids, out) is out
+        assert out.equal(data[ids])
+        assert torch.as_tensor(array[ids.int().reshape(2, -1)], device="cuda").equal(data[ids].reshape(2, -1, 512))
+        with pytest.raises(IndexError, match="3000"):
+            array[torch.full_like(ids, 3000)]
+        with pytest.raises(ValueError, match="shape"):
+            array.gather(ids, out[1:])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            array.gather(ids, out)
+        for _ in range(3):
+            ids.random_(3000)
+            graph.replay()
+            assert out.equal(data[ids])
