@@ -125,16 +125,17 @@ def _is_any_dirty(fs: Fs, file: File, row: Piece, pieces: int) -> bool:
 
 
 @by_team
-def _hit_long(fs: Fs, file: File, row: Piece, pieces: int, aim: int) -> bool:
+def _hit_long(fs: Fs, file: File, row: Piece, pieces: int, aim: int) -> tuple[bool, bool]:
+    """Read a row if it is cached. Return whether it was, and whether its first piece was."""
     first = first_serial = 0
     while first < pieces:
         index = first + place(fs)
         serial = hit_pieces(fs, file, _piece_at(row, index, pieces), aim)
         first_serial = first_serial if first else shuffle(fs, serial, leader(fs))
         if ballot(fs, (index < pieces and serial != (first_serial + index) & SERIAL_MASK) or first_serial == NONE):
-            return False
+            return False, first_serial != NONE
         first += width(fs)
-    return True
+    return True, True
 
 
 @by_team
@@ -163,13 +164,15 @@ def read_long_row(fs: Fs, file: File, row: Piece, aim: int) -> int:
         return _IN_PAGES
     since_ns = tries = 0
     while since_ns >= 0:
-        if _hit_long(fs, file, row, pieces, aim):
+        is_hit, has_first = _hit_long(fs, file, row, pieces, aim)
+        if is_hit:
             count_rows(fs, Counter.HITS, leads(fs) and aim & Aim.AHEAD == 0)
             return row.length
         if aim & Aim.CACHED:
             return 0
         serial = take_serials(fs, pieces)
-        way = claim_pieces(fs, file, only_if(_piece_at(row, 0, pieces), leads(fs)), _aim_at(aim, tries), serial, 1)
+        first = only_if(_piece_at(row, 0, pieces), leads(fs))
+        way = claim_pieces(fs, file, first, _aim_at(aim, tries), serial, 1 if has_first else 0)
         if ballot(fs, way == PENDING) == 0:
             if aim & Aim.AHEAD and ballot(fs, way != NONE) == 0:
                 return 0
