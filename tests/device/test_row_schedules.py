@@ -248,8 +248,8 @@ def hit_pieces_of_any_age(fs, file, row, pieces, aim):
         index = first + place(fs)
         serial = row_pieces.hit_pieces(fs, file, row_reads._piece_at(row, index, pieces), aim)
         if ballot(fs, index < pieces and serial == NONE):
-            return False
-    return True
+            return False, True
+    return True, True
 
 
 BROKEN_RULES = {
