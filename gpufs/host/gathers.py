@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
 from gpufs.device.entry.batches import ITEM_BYTES, Batch, items_in
-from gpufs.device.entry.gather import SPREAD, Work, gather_hits, gather_misses
+from gpufs.device.entry.gather import Work, gather_hits, gather_misses
 from gpufs.device.entry.miss_queue import Queue, queue_for
 from gpufs.device.entry.repeats import MOST_LAUNCHES, Repeats
 from gpufs.device.io.row_pieces import Aim
@@ -20,12 +20,17 @@ from gpufs.host.workspace import Workspace
 MOST_ITEMS = 1 << 20  # Of a launch, so that its scratch memory is at most 26 MiB.
 SMALL_ITEMS, SMALL_BYTES = REPEAT_SLOTS // 2, 1 << 20  # The most that `gather_misses` takes alone, hits and all.
 
-# Each block takes a multiprocessor from other work. Four fill the link with rows of 512 B; shorter need more.
+# Each block takes a multiprocessor from other work. Four nearly fill the link with 512 B rows; shorter need more.
 _MISS_BLOCKS = 4
 _FILLING_ROW_BYTES = 512
 _MOST_MISS_BLOCKS = 12  # Their warps have a slot each.
 _SHARE_BYTES = 8 << 10  # What a warp that looks for hits takes at a time, unless the GPU has too few warps for that.
 _MANY_WARPS = 4096
+_BRIEF_ITEMS, _SPREAD = (
+    1 << 16,
+    8,
+)  # A gather of no more is bound by latency, and spreads over so many times the blocks.
+_BULK_ITEMS = 1 << 19  # One of more is bound by the link, whose last tenth takes twice the blocks.
 
 _READ, _AHEAD, _MISSED = int(Aim.READ), int(Aim.AHEAD), int(Aim.MISSED)  # An enum's operators are slow.
 _MOST_PLANS = 64
@@ -55,7 +60,6 @@ class Gathers:
         is_long = 0 < rows.shape & Shape.BYTES_MASK < row_bytes  # Then a whole warp reads each.
         self._share = 1 if is_long else max(1, min(LANES, tables.fs.stage_bytes // self._item_bytes))
         self._blocks = max(_MISS_BLOCKS, min(-(-_MISS_BLOCKS * _FILLING_ROW_BYTES // row_bytes), _MOST_MISS_BLOCKS))
-        self._workers = self._blocks * LANES
         self._shared_table = tables.fs.state + State.REPEATS
         self._plans: dict[tuple[int, int, bool], _Plan] = {}
 
@@ -110,10 +114,10 @@ class Gathers:
 
     def _plan_small(self, first: tuple, items: int, aim: int) -> _Plan:
         share = max(1, min(self._share, _SHARE_BYTES // self._item_bytes))
-        warps = min(-(-items // share), self._workers)
+        warps = min(-(-items // share), self._blocks * LANES)
         work = Work(items, self._share, aim if self._rows.shape else aim | _MISSED, warps, _LATE)
         arguments = *first, Queue(_LATE, 1, 0, 0), Repeats(_LATE, REPEAT_SLOTS, _LATE), work
-        return _Plan(None, self._tables.backend.prepare(gather_misses, arguments, warps, self._blocks * SPREAD), 0, 0)
+        return _Plan(None, self._tables.backend.prepare(gather_misses, arguments, warps, self._blocks * _SPREAD), 0, 0)
 
     def _plan_large(self, first: tuple, items: int, aim: int) -> _Plan:
         prepare, (queue, queue_bytes), hits = self._tables.backend.prepare, queue_for(items, self._pinned_bytes), None
@@ -122,7 +126,9 @@ class Gathers:
             share = min(self._share, max(1, items // _MANY_WARPS, _SHARE_BYTES // self._item_bytes))
             hits = prepare(gather_hits, (*first, queue, Work(items, share, aim, 0, 0)), -(-items // share))
         slots = 0 if aim & _AHEAD else 2 << (items - 1).bit_length()
-        work, blocks = Work(items, self._share, aim | _MISSED, self._workers, _LATE), self._blocks * SPREAD
+        staying = min(2 * self._blocks, _MOST_MISS_BLOCKS) if items > _BULK_ITEMS else self._blocks
+        work = Work(items, self._share, aim | _MISSED, staying * LANES, _LATE)
+        blocks = staying * (_SPREAD if items <= _BRIEF_ITEMS else 2)
         misses = prepare(gather_misses, (*first, queue, Repeats(_LATE, slots, _LATE), work), blocks * LANES, blocks)
         queue_start = LINE_BYTES + slots * WORD_BYTES
         return _Plan(hits, misses, queue_start + (queue_bytes if hits else 0), queue_start)

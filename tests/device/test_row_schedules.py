@@ -22,7 +22,7 @@ from gpufs.device.sources import miss
 from gpufs.device.sources.miss import finish
 from gpufs.device.tables import cache, cells
 from gpufs.device.tables.cells import _forget_cell, _set_before, claim, find, release
-from gpufs.device.values import NONE
+from gpufs.device.values import CONTENDED, NONE
 from gpufs.device.warp.lanes import ballot, warp_id
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.memory import load
@@ -287,3 +287,14 @@ def test_the_schedules_notice_when_a_rule_of_rows_is_broken(mount, tmp_path, mon
     with pytest.raises(AssertionError, match="wrong bytes"):
         for seed in seeds_from(TELLING_SEEDS.get(rule, 0), ALL_SEEDS):
             SCENARIOS.get(rule, crowd)(mount, tmp_path, seed)
+
+
+@pytest.mark.parametrize("row_bytes", [100, 1500])
+def test_a_read_that_always_loses_its_frame_passes_the_cache_by(mount, tmp_path, monkeypatch, row_bytes):
+    compile_while_whole(mount)
+    monkeypatch.setattr(cells, "claim", device(lambda fs, column, filler, refills: CONTENDED))
+    monkeypatch.setattr(row_pieces, "_QUICK_TRIES", 1)
+    fs, data = mount(seed=0, page_bytes=512), make_file(tmp_path / "rows", 3 * row_bytes).reshape(3, -1)
+    with fs.array("rows", dtype=np.uint8, shape=data.shape) as array:
+        assert (array[[2, 0]] == data[[2, 0]]).all()
+    assert fs.stats().bypasses == 2

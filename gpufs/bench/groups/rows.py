@@ -33,10 +33,15 @@ _WARMING_PASSES = 3  # A cache that admits by frequency may not take a row at it
 
 
 def uniform(harness: Harness, row_bytes: int) -> Workload:
+    """Draw ids that do not repeat within a run, since a gather would fetch their rows only once."""
     harness.data.warm()
     count = min(min(harness.size_bytes // 4, _MOST_RUN_BYTES) // row_bytes, _MOST_RUN_ROWS)
-    rows = harness.size_bytes // row_bytes
-    return Workload(harness, row_bytes, count, lambda count: harness.random.integers(rows, size=count))
+    order = harness.random.permutation(harness.size_bytes // row_bytes)
+
+    def draw(count: int) -> Words:
+        return order[harness.random.integers(len(order) - count + 1) :][:count]
+
+    return Workload(harness, row_bytes, count, draw)
 
 
 def _rate(load: Workload, seconds: Figure) -> Figure:

@@ -29,8 +29,6 @@ from gpufs.device.warp.memory import store_byte
 from gpufs.device.warp.primitives import LANES, clock_ns, remainder
 from gpufs.device.warp.team import leads, release_fence, with_team
 
-SPREAD = 4  # How many times the blocks that usually stay are launched. See `_first_turn`.
-
 _LEAST_SHARE = 4  # A request costs the server about as much as this many rows.
 _FEW_MISSES = 4  # One item in so many.
 _SLOW_NS = 5_000_000  # A turn that takes this long has waited for a disk or a network.
@@ -143,12 +141,12 @@ def _read_items(
 def _first_turn(work: Work, length: int, warps: int) -> tuple[int, int]:
     """This warp's first turn, or NONE if it is to leave; and how many warps stay.
 
-    A large gather's blocks have LANES warps. Misses that will soon be gone get more of them: if one turn a warp clears
-    them, a few warps of every block stay, and if they are a small part of the items, twice the usual warps.
+    A large gather has more blocks of LANES warps than usually stay, for misses that will soon be gone. If one turn a
+    warp clears them, a few warps of every block stay. If they are a small part of the items, twice the usual warps do.
     """
     in_a_block, workers = LANES, work.workers
     if work.cursor and length <= workers * work.share:
-        in_a_block = LANES // SPREAD
+        in_a_block = min(LANES, (LANES * workers + warps - 1) // warps)
     elif length * _FEW_MISSES <= work.items:
         workers *= 2
     workers = min(workers, warps // LANES * in_a_block + min(warps % LANES, in_a_block))

@@ -97,6 +97,16 @@ def test_cursors_hold_only_their_share_of_a_set(mount, tmp_path):
     assert held.sum() <= sets * cursors.MOST_HELD < 32
 
 
+def test_cursors_leave_a_view_the_one_way_that_a_reserve_does(mount, tmp_path):
+    fs = mount(store=SettledStore, page_bytes=512, cache_bytes=64 * 512, timeout_s=5)
+    np.zeros((56, 512), np.uint8).tofile(tmp_path / "rows")
+    indices = np.random.default_rng(0).integers(0, 400 * PAGE_WORDS, (32, 3))
+    with fs.array("rows", dtype=np.uint8, shape=(-1, 512), reserve=56 * 512) as array:
+        array[:]
+        assert (run(fs, tmp_path, 400 * PAGE_WORDS, indices, meddles=True)[0] == indices).all()
+        fs.synchronize()
+
+
 def test_any_number_of_lanes_may_hold_one_page(mount, tmp_path):
     indices = np.arange(scaled(96, 1 << 19) * 2).reshape(-1, 2) % PAGE_WORDS
     got, held = run(mount(page_bytes=512), tmp_path, PAGE_WORDS, indices)
