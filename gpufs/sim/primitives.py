@@ -193,7 +193,7 @@ def store_host_pair(vector: int, first: int, second: int) -> None:
 
 load_acquire = load_constant = load
 atomic_add = atomic_add_acquire = functools.partial(_atomic, "add")
-atomic_cas_acquire = functools.partial(_atomic, "cas")
+atomic_cas = atomic_cas_acquire = functools.partial(_atomic, "cas")
 atomic_and = functools.partial(_atomic, "and")
 atomic_or = atomic_or_acquire = functools.partial(_atomic, "or")
 atomic_xor = functools.partial(_atomic, "xor")

@@ -14,7 +14,7 @@ from gpufs.device.entry import miss_queue, repeats
 from gpufs.device.entry.batches import Batch, locate, report_rows
 from gpufs.device.entry.miss_queue import Queue
 from gpufs.device.entry.repeats import Repeats
-from gpufs.device.io.row_pieces import Aim, Piece, count_rows, may_be_dirty, only_if, row_at
+from gpufs.device.io.row_pieces import Aim, Piece, count_rows, may_be_dirty, only_if, prefetch_index, row_at
 from gpufs.device.io.row_reads import is_plain_row, read_rows, try_fetch, try_hits
 from gpufs.device.layout import FD_MASK, WHOLE_WARP, Counter, Descriptor, Fs
 from gpufs.device.rpc.wait import failure
@@ -125,6 +125,7 @@ def _read_items(
         store_byte(piece.buffer + index, 0)
     is_hit = aim & Aim.MISSED == 0 and _read_hits(fs, file, piece, is_plain, aim)
     piece, slot, leading = only_if(piece, not (is_bad or is_hit)), 0, item
+    prefetch_index(fs, file, only_if(piece, is_plain))
     if table.address and piece.length:
         slot, leading = repeats.enter(table, batch, rows, item, piece.offset)
     done = _fetch(fs, file, only_if(piece, leading == item), is_plain, aim & ~Aim.MISSED)

@@ -8,8 +8,8 @@ import errno
 from gpufs.device.codes import Call, Reason
 from gpufs.device.entry.calls import check_range
 from gpufs.device.files.report import Subject, end_call, report
-from gpufs.device.io.ranges import read_fd, write_fd
-from gpufs.device.io.row_pieces import Aim, may_be_dirty, only_if, row_at
+from gpufs.device.io.ranges import read_fd, read_ranges, write_fd
+from gpufs.device.io.row_pieces import Aim, Piece, may_be_dirty, only_if, row_at
 from gpufs.device.io.row_reads import is_plain_row, read_rows, try_hits
 from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs, Inode
 from gpufs.device.rpc import ring
@@ -19,7 +19,7 @@ from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.rows import Rows, find_array_for, require_whole, row_offset
 from gpufs.device.values import NONE, Address, File, Span
 from gpufs.device.warp.lanes import ballot, sync
-from gpufs.device.warp.linkage import by_lane, outlined_by_lane, outlined_by_team
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_lane, outlined_by_team
 
 
 @outlined_by_team
@@ -46,17 +46,26 @@ def _span_of_row(fs: Fs, array: int, row: int, buffer: Address, size_bytes: int,
     return rows, Span(buffer, offset, rows.row_bytes), min(offset, 0)
 
 
+@by_team
+def _read_row(fs: Fs, file: File, row: Piece) -> int:
+    """`read_rows`, with no further call if all are cached."""
+    is_plain = is_plain_row(fs, file, row, may_be_dirty(fs, file))
+    is_hit = try_hits(fs, file, only_if(row, is_plain), Aim.READ + 0, True)
+    done = read_rows(fs, file, only_if(row, not is_hit), Aim.MISSED + 0) if ballot(fs, not is_hit) else 0
+    return row.length if is_hit else done
+
+
 @outlined_by_team
 def gread_row(fs: Fs, array: int, row: int, target: Address, size_bytes: int, dtype: int) -> int:
     sync(fs)
     rows, span, error = _span_of_row(fs, array, row, target, size_bytes, dtype)
     file = File(error, 0, 0) if error else descriptors.get_file(fs, array & FD_MASK, Descriptor.READS)
-    piece = row_at(rows, row, span)
-    is_plain = is_plain_row(fs, file, piece, may_be_dirty(fs, file))
-    is_hit, result = try_hits(fs, file, only_if(piece, is_plain), Aim.READ + 0, True), span.length
-    if ballot(fs, not is_hit):
-        rest = read_rows(fs, file, only_if(piece, not is_hit), Aim.MISSED + 0)
-        result = result if is_hit else require_whole(rest, span.length)
+    if ballot(fs, rows.shape):
+        done = _read_row(fs, file, row_at(rows, row, span))
+    else:  # Nor do pages cache a row that is too long for cells, since it would not be whole.
+        uncached = file.word if file.word < 0 else file.word | Descriptor.UNCACHED
+        done = read_ranges(fs, File(uncached, file.size, file.epoch), span)
+    result = require_whole(done, span.length)
     return end_call(fs, Call.GREAD_ROW, result, array & FD_MASK, row)
 
 

@@ -15,11 +15,11 @@ from gpufs.device.layout import Fs
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables.rows import Rows
 from gpufs.device.values import NONE, Address
-from gpufs.device.warp.atomics import atomic_cas_acquire
+from gpufs.device.warp.atomics import atomic_cas
 from gpufs.device.warp.hashing import mix
 from gpufs.device.warp.lanes import ballot, sync
 from gpufs.device.warp.linkage import by_lane, by_warp
-from gpufs.device.warp.memory import load, load_acquire
+from gpufs.device.warp.memory import load_acquire
 from gpufs.device.warp.primitives import WORD_BYTES
 
 _READ, _FAILED = 1, 2
@@ -43,24 +43,24 @@ def _entry(table: Repeats, item: int) -> int:
 @by_lane
 def enter(table: Repeats, batch: Batch, rows: Rows, item: int, offset: int) -> tuple[Address, int]:
     """Return the slot for an item at this offset, and the item that leads."""
-    probe = mix(offset)
+    probe, free = mix(offset), 0
     while True:
         slot = table.address + (probe & (table.slots - 1)) * WORD_BYTES
-        seen = load(slot)
-        if seen >> _LAUNCH_SHIFT != table.launch:
-            if atomic_cas_acquire(slot, seen, _entry(table, item)) == seen:
-                return slot, item
-        else:
+        seen = atomic_cas(slot, free, _entry(table, item))
+        if seen == free:
+            return slot, item
+        free = seen
+        if seen >> _LAUNCH_SHIFT == table.launch:
             other = (seen >> _ITEM_SHIFT) & _ITEM_MASK
             if locate(batch, rows, other)[1].offset == offset:
                 return slot, other
-            probe += 1
+            probe, free = probe + 1, 0
 
 
 @by_lane
 def mark(table: Repeats, slot: Address, item: int, is_read: bool) -> None:
     """After `release_fence`, tell an item's followers how its read went."""
-    atomic_cas_acquire(slot, _entry(table, item), _entry(table, item) | (_READ if is_read else _FAILED))
+    atomic_cas(slot, _entry(table, item), _entry(table, item) | (_READ if is_read else _FAILED))
 
 
 @by_warp

@@ -84,6 +84,13 @@ def is_dirty(fs: Fs, file: File, piece: Piece) -> bool:
     return False
 
 
+@by_lane
+def prefetch_index(fs: Fs, file: File, piece: Piece) -> None:
+    """Get ready to claim a cell for a piece, if it may have one."""
+    if piece.length and piece.shape:
+        cells.prefetch_for_claim(fs, _column(fs, file, piece), piece.shape)
+
+
 @by_team
 def count_rows(fs: Fs, counter: int, counts: bool) -> None:
     """Add the lanes that say so to a statistic."""

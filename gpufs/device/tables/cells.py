@@ -28,11 +28,11 @@ from gpufs.device.rpc.wait import SHORTEST_PAUSE_NS
 from gpufs.device.tables import cache, row_frames
 from gpufs.device.tables.row_frames import Column, Need
 from gpufs.device.values import CONTENDED, NONE, PENDING, Address
-from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_and, atomic_cas_acquire
+from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_and, atomic_cas, atomic_cas_acquire
 from gpufs.device.warp.hashing import HALF_BITS, HALF_MASK, mix
 from gpufs.device.warp.lanes import ballot, first_bit, shuffle
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.memory import load, load_acquire, load_byte, store
+from gpufs.device.warp.memory import load, load_acquire, load_byte, prefetch, store
 from gpufs.device.warp.primitives import sleep_ns
 from gpufs.device.warp.team import count, leader, leads, place, release_fence, width
 
@@ -112,7 +112,7 @@ def _replace_word(fs: Fs, column: Column, way: int, word: int, new_word: int) ->
     """Change a cell's standing, unless its word has changed."""
     frame, in_band = _frame(column, way), column.tag_step != Tag.BYTES
     if not in_band:
-        atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, new_word)
+        atomic_cas(_tag(column, way) + Tag.WORD, word, new_word)
     elif row_frames.try_ref(fs, frame, column.frame_key):
         atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, new_word)
         cache.change(fs, frame, -Frame.REF)
@@ -148,18 +148,31 @@ def take_serials(fs: Fs, wanted: int) -> int:
 
 
 @by_lane
+def _sighting_address(fs: Fs, column: Column, shape: int) -> Address:
+    table, size = row_frames.sightings(fs)
+    size = min(size, 2 * WAYS * fs.set_count * row_frames.cells_of(shape), _MOST_SIGHTINGS)
+    return table + ((mix(column.key) & HALF_MASK) * size >> HALF_BITS)
+
+
+@by_lane
 def sighting_of(fs: Fs, column: Column, shape: int) -> tuple[Address, int]:
     """Where a miss is counted, and the byte to store there.
 
     A sighting is a byte: five bits of a hash, and a count. A row's is overwritten after about twice as many misses as
     the cache has cells, so a race loses nothing that lasts.
     """
-    table, size = row_frames.sightings(fs)
-    size = min(size, 2 * WAYS * fs.set_count * row_frames.cells_of(shape), _MOST_SIGHTINGS)
-    mixed = mix(column.key)
-    address, mark = table + ((mixed & HALF_MASK) * size >> HALF_BITS), (1 + ((mixed & 0xFF) * 31 >> 8)) << 3
+    address, mark = _sighting_address(fs, column, shape), (1 + ((mix(column.key) & 0xFF) * 31 >> 8)) << 3
     seen = load_byte(address)
     return address, mark | (min((seen & _MOST_USES) + 1, _MOST_USES) if seen & ~_MOST_USES == mark else 0)
+
+
+@by_lane
+def prefetch_for_claim(fs: Fs, column: Column, shape: int) -> None:
+    """Start what a claim will load on its way from memory, so that it waits once and not for each in turn."""
+    prefetch(_sighting_address(fs, column, shape))
+    prefetch(_tag(column, 0))
+    prefetch(_tag(column, WAYS // 2))
+    prefetch(cache.set_field(fs, column.set_index, Set.OWNERS))
 
 
 @by_lane
@@ -168,11 +181,14 @@ def uses_earned(sighting: int) -> int:
 
 
 @by_lane
-def _survey(fs: Fs, column: Column, filler: Filler) -> tuple[int, int, int]:
-    """In one trip, find the best claim to be the victim, which is the lowest; that cell's word; and the ways."""
+def _survey(fs: Fs, column: Column, filler: Filler, ageing: int) -> tuple[int, int, int, int]:
+    """In one trip, find the best claim to be the victim, which is the lowest, and that cell's word.
+
+    Also return the ways that have cells, and the word of the way that is `ageing`, or 0 if there is none.
+    """
     owners, mark = load(cache.set_field(fs, column.set_index, Set.OWNERS)), _mark(column.key) | Cell.BUSY
     ways = cache.ways_with(fs, column.set_index, column.frame_key)
-    best, best_word = _KEPT << _RANK_SHIFT, 0
+    best, best_word, aged_word = _KEPT << _RANK_SHIFT, 0, 0
     for way in range(WAYS):
         key, word = load(_tag(column, way) + Tag.KEY), load(_tag(column, way) + Tag.WORD)
         owner, is_ours = cache.owner_of(owners, way), cache.inode_of(key) == cache.inode_of(column.key)
@@ -187,24 +203,18 @@ def _survey(fs: Fs, column: Column, filler: Filler) -> tuple[int, int, int]:
         claim = (rank if ways >> way & 1 else _KEPT) << _RANK_SHIFT | youth << WAY_BITS | way
         if claim < best:
             best, best_word = claim, word
-    return best, best_word, ways
+        aged_word = word if way == ageing else aged_word
+    return best, best_word, ways, aged_word if ways >> (ageing & (WAYS - 1)) & 1 else 0
 
 
 @by_lane
 def _need(rank: int, filler: Filler) -> int:
+    uses = filler.standing & Cell.USES
     if rank < _LIVE or rank == _KEPT:
         return Need.ANY + 0 if rank == _KEPT else Need.NONE + 0
-    return Need.RETURNED + 0 if filler.standing & Cell.USES > Cell.USE else Need.ROOM + 0
-
-
-@by_lane
-def _age(fs: Fs, column: Column, ways: int, serial: int) -> None:
-    """One time in eight, lower the standing of a cell that chance picks."""
-    way = (mix(column.key + serial) >> 8) & (WAYS * WAYS - 1)
-    if way < WAYS and ways >> way & 1:
-        word = load(_tag(column, way) + Tag.WORD)
-        if word & _STANDING and word & Cell.BUSY == 0:
-            _replace_word(fs, column, way, word, word - (Cell.AHEAD if word & Cell.AHEAD else Cell.USE))
+    if filler.owner and uses == 0:
+        return Need.UNUSED + 0
+    return Need.RETURNED + 0 if uses > Cell.USE else Need.ROOM + 0
 
 
 @by_lane
@@ -214,7 +224,8 @@ def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
     The result is PENDING if another lane is filling a cell with these bytes, or has done so. But this one `refills` a
     ready cell all the same, if it says so.
     """
-    best, word, ways = _survey(fs, column, filler)
+    ageing = (mix(column.key + filler.serial) >> 8) & (WAYS * WAYS - 1)  # One time in eight, that is a way.
+    best, word, ways, aged = _survey(fs, column, filler, ageing)
     rank, way, standing = best >> _RANK_SHIFT, best & (WAYS - 1), filler.standing
     if rank == _PRESENT:
         if word & Cell.BUSY or (_is_ready(word, filler.epoch) and not refills):
@@ -237,7 +248,8 @@ def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
         cache.touch(fs, frame)
     if rank >= _LIVE:
         count(fs, Counter.EVICTIONS, 1)
-        _age(fs, column, ways, filler.serial)
+        if aged & _STANDING and aged & Cell.BUSY == 0:
+            _replace_word(fs, column, ageing, aged, aged - (Cell.AHEAD if aged & Cell.AHEAD else Cell.USE))
     return way
 
 

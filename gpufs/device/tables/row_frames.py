@@ -73,9 +73,10 @@ class Need(IntEnum):
     """How much a row needs one more frame. Each takes what those before it do."""
 
     NONE = 0  # Its column has a free cell. It takes only a way that its array has reserved.
-    ROOM = 1  # It takes a frame that is not ACCESSED, or else has a page lose that bit.
-    RETURNED = 2  # It keeps missing, so a row frame may lose the bit too. A scan costs other tables nothing.
-    ANY = 3  # It has no cell to choose from, and takes any frame.
+    UNUSED = 1  # Its array has a reserve to fall back on. It takes a frame that was never used.
+    ROOM = 2  # It takes a frame that is not ACCESSED, or else has a page lose that bit.
+    RETURNED = 3  # It keeps missing, so a row frame may lose the bit too. A scan costs other tables nothing.
+    ANY = 4  # It has no cell to choose from, and takes any frame.
 
 
 class Column(NamedTuple):
@@ -214,7 +215,7 @@ def take_frame(fs: Fs, set_index: int, frame_key: int, owner: int, ways: int, ne
     rank, frame = choice >> WAY_BITS, set_index * WAYS + (choice & (WAYS - 1))
     if present != ways:
         return CONTENDED
-    if rank == _KEPT or (need == Need.NONE and rank != _RESERVED):
+    if rank == _KEPT or (need == Need.NONE and rank > _RESERVED) or (need == Need.UNUSED and rank > _IDLE):
         return NONE
     if rank >= _USED_PAGE and need != Need.ANY:
         if rank == _USED_PAGE or need == Need.RETURNED:

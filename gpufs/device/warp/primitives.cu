@@ -59,12 +59,15 @@ ATOMIC(atomic_or_acquire, "atom.acquire.gpu.global.or.b64")
 ATOMIC(atomic_xor, "atom.relaxed.gpu.global.xor.b64")
 ATOMIC(atomic_max, "atom.relaxed.gpu.global.max.s64")
 
-PRIMITIVE i64 gpufs_atomic_cas_acquire(i64 word, i64 expected, i64 value) {
-  i64 old;
-  asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %2, %3;"
-               : "=l"(old) : "l"(word), "l"(expected), "l"(value) : "memory");
-  return old;
-}
+#define SWAP(name, instruction)                                           \
+  PRIMITIVE i64 gpufs_##name(i64 word, i64 expected, i64 value) {         \
+    i64 old;                                                              \
+    asm volatile(instruction " %0, [%1], %2, %3;" : "=l"(old) : "l"(word), "l"(expected), "l"(value) : "memory"); \
+    return old;                                                           \
+  }
+
+SWAP(atomic_cas, "atom.relaxed.gpu.global.cas.b64")
+SWAP(atomic_cas_acquire, "atom.acquire.gpu.global.cas.b64")
 
 PRIMITIVE i64 gpufs_load_pair_acquire(i64 vector) {
   i64 first, second;
