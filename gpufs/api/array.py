@@ -167,9 +167,9 @@ class Array(Closing):
         space = self._workspace(stream, given)
         if space.capturing:
             raise ValueError("prefetch cannot be captured in a CUDA graph, because it outlasts the stream's work")
+        given, aside = self._plain_ids(space, given), space.aside
         if not (given.size and self._is_cached):
             return
-        given, aside = self._plain_ids(space, given), space.aside
 
         def launch() -> None:
             with space.copy_for(aside, given) as copy:

@@ -29,8 +29,9 @@ def _claim_own(worker: Address) -> tuple[int, int]:
 def _claim_another(worker: Address) -> tuple[int, int]:
     """Claim a read from the others' rings, each in its turn. Returns as `_claim_own`."""
     ring, count = get(worker + Worker.LAST_HELPED), get(worker + Worker.RINGS) - 1
-    if get(worker + Worker.JOBS) + MAX_EXTENTS > JOBS_A_WORKER:  # It might have to wait with the request in hand.
-        return ring, NONE
+    jobs = get(worker + Worker.JOBS)
+    if jobs + MAX_EXTENTS > JOBS_A_WORKER or (jobs and not get(worker + Worker.FREE_JOBS)):
+        return ring, NONE  # It might have to wait with the request in hand.
     for _ in range(count):
         ring = ring + 1 if ring < count else 1
         entry = rings.claim(worker, ring) if ring != get(worker + Worker.RING) else NONE

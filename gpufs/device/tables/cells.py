@@ -212,7 +212,7 @@ def _need(rank: int, filler: Filler) -> int:
     uses = filler.standing & Cell.USES
     if rank < _LIVE or rank == _KEPT:
         return Need.ANY + 0 if rank == _KEPT else Need.NONE + 0
-    if filler.owner and uses == 0:
+    if filler.owner and filler.standing == 0:
         return Need.UNUSED + 0
     return Need.RETURNED + 0 if uses > Cell.USE else Need.ROOM + 0
 

@@ -73,7 +73,7 @@ class Need(IntEnum):
     """How much a row needs one more frame. Each takes what those before it do."""
 
     NONE = 0  # Its column has a free cell. It takes only a way that its array has reserved.
-    UNUSED = 1  # Its array has a reserve to fall back on. It takes a frame that was never used.
+    UNUSED = 1  # It is new, not prefetched, and its array has a reserve. It takes a frame that was never used.
     ROOM = 2  # It takes a frame that is not ACCESSED, or else has a page lose that bit.
     RETURNED = 3  # It keeps missing, so a row frame may lose the bit too. A scan costs other tables nothing.
     ANY = 4  # It has no cell to choose from, and takes any frame.

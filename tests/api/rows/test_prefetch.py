@@ -19,6 +19,7 @@ def test_prefetched_rows_hit_and_bad_ids_are_ignored(fs, table, cost, monkeypatc
         before = fs.stats()
         assert array.prefetch([*ids, 400, -401]) is None
         array.prefetch([])
+        array.prefetch(np.zeros(len(data), bool))
         fs.synchronize()
         counted = fs.stats() - before
         assert (counted.read_ahead, counted.misses, counted.hits) == (3, 0, 0)

@@ -78,3 +78,14 @@ def test_a_reserve_that_means_nothing_is_refused(fs, table, wrong):
     table(2, 2)
     with pytest.raises(ValueError, match="reserve"):
         fs.array("t.npy", **wrong)
+
+
+def test_prefetched_rows_take_idle_frames_beyond_a_small_reserve(fs, table, cost):
+    data, old = table(2000, 512), table(64, 4096, "old.npy")
+    ids = np.random.default_rng(0).choice(len(data), 100, replace=False)
+    with fs.array("old.npy") as array:
+        cost(fs, array, old, np.arange(64))
+    with fs.array("t.npy", reserve=4096) as array:
+        array.prefetch(ids)
+        fs.synchronize()
+        assert cost(fs, array, data, ids).misses == 0
