@@ -167,16 +167,15 @@ class Array(Closing):
         space = self._workspace(stream, given)
         if space.capturing:
             raise ValueError("prefetch cannot be captured in a CUDA graph, because it outlasts the stream's work")
-        given, aside = self._plain_ids(space, given), space.aside
-        if not (given.size and self._is_cached):
+        if not (self._is_cached and (given := self._plain_ids(space, given)).size):
             return
+        side = space.side
 
-        def launch() -> None:
-            with space.copy_for(aside, given) as copy:
-                self._gathers.launch(aside, copy, None, REMEMBERED, REMEMBERED)
+        def launch(completion: int) -> None:
+            with space.copy_for(side, given) as copy:
+                self._gathers.launch(side, copy, None, None, completion)
 
-        with self._calls.recovery.interruptible():
-            self._calls.launches.run_and_follow(self._fd, aside.stream, launch)
+        self._run("prefetch", side, launch, wait=False)
         space.hand_back()
 
     @traced

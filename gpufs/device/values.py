@@ -17,6 +17,7 @@ SET_BLOCKED = PENDING - 4  # None will: they are all mapped or STUCK.
 TOO_MANY_VIEWS = PENDING - 5  # Only the end of another view can make room for this one.
 STRIDED = PENDING - 6  # The size of a buffer that is not contiguous.
 CONTENDED = PENDING - 7  # Try again at once: another lane was changing the set, or this one has changed it.
+IN_PAGES = PENDING - 8  # A long row overlaps a dirty page, so it is to be read from pages.
 assert -2 * max(Reason) > PENDING
 
 

@@ -92,7 +92,7 @@ class Workspace:
                 checked(driver.cuMemFreeAsync(address, self.stream))
 
     @property
-    def aside(self) -> "Workspace":
+    def side(self) -> "Workspace":
         """Where work runs that nothing is to wait for."""
         return self if self._gpu is None else Workspace(self._gpu, self._gpu.side_stream)
 

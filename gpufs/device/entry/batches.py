@@ -50,9 +50,15 @@ def id_at(batch: Batch, index: int) -> int:
 
 
 @by_lane
+def row_of(rows: Rows, given: int) -> int:
+    """The row that an id names, which may not exist. A negative id counts from the end."""
+    return given + rows.total if given < 0 else given
+
+
+@by_lane
 def offset_of(rows: Rows, given: int) -> int:
-    """The offset of an id's row, or NO_ROW. A negative id counts from the end."""
-    return row_offset(rows, given + rows.total if given < 0 else given)
+    """The offset of an id's row, or NO_ROW."""
+    return row_offset(rows, row_of(rows, given))
 
 
 @by_lane

@@ -1,7 +1,7 @@
 """The kernels of `Array.gather` and `Array.prefetch`.
 
 `gather_hits` fills the GPU for a moment, copies what is cached, and queues the rest. `gather_misses` has only a few
-blocks, which are enough to fill the link, so other work runs while it waits. A small gather needs the second alone.
+blocks, which nearly fill the link, so other work runs while it waits. A small gather needs the second alone.
 
 A cached array's items are its rows, since a row must be whole. A batch with no buffer is a prefetch.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpufs.device.codes import Call
 from gpufs.device.entry import miss_queue, repeats
-from gpufs.device.entry.batches import Batch, locate, report_rows
+from gpufs.device.entry.batches import Batch, locate, report_rows, row_of
 from gpufs.device.entry.miss_queue import Queue
 from gpufs.device.entry.repeats import Repeats
 from gpufs.device.io.row_pieces import Aim, Piece, count_rows, may_be_dirty, only_if, prefetch_index, row_at
@@ -59,7 +59,7 @@ def _open(fs: Fs, batch: Batch) -> File:
 def _piece_of(batch: Batch, rows: Rows, item: int) -> Piece:
     """An item's bytes. As for `locate`, their offset is NO_ROW for a bad id."""
     given, span = locate(batch, rows, item)
-    return row_at(rows, given + rows.total if given < 0 else given, span)
+    return row_at(rows, row_of(rows, given), span)
 
 
 @by_warp

@@ -14,21 +14,19 @@ from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import with_length
 from gpufs.device.io.read import read_scattered
 from gpufs.device.io.write import grow, write_scattered
-from gpufs.device.layout import MAX_FILE_BYTES, Descriptor, Fs, Inode
+from gpufs.device.layout import MAX_FILE_BYTES, Descriptor, Fs
 from gpufs.device.sources import miss
 from gpufs.device.tables import descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.values import NO_FILE, File, Span
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_team, outlined_by_team
-from gpufs.device.warp.memory import load_acquire
 
 
 @by_team
 def _write_back(fs: Fs, inode: int, span: Span) -> int:
     """Write back the dirty pages of a span. Return 0, STILL_MAPPED or an error."""
-    is_dirty = fs.masks != 0 and span.length != 0 and load_acquire(inodes.field(fs, inode, Inode.DIRTY)) != 0
-    lanes = ballot(fs, is_dirty)
+    lanes = ballot(fs, span.length != 0 and inodes.has_dirty(fs, inode))
     result = 0
     while lanes:
         lane = first_bit(lanes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpufs.device.io import direct
 from gpufs.device.io.pieces import with_length
-from gpufs.device.layout import Cell, Counter, Descriptor, Frame, Fs, Inode, Shape
+from gpufs.device.layout import Cell, Counter, Descriptor, Frame, Fs, Shape
 from gpufs.device.sources import miss
 from gpufs.device.tables import cache, cells, inodes
 from gpufs.device.tables.cells import Filler
@@ -19,7 +19,7 @@ from gpufs.device.values import CONTENDED, NO_FILE, NONE, PENDING, File, Span
 from gpufs.device.warp.copy import copy_out_apart, copy_rows
 from gpufs.device.warp.lanes import ballot, count_bits, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.memory import fence, load_acquire, store_byte
+from gpufs.device.warp.memory import fence, store_byte
 from gpufs.device.warp.team import count, leads, release_fence
 
 _QUICK_TRIES = 32  # At a claim. A lane that goes without one waits for its team's request, and then sends another.
@@ -69,7 +69,7 @@ def _column(fs: Fs, file: File, piece: Piece) -> Column:
 @by_lane
 def may_be_dirty(fs: Fs, file: File) -> bool:
     """Whether a file has dirty pages. If not, the cells that they outdated are visibly gone."""
-    return fs.masks != 0 and file.word >= 0 and load_acquire(inodes.field(fs, inode_of(file.word), Inode.DIRTY)) != 0
+    return file.word >= 0 and inodes.has_dirty(fs, inode_of(file.word))
 
 
 @by_lane

@@ -32,13 +32,12 @@ from gpufs.device.layout import Counter, Fs
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables.cells import SERIAL_MASK, take_serials
 from gpufs.device.tables.row_frames import cell_bytes_of
-from gpufs.device.values import NO_FILE, NONE, PENDING, File, Span
+from gpufs.device.values import IN_PAGES, NO_FILE, NONE, PENDING, File, Span
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import is_local
 from gpufs.device.warp.team import leader, leads, place, width, with_team
 
-_IN_PAGES = PENDING - 1  # In place of a long row's count.
 _PATIENCE = 16  # The tries after which a read is LATE.
 
 
@@ -158,10 +157,10 @@ def _fetch_long(fs: Fs, file: File, row: Piece, pieces: int, aim: int, serial: i
 
 @outlined_by_team
 def read_long_row(fs: Fs, file: File, row: Piece, aim: int) -> int:
-    """Read one row of several pieces together. Return its count, an error or _IN_PAGES."""
+    """Read one row of several pieces together. Return its count, an error or IN_PAGES."""
     pieces = (row.length - 1) // cell_bytes_of(row.shape) + 1
     if _is_any_dirty(fs, file, row, pieces):
-        return _IN_PAGES
+        return IN_PAGES
     since_ns = tries = 0
     while since_ns >= 0:
         is_hit, has_first = _hit_long(fs, file, row, pieces, aim)
@@ -220,7 +219,7 @@ def read_rows(fs: Fs, file: File, row: Piece, aim: int) -> int:
     done = _read_plain(fs, file, only_if(row, is_plain), aim)
     if ballot(fs, is_long):
         done += _read_long(fs, file, only_if(row, is_long), aim)
-    span = with_length(span_of(row), row.length if done == _IN_PAGES or not (is_plain or is_long) else 0)
+    span = with_length(span_of(row), row.length if done == IN_PAGES or not (is_plain or is_long) else 0)
     done = 0 if span.length else done
     if aim & Aim.AHEAD == 0 and ballot(fs, span.length):
         done += _read_pages(fs, file, span, aim)

@@ -41,6 +41,12 @@ def team_get(fs: Fs, inode: int, offset: int) -> int:
 
 
 @by_lane
+def has_dirty(fs: Fs, inode: int) -> bool:
+    """Whether a file has dirty pages. If not, all that their write-backs did is visible."""
+    return fs.masks != 0 and load_acquire(field(fs, inode, Inode.DIRTY)) != 0
+
+
+@by_lane
 def add(fs: Fs, inode: int, offset: int, amount: int) -> int:
     """Add to a field, and return its old value."""
     return atomic_add(field(fs, inode, offset), amount)
