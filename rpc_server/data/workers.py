@@ -66,7 +66,7 @@ def _answer(worker: Address, ring: int, entry: int) -> None:
         read(worker, request)
     else:
         put(worker + Worker.WRITTEN, 0)
-        if has_extents and (op == Op.WRITE or op == Op.WRITE_MASKED):
+        if has_extents and (op == Op.WRITE or op == Op.WRITE_MASKED or op == Op.WRITE_ROWS):
             write(worker, request)
         elif has_extents and op == Op.FORGET:
             forget(worker, request)

@@ -70,6 +70,7 @@ LAST_RESULT = -1  # As an offset.
 LOCAL_BYTES = 48
 LOCAL_ROW_BYTES = 600  # More than the smallest page.
 FAILED = -(1 << 40)
+_MOST_TOLD = 40
 
 
 @cuda.jit(device=True)
@@ -202,13 +203,18 @@ class Script:
         return f"{self.name}, operation {index}: {Step(*self.steps[index])}"
 
     def check_output(self, wrong, where):
-        """`wrong` has a truth value for each byte of the output."""
+        """`wrong` has a truth value for each byte of the output. The message must suffice for a fault that is rare."""
         if wrong.any():
-            at = int(wrong.argmax())
-            reads = Do.READ, Do.LOAD, Do.GATHER, Do.READ_ROWS
-            inputs = [index for index, step in enumerate(self.steps) if step[0] in reads]
-            index = max(index for index in inputs if self.steps[index][4] <= at)
-            raise AssertionError(f"{where}, {self.describe(index)} gave wrong bytes from {at - self.steps[index][4]}")
+            edges = np.flatnonzero(np.diff(wrong, prepend=False, append=False)).reshape(-1, 2).tolist()
+            told = [self._describe_wrong(*edge) for edge in edges[:_MOST_TOLD]]
+            raise AssertionError("\n".join([f"{where}, wrong bytes in {len(edges)} stretches", *told]))
+
+    def _describe_wrong(self, start, end):
+        reads = Do.READ, Do.LOAD, Do.GATHER, Do.READ_ROWS
+        index = max(index for index, step in enumerate(self.steps) if step[0] in reads and step[4] <= start)
+        shown, first = slice(start, min(end, start + 24)), self.steps[index][4]
+        got, expected = self.output[shown].tobytes().hex(), self.expected[shown].hex()
+        return f"{self.describe(index)} gave {got} for {expected}, from {start - first} to {end - first}"
 
 
 def run(fs, scripts, fds, pool, where, warps_a_block=1):
