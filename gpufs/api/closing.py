@@ -35,6 +35,7 @@ class Lifetime:
         self.calls = Tickets()
         self.refusal = refusal
         self.has_ended = False
+        self.after_close: set[Callable[[], None]] = set()  # Run once a close has ended it, and has written back.
         self._mount = mount
         self._closes = Tickets()
         self._overtaking: _Overtaking | None = None
@@ -128,6 +129,8 @@ class Lifetime:
                     finish()
             finally:
                 self._overtaking = None
+                while self.has_ended and self.after_close:
+                    self.after_close.pop()()
         finally:
             self._closes.pop(ticket, None)
 

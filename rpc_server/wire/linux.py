@@ -117,12 +117,13 @@ def marked_alive(address: int) -> Iterator[None]:
         c_library.syscall(*map(ctypes.c_long, (_SET_ROBUST_LIST, 0, 24)))
 
 
-def set_byte_lock(fd: int, kind: int, byte: int) -> None:
-    """Lock one byte for this open file description, or release it with F_UNLCK. Raises OSError, and never waits."""
-    fcntl.fcntl(fd, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+def set_byte_lock(fd: int, kind: int, byte: int, count: int = 1) -> None:
+    """Lock bytes for this open file description, or release them with F_UNLCK. Raises OSError, and never waits."""
+    fcntl.fcntl(fd, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0))
 
 
-def blocking_lock_start(fd: int, kind: int, byte: int) -> int | None:
+def blocking_lock_start(fd: int, kind: int, byte: int, count: int = 1) -> int | None:
     """The first byte of a lock that stands in the way of this one, or None if none does."""
-    held, _, start, _, _ = _FLOCK.unpack(fcntl.fcntl(fd, _F_OFD_GETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)))
+    wanted = _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0)
+    held, _, start, _, _ = _FLOCK.unpack(fcntl.fcntl(fd, _F_OFD_GETLK, wanted))
     return None if held == fcntl.F_UNLCK else int(start)
