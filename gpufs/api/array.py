@@ -10,9 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 from numba import types
 
+from gpufs.api import snapshots
 from gpufs.api.closing import Closing, while_open
 from gpufs.api.devices import fields_for_gpu
 from gpufs.api.file import File
+from gpufs.api.paths import PathName
 from gpufs.api.tracing import traced
 from gpufs.cuda import tensors
 from gpufs.cuda.buffers import Buffer, describe, host_arrays, host_bytes, on_host, refuse_copy
@@ -222,6 +224,18 @@ class Array(Closing):
                 raise ValueError(f"rows of the shape {source.shape} do not fit {shape}, which is what these ids select")
             data = xp.ascontiguousarray(xp.broadcast_to(bytes_of(xp, source), (*shape, self.dtype.itemsize)))
         self._write_rows(space, describe(numbers), describe(data), wait=True)
+
+    @traced
+    def snapshot(self, path: PathName) -> None:
+        """Copy the array as of this call to a new, durable file. After a crash `path` is the old file or the new one.
+
+        Queued writes are included. Other threads' calls that could write wait until the rows have been copied.
+
+        Args:
+            path: Relative to the mount's root, or absolute and anywhere. Its suffix picks the format; with no known
+                one, the arguments that opened this array open the copy.
+        """
+        snapshots.save(snapshots.Stored(self._parts, self._file, self._header), path)
 
     def fsync(self) -> None:
         """As `File.fsync`."""

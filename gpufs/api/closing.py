@@ -6,6 +6,9 @@ returns when the first has. A file's call is also a call on its mount, and so is
 A signal handler's close cannot wait for the call that it has interrupted, nor for another thread's, which may be
 waiting for that one. It *overtakes*: it refuses new calls, writes the dirty bytes back and returns. Each call that was
 under way then writes back again before it returns, and the interrupted one finishes the close.
+
+A snapshot *pauses* a mount in the same way: it waits for the calls that began before it, and other threads' later calls
+wait for it, unless they are on a file that is only read.
 """
 
 import functools
@@ -14,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from gpufs.device.warp.linkage import Function
-from gpufs.threads import Tickets
+from gpufs.threads import Tickets, interrupted, poll
 
 Result = TypeVar("Result")
 
@@ -31,12 +34,15 @@ class _Overtaking(NamedTuple):
 class Lifetime:
     """Whether something is open, and who is using it. `refusal` tells a call that it is not."""
 
-    def __init__(self, refusal: str, mount: "Lifetime | None" = None) -> None:
+    def __init__(self, refusal: str, mount: "Lifetime | None" = None, may_write: bool = True) -> None:
         self.calls = Tickets()
         self.refusal = refusal
         self.has_ended = False
         self.after_close: set[Callable[[], None]] = set()  # Run once a close has ended it, and has written back.
+        self.guard: Callable[[], None] | None = None  # It may raise to refuse a call, but never a close.
         self._mount = mount
+        self._may_write = may_write
+        self._pauses = Tickets()  # A mount's. The first is in force.
         self._closes = Tickets()
         self._overtaking: _Overtaking | None = None
         self._owed: dict[Lifetime, int] = {}  # A mount's: the overtaken lifetimes, and the thread that is to end each.
@@ -53,6 +59,8 @@ class Lifetime:
 
     def run(self, work: Callable[..., Result], /, *arguments: Any, **options: Any) -> Result:
         """Make a call, which a close will wait for. Raise if it comes too late."""
+        if self.guard:
+            self.guard()
         if self._mount is None:
             return self._run(self, work, arguments, options)
         return self._mount._run(self, self._run, (self, work, arguments, options), {})
@@ -62,6 +70,8 @@ class Lifetime:
         try:
             try:
                 self.calls[ticket] = me  # Before the check, as a close has its ticket before it looks at these.
+                if self._pauses and subject._may_write:
+                    self._sit_out_pauses(ticket)
                 if self.has_ended or self._closes or self._overtaking:
                     subject.check()
                 result = work(*arguments, **options)
@@ -73,6 +83,31 @@ class Lifetime:
         finally:
             if self._owed and not self._is_in_use_here():
                 self._finish_owed()
+
+    def _sit_out_pauses(self, ticket: object) -> None:
+        """Wait without a ticket while another thread's pause is in force, unless this call is part of an older one."""
+        me = threading.get_ident()
+
+        def may_go_on() -> bool:
+            return next(iter(self._pauses.copy().values()), me) == me
+
+        while not may_go_on() and [*self.calls.copy().values()].count(me) == 1:
+            del self.calls[ticket]
+            poll(may_go_on)
+            self.calls[ticket] = me
+
+    def run_alone(self, work: Callable[[], Result]) -> Result:
+        """Do some work with the mount paused."""
+        mount, ticket, me = self._mount or self, object(), threading.get_ident()
+        if mount._is_in_use_here():
+            raise interrupted("another call on the mount")
+        try:
+            mount._pauses[ticket] = me
+            mount._pauses.wait_for_earlier()
+            mount.calls.wait_for_others()
+            return work()
+        finally:
+            mount._pauses.pop(ticket, None)
 
     def _finish_owed(self) -> None:
         for lifetime, thread in self._owed.copy().items():
@@ -106,7 +141,7 @@ class Lifetime:
         """End a mount's lifetime in a child, which lacks the threads that have tickets."""
         self.refusal = 'a mount cannot be used after a fork; mount in the child, started with the "spawn" method'
         self.has_ended, self._overtaking = True, None
-        self.calls, self._closes, self._owed = Tickets(), Tickets(), {}
+        self.calls, self._closes, self._pauses, self._owed = Tickets(), Tickets(), Tickets(), {}
 
     def _run_late(self, write_back: Callable[[], None]) -> None:
         """Write back for a handler, unless the mount has been freed. It cannot be while this thread is using it."""

@@ -22,13 +22,13 @@ class File(Closing):
     If it is dropped while open it is closed soon after, unless its `fd` was taken.
     """
 
-    def __init__(self, mount: object, parts: Parts, mount_lifetime: Lifetime, claim: Claim, mode: str) -> None:
+    def __init__(self, mount: Any, parts: Parts, mount_lifetime: Lifetime, claim: Claim, mode: str) -> None:
         self._mount = mount  # A mount is not dropped while it has a file.
         self._calls, self._open_files = parts.calls, parts.open_files
         self._claim, self._held = claim, claim.file
         self._fd, self._path = claim.file.opened
         self._mode = mode
-        self._lifetime = Lifetime(f"{self.name!r} is closed", mount_lifetime)
+        self._lifetime = Lifetime(f"{self.name!r} is closed", mount_lifetime, self._writable)
 
     @property
     def name(self) -> str:

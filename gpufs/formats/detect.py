@@ -4,6 +4,7 @@ No header is trusted. Whatever the bytes, the result is a layout within the file
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -75,6 +76,24 @@ def new_layout(path: str, *, name: str | None, dtype: Any, shape: Any, offset: i
         return checked_layout(dtype, shape, offset + len(header)), header
 
 
+def header_of_copy(path: str, layout: Layout, is_raw: bool) -> tuple[bytes, int]:
+    """Return the header for a copy of an array, and the offset of its rows.
+
+    The suffix picks the format. With no known one, the arguments that opened the array will open the copy.
+    """
+    with _naming(path):
+        suffix, format = _by_suffix(path)
+        if not format and is_raw:
+            return b"", layout.offset
+        if format and format.new_header:
+            header = format.new_header(layout, suffix)
+        elif format or layout.name is not None:
+            header = safetensors.header_of_one(layout, "array" if layout.name is None else layout.name)
+        else:
+            header = npy.new_header(layout, suffix)
+        return header, len(header)
+
+
 @contextlib.contextmanager
 def _naming(path: str) -> Iterator[None]:
     """Put the path at the start of any ValueError's message."""
@@ -128,4 +147,4 @@ def _reconcile(found: Layout, dtype: np.dtype | None, shape: Shape | None) -> La
             f"its header says shape {found.shape} of {brief(found.dtype)}, not {wanted.shape} of "
             f"{brief(wanted.dtype)}; leave dtype and shape out, or add offset={found.offset} to read it as raw rows"
         )
-    return wanted
+    return dataclasses.replace(wanted, name=found.name)

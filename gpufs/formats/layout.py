@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Layout:
     dtype: np.dtype  # In native byte order, and never a subarray.
     shape: Shape  # Axis 0 counts the rows.
     offset: int  # Of row 0 in the file.
+    name: str | None = field(default=None, compare=False)  # In a file that may hold several arrays.
 
     @property
     def row_bytes(self) -> int:
@@ -78,10 +79,10 @@ def _check_items(dtype: np.dtype) -> None:
         raise ValueError("the dtype holds Python objects or strings of no fixed size; save plain numbers instead")
     if dtype.byteorder == ">" and dtype.itemsize > 1:
         raise ValueError('the dtype is big-endian; save array.astype(array.dtype.newbyteorder("<")) instead')
-    for field, start, *_ in (dtype.fields or {}).values():
-        if not 0 <= start <= dtype.itemsize - field.itemsize:  # NumPy lets the sum of their sizes wrap around.
+    for member, start, *_ in (dtype.fields or {}).values():
+        if not 0 <= start <= dtype.itemsize - member.itemsize:  # NumPy lets the sum of their sizes wrap around.
             raise ValueError("the dtype's fields are too large")
-        _check_items(split_subarray(field)[0])
+        _check_items(split_subarray(member)[0])
 
 
 def to_dtype(dtype: Any) -> np.dtype:

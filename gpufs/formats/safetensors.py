@@ -1,6 +1,7 @@
 """Tensors in .safetensors files: an 8-byte length, a JSON table of the tensors, and then their bytes."""
 
 import bisect
+import dataclasses
 import difflib
 import itertools
 import json
@@ -11,6 +12,7 @@ from gpufs.formats.layout import MAX_FILE_BYTES, Header, Layout, brief, checked_
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_VALUES = 2_000_000  # A tensor has about eight.
+_BLOCK_BYTES = 4096
 
 _DTYPES = {
     "BOOL": "bool",
@@ -47,7 +49,18 @@ def read(header: Header, name: str | None) -> Layout:
     if (needed := layout.end - layout.offset) != end - start:
         raise ValueError(f"{tensor} is damaged: its shape needs {needed} bytes, its offsets span {end - start}")
     _check_places(tensors, header.file_bytes - data_start)
-    return layout
+    return dataclasses.replace(layout, name=name)
+
+
+def header_of_one(layout: Layout, name: str) -> bytes:
+    """Make the header of a file with one tensor. Its padding leaves the rows where they now are within a block."""
+    kinds = {dtype: kind for kind, dtype in _DTYPES.items()}
+    if layout.dtype.name not in kinds:
+        raise ValueError(f"a .safetensors file cannot hold the dtype {brief(layout.dtype)}; make a .npy file instead")
+    entry = {"dtype": kinds[layout.dtype.name], "shape": layout.shape, "data_offsets": [0, layout.end - layout.offset]}
+    body = json.dumps({name: entry}).encode()
+    body += b" " * (((layout.offset & -8) - 8 - len(body)) % _BLOCK_BYTES)
+    return len(body).to_bytes(8, "little") + body
 
 
 def _place(name: str, entry: Any) -> tuple[int, int]:

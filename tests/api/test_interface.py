@@ -94,6 +94,7 @@ SIGNATURES = {
     "File.pwrite": lambda self, array, offset=0, *, stream=None: ...,
     "Array.gather": lambda self, ids, out=None, *, stream=None: ...,
     "Array.prefetch": lambda self, ids, *, stream=None: ...,
+    "Array.snapshot": lambda self, path: ...,
     "Array.scatter": lambda self, ids, rows, *, stream=None: ...,
 }
 

@@ -1,0 +1,55 @@
+"""Making a large file that appears whole or not at all.
+
+It is written under a hidden name beside its place, and locked meanwhile. A draft that no one has locked was left by a
+crash, and the next one in that folder removes it.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from rpc_server.wire.file_io import closing_fd, sync_folder
+
+_NAME = re.compile(r"\.gpufs-draft-[0-9a-f]{16}")
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[int]:
+    """Yield the descriptor of an empty file, which is then synced and takes the place of `path`."""
+    _remove_abandoned(path.parent)
+    draft, fd = _create_locked(path.parent, mode)
+    try:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            os.fchmod(fd, path.stat().st_mode & 0o777)
+        yield fd
+        os.fsync(fd)
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    finally:
+        os.close(fd)
+    sync_folder(path.parent)
+
+
+def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
+    while True:
+        draft = folder / f".gpufs-draft-{secrets.token_hex(8)}"
+        fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        with contextlib.suppress(OSError):  # Where there are no locks, no draft is ever taken for abandoned.
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        if draft.exists():
+            return draft, fd
+        os.close(fd)  # Another process removed it before it was locked.
+
+
+def _remove_abandoned(folder: Path) -> None:
+    with contextlib.suppress(PermissionError):
+        for name in filter(_NAME.fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError), closing_fd(os.open(folder / name, os.O_RDWR | os.O_NOFOLLOW)) as fd:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(folder / name)
