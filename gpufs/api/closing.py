@@ -65,6 +65,10 @@ class Lifetime:
             return self._run(self, work, arguments, options)
         return self._mount._run(self, self._run, (self, work, arguments, options), {})
 
+    def run_past_guard(self, work: Callable[..., Result], /, *arguments: Any) -> Result:
+        """`run` a file's call, whatever its `guard` would say."""
+        return (self._mount or self)._run(self, self._run, (self, work, arguments, {}), {})
+
     def _run(self, subject: "Lifetime", work: Callable[..., Result], arguments: Any, options: Any) -> Result:
         ticket, me = object(), threading.get_ident()
         try:

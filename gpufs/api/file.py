@@ -61,7 +61,6 @@ class File(Closing):
         return self._calls.serve("size", Service.SIZE, self._fd, path=self._path)
 
     @traced
-    @while_open
     def read(self, array: Any, offset: int = 0, *, stream: Any = None) -> int:
         """Fill an array from a byte offset, and return the bytes read, which are fewer only at the end of the file.
 
@@ -74,7 +73,8 @@ class File(Closing):
             offset: In the file. It comes second, where KvikIO has a size; for part of an array, pass a slice.
             stream: By default PyTorch's current one for a tensor, if it uses CUDA; else the array's own, or CuPy's.
         """
-        return self._transfer(False, array, offset, stream).run()
+        # Past the guard of a half-restored array, since its optimizer must be made before the restore can be finished.
+        return self._lifetime.run_past_guard(lambda: self._transfer(False, array, offset, stream).run())
 
     @traced
     @while_open

@@ -8,10 +8,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gpufs.api import restoring
 from gpufs.api.array import Array
 from gpufs.api.closing import Lifetime
 from gpufs.api.file import File
 from gpufs.api.paths import PathName, encode_within_limit
+from gpufs.api.snapshots import Stored
 from gpufs.device.codes import Service
 from gpufs.device.layout import Shape
 from gpufs.device.tables.row_frames import shape_for
@@ -79,6 +81,7 @@ class Opening:
             shape = shape_for(layout.row_bytes, layout.shape[0], parts.settings.page_bytes) if cache else 0
             array = Array(parts, file, header, shape and shape | owner << Shape.OWNER_SHIFT, self.pin)
             parts.reserves.take_ways(owner)
+            restoring.notice(Stored(parts, file, header), is_new=bool(new))
             return array
 
     def _plain_mode(self, known: Collection[str]) -> str:

@@ -11,7 +11,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,10 @@ class Stored(NamedTuple):
     parts: Parts
     file: File
     header: Header
+
+    @classmethod
+    def of(cls, array: Any) -> "Stored":
+        return cls(array._parts, array._file, array._header)
 
     @property
     def length(self) -> int:
@@ -100,6 +104,14 @@ def _naming(target: Path) -> Iterator[None]:
         raise
 
 
+def write_back(array: Stored) -> None:
+    """Wait for the work that may write an array's file, and put all its dirty bytes in the host's file."""
+    calls, (fd, path) = array.parts.calls, array.header.file
+    calls.wait_for_file(fd)
+    flush_most(calls, fd)
+    calls.serve("flush", Service.FLUSH, array.header.inode, path=path)
+
+
 def _begin(array: Stored, writes: bool) -> bool:
     """Wait for the work on an array and write its rows back. Return whether the host may move them by itself."""
     calls, opened = array.parts.calls, array.header.file
@@ -155,7 +167,12 @@ def _copy_out_by_gpu(array: Stored, target: Place) -> None:
 
 
 def put_back(array: Stored, source: Place) -> None:
-    """Overwrite all of a writable array's rows. The caller has paused the mount, and syncs the file afterwards."""
+    """Overwrite all of a writable array's rows, durably. The caller has paused the mount."""
+    _copy_in(array, source)
+    array.parts.calls.serve("restore", Service.SYNC, array.header.file.fd, path=array.header.file.path)
+
+
+def _copy_in(array: Stored, source: Place) -> None:
     layout, opened = array.header.layout, array.header.file
     with array.passed_fd(PassedFd.WRITE) if _begin(array, writes=True) else contextlib.nullcontext() as fd:
         if fd is not None:

@@ -24,8 +24,7 @@ import torch.distributed
 from gpufs import threads
 from gpufs.api.array import Array
 from gpufs.api.closing import ClosedError
-from gpufs.device.codes import Service
-from gpufs.host.flush import flush_most
+from gpufs.api.snapshots import Stored, write_back
 from gpufs.torch.together import on_each_rank, rank_in
 from rpc_server.wire.linux import blocking_lock_start, set_byte_lock
 from rpc_server.wire.protocol import PassedFd
@@ -128,7 +127,7 @@ class _Share:
         """Write the array's rows back, or they could land on the next trainer's. Then let go."""
         if self.lock:
             with contextlib.suppress(ClosedError):  # That close releases it.
-                self._array._lifetime.run(self._write_back)
+                self._array._lifetime.run_past_guard(write_back, Stored.of(self._array))
                 self.release()
         else:
             self.release()
@@ -136,12 +135,6 @@ class _Share:
     def end_quietly(self) -> None:
         with contextlib.suppress(OSError):  # The rows stay dirty, so the lock stays until the array's close.
             self.end()
-
-    def _write_back(self) -> None:
-        calls, (fd, path) = self._array._calls, self._array._file._held.opened
-        calls.wait_for_file(fd)
-        flush_most(calls, fd)
-        calls.serve("flush", Service.FLUSH, calls.tables.inode(fd)[0], path=path)
 
     def release(self) -> None:
         for lifetime in self._lifetimes:
@@ -186,7 +179,7 @@ def claim(array: Array, group: Any = None) -> Claim:
     share = _Share(array)
 
     def join() -> bool:
-        array._lifetime.run(share.join, ranks if len(ranks) > 1 else ())
+        array._lifetime.run_past_guard(share.join, ranks if len(ranks) > 1 else ())
         return bool(share.lock and share.lock.is_taken)
 
     try:
