@@ -13,9 +13,12 @@ from gpufs.bench.groups import (
     costs,
     integrity,
     reads,
+    recommender,
     remote,
     rows,
     scaling,
+    sgd,
+    updates,
     variants,
     writes,
     zipf,
@@ -51,8 +54,15 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "nearest": (applications.nearest,),
     "bfs": (applications.breadth_first,),
     "costs": (costs.costs,),
-    "cold": (cold.cold,),  # Last, since any group after it must read the file back in.
+    "cold": (cold.cold,),  # After all that read its file, which they would have to read back in.
+    "updates": (updates.steady_state,),
+    "flush": (updates.flush,),
+    "sgd": (sgd.steady_state,),
+    "recommender": (recommender.dlrm,),
+    "long-run": (sgd.long_run,),
+    "cold-sgd": (sgd.cold,),
 }
+TRAINING_GROUPS = {"updates", "flush", "sgd", "recommender", "long-run", "cold-sgd"}  # They share a file of their own.
 TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling"}  # They write a `.npy` too.
 
 

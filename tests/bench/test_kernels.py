@@ -74,13 +74,13 @@ def test_a_warp_follows_the_chain_that_the_host_works_out(fs, tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "loads"),
-    [(in_memory.GATHER, 4), (in_memory.COPY_ROWS + in_memory.CHAIN, 32), (zero_copy.SOURCE, 4)],
-    ids=["gather", "chain", "foresight"],
+    [(in_memory.GATHER, 4), (in_memory.COPY_ROWS + in_memory.CHAIN, 32), (zero_copy.SOURCE, 4), (zero_copy.SCATTER, 8)],
+    ids=["gather", "chain", "foresight", "scatter"],
 )
 def test_the_plain_kernels_compile_to_wide_loads(source, loads):
     ltoir = compiler.compile_cpp(source, (9, 0), "ltoir", define_macro=("ROWS", "4"))
     ptx = compiler.link([ltoir], (9, 0), "ptx").decode()
-    assert len(re.findall(r"ld\.global\S*\.(?:v4\.[ub]32|v2\.[ub]64)", ptx)) == loads
+    assert len(re.findall(r"ld\.global\S*\.(?:v4\.[ubf]32|v2\.[ub]64)", ptx)) == loads
 
 
 @pytest.mark.parametrize("source", [reads.SOURCE, applications.SOURCE], ids=["reads", "applications"])

@@ -96,7 +96,8 @@ def test_it_measures_every_row_and_leaves_only_its_results(tmp_path):
     assert rows["Second pass, file fits the cache"]["median"] == 0
     assert rows["Sequential read, cold cache"]["ratio"] > 0
     assert rows["Random 512 B rows, all cached"]["hit_rate"] > 0.99
-    assert all(0.5 < row["hit_rate"] < 1 for work, row in rows.items() if work.endswith("Zipf ids") and row["samples"])
+    gathers = [row for work, row in rows.items() if work.startswith("A step") and work.endswith("Zipf ids")]
+    assert all(0.5 < row["hit_rate"] < 1 for row in gathers if row["samples"])
     skipped = [work for work, row in rows.items() if not row["samples"] and not row["detail"].startswith("PyTorch: ")]
     assert all(work.startswith("Cold disk") for work in skipped)
     assert {path.name for path in tmp_path.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}

@@ -55,7 +55,7 @@ def _ours(
 
 @needs_tensors("A step of Zipf ids")
 def standard(harness: Harness) -> Rows:
-    with wholegraph.starting(harness) as measure_wholegraph:
+    with wholegraph.starting(harness, wholegraph.gathers, COUNTS) as measure_wholegraph:
         load, uniform, pinned = Steps(harness), Steps(harness, exponent=UNIFORM), Pinned(harness)
         load.file()
         theirs = measure_wholegraph()

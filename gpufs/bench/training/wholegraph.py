@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from gpufs.bench.harness import Harness
 from gpufs.bench.kernels import MULTIPLIER
 from gpufs.bench.peers import torch
 from gpufs.bench.results import Figure
-from gpufs.bench.training.steps import CACHE_SHARE, COUNTS, Steps
+from gpufs.bench.training.steps import CACHE_SHARE, Steps
+from gpufs.bench.training.twin import UNIT, WIDTH, Twin, sgd_update
 
 FROZEN, ADAPTING = NAMES = "WholeGraph, cache frozen", "WholeGraph, cache adapting"
 
@@ -33,6 +34,8 @@ _LOOPBACK_ONLY = {
 }
 
 _Peers = dict[int, list[Figure]]  # By the ids of a step.
+_Prepared = tuple[Any, Callable[[int, str], Figure]]  # A warm embedding, and what measures its step of so many ids.
+_Work = Callable[[Harness], _Prepared]
 
 
 def _library() -> Any:
@@ -44,62 +47,86 @@ def _library() -> Any:
     return importlib.import_module("pylibwholegraph.torch")
 
 
-@functools.cache
-def _embedding(folder: Path, size_bytes: int, repeats: int) -> tuple[Steps, Any]:
-    """Make the table, in a group of one rank, and warm its cache."""
+def _embedding(rows: int, width: int, dtype: Any) -> tuple[Any, Any, Any]:
+    """Make a table in a group of one rank. Return the group, the embedding, and a tensor of its host memory."""
     library, binding = _library(), importlib.import_module("pylibwholegraph.binding.wholememory_binding")
-    load = Steps(Harness(folder, size_bytes, repeats))
     library.init(0, 1, 0, 1, "warn")
     group = library.WholeMemoryCommunicator(binding.create_communicator(binding.create_unique_id(), 0, 1))
     policy = library.create_wholememory_cache_policy(group, access_type="readwrite", ratio=1 / CACHE_SHARE)
-    shape = [load.rows, load.row_bytes // 8]
-    embedding = library.create_embedding(group, "chunked", "cpu", torch.int64, shape, cache_policy=policy)
-    words = embedding.get_embedding_tensor().get_local_tensor()[0].view(-1)
+    embedding = library.create_embedding(group, "chunked", "cpu", dtype, [rows, width], cache_policy=policy)
+    return group, embedding, embedding.get_embedding_tensor().get_local_tensor()[0]
+
+
+def gathers(harness: Harness) -> _Prepared:
+    load = Steps(harness)
+    _, embedding, table = _embedding(load.rows, load.row_bytes // 8, torch.int64)
+    words = table.view(-1)
     torch.arange(1, len(words) + 1, out=words).mul_(MULTIPLIER)
     load.warm(lambda ids, _: embedding.gather(ids))
-    return load, embedding
+    return embedding, partial(load.measure, lambda ids, _: embedding.gather(ids))
+
+
+def sgd_steps(harness: Harness) -> _Prepared:
+    library, twin = _library(), Twin(harness)
+    group, embedding, table = _embedding(twin.law.rows, WIDTH, torch.float32)
+    twin.randomize()
+    torch.mul(twin.table, 1, out=table[: twin.law.rows])  # By a kernel, since it is really host memory.
+    torch.cuda.synchronize()
+    optimizer = library.WholeMemoryOptimizer(group)  # `create_wholememory_optimizer` needs `torch.distributed`.
+    kind = importlib.import_module("pylibwholegraph.torch.utils").str_to_wmb_wholememory_optimizer_type("sgd")
+    optimizer.wmb_opt.create_optimizer(kind, {})
+    optimizer.add_embedding(embedding)
+    update = sgd_update(twin, library.WholeMemoryEmbeddingModule(embedding), partial(optimizer.step, UNIT))
+    twin.warm(update)
+    return embedding, partial(twin.measure, update)
+
+
+@functools.cache
+def _prepared(work: _Work, folder: Path, size_bytes: int, repeats: int) -> _Prepared:
+    _library()
+    return work(Harness(folder, size_bytes, repeats))
 
 
 def _set_up(*settings: Any) -> Iterator[str]:
     """Yield the error, if there is one."""
     try:
-        _embedding(*settings)
+        _prepared(*settings)
     except Exception:
         yield traceback.format_exc()
 
 
-def _measure(*settings: Any) -> Iterator[tuple[int, Figure]]:
+def _measure(counts: Sequence[int], *settings: Any) -> Iterator[tuple[int, Figure]]:
     """Yield each figure with its ids a step. The cache adapts first, so that it is frozen at its best."""
-    load, embedding = _embedding(*settings)
+    embedding, measure = _prepared(*settings)
     for name in (ADAPTING, FROZEN):
         embedding.set_adjust_cache(name == ADAPTING)
-        for count in COUNTS:
-            yield count, load.measure(lambda ids, _: embedding.gather(ids), count, name)
+        for count in counts:
+            yield count, measure(count, name)
     _library().finalize()
 
 
-def _collect(child: Child, set_up: Callable[[], list[str]], settings: tuple[Any, ...]) -> _Peers:
+def _collect(child: Child, set_up: Callable[[], list[str]], counts: Sequence[int], settings: tuple[Any, ...]) -> _Peers:
     """Wait for the set-up, and measure. A crash or a hang costs the figures that have not come yet."""
     found: dict[tuple[int, str], Figure] = {}
     try:
         error = "".join(set_up())
         if not error:
-            for count, figure in child.run(_PATIENCE_S, _measure, *settings):
+            for count, figure in child.run(_PATIENCE_S, _measure, counts, *settings):
                 found[count, figure.name] = figure
     except TimeoutError:
         error = f"WholeGraph's process gave no answer in {_PATIENCE_S} s."
     except EOFError:
         error = f"WholeGraph's process died with status {child.close(EXIT_S)}."
-    return {count: [found.get((count, name), Figure(name=name, error=error)) for name in NAMES] for count in COUNTS}
+    return {count: [found.get((count, name), Figure(name=name, error=error)) for name in NAMES] for count in counts}
 
 
 @contextlib.contextmanager
-def starting(harness: Harness) -> Iterator[Callable[[], _Peers]]:
+def starting(harness: Harness, work: _Work, counts: Sequence[int]) -> Iterator[Callable[[], _Peers]]:
     """Set WholeGraph up while the block does other untimed work. Yield a function that then measures it."""
     if importlib.util.find_spec("pylibwholegraph") is None:
-        yield lambda: {count: [Figure(name="WholeGraph", detail="not installed")] for count in COUNTS}
+        yield lambda: {count: [Figure(name="WholeGraph", detail="not installed")] for count in counts}
         return
-    settings = harness.folder, harness.size_bytes, harness.repeats
+    settings = work, harness.folder, harness.size_bytes, harness.repeats
     with contextlib.closing(Child()) as child, ThreadPoolExecutor(1) as pool:
         set_up = pool.submit(lambda: list(child.run(_PATIENCE_S, _set_up, *settings)))
-        yield partial(_collect, child, set_up.result, settings)
+        yield partial(_collect, child, set_up.result, counts, settings)

@@ -5,18 +5,20 @@ Foresight is told the law of the ids, so no cache of its size misses less, and i
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from gpufs.bench.harness import Harness
 from gpufs.bench.peers import in_memory, torch
 from gpufs.bench.results import Figure
-from gpufs.bench.timing import best
+from gpufs.bench.timing import Timing, best
 from gpufs.bench.training.steps import CACHE_SHARE, ROW_BYTES, Step, Steps
+from gpufs.bench.training.twin import IDS, Twin, Update
 from gpufs.device.warp.primitives import LANES
 
 FORESIGHT, ZERO_COPY = "foresight", "zero-copy"
@@ -45,18 +47,37 @@ extern "C" __global__ void gather(
   }
 }
 """
+SCATTER = """
+// A warp stores ROWS rows of 512 bytes, or adds them to the table's. No id repeats.
+extern "C" __global__ void scatter(
+    float4* __restrict__ table, long long adds, const long long* __restrict__ ids, const float4* __restrict__ rows,
+    long long count) {
+  const long long first = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 32 * ROWS;
+  const int lane = threadIdx.x % 32;
+  float4 old[ROWS] = {};
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row)
+    if (adds && first + row < count) old[row] = table[ids[first + row] * 32 + lane];
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    if (first + row >= count) return;
+    const float4 a = old[row], b = rows[(first + row) * 32 + lane];
+    table[ids[first + row] * 32 + lane] = make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
+  }
+}
+"""
 _LANE_BYTES = 16
 _SHAPES = tuple(itertools.product((1, 4), (4, 16)))  # Rows a warp, and warps a block.
 
 
 @functools.cache
-def _kernel(rows: int) -> Any:
-    return in_memory.compiled(SOURCE, "gather", f"-DROWS={rows}")
+def _kernel(name: str, rows: int) -> Any:
+    return in_memory.compiled(SOURCE + SCATTER, name, f"-DROWS={rows}")
 
 
-def _step(table: tuple[int, ...], count: int, rows: int, warps: int) -> Step:
-    """A step that is one launch. `table` has the kernel's first five arguments."""
-    kernel, grid, block = _kernel(rows), (-(-count // (rows * warps)),), (warps * LANES,)
+def _step(table: tuple[int, ...], count: int, rows: int, warps: int, name: str = "gather") -> Step:
+    """A step that is one launch. `table` has the kernel's arguments before the ids."""
+    kernel, grid, block = _kernel(name, rows), (-(-count // (rows * warps)),), (warps * LANES,)
     return lambda ids, out: kernel(grid, block, (*table, ids.data_ptr(), out.data_ptr(), count))
 
 
@@ -97,3 +118,40 @@ class Pinned:
 
     def _arguments(self, load: Steps, hot: int, ranks: int, hot_rows: int) -> tuple[int, ...]:
         return int(in_memory.address(self._words)), hot, ranks, hot_rows, load.row_bytes // _LANE_BYTES
+
+
+class Table:
+    """The calls of an array of 512 B rows in pinned host memory, for distinct ids. None of them waits."""
+
+    def __init__(self, address: int, rows: int, warps: int) -> None:
+        self._address, self._shape = address, (rows, warps)
+
+    def gather(self, ids: Any, out: Any) -> None:
+        _step((self._address, 0, 0, 0, ROW_BYTES // _LANE_BYTES), len(ids), *self._shape)(ids, out)
+
+    def scatter(self, ids: Any, rows: Any, wait: bool) -> None:
+        _step((self._address, 0), len(ids), *self._shape, "scatter")(ids, rows)
+
+    def scatter_add(self, ids: Any, rows: Any, wait: bool) -> None:
+        _step((self._address, 1), len(ids), *self._shape, "scatter")(ids, rows)
+
+
+def updates(twin: Twin, ways: Iterable[Callable[[Twin, Table], Update]]) -> list[Figure]:
+    """The microseconds of each way's step, with the kernels' best shape. It gives the twin new values."""
+    pinned, steps = cuda.mapped_array(tuple(twin.table.shape), np.float32), twin.law.in_a_run(IDS)
+    twin.randomize()
+    torch.from_numpy(np.asarray(pinned)).copy_(twin.table)
+
+    def run(way: Callable[[Twin, Table], Update], rows: int, warps: int, steps: int) -> Timing:
+        table = Table(int(in_memory.address(pinned)), rows, warps)
+        timing = twin.run(way(twin, table), IDS, steps)
+        expected = twin.table[twin.last_ids]
+        table.gather(twin.last_ids, found := torch.zeros_like(expected))
+        twin.require(found, expected)
+        return timing
+
+    def fastest(way: Callable[[Twin, Table], Update]) -> Figure:
+        runs = {f"{warps} warps x {rows} rows": partial(run, way, rows, warps) for rows, warps in _SHAPES}
+        return best(runs, steps, twin.harness.repeats, ZERO_COPY).times(1e6 / steps)
+
+    return [fastest(way) for way in ways]
