@@ -150,5 +150,17 @@ def array_module(fs: gpufs.Mount) -> Any:
     return cupy
 
 
+def torch_device(fs: gpufs.Mount) -> str:
+    """The mount's device as PyTorch names it. A GPU becomes the current one."""
+    import torch
+
+    if fs.device == "sim":
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise ValueError("this PyTorch was built without CUDA; install another, or give --device sim")
+    torch.cuda.set_device(fs.device)
+    return f"cuda:{fs.device}"
+
+
 def to_numpy(array: Any) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else array.get()

@@ -1,11 +1,14 @@
 """A PyTorch embedding whose table stays in a .safetensors file, captured in a CUDA graph with a little model after it.
 
-Each replay reads new ids, and its misses go to the file with no call from the host.
-The simulator has no graphs, so there the same modules are simply called. It needs PyTorch and safetensors.
+Each replay reads new ids, and its misses go to the file with no call from the host. The scores are checked against
+those of a gather on the host, and --compare times the two. The simulator has no graphs, so there the same modules are
+simply called. It needs PyTorch and safetensors.
 """
 
 import argparse
+import statistics
 import sys
+import time
 from collections.abc import Callable
 
 import common
@@ -18,6 +21,8 @@ try:
     from safetensors import SafetensorError, safe_open
     from safetensors.torch import save_file
     from torch import nn
+
+    from gpufs.torch import Embedding
 except ModuleNotFoundError as error:
     print(f"embedding: {error}; run `pip install torch safetensors`", file=sys.stderr)
     sys.exit(2)
@@ -25,18 +30,9 @@ except ModuleNotFoundError as error:
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 HIDDEN, CLASSES = 128, 8
 TOLERANCE = 1e-3
+RUNS = 5
 
-
-class FileEmbedding(nn.Module):
-    """A frozen `nn.Embedding` over `fs.array(...)`. A bad id gives zeros, and `fs.synchronize()` raises IndexError."""
-
-    def __init__(self, table: gpufs.Array) -> None:
-        super().__init__()
-        self.table, self.dtype = table, DTYPES[table.dtype.name]
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        out = torch.empty((*ids.shape, self.table.shape[1]), dtype=self.dtype, device=ids.device)
-        return self.table.gather(ids.contiguous(), out)  # On PyTorch's current stream, with no wait.
+Step = Callable[[torch.Tensor], torch.Tensor]  # From ids to scores, which the next step overwrites.
 
 
 def captured(module: Callable[[torch.Tensor], torch.Tensor], argument: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -84,7 +80,65 @@ def load_ids(options: argparse.Namespace, rows: int) -> torch.Tensor:
     return torch.from_numpy(ids.astype(np.int64))
 
 
+def serve(step: Step, all_ids: torch.Tensor) -> torch.Tensor:
+    return torch.stack([step(ids).clone() for ids in all_ids])
+
+
+def from_the_file(table: gpufs.Array, model: nn.Module, first_ids: torch.Tensor) -> Step:
+    """A step that is one graph, with the lookup in it."""
+    embedding, ids = Embedding(table), first_ids.clone()
+    replay = captured(lambda ids: model(embedding(ids).float()), ids)
+
+    def step(new_ids: torch.Tensor) -> torch.Tensor:
+        ids.copy_(new_ids)
+        return replay()
+
+    return step
+
+
+def by_the_host(weight: torch.Tensor, model: nn.Module, first_ids: torch.Tensor) -> Step:
+    """The step without gpufs: the host waits for the ids, and gathers their rows. Only the model can be a graph."""
+    ids = torch.empty(len(first_ids), dtype=torch.int64, pin_memory=first_ids.is_cuda)
+    staged = torch.empty(len(ids), weight.shape[1], dtype=weight.dtype, pin_memory=first_ids.is_cuda)
+    rows = torch.zeros_like(staged, device=first_ids.device)
+    replay = captured(lambda rows: model(rows.float()), rows)
+    source, target = weight.view(torch.uint8), staged.view(torch.uint8)  # More elements get more threads.
+
+    def step(new_ids: torch.Tensor) -> torch.Tensor:
+        ids.copy_(new_ids)  # It waits for the stream, so `staged` is free as well.
+        torch.index_select(source, 0, ids, out=target)
+        rows.copy_(staged, non_blocking=True)
+        return replay()
+
+    return step
+
+
+def compare(fs: gpufs.Mount, ours: Step, theirs: Step, all_ids: torch.Tensor) -> None:
+    """Time both: ours with a cold cache at each run, and the host's with its best number of threads."""
+
+    def microseconds(step: Step) -> float:
+        seconds = []
+        for _ in range(RUNS):
+            fs.invalidate()
+            fs.synchronize()
+            started = time.perf_counter()
+            serve(step, all_ids)
+            fs.synchronize()
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds) / len(all_ids) * 1e6
+
+    our_time, by_threads = microseconds(ours), {}
+    for threads in sorted({min(count, common.CPUS) for count in (1, 4, 8, 12, 16, common.CPUS)}):
+        torch.set_num_threads(threads)
+        by_threads[threads] = microseconds(theirs)
+    threads = min(by_threads, key=by_threads.__getitem__)
+    print(f"a step: gpufs {our_time:,.0f} us; host gather {by_threads[threads]:,.0f} us, on {threads} threads")
+    print(f"speed: {by_threads[threads] / our_time:.2f} times the host gather's, by the medians of {RUNS} runs")
+
+
 def run(options: argparse.Namespace, folder: str) -> bool:
+    if options.compare and options.simulated:
+        raise ValueError("--compare needs a GPU, since the simulator's speed says nothing about one")
     torch.manual_seed(0)
     path = options.table or make_table(f"{folder}/table.safetensors", options.rows, options.width, options.dtype)
     weight = load_table(path, options.name)
@@ -93,25 +147,20 @@ def run(options: argparse.Namespace, folder: str) -> bool:
     print(f"work: {len(all_ids):,} steps of {all_ids.shape[1]:,} ids")
 
     with (
-        common.mount(options, weight) as fs,
+        gpufs.mount("/", cache_size=options.cache_size, readonly=True, device=options.device) as fs,
         fs.array(common.in_mount(path), options.name, **common.WAYS[options.way]) as table,
     ):
-        device = "cpu" if fs.device == "sim" else f"cuda:{fs.device}"
-        if device != "cpu" and not torch.cuda.is_available():
-            raise ValueError("this PyTorch was built without CUDA; install another, or give --device sim")
-        common.array_module(fs)  # It makes the mount's GPU the current one.
+        device = common.torch_device(fs)
         model = nn.Sequential(nn.Linear(width, HIDDEN, bias=False), nn.ReLU(), nn.Linear(HIDDEN, CLASSES, bias=False))
         model.requires_grad_(False).to(device)
-        embedding, ids = FileEmbedding(table), torch.zeros_like(all_ids[0], device=device)
-        step = captured(lambda ids: model(embedding(ids).float()), ids)
-        scores = []
-        for new_ids in all_ids.to(device):
-            ids.copy_(new_ids)
-            scores.append(step().clone())
+        all_ids = all_ids.to(device)
+        ours, theirs = from_the_file(table, model, all_ids[0]), by_the_host(weight, model, all_ids[0])
+        scores, expected = serve(ours, all_ids), serve(theirs, all_ids)
         fs.synchronize()  # Raises the errors of the replays.
-    expected = torch.stack([model(nn.functional.embedding(ids, weight).to(device).float()) for ids in all_ids])
-    allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().mean().item()
-    is_right = torch.allclose(torch.stack(scores), expected, TOLERANCE, allowed, equal_nan=True)
+        allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().mean().item()
+        is_right = torch.allclose(scores, expected, TOLERANCE, allowed, equal_nan=True)
+        if is_right and options.compare:
+            compare(fs, ours, theirs, all_ids)
     return common.verdict(f"gpufs, {options.way}", is_right)
 
 
@@ -121,6 +170,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--name", help="the tensor, if the file has several")
     parser.add_argument("--ids", metavar="FILE", help="a 2-D .npy with a row of ids for each step (default: random)")
     parser.add_argument("--dtype", choices=DTYPES, default="float16", help="of the random table (default: float16)")
+    parser.add_argument("--compare", action="store_true", help="time it beside the gather on the host")
     return common.main(
         run,
         parser,

@@ -40,16 +40,15 @@ def test_replays_read_new_ids_from_cold_pages(embedding, torch, weight, fs, dtyp
     weight, ids = weight.to(embedding.DTYPES[dtype]), torch.zeros(2, 5, dtype=torch.int64, device=DEVICE)
     save_file({"weight": weight}, "table.safetensors")
     with fs.array("table.safetensors") as table:
-        look_up = embedding.captured(embedding.FileEmbedding(table), ids)
+        look_up = embedding.from_the_file(table, torch.nn.Identity(), ids)
         for new_ids in torch.randint(100, (3, 2, 5)):
             new_ids[0, 0] = 99  # Past the header's page, which an invalidation reads again.
             fs.invalidate()
             misses = fs.stats().misses
-            ids.copy_(new_ids)
-            assert torch.equal(look_up().cpu(), weight[new_ids])
+            assert torch.equal(look_up(new_ids).cpu(), weight[new_ids].float())
             assert fs.stats().misses > misses
         ids[1, 1] = 100
-        assert not look_up()[1, 1].any()
+        assert not look_up(ids)[1, 1].any()
         with pytest.raises(IndexError):
             fs.synchronize()
 
@@ -58,6 +57,26 @@ def test_it_makes_its_own_table(embedding, capsys):
     assert embedding.main(["--rows", scaled("200", "50000"), "--steps", "3", "--dtype", "bfloat16"]) == 0
     out = capsys.readouterr().out
     assert "gpufs, cache: ok\n" in out
+
+
+def test_only_a_gpu_is_compared_with_the_host_gather(embedding, torch, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    assert embedding.main([*FILES, "--compare"]) == scaled(2, 0)
+    assert scaled("needs a GPU", "times the host gather's") in "".join(capsys.readouterr())
+
+
+def test_each_timed_run_starts_with_a_cold_cache(embedding, torch, weight, fs, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    all_ids, model = torch.tensor([[50, 99]], device=DEVICE), torch.nn.Identity()
+    with fs.array("table.safetensors") as table:
+        ours, theirs = (
+            embedding.from_the_file(table, model, all_ids[0]),
+            embedding.by_the_host(weight, model, all_ids[0]),
+        )
+        before = fs.stats()
+        embedding.compare(fs, ours, theirs, all_ids)
+    assert (fs.stats() - before).misses >= embedding.RUNS * all_ids.numel()
+    assert "times the host gather's" in capsys.readouterr().out
 
 
 def test_a_named_tensor_behind_a_link(embedding, weight, capsys, tmp_path):
@@ -70,8 +89,8 @@ def test_a_named_tensor_behind_a_link(embedding, weight, capsys, tmp_path):
 
 
 def test_a_wrong_row_fails_the_check(embedding, capsys, monkeypatch):
-    forward = embedding.FileEmbedding.forward
-    monkeypatch.setattr(embedding.FileEmbedding, "forward", lambda module, ids: forward(module, ids.clamp(max=98)))
+    forward = embedding.Embedding.forward
+    monkeypatch.setattr(embedding.Embedding, "forward", lambda module, ids: forward(module, ids.clamp(max=98)))
     assert embedding.main(FILES) == 1
     assert capsys.readouterr().out.endswith("FAILED\n")
 
