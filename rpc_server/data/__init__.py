@@ -6,4 +6,6 @@
 4. `deferred.py` makes a job of each run that is not, and checks what the job brings.
 5. `jobs.py` has the job run by io_uring, by a thread or by a store's dispatcher.
 6. `replies.py` completes the slot.
+
+A write goes to `writes.py` in step 3. Either may copy small rows through a mapping, by `mapped/`.
 """

@@ -1,4 +1,4 @@
-"""The blocking path: the store's own functions, one call after another. Only a fetching store's never wait.
+"""The blocking path for reads: the store's own functions, one call after another. Only a fetching store's never wait.
 
 It serves any extent, however wrong. The faster paths take only valid ones, and leave whatever is odd to this.
 """
@@ -9,17 +9,14 @@ import os
 from rpc_server.data.handles import borrow, give_back, handle_of, source_of
 from rpc_server.data.replies import note_results
 from rpc_server.data.requests import Read, Run, checksums_target, data_read, extent, in_bounds, run_at, sidecar_read
-from rpc_server.data.worker_state import RESERVED_WINDOWS, Handle, Request, Source, Total, Worker
+from rpc_server.data.worker_state import Handle, Source, Total, Worker
 from rpc_server.wire import libc
-from rpc_server.wire.linux import EXT4
-from rpc_server.wire.native import Address, add, c_memset, call_transfer, get, inner, last_errno, load, lowest_bit, put
-from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, DENSE_WINDOW_BYTES, Op, Slot
-
-_KEEP_SIZE = 1
+from rpc_server.wire.native import Address, add, c_memset, call_transfer, get, inner, last_errno, load
+from rpc_server.wire.protocol import BLOCK_BYTES, BLOCK_SHIFT, CHECKSUM_BYTES, Slot
 
 
 @inner
-def _borrow_for(worker: Address, run: Run, to_write: bool) -> int:
+def borrow_for(worker: Address, run: Run, to_write: bool) -> int:
     """Borrow a run's descriptor, or return a negative errno, as for a run that is out of bounds."""
     return borrow(worker, run.inode, to_write) if in_bounds(worker, run) else -errno.EINVAL
 
@@ -51,7 +48,7 @@ def read_fully(pread: Address, read: Read, checksums: Address) -> tuple[int, int
 @inner
 def _read_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
     """Stage a run, with zeros for what could not be read. Returns as `read_fully`."""
-    fd = _borrow_for(worker, run, False)
+    fd = borrow_for(worker, run, False)
     if fd < 0:
         return 0, -fd
     add(worker + Worker.TOTALS + Total.PREAD_READS, 1)
@@ -105,7 +102,7 @@ def read_sidecars(worker: Address, request: Address) -> None:
     first = 0
     while first < get(request + Slot.COUNT):
         run = run_at(request, first)
-        if _borrow_for(worker, run, False) >= 0 and source_of(worker, run.inode) == Source.HOST_FILE:
+        if borrow_for(worker, run, False) >= 0 and source_of(worker, run.inode) == Source.HOST_FILE:
             handle = handle_of(worker, run.inode)
             read = sidecar_read(request, run, handle)
             done = read_fully(load(handle + Handle.PREAD), read, 0)[0]
@@ -118,85 +115,9 @@ def forget(worker: Address, request: Address) -> None:
     """Have the stores that keep copies drop those of a request's extents, and of their checksums."""
     for index in range(get(request + Slot.COUNT)):
         run = extent(request, index)
-        fd, handle = _borrow_for(worker, run, False), handle_of(worker, run.inode)
+        fd, handle = borrow_for(worker, run, False), handle_of(worker, run.inode)
         if fd >= 0 and load(handle + Handle.FORGET):
             for read in (data_read(request, run, fd), sidecar_read(request, run, handle)):
                 if read.length:
                     call_transfer(load(handle + Handle.FORGET), read.fd, 0, read.length, read.offset, 0)
-    give_back(worker)
-
-
-@inner
-def _write_range(worker: Address, request: Address, run: Run, fd: int, start: int, end: int) -> tuple[int, int]:
-    """Write a run's bytes from `start` to `end`. Returns how far it got, and the errno that stopped it, or 0."""
-    pwrite, source = load(handle_of(worker, run.inode) + Handle.PWRITE), get(request + Request.STAGING) + run.place
-    while start < end:
-        count = call_transfer(pwrite, fd, source + start, end - start, run.offset + start, 0)
-        if count > 0:
-            start += count
-            add(worker + Worker.WRITTEN, count)
-        elif count == 0 or last_errno() != errno.EINTR:
-            return start, last_errno() if count else errno.EIO
-    return end, 0
-
-
-@inner
-def _next_bit(mask: Address, start: int, end: int, invert: int) -> int:
-    """The first bit from `start` that is set, or clear if `invert` is -1; or `end`, which is a multiple of 64."""
-    while start < end:
-        word = (load(mask + (start >> 6) * 8) ^ invert) & (-1 << (start & 63))
-        if word:
-            return (start & -64) + lowest_bit(word)
-        start = (start & -64) + 64
-    return end
-
-
-@inner
-def _write_masked(worker: Address, request: Address, run: Run, fd: int) -> tuple[int, int]:
-    """Write each stretch of a run whose bits are set in the mask. Returns as `_write_range`."""
-    mask = get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES) + run.place // 8
-    start = _next_bit(mask, 0, run.length, 0)
-    while start < run.length:
-        end, code = _write_range(worker, request, run, fd, start, _next_bit(mask, start + 1, run.length, -1))
-        if code:
-            return end, code
-        start = _next_bit(mask, end, run.length, 0)
-    return run.length, 0
-
-
-@inner
-def _reserve(worker: Address, request: Address, fd: int) -> None:
-    """Allocate the request's dense window, once. That spares ext4 a reservation for each block. It may fail."""
-    start, end = get(request + Slot.DENSE), get(request + Slot.DENSE + 8)
-    if start < 0 or not 0 < end - start <= DENSE_WINDOW_BYTES:
-        return
-    window = (get(worker + Worker.SERIAL) << 32) + start // DENSE_WINDOW_BYTES
-    reserved = worker + Worker.RESERVED + 8 * (window % RESERVED_WINDOWS)
-    if get(reserved) != window:
-        put(reserved, window)
-        if libc.file_system(fd, worker + Worker.SCRATCH) == EXT4:
-            libc.fallocate(fd, _KEEP_SIZE, start, end - start)
-
-
-@inner
-def _write_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
-    is_masked = get(request + Slot.OP) == Op.WRITE_MASKED
-    fd = -errno.EINVAL if is_masked and (run.place | run.length) & 63 else _borrow_for(worker, run, True)
-    if fd < 0:
-        return 0, -fd
-    if not is_masked:
-        return _write_range(worker, request, run, fd, 0, run.length)
-    if run.first == 0 and source_of(worker, run.inode) == Source.HOST_FILE:
-        _reserve(worker, request, fd)
-    return _write_masked(worker, request, run, fd)
-
-
-@inner
-def write(worker: Address, request: Address) -> None:
-    """Write a request's extents, and note their results."""
-    first = 0
-    while first < get(request + Slot.COUNT):
-        run = run_at(request, first)
-        done, code = _write_run(worker, request, run)
-        first = note_results(request, first, run.end, done, code)
     give_back(worker)

@@ -1,8 +1,8 @@
 """The descriptors and the functions with which workers read and write each inode.
 
 A worker names the inode in its USING word before it looks the descriptor up, and `Handles.withdraw` waits for that
-word to change, so a descriptor is never closed, and its number never reused, under a transfer. The same goes
-for the file's mapping. A job outlasts the borrowing, so it is counted in the handle, and `withdraw` waits for that too.
+word to change, so a descriptor is never closed, and its number never reused, under a transfer. The same goes for the
+file's mappings. A job outlasts the borrowing, so it is counted in the handle, and `withdraw` waits for that too.
 
 Threads that share one descriptor also share its reference count, which halves the rate of small reads. So a worker
 opens a file again for itself once it has read it a few times.
@@ -18,14 +18,23 @@ import time
 
 from rpc_server.data import direct_io, dispatcher, job_threads
 from rpc_server.data.job_threads import Guard
-from rpc_server.data.worker_state import KNOWN_FILES, REOPENED_FILES, Handle, Known, Reopened, Source, Worker
+from rpc_server.data.worker_state import (
+    KNOWN_FILES,
+    REOPENED_FILES,
+    WRITE_MAPPINGS,
+    Handle,
+    Known,
+    Reopened,
+    Source,
+    Worker,
+)
 from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.stores.protected import ProtectedStore
 from rpc_server.wire import libc, native
 from rpc_server.wire.native import Address, add, brief, c_memset, compiled, fence, get, inner, load, put, store
 
 _USES_UNTIL_REOPENED = 16
-_REOPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
+_REOPEN_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK
 assert Handle.FORGET - Handle.SOURCE == 8 * 8  # `publish` writes these nine words in a row.
 
 
@@ -97,6 +106,19 @@ def publish(table: Address, inode: int, serial: int, words: tuple[int, int, int,
     store(handle + Handle.SERIAL, serial)  # Pairs with the load in `borrow`: the other words are visible.
 
 
+@inner
+def write_mapping_bytes(index: int) -> int:
+    """The size of one of Handle.WRITE_MAPPINGS: 1 GiB, and then eight times the one before."""
+    return 1 << (30 + 3 * index)
+
+
+@inner
+def _unmap(word: Address, size_bytes: int) -> None:
+    if load(word) > 0:
+        libc.munmap(load(word), size_bytes)
+    store(word, 0)
+
+
 @compiled
 def try_to_withdraw(handle: Address, inode: int, code: int, workers: Address, count: int) -> bool:
     """Mark a handle withdrawn. If no worker or job still uses it, unmap its file and return True."""
@@ -107,9 +129,9 @@ def try_to_withdraw(handle: Address, inode: int, code: int, workers: Address, co
         used |= load(workers + index * Worker.BYTES + Worker.USING) == inode + 1
     if used or load(handle + Handle.JOBS):  # In this order: a worker counts a job before it gives the inode back.
         return False
-    if load(handle + Handle.MAPPING) > 0:
-        libc.munmap(load(handle + Handle.MAPPING), load(handle + Handle.MAPPED_BYTES))
-    store(handle + Handle.MAPPING, 0)
+    _unmap(handle + Handle.MAPPING, load(handle + Handle.MAPPED_BYTES))
+    for index in range(WRITE_MAPPINGS):
+        _unmap(handle + Handle.WRITE_MAPPINGS + 8 * index, write_mapping_bytes(index))
     return True
 
 
@@ -130,9 +152,9 @@ def reads_directly(handle: Address, known: Address) -> bool:
 
 
 @inner
-def reopen(worker: Address, fd: int) -> int:
-    """Open a descriptor's file again, for reading. Returns the new descriptor, or 0."""
-    new_fd = max(libc.open(libc.proc_path(fd, worker + Worker.SCRATCH), _REOPEN_FLAGS), 0)
+def reopen(worker: Address, fd: int, access: int) -> int:
+    """Open a descriptor's file again, with O_RDONLY or O_RDWR. Returns the new descriptor, or 0."""
+    new_fd = max(libc.open(libc.proc_path(fd, worker + Worker.SCRATCH), access | _REOPEN_FLAGS), 0)
     if new_fd >= get(worker + Worker.FD_CEILING):
         libc.close(new_fd)
         return 0
@@ -171,7 +193,7 @@ def borrow(worker: Address, inode: int, to_write: bool) -> int:
     add(reopened + Reopened.USES, 1)
     is_due = get(reopened + Reopened.USES) == _USES_UNTIL_REOPENED
     if is_due and get(worker + Worker.FD_CEILING) and source_of(worker, inode) == Source.HOST_FILE:
-        put(reopened + Reopened.FD, reopen(worker, fd))
+        put(reopened + Reopened.FD, reopen(worker, fd, os.O_RDONLY))
     return get(reopened + Reopened.FD) or fd
 
 

@@ -7,10 +7,11 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from rpc_server.data import handles, job_threads, jobs, pacing, replies, rings, sigbus, workers
+from rpc_server.data import handles, job_threads, jobs, pacing, replies, rings, workers
 from rpc_server.data.direct_io import StagingLock
 from rpc_server.data.hints import HINT_JOBS
 from rpc_server.data.job_threads import Guard
+from rpc_server.data.mapped import sigbus
 from rpc_server.data.metrics import Counts
 from rpc_server.data.worker_state import Metrics, Total, Worker
 from rpc_server.stores.base import FetchingStore, Store

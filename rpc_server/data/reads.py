@@ -6,9 +6,11 @@ once if the host's page cache or its fetching store has it, and is deferred if n
 
 import errno
 
-from rpc_server.data import deferred, jobs, mapped
+from rpc_server.data import deferred, jobs
 from rpc_server.data.blocking import bytes_left, copy_fetched, read_blocking, read_sidecars
 from rpc_server.data.handles import borrow, give_back, handle_of, known_of, reads_directly, source_of
+from rpc_server.data.mapped import reads as mapped
+from rpc_server.data.mapped.copies import MAX_RUN_BYTES
 from rpc_server.data.replies import note_results, note_run, reply
 from rpc_server.data.requests import Run, extent, in_bounds, run_at, sidecar_read, survey
 from rpc_server.data.worker_state import Known, Request, Runner, Source, Total, Worker
@@ -27,7 +29,7 @@ def read(worker: Address, request: Address) -> None:
         read_sidecars(worker, request)
     inode = extent(request, 0).inode
     runs, total, reach = survey(worker, request) if get(worker + Worker.RUNNER) else (0, 0, 0)
-    mappable = runs > 0 and total <= runs * mapped.MAX_RUN_BYTES
+    mappable = runs > 0 and total <= runs * MAX_RUN_BYTES
     fd = borrow(worker, inode, False) if mappable else -1
     if fd >= 0:
         handle, known = handle_of(worker, inode), known_of(worker, inode)

@@ -5,6 +5,9 @@ head, so a worker that is parked, blocked or descheduled holds up only the reque
 
 Writes to one file come on one ring, since Linux makes them take turns. A worker that takes a write from another's ring
 *passes* it to a private queue of that ring's worker, and is free for the reads behind it.
+
+Scattered rows come on any ring, and need no turns. But a store may wait for the disk, or be throttled, so the last
+quarter of the workers pass rows to the others and stay free for reads.
 """
 
 import select
@@ -17,6 +20,8 @@ from rpc_server.wire.protocol import Area, Extent, Op, Slot, Status
 
 NONE = -1
 
+_RING_SHIFT = 10  # A passed entry has its ring, less one, in the bits that its slot leaves free.
+assert protocol.MAX_SLOTS == 1 << _RING_SHIFT and protocol.MAX_WORKERS << _RING_SHIFT <= 1 << protocol.SEQUENCE_SHIFT
 _CLIENT_TRUSTED_NS = 1_000_000
 _HANG_UP = select.POLLRDHUP << 32  # The events of a struct pollfd, above its descriptor.
 
@@ -90,9 +95,21 @@ def claim(worker: Address, ring: int) -> int:
 
 
 @inner
-def is_write(worker: Address, entry: int) -> bool:
-    op = load(slot_address(worker, entry) + Slot.OP)
-    return op == Op.WRITE or op == Op.WRITE_MASKED
+def taker_of(worker: Address, ring: int, entry: int) -> Address:
+    """The worker that is to answer an entry which this one has claimed from a data ring."""
+    op, workers = load(slot_address(worker, entry) + Slot.OP), get(worker + Worker.RINGS) - 1
+    if op == Op.WRITE or op == Op.WRITE_MASKED:
+        return worker_of(worker, ring)
+    row_writers = max(1, workers - max(1, workers // 4))
+    if op == Op.WRITE_ROWS and get(worker + Worker.RING) > row_writers:
+        return worker_of(worker, 1 + (entry & protocol.LOW_MASK) % row_writers)
+    return worker
+
+
+@inner
+def writer_of(worker: Address, inode: int) -> Address:
+    """The worker on whose ring the client puts an inode's writes."""
+    return worker_of(worker, 1 + inode % (get(worker + Worker.RINGS) - 1))
 
 
 @inner
@@ -101,14 +118,15 @@ def _passed_place(worker: Address, index: int) -> Address:
 
 
 @inner
-def pass_write(owner: Address, entry: int) -> None:
-    """Queue a claimed entry for the worker of its ring. Only a faulty client can fill the queue, and then loses it."""
+def pass_write(owner: Address, ring: int, entry: int) -> None:
+    """Queue an entry of a ring for another worker. Only a faulty client can fill the queue, and then loses it."""
+    word = entry | (ring - 1) << _RING_SHIFT
     while True:
         tail = load(owner + Worker.PASSED_TAIL)
         if tail - load(owner + Worker.PASSED_HEAD) >= protocol.MAX_SLOTS:
             return
         if native.replace(owner + Worker.PASSED_TAIL, tail, tail + 1):
-            store(_passed_place(owner, tail), entry)  # Pairs with the load in `claim_passed`: the request is visible.
+            store(_passed_place(owner, tail), word)  # Pairs with the load in `claim_passed`: the request is visible.
             return
 
 
@@ -118,15 +136,16 @@ def has_passed_write(worker: Address) -> bool:
 
 
 @inner
-def claim_passed(worker: Address) -> int:
-    """Take the next entry that was passed to this worker, or return NONE."""
+def claim_passed(worker: Address) -> tuple[int, int]:
+    """Take the next entry that was passed to this worker. Returns its ring, and the entry or NONE."""
     head = get(worker + Worker.PASSED_HEAD)
-    entry = load(_passed_place(worker, head))
-    if not entry:
-        return NONE
+    word = load(_passed_place(worker, head))
+    if not word:
+        return 0, NONE
     store(_passed_place(worker, head), 0)
     store(worker + Worker.PASSED_HEAD, head + 1)  # Pairs with the load in `pass_write`: the place is clear.
-    return entry
+    ring_bits = word & protocol.LOW_MASK & -protocol.MAX_SLOTS
+    return 1 + (ring_bits >> _RING_SHIFT), word - ring_bits
 
 
 @inner

@@ -11,6 +11,7 @@ KNOWN_FILES = 256
 RESERVED_WINDOWS = 509
 LATENCY_BUCKETS = 256
 ERRNOS = 144
+WRITE_MAPPINGS = 6
 NO_MAPPING = -1  # It is being made, or cannot be. This is also what a failed `mmap` returns.
 
 
@@ -48,6 +49,8 @@ class Handle(Layout):
     MAPPING = field()  # Its address; or 0 before any worker has tried, or NO_MAPPING.
     MAPPED_BYTES = field()
     MAPPED_CTIME_NS = field()  # If not 0, the mapping shows the file only for as long as this is its ctime.
+    # Set by compare and swap, by any worker, and cleared likewise. Each is as MAPPING, with `write_mapping_bytes`.
+    WRITE_MAPPINGS = field(8 * WRITE_MAPPINGS)
     # Added to atomically, by any worker.
     JOBS = field()  # Those that use one of its descriptors.
     BYTES = field(0, align=LINE_BYTES)
@@ -64,17 +67,20 @@ class Reopened(Layout):
 
 
 class Known(Layout):
-    """What a worker has learnt about reading a file. Unlike a `Reopened`, this outlasts parking."""
+    """What a worker has learnt about a file. Unlike a `Reopened`, this outlasts parking."""
 
     SERIAL = field()  # Of the file's handle.
     WAITS = field()  # The file system refuses RWF_NOWAIT.
     HITS = field()  # Reads in a row that did not wait for the disk.
     SETBACKS = field()  # Times that the mapping proved cold, or could not be had.
     USABLE_BYTES = field()  # Of the mapping. 0 while the worker does not use it.
-    SIZE = field()  # With the next, the baseline of `mapped.py`.
-    CTIME_NS = field()
+    SIZE = field()  # With the next: what the file had when the worker began to use the mapping.
+    ALLOCATED = field()  # 0 unless it is on tmpfs.
+    SETTLED_CTIME_NS = field()  # See `mapped/reads.py`.
     PRESUMED_COLD = field()  # With WAITS: the reads to defer before it looks again whether reads wait.
     REFUSES_DIRECT = field()  # The file could be opened with O_DIRECT, but not read.
+    WARM_STORES = field()  # Requests in a row whose rows were stored without waiting for the disk.
+    SLOW_PWRITES = field()  # How many more of its short ones have been slow than quick, lately.
     BYTES = field(0)
 
 
@@ -144,6 +150,11 @@ class Total(Layout):
     DIRECT_READS = field()  # Those of the last two that bypassed the host's page cache.
     BOUNCED_READS = field()  # Those of them that were not aligned.
     QUEUED_REDONE = field()  # Reads that were queued, and then done again by `pread`.
+    # Writes.
+    MAPPED_WRITES = field()  # Rows and stretches that were stored into a mapping.
+    STORE_FAULTS = field()  # Copies into one that raised SIGBUS.
+    COLD_ROWS = field()  # Rows whose pages were asked of the disk ahead of their stores.
+    # Hints.
     HINTS = field()  # Passed on to Linux or to a store.
     HINTS_DROPPED = field()  # Overwritten, malformed, or of no use.
     BYTES = field(0)
@@ -182,7 +193,7 @@ class Worker(Layout):
     HEAD = field(align=LINE_BYTES)  # The sequence of the last entry taken from its ring.
     PARKED = field(align=LINE_BYTES)
     PASSED_TAIL = field(align=LINE_BYTES)  # How many writes have been passed to it.
-    PASSED = field(8 * MAX_SLOTS, align=LINE_BYTES)  # Their entries, in a circle. A free place holds 0.
+    PASSED = field(8 * MAX_SLOTS, align=LINE_BYTES)  # Their entries and rings, in a circle. 0 is a free place.
     # The waker's.
     SEEN_WAITING = field(align=LINE_BYTES)  # The next entry of its ring, at the last look.
     # Written by the worker.
@@ -192,7 +203,7 @@ class Worker(Layout):
     SERIAL = field()  # Of the handle that was last borrowed.
     DONE = field()  # As Job.DONE, for the run that is about to become a job.
     TAKEN = field()  # A count of its requests.
-    LAST_HELPED = field()  # The other ring from which it last took a read.
+    LAST_HELPED = field()  # The other ring from which it last took a request.
     POLLS = field()  # Those in a row that found nothing. This and the next four are for `pacing.py`.
     WORKED_NS = field()
     NEEDED_NS = field()

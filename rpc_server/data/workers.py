@@ -3,15 +3,18 @@
 import errno
 
 from rpc_server.data import pacing, rings
-from rpc_server.data.blocking import forget, write
+from rpc_server.data.blocking import forget
 from rpc_server.data.deferred import finish_jobs, wait_for_jobs
-from rpc_server.data.handles import close_reopened
+from rpc_server.data.handles import close_reopened, give_back
 from rpc_server.data.hints import follow_hints
 from rpc_server.data.jobs import JOBS_A_WORKER
+from rpc_server.data.mapped.writes import store_rows
 from rpc_server.data.reads import read
 from rpc_server.data.replies import refuse, reply
+from rpc_server.data.requests import extent
 from rpc_server.data.rings import NONE
-from rpc_server.data.worker_state import Worker
+from rpc_server.data.worker_state import Request, Worker
+from rpc_server.data.writes import write
 from rpc_server.wire.native import Address, add, compiled, get, inner, load, put
 from rpc_server.wire.protocol import MAX_EXTENTS, Op, Slot
 
@@ -19,29 +22,45 @@ _TIDY_EVERY = 1024
 
 
 @inner
+def _pass_on(worker: Address, other: Address, ring: int, entry: int) -> bool:
+    """Give an entry to another worker, and say whether it went. A worker that is stopped, or stepped, keeps it."""
+    if other == worker or load(worker + Worker.STOP):
+        return False
+    rings.pass_write(other, ring, entry)
+    pacing.wake(other)
+    return True
+
+
+@inner
+def _claim_from(worker: Address, ring: int) -> int:
+    """Claim the first entry of a ring that is not for another worker, or return NONE."""
+    while True:
+        entry = rings.claim(worker, ring)
+        if entry == NONE or not _pass_on(worker, rings.taker_of(worker, ring, entry), ring, entry):
+            return entry
+
+
+@inner
 def _claim_own(worker: Address) -> tuple[int, int]:
-    """Claim an entry that came on the worker's own ring. Returns the ring, and the entry or NONE."""
-    ring, entry = get(worker + Worker.RING), rings.claim_passed(worker)
-    return ring, entry if entry != NONE else rings.claim(worker, ring)
+    """Claim an entry that was passed to the worker, or one of its own ring. Returns the ring, and the entry or NONE."""
+    ring, entry = rings.claim_passed(worker)
+    own = get(worker + Worker.RING)
+    return (ring, entry) if entry != NONE else (own, _claim_from(worker, own))
 
 
 @inner
 def _claim_another(worker: Address) -> tuple[int, int]:
-    """Claim a read from the others' rings, each in its turn. Returns as `_claim_own`."""
+    """Claim an entry from the others' rings, each in its turn. Returns as `_claim_own`."""
     ring, count = get(worker + Worker.LAST_HELPED), get(worker + Worker.RINGS) - 1
     jobs = get(worker + Worker.JOBS)
     if jobs + MAX_EXTENTS > JOBS_A_WORKER or (jobs and not get(worker + Worker.FREE_JOBS)):
         return ring, NONE  # It might have to wait with the request in hand.
     for _ in range(count):
         ring = ring + 1 if ring < count else 1
-        entry = rings.claim(worker, ring) if ring != get(worker + Worker.RING) else NONE
-        if entry == NONE:
-            continue
-        if not rings.is_write(worker, entry):
+        entry = _claim_from(worker, ring) if ring != get(worker + Worker.RING) else NONE
+        if entry != NONE:
             put(worker + Worker.LAST_HELPED, ring)
             return ring, entry
-        rings.pass_write(rings.worker_of(worker, ring), entry)
-        pacing.wake(rings.worker_of(worker, ring))
     return ring, NONE
 
 
@@ -56,8 +75,22 @@ def _claim(worker: Address) -> tuple[int, int]:
 
 
 @inner
+def _write_rows(worker: Address, request: Address) -> bool:
+    """Write a request's rows; or if no mapping takes them, pass it to their file's writer and return False."""
+    is_stored = store_rows(worker, request)
+    give_back(worker)
+    if is_stored:
+        return True
+    writer = rings.writer_of(worker, extent(request, 0).inode)
+    if _pass_on(worker, writer, get(request + Request.RING), get(request + Request.ENTRY)):
+        return False
+    write(worker, request)
+    return True
+
+
+@inner
 def _answer(worker: Address, ring: int, entry: int) -> None:
-    """Answer the request of a claimed entry, or leave it to its jobs."""
+    """Answer the request of a claimed entry, or leave it to its jobs or to another worker."""
     request = rings.request_of(worker, ring, entry)
     if not request:
         return
@@ -66,7 +99,10 @@ def _answer(worker: Address, ring: int, entry: int) -> None:
         read(worker, request)
     else:
         put(worker + Worker.WRITTEN, 0)
-        if has_extents and (op == Op.WRITE or op == Op.WRITE_MASKED or op == Op.WRITE_ROWS):
+        if has_extents and op == Op.WRITE_ROWS:
+            if not _write_rows(worker, request):
+                return
+        elif has_extents and (op == Op.WRITE or op == Op.WRITE_MASKED):
             write(worker, request)
         elif has_extents and op == Op.FORGET:
             forget(worker, request)

@@ -20,6 +20,8 @@ _SECTOR_BYTES = 512
 class _Stat(IntEnum):
     SIZE = 48
     SECTORS = 64
+    MTIME_S = 88
+    MTIME_NS = 96
     CTIME_S = 104
     CTIME_NS = 112
 
@@ -39,10 +41,14 @@ eventfd_write = ExternalFunction("eventfd_write", int32(int32, int64))
 fadvise = ExternalFunction("posix_fadvise", int32(int32, int64, int64, int32))
 fallocate = ExternalFunction("fallocate", int32(int32, int32, int64, int64))
 fstatfs = ExternalFunction("fstatfs", int32(int32, int64))
+futimens = ExternalFunction("futimens", int32(int32, int64))
+getrlimit = ExternalFunction("getrlimit", int32(int32, int64))
 getrusage = ExternalFunction("getrusage", int32(int32, int64))
 longjmp = ExternalFunction("_longjmp", void(int64, int32))
 lseek = ExternalFunction("lseek", int64(int32, int64, int32))
 madvise = ExternalFunction("madvise", int32(int64, int64, int32))
+memcmp = ExternalFunction("memcmp", int32(int64, int64, int64))
+mincore = ExternalFunction("mincore", int32(int64, int64, int64))
 mmap = ExternalFunction("mmap", int64(int64, int64, int32, int32, int32, int64))
 munmap = ExternalFunction("munmap", int32(int64, int64))
 open = ExternalFunction("open", int32(int64, int32))
@@ -84,6 +90,19 @@ def file_status(fd: int, scratch: Address) -> tuple[int, int, int]:
         return -1, 0, 0
     ctime_ns = get(scratch + _Stat.CTIME_S) * SECOND_NS + get(scratch + _Stat.CTIME_NS)
     return get(scratch + _Stat.SIZE), ctime_ns, get(scratch + _Stat.SECTORS) * _SECTOR_BYTES
+
+
+@inner
+def size_and_mtime(fd: int, scratch: Address) -> tuple[int, int]:
+    """The file's size, or -1; and its mtime."""
+    size = file_status(fd, scratch)[0]
+    return size, get(scratch + _Stat.MTIME_S) * SECOND_NS + get(scratch + _Stat.MTIME_NS)
+
+
+@inner
+def soft_limit(kind: int, scratch: Address) -> int:
+    """The process's limit on a resource. It is negative if there is none."""
+    return get(scratch) if getrlimit(kind, scratch) == 0 else -1
 
 
 @inner

@@ -16,11 +16,13 @@ from rpc_server.wire.file_io import os_error
 
 IS_ARM = platform.machine() == "aarch64"  # Otherwise it is x86-64: see `check_machine`.
 RWF_NOWAIT = 8
-EXT4, XFS, TMPFS, OVERLAYFS = 0xEF53, 0x58465342, 0x01021994, 0x794C7630  # The magic numbers of file systems.
+CLOCK_REALTIME_COARSE = 5  # The clock that stamps files.
+# The magic numbers of file systems.
+EXT4, XFS, BTRFS, TMPFS, OVERLAYFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630
 # Those whose files get their times from this machine's clock. Any other may have a server with a clock of its own.
 LOCAL_FILE_SYSTEMS = (
-    *(EXT4, XFS, TMPFS, OVERLAYFS),
-    *(0x9123683E, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E),  # Btrfs, ZFS, F2FS and bcachefs.
+    *(EXT4, XFS, BTRFS, TMPFS, OVERLAYFS),
+    *(0x2FC12FC1, 0xF2F52010, 0xCA451A4E),  # ZFS, F2FS and bcachefs.
     *(0x858458F6, 0x73717368, 0xE0F5E1E2),  # ramfs, SquashFS and EROFS.
 )
 

@@ -9,7 +9,6 @@ in this process changes the version, and one in any other every pulse, before it
 the journal is emptied the row's stripe is marked, and is not read here. Nothing waits, and nothing is tried twice.
 """
 
-import errno
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,7 +34,7 @@ _pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, t
 class Handle(Layout):
     """The words whose address is a volume's fd. The last two are callbacks that return a count or a negative errno."""
 
-    WINDOW = field()  # 0 if the fd does not read.
+    WINDOW = field()
     SLOW_READ = field()
     WRITE = field()
 
@@ -203,11 +202,8 @@ def _as_libc(result: int) -> int:
 
 @native.transfer_function
 def pread(fd: Address, target: Address, length: int, offset: int, checksums: Address) -> int:
-    window = get(fd + Handle.WINDOW)
-    if not window:
-        native.set_errno(errno.EBADF)
-        return -1
-    count = _read(window, target, length, offset, checksums)
+    """Read by any fd. Workers give a client no bytes by a write-only one, but look for the volume's end with it."""
+    count = _read(get(fd + Handle.WINDOW), target, length, offset, checksums)
     if count >= 0:
         return count
     return _as_libc(native.call_transfer(get(fd + Handle.SLOW_READ), fd, target, length, offset, checksums))

@@ -26,7 +26,7 @@ from rpc_server.stores.volume.writer import Writer
 from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.native import Address
-from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY, O_WRONLY
+from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY
 from rpc_server.wire.stamps import Stamp
 
 _TAKEOVER_S = 2.0  # Linux may tell of a server's death before it has closed the server's files.
@@ -109,7 +109,7 @@ class VolumeStore(Store):
             volume.writer = volume.writer or Writer(volume.view)
             volume.write_opens += 1
         functions = (ctypes.cast(callback, ctypes.c_void_p).value for callback in self._callbacks)
-        words = np.array([0 if access == O_WRONLY else volume.view.window.address, *functions], np.int64)
+        words = np.array([volume.view.window.address, *functions], np.int64)
         with self._lock:
             volume.users += 1
             self._opens[words.ctypes.data] = _Open(volume, access, words)

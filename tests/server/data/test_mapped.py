@@ -15,7 +15,7 @@ from stores import hooked_store
 from support import make_file, wait_until
 from truncating import read_amid_truncations
 
-from rpc_server.data.mapped import HITS_UNTIL_MAPPED
+from rpc_server.data.mapped.reads import HITS_UNTIL_MAPPED
 from rpc_server.data.worker_state import Worker
 from rpc_server.wire.stamps import TICK_NS
 
@@ -36,32 +36,10 @@ def read_mapped(client, inode, data, requests=1, start=0):
     read_until(client, lambda totals: totals["mapped_requests"] >= enough, inode, data, start)
 
 
-@pytest.fixture(params=["disk", "tmpfs"])
-def folder(request, tmp_path):
-    if request.param == "disk":
-        yield tmp_path
-    else:
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-            yield Path(name)
-
-
 @pytest.fixture
 def remappable(folder):
     if subprocess.check_output(["stat", "-f", "-c", "%T", folder]).startswith(b"overlay"):
         pytest.skip("on overlayfs, a file that has changed is not mapped again")
-
-
-@pytest.fixture
-def overlay(tmp_path):
-    """The lower layer and the merged folder of an overlay that a child mounts in namespaces of its own."""
-    layers = "mount -t tmpfs none . && cd $PWD && mkdir l u w m"
-    script = f"{layers} && mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none m"
-    command = ["sh", "-c", f"unshare -Urm sh -c '{script} && echo $$ && cat'"]
-    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        pid = child.stdout.readline()
-        if not pid:
-            pytest.skip("an overlay cannot be mounted here")
-        yield Path(f"/proc/{int(pid)}/cwd/l"), Path(f"/proc/{int(pid)}/cwd/m")
 
 
 @pytest.mark.parametrize("mapped_first", [False, True])
@@ -152,30 +130,31 @@ def test_a_store_that_returns_no_bytes_fails_the_check_amid_truncations(connect,
         read_amid_truncations(client, client.open(b"f"), tmp_path / "f", data, lambda totals: False)
 
 
-def test_a_change_that_leaves_the_size_as_it_was_is_noticed(connect, folder):
+@pytest.mark.usefixtures("remappable")
+def test_a_change_that_leaves_the_size_as_it_was_is_seen_through_the_mapping(connect, folder):
     data = make_file(folder / "f", SIZE)
     client = connect(folder)
     inode = client.open(b"f")
     read_mapped(client, inode, data)
-    data.tofile(folder / "f")
-    assert client.read([(inode, 7, 9)]) == [bytes(data[7:16])]
-    assert client.total("mapped_redone") == 1
+    before = client.total("mapped_requests")
+    with open(folder / "f", "r+b") as file:
+        file.write(b"changed")
+    assert client.read([(inode, 0, 9)]) == [b"changed" + bytes(data[7:9])]
+    assert client.total("mapped_requests") == before + 1
 
 
-def test_a_file_is_not_mapped_while_its_ctime_is_too_fresh_to_show_a_change(connect, tmp_path):
-    data = make_file(tmp_path / "f", SIZE)
-    client = connect()
-    extents = [(client.open(b"f"), 0, 1)] * 32
-    for _ in range(1000):
-        os.utime(tmp_path / "f")
-        trusted_ns, before = (tmp_path / "f").stat().st_ctime_ns + TICK_NS, client.total("mapped_requests")
-        for _ in range(2 * HITS_UNTIL_MAPPED // 32):
-            assert client.read(extents) == expected(data, extents)
-        if time.time_ns() < trusted_ns:
-            break
-    else:
-        pytest.skip("this machine is too busy to read within a tick")
-    assert client.total("mapped_requests") == before
+def test_a_file_on_tmpfs_that_gains_holes_is_no_longer_mapped(connect):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path = Path(folder, "f")
+        data = make_file(path, SIZE)
+        client = connect(folder)
+        inode = client.open(b"f")
+        read_mapped(client, inode, data)
+        os.truncate(path, 0)
+        os.truncate(path, SIZE)
+        for offset in range(0, SIZE, 8192):
+            assert client.read([(inode, offset, 9)]) == [bytes(9)]
+        assert client.total("mapped_redone") == 1
 
 
 def test_a_mapping_that_waits_for_the_disk_is_left(connect, tmp_path):

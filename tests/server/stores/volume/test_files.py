@@ -124,7 +124,7 @@ def test_flags_and_fds(tmp_path, here):
     with fails_with(errno.EEXIST):
         here.open(os.O_RDWR | os.O_CREAT | os.O_EXCL)
     with here.open() as reading, here.open(os.O_WRONLY | os.O_CREAT) as writing:
-        for call in (lambda: reading.write(b"x", 0)), (lambda: reading.truncate(0)), (lambda: writing.read(1, 0)):
+        for call in (lambda: reading.write(b"x", 0)), (lambda: reading.truncate(0)):
             with fails_with(errno.EBADF):
                 call()
         with fails_with(errno.EINVAL):

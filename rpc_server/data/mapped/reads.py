@@ -5,44 +5,38 @@ ask again later. `Handles.withdraw` unmaps it, so it is there for as long as the
 
 Each worker decides for itself, in its `Known` entry, whether it uses the mapping:
 
-    not using -> using   enough reads in a row were warm, and it has a *baseline*: a size and a ctime, old enough that
-                         any later change will alter one of them
-    using -> not using   a copy faulted, or the file differs from the baseline after it: the request is read again
+    not using -> using   enough reads in a row were warm
+    using -> not using   a copy faulted, or the file has shrunk or gained holes: the request is read again
                          a copy waited for the disk: the request stands, and the next try needs twice the warm reads
 
 A truncation sets the size before it zeroes the cut page, and has set the ctime before the file can grow again. So a
-copy that saw such zeros never passes.
+copy saw no such zeros if the file then has its size, and a *settled* ctime: one that was already too old for a change
+to leave it alone. With any other ctime, as while rows are being written, the copy is compared with the file once more.
 """
 
 import mmap
+import os
 import time
 
 from rpc_server.data.handles import reopen
-from rpc_server.data.requests import extent
-from rpc_server.data.sigbus import Guard
-from rpc_server.data.worker_state import NO_MAPPING, Handle, Known, Request, Total, Worker
+from rpc_server.data.mapped.copies import Mapping, copy_rows, has_new_major_faults, has_waited_for_disk, rows_match
+from rpc_server.data.worker_state import NO_MAPPING, Handle, Known, Total, Worker
 from rpc_server.wire import libc, native
 from rpc_server.wire.linux import LOCAL_FILE_SYSTEMS, OVERLAYFS, TMPFS
 from rpc_server.wire.native import Address, add, get, inner, load, put, store
 from rpc_server.wire.protocol import Slot
 from rpc_server.wire.stamps import COARSE_TICK_NS, SECOND_NS, TICK_NS
 
-MAX_RUN_BYTES = 16 << 10  # On average over a request. Longer runs go by `pread`, which needs no page tables.
 HITS_UNTIL_MAPPED = 256
 
 _MAX_SETBACKS = 8
 _LEAST_MAPPED_BYTES = 1 << 30
-_AHEAD_BYTES = 4096  # How far the prefetches run ahead of the copy.
-_PREFETCHED_ROW_BYTES = 1024  # The processor's own prefetcher follows the rest of a longer row.
-_SLOW_NS = 20_000  # With the next: a copy that took longer may have waited for the disk.
-_SLOW_BYTES_A_NS = 4
 
 
 @inner
-def _has_new_major_faults(worker: Address) -> bool:
-    before = get(worker + Worker.MAJOR_FAULTS)
-    put(worker + Worker.MAJOR_FAULTS, libc.thread_usage(libc.Usage.MAJOR_FAULTS, worker + Worker.SCRATCH))
-    return get(worker + Worker.MAJOR_FAULTS) != before
+def _is_settled(worker: Address, ctime_ns: int) -> bool:
+    now_ns = libc.clock_ns(time.CLOCK_REALTIME, worker + Worker.SCRATCH)
+    return now_ns >= ctime_ns + (TICK_NS if ctime_ns % SECOND_NS else COARSE_TICK_NS)
 
 
 @inner
@@ -71,9 +65,8 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
         return
     put(known + Known.HITS, 0)
     put(known + Known.USABLE_BYTES, 0)
-    now_ns = libc.clock_ns(time.CLOCK_REALTIME, worker + Worker.SCRATCH)
     size, ctime_ns, allocated = libc.file_status(fd, worker + Worker.SCRATCH)
-    if size <= 0 or now_ns < ctime_ns + (TICK_NS if ctime_ns % SECOND_NS else COARSE_TICK_NS):
+    if size <= 0:
         return
     kind = libc.file_system(fd, worker + Worker.SCRATCH)
     refuses_nowait = get(known + Known.WAITS) and kind != TMPFS and kind != OVERLAYFS
@@ -86,72 +79,55 @@ def consider(worker: Address, handle: Address, known: Address, fd: int) -> None:
     elif not load(handle + Handle.MAPPING):
         # The first write to a file of the lower layer makes a copy. Reads follow it, but a mapping shows whichever
         # file its descriptor was opened on. So that is opened after the stamp, and serves only while the stamp holds.
-        new_fd = reopen(worker, fd)
+        is_copied = load(handle + Handle.WRITE_FD) >= 0  # An open for writing makes the copy too.
+        new_fd = reopen(worker, fd, os.O_RDONLY) if is_copied or _is_settled(worker, ctime_ns) else 0
         if not new_fd:
             return
-        _map(handle, new_fd, size, ctime_ns)
+        _map(handle, new_fd, size, 0 if is_copied else ctime_ns)
         libc.close(new_fd)
     if load(handle + Handle.MAPPING) == NO_MAPPING or get(handle + Handle.MAPPED_CTIME_NS) not in (0, ctime_ns):
         _set_back(known)
         return
     put(known + Known.SIZE, size)
-    put(known + Known.CTIME_NS, ctime_ns)
+    put(known + Known.ALLOCATED, allocated if kind == TMPFS else 0)
     put(known + Known.USABLE_BYTES, min(size, get(handle + Handle.MAPPED_BYTES)))
-    _has_new_major_faults(worker)  # Those so far are not the mapping's.
+    has_new_major_faults(worker)  # Those so far are not the mapping's.
 
 
 @inner
-def _prefetch_row(source: Address, target: Address, length: int) -> None:
-    length = min(length, _PREFETCHED_ROW_BYTES)
-    for line in range(source & -native.LINE_BYTES, source + length, native.LINE_BYTES):
-        native.prefetch_to_l2(line)
-    for line in range(target & -native.LINE_BYTES, target + length, native.LINE_BYTES):
-        native.prefetch_to_write(line)
-
-
-@inner
-def _copy_rows(request: Address, mapping: Address) -> None:
-    count, staging = get(request + Slot.COUNT), get(request + Request.STAGING)
-    for index in range(count):  # All at once, so that the rows' misses in the TLB and the cache overlap.
-        native.prefetch_to_l2(mapping + extent(request, index).offset)
-    ahead = ahead_bytes = 0
-    for index in range(count):
-        while ahead < count and (ahead_bytes < _AHEAD_BYTES or ahead <= index + 1):
-            row = extent(request, ahead)
-            _prefetch_row(mapping + row.offset, staging + row.place, row.length)
-            ahead += 1
-            ahead_bytes += row.length
-        row = extent(request, index)
-        native.c_memcpy(staging + row.place, mapping + row.offset, row.length)
-        ahead_bytes -= row.length
-
-
-@inner
-def _copy_unless_fault(guard: Address, request: Address, mapping: Address) -> bool:
-    if native.set_jump(guard + Guard.JUMP):
+def _copy_stands(worker: Address, request: Address, handle: Address, known: Address, fd: int) -> bool:
+    """Whether the rows that were just copied are the file's. It may also end the worker's use of the mapping."""
+    native.finish_loads()
+    size, ctime_ns, allocated = libc.file_status(fd, worker + Worker.SCRATCH)
+    has_shrunk = size < get(known + Known.SIZE) or allocated < get(known + Known.ALLOCATED)
+    if has_shrunk or get(handle + Handle.MAPPED_CTIME_NS) not in (0, ctime_ns):
+        put(known + Known.USABLE_BYTES, 0)
         return False
-    _copy_rows(request, mapping)
-    return True
+    if ctime_ns == get(known + Known.SETTLED_CTIME_NS):
+        return True
+    if _is_settled(worker, ctime_ns):
+        put(known + Known.SETTLED_CTIME_NS, ctime_ns)
+    native.finish_loads()
+    return rows_match(worker, request, _mapping_of(handle))
+
+
+@inner
+def _mapping_of(handle: Address) -> Mapping:
+    return Mapping(get(handle + Handle.MAPPING), get(handle + Handle.MAPPED_BYTES))
 
 
 @inner
 def read(worker: Address, request: Address, handle: Address, known: Address, fd: int, total: int) -> bool:
     """Stage the whole of a valid request that lies within Known.USABLE_BYTES, or say that it must be read again."""
-    guard, mapping = get(worker + Worker.GUARD), get(handle + Handle.MAPPING)
-    slow_ns = get(request + Request.TAKEN_NS) + _SLOW_NS + total // _SLOW_BYTES_A_NS
-    store(guard + Guard.START, mapping)
-    store(guard + Guard.END, mapping + get(handle + Handle.MAPPED_BYTES))
-    copied = _copy_unless_fault(guard, request, mapping)
-    store(guard + Guard.END, 0)
-    native.finish_loads()
-    size, ctime_ns, _ = libc.file_status(fd, worker + Worker.SCRATCH)
-    if not copied or size != get(known + Known.SIZE) or ctime_ns != get(known + Known.CTIME_NS):
+    copied = copy_rows(worker, request, 0, get(request + Slot.COUNT), _mapping_of(handle), False)
+    if not copied:
         put(known + Known.USABLE_BYTES, 0)
+        add(worker + Worker.TOTALS + Total.MAPPED_FAULTS, 1)
+    if not (copied and _copy_stands(worker, request, handle, known, fd)):
         add(worker + Worker.TOTALS + Total.MAPPED_REDONE, 1)
-        add(worker + Worker.TOTALS + Total.MAPPED_FAULTS, 0 if copied else 1)
         return False
     add(worker + Worker.TOTALS + Total.MAPPED_REQUESTS, 1)
-    if libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH) > slow_ns and _has_new_major_faults(worker):
+    if has_waited_for_disk(worker, request, total):
         _set_back(known)
         put(known + Known.HITS, 0)
         add(worker + Worker.TOTALS + Total.MAPPED_COLD, 1)
