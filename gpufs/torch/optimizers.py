@@ -1,5 +1,6 @@
 """The optimizers of tables in files. Each gives what PyTorch's of the same name does with a sparse gradient."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -82,17 +83,18 @@ class TableOptimizer(torch.optim.Optimizer):
         else:
             step = handle.new_empty(0, dtype=torch.int64)
         scale, factor = 1 / shards.size if shards else 1.0, gradients.factor
-        scaling = (scale, handle.new_empty(0)) if factor is None else (scale / UNIT, factor)
-        lr, lr_factor = _rate(group["lr"], handle)
-        rule = Rule(
-            lr=lr, lr_factor=lr_factor, scale=scaling[0], scale_factor=scaling[1], step=step, **self._rule(group)
-        )
+        scale, factor = (scale, handle.new_empty(0)) if factor is None else (scale / UNIT, factor)
+        rule = Rule(*_rate(group["lr"], handle), scale, factor, step, **self._rule(group))
         updates.update([table.array, *(files.of_rows if files else ())], gradient, rule)
         gradients.note_step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for table in self._tables.values():
-            table.gradients.clear_all()
+            table.gradients.zero(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the options, the step counts and the numbers of the runs. The rows' state stays in its files."""
+        return copy.deepcopy(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on with the options and step counts of a `state_dict`, and with the state that is in the files now."""

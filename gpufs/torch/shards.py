@@ -83,7 +83,7 @@ class Shards:
     def __init__(self, array: Array, group: Any, is_trained: bool) -> None:
         self.group, self.size = group, size_of(group)
         self._array, self._device = array, device_of(array)
-        uses_nccl = self._device.type == "cuda" and "nccl" in torch.distributed.get_backend(group)
+        uses_nccl = self._device.type == "cuda" and "cuda:nccl" in torch.distributed.get_backend_config(group)
         self._wire = self._device if uses_nccl else torch.device("cpu")
         places = on_each_rank(group, lambda: _place_of(array))
         if len(layouts := {place.layout for place in places}) > 1:
@@ -110,7 +110,7 @@ class Shards:
         self._refuse_capture()
         distinct = torch.unique(ids)
         route = self._route(distinct, 0)
-        return self._exchange(distinct[route.order], route.sent, route.received)
+        return torch.unique(self._exchange(distinct[route.order], route.sent, route.received))
 
     def own_gradient(self, parts: list[Gradient]) -> Gradient | None:
         """The gradient of this rank's rows, from the parts of all the ranks; or None if no rank has any."""

@@ -12,6 +12,7 @@ import numpy as np
 from numba import cuda
 
 from gpufs.api.array import Array
+from gpufs.cuda.compiler import REGISTERS
 from gpufs.device.warp.linkage import device
 from gpufs.device.warp.primitives import LANES
 from gpufs.torch.floats import Tile, load, read_slot, store, write_slot
@@ -25,12 +26,12 @@ _MOST_ARRAYS = 3
 class Rule(NamedTuple):
     """An optimizer's step. What may change between the replays of a CUDA graph is in tensors, which may be empty."""
 
-    kind: int
     lr: float
     lr_factor: Any  # One float64.
     scale: float  # Of the gradient.
     scale_factor: Any  # One float32.
     step: Any  # One int64, which counts this step.
+    kind: int
     eps: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
@@ -97,7 +98,7 @@ def _finish_rowwise(rule: Rule, tile: Tile, first_slot: int, width: int, results
             store(tile, slot, column, load(tile, slot, column) - step_size * direction)
 
 
-@cuda.jit
+@cuda.jit(max_registers=REGISTERS)  # So that every block is resident.
 def update_rows(fs: Any, arrays: tuple[int, int, int], runs: Runs, rule: Rule, tile: Tile, planes: int) -> None:
     """Runs are dealt to the turns as cards are, so that long ones side by side go to different blocks."""
     results = cuda.shared.array(THREADS, np.int64)  # Of each thread's read. A row is changed only if it has them all.

@@ -14,6 +14,7 @@ import gpufs.torch
 from gpufs.torch import Embedding, EmbeddingBag, gather_rows
 
 
+@pytest.mark.long
 def test_gpufs_does_not_import_pytorch():
     subprocess.run(**python("import sys, gpufs; assert 'torch' not in sys.modules"), check=True)
 

@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 import torch
-from support import effort, scaled
+from support import effort, sampled, scaled
 from twins import DEVICE, OPTIMIZERS, Twins, in_file, new_array, randn, skewed_ids, step, tensor
 
 from gpufs.torch import SGD, Adagrad, Embedding, EmbeddingBag, SparseAdam
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sampled(OPTIMIZERS, ["SGD", "Adagrad"]))
 def test_steps_equal_pytorchs_under_a_scheduler(fs, name):
     twins = Twins(fs, rows=scaled(200, 20_000), width=scaled(5, 130))  # On a GPU, ten times the cache.
     optimizers = twins.optimizers(name, **({} if name == "SGD" else {"eps": 1e-2}), lr=0.01)
@@ -47,7 +47,7 @@ def test_rowwise_adagrad_keeps_the_mean_square_of_a_row(fs):
     torch.testing.assert_close(in_file(fs, optimizer._stored()["0.sum"]), sums)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", sampled([torch.float16, torch.bfloat16], [torch.float16]))
 def test_short_floats_are_updated_in_float32(fs, dtype):
     first = randn(20, 5).to(dtype)
     array, exact = new_array(fs, first), torch.nn.Embedding.from_pretrained(first.float(), freeze=False, sparse=True)
@@ -62,7 +62,7 @@ def test_short_floats_are_updated_in_float32(fs, dtype):
     torch.testing.assert_close(in_file(fs, array), exact.weight.to(dtype))
 
 
-@pytest.mark.parametrize("width", [1, 1030])
+@pytest.mark.parametrize("width", sampled([1, 1030], [1]))
 def test_rows_may_be_a_word_or_longer_than_a_page(fs, width):
     twins = Twins(fs, "EmbeddingBag", rows=6, width=width)
     twins.backward(tensor([[5, 0], [5, 2]]))
@@ -205,6 +205,7 @@ def test_wrong_options_are_refused(fs):
             call()
 
 
+@pytest.mark.long
 def test_a_dropped_model_frees_its_arrays(fs):
     twins = Twins(fs)
     optimizer = twins.optimizers("Adagrad")[0]
