@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed
-from support import ON_GPU, ThreadedServer
+from support import ON_GPU, ThreadedServer, to_numpy
 
 import gpufs
 import gpufs.torch
@@ -161,6 +161,9 @@ def _check_checkpoints(fs, rank):
     run.generator.manual_seed(rank)
     run.train_to(1).save().train_to(2)
     wanted = everything()
+    cached = to_numpy(run.array[:])
+    assert not np.array_equal(to_numpy(run.resume().array[:]), cached)
+    torch.distributed.barrier()
     run.array[rank::2] = 9  # Dirty rows, which must not land after the restore.
     run.resume().train_to(2)
     assert everything() == wanted

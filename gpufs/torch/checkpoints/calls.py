@@ -99,7 +99,7 @@ class _Call:
         for array, group in self.tables.values():
             if group is not None:
                 with contextlib.suppress(FileNotFoundError):  # A network file system looks for changes at an open.
-                    array._file._mount.open(array._file.name).close()
+                    array._file._mount.open(array._file.name, "r+").close()
                 inode = array._header.inode
                 array._lifetime.run_past_guard(array._calls.serve, "invalidate", Service.INVALIDATE, inode, inode + 1)
 
