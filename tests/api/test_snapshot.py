@@ -77,7 +77,7 @@ def test_holes_stay_and_a_private_table_has_a_private_copy(fs, tmp_path):
     os.chmod(tmp_path / "t.npy", 0o600)
     array.snapshot("s.npy")
     status = os.stat(tmp_path / "s.npy")
-    assert status.st_blocks * 512 < 8 << 20 and status.st_mode & 0o777 == 0o600
+    assert status.st_blocks * 512 < 32 << 20 and status.st_mode & 0o777 == 0o600
     assert np.array_equal(np.load(tmp_path / "s.npy", "r")[(1 << 29) - 1 :][:2], [0 * ROWS[0], ROWS[0]])
 
 

@@ -1,18 +1,20 @@
-"""The GNN example averages sampled neighbours' rows, checks itself, and refuses bad files."""
+"""The GNN example trains on the feature store, checks itself, and refuses bad files."""
 
 import os
+import re
 import tempfile
 
-import common
 import gnn
 import numpy as np
 import pytest
+import torch
 from support import scaled
+from torch_geometric.sampler import NodeSamplerInput
 
 import gpufs
 
 SMALL = ["--batch", scaled("16", "1000"), "--batches", "2", "--fanout", "3"]
-FILES = ["features.npy", "--graph", "indptr.npy", "indices.npy"]
+FILES = ["features.npy", "--graph", "indptr.npy", "indices.npy", "--labels", "labels.npy"]
 FEATURES = np.array([[1, 2], [30, 40], [500, 600], [np.nan, np.inf]], np.float32)
 INDPTR, INDICES = np.array([0, 2, 2, 3, 3], np.int32), np.array([1, 2, 3], np.int32)
 
@@ -20,29 +22,28 @@ INDPTR, INDICES = np.array([0, 2, 2, 3, 3], np.int32), np.array([1, 2, 3], np.in
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, array in (("features", FEATURES), ("indptr", INDPTR), ("indices", INDICES)):
+    for name, array in (("features", FEATURES), ("indptr", INDPTR), ("indices", INDICES), ("labels", INDPTR[1:])):
         np.save(name, array)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_means_are_of_the_drawn_neighbours_and_zero_without_any(fs, dtype):
-    np.save("features.npy", FEATURES.astype(dtype))
-    xp, seeds, draws = common.array_module(fs), np.array([0, 0, 1, 2, 3]), np.array([[0, 1], [5, 7], *[[8, 9]] * 3])
-    wanted = [[265, 320], [500, 600], [0, 0], [np.nan, np.inf], [0, 0]]
-    arrays = map(xp.asarray, (INDPTR, np.append(INDICES, 0), seeds, draws))
-    with fs.array("features.npy") as table:
-        means = gnn.aggregate(xp, table, xp.empty((10, 2), dtype), *arrays)
-    np.testing.assert_array_equal(common.to_numpy(means), wanted)
-    np.testing.assert_array_equal(gnn.reference(FEATURES.astype(dtype), INDPTR, INDICES, seeds, draws)[0], wanted)
+def test_the_sampler_draws_only_real_edges_and_lists_each_node_once():
+    graph = gnn.as_graph_store(*gnn.make_graph(50))
+    seeds = torch.arange(0, 50, 7)
+    found = gnn.Sampler(graph, [3, 2]).sample_from_nodes(NodeSamplerInput(None, seeds))
+    assert found.node[: len(seeds)].equal(seeds) and len(found.node.unique()) == len(found.node)
+    edges = set(zip(found.node[found.row].tolist(), found.node[found.col].tolist(), strict=True))
+    assert edges <= set(zip(*graph.edge_index.tolist(), strict=True))
+    assert (found.col < len(seeds)).sum() == 3 * torch.isin(seeds, graph.edge_index[1]).sum() < len(found.col)
 
 
-def test_it_makes_its_own_data_and_leaves_nothing(capsys, monkeypatch, tmp_path):
+def test_it_makes_its_own_data_learns_and_removes_them(capsys, monkeypatch, tmp_path):
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    assert gnn.main(["--nodes", scaled("300", "50000"), "--way", "cache", *SMALL]) == 0
+    assert gnn.main(["--nodes", "16", "--width", "4", "--batches", "16", "--batch", "32", "--way", "cache"]) == 0
     out = capsys.readouterr().out
-    assert "gpufs, cache: ok\n" in out
-    assert not os.listdir("temporary")
+    first, last = map(float, re.search(r"loss: (.*) at first, (.*) at last", out).groups())
+    assert last < 0.8 * first and "gpufs, cache: ok\n" in out
+    assert not list(tmp_path.glob("temporary/**/*.npy"))
 
 
 def test_files_may_be_absolute_or_links_and_a_graph_may_have_no_edges(tmp_path):
@@ -73,6 +74,8 @@ def test_a_wrong_row_fails_the_check(capsys, monkeypatch):
         ("indices", INDICES + 1, "must hold ids from 0 to 3"),
         ("indices", INDICES - 2, "must hold ids from 0 to 3"),
         ("indices", INDICES / 1, "must hold a 1-D int32 or int64"),
+        ("labels", INDICES, "must hold a class for each of the 4 nodes"),
+        ("labels", -INDPTR[1:], "must hold ids from 0"),
     ],
 )
 def test_bad_arrays_are_refused(capsys, name, array, message):
