@@ -17,19 +17,17 @@ from gpufs.api.file import File
 from gpufs.api.paths import PathName
 from gpufs.api.tracing import traced
 from gpufs.cuda import tensors
-from gpufs.cuda.buffers import Buffer, describe, host_arrays, host_bytes, on_host, refuse_copy
+from gpufs.cuda.buffers import Buffer, describe, host_bytes, on_host, refuse_copy
 from gpufs.cuda.gpu import Gpu
 from gpufs.cuda.header import ArrayArgument
-from gpufs.device.entry.batches import Batch, items_in
-from gpufs.device.entry.scatter import Winners, find_winners, scatter, table_for
 from gpufs.device.layout import FD_SHIFT, REMEMBERED, Detail
 from gpufs.device.tables.rows import ANY_DTYPE, Rows, dtype_code
 from gpufs.device.values import NONE
-from gpufs.device.warp.primitives import LANES
 from gpufs.host.casts import cast_rows, cast_values
 from gpufs.host.files.headers import Header
 from gpufs.host.gathers import Gathers
 from gpufs.host.parts import Parts
+from gpufs.host.scatters import Scatters, kind_of
 from gpufs.host.workspace import Workspace, bytes_of, empty, from_bytes, has_dtype
 from gpufs.units import is_integer
 
@@ -60,6 +58,7 @@ class Array(Closing):
         self._is_cached = cache_shape != 0
         rows = Rows(layout.offset, layout.row_bytes, len(self), cache_shape)
         self._gathers = Gathers(parts.tables, self._handle, rows, pinned)
+        self._scatters = Scatters(parts.tables, self._handle, rows, layout.dtype)
         code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
         details = self._handle, layout.offset, layout.row_bytes, len(self), code, cache_shape
@@ -182,19 +181,43 @@ class Array(Closing):
 
     @traced
     @while_open
-    def scatter(self, ids: Any, rows: Any, *, stream: Any = None) -> None:
+    def scatter(self, ids: Any, rows: Any, *, stream: Any = None, wait: bool = True) -> None:
         """Write rows, which are broadcast as in `a[ids] = rows`. Of ids that repeat the last wins.
 
-        It waits until the rows are written as a `gwrite`'s bytes are. A bad id raises IndexError, a value that the
-        dtype cannot hold ValueError, and nothing is written. While a CUDA graph is captured it takes only what `gather`
-        then does, and a bad id is left out and raised by `Mount.synchronize`.
+        A value that the dtype cannot hold raises ValueError, and nothing is written. While a CUDA graph is captured it
+        takes only what `gather` then does, and does not wait.
+
+        Args:
+            wait: Wait until the rows are written as a `gwrite`'s bytes are; a bad id then raises IndexError, and
+                nothing is written. If false, only queue the work, unless an array is on the host. A bad id is then left
+                out, and `Mount.synchronize` raises the error.
         """
+        self._write(ids, rows, stream, wait, adds=False)
+
+    @traced
+    @while_open
+    def scatter_add(self, ids: Any, rows: Any, *, stream: Any = None, wait: bool = True) -> None:
+        """As `scatter`, but add the rows. Ids that repeat all count, and so do the mount's concurrent calls of this.
+
+        The rows of one id are summed in no fixed order, in float32 if they are narrower, and then added to the array's.
+        """
+        kind_of(self.dtype)
+        self._write(ids, rows, stream, wait, adds=True)
+
+    def _write(self, ids: Any, rows: Any, stream: Any, wait: bool, adds: bool) -> None:
         if not self._file._writable:
             raise ValueError(f'{self._file.name!r} is open for reading; open it with mode="r+" to write rows')
         for _, later_rows in itertools.islice(self._pieces(ids, rows), 1, None):
             self._describe_rows(later_rows, stream)  # If it is refused, no piece may have been written.
         for some_ids, some_rows in self._pieces(ids, rows):
-            self._scatter(self._describe_ids(some_ids, stream), self._describe_rows(some_rows, stream), stream)
+            given, source = self._describe_ids(some_ids, stream), self._describe_rows(some_rows, stream)
+            space = self._workspace(stream, given, source)
+            raises, on_gpu = wait and not space.capturing, given.on_gpu and source.on_gpu
+            given, source = self._plain_rows(space, given, source)
+            if given.size:
+                for_bad_id = None if raises else REMEMBERED
+                launch = functools.partial(self._scatters.launch, space, given, source, adds, for_bad_id)
+                self._run("scatter_add" if adds else "scatter", space, launch, raises or not on_gpu)
 
     def _pieces(self, ids: Any, rows: Any) -> Iterator[tuple[Any, Any]]:
         """Split a long slice into pieces, since its rows may not fit in GPU memory."""
@@ -209,12 +232,11 @@ class Array(Closing):
             is_shared = len(shape) < self.ndim or shape[0] == 1
             yield np.arange(piece.start, piece.stop, piece.step), rows if is_shared else rows[start : start + step]
 
-    def _scatter(self, given: Buffer, source: Buffer, stream: Any) -> None:
-        space = self._workspace(stream, given, source)
+    def _plain_rows(self, space: Workspace, given: Buffer, source: Buffer) -> tuple[Buffer, Buffer]:
+        """The ids, and a row for each, as a kernel takes them."""
         is_plain = given.dtype in _ID_DTYPES and source.shape == given.shape + self.shape[1:]
-        if is_plain and space.holds(given) and space.holds(source):
-            self._write_rows(space, given, source, wait=not space.capturing)
-            return
+        if is_plain and space.holds(given) and space.holds(source) and source.address % self.dtype.alignment == 0:
+            return given, source
         with space.arrays("the ids and the rows are not contiguous arrays on the GPU, with a row for each id") as xp:
             numbers = self._as_int64(xp, given)
             shape = numbers.shape + self.shape[1:]
@@ -223,7 +245,9 @@ class Array(Closing):
             if not _broadcasts(source.shape, shape):
                 raise ValueError(f"rows of the shape {source.shape} do not fit {shape}, which is what these ids select")
             data = xp.ascontiguousarray(xp.broadcast_to(bytes_of(xp, source), (*shape, self.dtype.itemsize)))
-        self._write_rows(space, describe(numbers), describe(data), wait=True)
+            if data.size and describe(data).address % self.dtype.alignment:
+                data = data.copy()
+        return describe(numbers), describe(data)
 
     @traced
     def snapshot(self, path: PathName) -> None:
@@ -333,21 +357,6 @@ class Array(Closing):
         if 0 not in ids.shape:
             launch = functools.partial(self._gathers.launch, space, ids, out, None if raises_bad_id else REMEMBERED)
             self._run("gather", space, launch, wait)
-
-    def _write_rows(self, space: Workspace, ids: Buffer, rows: Buffer, *, wait: bool) -> None:
-        tables, parts = self._tables, items_in(self._layout.row_bytes)
-        slots, table_bytes = table_for(ids.size)
-
-        def launch(completion: int) -> None:
-            batch = Batch(self._handle, ids.address, ids.dtype.itemsize, parts, rows.address, completion, completion)
-            with space.zeros(table_bytes) as table:
-                arrays = host_arrays(ids, rows, table)
-                for entry, count in ((find_winners, ids.size), (scatter, ids.size * parts)):
-                    arguments = tables.fs, batch, Winners(table.address, slots), count
-                    tables.backend.prepare(entry, arguments, -(-count // LANES))(space.stream, (), arrays)
-
-        if ids.size:
-            self._run("scatter", space, launch, wait)
 
     def _run(self, call: str, space: Workspace, launch: Callable[[int], None], wait: bool) -> None:
         """Have `launch` queue kernels that report to a completion record: the call's own if it waits."""

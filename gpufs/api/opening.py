@@ -78,7 +78,8 @@ class Opening:
             layout = header.layout
             if self.pin:
                 parts.pins.add(opened, layout.offset, layout.end)
-            shape = shape_for(layout.row_bytes, layout.shape[0], parts.settings.page_bytes) if cache else 0
+            page_bytes = parts.settings.page_bytes
+            shape = shape_for(layout.row_bytes, layout.shape[0], page_bytes, file._writable) if cache else 0
             array = Array(parts, file, header, shape and shape | owner << Shape.OWNER_SHIFT, self.pin)
             parts.reserves.take_ways(owner)
             restoring.notice(Stored(parts, file, header), is_new=bool(new))

@@ -19,6 +19,7 @@ from gpufs.device.warp import primitives
 from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol, word_names
 from gpufs.device.warp.memory import load_constant
 from gpufs.device.warp.polynomials import POLYNOMIALS
+from gpufs.device.warp.sums import Kind
 
 Capability = tuple[int, int]
 
@@ -29,7 +30,8 @@ KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
 GATHER_KERNELS = (gather.gather_hits, gather.gather_misses)  # They may have blocks of any size.
-OWN_KERNELS = (service.serve, *GATHER_KERNELS, scatter.find_winners, scatter.scatter, bulk.move_array)
+SCATTER_KERNELS = (scatter.find_winners, scatter.scatter, scatter.sum_repeats, scatter.scatter_add)
+OWN_KERNELS = (service.serve, *GATHER_KERNELS, *SCATTER_KERNELS, bulk.move_array)
 INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
 # Matrix products run on pairs of multiprocessors. Blocks that come in pairs too take half as many of those from them.
@@ -82,6 +84,7 @@ def integrity_pieces(capability: Capability) -> list[bytes]:
 def _compile_primitives(capability: Capability) -> bytes:
     source = Path(primitives.__file__).with_suffix(".cu").read_text()
     macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
+    macros += [f"{kind.name}={kind.value}" for kind in Kind]
     macros += [f"CRC{bits}_POLYNOMIAL={polynomial:#x}u" for bits, polynomial in POLYNOMIALS.items()]
     return compile_cpp(source, capability, "ltoir", define_macro=macros)
 

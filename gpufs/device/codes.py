@@ -45,6 +45,7 @@ class Call(IntEnum):
     GGATHER, GSCATTER, GREAD_ROW, GWRITE_ROW, GPREFETCH = range(15, 20)
     GATHER = auto()
     SCATTER = auto()
+    SCATTER_ADD = auto()
     ELEMENT = auto()  # Of a gpufs::Array.
     HOST = auto()  # The host knows which of its calls it was.
 

@@ -55,6 +55,7 @@ COMPLETION_COUNT = 66
 REMEMBERED = 0  # The completion record of every call that the host does not wait for.
 FOR_RECOVERY = 1  # That of recovery's own calls, which can wait for no other.
 REPEAT_SLOTS = 8192  # Of the table that small gathers share.
+ROW_LOCK_WORDS = 16384
 FLUSH_WARPS = 64  # That share a big flush. Enough to keep every slot for writes full.
 TAKEN = 1  # The bit of a word that `wait.claim_any` sets.
 ABORT = int(Area.CLIENT)  # In the shared memory, written by the host: an errno that ends every wait, or 0.
@@ -108,6 +109,7 @@ class State(Layout):
     OPENINGS = _lines(OPENING_COUNT * Opening.BYTES)
     VIEWS = _lines(8 * 32 * VIEW_BUCKETS)  # A word for each lane, in each bucket.
     STREAMS = _lines(8 * STREAM_COUNT)  # A word each, for `readahead`.
+    ROW_LOCKS = _lines(8 * ROW_LOCK_WORDS)
     COUNTERS = _lines(COUNTER_SHARDS * LINE_BYTES)  # A line for each shard.
     INODE_END = _lines()  # No inode from here on was ever used.
     FILLS = _lines()  # Gives each fill of a cell its serial.
@@ -166,7 +168,7 @@ class Inode(Layout):
     """What the GPU knows of a file. The server picks its place in the table."""
 
     # Read by every call; changed as `inodes.snapshot` describes.
-    EPOCH = field()
+    EPOCH = field()  # And WRITES_CELLS.
     SIZE = field()
     # The pages that were written since WRITING was set. Both only rise.
     WRITTEN_FROM = field()  # Counted down from `1 << PAGE_BITS`, so that 0 means none.
@@ -176,7 +178,9 @@ class Inode(Layout):
     OPENS = field()  # Descriptors and views.
     WRITERS = field()  # Writable descriptors.
     VIEWS = field()  # Writable views.
-    DIRTY = field()  # Frames.
+    DIRTY = field()  # Pages and cells.
+    DIRTY_PAGES = field()
+    GRID = field()  # The size and placing of the only rows that may be dirty in cells, or 0.
     CURSOR = field()  # Deals out the work of a flush.
     FAILURES = field()  # Of write-backs.
     FAILURES_MENDED = field()  # How many of them a later flush has made good.
@@ -192,6 +196,9 @@ class Inode(Layout):
     CHANGES = field()  # Raised before a new size is set, and by each writable open or `fs.invalidate`.
     SOURCE = field()  # For a verified file `a block that lately failed its check << TAG_BITS | its tag`, or else 0.
     BYTES = field(0)
+
+
+WRITES_CELLS = 1 << 62  # Set in an inode's EPOCH from its first write to a cell until it stops WRITING.
 
 
 class Appending(IntEnum):
@@ -241,7 +248,7 @@ class Frame(IntEnum):
     ACCESSED = 1 << 32
     KEYED = 1 << 33  # It has had a key.
     STUCK = 1 << 34
-    EPOCH = 1 << 35
+    EPOCH = 1 << 35  # A row frame counts its dirty cells here.
     EPOCHS = ((1 << 28) - 1) * EPOCH
 
 
@@ -269,10 +276,12 @@ class Cell(IntEnum):
     USE = 4
     USES = 7 * USE
     AHEAD = 1 << 5
-    EPOCH = 1 << 6
+    DIRTY = 1 << 6
+    STUCK = 1 << 7
+    EPOCH = 1 << 8
     EPOCHS = ((1 << 28) - 1) * EPOCH
-    SERIAL = 1 << 34
-    SERIALS = ((1 << 29) - 1) * SERIAL
+    SERIAL = 1 << 36
+    SERIALS = ((1 << 27) - 1) * SERIAL
 
 
 assert_disjoint(*set(Cell) - {Cell.USE, Cell.EPOCH, Cell.SERIAL})

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs.device import layout
-from gpufs.device.layout import TAKEN, WAYS, Appending, Descriptor, Frame, Inode, Set, State, View
+from gpufs.device.layout import TAKEN, WAYS, WRITES_CELLS, Appending, Descriptor, Frame, Inode, Set, State, View
 from gpufs.host.tables import Inodes, Tables
 
 
@@ -52,7 +52,8 @@ def reset(tables: Tables, inodes: Inodes, ticket: int, same_server: bool) -> tup
     inodes[Inode.APPENDING][inodes[Inode.APPENDING] > 0] = Appending.UNSURE  # The server may no longer have the lock.
     if not same_server:
         inodes[Inode.SCRATCH][~held] = 0
-    for field in (Inode.WRITING, Inode.APPENDING, Inode.WRITTEN_FROM, Inode.WRITTEN_END):
+    inodes[Inode.EPOCH][~held] &= ~WRITES_CELLS
+    for field in (Inode.WRITING, Inode.APPENDING, Inode.WRITTEN_FROM, Inode.WRITTEN_END, Inode.GRID):
         inodes[field][~held] = 0
     backend.write(fs.inodes, cast(NDArray[np.int64], inodes[Inode.EPOCH].base))
 

@@ -7,9 +7,14 @@ its load and its store, so Python cannot run another thread's `Simulator.write` 
 import functools
 import math
 import sys
+from typing import Any
 
+import numpy as np
+
+from gpufs.cuda.dlpack import scalar_type
 from gpufs.device.layout import Fs
 from gpufs.device.warp.primitives import FOLD_BITS, LANES, ROW_BYTES, SHORT_BURST, VECTOR_BYTES, WORD_BYTES
+from gpufs.device.warp.sums import Kind
 from gpufs.sim.crc import crc_for
 from gpufs.sim.memory import BYTES, POISON_BYTE, WORDS, Space, check_alignment, check_words, find
 from gpufs.sim.warps import ALL_LANES, Collective, Warp, call_path, current_lane, meet, sleep, yield_point
@@ -282,6 +287,30 @@ def copy_alike(target: int, twin: int, source: int, lanes: int, size_bytes: int,
     for address in (target, twin):
         if address and lanes >> lane_id() & 1:
             copy_ranges(address, source, size_bytes, is_still)
+
+
+def _own_numbers(kind: int, row: int, sums: int, row_bytes: int, changes_row: bool) -> tuple[Any, Any]:
+    """This lane's elements of a row and of its sums."""
+    warp, dtype = yield_point(), np.dtype(scalar_type(Kind(kind).name.lower()))
+    wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+    check_alignment(row, dtype.itemsize)
+    check_alignment(sums, wide.itemsize)
+    sums_bytes = row_bytes // dtype.itemsize * wide.itemsize
+    row, sums = (_target if changes_row else _source)(warp, row, row_bytes), _target(warp, sums, sums_bytes)
+    views = np.frombuffer(BYTES[row : row + row_bytes], dtype), np.frombuffer(BYTES[sums : sums + sums_bytes], wide)
+    return views[0][lane_id() :: LANES], views[1][lane_id() :: LANES]
+
+
+def accumulate(kind: int, sums: int, row: int, row_bytes: int) -> None:
+    elements, totals = _own_numbers(kind, row, sums, row_bytes, False)
+    with np.errstate(all="ignore"):
+        totals += elements.astype(totals.dtype)
+
+
+def add_sums(kind: int, row: int, sums: int, row_bytes: int) -> None:
+    elements, totals = _own_numbers(kind, row, sums, row_bytes, True)
+    with np.errstate(all="ignore"):
+        elements[...] = elements.astype(totals.dtype) + totals
 
 
 def crc_share(guard: int, seed: int, address: int, size_bytes: int, place: int) -> int:

@@ -95,7 +95,8 @@ SIGNATURES = {
     "Array.gather": lambda self, ids, out=None, *, stream=None: ...,
     "Array.prefetch": lambda self, ids, *, stream=None: ...,
     "Array.snapshot": lambda self, path: ...,
-    "Array.scatter": lambda self, ids, rows, *, stream=None: ...,
+    "Array.scatter": lambda self, ids, rows, *, stream=None, wait=True: ...,
+    "Array.scatter_add": lambda self, ids, rows, *, stream=None, wait=True: ...,
 }
 
 

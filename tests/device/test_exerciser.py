@@ -66,7 +66,7 @@ TELLING_SEEDS = {"an uncached write outdates the cache": 1}
 def test_the_exerciser_notices_when_a_rule_is_broken(mount, tmp_path, monkeypatch, rule):
     compile_while_whole(mount)
     monkeypatch.setattr(*BROKEN_RULES[rule])
-    with pytest.raises(AssertionError, match=r"seed \d+, launch \d+, .* wrong bytes"):
+    with pytest.raises(AssertionError, match=r"seed \d+, launch \d+, .*wrong bytes"):
         for seed in seeds_from(TELLING_SEEDS.get(rule, 0), SEEDS):
             simulate(mount, tmp_path, seed)
 

@@ -91,7 +91,9 @@ def _assert_at_rest(fs):
     keys = words[:, 0][words[:, 0] > 0]
     assert len(set(keys)) == len(keys)
     assert not (words[:, 1][words[:, 0] < 0] & (Frame.VALID | Frame.DIRTY)).any()
-    assert not (_cell_words(read, device, words[:, 0].ravel()) & Cell.BUSY).any()
+    cell_frames, cell_keys, cell_words, is_sample = _cells(read, device, words[:, 0].ravel())
+    assert not (cell_words & Cell.BUSY).any()
+    assert not state[State.ROW_LOCKS // 8 : State.COUNTERS // 8].any()
     sets = read(device.sets, device.set_count * Set.BYTES // 8).reshape(-1, Set.BYTES // 8)
     assert not (sets[:, Set.LOCK // 8] & 0xFFFFFFFF).any()
     assert not sets[:, Set.VIEWS // 8 :].any()
@@ -107,7 +109,13 @@ def _assert_at_rest(fs):
     assert not inodes[Inode.VIEWS].any()
     dirty = words[:, 1] & Frame.DIRTY != 0
     owners = (words[:, 0][dirty] >> PAGE_BITS) - 1
-    assert (np.bincount(owners, minlength=len(inodes[Inode.DIRTY])) == inodes[Inode.DIRTY]).all()
+    assert (np.bincount(owners, minlength=len(inodes[Inode.DIRTY])) == inodes[Inode.DIRTY_PAGES]).all()
+    counted = np.where(words[:, 0] < 0, (words[:, 1] & Frame.EPOCHS) // Frame.EPOCH, 0).ravel()
+    assert counted.sum() == (inodes[Inode.DIRTY] - inodes[Inode.DIRTY_PAGES]).sum()
+    assert not (words[:, 1] & Frame.STUCK)[~dirty & (counted.reshape(dirty.shape) == 0)].any()
+    is_dirty_cell = cell_words & Cell.DIRTY != 0
+    assert is_sample or (np.bincount(cell_frames[is_dirty_cell], minlength=len(counted)) == counted).all()
+    assert len(set(cell_keys[is_dirty_cell])) == is_dirty_cell.sum()
     assert (inodes[Inode.OPEN_REFS] > 0)[inodes[Inode.OPENS] > 0].all()
     if not inodes[Inode.FAILURES].any():
         assert not inodes[Inode.OPEN_REFS][(inodes[Inode.OPENS] == 0) & (inodes[Inode.DIRTY] == 0)].any()
@@ -115,22 +123,23 @@ def _assert_at_rest(fs):
         assert not read(device.masks, fs.cache_size // 64).reshape(dirty.size, -1)[~dirty.ravel()].any()
 
 
-def _cell_words(read, device, keys):
-    """Those of all row frames, by every frame's key. Of frames with tags in band, a large cache gives a sample."""
+def _cells(read, device, keys):
+    """The frame, key and word of each cell, by every frame's key; and whether a large cache gave only a sample."""
     frames = np.flatnonzero(keys < 0)
     if len(frames) == 0:
-        return frames
+        return frames, frames, frames, False
     shapes = row_frames.shape_in.py_func(keys[frames])
     counts = row_frames.cells_of.py_func(shapes)
     is_in_band = row_frames.cell_bytes_of.py_func(shapes) <= (1 << TAGGED_SHIFT) - 16
     most = 1 << device.page_shift - TAGGED_SHIFT
     table = read(device.frames + device.set_count * SET_BYTES, len(keys) * most * Tag.BYTES // 8)
-    words = table[Tag.WORD // 8 :: Tag.BYTES // 8].reshape(-1, most, WAYS)[frames // WAYS, :, frames % WAYS]
-    found = [words[(np.arange(most) < counts[:, None]) & ~is_in_band[:, None]]]
+    tags = table.reshape(-1, most, WAYS, 2)[frames // WAYS, :, frames % WAYS]
+    exists = (np.arange(most) < counts[:, None]) & ~is_in_band[:, None]
+    found, owners = [tags[exists]], [np.repeat(frames, exists.sum(axis=1))]
     for frame, count in zip(frames[is_in_band][:1024].tolist(), counts[is_in_band].tolist(), strict=False):
-        tags = read(device.pages + (frame << device.page_shift), count * Tag.BYTES // 8)
-        found.append(tags[Tag.WORD // 8 :: Tag.BYTES // 8])
-    return np.concatenate(found)
+        found.append(read(device.pages + (frame << device.page_shift), count * Tag.BYTES // 8).reshape(-1, 2))
+        owners.append(np.full(count, frame))
+    return np.concatenate(owners), *np.concatenate(found).T, is_in_band.sum() > 1024
 
 
 def open_descriptors(fs):

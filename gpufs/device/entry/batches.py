@@ -7,6 +7,7 @@ time, one a lane.
 from typing import NamedTuple
 
 from gpufs.device.files.report import Subject, report
+from gpufs.device.io.row_pieces import Piece, row_at
 from gpufs.device.layout import FD_MASK, Descriptor, Fs
 from gpufs.device.tables import descriptors
 from gpufs.device.tables.rows import NO_ARRAY, NO_ROW, Rows, find_array, row_offset
@@ -82,6 +83,13 @@ def locate(batch: Batch, rows: Rows, item: int) -> tuple[int, Span]:
         rows.row_bytes if batch.parts == 1 else min(rows.row_bytes - start, ITEM_BYTES),
     )
     return given, Span(batch.buffer + index * rows.row_bytes + start, offset if offset < 0 else offset + start, length)
+
+
+@by_lane
+def piece_of(batch: Batch, rows: Rows, item: int) -> Piece:
+    """An item's bytes. As for `locate`, their offset is NO_ROW for a bad id."""
+    given, span = locate(batch, rows, item)
+    return row_at(rows, row_of(rows, given), span)
 
 
 @by_warp

@@ -11,6 +11,7 @@ from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import after, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read_if_cached
+from gpufs.device.io.row_flush import settle_for_warp
 from gpufs.device.io.write import grow
 from gpufs.device.layout import Completion, Descriptor, Fs, Inode, State
 from gpufs.device.sources import miss
@@ -70,7 +71,7 @@ def move_array(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps:
 @by_warp
 def begin_on_host(fs: Fs, record: Address, fd: int, span: Span, writes: bool) -> int:
     """Write a range back, and tell a completion record whether the host may move it. Return the size or an error."""
-    file = get_file_for_warp(fs, fd, Descriptor.WRITES if writes else Descriptor.READS)
+    file = settle_for_warp(fs, get_file_for_warp(fs, fd, Descriptor.WRITES if writes else Descriptor.READS), span)
     if file.word < 0:
         return file.word
     inode, end = inode_of(file.word), span.offset + span.length

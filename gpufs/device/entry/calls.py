@@ -15,10 +15,11 @@ from gpufs.device.io.hits import longest_short, try_read, try_write
 from gpufs.device.io.pieces import after, first_piece, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read
+from gpufs.device.io.row_flush import settle_for_warp
 from gpufs.device.io.write import write
 from gpufs.device.layout import MAX_FILE_BYTES, PROT_READ, PROT_WRITE, REMEMBERED, WHOLE_WARP, Descriptor, Fs, Inode
 from gpufs.device.tables import cache, inodes
-from gpufs.device.tables.descriptors import get_file_for_warp, inode_of, is_cached
+from gpufs.device.tables.descriptors import get_file_for_warp, inode_of, is_cached, writes_cells
 from gpufs.device.values import ABSENT, NONE, PENDING, STRIDED, Address, File, Span
 from gpufs.device.warp.lanes import agree, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
@@ -74,7 +75,7 @@ def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int
     rest = Span(target, offset, size_bytes)
     while True:
         file = _file_for(fs, fd, Descriptor.READS, rest)
-        done = try_read(fs, file, rest) if is_cached(file.word) else PENDING
+        done = try_read(fs, file, rest) if is_cached(file.word) and not writes_cells(file) else PENDING
         if done < 0:
             done = finish_gread(fs, fd, file, rest, done)
             return done if done < 0 else size_bytes - rest.length + done
@@ -90,7 +91,7 @@ def finish_gread(fs: Fs, fd: int, file: File, span: Span, first_try: int) -> int
         file = get_file_for_warp(fs, fd, Descriptor.READS)
     if file.word < 0:
         result = file.word
-    elif not is_cached(file.word):
+    elif writes_cells(file) or not is_cached(file.word):
         result = shuffle(fs, read_ranges(fs, file, with_length(span, span.length if leads(fs) else 0)), 0)
     else:
         result = read(fs, file, span, True, first_try != ABSENT)
@@ -112,7 +113,7 @@ def _write(fs: Fs, fd: int, file: File, span: Span, appends: bool) -> int:
     if appends:
         offset = broadcast(fs, inodes.add(fs, inode, Inode.SIZE, span.length) if leads(fs) else 0)
         file, span = File(file.word, offset + span.length, file.epoch), Span(span.buffer, offset, span.length)
-    if file.word & Descriptor.UNCACHED:
+    if file.word & Descriptor.UNCACHED or writes_cells(file):
         done = shuffle(fs, write_ranges(fs, file, with_length(span, span.length if leads(fs) else 0)), 0)
     else:
         if leads(fs):
@@ -125,7 +126,7 @@ def _write(fs: Fs, fd: int, file: File, span: Span, appends: bool) -> int:
 def gwrite(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> int:
     fs, span = with_team(fs, WHOLE_WARP), Span(source, offset, size_bytes)
     file = _file_for(fs, fd, Descriptor.WRITES, span)
-    if file.word >= 0 and file.word & Descriptor.UNCACHED == 0 and try_write(fs, file, span):
+    if file.word >= 0 and file.word & Descriptor.UNCACHED == 0 and not writes_cells(file) and try_write(fs, file, span):
         return size_bytes
     return finish_gwrite(fs, fd, file, span)
 
@@ -166,7 +167,7 @@ def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) 
         return -(errno.EINVAL | Reason.NEGATIVE)
     if prot == 0 or prot & ~(PROT_READ | PROT_WRITE):
         return -(errno.EINVAL | Reason.FLAGS)
-    file = get_file_for_warp(fs, fd, 0)
+    file = settle_for_warp(fs, get_file_for_warp(fs, fd, 0), first_piece(fs, Span(0, offset, length)))
     needed = Descriptor.READS | (Descriptor.WRITES if prot & PROT_WRITE else 0)
     if file.word < 0 or file.word & needed != needed:
         return file.word if file.word < 0 else -(errno.EACCES | Reason.ACCESS)

@@ -15,7 +15,7 @@ from gpufs.device.io.pieces import first_piece, owner_of, with_length
 from gpufs.device.io.ranges import read_fd
 from gpufs.device.layout import HOLDER_BITS, VIEW_SIZE_BITS, WAY_BITS, WAYS, Counter, Descriptor, Frame, Fs, Set
 from gpufs.device.tables import cache, descriptors
-from gpufs.device.tables.descriptors import inode_of, is_cached
+from gpufs.device.tables.descriptors import inode_of, is_cached, writes_cells
 from gpufs.device.tables.rows import NO_ROW, Rows, require_whole, row_offset
 from gpufs.device.values import NONE, Address, File, Span
 from gpufs.device.warp.atomics import atomic_add_acquire
@@ -111,7 +111,7 @@ def move_cursor(fs: Fs, fd: int, held: int, holds: int, target: Address, items: 
     error, item = min(offset, 0), Span(target, max(offset, 0), items.item_bytes)
     file = File(error, 0, 0) if error else descriptors.get_file(fs, fd, Descriptor.READS)
     is_in_one_page = first_piece(fs, with_length(item, file.size - item.offset)).length >= item.length
-    can_hold = holds and is_cached(file.word) and is_in_one_page
+    can_hold = holds and is_cached(file.word) and not writes_cells(file) and is_in_one_page
     frame = _try_to_hold(fs, file, with_length(item, item.length if can_hold else 0))
     if frame != NONE:
         count(fs, Counter.HITS, 1)

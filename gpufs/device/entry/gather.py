@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from gpufs.device.codes import Call
 from gpufs.device.entry import miss_queue, repeats
-from gpufs.device.entry.batches import Batch, locate, report_rows, row_of
+from gpufs.device.entry.batches import Batch, locate, piece_of, report_rows
 from gpufs.device.entry.miss_queue import Queue
 from gpufs.device.entry.repeats import Repeats
-from gpufs.device.io.row_pieces import Aim, Piece, count_rows, may_be_dirty, only_if, prefetch_index, row_at
+from gpufs.device.io.row_pieces import Aim, Piece, count_rows, doubt_of, only_if, prefetch_index, row_at
 from gpufs.device.io.row_reads import is_plain_row, read_rows, try_fetch, try_hits
 from gpufs.device.layout import FD_MASK, WHOLE_WARP, Counter, Descriptor, Fs
 from gpufs.device.rpc.wait import failure
 from gpufs.device.tables import descriptors
 from gpufs.device.tables.rows import NO_ARRAY, NO_ROW, Rows, find_array, require_whole
-from gpufs.device.values import NONE, PENDING, Address, File
+from gpufs.device.values import NONE, PENDING, Address, File, Span
 from gpufs.device.warp.atomics import atomic_add
 from gpufs.device.warp.copy import copy_rows
 from gpufs.device.warp.lanes import ballot, lane_id, shuffle, warp_id
@@ -56,10 +56,8 @@ def _open(fs: Fs, batch: Batch) -> File:
 
 
 @by_lane
-def _piece_of(batch: Batch, rows: Rows, item: int) -> Piece:
-    """An item's bytes. As for `locate`, their offset is NO_ROW for a bad id."""
-    given, span = locate(batch, rows, item)
-    return row_at(rows, row_of(rows, given), span)
+def _doubt(fs: Fs, file: File, rows: Rows) -> int:
+    return doubt_of(fs, file, row_at(rows, 0, Span(0, rows.first, rows.row_bytes)))
 
 
 @by_warp
@@ -78,11 +76,11 @@ def gather_hits(fs: Fs, batch: Batch, rows: Rows, queue: Queue, work: Work, warp
     """The first kernel."""
     fs = with_team(fs, WHOLE_WARP)
     file, first = _open(fs, batch), warp_id() * work.share
-    has_dirty = may_be_dirty(fs, file)
+    doubt = _doubt(fs, file, rows)
     while first < work.items and file.word >= 0:
         item = first + lane_id() if lane_id() < min(work.share, work.items - first) else NONE
-        piece = _piece_of(batch, rows, item)
-        if rows.shape and _read_hits(fs, file, piece, is_plain_row(fs, file, piece, has_dirty), work.aim):
+        piece = piece_of(batch, rows, item)
+        if rows.shape and _read_hits(fs, file, piece, is_plain_row(fs, file, piece, doubt), work.aim):
             item = NONE
         miss_queue.push(fs, queue, item, piece.offset - rows.first)
         first += warps * work.share
@@ -115,12 +113,10 @@ def _fetch(fs: Fs, file: File, piece: Piece, is_plain: bool, aim: int) -> int:
 
 
 @by_warp
-def _read_items(
-    fs: Fs, batch: Batch, rows: Rows, table: Repeats, file: File, item: int, has_dirty: bool, aim: int
-) -> int:
+def _read_items(fs: Fs, batch: Batch, rows: Rows, table: Repeats, file: File, item: int, doubt: int, aim: int) -> int:
     """Read each per-lane item, unless NONE, and return 0 or an error. A row that does not exist reads as 0."""
-    piece = _piece_of(batch, rows, item)
-    is_bad, is_plain = piece.offset == NO_ROW, is_plain_row(fs, file, piece, has_dirty)
+    piece = piece_of(batch, rows, item)
+    is_bad, is_plain = piece.offset == NO_ROW, is_plain_row(fs, file, piece, doubt)
     for index in range(piece.length if is_bad and batch.buffer else 0):
         store_byte(piece.buffer + index, 0)
     is_hit = aim & Aim.MISSED == 0 and _read_hits(fs, file, piece, is_plain, aim)
@@ -180,7 +176,7 @@ def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats
     if turn == NONE or total == 0:
         return 0
     file, window, skipped = _open(fs, batch), 0, 0
-    share, has_dirty = _even_share(work, total, workers), may_be_dirty(fs, file)
+    share, doubt = _even_share(work, total, workers), _doubt(fs, file, rows)
     while turn != NONE and window < queue.windows and file.word >= 0:
         index = turn * share - skipped
         if index >= length:
@@ -190,7 +186,7 @@ def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats
         began_ns, error = clock_ns(), failure(fs)
         item = miss_queue.item_at(queue, window, index + lane_id()) if lane_id() < min(share, length - index) else NONE
         has_failed = ballot(fs, error)
-        error = error if has_failed else _read_items(fs, batch, rows, table, file, item, has_dirty, work.aim)
+        error = error if has_failed else _read_items(fs, batch, rows, table, file, item, doubt, work.aim)
         if batch.buffer and ballot(fs, error):
             report_rows(fs, batch, Call.GATHER, error, locate(batch, rows, item)[0])
         turn = NONE if has_failed else _next_turn(fs, work, turn, workers, began_ns)

@@ -9,8 +9,9 @@ from gpufs.device.codes import Call, Reason
 from gpufs.device.entry.calls import check_range
 from gpufs.device.files.report import Subject, end_call, report
 from gpufs.device.io.ranges import read_fd, read_ranges, write_fd
-from gpufs.device.io.row_pieces import Aim, Piece, may_be_dirty, only_if, row_at
+from gpufs.device.io.row_pieces import Aim, Piece, doubt_of, only_if, row_at
 from gpufs.device.io.row_reads import is_plain_row, read_rows, try_hits
+from gpufs.device.io.row_writes import write_rows
 from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs, Inode
 from gpufs.device.rpc import ring
 from gpufs.device.sources import pinned
@@ -49,7 +50,7 @@ def _span_of_row(fs: Fs, array: int, row: int, buffer: Address, size_bytes: int,
 @by_team
 def _read_row(fs: Fs, file: File, row: Piece) -> int:
     """`read_rows`, with no further call if all are cached."""
-    is_plain = is_plain_row(fs, file, row, may_be_dirty(fs, file))
+    is_plain = is_plain_row(fs, file, row, doubt_of(fs, file, row))
     is_hit = try_hits(fs, file, only_if(row, is_plain), Aim.READ + 0, True)
     done = read_rows(fs, file, only_if(row, not is_hit), Aim.MISSED + 0) if ballot(fs, not is_hit) else 0
     return row.length if is_hit else done
@@ -72,8 +73,9 @@ def gread_row(fs: Fs, array: int, row: int, target: Address, size_bytes: int, dt
 @outlined_by_team
 def gwrite_row(fs: Fs, array: int, row: int, source: Address, size_bytes: int, dtype: int) -> int:
     sync(fs)
-    _, span, error = _span_of_row(fs, array, row, source, size_bytes, dtype)
-    return end_call(fs, Call.GWRITE_ROW, write_fd(fs, array & FD_MASK, span, error), array & FD_MASK, row)
+    rows, span, error = _span_of_row(fs, array, row, source, size_bytes, dtype)
+    file = File(error, 0, 0) if error else descriptors.get_file(fs, array & FD_MASK, Descriptor.WRITES)
+    return end_call(fs, Call.GWRITE_ROW, write_rows(fs, file, row_at(rows, row, span)), array & FD_MASK, row)
 
 
 @by_lane

@@ -13,6 +13,7 @@ import errno
 from gpufs.device.codes import Reason
 from gpufs.device.files.sizes import apply_version, query, take_size
 from gpufs.device.io.flush import cut_to, flush, has_failed, help_last_close
+from gpufs.device.io.row_flush import WRITE, Range, sweep_cells
 from gpufs.device.layout import INODE_MASK, MAX_FILE_BYTES, Appending, Descriptor, Fs, Inode, State
 from gpufs.device.rpc.wait import fails_mount
 from gpufs.device.sources import miss
@@ -30,6 +31,7 @@ from rpc_server.wire.protocol import Mark, Op
 @by_lane
 def _stop_writing(fs: Fs, inode: int) -> None:
     """With the lock, end the inode's WRITING."""
+    inodes.end_grid(fs, inode)
     put(fs, inode, Inode.WRITTEN_FROM, 0)
     put(fs, inode, Inode.WRITTEN_END, 0)
     put(fs, inode, Inode.APPENDING, 0)
@@ -170,6 +172,9 @@ def _truncate(fs: Fs, inode: int, size: int) -> int:
     if team_get(fs, inode, Inode.VIEWS):
         return -(errno.EBUSY | Reason.MAPPED)
     was_dirty = team_get(fs, inode, Inode.DIRTY) != 0
+    result = sweep_cells(fs, Range(inode, size, size), WRITE, 0) if was_dirty else 0  # A row that is cut in two.
+    if result:
+        return result
     result, version, _ = query(fs, Op.TRUNCATE, inode, size)
     if result:
         return result

@@ -1,4 +1,4 @@
-"""Finding a file's dirty pages, to write them back or to cut them off.
+"""Finding a file's dirty pages, to write them back or to cut them off. `row_flush` does the same for its cells.
 
 A *sweep* covers a range of pages in *chunks* of a set a lane: the sets of an aligned run of pages, or simply
 all sets in turn if the range is far larger than what is dirty in it. Either way neighbouring lanes find neighbouring
@@ -10,8 +10,10 @@ help: a flush that must be complete then sweeps by itself, unless nothing is dir
 
 from typing import NamedTuple
 
+from gpufs.device.io import row_flush
+from gpufs.device.io.row_flush import HELP, WRITE, Range, sweep_cells
 from gpufs.device.io.writeback import STILL_MAPPED, make_clean, write_back
-from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, Frame, Fs, Inode
+from gpufs.device.layout import FLUSH_WARPS, MAX_FILE_BYTES, WRITES_CELLS, Frame, Fs, Inode
 from gpufs.device.rpc import slots
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off, fails_mount
 from gpufs.device.tables import cache, inodes, masks
@@ -21,8 +23,6 @@ from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_tea
 from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import broadcast, leads, place, rank, width
 
-# What a sweep does. Any other mode is the size to cut the file's dirty bytes down to.
-_WRITE, _HELP = -1, -2
 BIG_FLUSH_BYTES = 8 << 20  # One warp alone would take some milliseconds over this.
 _SPARSEST = 16  # Looking this many pages up takes as long as writing one.
 
@@ -76,7 +76,7 @@ def sweep_chunk(fs: Fs, plan: Sweep, chunk: int, mode: int) -> int:
         if ballot(fs, frame != NONE) == 0:
             return outcome
         free = frame != NONE and cache.state_of(fs, frame) & Frame.BUSY == 0
-        passes = frame != NONE and not free and mode == _HELP
+        passes = frame != NONE and not free and mode == HELP
         lanes = ballot(fs, free)
         slot = slots.claim_for_write(fs) if lanes and mode < 0 else 0
         if slot < 0:
@@ -101,7 +101,7 @@ def sweep_chunk(fs: Fs, plan: Sweep, chunk: int, mode: int) -> int:
 @outlined_by_team
 def sweep(fs: Fs, inode: int, first: int, end: int, mode: int, thorough: int) -> int:
     """Sweep a range of pages, up to the first error unless `thorough`. Return 0, STILL_MAPPED or an error."""
-    dirty_pages = inodes.team_get(fs, inode, Inode.DIRTY)
+    dirty_pages = inodes.team_get(fs, inode, Inode.DIRTY_PAGES)
     if dirty_pages == 0:
         return 0
     written_first, written_end = inodes.written_pages(fs, inode)
@@ -113,7 +113,7 @@ def sweep(fs: Fs, inode: int, first: int, end: int, mode: int, thorough: int) ->
         if fails_mount(latest) or (latest < 0 and not thorough):
             return latest
         outcome = _worse(outcome, latest)
-        if inodes.team_get(fs, inode, Inode.DIRTY) == 0:
+        if inodes.team_get(fs, inode, Inode.DIRTY_PAGES) == 0:
             break
     return outcome
 
@@ -121,13 +121,31 @@ def sweep(fs: Fs, inode: int, first: int, end: int, mode: int, thorough: int) ->
 @by_team
 def flush_range(fs: Fs, inode: int, offset: int, end: int) -> int:
     """Write back the pages of these bytes. Return 0, STILL_MAPPED or an error."""
-    return sweep(fs, inode, offset >> fs.page_shift, ((end - 1) >> fs.page_shift) + 1, _WRITE, 0)
+    return sweep(fs, inode, offset >> fs.page_shift, ((end - 1) >> fs.page_shift) + 1, WRITE, 0)
+
+
+@by_warp
+def _range_of_cells(fs: Fs, inode: int) -> Range:
+    """A range that holds every dirty cell. It is empty if the file can have none."""
+    first, end = inodes.written_pages(fs, inode)
+    has_cells = inodes.team_get(fs, inode, Inode.EPOCH) & WRITES_CELLS != 0 and first < end
+    return Range(inode, first << fs.page_shift, end << fs.page_shift) if has_cells else Range(inode, 0, 0)
+
+
+@by_warp
+def _sweep_from(fs: Fs, inode: int, start: int, mode: int, thorough: int) -> int:
+    """Sweep the cells and the pages of a file from this offset on. Return 0, STILL_MAPPED or an error."""
+    _, first, end = _range_of_cells(fs, inode)
+    outcome = sweep_cells(fs, Range(inode, max(first, start), end), mode, thorough) if start < end else 0
+    if fails_mount(outcome) or (outcome < 0 and not thorough):
+        return outcome
+    return _worse(outcome, sweep(fs, inode, start >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, mode, thorough))
 
 
 @by_warp
 def cut_to(fs: Fs, inode: int, size: int) -> int:
     """Forget the dirty bytes past `size`, after any write-back of them that is under way. Return 0 or an error."""
-    return sweep(fs, inode, size >> fs.page_shift, MAX_FILE_BYTES >> fs.page_shift, size, 1)
+    return _sweep_from(fs, inode, size, size, 1)
 
 
 @by_warp
@@ -141,13 +159,21 @@ def help_flush(fs: Fs, inode: int, passes: int) -> int:
     """Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
     start = inodes.team_get(fs, inode, Inode.CURSOR)
     while not has_failed(fs, inode):
-        dirty_pages = inodes.team_get(fs, inode, Inode.DIRTY)
-        if dirty_pages == 0:
+        if inodes.team_get(fs, inode, Inode.DIRTY) == 0:
             break
         first, end = inodes.written_pages(fs, inode)  # Each time, since other warps may still be writing.
-        plan, chunks = _plan(fs, inode, first, end, dirty_pages)
+        dirty_pages, cells = inodes.team_get(fs, inode, Inode.DIRTY_PAGES), _range_of_cells(fs, inode)
+        plan, page_chunks = _plan(fs, inode, first, end if dirty_pages else first, dirty_pages)
+        chunks = page_chunks + (row_flush.chunks_of(fs, cells) if cells.end else 0)
         turn = broadcast(fs, inodes.add(fs, inode, Inode.CURSOR, 1) if leads(fs) else 0)
-        if turn - start >= passes * chunks or sweep_chunk(fs, plan, turn % chunks, _HELP) < 0:
+        if turn - start >= passes * chunks:
+            break
+        chunk = turn % chunks
+        if chunk < page_chunks:
+            outcome = sweep_chunk(fs, plan, chunk, HELP)
+        else:
+            outcome = row_flush.sweep_chunk(fs, cells, chunk - page_chunks, HELP)
+        if outcome < 0:
             break
     return 0
 
@@ -168,7 +194,7 @@ def flush(fs: Fs, inode: int, thorough: int) -> int:
     """Write back all that was written to a file before this. Return 0 or an error."""
     failures = inodes.team_get(fs, inode, Inode.FAILURES)
     help_flush(fs, inode, 1)
-    outcome = sweep(fs, inode, 0, MAX_FILE_BYTES >> fs.page_shift, _WRITE, thorough)
+    outcome = _sweep_from(fs, inode, 0, WRITE, thorough)
     if outcome >= 0 and leads(fs):
         inodes.raise_to(fs, inode, Inode.FAILURES_MENDED, failures)
     return min(outcome, 0)

@@ -4,6 +4,8 @@
 - So does an UNCACHED one, once the host has the range's dirty bytes. Where it cannot, the cache serves after all.
 - The rest go through the cache.
 
+Dirty cells that overlap a span are written back first.
+
 Every argument and result is per-lane. A lane with an empty span, or whose file is an error, only helps the others.
 """
 
@@ -13,6 +15,7 @@ from gpufs.device.io import direct
 from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import with_length
 from gpufs.device.io.read import read_scattered
+from gpufs.device.io.row_flush import settle
 from gpufs.device.io.write import grow, write_scattered
 from gpufs.device.layout import MAX_FILE_BYTES, Descriptor, Fs
 from gpufs.device.sources import miss
@@ -26,7 +29,7 @@ from gpufs.device.warp.linkage import by_team, outlined_by_team
 @by_team
 def _write_back(fs: Fs, inode: int, span: Span) -> int:
     """Write back the dirty pages of a span. Return 0, STILL_MAPPED or an error."""
-    lanes = ballot(fs, span.length != 0 and inodes.has_dirty(fs, inode))
+    lanes = ballot(fs, span.length != 0 and inodes.has_dirty_pages(fs, inode))
     result = 0
     while lanes:
         lane = first_bit(lanes)
@@ -40,6 +43,7 @@ def _write_back(fs: Fs, inode: int, span: Span) -> int:
 @outlined_by_team
 def read_ranges(fs: Fs, file: File, span: Span) -> int:
     """Read a span up to the end of its file. Return its count or error, or the file's error."""
+    file = settle(fs, file, span)
     error = min(file.word, 0)
     length = 0 if error else max(0, min(span.length, file.size - span.offset))
     span = Span(span.buffer, span.offset if length else 0, length)
@@ -56,6 +60,7 @@ def read_ranges(fs: Fs, file: File, span: Span) -> int:
 @outlined_by_team
 def write_ranges(fs: Fs, file: File, span: Span) -> int:
     """Write a span. Return its count or error, or the file's error."""
+    file = settle(fs, file, span)
     is_too_long = file.word >= 0 and span.length != 0 and span.offset > MAX_FILE_BYTES - span.length
     done = -errno.EFBIG if is_too_long else min(file.word, 0)
     if done or span.length == 0:

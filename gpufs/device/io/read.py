@@ -11,7 +11,7 @@ from gpufs.device.io.writeback import make_room
 from gpufs.device.layout import Counter, Fs, Set
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache
-from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.tables.descriptors import inode_of, writes_cells
 from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, File, Span
 from gpufs.device.warp.copy import copy_out, copy_pieces_apart
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, sync
@@ -128,7 +128,7 @@ def read_scattered(fs: Fs, file: File, span: Span) -> int:
 @by_team
 def read_if_cached(fs: Fs, file: File, span: Span) -> int:
     """Read each per-lane span up to its first page that is not ready. Return its count."""
-    done, length = 0, span.length
+    done, length = 0, 0 if writes_cells(file) else span.length
     while ballot(fs, done < length):
         piece = first_piece(fs, after(with_length(span, length), done))
         if _read_hits(fs, file, piece, True, True)[0]:

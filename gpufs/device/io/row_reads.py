@@ -1,6 +1,7 @@
 """Reading an array's rows, a row a lane.
 
-A row comes from the row cache, unless its array has none or it overlaps a dirty page. Then it is read as any range is.
+A row comes from the row cache, unless its array has none, it overlaps a dirty page, or another array's rows may be
+dirty in cells. Then it is read as any range is.
 
 A row is whole: all its bytes come from one fetch. One that is longer than a cell has a cell for each piece, with
 serials that follow one another, and hits only if they all do. Its first cell stays BUSY while the others are filled.
@@ -14,12 +15,15 @@ from gpufs.device.io.ranges import read_ranges
 from gpufs.device.io.read import read_if_cached
 from gpufs.device.io.row_pieces import (
     Aim,
+    Doubt,
     Piece,
+    aim_at,
     claim_inline,
     claim_pieces,
     count_fetched,
     count_of,
     count_rows,
+    doubt_of,
     fetch_inline,
     fetch_pieces,
     hit_inline,
@@ -27,10 +31,13 @@ from gpufs.device.io.row_pieces import (
     only_if,
     release_piece,
     span_of,
+    with_shape,
 )
-from gpufs.device.layout import Counter, Fs
+from gpufs.device.layout import Counter, Descriptor, Fs
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
+from gpufs.device.tables import inodes
 from gpufs.device.tables.cells import SERIAL_MASK, take_serials
+from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.row_frames import cell_bytes_of
 from gpufs.device.values import IN_PAGES, NO_FILE, NONE, PENDING, File, Span
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
@@ -38,21 +45,14 @@ from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import is_local
 from gpufs.device.warp.team import leader, leads, place, width, with_team
 
-_PATIENCE = 16  # The tries after which a read is LATE.
-
 
 @by_lane
-def _aim_at(aim: int, tries: int) -> int:
-    return aim | (Aim.LATE + 0 if tries > _PATIENCE else 0)
-
-
-@by_lane
-def is_plain_row(fs: Fs, file: File, row: Piece, may_be_dirty: bool) -> bool:
-    """Whether `try_hits` and `try_fetch` can read a row: it is in its file, fits any cell, and the host has it all."""
+def is_plain_row(fs: Fs, file: File, row: Piece, doubt: int) -> bool:
+    """Whether `try_hits` and `try_fetch` can read a row: it is in its file, fits any cell, and is in no doubt."""
     cell_bytes = cell_bytes_of(row.shape) if row.shape else row.length
     if min(file.word, row.offset) < 0 or not 0 < row.length <= cell_bytes or row.start > file.size - cell_bytes:
         return False
-    return not (may_be_dirty and (row.shape == 0 or row_pieces.is_dirty(fs, file, row)))
+    return doubt == 0 or (doubt == Doubt.PAGES and row.shape != 0 and not row_pieces.is_dirty(fs, file, row))
 
 
 @by_team
@@ -98,7 +98,7 @@ def _read_plain(fs: Fs, file: File, row: Piece, aim: int) -> int:
             done = row.length
         if aim & Aim.CACHED or ballot(fs, done == PENDING) == 0:
             return max(done, 0) if aim & Aim.CACHED else done
-        fetched = try_fetch(fs, file, only_if(row, done == PENDING), _aim_at(aim, tries), False)
+        fetched = try_fetch(fs, file, only_if(row, done == PENDING), aim_at(aim, tries), False)
         done, tries = fetched if done == PENDING else done, tries + 1
         if ballot(fs, done == PENDING) == before:
             since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
@@ -116,7 +116,7 @@ def _piece_at(row: Piece, index: int, pieces: int) -> Piece:
 
 @by_team
 def _is_any_dirty(fs: Fs, file: File, row: Piece, pieces: int) -> bool:
-    is_dirty, index = False, place(fs) if row_pieces.may_be_dirty(fs, file) else pieces
+    is_dirty, index = False, place(fs) if inodes.has_dirty_pages(fs, inode_of(file.word)) else pieces
     while index < pieces and not is_dirty:
         is_dirty, index = row_pieces.is_dirty(fs, file, _piece_at(row, index, pieces)), index + width(fs)
     sync(fs)
@@ -171,7 +171,7 @@ def read_long_row(fs: Fs, file: File, row: Piece, aim: int) -> int:
             return 0
         serial = take_serials(fs, pieces)
         first = only_if(_piece_at(row, 0, pieces), leads(fs))
-        way = claim_pieces(fs, file, first, _aim_at(aim, tries), serial, 1 if has_first else 0)
+        way = claim_pieces(fs, file, first, aim_at(aim, tries), serial, 1 if has_first else 0)
         if ballot(fs, way == PENDING) == 0:
             if aim & Aim.AHEAD and ballot(fs, way != NONE) == 0:
                 return 0
@@ -214,7 +214,10 @@ def read_rows(fs: Fs, file: File, row: Piece, aim: int) -> int:
     error = min(file.word, 0)
     if error or row.length == 0:
         file, row = NO_FILE, Piece(0, 0, 0, 0, 0)
-    is_plain = is_plain_row(fs, file, row, row.length != 0 and row_pieces.may_be_dirty(fs, file))
+    doubt = doubt_of(fs, file, row)
+    if doubt == Doubt.OTHER_GRID:  # From pages the row might not be whole.
+        file, row = File(file.word | Descriptor.UNCACHED, file.size, file.epoch), with_shape(row, 0)
+    is_plain = is_plain_row(fs, file, row, doubt)
     is_long = row.shape != 0 and row.length > cell_bytes_of(row.shape) and row.offset + row.length <= file.size
     done = _read_plain(fs, file, only_if(row, is_plain), aim)
     if ballot(fs, is_long):

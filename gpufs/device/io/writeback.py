@@ -5,6 +5,7 @@ no write can land over a later one. A page that fails stays dirty, and becomes S
 dirty too, since the view may change it at any time.
 """
 
+from gpufs.device.io.row_flush import clean_frames
 from gpufs.device.layout import WAY_BITS, WAYS, WHOLE_WARP, WRITABLE_VIEW_BITS, Counter, Frame, Fs, Inode, Set
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent
@@ -42,6 +43,12 @@ def whole_page(fs: Fs, frame: int, epoch: int, length: int) -> int:
     return cache.validation(cache.state_of(fs, frame), epoch) if length == 1 << fs.page_shift else 0
 
 
+@by_lane
+def _count_dirty(fs: Fs, inode: int, pages: int) -> None:
+    inodes.add(fs, inode, Inode.DIRTY, pages)
+    inodes.add(fs, inode, Inode.DIRTY_PAGES, pages)
+
+
 @by_team
 def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: int, extra: int) -> None:
     """Mark a range of each BUSY frame as dirty. All is per-lane, and a lane may have no frame.
@@ -56,7 +63,7 @@ def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: i
     if newly:
         alike = newly & match(fs, inode)
         if lane_id() == first_bit(alike):
-            inodes.add(fs, inode, Inode.DIRTY, count_bits(alike))
+            _count_dirty(fs, inode, count_bits(alike))
     release_fence(fs)
     if owns:
         cache.release(fs, frame, extra + (~word & Frame.DIRTY))
@@ -68,7 +75,7 @@ def make_clean(fs: Fs, frame: int, inode: int, cleans: bool, extra: int) -> None
     cells.forget_pages(fs, cache.key_in(fs, frame) if cleans else 0)  # From now on nothing else hides old rows.
     masks.mark(fs, ballot(fs, cleans), frame, 0, 1 << fs.page_shift, False)
     if cleans:
-        inodes.add(fs, inode, Inode.DIRTY, -1)  # First: a close that finds no dirty frame must count none either.
+        _count_dirty(fs, inode, -1)  # First: a close that finds no dirty frame must count none either.
     release_fence(fs)
     if cleans:
         cache.release(fs, frame, -(cache.state_of(fs, frame) & (Frame.DIRTY | Frame.STUCK)))
@@ -165,6 +172,7 @@ def _take_victims(fs: Fs, set_index: int) -> int:
     """
     frame = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
     key = cache.key_in(fs, frame) if frame != NONE else 0
+    frame = frame if key > 0 else NONE
     victims = ballot(fs, frame != NONE)
     if victims == 0:
         return NONE
@@ -182,10 +190,13 @@ def _take_victims(fs: Fs, set_index: int) -> int:
 def make_room(fs: Fs, set_index: int) -> int:
     """Write back until each per-lane set, unless NONE, has a clean victim, as far as nobody else is at it.
 
-    Return the requests sent, or an error. A page that fails is no error here: it is STUCK, and its own file's flush
-    reports it. The slot is kept throughout, since a queue for the next could outlast the room that was made.
+    Return the requests sent for pages, or an error. A frame that fails is no error here: it is STUCK, and its file's
+    flush reports it. The slot is kept throughout, since a queue for the next could outlast the room that was made.
     """
-    slot = slots.claim_for_write(fs)
+    victim = cache.dirty_victim(fs, set_index) if set_index != NONE else NONE
+    has_rows = victim != NONE and cache.key_in(fs, victim) < 0
+    error = clean_frames(fs, victim if has_rows else NONE) if ballot(fs, has_rows) else 0
+    slot = error if fails_mount(error) else slots.claim_for_write(fs)
     if slot < 0:
         return slot
     sent = 0

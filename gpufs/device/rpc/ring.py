@@ -69,7 +69,7 @@ def _send(fs: Fs, slot: int, op: int, extents: int, worker_hash: int) -> Request
 def start(fs: Fs, slot: int, op: int, extent: Extent) -> Request:
     """Send a request for the per-lane extents, unless all are empty.
 
-    Reads go to all workers. Writes to one file go to one, since Linux makes them take turns in any case.
+    Reads and rows go to all workers. Other writes to one file go to one, since Linux makes them take turns in any case.
     """
     lanes = ballot(fs, extent.length)
     if lanes == 0:

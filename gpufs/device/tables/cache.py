@@ -2,7 +2,7 @@
 
 A frame's word holds:
 
-- REFS: warps that are copying out of it. While there is one, its key and its VALID bit stay.
+- REFS: warps that are copying out of it. While there is one, it keeps its key and is not filled again.
 - VIEWS: mappings of it. While there is one its key stays, but it may be filled again.
 - VALID and an epoch: its bytes are the file's, for a call that began in that epoch of the file.
 - BUSY: one lane owns it, and may change its key, its bytes and its epoch.
@@ -11,8 +11,8 @@ A frame's word holds:
 - STUCK: its write-back failed, so eviction leaves it to the next flush.
 - ACCESSED: it was used since the set's CLOCK hand last passed.
 
-A frame with a negative key holds rows in place of a page: see `row_frames`. A page can take it as it would any clean
-frame, unless its way is reserved.
+A frame with a negative key holds rows in place of a page: see `row_frames`. It is never VALID or DIRTY, and counts its
+dirty cells where a page has its epoch. A page can take it as it would any frame, unless its way is reserved.
 
 A set's lock is held to give a frame a new key, which keeps a key from being in two frames.
 
@@ -119,6 +119,17 @@ def _is_ready(word: int, epoch: int) -> bool:
 
 
 @by_lane
+def has_dirty_cells(word: int) -> bool:
+    return (word & Frame.VALID == 0) & (word & Frame.EPOCHS != 0)
+
+
+@by_lane
+def holds_dirty(word: int) -> bool:
+    """Whether a frame has to be written back before it can have another key."""
+    return (word & Frame.DIRTY != 0) | has_dirty_cells(word)
+
+
+@by_lane
 def ways_with(fs: Fs, set_index: int, key: int) -> int:
     """A bit for each way that had this key a moment ago."""
     prefetch(word_address(fs, set_index * WAYS))  # Whatever we find, the words are needed next.
@@ -220,7 +231,7 @@ def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]
         if word & Frame.ACCESSED:
             claim += _RECENT
             used |= 1 << way
-        elif word & Frame.DIRTY:
+        elif holds_dirty(word):
             claim += _DIRTY
         if word & _IN_USE:
             claim = _IN_USE_NOW
@@ -265,11 +276,11 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
     claim, word, used = _survey(fs, set_index, key, hand)
     way = (hand + claim) & (WAYS - 1)
     frame = set_index * WAYS + way
-    if not (_PRESENT < claim < _IN_USE_NOW and word & Frame.DIRTY == 0 and seize(fs, frame, word)):
+    if not (_PRESENT < claim < _IN_USE_NOW and not holds_dirty(word) and seize(fs, frame, word)):
         unlock(fs, set_index, hand)
         if claim >= _IN_USE_NOW:
             return SET_BUSY if claim == _IN_USE_NOW else SET_BLOCKED
-        return DIRTY_VICTIM if claim != _PRESENT and word & Frame.DIRTY else PENDING
+        return DIRTY_VICTIM if claim != _PRESENT and holds_dirty(word) else PENDING
     store(key_address(fs, frame), key)
     _sweep(fs, set_index, hand, claim, used & ~(1 << way))
     if word & Frame.KEYED:
@@ -314,6 +325,18 @@ def try_own(fs: Fs, frame: int, key: int, needed: int) -> bool:
 
 
 @by_lane
+def try_outdate(fs: Fs, inode: int, page: int) -> bool:
+    """Have a page fetched again before it is next read. Return False if it is BUSY, and so may be getting old bytes."""
+    frame = find(fs, set_of(fs, inode, page), key_of(inode, page))
+    if frame == NONE or state_of(fs, frame) & (Frame.VALID | Frame.BUSY) == 0:
+        return True
+    if not try_own(fs, frame, key_of(inode, page), 0):
+        return False
+    release(fs, frame, -(state_of(fs, frame) & (Frame.VALID | Frame.EPOCHS)))
+    return True
+
+
+@by_lane
 def claim_to_write(fs: Fs, set_index: int, key: int) -> int:
     """Take a frame with this key as BUSY, and return it or why not."""
     frame = find(fs, set_index, key)
@@ -330,7 +353,7 @@ def dirty_victim(fs: Fs, set_index: int) -> int:
     """The frame that has to be written back before this set can take a new key, or NONE."""
     hand = load(set_field(fs, set_index, Set.LOCK)) >> _HAND_SHIFT
     claim, word, _ = _survey(fs, set_index, NONE, hand)
-    return set_index * WAYS + ((hand + claim) & (WAYS - 1)) if claim < _IN_USE_NOW and word & Frame.DIRTY else NONE
+    return set_index * WAYS + ((hand + claim) & (WAYS - 1)) if claim < _IN_USE_NOW and holds_dirty(word) else NONE
 
 
 @by_lane

@@ -3,20 +3,23 @@
 A cell's word holds:
 
 - VALID and an epoch: its bytes are the host's, for a call that began in that epoch of the file.
-- BUSY: one lane is filling it, and has a reference to its frame.
-- A serial, which is new at each fill. While it is BUSY that field has a hash of the key, which is stored a moment
-  later.
+- DIRTY: its bytes are newer than the host's, whatever the epoch. See `dirty_cells`.
+- STUCK: its write-back failed, so it is no victim.
+- BUSY: one lane is filling it, writing it or writing it back, and has a reference to its frame.
+- A serial, which is new at each fill or write. While a clean cell is BUSY that field has a hash of the key, which is
+  stored a moment later.
 - USES: how often the row was wanted, up to 7.
 - AHEAD: it was prefetched, and not read yet.
 
 A reader takes no lock. It loads the word, copies, and believes the copy only if word and frame are then as they were.
+Two lanes that miss at once may give one key two cells. If one of those is DIRTY, it hides the other.
 
-A cell is never dirty. A write goes to a page, and rows that touch a dirty page are read from the pages. Before a page
-becomes clean, the cells that overlap it lose VALID, even BUSY ones, which may be getting the old bytes.
+Rows that touch a dirty page are read from the pages. Before a page becomes clean, the cells that overlap it lose VALID,
+even BUSY ones, which may be getting the old bytes.
 
-A miss replaces the cell of its column with the fewest USES, and of those the oldest. It starts with the count of its
-own recent *sightings*, so a scan keeps replacing one cell while a row that returns works its way in. One miss in eight
-also takes a use from some cell, so that rows which were hot once do not stay for ever.
+A miss replaces the cell of its column with the fewest USES, and of those a clean one, and the oldest. It starts with
+the count of its own recent *sightings*, so a scan keeps replacing one cell while a row that returns works its way in.
+One miss in eight also takes a use from some cell, so that rows which were hot once do not stay for ever.
 
 Nothing here waits for long: `forget_pages` waits only for a lane that waits for nothing.
 """
@@ -24,23 +27,21 @@ Nothing here waits for long: `forget_pages` waits only for a lane that waits for
 from typing import NamedTuple
 
 from gpufs.device.layout import WAY_BITS, WAYS, Cell, Counter, Frame, Fs, Set, State, Tag
-from gpufs.device.rpc.wait import SHORTEST_PAUSE_NS
 from gpufs.device.tables import cache, row_frames
-from gpufs.device.tables.row_frames import Column, Need
+from gpufs.device.tables.row_frames import Column, Need, frame_in, tag_in
 from gpufs.device.values import CONTENDED, NONE, PENDING, Address
 from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_and, atomic_cas, atomic_cas_acquire
 from gpufs.device.warp.hashing import HALF_BITS, HALF_MASK, mix
 from gpufs.device.warp.lanes import ballot, first_bit, shuffle
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
-from gpufs.device.warp.memory import load, load_acquire, load_byte, prefetch, store
-from gpufs.device.warp.primitives import sleep_ns
+from gpufs.device.warp.memory import fence, load, load_acquire, load_byte, prefetch, store
 from gpufs.device.warp.team import count, leader, leads, place, release_fence, width
 
 SERIAL_MASK = Cell.SERIALS // Cell.SERIAL
+STANDING = Cell.USES | Cell.AHEAD  # What readers change. As a number, it ranks the cells.
 
 _SERIAL_SHIFT = Cell.SERIAL.bit_length() - 1
 _EPOCH_MASK = Cell.EPOCHS // Cell.EPOCH
-_STANDING = Cell.USES | Cell.AHEAD  # What readers change. As a number, it ranks the cells.
 _MOST_USES = Cell.USES // Cell.USE
 _ALL_WAYS = (1 << WAYS) - 1
 _RANK_SHIFT = 32  # A cell's claim to be the victim is `rank << _RANK_SHIFT | youth << WAY_BITS | way`.
@@ -54,18 +55,19 @@ class Filler(NamedTuple):
 
     epoch: int
     serial: int
-    standing: int  # The USES and AHEAD that the cell is to have.
+    standing: int  # The USES and AHEAD that the cell is to have; and DIRTY if the lane will write it.
     owner: int  # The number of its array's reserve, or 0.
 
 
 @by_lane
-def _stamp(epoch: int) -> int:
+def stamp(epoch: int) -> int:
     return Cell.VALID | (((epoch >> 1) & _EPOCH_MASK) * Cell.EPOCH)
 
 
 @by_lane
 def _is_ready(word: int, epoch: int) -> bool:
-    return word & (Cell.VALID | Cell.BUSY | Cell.EPOCHS) == _stamp(epoch)
+    is_current = word & (Cell.VALID | Cell.BUSY | Cell.EPOCHS) == stamp(epoch)
+    return is_current | (word & (Cell.DIRTY | Cell.BUSY) == Cell.DIRTY)
 
 
 @by_lane
@@ -80,41 +82,46 @@ def _mark(key: int) -> int:
 
 
 @by_lane
-def _tag(column: Column, way: int) -> Address:
-    return column.tag + way * column.tag_step
-
-
-@by_lane
-def _frame(column: Column, way: int) -> int:
-    return column.set_index * WAYS + way
-
-
-@by_lane
 def address_of(fs: Fs, column: Column, way: int) -> Address:
-    return cache.page_of(fs, _frame(column, way)) + column.start
+    return cache.page_of(fs, frame_in(column, way)) + column.start
+
+
+@by_lane
+def ways_holding(fs: Fs, column: Column) -> int:
+    """A bit for each way whose cell had the column's key a moment ago."""
+    matches = 0
+    for way in range(WAYS):
+        matches |= (1 if load(tag_in(column, way) + Tag.KEY) == column.key else 0) << way
+    return matches & cache.ways_with(fs, column.set_index, column.frame_key)
+
+
+@by_lane
+def _first_unhidden(column: Column, ways: int) -> int:
+    """The first of these ways whose cell is DIRTY, or else the first; or NONE."""
+    first, left = first_bit(ways), ways if ways & (ways - 1) else 0
+    while left and load_acquire(tag_in(column, first_bit(left)) + Tag.WORD) & Cell.DIRTY == 0:
+        left &= left - 1
+    return first_bit(left) if left else first
 
 
 @by_lane
 def find(fs: Fs, column: Column, epoch: int) -> tuple[int, int]:
     """The way whose cell was ready with the column's bytes a moment ago, or NONE; and its word then."""
-    matches = 0
-    for way in range(WAYS):
-        matches |= (1 if load(_tag(column, way) + Tag.KEY) == column.key else 0) << way
-    way = first_bit(matches & cache.ways_with(fs, column.set_index, column.frame_key))
+    way = _first_unhidden(column, ways_holding(fs, column))
     if way == NONE:
         return NONE, 0
-    word = load_acquire(_tag(column, way) + Tag.WORD)
-    return way if _is_ready(word, epoch) and load(_tag(column, way) + Tag.KEY) == column.key else NONE, word
+    word = load_acquire(tag_in(column, way) + Tag.WORD)
+    return way if _is_ready(word, epoch) and load(tag_in(column, way) + Tag.KEY) == column.key else NONE, word
 
 
 @by_lane
 def _replace_word(fs: Fs, column: Column, way: int, word: int, new_word: int) -> None:
     """Change a cell's standing, unless its word has changed."""
-    frame, in_band = _frame(column, way), column.tag_step != Tag.BYTES
+    frame, in_band = frame_in(column, way), column.tag_step != Tag.BYTES
     if not in_band:
-        atomic_cas(_tag(column, way) + Tag.WORD, word, new_word)
+        atomic_cas(tag_in(column, way) + Tag.WORD, word, new_word)
     elif row_frames.try_ref(fs, frame, column.frame_key):
-        atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, new_word)
+        atomic_cas_acquire(tag_in(column, way) + Tag.WORD, word, new_word)
         cache.change(fs, frame, -Frame.REF)
 
 
@@ -125,11 +132,11 @@ def confirm(fs: Fs, column: Column, way: int, word: int, is_ahead: bool) -> bool
     The frame's key comes first. If the frame has changed hands and has the same key again, its tags are cleared by
     then.
     """
-    frame = _frame(column, way)
+    frame = frame_in(column, way)
     if load_acquire(cache.key_address(fs, frame)) != column.frame_key:
         return False
-    now, frame_word = load(_tag(column, way) + Tag.WORD), cache.state_of(fs, frame)
-    if (now ^ word) & ~_STANDING:
+    now, frame_word = load(tag_in(column, way) + Tag.WORD), cache.state_of(fs, frame)
+    if (now ^ word) & ~STANDING:
         return False
     if frame_word & Frame.ACCESSED == 0:
         cache.touch(fs, frame)
@@ -170,8 +177,8 @@ def sighting_of(fs: Fs, column: Column, shape: int) -> tuple[Address, int]:
 def prefetch_for_claim(fs: Fs, column: Column, shape: int) -> None:
     """Start what a claim will load on its way from memory, so that it waits once and not for each in turn."""
     prefetch(_sighting_address(fs, column, shape))
-    prefetch(_tag(column, 0))
-    prefetch(_tag(column, WAYS // 2))
+    prefetch(tag_in(column, 0))
+    prefetch(tag_in(column, WAYS // 2))
     prefetch(cache.set_field(fs, column.set_index, Set.OWNERS))
 
 
@@ -190,16 +197,18 @@ def _survey(fs: Fs, column: Column, filler: Filler, ageing: int) -> tuple[int, i
     ways = cache.ways_with(fs, column.set_index, column.frame_key)
     best, best_word, aged_word = _KEPT << _RANK_SHIFT, 0, 0
     for way in range(WAYS):
-        key, word = load(_tag(column, way) + Tag.KEY), load(_tag(column, way) + Tag.WORD)
+        key, word = load(tag_in(column, way) + Tag.KEY), load(tag_in(column, way) + Tag.WORD)
         owner, is_ours = cache.owner_of(owners, way), cache.inode_of(key) == cache.inode_of(column.key)
-        is_busy, is_stale = word & Cell.BUSY != 0, word & (Cell.VALID | Cell.EPOCHS) != _stamp(filler.epoch)
-        is_free = ((word & Cell.VALID == 0) | (is_ours & is_stale) | ((owner != 0) & (not is_ours))) & (not is_busy)
-        rank = _FREE + (0 if owner else 1) if is_free else _LIVE + (word & _STANDING)
+        is_busy, is_stale = word & Cell.BUSY != 0, word & (Cell.VALID | Cell.EPOCHS) != stamp(filler.epoch)
+        is_dirty = word & Cell.DIRTY != 0
+        is_old = ((word & Cell.VALID == 0) | (is_ours & is_stale)) & (not is_dirty)
+        is_free = (is_old | ((owner != 0) & (not is_ours))) & (not is_busy)
+        rank = _FREE + (0 if owner else 1) if is_free else _LIVE + (word & STANDING) + (1 if is_dirty else 0)
         youth = SERIAL_MASK if is_busy else (serial_of(word) - filler.serial - _LEEWAY) & SERIAL_MASK
-        if (owner != 0) & (owner != filler.owner):
+        if ((owner != 0) & (owner != filler.owner)) | (word & Cell.STUCK != 0):
             rank = _KEPT
         if (key == column.key) | (word & (Cell.SERIALS | Cell.BUSY) == mark):
-            rank, youth = _PRESENT, 0  # The first way, as for `find`.
+            rank, youth = _PRESENT, 0 if is_dirty else 1  # As for `find`.
         claim = (rank if ways >> way & 1 else _KEPT) << _RANK_SHIFT | youth << WAY_BITS | way
         if claim < best:
             best, best_word = claim, word
@@ -218,59 +227,93 @@ def _need(rank: int, filler: Filler) -> int:
 
 
 @by_lane
+def _busy_word(column: Column, epoch: int, standing: int) -> int:
+    return _mark(column.key) | stamp(epoch) | (standing & STANDING) | Cell.BUSY
+
+
+@by_lane
+def try_seize(fs: Fs, frame: int, frame_key: int, tag: Address, word: int, busy_word: int) -> bool:
+    """Make a cell BUSY if it still has this word, and take a reference to its frame."""
+    if not row_frames.try_ref(fs, frame, frame_key):
+        return False
+    is_seized = atomic_cas_acquire(tag + Tag.WORD, word, busy_word) == word
+    if not is_seized:
+        cache.change(fs, frame, -Frame.REF)
+    return is_seized
+
+
+@by_lane
+def let_go(fs: Fs, frame: int, tag: Address) -> None:
+    """Undo `try_seize` of a cell that was DIRTY, and whose bytes are as they were."""
+    atomic_and(tag + Tag.WORD, ~Cell.BUSY)
+    cache.unref(fs, frame)
+
+
+@by_lane
 def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
     """Take a cell as BUSY and return its way; or return NONE if the bytes are not to be cached, or CONTENDED.
 
     The result is PENDING if another lane is filling a cell with these bytes, or has done so. But this one `refills` a
-    ready cell all the same, if it says so.
+    ready cell all the same, if it says so, as a writer does. WAYS is added to a way whose cell holds another row that
+    is DIRTY: write that back, and then `take_over`.
     """
+    writes = filler.standing & Cell.DIRTY != 0
     ageing = (mix(column.key + filler.serial) >> 8) & (WAYS * WAYS - 1)  # One time in eight, that is a way.
     best, word, ways, aged = _survey(fs, column, filler, ageing)
     rank, way, standing = best >> _RANK_SHIFT, best & (WAYS - 1), filler.standing
     if rank == _PRESENT:
         if word & Cell.BUSY or (_is_ready(word, filler.epoch) and not refills):
             return PENDING
+        if word & Cell.DIRTY and not writes:
+            return NONE
         standing = max(standing & Cell.USES, word & Cell.USES) | (standing & Cell.AHEAD)
     elif ways != _ALL_WAYS and (rank >= _LIVE or (filler.owner != 0 and rank != _FREE)):
         need = _need(rank, filler)
         if row_frames.take_frame(fs, column.set_index, column.frame_key, filler.owner, ways, need) == CONTENDED:
             return CONTENDED
     if rank == _KEPT or word & Cell.BUSY:  # The next coldest cell is worth more than this row.
-        return NONE
-    frame, busy = _frame(column, way), _mark(column.key) | _stamp(filler.epoch) | standing | Cell.BUSY
-    if not row_frames.try_ref(fs, frame, column.frame_key):
+        return PENDING if writes and rank != _KEPT else NONE
+    frame, tag, is_dirty = frame_in(column, way), tag_in(column, way), word & Cell.DIRTY != 0
+    busy = word | Cell.BUSY if is_dirty else _busy_word(column, filler.epoch, standing)
+    if not try_seize(fs, frame, column.frame_key, tag, word, busy):
         return CONTENDED
-    if atomic_cas_acquire(_tag(column, way) + Tag.WORD, word, busy) != word:
-        cache.change(fs, frame, -Frame.REF)
+    if not is_dirty:
+        store(tag + Tag.KEY, column.key)  # The request for the bytes releases it to whoever forgets cells.
+    elif rank == _PRESENT and load(tag + Tag.KEY) != column.key:  # The survey saw one row's key and the next's word.
+        let_go(fs, frame, tag)
         return CONTENDED
-    store(_tag(column, way) + Tag.KEY, column.key)  # The request for the bytes releases it to `forget_pages`.
     if standing & Cell.AHEAD:
         cache.touch(fs, frame)
     if rank >= _LIVE:
         count(fs, Counter.EVICTIONS, 1)
-        if aged & _STANDING and aged & Cell.BUSY == 0:
+        if aged & STANDING and aged & Cell.BUSY == 0:
             _replace_word(fs, column, ageing, aged, aged - (Cell.AHEAD if aged & Cell.AHEAD else Cell.USE))
-    return way
+    return way + WAYS if is_dirty and rank != _PRESENT else way
+
+
+@by_lane
+def take_over(column: Column, way: int, filler: Filler) -> None:
+    """End a claim whose victim has been written back."""
+    store(tag_in(column, way) + Tag.WORD, _busy_word(column, filler.epoch, filler.standing))
+    fence()  # Whoever sees the new key and forgets the cell must change the new word.
+    store(tag_in(column, way) + Tag.KEY, column.key)
 
 
 @by_lane
 def release(fs: Fs, column: Column, way: int, serial: int, is_whole: bool) -> None:
     """After `release_fence`, end the fill of a cell. Pairs with `find`."""
-    word = _tag(column, way) + Tag.WORD
+    word = tag_in(column, way) + Tag.WORD
     if not is_whole:
         atomic_and(word, ~Cell.VALID)
     atomic_add_acquire(word, ((serial & SERIAL_MASK) << _SERIAL_SHIFT) - _mark(column.key) - Cell.BUSY)
-    cache.change(fs, _frame(column, way), -Frame.REF)  # Last: the frame may now change hands.
+    cache.change(fs, frame_in(column, way), -Frame.REF)  # Last: the frame may now change hands.
 
 
 @by_lane
-def _forget_cell(fs: Fs, frame: int, frame_key: int, tag: Address) -> None:
-    while not row_frames.try_ref(fs, frame, frame_key):
-        if cache.key_in(fs, frame) != frame_key:
-            return
-        sleep_ns(SHORTEST_PAUSE_NS)
-    atomic_and(tag + Tag.WORD, ~Cell.VALID)
-    cache.unref(fs, frame)
+def forget_cell(fs: Fs, frame: int, frame_key: int, tag: Address) -> None:
+    if row_frames.ref(fs, frame, frame_key):
+        atomic_and(tag + Tag.WORD, ~Cell.VALID)
+        cache.unref(fs, frame)
 
 
 @by_lane
@@ -284,7 +327,7 @@ def _forget_in_frame(fs: Fs, frame: int, page_key: int, first_cell: int) -> None
         distance = row_frames.offset_in(frame_key, key) - start
         overlaps = -row_frames.cell_bytes_of(shape) < distance < 1 << fs.page_shift
         if overlaps and cache.inode_of(key) == cache.inode_of(page_key):
-            _forget_cell(fs, frame, frame_key, tag)
+            forget_cell(fs, frame, frame_key, tag)
 
 
 @by_lane

@@ -8,7 +8,7 @@ another mount's matches no word.
 import errno
 
 from gpufs.device.codes import ERRNO_MASK, Reason
-from gpufs.device.layout import FD_SHIFT, INODE_MASK, INODE_SHIFT, Descriptor, Detail, Fs, State
+from gpufs.device.layout import FD_SHIFT, INODE_MASK, INODE_SHIFT, WRITES_CELLS, Descriptor, Detail, Fs, State
 from gpufs.device.rpc.wait import failure
 from gpufs.device.tables import inodes
 from gpufs.device.values import NO_FILE, Address, File
@@ -60,6 +60,12 @@ def fd_of(word: int) -> int:
 def is_cached(word: int) -> bool:
     """Whether this is no error, but the word of a descriptor whose reads go through the cache."""
     return word >= 0 and word & (Descriptor.UNCACHED | Descriptor.PINNED) == 0
+
+
+@by_lane
+def writes_cells(file: File) -> bool:
+    """Whether a file may have dirty cells, which any other call must first write back."""
+    return file.epoch & WRITES_CELLS != 0
 
 
 @by_lane

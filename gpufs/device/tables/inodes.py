@@ -6,10 +6,10 @@ Epochs never start again, not even when an inode passes to another file.
 A holder of an inode's lock may wait for a slot or a frame, but for no other lock.
 """
 
-from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, Fs, Inode
+from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, WRITES_CELLS, Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
 from gpufs.device.values import PENDING, Address, File
-from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire, atomic_max
+from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire, atomic_max, atomic_or
 from gpufs.device.warp.lanes import sync
 from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_lane
 from gpufs.device.warp.memory import fence, load, load_acquire, load_pair_acquire, store
@@ -41,9 +41,34 @@ def team_get(fs: Fs, inode: int, offset: int) -> int:
 
 
 @by_lane
-def has_dirty(fs: Fs, inode: int) -> bool:
+def has_dirty_pages(fs: Fs, inode: int) -> bool:
     """Whether a file has dirty pages. If not, all that their write-backs did is visible."""
-    return fs.masks != 0 and load_acquire(field(fs, inode, Inode.DIRTY)) != 0
+    return fs.masks != 0 and load_acquire(field(fs, inode, Inode.DIRTY_PAGES)) != 0
+
+
+@by_lane
+def take_grid(fs: Fs, inode: int, epoch: int, grid: int) -> bool:
+    """With a writable descriptor, say whether the rows of this grid may be dirty in cells. The first to ask may."""
+    known = get(fs, inode, Inode.GRID) or atomic_cas_acquire(field(fs, inode, Inode.GRID), 0, grid) or grid
+    if known == grid and epoch & WRITES_CELLS == 0:
+        fence()
+        atomic_or(field(fs, inode, Inode.EPOCH), WRITES_CELLS)
+    return known == grid
+
+
+@by_lane
+def has_grid(fs: Fs, inode: int, epoch: int, grid: int) -> bool:
+    """Whether it is this grid that WRITES_CELLS in that epoch."""
+    return load_acquire(field(fs, inode, Inode.GRID)) == grid and get(fs, inode, Inode.EPOCH) == epoch
+
+
+@by_lane
+def end_grid(fs: Fs, inode: int) -> None:
+    """With the lock and no writer, begin an epoch without WRITES_CELLS. That ends the stale cells of other grids."""
+    if get(fs, inode, Inode.EPOCH) & WRITES_CELLS:
+        atomic_add(field(fs, inode, Inode.EPOCH), 2 - WRITES_CELLS)
+        fence()
+        put(fs, inode, Inode.GRID, 0)
 
 
 @by_lane

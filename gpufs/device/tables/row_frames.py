@@ -29,25 +29,30 @@ from gpufs.device.layout import (
     Shape,
     Tag,
 )
+from gpufs.device.rpc.wait import SHORTEST_PAUSE_NS
 from gpufs.device.tables import cache
 from gpufs.device.values import CONTENDED, NONE, PENDING, Address
 from gpufs.device.warp.atomics import atomic_add_acquire, atomic_and
 from gpufs.device.warp.linkage import by_lane, outlined_by_lane
 from gpufs.device.warp.memory import fence, load, store
-from gpufs.device.warp.primitives import VECTOR_BYTES
+from gpufs.device.warp.primitives import VECTOR_BYTES, sleep_ns
 from gpufs.device.warp.team import count
 
 LONGEST_ROW_BYTES = 4 << 20  # One warp moves a cached row. The link is quicker than that for a few longer ones.
+SHORT_ROW_BYTES = 32  # The cell of a shorter row would be mostly tag.
 
-_SHORT_ROW_BYTES, _GROUP_BYTES = 32, 128  # A shorter row would be mostly tag, so it shares a cell of up to this size.
+_GROUP_BYTES = 128  # So such rows share one of up to this size.
 _WELL_FILLED = 0.8
 _SIZE_MASK = (1 << Shape.GROUP_SHIFT) - 1
-_UNAVAILABLE = Frame.REFS | Frame.VIEWS | Frame.BUSY | Frame.DIRTY | Frame.STUCK
+_UNAVAILABLE = Frame.REFS | Frame.VIEWS | Frame.BUSY | Frame.STUCK
 _RESERVED, _IDLE, _USED_PAGE, _USED_ROWS, _KEPT = 0, 1, 3, 4, 5  # See `_choose`. An idle frame with a key ranks 2.
 
 
-def shape_for(row_bytes: int, rows: int, page_bytes: int) -> int:
-    """On the host, choose the `Shape` of an array, less its owner. A row that is longer than a page is cut up."""
+def shape_for(row_bytes: int, rows: int, page_bytes: int, writable: bool = False) -> int:
+    """On the host, choose the `Shape` of an array, less its owner.
+
+    A row that is longer than a page is cut up. Rows that are `writable` share no cell, since one is written back whole.
+    """
     if not (rows and 0 < row_bytes <= LONGEST_ROW_BYTES):
         return 0
 
@@ -55,7 +60,8 @@ def shape_for(row_bytes: int, rows: int, page_bytes: int) -> int:
         stride = cell_bytes + -cell_bytes % VECTOR_BYTES
         return page_bytes // (stride if stride >> TAGGED_SHIFT else stride + Tag.BYTES)
 
-    group_shift = min(_GROUP_BYTES // row_bytes, rows).bit_length() - 1 if row_bytes < _SHORT_ROW_BYTES else 0
+    shares = row_bytes < SHORT_ROW_BYTES and not writable
+    group_shift = min(_GROUP_BYTES // row_bytes, rows).bit_length() - 1 if shares else 0
     cell_bytes = row_bytes << group_shift
     if row_bytes > page_bytes:
         least = -(-row_bytes // page_bytes)
@@ -117,13 +123,13 @@ def offset_in(frame_key: int, key: int) -> int:
 
 
 @by_lane
-def _stride(shape: int) -> int:
+def stride_of(shape: int) -> int:
     return (cell_bytes_of(shape) + VECTOR_BYTES - 1) & -VECTOR_BYTES
 
 
 @by_lane
 def is_in_band(shape: int) -> bool:
-    return _stride(shape) >> TAGGED_SHIFT == 0
+    return stride_of(shape) >> TAGGED_SHIFT == 0
 
 
 @by_lane
@@ -155,7 +161,17 @@ def column_of(fs: Fs, inode: int, offset: int, shape: int) -> Column:
     set_index, key = cache.set_of(fs, inode, page), cache.key_of(inode, cache.page_number(offset))
     step, skipped = (1 << fs.page_shift, cells * Tag.BYTES) if is_in_band(shape) else (Tag.BYTES + 0, 0)
     tag = tag_of(fs, set_index * WAYS, shape, cell)
-    return Column(set_index, frame_key_of(shape, offset), key, tag, step, skipped + cell * _stride(shape))
+    return Column(set_index, frame_key_of(shape, offset), key, tag, step, skipped + cell * stride_of(shape))
+
+
+@by_lane
+def tag_in(column: Column, way: int) -> Address:
+    return column.tag + way * column.tag_step
+
+
+@by_lane
+def frame_in(column: Column, way: int) -> int:
+    return column.set_index * WAYS + way
 
 
 @by_lane
@@ -165,6 +181,16 @@ def try_ref(fs: Fs, frame: int, frame_key: int) -> bool:
     if seen & Frame.BUSY or cache.key_in(fs, frame) != frame_key:
         cache.change(fs, frame, -Frame.REF)
         return False
+    return True
+
+
+@by_lane
+def ref(fs: Fs, frame: int, frame_key: int) -> bool:
+    """`try_ref` until it succeeds or the key has gone. Whoever has a row frame BUSY waits for nothing."""
+    while not try_ref(fs, frame, frame_key):
+        if cache.key_in(fs, frame) != frame_key:
+            return False
+        sleep_ns(SHORTEST_PAUSE_NS)
     return True
 
 
@@ -184,7 +210,7 @@ def _choose(fs: Fs, set_index: int, frame_key: int, owner: int) -> tuple[int, in
             rank = _IDLE + (1 if word & Frame.KEYED else 0)
         if its_owner:
             rank = _RESERVED if its_owner == owner else _KEPT
-        if (word & _UNAVAILABLE != 0) | (key == frame_key):
+        if (word & _UNAVAILABLE != 0) | cache.holds_dirty(word) | (key == frame_key):
             rank = _KEPT
         ways |= (1 if (key == frame_key) | ((key == 0) & (word & Frame.KEYED != 0)) else 0) << way
         if rank << WAY_BITS | way < best:

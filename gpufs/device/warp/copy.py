@@ -171,3 +171,13 @@ def copy_rows(fs: Fs, target: Address, source: Address, size_bytes: int) -> None
         copy_alike(fs, target, 0, source, ballot(fs, size_bytes), size, 0)
     else:
         copy_out_apart(fs, target, source, size_bytes)
+
+
+@by_team
+def copy_rows_in(fs: Fs, target: Address, source: Address, size_bytes: int) -> None:
+    """`copy_in` for ranges that are likely to be alike."""
+    size = alike_bytes(fs, source, target, size_bytes)
+    if size:
+        copy_alike(fs, target, 0, source, ballot(fs, size_bytes), size, 0)
+    else:
+        copy_in(fs, target, source, size_bytes)

@@ -272,6 +272,54 @@ PRIMITIVE void gpufs_copy_alike(i64 target, i64 twin, i64 source, i64 lanes, i64
 
 #define INLINE static __device__ __forceinline__
 
+struct Half { unsigned short bits; };
+struct BrainFloat { unsigned short bits; };
+
+template <typename Number> INLINE Number widened(Number value) { return value; }
+template <typename Number> INLINE void assign(Number &target, Number value) { target = value; }
+
+INLINE float widened(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+INLINE void assign(Half &target, float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(target.bits) : "f"(value)); }
+
+INLINE float widened(BrainFloat value) { return __uint_as_float((unsigned)value.bits << 16); }
+
+INLINE void assign(BrainFloat &target, float value) {  // To the nearest, and of two the even one.
+  const unsigned bits = __float_as_uint(value);
+  target.bits = value != value ? 0x7FC0 : bits + 0x7FFF + (bits >> 16 & 1) >> 16;
+}
+
+template <typename Element, typename Sum>
+struct Adder {
+  INLINE void accumulate(i64 sums, i64 row, i64 row_bytes) {
+    for (u64 i = gpufs_lane_id(); i < row_bytes / sizeof(Element); i += LANES)
+      atomicAdd((Sum *)sums + i, widened(((Element *)row)[i]));
+  }
+
+  INLINE void add_sums(i64 row, i64 sums, i64 row_bytes) {
+    for (u64 i = gpufs_lane_id(); i < row_bytes / sizeof(Element); i += LANES)
+      assign(((Element *)row)[i], widened(((Element *)row)[i]) + ((Sum *)sums)[i]);
+  }
+};
+
+#define BY_KIND(kind, call)                         \
+  (kind == FLOAT16    ? Adder<Half, float>::call       \
+   : kind == BFLOAT16 ? Adder<BrainFloat, float>::call \
+   : kind == FLOAT32  ? Adder<float, float>::call      \
+   : kind == FLOAT64  ? Adder<double, double>::call    \
+   : kind == INT32    ? Adder<unsigned, unsigned>::call \
+                      : Adder<u64, u64>::call)
+
+PRIMITIVE void gpufs_accumulate(i64 kind, i64 sums, i64 row, i64 row_bytes) {
+  BY_KIND(kind, accumulate(sums, row, row_bytes));
+}
+
+PRIMITIVE void gpufs_add_sums(i64 kind, i64 row, i64 sums, i64 row_bytes) { BY_KIND(kind, add_sums(row, sums, row_bytes)); }
+
 // In assembly, since the optimiser would spend three instructions on it. The assembler sets many predicates with one.
 INLINE void xor_if(unsigned bit, unsigned &sum, unsigned term) {
   asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p xor.b32 %0, %0, %2; }" : "+r"(sum) : "r"(bit), "r"(term));
