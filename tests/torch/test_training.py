@@ -24,6 +24,21 @@ def test_steps_equal_pytorchs_under_a_scheduler(fs, name):
     twins.assert_equal()
 
 
+@pytest.mark.long
+def test_a_table_larger_than_the_cache_trains_to_the_same_bits(mount):
+    fs, tables = mount(cache_bytes=scaled(64 << 10, 1 << 20)), []
+    for name in "ab":
+        twins = Twins(fs, "EmbeddingBag", rows=scaled(600, 50_000), width=32, name=name)
+        optimizers = twins.optimizers("SparseAdam", eps=1e-2)
+        for seed in range(3):
+            twins.backward(skewed_ids(len(twins.array), scaled(200, 20_000), 4, seed=seed), seed=seed)
+            step(*optimizers)
+        twins.assert_equal()
+        tables.append(in_file(fs, twins.array))
+    assert torch.equal(*tables)
+    assert fs.stats().evictions
+
+
 @pytest.mark.parametrize("lengths", [[1], [16], [17], [15, 1, 16, 33, 3], [1] * 70 + [40]])
 def test_repeats_are_summed_wherever_their_chunks_end(fs, lengths):
     array = new_array(fs, torch.zeros(len(lengths), 2))
