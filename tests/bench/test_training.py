@@ -1,5 +1,6 @@
 """The benchmarks that change a table, on the simulator."""
 
+import importlib
 import os
 
 import numpy as np
@@ -19,7 +20,10 @@ SIZE_KIB = 16
 
 
 @pytest.fixture(autouse=True)
-def _small(monkeypatch):
+def _small(monkeypatch, torch):
+    importlib.import_module(
+        "gpufs.torch"
+    )  # Before `run` hides CuPy, which would break the import of PyTorch's compiler.
     monkeypatch.setattr(twin, "_CHUNK_BYTES", 6 << 10)
     monkeypatch.setattr(recommender, "_BOTTOM", (twin.WIDTH,))
     monkeypatch.setattr(recommender, "_SPARSE_FEATURES", 2)
