@@ -63,7 +63,7 @@ def test_wholegraph_keeps_the_figures_that_came_before_it_failed(failure, words)
         yield 1024, Figure([5], wholegraph.ADAPTING)
         raise failure
 
-    found = wholegraph._collect(types.SimpleNamespace(run=run, close=lambda patience_s: -6), list, ())
+    found = wholegraph._collect(types.SimpleNamespace(run=run, close=lambda patience_s: -6), list, (1024, 16_384), ())
     frozen, adapting = found[1024]
     assert (adapting.median, frozen.median) == (5, None)
     assert all(words in figure.error for figure in (frozen, *found[16_384]))
@@ -155,7 +155,8 @@ def test_a_search_goes_on_to_the_neighbours_of_the_nearest_node(data):
             assert next_ids.tolist() == neighbours_in(table, nearest)[:32]
 
 
-def test_the_depths_are_those_of_the_files_graph(data):
+def test_the_depths_are_those_of_the_files_graph(tmp_path):
+    data = DataFile(tmp_path / "f", 3000 * 512)
     table, depths, queue = data.mapped().reshape(-1, 64), {0: 0}, [0]
     for node in queue:
         new = set(neighbours_in(table, node)) - depths.keys()
