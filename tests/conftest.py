@@ -186,6 +186,12 @@ def check_compiles(tmp_path_factory):
     return CompileCheck(folder)
 
 
+def _only_drives_a_test(kernel):
+    """Whether it is a test's own kernel, and not from the tests of how calls are typed. `--long` compiles those too."""
+    source, tests = Path(kernel.py_func.__code__.co_filename), Path(__file__).parent
+    return source.is_relative_to(tests) and source.parent not in (tests / "cuda", tests / "device/entry")
+
+
 @pytest.fixture(autouse=True)
 def _compile_what_is_simulated(monkeypatch, check_compiles):
     """The simulator infers no types, so each kernel that a mount runs on it must also compile for a GPU."""
@@ -193,7 +199,7 @@ def _compile_what_is_simulated(monkeypatch, check_compiles):
 
     def launch_and_compile(fs, kernel, grid, block, *args, **options):
         launch(fs, kernel, grid, block, *args, **options)
-        if not ON_GPU:
+        if not ON_GPU and (support.IN_FULL or not _only_drives_a_test(kernel)):
             # The first one may say that it compiles the library.
             with contextlib.redirect_stderr(io.StringIO()), host_arrays_as_numpy(args) as converted:
                 check_compiles(kernel, *converted)

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import ON_GPU, any_way, make_file, open_descriptors, random_bytes, scaled, to_numpy
+from support import ON_GPU, any_way, effort, make_file, open_descriptors, random_bytes, scaled, to_numpy
 
 from gpufs.device.entry import miss_queue
 from gpufs.host import gathers
@@ -67,7 +67,7 @@ def test_ids_select_as_numpy_does(fs, table, way):
 def test_rows_of_any_size_come_right_from_a_cache_too_small_for_them(fs, tmp_path, way, row_bytes):
     rows = min(5000, 400_000 // row_bytes)
     table = make_file(tmp_path / "raw", 48 + rows * row_bytes)[48:].reshape(rows, row_bytes)
-    ids = np.random.default_rng(0).zipf(1.2, scaled(min(300, rows), 30 * rows)) % rows
+    ids = np.random.default_rng(0).zipf(1.2, scaled(min(effort(100, 300), rows // effort(3, 1)), 30 * rows)) % rows
     with fs.array("raw", dtype=np.uint8, shape=(-1, row_bytes), offset=48, **way) as array:
         assert_same(array[ids], table[ids])
 

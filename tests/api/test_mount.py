@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from kernels import gread_one, read_by_name, read_ranges
 from numba import cuda
-from support import ON_GPU, make_file
+from support import ON_GPU, make_file, sampled
 
 import gpufs
 from gpufs import O_RDONLY, gclose, gopen, gread
@@ -25,12 +25,12 @@ def load(fs, out):
     gclose(fs, fd)
 
 
-@pytest.mark.parametrize(("grid", "block"), [(8, 128), (1, 1024)])
-def test_a_first_program_runs_with_the_defaults(tmp_path, grid, block):
+@pytest.mark.parametrize("block", sampled([128, 1024], [128]))
+def test_a_first_program_runs_with_the_defaults(tmp_path, block):
     data = make_file(tmp_path / "data.bin", 32 * 4096)
     with gpufs.mount(tmp_path, cache_size="64MiB") as fs:
         out = np.zeros((32, 4096), np.uint8)
-        fs.launch(load, grid, block, fs, out)
+        fs.launch(load, 1024 // block, block, fs, out)
         assert fs.device == (0 if ON_GPU else "sim")
         assert str(tmp_path) in repr(fs)
     assert out.tobytes() == data.tobytes()

@@ -10,7 +10,7 @@ import pytest
 import script
 from kernels import gread_one, read_by_name
 from spoiling import BLOCK, flip
-from support import any_way, make_file, random_bytes, scaled, to_numpy
+from support import any_way, effort, make_file, random_bytes, scaled, to_numpy
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, ChecksumError
 from rpc_server.stores.volume.create import import_volume
@@ -52,7 +52,7 @@ def test_any_reads_writes_and_truncations_act_as_on_a_bytearray(mount, tmp_path,
     fs, model, random = mount(verify=verify), bytearray(stored), np.random.default_rng(degraded + verify)
     with fs.open("v", "r+") as cached, fs.open("v", "r+", flags=O_NOCACHE) as uncached:
         calls, expected = [], []
-        for step in range(scaled(40, 1500)):
+        for step in range(scaled(effort(20, 40), 1500)):
             fd, kind = (cached, uncached)[random.integers(2)].fd, random.integers(9)
             offset, length = int(random.integers(len(model) + 9000)) % 200_000, int(random.integers(1, 9000))
             if kind == 0:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ON_GPU
+from support import ON_GPU, effort
 
 import gpufs
 from gpufs.bench.groups import applications, cold, contention, reads, remote, rows, scaling, variants, zipf
@@ -47,13 +47,14 @@ def test_a_benchmark_reads_the_right_words_for_each_of_its_rows(run, benchmark, 
 
 
 def test_a_shared_server_is_timed_beside_a_private_one(run):
-    found = run(variants.shared)
+    found = run(variants.shared, effort(16, 128))
     assert len(measured(found)) == 4
     assert {peer.name for row in found for peer in row.peers} == {"a private server"}
 
 
 @pytest.mark.parametrize(
-    ("benchmark", "size_kib"), [(scaling.file_size, 1280), (scaling.files, 80), (scaling.warps, 80)]
+    ("benchmark", "size_kib"),
+    [pytest.param(scaling.file_size, 1280, marks=pytest.mark.long), (scaling.files, 40), (scaling.warps, 40)],
 )
 def test_ten_times_the_work_is_measured_beside_a_tenth(run, benchmark, size_kib):
     seconds, _, server_mib = run(benchmark, size_kib)
@@ -69,7 +70,8 @@ def test_a_web_server_is_read_beside_fsspec(run):
 
 def test_protected_data_is_timed_beside_plain_data(run):
     assert measured(run(variants.verified)) == ["Sequential read, verify=True"]
-    assert len(measured([row for benchmark in GROUPS["volumes"] for row in run(benchmark)])) == 6
+    volumes = GROUPS["volumes"][effort(1, 0) :]
+    assert len(measured([row for benchmark in volumes for row in run(benchmark)])) == 3 * len(volumes)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from numba import cuda
+from support import IN_FULL
 
 import gpufs
 from gpufs.bench import kernels
@@ -85,6 +86,7 @@ def test_the_plain_kernels_compile_to_wide_loads(source, loads):
 
 @pytest.mark.parametrize("source", [reads.SOURCE, applications.SOURCE], ids=["reads", "applications"])
 def test_the_cpp_kernels_compile_and_link(sm_90, cupy, source):
-    cubin, names = compile_program(source, ()).cubin().read_bytes(), re.findall(r"__global__ void (\w+)", source)
-    assert len(names) > 2
-    assert all(name.encode() in cubin for name in names)
+    program, names = compile_program(source, ()), re.findall(r"__global__ void (\w+)", source)
+    assert len(names) > 2 and program.ltoir
+    if IN_FULL:  # A link takes seconds.
+        assert all(name.encode() in program.cubin().read_bytes() for name in names)

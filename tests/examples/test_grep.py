@@ -11,7 +11,7 @@ import grep as example
 import numpy as np
 import pytest
 from stores import hooked_store
-from support import ON_GPU
+from support import ON_GPU, effort, sampled
 
 import gpufs
 
@@ -118,7 +118,7 @@ def test_matches_across_every_edge_of_chunks_and_spans(check, monkeypatch):
     assert check("-n", "needle", "edges").count(b"\n") == 14
 
 
-@pytest.mark.parametrize("flag", ["-n", "-c"])
+@pytest.mark.parametrize("flag", sampled(["-n", "-c"], ["-n"]))
 def test_lines_longer_than_a_span(check, monkeypatch, flag):
     monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 1)
     hay = b"." * (2 * CHUNK + 5)
@@ -136,8 +136,9 @@ def test_a_pattern_longer_than_a_chunk(check):
 def test_dense_matches_come_in_order_over_many_launches(check, monkeypatch):
     monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 1)
     monkeypatch.setattr(example, "BATCH_LINES", 1000)
-    Path("dense").write_bytes(bytes(random.Random(0).choices(b"aab\n", k=5 * CHUNK)))
-    assert check("-n", "ab\naaa", "dense").count(b"\n") > 3000
+    chunks = effort(2, 5)
+    Path("dense").write_bytes(bytes(random.Random(0).choices(b"aab\n", k=chunks * CHUNK)))
+    assert check("-n", "ab\naaa", "dense").count(b"\n") > 600 * chunks
 
 
 def test_lines_well_before_the_first_nul_are_printed(check):
@@ -146,13 +147,13 @@ def test_lines_well_before_the_first_nul_are_printed(check):
 
 
 def test_many_small_files(check):
-    for index in range(10_000 if ON_GPU else 100):
+    for index in range(10_000 if ON_GPU else effort(35, 100)):
         Path(f"{index}.txt").write_text("hay\n" * (index % 7) + f"item {index}\n")
     check("-n", "7", ".", ordered=False)
 
 
 def test_one_huge_file(check):
-    size = (1 << 32) + (1 << 20) if ON_GPU else 200_000
+    size = (1 << 32) + (1 << 20) if ON_GPU else effort(70_000, 200_000)
     with open("huge", "wb") as file:
         for offset in (0, size // 2, size - (1 << 16), size):
             file.seek(offset)
@@ -172,7 +173,7 @@ def test_lines_of_any_length_are_appended_whole_over_many_launches(check, monkey
     monkeypatch.setattr(example, "MIN_SPAN_CHUNKS", 1)
     monkeypatch.setattr(example, "BATCH_LINES", 20_000 if ON_GPU else 30)
     generator = random.Random(0)
-    lengths = [5 * CHUNK, *generator.choices(range(500), k=50_000 if ON_GPU else 60), 2 * CHUNK]
+    lengths = [5 * CHUNK, *generator.choices(range(500), k=50_000 if ON_GPU else effort(35, 60)), 2 * CHUNK]
     lines = [b"needle" + generator.randbytes(length // 2).hex().encode() + b"\n" * 20 for length in lengths]
     Path("long").write_bytes(b"".join(lines).rstrip())
     assert check("-n", "needle", "long", output="found").count(b"\n") == len(lengths)

@@ -7,7 +7,7 @@ import tempfile
 import matvec as example
 import numpy as np
 import pytest
-from support import scaled
+from support import effort, scaled
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def assert_product_of(matrix):
 def test_a_matrix_larger_than_the_cache(capsys, monkeypatch):
     monkeypatch.setattr(example, "WARPS", scaled(8, example.WARPS))
     monkeypatch.setattr(example.common, "BLOCK_ELEMENTS", scaled(10_000, example.common.BLOCK_ELEMENTS))
-    matrix = save_matrix(scaled(50, 1500), scaled(1301, 17_001))
+    matrix = save_matrix(scaled(effort(30, 50), 1500), scaled(1301, 17_001))
     assert example.main(["matrix.npy", "--output", "product.npy", "--cache-size", scaled("128KiB", "8MiB")]) == 0
     assert int(re.search(r"([\d,]+) evictions", capsys.readouterr().out)[1].replace(",", "")) > 0
     assert_product_of(matrix)

@@ -127,11 +127,11 @@ def sweep(mount, folder, names, for_good, part=slice(None)):
             raise
 
 
-@pytest.mark.parametrize("third", sampled(range(3), [0]))
+@pytest.mark.parametrize("sixth", sampled(range(6), [0]))
 @pytest.mark.parametrize("for_good", [False, True], ids=["once", "for good"])
 @pytest.mark.parametrize("mix", MIXES)
-def test_every_failure_is_harmless_or_reported(mount, tmp_path, mix, for_good, third):
-    sweep(mount, tmp_path, MIXES[mix], for_good, slice((third + for_good) % 3, None, 3))
+def test_every_failure_is_harmless_or_reported(mount, tmp_path, mix, for_good, sixth):
+    sweep(mount, tmp_path, MIXES[mix], for_good, slice((sixth + 3 * for_good) % 6, None, 6))
 
 
 def test_the_workload_reaches_every_operation(mount, tmp_path):

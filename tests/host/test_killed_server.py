@@ -12,7 +12,7 @@ import pytest
 import script as do
 import servers
 from script import run_warps, take_error
-from support import sampled
+from support import effort, sampled
 
 from gpufs import O_CREAT, O_NOCACHE
 from gpufs.device.layout import Inode
@@ -141,7 +141,7 @@ def survive(mount, folder, life, kills):
 @pytest.mark.parametrize("seed", sampled(range(2), [0]))
 @pytest.mark.parametrize("kind", ["private", "shared"])
 def test_the_files_match_the_model_after_every_kill(mount, serve, tmp_path, kind, seed):
-    chance, kills = random.Random(f"{kind} {seed}"), 25
+    chance, kills = random.Random(f"{kind} {seed}"), effort(8, 25)
     life = Private(chance) if kind == "private" else Shared(chance, serve)
     assert survive(mount, tmp_path, life, kills) >= kills // 2
 

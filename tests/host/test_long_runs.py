@@ -38,6 +38,7 @@ def gpu_bytes_used():
     return total - free
 
 
+@pytest.mark.long
 @pytest.mark.timeout(SOAK_S + 300)
 def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request):
     server, samples, parts = serve(), [], []

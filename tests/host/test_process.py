@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from kernels import gread_many, gread_one, read_by_name
-from support import is_running, make_file, python, scaled, stop, wait_until
+from support import is_running, make_file, python, sampled, scaled, stop, wait_until
 
 from rpc_server.wire.client import PrivateServer
 
@@ -52,8 +52,9 @@ def test_the_server_is_a_process_without_cuda_that_ends_with_its_mount(mount):
     assert not is_running(pid)
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise KeyError", 1), ("os.kill(os.getpid(), 9)", -9)])
-def test_the_server_ends_with_its_client_however_that_ends(tmp_path, ending, status):
+@pytest.mark.parametrize("status", sampled([0, 1, -9], [-9]))
+def test_the_server_ends_with_its_client_however_that_ends(tmp_path, status):
+    ending = {0: "", 1: "raise KeyError", -9: "os.kill(os.getpid(), 9)"}[status]
     (tmp_path / "f").touch()
     result = run(f"{PRELUDE}file = fs.open('f')\n{ending}", tmp_path)
     assert result.returncode == status, result.stderr

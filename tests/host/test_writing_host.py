@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import script as do
 from script import contents, run, run_on, take_error
-from support import is_running, python, random_bytes, wait_until
+from support import is_running, python, random_bytes, sampled, wait_until
 
 from gpufs import O_GWRONCE, O_NOCACHE, O_NOSYNC, O_RDWR, O_WRONLY
 
@@ -119,8 +119,9 @@ def test_a_scratch_file_that_ended_with_its_server_is_no_obstacle(mount, tmp_pat
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"f": b"\0\0\0z"}
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise SystemExit(3)", 3), ("raise KeyError", 1)])
-def test_dirty_bytes_are_written_however_python_exits(tmp_path, ending, status):
+@pytest.mark.parametrize("status", sampled([0, 3, 1], [1]))
+def test_dirty_bytes_are_written_however_python_exits(tmp_path, status):
+    ending = {0: "", 3: "raise SystemExit(3)", 1: "raise KeyError"}[status]
     program = f"""
 import gpufs
 from numba import cuda

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from kernels import gread_one
 from signals import Raised, Step, alarm, raise_error
-from support import assert_at_rest, effort, open_descriptors, scaled, stop, to_numpy, wait_until
+from support import assert_at_rest, effort, open_descriptors, sampled, scaled, stop, to_numpy, wait_until
 
 CALLS = {
     "gather": lambda fs, array, file: to_numpy(array[[0, 2]]).tolist() == [1, 3],
@@ -44,9 +44,10 @@ def steps_of(call, mount, tmp_path, quick, full):
     return np.unique(np.linspace(0, counted.count, effort(quick, scaled(full, full // 10)) + 2, dtype=int)[1:-1])
 
 
-@pytest.mark.parametrize("closed", ["mount", "array"])
+@pytest.mark.parametrize("is_swapped", sampled([False, True], [False]))
 @pytest.mark.parametrize("call", CALLS)
-def test_a_handlers_close_has_written_all_and_the_call_is_done_or_refused(mount, tmp_path, call, closed):
+def test_a_handlers_close_has_written_all_and_the_call_is_done_or_refused(mount, tmp_path, call, is_swapped):
+    closed = ("mount", "array")[(list(CALLS).index(call) + is_swapped) % 2]
     for number in steps_of(call, mount, tmp_path, 2, 80):
         fs, array, file = opened(mount, tmp_path)
         closing, seen, has_returned = fs if closed == "mount" else array, [], False

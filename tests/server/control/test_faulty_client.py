@@ -8,7 +8,7 @@ import socket
 import msgpack
 import servers
 from by_hand import expected, scattered
-from support import make_file, wait_until
+from support import effort, make_file, wait_until
 
 from rpc_server.control.channel import Control
 from rpc_server.wire import addresses, messages, protocol
@@ -25,7 +25,7 @@ from rpc_server.wire.protocol import (
     Slot,
 )
 
-TOTAL = 100_000
+TOTAL = effort(20_000, 100_000)
 SECRET = b"<the secret of the outside>"
 STAGE_BYTES = 4096
 SLOTS = 8
@@ -170,7 +170,7 @@ def test_the_server_stays_up_stays_inside_and_serves_another_client(serve, conne
     own = next(found for found in server.stat()["clients"] if found["id"] == 2)
     assert own["errors"] > TOTAL / 10
     assert own["requests"] - own["errors"] > TOTAL / 20
-    assert min(own["bytes_read"], own["bytes_written"]) > 100_000
+    assert min(own["bytes_read"], own["bytes_written"]) > TOTAL
     client.close()
     wait_until(lambda: servers.holdings(server.pid)[1:] == before[1:])
     assert not any(str(root / "faulty") in name for name in servers.descriptors(server.pid))
