@@ -96,6 +96,11 @@ def pytest_collection_finish():
         gc.set_threshold(20_000, 10, 100)
 
 
+def pytest_sessionfinish():
+    if not support.IN_FULL:
+        gc.freeze()  # Pytest ends with several whole collections, which take seconds.
+
+
 @pytest.fixture
 def serve(tmp_path):
     """Start a shared server, by default of `tmp_path` and at a new address. See `servers.start_shared`."""

@@ -162,7 +162,9 @@ def test_one_huge_file(check):
 
 
 @pytest.mark.parametrize(
-    "args", [["needle"], ["-n", ""], ["-c", "needle"], ["-l", "hay"], ["absent"], ["-l", "absent"]], ids=ascii
+    "args",
+    [["-n", ""], ["-c", "needle"], ["-l", "hay"], ["absent"], *sampled([["needle"], ["-l", "absent"]], [])],
+    ids=ascii,
 )
 def test_the_output_file_is_replaced_with_what_would_be_printed(check, tree, args):
     Path("found").write_bytes(b"stale\n" * 1000)

@@ -1,5 +1,6 @@
 """The kernels compile for a GPU, and the module's benchmark runs."""
 
+import functools
 import re
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpufs.cuda import compiler, library
 
 def test_the_kernels_compile_for_sm_90_without_the_device_library_or_floats(sm_90, monkeypatch):
     monkeypatch.setattr(compiler, "compile_library", None)
+    monkeypatch.setattr(compiler, "integrity_pieces", functools.cache(compiler.integrity_pieces))  # It takes seconds.
     cubin = library.integrity_file((9, 0)).read_bytes()
     assert all(compiler.kernel_name(entry).encode() in cubin for entry in compiler.INTEGRITY_KERNELS)
     ptx = compiler.link(compiler.integrity_pieces((9, 0)), (9, 0), "ptx").decode()

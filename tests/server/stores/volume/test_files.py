@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import python, scaled
+from support import effort, python, scaled
 from volumes import BLOCK, File, Volume, assert_outlasts_any_loss, fails_with, noise, written
 
 from rpc_server.stores.beneath import BeneathStore, Root
@@ -28,7 +28,7 @@ def test_any_calls_give_what_a_bytearray_would(tmp_path, attach, no_disk_waits, 
         unit = chance.choice([1, 1, BLOCK, volume.stripe_bytes])
         return chance.randrange(chance.choice([100, 10_000, reach, reach])) // unit * unit
 
-    for step in range(200):
+    for step in range(effort(80, 200)):
         kind, offset, length, stamp = chance.randrange(20), number(), number() + 1, other.stamp()
         if kind < 10:
             data = written(data, new := noise(length, step), offset)

@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from support import scaled
+from support import effort, scaled
 from volumes import BLOCK, Volume, assert_outlasts_any_loss, noise, written
 
 from rpc_server.stores.volume.members import Member
@@ -116,10 +116,10 @@ def test_after_any_prefix_and_a_lost_member_every_block_is_old_or_new(tmp_path, 
     for length in range(len(log.entries) + 1):
         log.crash(length, chance)
         versions = possible(history, length)
-        for lost in chance.sample(others, 2):
+        for lost in chance.sample(others, effort(1, 2)):
             with volume.without(lost):
                 assert_old_or_new(here.contents(), versions)
-        if length % 5 == seed % 5:
+        if length % effort(15, 5) == seed % 5:
             data = here.contents()
             assert_old_or_new(data, versions)
             with here.open(os.O_RDWR) as file:
