@@ -243,6 +243,7 @@ def test_a_closed_pipe_ends_it_quietly(tree):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.long  # Each search compiles it too.
 def test_the_kernel_compiles_for_a_gpu(compile_kernel):
     inputs = gpufs.paths(["a"]), *example.pack_patterns([b"needle"]), np.zeros(1, example.SPAN)
     outputs = np.zeros((1, 5), np.int64), np.zeros(1, np.int64), np.zeros(1, example.LINE)
