@@ -46,20 +46,36 @@ def blocks_for(array: Array, wanted: int) -> int:
     return max(1, min(wanted, _SIMULATED_BLOCKS if array._gpu == NONE else _MOST_BLOCKS))
 
 
+@functools.cache
+def _format_of(dtype: np.dtype) -> int:
+    return FORMATS.index(dtype.name)
+
+
+@functools.cache
+def nothing(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """The empty tensor that stands for an argument which is left out."""
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 def new_tile(array: Array, wanted_blocks: int, block_slots: int) -> tuple[int, Tile]:
     """Choose the blocks to launch, and make a tile with so many slots for each. A slot holds a row as float32."""
     slot_words = array.shape[1] + -array.shape[1] % 4  # Rows move fastest when they are aligned to 16 bytes.
     most = max(_LEAST_TILED_BLOCKS, _TILE_BYTES // (4 * block_slots * slot_words))
     blocks = blocks_for(array, min(wanted_blocks, most))
     words = torch.empty(blocks * block_slots * slot_words, dtype=torch.float32, device=device_of(array))
-    return blocks, Tile(words, words.view(torch.uint16), slot_words, FORMATS.index(array.dtype.name))
+    return blocks, Tile(words, words.view(torch.uint16), slot_words, _format_of(array.dtype))
+
+
+def launch_plain(kernel: Any, blocks: int, array: Array, *arguments: Any) -> None:
+    """Queue a kernel that makes no call on a mount, where this array's kernels run."""
+    start = _simulate if array._gpu == NONE else _start_on_gpu
+    start(array._parts.backend, kernel, blocks, stream_of(array), arguments)
 
 
 def launch(kernel: Any, blocks: int, arrays: Sequence[Array], *arguments: Any) -> None:
     """Queue a kernel as a call on each of these arrays, so that their closes wait for it."""
     first, stream = arrays[0], stream_of(arrays[0])
-    start = _simulate if first._gpu == NONE else _start_on_gpu
-    work: Callable[[], None] = functools.partial(start, first._parts.backend, kernel, blocks, stream, arguments)
+    work: Callable[[], None] = functools.partial(launch_plain, kernel, blocks, first, *arguments)
     for array in arrays:
         work = functools.partial(array._lifetime.run, _follow, array, stream, work)
     with first._parts.recovery.interruptible():
@@ -80,6 +96,11 @@ def _simulate(simulator: Any, kernel: Any, blocks: int, stream: int, arguments: 
     simulator.launch(kernel, (blocks, 1, 1), (THREADS, 1, 1), convert(arguments))
 
 
+@functools.cache
+def _config_of(blocks: int) -> Any:
+    return LaunchConfig(grid=(blocks, 1, 1), block=(THREADS, 1, 1), shmem_size=0)
+
+
 def _start_on_gpu(gpu: Any, kernel: Any, blocks: int, stream: int, arguments: tuple[Any, ...]) -> None:
     words: list[int | float] = []
     dtypes: list[torch.dtype] = []
@@ -87,8 +108,7 @@ def _start_on_gpu(gpu: Any, kernel: Any, blocks: int, stream: int, arguments: tu
     with gpu.current:
         if (key := (kernel, gpu.number, *dtypes)) not in _compiled:
             _compiled[key] = kernel.compile(tuple(map(typeof, samples_of(arguments)))).library.get_cufunc()
-        config = LaunchConfig(grid=(blocks, 1, 1), block=(THREADS, 1, 1), shmem_size=0)
-        launch_on_gpu(Stream.from_handle(stream), config, _compiled[key].kernel, *words)
+        launch_on_gpu(Stream.from_handle(stream), _config_of(blocks), _compiled[key].kernel, *words)
 
 
 def add_words(values: tuple[Any, ...], words: list[int | float], dtypes: list[torch.dtype]) -> None:

@@ -2,9 +2,12 @@
 
 An operator names an array by its handle. It is also told its result's shape and dtype, since a compiled graph is cached
 on disk, and another process may give that handle to another array.
+
+An operator's dispatch costs more than its work, so a lookup that nothing is tracing calls the same functions directly.
 """
 
 import ctypes
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -31,11 +34,36 @@ def _define(schema: str, run: Any, fake: Any, tags: tuple[Any, ...] = ()) -> Any
     return getattr(torch.ops.gpufs, name).default
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _define_lookup(schema: str, run: Any, fake: Any, save: Any, backward: Any) -> Any:
+    """Define an operator with its gradient, and return what calls it. `backward` is first given an `add_gradient`."""
+    operator = _define(schema, run, fake, _RUNS_PYTHON)
+    traced_backward = functools.partial(backward, _add_gradient)
+    torch.library.register_autograd(operator, traced_backward, setup_context=save, lib=_library)
+
+    class Lookup(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            save(ctx, inputs, output := run(*inputs))
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *values: Tensor) -> Any:
+            return backward(_add_gradient if _is_traced() else _run_add_gradient, ctx, *values)
+
+    def call(*inputs: Any) -> Any:
+        return operator(*inputs) if _is_traced() else Lookup.apply(*inputs)
+
+    return call
+
+
 def checked_ids(ids: Tensor, device: torch.device) -> Tensor:
     """A copy of some ids as the operators take them: int64, on the table's device, and with none that would wrap."""
     check_integers("ids", ids)
-    ids = ids.to(device, torch.int64)
-    return ids.masked_fill(ids < 0, NEGATIVE_ID)
+    return torch.threshold(ids.to(device, torch.int64), -1, NEGATIVE_ID)
 
 
 def check_integers(name: str, value: Tensor) -> None:
@@ -96,6 +124,22 @@ def _table(handle: int, anchor: Tensor | None) -> Table:
     return table
 
 
+def _run_add_gradient(values: Tensor, handle: int, *arguments: Any) -> Tensor:
+    """Give a table a lookup's gradient, and return the anchor's. The serial keeps the compiler from merging calls."""
+    if table := BY_HANDLE.get(handle):
+        table.add_gradient(values, Bags(*arguments[:-1]))
+    return values.new_zeros(1, dtype=torch.float32)
+
+
+_add_gradient = _define(
+    "add_gradient(Tensor values, int handle, Tensor ids, Tensor? bounds, Tensor? weights, int padding, int serial) "
+    "-> Tensor",
+    _run_add_gradient,
+    lambda values, *rest: values.new_empty(1, dtype=torch.float32),
+    _RUNS_PYTHON,
+)
+
+
 def _run_embed(anchor: Tensor | None, handle: int, ids: Tensor, padding: int, width: int, dtype: torch.dtype) -> Tensor:
     return _table(handle, anchor).read(ids, anchor is not None).to(dtype)
 
@@ -105,18 +149,18 @@ def _save_embed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(ids)
 
 
-def _embed_backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
+def _embed_backward(add_gradient: Any, ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
     (ids,) = ctx.saved_tensors
-    return _add_gradient(values.detach(), ctx.handle, ids, None, None, ctx.padding, next(_serials)), *[None] * 5
+    return add_gradient(values.detach(), ctx.handle, ids, None, None, ctx.padding, next(_serials)), *[None] * 5
 
 
-embed = _define(
+embed = _define_lookup(
     "embed(Tensor? anchor, int handle, Tensor ids, int padding, int width, ScalarType dtype) -> Tensor",
     _run_embed,
     lambda anchor, handle, ids, padding, width, dtype: ids.new_empty((*ids.shape, width), dtype=dtype),
-    _RUNS_PYTHON,
+    _save_embed,
+    _embed_backward,
 )
-torch.library.register_autograd(embed, _embed_backward, setup_context=_save_embed, lib=_library)
 
 
 def _run_pool(anchor: Tensor | None, handle: int, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -137,38 +181,29 @@ def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor])
     ctx.save_for_backward(ids, bounds, weights, output[1])
 
 
-def _pool_backward(ctx: Any, values: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+_weights_gradient = _define(  # An operator, since PyTorch 2.11 compiles its search to one that finds the wrong bags.
+    "weights_gradient(Tensor values, Tensor bounds, Tensor rows) -> Tensor",
+    lambda values, bounds, rows: (values[bag_of_each_id(bounds, len(rows))] * rows).sum(1),
+    lambda values, bounds, rows: rows.new_empty(rows.shape[0]),
+)
+
+
+def _pool_backward(add_gradient: Any, ctx: Any, values: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     ids, bounds, weights, rows = ctx.saved_tensors
     of_anchor = of_weights = None
     if ctx.trains:
         scales = None if weights is None else weights.detach()
-        of_anchor = _add_gradient(values.detach(), ctx.handle, ids, bounds, scales, ctx.padding, next(_serials))
+        of_anchor = add_gradient(values.detach(), ctx.handle, ids, bounds, scales, ctx.padding, next(_serials))
     if ctx.keeps_rows:
-        of_weights = (values[bag_of_each_id(bounds, ids.shape[0])] * rows).sum(1)
+        of_weights = _weights_gradient(values.detach(), bounds, rows)
     return of_anchor, None, None, None, of_weights, None, None, None
 
 
-pool = _define(
+pool = _define_lookup(
     "pool(Tensor? anchor, int handle, Tensor ids, Tensor bounds, Tensor? weights, int padding, int width, "
     "bool keeps_rows) -> (Tensor, Tensor)",
     _run_pool,
     _fake_pool,
-    _RUNS_PYTHON,
-)
-torch.library.register_autograd(pool, _pool_backward, setup_context=_save_pool, lib=_library)
-
-
-def _run_add_gradient(values: Tensor, handle: int, *arguments: Any) -> Tensor:
-    """Give a table a lookup's gradient, and return the anchor's. The serial keeps the compiler from merging calls."""
-    if table := BY_HANDLE.get(handle):
-        table.add_gradient(values, Bags(*arguments[:-1]))
-    return values.new_zeros(1, dtype=torch.float32)
-
-
-_add_gradient = _define(
-    "add_gradient(Tensor values, int handle, Tensor ids, Tensor? bounds, Tensor? weights, int padding, int serial) "
-    "-> Tensor",
-    _run_add_gradient,
-    lambda values, *rest: values.new_empty(1, dtype=torch.float32),
-    _RUNS_PYTHON,
+    _save_pool,
+    _pool_backward,
 )

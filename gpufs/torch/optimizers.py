@@ -12,6 +12,7 @@ from gpufs.api.paths import PathName
 from gpufs.torch import updates
 from gpufs.torch.errors import raise_error
 from gpufs.torch.gradients import UNIT
+from gpufs.torch.launching import nothing
 from gpufs.torch.modules import TableModule
 from gpufs.torch.runs import joined
 from gpufs.torch.state_files import NO_RUN, StateFiles
@@ -81,10 +82,10 @@ class TableOptimizer(torch.optim.Optimizer):
             state["run"] = files.begin(state["run"])
             step = state["step"].add_(1)
         else:
-            step = handle.new_empty(0, dtype=torch.int64)
+            step = nothing(table.device, torch.int64)
         scale, factor = 1 / shards.size if shards else 1.0, gradients.factor
-        scale, factor = (scale, handle.new_empty(0)) if factor is None else (scale / UNIT, factor)
-        rule = Rule(*_rate(group["lr"], handle), scale, factor, step, **self._rule(group))
+        scale, factor = (scale, nothing(table.device, torch.float32)) if factor is None else (scale / UNIT, factor)
+        rule = Rule(*_rate(group["lr"], table.device), scale, factor, step, **self._rule(group))
         updates.update([table.array, *(files.of_rows if files else ())], gradient, rule)
         gradients.note_step()
 
@@ -212,8 +213,8 @@ def _check_options(group: Group) -> None:
             raise ValueError(f"the optimizers of gpufs.torch have no {name}")
 
 
-def _rate(lr: float | Tensor, handle: Tensor) -> tuple[float, Tensor]:
+def _rate(lr: float | Tensor, device: torch.device) -> tuple[float, Tensor]:
     """A learning rate as the two factors of a `Rule`."""
-    if isinstance(lr, Tensor) and lr.device == handle.device:
+    if isinstance(lr, Tensor) and lr.device == device:
         return 1.0, lr.to(torch.float64)
-    return float(lr), handle.new_empty(0, dtype=torch.float64)
+    return float(lr), nothing(device, torch.float64)

@@ -13,7 +13,7 @@ from numba import cuda
 
 from gpufs.api.array import Array
 from gpufs.device.warp.linkage import device
-from gpufs.torch.launching import THREADS, blocks_for, launch
+from gpufs.torch.launching import THREADS, blocks_for, launch_plain, nothing
 
 _LEAST_CHUNK_SHIFT = 4
 
@@ -57,14 +57,14 @@ def joined(parts: list[Gradient]) -> Gradient:
 def sort(array: Array, gradient: Gradient) -> Runs:
     """Queue the sort and the first level of sums, for a gradient that has ids."""
     ids, order = torch.sort(gradient.ids, stable=True)
-    count, values, (rows, width) = len(ids), gradient.values, array.shape
+    count, values, (rows, width) = ids.numel(), gradient.values, array.shape
     sources = order if gradient.sources is None else gradient.sources.index_select(0, order)
-    scales = values.new_empty(0) if gradient.scales is None else gradient.scales.index_select(0, order)
+    scales = nothing(ids.device, values.dtype) if gradient.scales is None else gradient.scales.index_select(0, order)
     chunk_shift = max(_LEAST_CHUNK_SHIFT, count.bit_length() // 2 - 2)  # The two levels then take about as long.
     partials = values.new_empty(((count - 1) >> chunk_shift) * width)
     numbers, starts = torch.cumsum(ids[1:] != ids[:-1], 0), order.new_empty(count + 1)
     runs = Runs(ids, values, sources, scales, numbers, starts, partials, chunk_shift, rows, width)
-    launch(sum_chunks, blocks_for(array, -(-max(count, len(partials)) // THREADS)), [array], runs)
+    launch_plain(sum_chunks, blocks_for(array, -(-max(count, partials.numel()) // THREADS)), array, runs)
     return runs
 
 
@@ -75,7 +75,7 @@ def coalesced(array: Array, gradient: Gradient) -> Gradient:
     runs = sort(array, gradient)
     ids = torch.unique_consecutive(runs.ids)
     sums = gradient.values.new_empty(len(ids), runs.width)
-    launch(sum_runs, blocks_for(array, -(-sums.numel() // THREADS)), [array], runs, sums)
+    launch_plain(sum_runs, blocks_for(array, -(-sums.numel() // THREADS)), array, runs, sums)
     exists = (ids >= 0) & (ids < runs.rows)
     return Gradient(ids[exists], sums[exists])
 

@@ -40,10 +40,10 @@ class Rule(NamedTuple):
 def update(arrays: Sequence[Array], gradient: Gradient, rule: Rule) -> None:
     """Queue a step of a table, which is the first array, and of its state."""
     table = arrays[0]
-    if len(gradient.ids):
+    if count := gradient.ids.numel():
         runs = sort(table, gradient)
         planes = len(arrays) + (rule.kind == ROWWISE_ADAGRAD)  # That rule keeps the gradient in one.
-        blocks, tile = new_tile(table, -(-len(gradient.ids) // LANES), planes * LANES)
+        blocks, tile = new_tile(table, -(-count // LANES), planes * LANES)
         handles = (*(array._handle for array in arrays), 0, 0)[:_MOST_ARRAYS]
         launch(update_rows, blocks, arrays, table._tables.fs, handles, runs, rule, tile, planes)
 
