@@ -41,7 +41,7 @@ def test_a_few_items_are_learnt_with_a_progress_bar_at_a_terminal(recommender, c
 
 @pytest.mark.long
 def test_a_table_of_four_times_the_cache_is_learnt(recommender, capsys):
-    items, steps, batch = scaled((4096, 20, 16), (100_000, 100, 4096))
+    items, steps, batch = scaled((4096, 20, 16), (102_400, 100, 4096))
     table, out = trained(recommender, capsys, items, 64, steps, batch)
     assert f"cache: {table.nbytes // 4:,} bytes" in out
     assert batch < np.count_nonzero(table.any(axis=1)) < items

@@ -59,6 +59,8 @@ class Twin:
 
     def follow(self, batches: Sequence[tuple[Any, int]]) -> None:
         """Make the changes of these steps, each given as its ids and its sign."""
+        if not batches:  # CUDA refuses to launch an `index_add_` of nothing.
+            return
         totals = torch.zeros(self.law.rows, device=self.table.device)
         for ids, sign in batches:
             totals.index_add_(0, ids, totals.new_full(ids.shape, sign * UNIT))
