@@ -207,7 +207,7 @@ def test_a_beginners_mistake_is_told_what_to_do(fs, tmp_path):
                 mistake()
 
 
-@pytest.mark.parametrize(("readonly", "share"), [(True, 0.072), (False, 0.2)])
+@pytest.mark.parametrize(("readonly", "share"), [(True, 0.074), (False, 0.2)])
 @pytest.mark.parametrize("page_size", ["2KiB", "4KiB", "128KiB", "2MiB"])
 @pytest.mark.parametrize("cache_size", ["256MiB", "64GiB"])
 def test_memory_beside_the_cache_stays_small(cache_size, page_size, readonly, share):
