@@ -92,9 +92,9 @@ def test_a_lookup_that_goes_stale_reads_no_other_page(mount, tmp_path, monkeypat
 
 @device
 def ref_without_checking_the_key(fs, frame, key, epoch):
-    if not cache._is_ready(load(cache._word(fs, frame)), epoch):
+    if not cache.is_ready(load(cache.word_address(fs, frame)), epoch):
         return False
-    atomic_add(cache._word(fs, frame), Frame.REF)
+    atomic_add(cache.word_address(fs, frame), Frame.REF)
     return True
 
 
@@ -102,9 +102,9 @@ def ref_without_checking_the_key(fs, frame, key, epoch):
 def insert_without_looking_again(fs, set_index, frame, key, epoch):
     claim, word, _ = cache._survey(fs, set_index, NONE, 0)
     frame = set_index * WAYS + claim % WAYS
-    if claim >= cache._IN_USE_NOW or not cache._seize(fs, frame, word):
+    if claim >= cache._IN_USE_NOW or not cache.seize(fs, frame, word):
         return PENDING
-    store(cache._key(fs, frame), key)
+    store(cache.key_address(fs, frame), key)
     return frame
 
 
@@ -128,9 +128,10 @@ def test_the_schedules_notice_when_a_rule_is_broken(mount, tmp_path, monkeypatch
     compile_while_whole(mount)
     for module, name, broken in BROKEN_RULES[rule]:
         monkeypatch.setattr(module, name, broken)
-    with pytest.raises((AssertionError, OSError, SimulationError)):
+    with pytest.raises((AssertionError, OSError, SimulationError)) as caught:
         for seed in range(ALL_SEEDS):
             crowd(mount, tmp_path, seed)
+    assert "AttributeError" not in str(caught.getrepr(style="native"))  # The broken code must itself have run.
 
 
 @pytest.mark.parametrize("seed", sampled(range(5), range(2)))
