@@ -14,12 +14,13 @@ from crowd import (
     open_some_rows,
     tiny_mount,
 )
-from exerciser import Do, compile_while_whole
+from exerciser import Do, Script, compile_while_whole, run
 from numba import cuda
-from support import make_file, sampled, seeds_from
+from support import effort, make_file, sampled, seeds_from
 
-from gpufs import gread_row, gwrite_row
-from gpufs.device.io import ranges, row_pieces
+from gpufs import PROT_READ, PROT_WRITE, gmmap, gmunmap, gread_row, gwrite_row
+from gpufs.device.files import views
+from gpufs.device.io import ranges, row_pieces, row_writes
 from gpufs.device.layout import WAYS, Frame, Tag
 from gpufs.device.tables import cache, cells, dirty_cells, inodes
 from gpufs.device.tables.cells import _survey
@@ -132,6 +133,47 @@ def test_the_last_write_lasts_whatever_cells_a_race_left(mount, tmp_path, seed):
     race_for_cells(mount, tmp_path, seed)
 
 
+@cuda.jit
+def map_beside_a_write(fs, table, fd, row):
+    if cuda.blockIdx.x == 0:
+        view, _ = gmmap(fs, fd, PAGE, PAGE, PROT_READ | PROT_WRITE)
+        view[0] = 5
+        gmunmap(fs, view)
+    elif cuda.laneid == 0:
+        gwrite_row(fs, table, PAGE // len(row) + 1, row)
+
+
+def race_with_a_view(mount, folder, seed):
+    """The view counts as wholly written, and must not bring the old row back."""
+    (folder / "f").write_bytes(bytes(4 * PAGE))
+    with tiny_mount(mount, seed) as fs:
+        with fs.array("f", mode="r+", dtype=np.uint8, shape=(-1, 128)) as table, fs.open("f", "r+") as file:
+            if seed % 2:
+                run(fs, [reading_a_page()], np.array([[file.fd] * 2]), np.zeros(1, np.uint8), f"seed {seed}")
+            fs.launch(map_beside_a_write, 2, 32, fs, table, file.fd, np.full(128, 9, np.uint8))
+            assert (table[PAGE // 128 + 1] == 9).all(), f"seed {seed}: wrong bytes"
+        found = (folder / "f").read_bytes()[PAGE:]
+        assert found[:256] == b"\5" + bytes(127) + b"\x09" * 128, f"seed {seed}: wrong bytes"
+
+
+def reading_a_page():
+    script = Script("f")
+    script.add_input(Do.READ, CACHED, PAGE, 1, b"\0")
+    return script
+
+
+def test_a_view_never_undoes_a_row_that_was_written_as_it_was_mapped(mount, tmp_path):
+    compile_while_whole(mount)
+    for seed in effort((0, 1, 10), range(ALL_SEEDS)):
+        race_with_a_view(mount, tmp_path, seed)
+
+
+@device
+def is_in_use_before_the_write(fs, file, row):
+    is_written = cells.ways_holding(fs, row_pieces.column_for(fs, file, row)) != 0
+    return not is_written and row_pieces.has_page_with(fs, file, row, Frame.DIRTY | Frame.VIEWS)
+
+
 @device
 def outdate_no_cell(fs, column, frame):
     page = cache.page_number(column.key) >> fs.page_shift
@@ -158,9 +200,15 @@ BROKEN_RULES = {
         "_first_unhidden",
         device(lambda column, ways: first_bit(ways)),
     ),
+    "a mapper looks for cells": (race_with_a_view, views, "_settled", device(lambda fs, file, piece: file)),
+    "a writer looks for views again": (race_with_a_view, row_writes, "_is_page_in_use", is_in_use_before_the_write),
     "a writer locks its row": (race_for_cells, dirty_cells, "try_lock", device(lambda fs, inode, offset: True)),
 }
-TELLING_SEEDS = {"a row goes to its page if that is dirty": 7, "a writer locks its row": 1}
+TELLING_SEEDS = {
+    "a row goes to its page if that is dirty": 7,
+    "a writer locks its row": 1,
+    "a writer looks for views again": 10,
+}
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)

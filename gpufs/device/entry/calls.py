@@ -15,7 +15,6 @@ from gpufs.device.io.hits import longest_short, try_read, try_write
 from gpufs.device.io.pieces import after, first_piece, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read
-from gpufs.device.io.row_flush import settle_for_warp
 from gpufs.device.io.write import write
 from gpufs.device.layout import MAX_FILE_BYTES, PROT_READ, PROT_WRITE, REMEMBERED, WHOLE_WARP, Descriptor, Fs, Inode
 from gpufs.device.tables import cache, inodes
@@ -167,7 +166,7 @@ def _map(fs: Fs, fd: int, offset: int, length: int, prot: int, item_bytes: int) 
         return -(errno.EINVAL | Reason.NEGATIVE)
     if prot == 0 or prot & ~(PROT_READ | PROT_WRITE):
         return -(errno.EINVAL | Reason.FLAGS)
-    file = settle_for_warp(fs, get_file_for_warp(fs, fd, 0), first_piece(fs, Span(0, offset, length)))
+    file = get_file_for_warp(fs, fd, 0)
     needed = Descriptor.READS | (Descriptor.WRITES if prot & PROT_WRITE else 0)
     if file.word < 0 or file.word & needed != needed:
         return file.word if file.word < 0 else -(errno.EACCES | Reason.ACCESS)

@@ -13,8 +13,20 @@ from gpufs.device.codes import Call
 from gpufs.device.files.report import end_call
 from gpufs.device.io.pieces import first_piece, owner_of, with_length
 from gpufs.device.io.ranges import read_fd
-from gpufs.device.layout import HOLDER_BITS, VIEW_SIZE_BITS, WAY_BITS, WAYS, Counter, Descriptor, Frame, Fs, Set
-from gpufs.device.tables import cache, descriptors
+from gpufs.device.layout import (
+    HOLDER_BITS,
+    VIEW_SIZE_BITS,
+    WAY_BITS,
+    WAYS,
+    WRITES_CELLS,
+    Counter,
+    Descriptor,
+    Frame,
+    Fs,
+    Inode,
+    Set,
+)
+from gpufs.device.tables import cache, descriptors, inodes
 from gpufs.device.tables.descriptors import inode_of, is_cached, writes_cells
 from gpufs.device.tables.rows import NO_ROW, Rows, require_whole, row_offset
 from gpufs.device.values import NONE, Address, File, Span
@@ -73,7 +85,8 @@ def _join(fs: Fs, file: File, page: int, lanes: int) -> int:
     # The first holder's reference keeps the frame for later ones too, until it has become the view.
     cache.change(fs, frame, (Frame.VIEW if _add_holders(fs, frame, lanes) == 0 else 0) - Frame.REF)
     fence()
-    if _has_room(fs, frame):  # Others may have taken it meanwhile.
+    # Meanwhile others may have taken the room, or written the file's first cell without seeing this view.
+    if _has_room(fs, frame) and inodes.get(fs, inode, Inode.EPOCH) & WRITES_CELLS == 0:
         return frame
     _leave(fs, frame, lanes)
     return NONE

@@ -15,8 +15,9 @@ from gpufs.device.files import lifecycle
 from gpufs.device.io.fetch import Lookup, Purpose, fetch
 from gpufs.device.io.flush import flush_range
 from gpufs.device.io.pieces import with_length
+from gpufs.device.io.row_flush import settle_for_warp
 from gpufs.device.io.writeback import MAX_WRITABLE_VIEWS, make_dirty, make_room, view_unit, writable_views
-from gpufs.device.layout import TAKEN, WAYS, Counter, Frame, Fs, Inode, Set, State, View
+from gpufs.device.layout import TAKEN, WAYS, WRITES_CELLS, Counter, Frame, Fs, Inode, Set, State, View
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import inode_of
@@ -129,12 +130,28 @@ def _make_writable(fs: Fs, inode: int, frame: int, offset: int, length: int) -> 
 
 
 @by_warp
+def _settled(fs: Fs, file: File, piece: Span) -> File:
+    """The file, once the cells that overlap a piece and are dirty by now have been written back; or an error."""
+    writes_cells = inodes.team_get(fs, inode_of(file.word), Inode.EPOCH) & WRITES_CELLS
+    if writes_cells == 0:
+        return file
+    return settle_for_warp(fs, File(file.word, file.size, writes_cells), piece)
+
+
+@by_warp
 def _try_to_map(fs: Fs, file: File, piece: Span, item_bytes: int, writable: int) -> int:
     """Try `map_view` once. It may also return PENDING or TOO_MANY_VIEWS."""
     inode, offset = inode_of(file.word), piece.offset
     length, frame = _try_to_view(fs, file, piece)
     if length <= 0:
         return length
+    release_fence(fs)  # With the one in `dirty_cells.make_dirty`: a row's writer sees the view, or we see its cell.
+    now = _settled(fs, file, piece)
+    is_outdated = now.epoch & WRITES_CELLS != 0 and not cache.is_ready(cache.state_of(fs, frame), now.epoch)
+    if now.word < 0 or ballot(fs, is_outdated):
+        if leads(fs):
+            cache.change(fs, frame, -Frame.VIEW)
+        return now.word if now.word < 0 else PENDING
     length -= remainder(length, item_bytes)  # To nothing, if another program has just truncated the file.
     lane = _enter(fs, _entry(frame) | (View.WRITABLE if writable else 0)) if length else NONE
     error = _make_writable(fs, inode, frame, offset, length) if writable and lane != NONE else 0
@@ -154,7 +171,8 @@ def map_view(fs: Fs, file: File, piece: Span, item_bytes: int, writable: int) ->
     """Map whole items of one page. Return as VIEW_SIZE_BITS says, or an error."""
     since_ns = 0
     while since_ns >= 0:
-        result = _try_to_map(fs, file, piece, item_bytes, writable)
+        file = _settled(fs, file, piece)
+        result = file.word if file.word < 0 else _try_to_map(fs, file, piece, item_bytes, writable)
         if result > PENDING:
             return result
         if result == TOO_MANY_VIEWS and _holds_a_view(fs):

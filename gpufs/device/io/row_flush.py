@@ -169,22 +169,32 @@ def sweep_cells(fs: Fs, wanted: Range, mode: int, thorough: int) -> int:
     return outcome
 
 
+@outlined_by_team
+def write_back_overlapped(fs: Fs, inode: int, offset: int, length: int) -> int:
+    """Write back the cells that overlap each per-lane range, which may be empty. Return the per-lane 0 or error."""
+    lanes, error = ballot(fs, length), 0
+    before, total = prefix_sum(fs, length)
+    while lanes:
+        lane = first_bit(lanes)
+        its_inode, start = shuffle(fs, inode, lane), shuffle(fs, offset, lane)
+        is_one = ballot(fs, length != 0 and (inode != its_inode or offset != start + before)) == 0  # They are adjacent.
+        swept, end = (lanes, start + total) if is_one else (1 << lane, start + shuffle(fs, length, lane))
+        outcome = sweep_cells(fs, Range(its_inode, start, end), WRITE, 0)
+        lanes, error = lanes & ~swept, outcome if swept >> lane_id() & 1 else error
+    return error
+
+
 @by_team
 def settle(fs: Fs, file: File, span: Span) -> File:
     """Write back the cells that overlap each per-lane span, for a call that knows only pages and the host's file.
 
     Return the file as it then is, or as an error.
     """
-    needs = file.word >= 0 and span.length > 0 and writes_cells(file)
-    lanes, error = ballot(fs, needs), 0
-    while lanes:
-        lane = first_bit(lanes)
-        lanes &= lanes - 1
-        start = shuffle(fs, min(span.offset, MAX_FILE_BYTES), lane)
-        end = start + shuffle(fs, min(span.length, MAX_FILE_BYTES), lane)
-        outcome = sweep_cells(fs, Range(shuffle(fs, inode_of(file.word), lane), start, end), WRITE, 0)
-        error = outcome if lane == lane_id() else error
-    if not needs:
+    length = min(span.length, MAX_FILE_BYTES) if file.word >= 0 and span.length > 0 and writes_cells(file) else 0
+    if ballot(fs, length) == 0:
+        return file
+    error = write_back_overlapped(fs, inode_of(file.word), min(span.offset, MAX_FILE_BYTES), length)
+    if length == 0:
         return file
     size, epoch = inodes.snapshot(fs, inode_of(file.word), True)
     return File(error or min(size, 0) or file.word, size, epoch)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpufs.device.io import direct
 from gpufs.device.io.pieces import with_length
-from gpufs.device.io.row_flush import write_back_cells
+from gpufs.device.io.row_flush import clean_frames, write_back_cells
 from gpufs.device.layout import WAYS, Cell, Counter, Descriptor, Frame, Fs, Shape
 from gpufs.device.sources import miss
 from gpufs.device.tables import cache, cells, inodes
@@ -161,15 +161,21 @@ def hit_pieces(fs: Fs, file: File, piece: Piece, aim: int) -> int:
     return cells.serial_of(word) if is_hit else NONE
 
 
-@by_team
-def _evict(fs: Fs, column: Column, way: int, filler: Filler) -> int:
-    """Write back each per-lane dirty victim, unless its way is negative. Return the way; or NONE if that failed."""
-    error = write_back_cells(fs, frame_in(column, way) if way >= 0 else NONE, tag_in(column, way))
-    if way >= 0 and error:
-        cells.let_go(fs, frame_in(column, way), tag_in(column, way))
-    elif way >= 0:
+@outlined_by_team
+def evict_for_claim(fs: Fs, column: Column, filler: Filler, claimed: int) -> int:
+    """Do the write-back that each per-lane result of `cells.claim` asks for, if any. Return what the result then is."""
+    way, has_cell = claimed & (WAYS - 1), cells.CLEAN_CELL <= claimed < cells.CLEAN_FRAME
+    frame, tag = frame_in(column, way), tag_in(column, way)
+    error = write_back_cells(fs, frame if has_cell else NONE, tag) if ballot(fs, has_cell) else 0
+    if has_cell and error:
+        cells.let_go(fs, frame, tag)
+    elif has_cell:
         cells.take_over(column, way, filler)
-    return NONE if error else way
+    if ballot(fs, claimed >= cells.CLEAN_FRAME):
+        clean_frames(fs, frame if claimed >= cells.CLEAN_FRAME else NONE)
+    if has_cell:
+        return NONE if error else way
+    return CONTENDED if claimed >= cells.CLEAN_FRAME else claimed
 
 
 def claim_pieces(fs: Fs, file: File, piece: Piece, aim: int, serial: int, refills: int) -> int:
@@ -184,13 +190,12 @@ def claim_pieces(fs: Fs, file: File, piece: Piece, aim: int, serial: int, refill
         if way == CONTENDED:
             way = cells.claim(fs, column, filler, refills != 0)
         tries += 1
+    if ballot(fs, way >= WAYS):
+        way = evict_for_claim(fs, column, filler, way)
     if way == CONTENDED:
         way = NONE if aim & Aim.LATE else PENDING
     if piece.length and way != PENDING:
         store_byte(address, sighting)
-    if ballot(fs, way >= WAYS):
-        taken = _evict(fs, column, way - WAYS, filler)
-        way = taken if way >= WAYS else way
     return way
 
 

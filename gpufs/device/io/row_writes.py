@@ -1,17 +1,30 @@
 """Writing an array's rows, a row a lane.
 
 A row that fills a cell is written there with no fetch, and the cell becomes dirty. A file's dirty cells are all of one
-*grid*: rows of one size that lie a whole number of rows apart. Any other row is written as any range is; so is one
-whose page is dirty or mapped, or for which no cell can be had.
+*grid*: rows of one size that lie a whole number of rows apart. Any other row is written as any range is. So is one
+whose page is dirty or mapped, one for which no cell can be had, and one of a file that is being filled in order.
+
+A view that is mapped meanwhile must not keep the old row. A writer marks its cell and then looks at the pages, and a
+mapper counts its view and then looks at the cells, so one of them sees the other.
 """
 
 from gpufs.device.io import row_pieces
 from gpufs.device.io.ranges import write_ranges
-from gpufs.device.io.row_pieces import Aim, Piece, aim_at, claim_pieces, column_for, grid_of, only_if, span_of
+from gpufs.device.io.row_pieces import (
+    Aim,
+    Piece,
+    aim_at,
+    claim_pieces,
+    column_for,
+    grid_of,
+    only_if,
+    span_of,
+    with_shape,
+)
 from gpufs.device.io.row_reads import read_rows
-from gpufs.device.io.writeback import make_room
 from gpufs.device.layout import WHOLE_WARP, WRITES_CELLS, Descriptor, Frame, Fs
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
+from gpufs.device.sources import miss
 from gpufs.device.tables import cells, descriptors, dirty_cells, inodes
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.row_frames import SHORT_ROW_BYTES
@@ -19,46 +32,54 @@ from gpufs.device.tables.rows import require_whole
 from gpufs.device.values import NONE, PENDING, Address, File
 from gpufs.device.warp.copy import copy_rows_in
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, match, shuffle, sync
-from gpufs.device.warp.linkage import by_team, by_warp, outlined_by_team
+from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team
 from gpufs.device.warp.sums import add_sums
 from gpufs.device.warp.team import leader, release_fence
 
 
+@by_lane
+def _is_page_in_use(fs: Fs, file: File, row: Piece) -> bool:
+    return row_pieces.has_page_with(fs, file, row, Frame.DIRTY | Frame.VIEWS)
+
+
 @by_team
 def _write_cells(fs: Fs, file: File, row: Piece) -> int:
-    """Write each per-lane row to a cell. Return its count; 0 if it gets no cell; or an error."""
+    """Write each per-lane row to a cell. Return its count; 0 if it must go to its pages; or an error."""
     done, since_ns, tries = PENDING if row.length else 0, 0, 0
     while since_ns >= 0 and ballot(fs, done == PENDING):
         serial, column = cells.take_serials(fs, 1), column_for(fs, file, row)
         way = claim_pieces(fs, file, only_if(row, done == PENDING), aim_at(Aim.WRITE + 0, tries), serial, 1)
+        done, tries = 0 if done == PENDING and way == NONE else done, tries + 1
         if ballot(fs, way >= 0):
             sync(fs)
             copy_rows_in(fs, cells.address_of(fs, column, way), row.buffer, row.length if way >= 0 else 0)
-            dirty_cells.make_dirty(fs, column, way, file.epoch, serial)
-        lacks_frame = done == PENDING and way == NONE and tries == 0
-        if done == PENDING and way != PENDING and not lacks_frame:
-            done = row.length if way >= 0 else 0
-        if ballot(fs, lacks_frame):
-            since_ns = min(make_room(fs, column.set_index if lacks_frame else NONE), 0)
-        elif ballot(fs, way >= 0) == 0 and ballot(fs, done == PENDING):
+            word = dirty_cells.make_dirty(fs, column, way)
+            if way >= 0:
+                done = 0 if _is_page_in_use(fs, file, row) else row.length
+                dirty_cells.release(fs, column, way, word, file.epoch, serial)
+        elif ballot(fs, done == PENDING):
             since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
-        tries += 1
     return since_ns if done == PENDING else done
 
 
 @by_team
-def _is_short_run(fs: Fs, row: Piece) -> bool:
-    """Whether a whole warp's rows are short and follow one another. A page takes those far faster."""
+def _is_fill(fs: Fs, file: File, row: Piece) -> bool:
+    """Whether a whole warp's rows follow one another, and are short or not cached. Pages write those back far faster.
+
+    Rows that a step has just read are left in their cells, since a table's hottest are often its first.
+    """
     follows = row.offset == shuffle(fs, row.offset, leader(fs)) + lane_id() * row.length
-    return ballot(fs, follows and 0 < row.length < SHORT_ROW_BYTES) == WHOLE_WARP
+    if ballot(fs, follows and row.length != 0 and row.shape != 0) != WHOLE_WARP:
+        return False
+    return ballot(fs, row.length >= SHORT_ROW_BYTES and cells.ways_holding(fs, column_for(fs, file, row)) != 0) == 0
 
 
 @outlined_by_team
 def write_locked_rows(fs: Fs, file: File, row: Piece) -> int:
     """Write each per-lane row, whose lock is held if it has a grid. Return its count or error, after a fence."""
     inode, grid, end = inode_of(file.word), grid_of(row), row.offset + row.length
-    in_cell = not _is_short_run(fs, row) and grid != NONE and end <= file.size
-    in_cell = in_cell and not row_pieces.has_page_with(fs, file, row, Frame.DIRTY | Frame.VIEWS)
+    # A volume, which is verified, writes whole blocks, so it needs the rows of a page together.
+    in_cell = grid != NONE and end <= file.size and miss.is_plain(file) and not _is_page_in_use(fs, file, row)
     if in_cell and inodes.take_grid(fs, inode, file.epoch, grid):
         inodes.note_written(fs, inode, row.offset, end)
         file = File(file.word, file.size, file.epoch | WRITES_CELLS)
@@ -77,6 +98,7 @@ def write_locked_rows(fs: Fs, file: File, row: Piece) -> int:
 def write_rows(fs: Fs, file: File, row: Piece) -> int:
     """Write each per-lane row, which may be empty. Return its count or error, or its file's error."""
     row, inode = only_if(row, file.word >= 0), inode_of(file.word)
+    row = with_shape(row, 0 if _is_fill(fs, file, row) else row.shape)
     locks = grid_of(row) != NONE
     owner = first_bit(match(fs, row.offset if locks else ~lane_id()) & match(fs, inode) & match(fs, row.length))
     done, since_ns = PENDING if row.length and owner == lane_id() else min(file.word, 0), 0

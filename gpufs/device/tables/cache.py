@@ -114,7 +114,7 @@ def _stamp(epoch: int) -> int:
 
 
 @by_lane
-def _is_ready(word: int, epoch: int) -> bool:
+def is_ready(word: int, epoch: int) -> bool:
     return word & (Frame.VALID | Frame.EPOCHS) == _stamp(epoch)
 
 
@@ -180,7 +180,7 @@ def try_ref_once(fs: Fs, frame: int, key: int, epoch: int) -> bool:
     """Take a reference to a frame if it is ready. Pairs with `release`. Any further try must be `try_ref`."""
     word = word_address(fs, frame)
     seen = atomic_add_acquire(word, Frame.REF)
-    if not _is_ready(seen, epoch) or key_in(fs, frame) != key:
+    if not is_ready(seen, epoch) or key_in(fs, frame) != key:
         atomic_add(word, -Frame.REF)
         return False
     if not seen & Frame.ACCESSED:
@@ -191,7 +191,7 @@ def try_ref_once(fs: Fs, frame: int, key: int, epoch: int) -> bool:
 @by_lane
 def try_ref(fs: Fs, frame: int, key: int, epoch: int) -> bool:
     """`try_ref_once` after a look, since the brief references of warps that poll would starve one that must claim."""
-    return _is_ready(state_of(fs, frame), epoch) and try_ref_once(fs, frame, key, epoch)
+    return is_ready(state_of(fs, frame), epoch) and try_ref_once(fs, frame, key, epoch)
 
 
 @by_lane
@@ -304,7 +304,7 @@ def claim_to_fill(fs: Fs, set_index: int, frame: int, key: int, epoch: int) -> i
     if frame == NONE:
         return _insert(fs, set_index, key)
     seen = state_of(fs, frame)
-    if seen & _IN_USE or _is_ready(seen, epoch) or key_in(fs, frame) != key or not seize(fs, frame, seen):
+    if seen & _IN_USE or is_ready(seen, epoch) or key_in(fs, frame) != key or not seize(fs, frame, seen):
         return PENDING
     if key_in(fs, frame) != key:
         release(fs, frame, 0)

@@ -40,6 +40,10 @@ from gpufs.device.warp.team import count, leader, leads, place, release_fence, w
 SERIAL_MASK = Cell.SERIALS // Cell.SERIAL
 STANDING = Cell.USES | Cell.AHEAD  # What readers change. As a number, it ranks the cells.
 
+# What `claim` may add to a way.
+CLEAN_CELL = WAYS  # The cell is BUSY, but has another row that is DIRTY. Write that back, and then `take_over`.
+CLEAN_FRAME = 2 * WAYS  # Nothing is taken. Write back the cells of that way's frame, and try again.
+
 _SERIAL_SHIFT = Cell.SERIAL.bit_length() - 1
 _EPOCH_MASK = Cell.EPOCHS // Cell.EPOCH
 _MOST_USES = Cell.USES // Cell.USE
@@ -254,8 +258,7 @@ def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
     """Take a cell as BUSY and return its way; or return NONE if the bytes are not to be cached, or CONTENDED.
 
     The result is PENDING if another lane is filling a cell with these bytes, or has done so. But this one `refills` a
-    ready cell all the same, if it says so, as a writer does. WAYS is added to a way whose cell holds another row that
-    is DIRTY: write that back, and then `take_over`.
+    ready cell all the same, if it says so, as a writer does.
     """
     writes = filler.standing & Cell.DIRTY != 0
     ageing = (mix(column.key + filler.serial) >> 8) & (WAYS * WAYS - 1)  # One time in eight, that is a way.
@@ -269,8 +272,9 @@ def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
         standing = max(standing & Cell.USES, word & Cell.USES) | (standing & Cell.AHEAD)
     elif ways != _ALL_WAYS and (rank >= _LIVE or (filler.owner != 0 and rank != _FREE)):
         need = _need(rank, filler)
-        if row_frames.take_frame(fs, column.set_index, column.frame_key, filler.owner, ways, need) == CONTENDED:
-            return CONTENDED
+        outcome = row_frames.take_frame(fs, column.set_index, column.frame_key, filler.owner, ways, need)
+        if outcome != NONE:
+            return outcome if outcome == CONTENDED else outcome + CLEAN_FRAME
     if rank == _KEPT or word & Cell.BUSY:  # The next coldest cell is worth more than this row.
         return PENDING if writes and rank != _KEPT else NONE
     frame, tag, is_dirty = frame_in(column, way), tag_in(column, way), word & Cell.DIRTY != 0
@@ -288,7 +292,7 @@ def claim(fs: Fs, column: Column, filler: Filler, refills: bool) -> int:
         count(fs, Counter.EVICTIONS, 1)
         if aged & STANDING and aged & Cell.BUSY == 0:
             _replace_word(fs, column, ageing, aged, aged - (Cell.AHEAD if aged & Cell.AHEAD else Cell.USE))
-    return way + WAYS if is_dirty and rank != _PRESENT else way
+    return way + CLEAN_CELL if is_dirty and rank != _PRESENT else way
 
 
 @by_lane

@@ -53,22 +53,25 @@ def _count_in_inodes(fs: Fs, inode: int, counts: bool, sign: int) -> None:
 
 
 @by_team
-def make_dirty(fs: Fs, column: Column, way: int, epoch: int, serial: int) -> None:
-    """Release each per-lane BUSY cell that the team has written, unless its way is negative. Pairs with `find`."""
-    frame, address = frame_in(column, way), tag_in(column, way) + Tag.WORD
-    word = load(address) if way >= 0 else Cell.DIRTY + 0
-    is_new = word & Cell.DIRTY == 0
-    if is_new:
-        cache.change(fs, frame, Frame.EPOCH)
-    _count_in_inodes(fs, cache.inode_of(column.key), is_new, 1)
+def make_dirty(fs: Fs, column: Column, way: int) -> int:
+    """Mark each per-lane BUSY cell that the team has written, unless its way is negative. Return its former word."""
+    word = atomic_or(tag_in(column, way) + Tag.WORD, Cell.DIRTY) if way >= 0 else Cell.DIRTY + 0
+    if word & Cell.DIRTY == 0:
+        cache.change(fs, frame_in(column, way), Frame.EPOCH)
+    _count_in_inodes(fs, cache.inode_of(column.key), word & Cell.DIRTY == 0, 1)
     release_fence(fs)
-    if way >= 0:
-        uses = word & Cell.USES if is_new else min((word & Cell.USES) + Cell.USE, Cell.USES + 0)
-        marks = cells.stamp(epoch) | (serial & cells.SERIAL_MASK) * Cell.SERIAL | Cell.DIRTY
-        store(address, marks | uses | (word & Cell.STUCK))
-        if cache.state_of(fs, frame) & Frame.ACCESSED == 0:
-            cache.touch(fs, frame)
-        cache.unref(fs, frame)
+    return word
+
+
+@by_lane
+def release(fs: Fs, column: Column, way: int, word: int, epoch: int, serial: int) -> None:
+    """End a write, by the word that `make_dirty` gave. Pairs with `find`."""
+    uses = min((word & Cell.USES) + Cell.USE, Cell.USES + 0) if word & Cell.DIRTY else word & Cell.USES
+    marks = cells.stamp(epoch) | (serial & cells.SERIAL_MASK) * Cell.SERIAL | Cell.DIRTY
+    store(tag_in(column, way) + Tag.WORD, marks | uses | (word & Cell.STUCK))
+    if cache.state_of(fs, frame_in(column, way)) & Frame.ACCESSED == 0:
+        cache.touch(fs, frame_in(column, way))
+    cache.unref(fs, frame_in(column, way))
 
 
 @by_lane

@@ -44,8 +44,9 @@ SHORT_ROW_BYTES = 32  # The cell of a shorter row would be mostly tag.
 _GROUP_BYTES = 128  # So such rows share one of up to this size.
 _WELL_FILLED = 0.8
 _SIZE_MASK = (1 << Shape.GROUP_SHIFT) - 1
-_UNAVAILABLE = Frame.REFS | Frame.VIEWS | Frame.BUSY | Frame.STUCK
-_RESERVED, _IDLE, _USED_PAGE, _USED_ROWS, _KEPT = 0, 1, 3, 4, 5  # See `_choose`. An idle frame with a key ranks 2.
+_UNAVAILABLE = Frame.REFS | Frame.VIEWS | Frame.BUSY | Frame.DIRTY | Frame.STUCK
+# The ranks of `_choose`. An idle frame with a key has 2.
+_RESERVED, _IDLE, _USED_PAGE, _USED_ROWS, _DIRTY_ROWS, _KEPT = 0, 1, 3, 4, 5, 6
 
 
 def shape_for(row_bytes: int, rows: int, page_bytes: int, writable: bool = False) -> int:
@@ -208,9 +209,11 @@ def _choose(fs: Fs, set_index: int, frame_key: int, owner: int) -> tuple[int, in
         rank = _USED_ROWS if key < 0 else _USED_PAGE
         if word & Frame.ACCESSED == 0:
             rank = _IDLE + (1 if word & Frame.KEYED else 0)
+        if cache.has_dirty_cells(word):
+            rank = _DIRTY_ROWS
         if its_owner:
             rank = _RESERVED if its_owner == owner else _KEPT
-        if (word & _UNAVAILABLE != 0) | cache.holds_dirty(word) | (key == frame_key):
+        if (word & _UNAVAILABLE != 0) | (key == frame_key):
             rank = _KEPT
         ways |= (1 if (key == frame_key) | ((key == 0) & (word & Frame.KEYED != 0)) else 0) << way
         if rank << WAY_BITS | way < best:
@@ -236,7 +239,11 @@ def _convert(fs: Fs, frame: int, frame_key: int) -> None:
 
 @outlined_by_lane
 def take_frame(fs: Fs, set_index: int, frame_key: int, owner: int, ways: int, need: int) -> int:
-    """Try to add a frame to the `ways` that have its key. Return CONTENDED if they may have changed, or else NONE."""
+    """Try to add a frame to the `ways` that have its key. Return CONTENDED if they may have changed, or else NONE.
+
+    Or return the way of a frame that it could take once its dirty cells were written back. That is dear, so only a
+    reserve or `Need.ANY` asks for it.
+    """
     choice, word, present = _choose(fs, set_index, frame_key, owner)
     rank, frame = choice >> WAY_BITS, set_index * WAYS + (choice & (WAYS - 1))
     if present != ways:
@@ -244,9 +251,11 @@ def take_frame(fs: Fs, set_index: int, frame_key: int, owner: int, ways: int, ne
     if rank == _KEPT or (need == Need.NONE and rank > _RESERVED) or (need == Need.UNUSED and rank > _IDLE):
         return NONE
     if rank >= _USED_PAGE and need != Need.ANY:
-        if rank == _USED_PAGE or need == Need.RETURNED:
+        if rank == _USED_PAGE or (rank == _USED_ROWS and need == Need.RETURNED):
             atomic_and(cache.word_address(fs, frame), ~Frame.ACCESSED)
         return NONE
+    if cache.has_dirty_cells(word):
+        return choice & (WAYS - 1)
     hand = cache.try_lock(fs, set_index)
     if hand != PENDING:
         if _choose(fs, set_index, frame_key, owner) == (choice, word, ways) and cache.seize(fs, frame, word):

@@ -11,6 +11,7 @@ from stores import hooked_store
 from support import assert_at_rest, random_bytes, sampled, stop, to_numpy
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, PROT_READ
+from gpufs.device.layout import Inode
 from rpc_server.wire.file_io import os_error
 
 CACHE_BYTES = 256 << 10
@@ -67,15 +68,39 @@ def test_a_table_larger_than_the_cache_evicts_its_dirty_rows_in_batches(mount, t
 
 def test_pages_and_other_rows_get_room_in_a_cache_that_is_full_of_dirty_rows(mount, tmp_path, table, cost):
     fs, data, other = mount(cache_bytes=CACHE_BYTES), table(80, 4096), table(50, 100, "u.npy")
+    third = table(50, 300, "v.npy")
     with fs.array("t.npy", mode="r+") as array, fs.array("u.npy", mode="r+") as late:
-        change(array, data, np.arange(80))
+        change(array, data, scattered(80, 80))
         change(late, other, [3, 40])
         assert cost(fs, late, other, [3, 40]).requests == 0
-        change(array, data, np.arange(80), seed=2)
+        change(array, data, scattered(80, 80), seed=2)
+        with fs.array("v.npy") as read_only:
+            assert [cost(fs, read_only, third, [7]).hits for _ in range(2)] == [0, 1]
+        change(array, data, scattered(80, 80), seed=3)
         (tmp_path / "f").write_bytes(b"abc")
         assert do.run_on(fs, "f", O_RDONLY, do.mmap(3), do.load(), do.munmap()) == [3, b"abc", 0]
     assert (np.load(tmp_path / "t.npy") == data).all()
     assert (np.load(tmp_path / "u.npy") == other).all()
+
+
+@pytest.mark.parametrize("row_bytes", [4, 128])
+def test_a_file_that_is_filled_in_order_goes_back_by_the_page(fs, tmp_path, table, row_bytes):
+    data = table(256, row_bytes)
+    with fs.array("t.npy", mode="r+") as array:
+        change(array, data, np.arange(len(data)))
+        before = fs.stats()
+        fs.flush()
+        assert (fs.stats() - before).requests == 1
+    assert (np.load(tmp_path / "t.npy") == data).all()
+
+
+def test_the_first_rows_of_a_table_stay_in_their_cells_once_they_have_been_read(fs, table, cost):
+    data, ids = table(100, 512), np.arange(32)
+    with fs.array("t.npy", mode="r+") as array:
+        for _ in range(2):
+            cost(fs, array, data, ids)
+        change(array, data, ids)
+        assert fs._parts.tables.inode(array._fd)[1][Inode.DIRTY_PAGES] == 0
 
 
 @any_row
@@ -159,7 +184,7 @@ def test_rows_stay_for_another_try_when_another_program_has_cut_the_file(fs, tmp
 def test_dirty_rows_outlast_a_server_that_dies_as_they_are_evicted(mount, tmp_path, table):
     fs, data = mount(process=True, cache_bytes=CACHE_BYTES), table(200, 4096)
     with fs.array("t.npy", mode="r+") as array:
-        change(array, data, np.arange(70))
+        change(array, data, scattered(70, 100))
         stop(fs.server_pid)
         os.kill(fs.server_pid, signal.SIGKILL)
         with pytest.raises(ConnectionResetError):

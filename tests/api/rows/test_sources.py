@@ -104,6 +104,7 @@ def test_the_rows_of_a_degraded_volume_are_cached_and_follow_writes(mount, tmp_p
         array[changed] = data[changed] = ~data[changed]
         cost(fs, array, data, some_ids(data))
         array.fsync()
+        fs.invalidate()
         assert_cached(fs, array, data, cost)
 
 
@@ -142,6 +143,8 @@ def test_a_pinned_arrays_rows_follow_this_mounts_writes(mount, tmp_path, cost, r
             writable[changed] = data[changed] = ~data[changed]
             cost(fs, pinned, data, some_ids(data))
             writable.fsync()
+            cost(fs, pinned, data, some_ids(data))
+            fs.invalidate("t.npy")
             assert assert_cached(fs, pinned, data, cost).requests > 0
         cost(fs, pinned, data, some_ids(data))
         fs.invalidate("t.npy")
