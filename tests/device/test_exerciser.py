@@ -59,7 +59,7 @@ BROKEN_RULES = {
         device(lambda fs, file, row: False),
     ),
 }
-TELLING_SEEDS = {"an uncached write outdates the cache": 1}
+TELLING_SEEDS = {"an uncached write outdates the cache": 13}
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)

@@ -123,7 +123,7 @@ SCENARIOS = {
     "a follower waits for its leader": gather_repeats,
 }
 TELLING_SEEDS = {
-    "it forgets BUSY ones": 24,
+    "it forgets BUSY ones": 5,
     "it forgets those that begin in the page before": 1,
     "a reader confirms its cell": 1,
 }

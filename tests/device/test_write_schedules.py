@@ -245,7 +245,7 @@ def make_dirty_with_only_a_ref(fs, inode, frame, owns, start, length, extra):
     masks.mark(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
     if owns:
         if atomic_or(cache.word_address(fs, frame), Frame.DIRTY) & Frame.DIRTY == 0:
-            inodes.add(fs, inode, Inode.DIRTY, 1)
+            writeback._count_dirty(fs, inode, 1)
         cache.unref(fs, frame)
 
 
