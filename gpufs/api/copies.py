@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpc_server.wire.file_io import os_error, write_fully
+from rpc_server.wire.linux import copy_file_range
 
 STEP_BYTES = 64 << 20  # Ctrl-C is heard between steps.
 
@@ -84,7 +85,7 @@ def _clear(target: Place, start: int, end: int) -> None:
 def _copy_step(source: Place, target: Place, start: int, end: int) -> None:
     while start < end:
         try:
-            count = os.copy_file_range(source.fd, target.fd, end - start, source.offset + start, target.offset + start)
+            count = copy_file_range(source.fd, target.fd, end - start, source.offset + start, target.offset + start)
         except OSError as error:
             if error.errno not in _CANNOT_COPY:
                 raise

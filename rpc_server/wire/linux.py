@@ -33,6 +33,7 @@ _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 _SET_ROBUST_LIST = 99 if IS_ARM else 273
 _SCHED_SETATTR = 274 if IS_ARM else 314
+_COPY_FILE_RANGE = 285 if IS_ARM else 326
 _SCHED_ATTR = struct.Struct("II8xi4xQ16x")  # Its size, the policy, the nice value and the slice.
 
 c_library = ctypes.CDLL(None, use_errno=True)
@@ -79,6 +80,15 @@ def sealed_memory(size_bytes: int) -> int:
 
 def cannot_shrink(memory_fd: int) -> bool:
     return bool(fcntl.fcntl(memory_fd, _F_GET_SEALS) & _F_SEAL_SHRINK)
+
+
+def copy_file_range(source_fd: int, target_fd: int, count: int, source_offset: int, target_offset: int) -> int:
+    """As `os.copy_file_range`."""
+    offsets = (ctypes.c_int64 * 2)(source_offset, target_offset)
+    address = ctypes.addressof(offsets)
+    while True:
+        with contextlib.suppress(InterruptedError):
+            return syscall(_COPY_FILE_RANGE, source_fd, address, target_fd, address + 8, count, 0)
 
 
 def prepare_process() -> None:

@@ -12,8 +12,9 @@ import gpufs
 PROGRAM = """
 import contextlib, fcntl, os, sys, types
 
-for module, prefixes in ((os, ("memfd_", "MFD_", "RWF_")), (fcntl, ("F_SEAL", "F_ADD_SEALS", "F_GET_SEALS"))):
-    for name in [name for name in dir(module) if name.startswith(prefixes)]:
+lacking = "memfd_", "MFD_", "RWF_", "copy_file_range", "pidfd_", "F_SEAL", "F_ADD_SEALS", "F_GET_SEALS"
+for module in os, fcntl:
+    for name in [name for name in dir(module) if name.startswith(lacking)]:
         delattr(module, name)  # As in conda's builds.
 
 @contextlib.contextmanager
@@ -32,14 +33,24 @@ with gpufs.mount(device="sim") as fs, fs.open("f", "w") as file:
         file.read(bytearray(1))
     except OSError:
         file.write(b"x")
+    fs.array("f", dtype="uint8").snapshot("copy")
 """
 
 
 def test_host_calls_are_nvtx_ranges_and_need_nothing_that_condas_python_lacks(tmp_path):
     options = {"cwd": tmp_path, "env": environment(GPUFS_SIM_SEED="1"), "text": True, "timeout": 200}
-    calls = "mount", "Mount.open", "File.read", "File.write", "File.close", "Mount.close"
+    calls = (
+        "mount",
+        "Mount.open",
+        "File.read",
+        "File.write",
+        "Mount.array",
+        "Array.snapshot",
+        "File.close",
+        "Mount.close",
+    )
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], **options) == "".join(f"gpufs:{c}()" for c in calls)
-    assert (tmp_path / "f").read_bytes() == b"x"
+    assert (tmp_path / "f").read_bytes() == (tmp_path / "copy").read_bytes() == b"x"
 
 
 def test_a_mounts_life_is_logged_below_the_level_of_warnings(mount, caplog):

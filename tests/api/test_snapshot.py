@@ -85,7 +85,7 @@ def test_it_copies_between_file_systems(table, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.EXDEV, "")
 
-    monkeypatch.setattr(os, "copy_file_range", refuse)
+    monkeypatch.setattr(copies, "copy_file_range", refuse)
     table.snapshot(tmp_path / "s.npy")
     assert np.array_equal(np.load(tmp_path / "s.npy"), ROWS)
 

@@ -79,7 +79,8 @@ def crashes_of(call, folder, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(copies, "STEP_BYTES", 256)
-        for name in "mkdir", "pwrite", "copy_file_range", "fsync", "replace", "unlink", "rmdir":
+        patch.setattr(copies, "copy_file_range", functools.partial(after_an_image, copies.copy_file_range))
+        for name in "mkdir", "pwrite", "fsync", "replace", "unlink", "rmdir":
             patch.setattr(os, name, functools.partial(after_an_image, getattr(os, name)))
         call()
     take_image()
