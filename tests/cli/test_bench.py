@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from gpufs.bench import runner
 from gpufs.bench.groups import reads
 from gpufs.bench.results import Cpu, Figure, Row
-from gpufs.bench.runner import GROUPS, plan
+from gpufs.bench.runner import GROUPS, TABLE_GROUPS, TRAINING_GROUPS, plan
 from gpufs.cli import app
 from gpufs.cli import bench as command
 
@@ -88,19 +88,38 @@ def with_no_child(canned, monkeypatch):
     monkeypatch.setattr(runner, "run", run)
 
 
-@pytest.mark.gpu
-def test_it_measures_every_row_and_leaves_only_its_results(tmp_path):
-    result = bench(tmp_path, "--size", "64MiB", "--repeats", 1, "--json", "--output", tmp_path)
+def measure_groups(folder, groups):
+    """Run these groups, which must measure every row and leave only their results. All at once would time out."""
+    only = [word for group in GROUPS if group in groups for word in ("--only", group)]
+    result = bench(folder, *only, "--size", "64MiB", "--repeats", 1, "--json", "--output", folder)
     assert result.exit_code == 0, result.stderr
     rows = {row["work"]: row for row in json.loads(result.stdout)["rows"]}
+    skipped = [work for work, row in rows.items() if not row["samples"] and not row["detail"].startswith("PyTorch: ")]
+    assert [work for work in skipped if not work.startswith("Cold disk")] == []
+    assert {path.name for path in folder.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}
+    return rows
+
+
+@pytest.mark.gpu
+def test_it_measures_files(tmp_path):
+    rows = measure_groups(tmp_path, GROUPS.keys() - TABLE_GROUPS - TRAINING_GROUPS)
     assert rows["Second pass, file fits the cache"]["median"] == 0
     assert rows["Sequential read, cold cache"]["ratio"] > 0
+
+
+@pytest.mark.gpu
+def test_it_measures_reads_of_a_table(tmp_path):
+    rows = measure_groups(tmp_path, TABLE_GROUPS)
     assert rows["Random 512 B rows, all cached"]["hit_rate"] > 0.99
     gathers = [row for work, row in rows.items() if work.startswith("A step") and work.endswith("Zipf ids")]
     assert all(0.5 < row["hit_rate"] < 1 for row in gathers if row["samples"])
-    skipped = [work for work, row in rows.items() if not row["samples"] and not row["detail"].startswith("PyTorch: ")]
-    assert all(work.startswith("Cold disk") for work in skipped)
-    assert {path.name for path in tmp_path.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}
+
+
+@pytest.mark.gpu
+def test_it_measures_training(tmp_path, torch):
+    rows = measure_groups(tmp_path, TRAINING_GROUPS)
+    steps = [row for work, row in rows.items() if work.startswith("An SGD step")]
+    assert steps and all(0.5 < row["hit_rate"] < 1 for row in steps)
 
 
 @pytest.mark.parametrize(
