@@ -153,12 +153,18 @@ def _field_loader(count: int) -> Any:
 
 def _compile_outlined(function: Callable[..., Any], capability: Capability) -> bytes:
     body, load_fields = device(function), _field_loader(len(Fs._fields))
-    by_team = OUTLINED[function] == Callers.TEAM
+    by_team, by_lane = OUTLINED[function] == Callers.TEAM, OUTLINED[function] == Callers.LANE
 
     def entry(team: int, state: int, args: Any) -> Any:
+        """The lanes meet before they return: see `linkage`."""
         if by_team and team != WHOLE_WARP:
-            return body(Fs(*load_fields(types.int64(team), state)), *args)
-        return body(Fs(*load_fields(WHOLE_WARP, state)), *args)
+            result = body(Fs(*load_fields(types.int64(team), state)), *args)
+            cuda.syncwarp(team)
+            return result
+        callers = cuda.activemask() if by_lane else WHOLE_WARP
+        result = body(Fs(*load_fields(WHOLE_WARP, state)), *args)
+        cuda.syncwarp(callers)
+        return result
 
     return compile_python(entry, symbol(function) + _BODY, outlined_signature(function), capability, inline=False)
 

@@ -7,6 +7,10 @@ called from kernels. That keeps their link short, and lets a kernel be held to t
 Numba cannot mark a declaration convergent, so the optimiser may copy a call of one into both arms of an earlier
 `if lane == 0`, which would split the warp for the whole call. It never copies a block that holds a `syncwarp`, so one
 follows every call that a warp makes together.
+
+That one may not wait. The assembler assumes that lanes which make a call together return together, and drops it, though
+a loop in the callee lets the lanes that are done run ahead. So every outlined function ends with a `syncwarp` of those
+that called it.
 """
 
 import enum
@@ -137,5 +141,5 @@ def outlined_by_team(function: Function) -> Function:
 
 
 def outlined_by_lane(function: Function) -> Function:
-    """Outline code that any lane may call."""
+    """Outline code that any lane may call. It must not wait for what another lane does after the same call."""
     return _outline(function, Callers.LANE)
