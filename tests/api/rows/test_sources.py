@@ -11,6 +11,7 @@ from stores import SettledStore
 from support import random_bytes, sampled, to_numpy
 
 from gpufs import ChecksumError
+from gpufs.device.tables.row_frames import SHORT_ROW_BYTES
 from rpc_server.stores.protection import protect
 from rpc_server.stores.volume.create import import_volume
 from rpc_server.wire.protocol import Verify
@@ -145,7 +146,10 @@ def test_a_pinned_arrays_rows_follow_this_mounts_writes(mount, tmp_path, cost, r
             writable.fsync()
             cost(fs, pinned, data, some_ids(data))
             fs.invalidate("t.npy")
-            assert assert_cached(fs, pinned, data, cost).requests > 0
+            if row_bytes < SHORT_ROW_BYTES:  # These share cells, which could hide a row that the writer has dirty.
+                assert all(cost(fs, pinned, data, some_ids(data)).requests > 0 for _ in range(2))
+            else:
+                assert assert_cached(fs, pinned, data, cost).requests > 0
         cost(fs, pinned, data, some_ids(data))
         fs.invalidate("t.npy")
         assert assert_cached(fs, pinned, data, cost).requests == 0
