@@ -91,7 +91,7 @@ def pytest_runtest_protocol(item):
 
 def pytest_collection_finish():
     # Numba's objects are many and the simulator's short-lived, so collections would take much of the time.
-    if not ON_GPU:  # There, a late one in a server's thread may free GPU memory, and so wait for the kernel it serves.
+    if not ON_GPU:
         gc.freeze()
         gc.set_threshold(20_000, 10, 100)
 
@@ -136,6 +136,8 @@ def mount(tmp_path, serve):  # Shared servers are to outlast their mounts.
             else:
 
                 def start_server(memory_fd, root_fd, geometry):
+                    if ON_GPU:  # A collection in its thread could free GPU memory, and wait for the kernel it serves.
+                        gc.disable()
                     return ThreadedServer(memory_fd, root_fd, geometry, store)
 
         mounts.append(gpufs.Mount(str(root), assemble(str(root), settings, backend, start_server)))
@@ -143,6 +145,7 @@ def mount(tmp_path, serve):  # Shared servers are to outlast their mounts.
 
     yield make
     with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
         for fs in mounts:
             stack.enter_context(fs)
         for fs in mounts:

@@ -41,7 +41,7 @@ def gpu_bytes_used():
 @pytest.mark.long
 @pytest.mark.timeout(SOAK_S + 300)
 def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request):
-    server, samples, parts = serve(), [], []
+    server, samples, parts, gpu_mib = serve(), [], [], []
     with contextlib.ExitStack() as stack:
         commands = ([sys.executable, "-W", "ignore", soak.__file__, server.address, number] for number in "01")
         options = {"env": environment(), "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -50,7 +50,8 @@ def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request
         for _ in range(SOAK_S if request.config.option.long else 0):
             time.sleep(1)
             resident = [servers.resident_bytes(process.pid) for process in (server, *clients)]
-            samples.append([*resident, gpu_bytes_used(), *servers.holdings(server.pid)])
+            samples.append([*resident, *servers.holdings(server.pid)])
+            gpu_mib.append(gpu_bytes_used() // MIB)
             parts.append([memory_mib(server.pid, part) for part in RESIDENT_PARTS])
         lines = [first + client.communicate(timeout=100)[0] for first, client in zip(firsts, clients, strict=True)]
     assert [client.returncode for client in clients] == [0, 0]
@@ -62,7 +63,10 @@ def test_two_processes_stay_exact_and_their_memory_flat(serve, tmp_path, request
         print(f"{sum(operations):,} calls, {server.stat()['requests']:,} requests; from {middle} to {last}")
         thirds = np.transpose([np.median(third, axis=0) for third in np.array_split(parts, 3)])
         print("The server's MiB in each third:", dict(zip(RESIDENT_PARTS, thirds.round(3).tolist(), strict=True)))
-        assert (last - middle <= [MIB, MIB, MIB, 0, 16, 4, 0]).all()
+        floors = [min(third) for third in np.array_split(gpu_mib, 3)]  # Numba frees a launch's arrays in batches.
+        print("The GPU's MiB in each second:", gpu_mib)
+        assert floors[2] <= floors[1]
+        assert (last - middle <= [MIB, MIB, MIB, 16, 4, 0]).all()
         assert thirds[0, 2] - thirds[0, 1] < 0.2
 
 
