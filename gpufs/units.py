@@ -1,9 +1,10 @@
 """Sizes and counts, as users write them and as we print them."""
 
-import operator
 import re
 from fractions import Fraction
 from typing import Any
+
+from rpc_server.wire.numbers import whole_number
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b|i?)|b?)\s*", re.IGNORECASE)
 
@@ -23,19 +24,6 @@ def parse_size(name: str, size: int | str) -> int:
 def format_size(size_bytes: float) -> str:
     power = min(4, max(0, int(size_bytes).bit_length() - 1) // 10)
     return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def is_integer(value: Any) -> bool:
-    """Whether a value may stand for an integer. An `fs.array` may not, though Numba needs it to have `__index__`."""
-    return hasattr(value, "__index__") and not hasattr(value, "_device_view")
-
-
-def whole_number(name: str, value: Any) -> int:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, bool) or not is_integer(value):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    return operator.index(value)
 
 
 def within(name: str, value: Any, most: int) -> int:

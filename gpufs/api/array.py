@@ -29,7 +29,7 @@ from gpufs.host.gathers import Gathers
 from gpufs.host.parts import Parts
 from gpufs.host.scatters import Scatters, kind_of
 from gpufs.host.workspace import Workspace, bytes_of, empty, from_bytes, has_dtype
-from gpufs.units import is_integer
+from rpc_server.wire.numbers import is_integer
 
 _ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 _PIECE_BYTES = 256 << 20

@@ -17,10 +17,10 @@ from gpufs.api.snapshots import Stored
 from gpufs.device.codes import Service
 from gpufs.device.layout import Shape
 from gpufs.device.tables.row_frames import shape_for
-from gpufs.formats.detect import new_layout, read_layout
 from gpufs.host.calls import Opened
 from gpufs.host.parts import Parts
 from gpufs.units import parse_size
+from rpc_server.formats.detect import new_layout, read_layout
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 
 _MODES = {

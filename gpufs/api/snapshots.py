@@ -22,12 +22,12 @@ from gpufs.api.file import File
 from gpufs.api.paths import PathName, encode
 from gpufs.device.codes import Reason, Service
 from gpufs.device.layout import Inode
-from gpufs.formats.detect import header_of_copy
 from gpufs.host.errors import to_exception
 from gpufs.host.files.headers import Header
 from gpufs.host.files.transfers import Transfer
 from gpufs.host.flush import flush_most
 from gpufs.host.parts import Parts
+from rpc_server.formats.detect import header_of_copy
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import read_fully, write_fully
 from rpc_server.wire.protocol import PassedFd

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from gpufs.device.entry.integrity import APP_TAG_BYTES
 from gpufs.device.warp.polynomials import CRC16, CRC32C, CRC64
-from gpufs.units import is_integer
+from rpc_server.wire.numbers import is_integer
 
 Field = Literal["guard", "app_tag", "ref_tag"]
 

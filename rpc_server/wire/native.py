@@ -34,9 +34,11 @@ _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
 _int, _word = types.int32, types.int64
 
-# A function's code depends on the constants and functions that it imports, so the key covers the whole package.
+# A function's code depends on the constants and functions that it imports, so the key covers all that it may.
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = [path for folder in ("data", "stores", "wire") for path in (_PACKAGE / folder).rglob("*.py")]
 _COMPILER = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, config.OPT, config.BOUNDSCHECK
-_CACHE = cache_folder("server", Path(__file__).parents[1].rglob("*.py"), _COMPILER)
+_CACHE = cache_folder("server", _SOURCES, _COMPILER)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from gpufs.formats.detect import new_layout, read_layout
-from gpufs.formats.layout import Layout
-from gpufs.formats.npy import MAX_HEADER_BYTES as MAX_NPY_HEADER_BYTES
-from gpufs.formats.safetensors import MAX_VALUES as MAX_SAFETENSORS_VALUES
+from rpc_server.formats.detect import new_layout, read_layout
+from rpc_server.formats.layout import Layout
+from rpc_server.formats.npy import MAX_HEADER_BYTES as MAX_NPY_HEADER_BYTES
+from rpc_server.formats.safetensors import MAX_VALUES as MAX_SAFETENSORS_VALUES
 
 pytestmark = pytest.mark.filterwarnings("error")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -21,8 +21,8 @@ import pytest
 import safetensors
 from support import effort
 
-from gpufs.formats import fbin
-from gpufs.formats.detect import read_layout
+from rpc_server.formats import fbin
+from rpc_server.formats.detect import read_layout
 
 LIMITS = "Fortran order", "big-endian", "0-d", "no size", "divisor", "no whole number of bytes", "too large", "twice"
 LIMITS += ("unexpected indent",)  # NumPy forgives a header whose length takes in a space after its end.

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from gpufs.device.codes import Reason
 from gpufs.device.layout import Detail, Inode
 from gpufs.device.values import NONE
-from gpufs.formats.layout import Layout, Read
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.errors import to_exception
+from rpc_server.formats.layout import Layout, Read
 
 _Ranges = tuple[tuple[int, int], ...]
 

@@ -26,8 +26,8 @@ from gpufs.host.files.native_reads import STEP_BYTES, Bytes, read_natively
 from gpufs.host.flush import flush_most
 from gpufs.host.futures import Future
 from gpufs.host.workspace import Workspace
-from gpufs.units import is_integer
 from rpc_server.wire.file_io import write_fully
+from rpc_server.wire.numbers import is_integer
 from rpc_server.wire.protocol import PassedFd
 
 _WARPS = 1024  # They fill the link, and leave most of the GPU to other streams.

@@ -24,13 +24,13 @@ from gpufs.api.drafts import replacing
 from gpufs.api.paths import PathName
 from gpufs.api.snapshots import Stored, put_back, write_back
 from gpufs.device.codes import Service
-from gpufs.formats.detect import read_layout
 from gpufs.torch.checkpoints import folders
 from gpufs.torch.checkpoints.folders import Manifest, Record
 from gpufs.torch.checkpoints.objects import Contents
 from gpufs.torch.claims import claim
 from gpufs.torch.errors import explained
 from gpufs.torch.together import on_each_rank, rank_in, size_of
+from rpc_server.formats.detect import read_layout
 from rpc_server.wire.file_io import closing_fd, write_fully
 
 

@@ -15,7 +15,7 @@ import warnings
 import numpy as np
 from numpy.lib import format as npy_format
 
-from gpufs.formats.layout import Header, Layout, Shape, brief, checked_layout
+from rpc_server.formats.layout import Header, Layout, Shape, brief, checked_layout
 
 MAX_HEADER_BYTES = 256 << 10  # Python's parser may take 500 times as much memory.
 

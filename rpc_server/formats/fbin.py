@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from gpufs.formats.layout import Header, Layout, brief, checked_layout
+from rpc_server.formats.layout import Header, Layout, brief, checked_layout
 
 DTYPES = {".fbin": "float32", ".ibin": "int32", ".u8bin": "uint8", ".i8bin": "int8"}
 

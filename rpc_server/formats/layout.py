@@ -20,9 +20,13 @@ Shape = tuple[int, ...]
 @dataclass(frozen=True)
 class Layout:
     dtype: np.dtype  # In native byte order, and never a subarray.
-    shape: Shape  # Axis 0 counts the rows.
+    shape: Shape  # Axis 0 counts the rows. A 0-d array has one.
     offset: int  # Of row 0 in the file.
     name: str | None = field(default=None, compare=False)  # In a file that may hold several arrays.
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
 
     @property
     def row_bytes(self) -> int:
@@ -30,7 +34,7 @@ class Layout:
 
     @property
     def end(self) -> int:
-        return self.offset + self.shape[0] * self.row_bytes
+        return self.offset + self.rows * self.row_bytes
 
 
 class Header:

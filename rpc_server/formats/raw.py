@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpufs.formats.layout import Layout, Shape, checked_layout
+from rpc_server.formats.layout import Layout, Shape, checked_layout
 
 
 def layout_of(size_bytes: int, dtype: np.dtype | None, shape: Shape | None, offset: int) -> Layout:

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from gpufs.formats.layout import MAX_FILE_BYTES, Header, Layout, brief, checked_layout, to_dtype
+from rpc_server.formats.layout import MAX_FILE_BYTES, Header, Layout, brief, checked_layout, to_dtype
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_VALUES = 2_000_000  # A tensor has about eight.

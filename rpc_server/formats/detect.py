@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpufs.formats import fbin, npy, raw, safetensors
-from gpufs.formats.layout import (
+from rpc_server.formats import fbin, npy, raw, safetensors
+from rpc_server.formats.layout import (
     MAX_FILE_BYTES,
     Header,
     Layout,
@@ -23,7 +23,7 @@ from gpufs.formats.layout import (
     split_subarray,
     to_dtype,
 )
-from gpufs.units import whole_number
+from rpc_server.wire.numbers import whole_number
 
 
 class _Format(NamedTuple):
