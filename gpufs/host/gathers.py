@@ -48,12 +48,15 @@ class _Plan(NamedTuple):
 
 
 class Gathers:
-    """One array's. Any thread may call it."""
+    """One array's. Any thread may call it.
 
-    def __init__(self, tables: Tables, handle: int, rows: Rows, is_pinned: bool) -> None:
+    With `in_file_order`, a large gather reads its misses a window of the file at a time.
+    """
+
+    def __init__(self, tables: Tables, handle: int, rows: Rows, in_file_order: bool) -> None:
         row_bytes = max(rows.row_bytes, 1)
         self._tables, self._handle, self._rows = tables, handle, rows
-        self._pinned_bytes = rows.total * rows.row_bytes if is_pinned else 0
+        self._ordered_bytes = rows.total * rows.row_bytes if in_file_order else 0
         self._parts = 1 if rows.shape else items_in(row_bytes)
         self._item_bytes = row_bytes if rows.shape else min(row_bytes, ITEM_BYTES)
         self._most_ids = max(1, MOST_ITEMS // self._parts)
@@ -120,7 +123,7 @@ class Gathers:
         return _Plan(None, self._tables.backend.prepare(gather_misses, arguments, warps, self._blocks * _SPREAD), 0, 0)
 
     def _plan_large(self, first: tuple, items: int, aim: int) -> _Plan:
-        prepare, (queue, queue_bytes), hits = self._tables.backend.prepare, queue_for(items, self._pinned_bytes), None
+        prepare, (queue, queue_bytes), hits = self._tables.backend.prepare, queue_for(items, self._ordered_bytes), None
         queue = Queue(_LATE, *queue[1:])
         if self._rows.shape or queue.windows > 1:  # Otherwise there is nothing to leave out, or to put in order.
             share = min(self._share, max(1, items // _MANY_WARPS, _SHARE_BYTES // self._item_bytes))

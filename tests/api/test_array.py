@@ -129,7 +129,7 @@ def test_rows_are_assigned_as_numpy_does(fs, tmp_path, table, cache):
 
 
 def test_a_long_slice_is_assigned_in_pieces(fs, tmp_path, table, monkeypatch):
-    monkeypatch.setattr("gpufs.api.array._PIECE_BYTES", 5000)
+    monkeypatch.setattr("gpufs.api.given_rows._PIECE_BYTES", 5000)
     with fs.array("t.npy", mode="r+") as array:
         for ids, rows in [(..., 3), (slice(None, None, -2), table[:150].copy()), (slice(200), table[:1].copy())]:
             array[ids] = table[ids] = rows

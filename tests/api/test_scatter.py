@@ -152,7 +152,7 @@ def test_a_value_that_would_change_is_refused(rows, dtype):
 
 
 def test_a_value_that_is_refused_in_a_late_piece_leaves_all_unwritten(fs, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpufs.api.array._PIECE_BYTES", 100)
+    monkeypatch.setattr("gpufs.api.given_rows._PIECE_BYTES", 100)
     with fs.array("t.npy", mode="w+", dtype=np.int8, shape=(5,)) as array:
         for rows in (300.7, np.array([1, 2, 3, 4, 300.7]), [1, 2, 3, 4, 300.7]):
             with pytest.raises(ValueError, match=r"int8, cannot hold"):

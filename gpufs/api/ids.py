@@ -1,0 +1,75 @@
+"""From what a user indexes an array by to the ids that a kernel takes."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from gpufs.cuda.buffers import Buffer, describe, on_host
+from gpufs.host.workspace import Workspace, bytes_of
+from rpc_server.wire.numbers import is_integer
+
+ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
+
+
+def ids_in(key: Any, ndim: int) -> Any:
+    """Return the ids of the rows that `a[key]` picks, in an array of so many axes. A 0-d array is its row 0."""
+    if ndim and not isinstance(key, tuple):
+        return key
+    indices = key if isinstance(key, tuple) else (key,)
+    ellipses = sum(index is Ellipsis for index in indices)
+    if ellipses > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if len(indices) - ellipses > ndim:
+        advice = "" if ndim else "; take its value with a[...]"
+        raise IndexError(f"too many indices for an array that is {ndim}-dimensional{advice}")
+    if not all(map(_takes_all, indices[1:])):
+        raise IndexError("a gpufs.Array is indexed by rows alone; index the result, as in a[ids][:, 0]")
+    return (*indices, ...)[0] if ndim else 0
+
+
+def _takes_all(index: Any) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index.start is index.stop is index.step is None)
+
+
+def range_of(ids: Any, total: int) -> range | None:
+    """Return the rows that a slice or an ellipsis picks of so many, or None for any other ids."""
+    if not isinstance(ids, slice):
+        return range(total) if ids is Ellipsis else None
+    if not all(bound is None or is_integer(bound) for bound in (ids.start, ids.stop, ids.step)):
+        raise TypeError(f"a slice's bounds are integers or None, unlike those of {ids}")
+    return range(total)[ids]
+
+
+def describe_ids(ids: Any, total: int, stream: Any) -> Buffer:
+    """Find the memory of integers or of a mask, for an array of so many rows. Raise IndexError for anything else."""
+    if (numbers := range_of(ids, total)) is not None:
+        ids = np.arange(numbers.start, numbers.stop, numbers.step)
+    given = describe(ids, stream)
+    if given.dtype.kind == "b" and given.shape != (total,):
+        raise IndexError(f"a mask needs a value for each of the {total} rows, and has the shape {given.shape}")
+    if given.dtype.kind not in "biu" and given.size:
+        raise IndexError(f"row ids are integers of up to 64 bits, a slice or a mask, not of the type {given.dtype}")
+    if given.on_gpu or given.dtype.isnative:
+        return given
+    return describe(on_host(given).astype(given.dtype.newbyteorder()))
+
+
+def plain_ids(space: Workspace, ids: Buffer) -> Buffer:
+    """Return the ids as a kernel takes them."""
+    if space.holds(ids) and ids.dtype in ID_DTYPES:
+        return ids
+    with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
+        return describe(as_int64(xp, ids))
+
+
+def as_int64(xp: ModuleType, ids: Buffer) -> Any:
+    """Return the ids, or those that a mask picks, as a contiguous array of `xp`."""
+    if ids.size == 0:
+        return xp.empty(ids.shape, np.int64)
+    values = xp.ascontiguousarray(bytes_of(xp, ids)).reshape(-1).view(ids.dtype)
+    if ids.dtype.kind == "b":
+        return xp.flatnonzero(values).astype(np.int64, copy=False)
+    if ids.dtype == np.uint64:  # What is too large must not wrap round to a row.
+        values = xp.minimum(values, np.uint64(np.iinfo(np.int64).max))
+    return values.astype(np.int64, copy=False).reshape(ids.shape)

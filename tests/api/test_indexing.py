@@ -1,0 +1,43 @@
+"""Indexing an array by a tuple, and arrays with no axis. What they do must be what NumPy does."""
+
+import numpy as np
+import pytest
+from support import to_numpy
+
+TABLE = np.arange(120, dtype=np.float32).reshape(12, 2, 5)
+ALL = slice(None)
+
+
+def test_a_tuple_that_takes_whole_rows_picks_them(fs, tmp_path):
+    table = TABLE.copy()
+    np.save(tmp_path / "t.npy", table)
+    keys = [([3, -1], ALL), ([3, 1], ...), (4, ALL, ALL), (slice(2, 9, 3), ..., ALL), (), (..., ALL), ((1, 2),)]
+    with fs.array("t.npy", mode="r+") as array:
+        for key in [*keys, np.where(table[:, 0, 0] > 70)]:
+            np.testing.assert_array_equal(to_numpy(array[key]), table[key], strict=True)
+            array[key] = table[key] = table[key] + 1000
+        np.testing.assert_array_equal([to_numpy(row) for row in array], table)
+    np.testing.assert_array_equal(np.load(tmp_path / "t.npy"), table)
+
+
+def test_a_tuple_that_would_take_parts_of_rows_is_refused(fs, tmp_path):
+    np.save(tmp_path / "t.npy", TABLE)
+    causes = {
+        "rows alone": [
+            ([1], 0),
+            ([1], slice(1)),
+            (..., 0),
+            ([1], None),
+            (1, slice(None, None, -1)),
+            ([1], np.arange(2)),
+        ],
+        "too many": [([1], ALL, ALL, ALL)],
+        "single ellipsis": [(1, ..., ...)],
+    }
+    with fs.array("t.npy", mode="r+") as array:
+        for cause, key in [(cause, key) for cause, keys in causes.items() for key in keys]:
+            with pytest.raises(IndexError, match=cause):
+                array[key]
+            with pytest.raises(IndexError, match=cause):
+                array[key] = 0
+    np.testing.assert_array_equal(np.load(tmp_path / "t.npy"), TABLE)
