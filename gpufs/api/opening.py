@@ -20,7 +20,7 @@ from gpufs.device.tables.row_frames import shape_for
 from gpufs.host.calls import Opened
 from gpufs.host.parts import Parts
 from gpufs.units import parse_size
-from rpc_server.formats.detect import new_layout, read_layout
+from rpc_server.formats.detect import check_arguments, new_layout, read_layout
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 
 _MODES = {
@@ -68,13 +68,14 @@ class Opening:
             raise ValueError(f"reserve is a number of bytes, and cannot be {reserve}")
         if reserved_bytes and not cache:
             raise ValueError("reserve keeps a part of the cache, which an array with cache=False does not use")
-        new = new_layout(name, **wanted) if flags & O_CREAT else None  # Before the file is emptied.
+        new = new_layout(name, check_arguments(**wanted)) if flags & O_CREAT else None  # Before the file is emptied.
         with self._created(flags) if new else self._opened(flags) as (file, opened):
             owner = parts.reserves.add(opened, reserved_bytes)
             if new:
                 self._empty("array", opened, new[0].end, new[1])
             size = parts.calls.serve("size", Service.SIZE, opened.fd, path=opened.path)
-            header = parts.headers.read(opened, functools.partial(read_layout, name, size_bytes=size, **wanted))
+            find = functools.partial(read_layout, name, size_bytes=size, writes=file._writable, **wanted)
+            header = parts.headers.read(opened, find)
             layout = header.layout
             if self.pin:
                 parts.pins.add(opened, layout.offset, layout.end)

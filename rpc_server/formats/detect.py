@@ -1,79 +1,151 @@
-"""Choose a file's format, and find where an array's rows lie in it. A new format is one module and a row of _FORMATS.
+"""Find the arrays in a file of any format, and lay out a new one.
 
-No header is trusted. Whatever the bytes, the result is a layout within the file or a ValueError that names the cause.
+No header is trusted. Whatever the bytes, the result is rows within the file or a ValueError that names the cause.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from rpc_server.formats import fbin, npy, raw, safetensors
-from rpc_server.formats.layout import (
-    MAX_FILE_BYTES,
-    Header,
-    Layout,
-    Read,
-    Shape,
-    brief,
-    checked_layout,
-    split_subarray,
-    to_dtype,
-)
+from rpc_server.formats import checks, fbin, npy, raw, safetensors, table
+from rpc_server.formats.contents import Chunked, Contents, Elsewhere, Rows
+from rpc_server.formats.layout import MAX_FILE_BYTES, Layout, Read, Shape, checked_layout, split_subarray, to_dtype
+from rpc_server.formats.source import KeptStart, Source
+from rpc_server.formats.table import FORMATS, Format
+from rpc_server.formats.wanted import Wanted, choose, reconcile, refuse_name
 from rpc_server.wire.numbers import whole_number
 
 
-class _Format(NamedTuple):
-    suffixes: Collection[str]
-    read: Callable[[Header, str | None], Layout]  # Parses the header, and finds the array of that name.
-    matches: Callable[[bytes], bool] | None = None  # Recognises a file with no known suffix by its first bytes.
-    new_header: Callable[[Layout, str], bytes] | None = None  # Takes the suffix too. None if we only read the format.
-    has_names: bool = False  # Whether a file holds several arrays, which `name` picks among.
+def check_arguments(
+    *, name: Any = None, dtype: Any = None, shape: Any = None, offset: Any = 0, format: Any = None
+) -> Wanted:
+    """Check the arguments of `Mount.array` that describe the rows."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}; give a dtype or a shape by keyword")
+    if not 0 <= whole_number("offset", offset) <= MAX_FILE_BYTES:
+        raise ValueError(f"offset must be from 0 to {MAX_FILE_BYTES}, not {offset}")
+    if shape is not None:
+        shape = tuple(whole_number("each axis of shape", axis) for axis in (shape if np.iterable(shape) else [shape]))
+        if any(axis < -1 for axis in shape[:1]) or any(axis < 0 for axis in shape[1:]):
+            raise ValueError(f"shape needs whole axes, none negative but -1 for the first, not {shape}")
+    if format is not None and not (isinstance(format, str) and format in ("raw", *FORMATS)):
+        kind = ValueError if isinstance(format, str) else TypeError
+        raise kind(f"format must be one of {', '.join(map(repr, ('raw', *FORMATS)))}, not {format!r}")
+    if offset and format not in (None, "raw"):
+        raise ValueError(f"offset is for raw rows; the header says where those of format={format!r} begin")
+    return Wanted(name, None if dtype is None else to_dtype(dtype), shape, int(offset), format)
 
 
-_FORMATS = (
-    _Format([".npy"], npy.read, npy.matches, npy.new_header),
-    _Format([".safetensors"], safetensors.read, safetensors.matches, has_names=True),
-    _Format(fbin.DTYPES, fbin.read, new_header=fbin.new_header),
-)
+class Container:
+    """The arrays of one file or folder, as it was when first asked. Its header is parsed once."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = KeptStart(source)
+        self._recognised: list[Format | str | None] = []  # Empty until it is known.
+        self._contents: dict[tuple[str, np.dtype | None], Contents] = {}
+
+    def rows(self, wanted: Wanted) -> Rows | Elsewhere:
+        """Find an array. An index gives Elsewhere: ask that file, with the name it gives and no format."""
+        source = self._source
+        with _naming(source.path):
+            if not (format := self._format(wanted)):
+                refuse_name(wanted.name)
+                return self._checked(raw.rows_of(source, wanted.dtype, wanted.shape, wanted.offset), Wanted(), None)
+            if not format.has_names:
+                refuse_name(wanted.name)
+            contents = self._read(format, wanted.dtype)
+            name = choose(contents, wanted.name)
+            if isinstance(found := contents[name](), Elsewhere):
+                return found
+            return self._checked(found, dataclasses.replace(wanted, name=name), format)
+
+    def arrays(self, format: str | None = None) -> dict[str | None, tuple[np.dtype, Shape]]:
+        """Return the dtype and shape of each array that can be read. A file that is one array has it under None."""
+        wanted, arrays = check_arguments(format=format), {}
+        with _naming(self._source.path):
+            if not (known := self._format(wanted)):
+                raise ValueError("raw rows have no dtype or shape of their own")
+            contents = self._read(known, None)
+        shards: dict[str, dict[str | None, tuple[np.dtype, Shape]]] = {}
+        for name in contents:
+            try:
+                found = self.rows(Wanted(name, format=format))
+            except ValueError:
+                if name is None:
+                    raise
+                continue
+            if not isinstance(found, Elsewhere):
+                arrays[name] = found.dtype, found.shape
+                continue
+            if found.path not in shards:
+                shards[found.path] = Container(self._source.open(found.path))._arrays_of_shard()
+            if found.name in shards[found.path]:
+                arrays[name] = shards[found.path][found.name]
+        return arrays
+
+    def format_of(self, wanted: Wanted) -> str:
+        """Return the name of the format that `rows` reads the file in, or "raw"."""
+        with _naming(self._source.path):
+            return known.name if (known := self._format(wanted)) else "raw"
+
+    def check_writable(self, wanted: Wanted) -> None:
+        """Raise if a write to rows that lie in place would spoil the file for its own library."""
+        with _naming(self._source.path):
+            if (format := self._format(wanted)) and format.has_checksums:
+                raise ValueError(
+                    f'a write would break the checksums of this {format.name} file; open it with mode "r", and '
+                    "copy the array to a .npy file to change it"
+                )
+
+    def _arrays_of_shard(self) -> dict[str | None, tuple[np.dtype, Shape]]:
+        if self.format_of(Wanted()) == "index":
+            raise ValueError(f"{self._source.path!r}: an index names it as a shard, and it is an index too")
+        return self.arrays()
+
+    def _format(self, wanted: Wanted) -> Format | None:
+        if not self._source.is_folder and table.is_plainly_raw(self._source.path, wanted):
+            return None
+        if wanted.format in FORMATS and (wanted.format == "zarr") == self._source.is_folder:
+            return FORMATS[wanted.format]
+        if not self._recognised:
+            self._recognised.append(table.recognise(self._source))
+        return table.settle(self._source, self._recognised[0], wanted)
+
+    def _read(self, format: Format, dtype: np.dtype | None) -> Contents:
+        item = split_subarray(dtype)[0] if dtype is not None and format.could_be_chance else None
+        if (key := (format.name, item)) not in self._contents:
+            self._contents[key] = format.read(self._source) if item is None else format.read(self._source, item)
+        return self._contents[key]
+
+    def _checked(self, found: Rows, wanted: Wanted, format: Format | None) -> Rows:
+        checks.check(found, self._source.size_bytes)
+        kind, may_reshape = (format.name, format.has_names) if format else ("raw", False)
+        if isinstance(found, Chunked):
+            return checks.guarded(found, reconcile(found, wanted, kind, may_reshape), self._source.path, kind)
+        if isinstance(found, Layout):
+            return dataclasses.replace(reconcile(found, wanted, kind, may_reshape), name=wanted.name)
+        return reconcile(found, wanted, kind, may_reshape)
 
 
-def read_layout(
-    path: str, read: Read, size_bytes: int, *, name: str | None, dtype: Any, shape: Any, offset: int
-) -> Layout:
-    """Find an existing array's layout. `read` is called once for most headers, and never for a raw file."""
-    with _naming(path):
-        dtype, shape, offset = _parse_arguments(name, dtype, shape, offset)
-        suffix, format = _by_suffix(path)
-        if offset or (not format and dtype is not None and name is None):
-            _check_name(name, None)
-            return _check_fits(raw.layout_of(size_bytes, dtype, shape, offset), size_bytes)
-        header = Header(read, size_bytes, suffix)
-        format = format or next((each for each in _FORMATS if each.matches and each.matches(header.fetched)), None)
-        _check_name(name, format)
-        if not format:
-            raise ValueError("it is in no known format; give dtype, and perhaps shape, to read it as raw rows")
-        return _reconcile(_check_fits(format.read(header, name), size_bytes), dtype, shape)
-
-
-def new_layout(path: str, *, name: str | None, dtype: Any, shape: Any, offset: int) -> tuple[Layout, bytes]:
+def new_layout(path: str, wanted: Wanted) -> tuple[Layout, bytes]:
     """Return the layout of a file yet to be made, and the header to write at its start."""
     with _naming(path):
-        dtype, shape, offset = _parse_arguments(name, dtype, shape, offset)
-        suffix, format = _by_suffix(path)
+        format = FORMATS.get(wanted.format) if wanted.format else table.by_suffix(path)
+        if not wanted.offset and table.is_plainly_raw(path, wanted):
+            format = None
         if format and not format.new_header:
-            raise ValueError(f"gpufs cannot make a {suffix} file; make it with that library, or make a .npy file")
-        _check_name(name, format)
-        if dtype is None or shape is None or shape[0] == -1:
-            raise ValueError("a new array needs dtype and shape, with the number of rows")
-        if format and offset:
-            raise ValueError(f"offset is for raw files; the rows of a new {suffix} file follow its header")
-        layout = checked_layout(dtype, shape, offset)
-        header = format.new_header(layout, suffix) if format and format.new_header else b""
-        return checked_layout(dtype, shape, offset + len(header)), header
+            raise _cannot_make(format)
+        refuse_name(wanted.name)
+        if wanted.dtype is None or not wanted.shape or wanted.shape[0] == -1:
+            raise ValueError("a new array needs dtype and shape, with at least one axis and the number of rows")
+        if format and wanted.offset:
+            raise ValueError(f"offset is for raw files; the rows of a new {format.name} file follow its header")
+        layout = checked_layout(wanted.dtype, wanted.shape, wanted.offset)
+        header = format.new_header(layout, fbin.suffix_of(path)) if format and format.new_header else b""
+        return checked_layout(wanted.dtype, wanted.shape, wanted.offset + len(header)), header
 
 
 def header_of_copy(path: str, layout: Layout, is_raw: bool) -> tuple[bytes, int]:
@@ -82,16 +154,47 @@ def header_of_copy(path: str, layout: Layout, is_raw: bool) -> tuple[bytes, int]
     The suffix picks the format. With no known one, the arguments that opened the array will open the copy.
     """
     with _naming(path):
-        suffix, format = _by_suffix(path)
-        if not format and is_raw:
+        suffix, format = fbin.suffix_of(path), table.by_suffix(path)
+        if is_raw and (not format or table.is_plainly_raw(path, Wanted(dtype=layout.dtype, shape=layout.shape))):
             return b"", layout.offset
         if format and format.new_header:
             header = format.new_header(layout, suffix)
+        elif format and format.name != "safetensors":
+            raise _cannot_make(format)
         elif format or layout.name is not None:
             header = safetensors.header_of_one(layout, "array" if layout.name is None else layout.name)
         else:
             header = npy.new_header(layout, suffix)
         return header, len(header)
+
+
+def read_layout(path: str, read: Read, size_bytes: int, *, writes: bool = False, **arguments: Any) -> Layout:
+    """Find the layout of an array whose rows lie in one piece of the file that `read` reads."""
+    container, wanted = Container(_OneFile(path, read, size_bytes)), check_arguments(**arguments)
+    found = container.rows(wanted)
+    if writes:
+        container.check_writable(wanted)
+    if not isinstance(found, Layout) or not found.shape:
+        raise ValueError(f"{path!r}: it is 0-d, in Fortran order, big-endian or otherwise not in one piece")
+    return found
+
+
+class _OneFile(Source):
+    def __init__(self, path: str, read: Read, size_bytes: int) -> None:
+        self.path, self._read, self.size_bytes = path, read, size_bytes
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._read(offset, count)
+
+    def open(self, path: str) -> Source:
+        raise ValueError("it refers to another file")
+
+    def names(self) -> list[str]:
+        raise NotADirectoryError(self.path)
+
+
+def _cannot_make(format: Format) -> ValueError:
+    return ValueError(f"gpufs cannot make a file of the format {format.name}; use its library, or make a .npy file")
 
 
 @contextlib.contextmanager
@@ -101,50 +204,3 @@ def _naming(path: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{path!r}: {error}") from None
-
-
-def _by_suffix(path: str) -> tuple[str, _Format | None]:
-    suffix = PurePath(path).suffix.lower()
-    return suffix, next((each for each in _FORMATS if suffix in each.suffixes), None)
-
-
-def _check_name(name: str | None, format: _Format | None) -> None:
-    if name is not None and not (format and format.has_names):
-        advice = "leave it out, or give a mode or a dtype by keyword"
-        raise ValueError(f"name={name!r} picks a tensor of a .safetensors file, and this is not read as one; {advice}")
-
-
-def _parse_arguments(name: Any, dtype: Any, shape: Any, offset: Any) -> tuple[np.dtype | None, Shape | None, int]:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}; give a dtype or a shape by keyword")
-    if not 0 <= whole_number("offset", offset) <= MAX_FILE_BYTES:
-        raise ValueError(f"offset must be from 0 to {MAX_FILE_BYTES}, not {offset}")
-    if shape is not None:
-        shape = tuple(whole_number("each axis of shape", axis) for axis in (shape if np.iterable(shape) else [shape]))
-        if not shape or shape[0] < -1 or any(axis < 0 for axis in shape[1:]):
-            raise ValueError(f"shape needs at least one axis, and none negative but -1 for the first, not {shape}")
-    return None if dtype is None else to_dtype(dtype), shape, int(offset)
-
-
-def _check_fits(layout: Layout, size_bytes: int) -> Layout:
-    if layout.end > size_bytes:
-        raise ValueError(
-            f"the file is cut short: shape {layout.shape} of {brief(layout.dtype)} needs {layout.end} bytes, and it "
-            f"has {size_bytes}; fetch it again, or give dtype, a smaller shape and offset={layout.offset} to read part"
-        )
-    return layout
-
-
-def _reconcile(found: Layout, dtype: np.dtype | None, shape: Shape | None) -> Layout:
-    """Check the caller's dtype and shape against the header's. The caller's dtype may name what is opaque there."""
-    base, inner = split_subarray(found.dtype if dtype is None else dtype)
-    if shape is None:
-        shape = found.shape[: max(1, len(found.shape) - len(inner))]
-    wanted = checked_layout(base, (found.shape[0] if shape[0] == -1 else shape[0], *shape[1:], *inner), found.offset)
-    is_same = found.dtype in (wanted.dtype, npy.as_saved(wanted.dtype)) or wanted.dtype == npy.as_saved(found.dtype)
-    if wanted.shape != found.shape or not is_same:
-        raise ValueError(
-            f"its header says shape {found.shape} of {brief(found.dtype)}, not {wanted.shape} of "
-            f"{brief(wanted.dtype)}; leave dtype and shape out, or add offset={found.offset} to read it as raw rows"
-        )
-    return dataclasses.replace(wanted, name=found.name)

@@ -1,4 +1,4 @@
-"""What every format shares: the layout of an array's rows, its checks, and the reader of a file's header."""
+"""What every format shares: the layout of an array's rows, and its checks."""
 
 import contextlib
 import importlib
@@ -11,7 +11,6 @@ import numpy as np
 
 MAX_FILE_BYTES = 2**63 - 1
 _MAX_AXES = 64
-_FIRST_READ_BYTES = 8 << 10
 
 Read = Callable[[int, int], bytes]  # Like pread: it takes an offset and a count.
 Shape = tuple[int, ...]
@@ -37,30 +36,6 @@ class Layout:
         return self.offset + self.rows * self.row_bytes
 
 
-class Header:
-    """The start of a file. No byte is fetched twice, and none before the file is known to be long enough."""
-
-    def __init__(self, read: Read, file_bytes: int, suffix: str) -> None:
-        self.file_bytes = file_bytes
-        self.suffix = suffix
-        self.fetched = read(0, min(file_bytes, _FIRST_READ_BYTES))
-        self._read = read
-
-    def take(self, start: int, end: int) -> bytes:
-        if len(self.fetched) < end <= self.file_bytes:
-            self.fetched += self._read(len(self.fetched), end - len(self.fetched))
-        if len(self.fetched) < end:
-            raise ValueError("the file is cut short within its header, or is of another format; fetch it again")
-        return self.fetched[start:end]
-
-    def take_sized(self, start: int, width: int, most_bytes: int) -> bytes:
-        """Return the bytes that follow a little-endian length, which is `width` bytes at `start`."""
-        length = int.from_bytes(self.take(start, start + width), "little")
-        if length > most_bytes:
-            raise ValueError(f"its header claims {length} bytes, over the limit of {most_bytes}; check its format")
-        return self.take(start + width, start + width + length)
-
-
 def checked_layout(dtype: np.dtype, shape: Shape, offset: int) -> Layout:
     """Build a layout from untrusted values. Raise ValueError unless a kernel could read its rows as they lie."""
     dtype, inner = split_subarray(dtype)
@@ -68,8 +43,6 @@ def checked_layout(dtype: np.dtype, shape: Shape, offset: int) -> Layout:
     _check_items(dtype)
     if dtype.itemsize <= 0:
         raise ValueError(f"the items of dtype {brief(dtype)} have no size")
-    if not shape:
-        raise ValueError("the array is 0-d, so it has no rows; save it with the shape (1,)")
     if len(shape) > _MAX_AXES or not all(type(axis) is int and 0 <= axis <= MAX_FILE_BYTES for axis in shape):
         raise ValueError(f"the shape must be at most {_MAX_AXES} whole numbers, none negative or too large")
     if offset + math.prod(filter(None, shape)) * dtype.itemsize > MAX_FILE_BYTES:
@@ -82,11 +55,16 @@ def _check_items(dtype: np.dtype) -> None:
     if dtype.hasobject:
         raise ValueError("the dtype holds Python objects or strings of no fixed size; save plain numbers instead")
     if dtype.byteorder == ">" and dtype.itemsize > 1:
-        raise ValueError('the dtype is big-endian; save array.astype(array.dtype.newbyteorder("<")) instead')
+        raise ValueError('the dtype is big-endian; use dtype.newbyteorder("<") instead')
     for member, start, *_ in (dtype.fields or {}).values():
         if not 0 <= start <= dtype.itemsize - member.itemsize:  # NumPy lets the sum of their sizes wrap around.
             raise ValueError("the dtype's fields are too large")
         _check_items(split_subarray(member)[0])
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    """Return a dtype with all its fields in this machine's byte order."""
+    return dtype if dtype.hasobject or dtype.newbyteorder("=") == dtype else dtype.newbyteorder("=")
 
 
 def to_dtype(dtype: Any) -> np.dtype:

@@ -15,36 +15,49 @@ import warnings
 import numpy as np
 from numpy.lib import format as npy_format
 
-from rpc_server.formats.layout import Header, Layout, Shape, brief, checked_layout
+from rpc_server.formats import strided
+from rpc_server.formats.contents import Contents
+from rpc_server.formats.layout import Layout, Read, Shape, brief, checked_layout, native, split_subarray, to_dtype
+from rpc_server.formats.source import Source, take, take_sized
 
+SUFFIXES = (".npy",)
 MAX_HEADER_BYTES = 256 << 10  # Python's parser may take 500 times as much memory.
 
 _DIVIDED_TIME_UNIT = re.compile(r"(?:[Mm]8|datetime64|timedelta64)\[[^][]*/")
+_START = re.compile(rb"\x93NUMPY[\1-\x09]\0(..|....)\s*\{\s*['\"]", re.DOTALL)
+_FLOAT8 = re.compile(r"(?<='descr': )'[<|]f1'")  # NumPy saves float8_e5m2 so, and cannot load it.
 _TYPE_COMMENT = re.compile(rb"\} # (\w+) *\n\Z")
 _WARNINGS_LOCK = threading.RLock()  # Two threads in catch_warnings at once could leave all warnings off.
 
 
-def matches(start: bytes) -> bool:
-    return start.startswith(npy_format.MAGIC_PREFIX)
+def matches(source: Source, start: bytes) -> bool:
+    return bool(_START.match(start))
 
 
-def read(header: Header, name: str | None = None) -> Layout:
-    magic = header.take(0, npy_format.MAGIC_LEN)
-    if not matches(magic):
-        raise ValueError("it does not start as a .npy file does; save it with numpy.save")
+def read(source: Source) -> Contents:
+    view = parse_header(source.read)
+    return {None: lambda: strided.rows_of(source, view)}
+
+
+def parse_header(read: Read) -> strided.View:
+    """Find where the items lie, counted from the start of the header."""
+    magic = take(read, 0, npy_format.MAGIC_LEN)
+    if not magic.startswith(npy_format.MAGIC_PREFIX):
+        advice = "save it with numpy.save, or give the dtype and shape of rows that fill it"
+        raise ValueError(f"it does not start as a .npy file does; {advice}")
     major, minor = npy_format.read_magic(io.BytesIO(magic))
     if major not in (1, 2, 3) or minor:
         raise ValueError(f"it is of .npy version {major}.{minor}, and only 1.0, 2.0 and 3.0 are known")
     width = 2 if major == 1 else 4
-    body = header.take_sized(npy_format.MAGIC_LEN, width, MAX_HEADER_BYTES)
+    body = take_sized(read, npy_format.MAGIC_LEN, width, MAX_HEADER_BYTES)
     try:
-        shape, fortran_order, dtype = _parse(body.decode("utf-8" if major == 3 else "latin-1"))
+        text, is_float8 = _FLOAT8.subn("'|V1'", body.decode("utf-8" if major == 3 else "latin-1"))
+        shape, fortran_order, dtype = _parse(text)
     except Exception as error:  # NumPy lets out whatever Python's parser and np.dtype raise.
         raise ValueError(f"its .npy header is damaged: {brief(error) or type(error).__name__}") from None
-    layout = checked_layout(_named_type(dtype, body), shape, npy_format.MAGIC_LEN + width + len(body))
-    if fortran_order and 0 not in layout.shape and sum(axis > 1 for axis in layout.shape) > 1:
-        raise ValueError("it is in Fortran order, so its rows are scattered; save numpy.ascontiguousarray(array)")
-    return layout
+    dtype = to_dtype("float8_e5m2") if is_float8 else _named_type(dtype, body)
+    layout = checked_layout(native(dtype), shape, npy_format.MAGIC_LEN + width + len(body))
+    return strided.dense(split_subarray(dtype)[0], layout.shape, layout.offset, fortran_order)
 
 
 def _named_type(saved: np.dtype, body: bytes) -> np.dtype:
@@ -78,7 +91,7 @@ def new_header(layout: Layout, suffix: str) -> bytes:
         npy_format.write_array_header_2_0(out, fields)
     header = out.getvalue() if dtype == layout.dtype else _with_comment(out.getvalue(), layout.dtype.name)
     with contextlib.suppress(ValueError):
-        found = read(Header(lambda start, count: header[start : start + count], len(header), suffix))
+        found = parse_header(lambda start, count: header[start : start + count])
         if found.dtype in (dtype, layout.dtype):
             return header
     raise ValueError(f"a .npy header cannot describe the dtype {brief(dtype)}; make a raw file instead")

@@ -1,17 +1,20 @@
 """Tensors in .safetensors files: an 8-byte length, a JSON table of the tensors, and then their bytes."""
 
-import bisect
-import dataclasses
-import difflib
-import itertools
+import functools
 import json
+import math
 import re
 from typing import Any
 
-from rpc_server.formats.layout import MAX_FILE_BYTES, Header, Layout, brief, checked_layout, to_dtype
+import numpy as np
 
+from rpc_server.formats.contents import Contents
+from rpc_server.formats.layout import MAX_FILE_BYTES, Layout, brief, checked_layout, to_dtype
+from rpc_server.formats.source import Source, take_sized
+
+SUFFIXES = (".safetensors",)
 MAX_HEADER_BYTES = 100_000_000
-MAX_VALUES = 2_000_000  # A tensor has about eight.
+MAX_VALUES = 2_000_000  # In a header that holds more than tensors and metadata.
 _BLOCK_BYTES = 4096
 
 _DTYPES = {
@@ -27,29 +30,56 @@ _DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+
+_START = re.compile(rb'\s*\{\s*"(?:[^"\\\0-\x1f]|\\.)*"\s*:\s*(?:\{|null)')
+_TEXT = rb'\s*+"(?:[^"\\]++|\\.)*+"\s*+'
+_FIELD = rb"%b:(?:%b|\s*+\[[\d\s,]{0,2000}+\]\s*+)" % (_TEXT, _TEXT)
+_TENSORS = rb"(?:%b:\s*+\{%b,%b,%b\}\s*+,?)*+" % (_TEXT, _FIELD, _FIELD, _FIELD)
+_METADATA = rb'\s*+"__metadata__"\s*+:\s*+(null|\{(?:%b:%b,?)*+\s*+\})\s*+,?' % (_TEXT, _TEXT)
+_PLAIN_HEADER = re.compile(rb"\s*+\{%b(?:%b%b)?\s*+\}\s*+" % (_TENSORS, _METADATA, _TENSORS))
 
 
-def matches(start: bytes) -> bool:
-    """Tell whether a file starts with a plausible length and a JSON object. The format has no magic number."""
-    return int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES and bool(re.match(rb'\s*\{\s*["}]', start[8:]))
+def matches(source: Source, start: bytes) -> bool:
+    """Tell whether a file starts with a plausible length and a JSON table. The format has no magic number."""
+    length = int.from_bytes(start[:8], "little")
+    is_empty = source.size_bytes == 8 + length and start[8:].strip() == b"{}"
+    return is_empty or (length <= MAX_HEADER_BYTES and bool(_START.match(start[8 : 8 + length])))
 
 
-def read(header: Header, name: str | None) -> Layout:
-    body = header.take_sized(0, 8, MAX_HEADER_BYTES)
-    tensors = _parse(body)
-    name = _choose(sorted(tensors), name)
-    tensor, data_start = f"tensor {brief(repr(name))}", 8 + len(body)
-    start, end = _place(name, tensors[name])
-    kind, shape = tensors[name].get("dtype"), tensors[name].get("shape")
+def read(source: Source) -> Contents:
+    body = take_sized(source.read, 0, 8, MAX_HEADER_BYTES)
+    tensors, data_start = _parse(body), 8 + len(body)
+    _check_places(tensors, source.size_bytes - data_start)
+    return {name: functools.partial(_layout, name, entry, data_start) for name, entry in tensors.items()}
+
+
+def _layout(name: str, entry: dict[str, Any], data_start: int) -> Layout:
+    (start, end), kind, shape = entry["data_offsets"], entry.get("dtype"), entry.get("shape")
     if not (isinstance(kind, str) and isinstance(shape, list)):
-        raise ValueError(f"{tensor} is damaged: it needs a dtype and a shape")
-    if kind not in _DTYPES:
-        raise ValueError(f"{tensor} is of dtype {brief(kind)}, which is unknown or no whole number of bytes")
-    layout = checked_layout(to_dtype(_DTYPES[kind]), tuple(shape), data_start + start)
+        raise _damaged(name, "it needs a dtype and a shape")
+    if kind in _PACKED_BITS:
+        layout = _packed(name, checked_layout(np.dtype("u1"), tuple(shape), data_start + start), _PACKED_BITS[kind])
+    elif kind in _DTYPES:
+        layout = checked_layout(to_dtype(_DTYPES[kind]), tuple(shape), data_start + start)
+    else:
+        raise ValueError(f"tensor {brief(repr(name))} is of the unknown dtype {brief(kind)}")
     if (needed := layout.end - layout.offset) != end - start:
-        raise ValueError(f"{tensor} is damaged: its shape needs {needed} bytes, its offsets span {end - start}")
-    _check_places(tensors, header.file_bytes - data_start)
-    return dataclasses.replace(layout, name=name)
+        raise _damaged(name, f"its shape needs {needed} bytes, its offsets span {end - start}")
+    return layout
+
+
+def _packed(name: str, items: Layout, bits: int) -> Layout:
+    """Lay out items of a few bits as bytes, by joining as few of the last axes as make whole bytes."""
+    for kept in reversed(range(len(items.shape))):
+        count, spare = divmod(math.prod(items.shape[kept:]) * bits, 8)
+        if not spare:
+            return Layout(items.dtype, (*items.shape[:kept], count), items.offset)
+    raise _damaged(name, "its items make no whole number of bytes")
+
+
+def _damaged(name: str, cause: str) -> ValueError:
+    return ValueError(f"tensor {brief(repr(name))} is damaged: {cause}")
 
 
 def header_of_one(layout: Layout, name: str) -> bytes:
@@ -65,17 +95,19 @@ def header_of_one(layout: Layout, name: str) -> bytes:
 
 def _place(name: str, entry: Any) -> tuple[int, int]:
     """Where a tensor starts and ends, counted from the end of the header."""
-    match entry:
-        case {"data_offsets": [start, end]} if type(start) is type(end) is int and 0 <= start <= end <= MAX_FILE_BYTES:
-            return start, end
-    needs = "a dtype, a shape, and two data_offsets that are whole and ordered"
-    raise ValueError(f"tensor {brief(repr(name))} is damaged: it needs {needs}")
+    try:
+        start, end = entry["data_offsets"]
+    except (TypeError, KeyError, ValueError):
+        start = end = None
+    if type(start) is type(end) is int and 0 <= start <= end <= MAX_FILE_BYTES:
+        return start, end
+    raise _damaged(name, "it needs a dtype, a shape, and two data_offsets that are whole and ordered")
 
 
 def _check_places(tensors: dict[str, Any], data_bytes: int) -> None:
     """Check that the tensors fill the file end to end, as the format asks. Nothing else shows a wrong offset."""
     reach = 0
-    for start, end in sorted(itertools.starmap(_place, tensors.items())):
+    for start, end in sorted(map(_place, tensors, tensors.values())):
         if end > data_bytes:
             raise ValueError(f"the file is cut short: it lacks {end - data_bytes} bytes of a tensor; fetch it again")
         if start != reach:
@@ -86,35 +118,17 @@ def _check_places(tensors: dict[str, Any], data_bytes: int) -> None:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    # Two bytes of JSON can become eighty in memory, so the length alone is no bound.
-    if sum(map(body.count, b",[{")) > MAX_VALUES:
-        raise ValueError(f"its header has over {MAX_VALUES} values; split it into several files")
+    # Two bytes of JSON can become eighty in memory, so a long header must be one of real tensors.
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        if not (plain := _PLAIN_HEADER.fullmatch(body)):
+            raise ValueError(f"its .safetensors header is damaged: it has over {MAX_VALUES} values, and not of tensors")
+        if plain.lastindex:
+            body = body[: plain.start(1)] + b"null" + body[plain.end(1) :]
     try:
-        tensors = json.loads(body.decode(), object_pairs_hook=_unique)
+        tensors = json.loads(body.decode())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its .safetensors header is damaged: {brief(error)}") from None
     if not isinstance(tensors, dict):
         raise ValueError("its .safetensors header is damaged: it is no JSON object")
     tensors.pop("__metadata__", None)
     return tensors
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("a key is there twice")
-    return found
-
-
-def _choose(names: list[str], name: str | None) -> str:
-    """Return which of the sorted `names` to read: `name`, or the only one. Otherwise raise, listing the closest."""
-    if not names:
-        raise ValueError("it holds no tensors")
-    if name is None and len(names) == 1:
-        return names[0]
-    if name is not None and name in names:
-        return name
-    place = bisect.bisect(names, name or "")  # Matching is slow, so only the neighbours are tried.
-    close = difflib.get_close_matches(name, names[max(0, place - 1000) : place + 1000]) if name else []
-    listed = ", ".join(brief(repr(each)) for each in list(dict.fromkeys(close + names[:5]))[:5])
-    problem = "name must say which tensor to read" if name is None else f"no tensor is named {name!r}"
-    raise ValueError(f"{problem}; it holds {len(names)}: {listed}{', ...' * (len(names) > 5)}")

@@ -4,6 +4,10 @@ import io
 from abc import ABC, abstractmethod
 from typing import Any, BinaryIO
 
+from rpc_server.formats.layout import Read
+
+START_BYTES = 8 << 10  # Of a file, which are enough to recognise it.
+
 
 class Source(ABC):
     """An open file or folder of a mount. Its calls raise OSError, which formats let through."""
@@ -27,6 +31,47 @@ class Source(ABC):
     def stream(self) -> BinaryIO:
         """Return a file object with a position of its own, for a format's library."""
         return io.BufferedReader(_Stream(self))
+
+
+class KeptStart(Source):
+    """A source whose start is fetched once, however many formats look at it."""
+
+    def __init__(self, source: Source) -> None:
+        self.path, self.size_bytes, self.is_folder = source.path, source.size_bytes, source.is_folder
+        self._source = source
+        self._start = b"" if source.is_folder or not source.size_bytes else None
+
+    @property
+    def start(self) -> bytes:
+        if self._start is None:
+            self._start = self._source.read(0, min(self.size_bytes, START_BYTES))
+        return self._start
+
+    def read(self, offset: int, count: int) -> bytes:
+        kept = self.start[offset : offset + count] if offset < START_BYTES else b""
+        rest = min(count, self.size_bytes - offset) - len(kept)
+        return kept + self._source.read(offset + len(kept), rest) if rest > 0 else kept
+
+    def open(self, path: str) -> Source:
+        return self._source.open(path)
+
+    def names(self) -> list[str]:
+        return self._source.names()
+
+
+def take(read: Read, offset: int, count: int) -> bytes:
+    """Read a range of a header, which must be there in full."""
+    if len(data := read(offset, count)) < count:
+        raise ValueError("the file is cut short within its header, or is of another format; fetch it again")
+    return data
+
+
+def take_sized(read: Read, offset: int, width: int, most_bytes: int) -> bytes:
+    """Read the bytes that follow a little-endian length, which is `width` bytes at `offset`."""
+    length = int.from_bytes(take(read, offset, width), "little")
+    if length > most_bytes:
+        raise ValueError(f"its header claims {length} bytes, over the limit of {most_bytes}; check its format")
+    return take(read, offset + width, length)
 
 
 class _Stream(io.RawIOBase):

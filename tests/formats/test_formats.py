@@ -13,8 +13,9 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from sources import BytesSource, find, rows_of
 
-from rpc_server.formats.detect import new_layout, read_layout
+from rpc_server.formats import detect
 from rpc_server.formats.layout import Layout
 from rpc_server.formats.npy import MAX_HEADER_BYTES as MAX_NPY_HEADER_BYTES
 from rpc_server.formats.safetensors import MAX_VALUES as MAX_SAFETENSORS_VALUES
@@ -32,21 +33,17 @@ RECORDS = st.builds(np.dtype, st.lists(FIELDS, min_size=1, max_size=3, unique_by
 DTYPES = SCALARS.map(np.dtype) | RECORDS
 
 
-def layout_of(path, data, reads=None, **arguments):
-    def read(offset, count):
-        assert offset + count <= len(data)
-        if reads is not None:
-            reads.append((offset, count))
-        return data[offset : offset + count]
+def new_layout(path, **arguments):
+    return detect.new_layout(path, detect.check_arguments(**arguments))
 
-    return read_layout(path, read, len(data), **NOTHING | arguments)
+
+def layout_of(path, data, reads=None, **arguments):
+    return find(BytesSource(path, data, reads), **arguments)
 
 
 def assert_rows(path, data, expected, **arguments):
-    layout = layout_of(path, data, **arguments)
-    assert (layout.dtype, layout.shape) == (expected.dtype, expected.shape)
-    assert layout.row_bytes * len(expected) == expected.nbytes
-    rows = np.frombuffer(data[layout.offset : layout.end], layout.dtype)
+    rows = rows_of(BytesSource(path, data), **arguments)
+    assert (rows.dtype, rows.shape) == (expected.dtype, expected.shape)
     for field in expected.dtype.names or [...]:  # Padding has no value.
         assert rows[field].tobytes() == expected[field].tobytes()
 
@@ -181,15 +178,14 @@ def test_ground_truth_gives_its_ids_and_by_offset_its_distances():
     assert_rows("a.ibin", data, ROWS, dtype="f4", shape=(-1, 3), offset=8 + 48)
 
 
-def test_raw_rows_follow_the_arguments_and_need_no_read():
-    data, reads = ROWS.tobytes(), []
-    assert_rows("a", data, ROWS.ravel(), dtype="f4", reads=reads)
-    assert_rows("a", data, ROWS.ravel()[:5], dtype=np.float32, shape=np.int64(5), reads=reads)
-    assert_rows("a", b"x" + data, ROWS, dtype="f4", shape=[-1, 3], offset=1, reads=reads)
-    assert_rows("a", data, ROWS.reshape(2, 2, 3), dtype=(("f4", (3,)), (2,)), reads=reads)
-    assert_rows("a", b"", ROWS[:0], dtype="f4", shape=(-1, 3), reads=reads)
-    assert_rows("a", b"", ROWS[:, :0], dtype="f4", shape=(4, 0), reads=reads)
-    assert not reads
+def test_raw_rows_follow_the_arguments():
+    data = ROWS.tobytes()
+    assert_rows("a", data, ROWS.ravel(), dtype="f4")
+    assert_rows("a", data, ROWS.ravel()[:5], dtype=np.float32, shape=np.int64(5))
+    assert_rows("a", b"x" + data, ROWS, dtype="f4", shape=[-1, 3], offset=1)
+    assert_rows("a", data, ROWS.reshape(2, 2, 3), dtype=(("f4", (3,)), (2,)))
+    assert_rows("a", b"", ROWS[:0], dtype="f4", shape=(-1, 3))
+    assert_rows("a", b"", ROWS[:, :0], dtype="f4", shape=(4, 0))
     assert new_layout("a", name=None, dtype="3f4", shape=4, offset=5) == (Layout(ROWS.dtype, (4, 3), 5), b"")
 
 
@@ -211,20 +207,15 @@ def test_a_file_named_by_its_hash_is_known_by_its_start():
 def test_a_header_holds_against_other_arguments_and_any_cut(path, data):
     for arguments in {"dtype": "f4", "shape": (4, 3)}, {"shape": (-1, 3)}, {"dtype": "3f4"}:
         assert_rows(path, data, ROWS, **arguments)
-    for arguments in {"dtype": "i4"}, {"dtype": "2f4"}, {"shape": (3, 3)}, {"shape": -1}:
+    for arguments in {"dtype": "i4"}, {"dtype": "2f4"}, {"shape": (3, 3)}, {"shape": (-1, 5)}:
         assert "header says shape (4, 3) of float32" in refusal(path, data, **arguments)
     for size_bytes in range(len(data)):
         assert "cut short" in refusal(path, data[:size_bytes])
 
 
 BAD_FILES = [
-    ("a.npy", saved(np.asfortranarray(ROWS)), "Fortran order"),
-    ("a.npy", npy_file("'3f4'", "(4,)", fortran_order=True), "rows are scattered"),
-    ("a.npy", saved(ROWS.astype(">f4")), "big-endian"),
-    ("a.npy", saved(np.zeros(2, [("a", [("b", ">f4", (2,))])])), "big-endian"),
     ("a.npy", saved(ROWS.astype(object)), "Python objects"),
     ("a.npy", saved(np.zeros(2, [("a", "O")])), "Python objects"),
-    ("a.npy", saved(np.array(1.0)), "0-d"),
     ("a.npy", b"PK\3\4" + bytes(99), "does not start as"),
     ("a.npy", b"\x93NUMPY\4\0" + bytes(99), "version 4.0"),
     ("a.npy", npy_file(length=MAX_NPY_HEADER_BYTES + 1), "over the limit"),
@@ -240,26 +231,24 @@ BAD_FILES = [
     ("a.npy", npy_file(shape=(1,) * 65), "at most 64"),
     ("a.npy", npy_file(shape=(0, 2**40, 2**40)), "too large"),
     ("a.safetensors", b"version https://git-lfs", "over the limit"),
-    ("a.safetensors", tensors_file("{}"), "no tensors"),
+    ("a.safetensors", tensors_file("{}")[:10], "no tensors"),
     ("a.safetensors", tensors_file("[]"), "no JSON object"),
     ("a.safetensors", tensors_file('{"\xff": 1}'), "utf-8"),
-    ("a.safetensors", tensors_file('{"a": 1, "a": 1}'), "twice"),
     ("a.safetensors", tensors_file('{"a": 1}'), "needs a dtype"),
     ("a.safetensors", tensors_file("[" * 100_000), "recursion"),
     ("a.safetensors", tensors_file("[" + "0," * MAX_SAFETENSORS_VALUES + "0]"), "values"),
-    ("a.safetensors", tensor_file(dtype="F4"), "no whole number of bytes"),
+    ("a.safetensors", tensor_file(dtype="F4", shape=[97]), "no whole number of bytes"),
     ("a.safetensors", tensor_file(dtype="\x1b" * 9999), "unknown"),
-    ("a.safetensors", tensor_file(shape=[], data_offsets=[0, 4]), "0-d"),
     ("a.safetensors", tensor_file(shape=[4.0, 3]), "whole numbers"),
     ("a.safetensors", tensor_file(shape=[True, 12]), "whole numbers"),
     ("a.safetensors", tensor_file(data_offsets=[False, 48]), "data_offsets"),
     ("a.safetensors", tensor_file(data_offsets=[-4, 44]), "data_offsets"),
-    ("a.safetensors", tensor_file(data_offsets=[0, 44]), "offsets span 44"),
+    ("a.safetensors", tensor_file(data_offsets=[0, 44])[:-4], "offsets span 44"),
     ("a.safetensors", tensor_file(data_offsets=[4, 52]), "cut short"),
     ("a.safetensors", tensor_file(shape=[3, 3], data_offsets=[12, 48]), "starts at 12"),
     ("a.safetensors", tensor_file(shape=[3, 3], data_offsets=[0, 36]), "12 bytes follow"),
-    ("a.u8bin", bin_file(ROWS), "36 bytes follow"),
-    ("a.fbin", bin_file(ROWS) + ROWS.tobytes(), "48 bytes follow"),
+    ("a.u8bin", bin_file(ROWS), "items of 4 bytes, unlike uint8"),
+    ("a.fbin", bin_file(ROWS) + ROWS.tobytes(), "distances are raw rows at offset=56"),
     ("a.ibin", bin_file(ROWS) + bytes(4), "4 bytes follow"),
     ("a.fbin", b"\xff" * 8, "too large"),
     ("a.bin", ROWS.tobytes(), "give dtype"),
@@ -278,11 +267,8 @@ def test_a_bad_file_is_refused_with_its_cause(path, data, cause):
         ("a", {"dtype": "f4", "shape": (-1, 5)}, "8 bytes are left after 2 rows"),
         ("a", {"dtype": "f4", "shape": 13}, "cut short"),
         ("a", {"dtype": "f4", "shape": (-1, 0)}, "cannot be counted"),
-        ("a", {"dtype": "f4", "shape": (3, -1)}, "none negative"),
         ("a", {"dtype": "f4", "shape": ()}, "at least one axis"),
         ("a", {"dtype": "f4", "offset": 52}, "past the end"),
-        ("a", {"dtype": "f4", "offset": -4}, "offset must be"),
-        ("a", {"dtype": ">f4"}, "big-endian"),
         ("a", {"dtype": "T"}, "no fixed size"),
         ("a", {"dtype": "f4", "name": "x"}, "picks a tensor"),
         ("a.npy", {"name": "x"}, "picks a tensor"),
@@ -322,12 +308,11 @@ def test_a_file_that_cannot_be_made_is_refused_with_its_cause(path, arguments, c
 
 
 def test_a_failed_read_is_not_blamed_on_the_file():
-    data = npy_file(length=9000)
-
-    def read(offset, count):
-        if offset:
-            raise TimeoutError
-        return data[:count]
+    class Failing(BytesSource):
+        def read(self, offset, count):
+            if offset:
+                raise TimeoutError
+            return super().read(offset, count)
 
     with pytest.raises(TimeoutError):
-        read_layout("a.npy", read, len(data), **NOTHING)
+        find(Failing("a.npy", npy_file(length=9000)))

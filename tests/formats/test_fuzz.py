@@ -19,12 +19,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
+from sources import BytesSource, rows_of
 from support import effort
 
 from rpc_server.formats import fbin
-from rpc_server.formats.detect import read_layout
 
-LIMITS = "Fortran order", "big-endian", "0-d", "no size", "divisor", "no whole number of bytes", "too large", "twice"
+LIMITS = "no size", "divisor", "too large"
 LIMITS += ("unexpected indent",)  # NumPy forgives a header whose length takes in a space after its end.
 TOKENS = [
     *(bytes([char]) for char in b"0123456789-+.,:#/\\'\"()[]{}<>|=LSUVOMbfe \t\n\0\xff"),
@@ -117,6 +117,8 @@ def load_tensor(path, data, name):
             table[other] = {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
         text = json.dumps(table).encode()
         tensor = dict(safetensors.deserialize(struct.pack("<Q", len(text)) + text + data[8 + length :]))[name]
+    if tensor["dtype"] == "F4":
+        return None
     dtype = TENSOR_TYPES.get(tensor["dtype"]) or tensor["dtype"][0].lower() + str(int(tensor["dtype"][1:]) // 8)
     return np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
 
@@ -129,6 +131,8 @@ def bin_file(chance):
 
 def load_bin(path, data, name):
     shape, values = np.frombuffer(data, "<u4", 2), np.frombuffer(data[8:], fbin.DTYPES[path[1:]])
+    if len(data) >= 16 and not shape[1] and data[12:16] == bytes(4):
+        shape, values = np.frombuffer(data, "<u8", 2), np.frombuffer(data[16:], values.dtype)
     is_ground_truth = path == "a.ibin" and len(values) == 2 * int(shape[0]) * int(shape[1])
     return values[: len(values) // 2 if is_ground_truth else None].reshape(shape)
 
@@ -136,15 +140,9 @@ def load_bin(path, data, name):
 FAMILIES = {"npy": (npy_file, load_npy), "safetensors": (tensors_file, load_tensor), "fbin": (bin_file, load_bin)}
 
 
-def layout_or_refusal(path, data, name):
-    def read(offset, count):
-        assert offset == sum(counts) and offset + count <= len(data)
-        counts.append(count)
-        return data[offset : offset + count]
-
-    counts = []
+def rows_or_refusal(path, data, name):
     try:
-        return read_layout(path, read, len(data), name=name, dtype=None, shape=None, offset=0)
+        return rows_of(BytesSource(path, data), name=name)
     except ValueError as error:
         assert str(error).startswith(repr(path)) and str(error).isprintable() and len(str(error)) < 1500
         return str(error)
@@ -160,7 +158,7 @@ def try_seed(family, seed):
     """Check one file, and return whether it was opened."""
     make, load = FAMILIES[family]
     path, data, name = case = make(random.Random(seed))
-    found = layout_or_refusal(*case)
+    found = rows_or_refusal(*case)
     try:
         with warnings.catch_warnings(action="ignore"):
             expected = load(path, data, name)
@@ -170,10 +168,12 @@ def try_seed(family, seed):
     if isinstance(found, str):
         assert expected is None or any(limit in found for limit in LIMITS), (seed, case, found)
     elif expected is not None:
+        expected = np.asarray(expected)
+        if expected.dtype.newbyteorder("=") != expected.dtype:
+            expected = expected.astype(expected.dtype.newbyteorder("="))
         dtype = expected.dtype if found.dtype.isbuiltin != 2 else found.dtype
         assert (found.dtype, found.shape) == (dtype, expected.shape) and dtype.itemsize == expected.itemsize, seed
-        rows = np.ndarray(found.shape, expected.dtype, data[found.offset : found.end])
-        assert contents(rows) == contents(expected), seed
+        assert contents(found.view(expected.dtype)) == contents(expected), seed
     return not isinstance(found, str)
 
 
@@ -208,7 +208,7 @@ def test_the_costliest_headers_are_refused_in_bounded_memory(make):
     case = make()
     tracemalloc.start()
     try:
-        assert isinstance(layout_or_refusal(*case), str)
+        assert isinstance(rows_or_refusal(*case), str)
         assert tracemalloc.get_traced_memory()[1] < 256 << 20
     finally:
         tracemalloc.stop()

@@ -1,0 +1,107 @@
+"""The formats, and how a file's is recognised. A new format is one module and a row of FORMATS."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from rpc_server.formats import fbin, foreign, npy, raw, safetensors, vecs
+from rpc_server.formats.contents import Contents
+from rpc_server.formats.layout import Layout
+from rpc_server.formats.source import KeptStart, Source
+from rpc_server.formats.wanted import Wanted
+
+
+class Format(NamedTuple):
+    name: str
+    suffixes: Collection[str]
+    matches: Callable[[Source, bytes], bool]
+    read: Callable[..., Contents]  # Takes the source. One with `could_be_chance` takes the caller's dtype too.
+    new_header: Callable[[Layout, str], bytes] | None = None  # Takes the suffix too. None if we only read the format.
+    could_be_chance: Callable[[Source, Layout], bool] | None = None  # For a header of bare counts, with no dtype.
+    has_names: bool = True  # Whether a file may hold several arrays.
+    has_checksums: bool = False  # Whether writing rows in place would spoil the file for its own library.
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("npy", npy.SUFFIXES, npy.matches, npy.read, npy.new_header, has_names=False),
+        Format("safetensors", safetensors.SUFFIXES, safetensors.matches, safetensors.read),
+        Format("fbin", fbin.SUFFIXES, fbin.matches, fbin.read, fbin.new_header, fbin.could_be_chance, has_names=False),
+        Format("vecs", vecs.SUFFIXES, vecs.matches, vecs.read, could_be_chance=vecs.could_be_chance, has_names=False),
+    )
+}
+
+# With these, dtype=uint8 describes the rows after the header. Any other file it opens as plain bytes.
+_NEVER_PLAIN_BYTES = ".npy", ".safetensors", ".fbin", ".ibin", ".u8bin", ".i8bin"
+
+
+def by_suffix(path: str) -> Format | None:
+    suffix = fbin.suffix_of(path.rstrip("/"))
+    return next((each for each in FORMATS.values() if suffix in each.suffixes), None)
+
+
+def is_plainly_raw(path: str, wanted: Wanted) -> bool:
+    """Tell whether the arguments ask for raw rows, whatever the file holds."""
+    if wanted.offset or wanted.format:
+        return wanted.format in (None, "raw")
+    return wanted.is_plain_bytes and not path.lower().endswith(_NEVER_PLAIN_BYTES)
+
+
+def recognise(source: KeptStart) -> Format | str | None:
+    """Return the format that a file has beyond doubt, or a description of one that we cannot read, or None."""
+    if source.is_folder:
+        return next((each for each in FORMATS.values() if each.name == "zarr" and each.matches(source, b"")), None)
+    named = by_suffix(source.path)
+    files = [each for each in FORMATS.values() if each.name != "zarr"]
+    for format in sorted(files, key=lambda each: each is not named):
+        if format.matches(source, source.start):
+            return format
+    return foreign.describe(source, source.start)
+
+
+def settle(source: Source, recognised: Format | str | None, wanted: Wanted) -> Format | None:
+    """Weigh what was recognised against the suffix and the arguments. Return None for raw rows."""
+    named = by_suffix(source.path)
+    if source.is_folder and not recognised:
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), source.path)
+    if isinstance(recognised, str):
+        raise ValueError(f'it is {recognised}. To read its bytes as they are, give format="raw"')
+    if recognised and not recognised.could_be_chance:
+        return recognised
+    filling = _filling_rows(source, wanted)
+    if recognised and recognised.could_be_chance:
+        is_own_fbin = recognised is named and recognised.name == "fbin"
+        is_counted = wanted.has_row_count and recognised is not named
+        if filling and not is_own_fbin and (is_counted or recognised.could_be_chance(source, filling)):
+            return None
+        return recognised
+    if named and not (wanted.may_be_raw and _may_lack_header(source, named, wanted, filling)):
+        return named
+    if wanted.dtype is None and wanted.name is None:
+        raise ValueError("it is in no known format; give dtype, and perhaps shape, to read it as raw rows")
+    return None
+
+
+def _filling_rows(source: Source, wanted: Wanted) -> Layout | None:
+    """Return the raw rows that the arguments describe, if they fill the file exactly."""
+    with contextlib.suppress(ValueError):
+        if wanted.dtype is not None and wanted.name is None:
+            layout = raw.layout_of(source.size_bytes, wanted.dtype, wanted.shape, 0)
+            return layout if layout.end == source.size_bytes else None
+    return None
+
+
+def _may_lack_header(source: Source, named: Format, wanted: Wanted, filling: Layout | None) -> bool:
+    """Tell whether a file that belies its suffix is raw, as `tofile` leaves it, and not a damaged one of its kind."""
+    if not (named.could_be_chance or named.name in ("npy", "safetensors")):
+        return True
+    if filling is None or wanted.shape is None:
+        return False
+    if wanted.has_row_count or named.name == "npy":
+        return True
+    if source.path.lower().endswith(_NEVER_PLAIN_BYTES) or len(filling.shape) != 2:
+        return False
+    return filling.shape[1].to_bytes(8, "little")[:4] not in source.read(0, 12)  # One cut short still gives its width.
