@@ -23,8 +23,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[int]:
     _remove_abandoned(path.parent)
     draft, fd = _create_locked(path.parent, mode)
     try:
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            os.fchmod(fd, path.stat().st_mode & 0o777)
+        keep_mode(fd, path)
         yield fd
         os.fsync(fd)
         os.replace(draft, path)
@@ -34,6 +33,12 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[int]:
     finally:
         os.close(fd)
     sync_folder(path.parent)
+
+
+def keep_mode(fd: int, old: Path, added: int = 0) -> None:
+    """Give a new file the permissions of the one that it replaces, if there is one."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        os.fchmod(fd, old.stat().st_mode & 0o777 | added)
 
 
 def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:

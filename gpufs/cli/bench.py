@@ -20,7 +20,7 @@ from gpufs.bench.harness import Harness
 from gpufs.bench.peers import why_missing
 from gpufs.bench.results import Row
 from gpufs.bench.runner import GROUPS, TABLE_GROUPS, TRAINING_GROUPS, plan
-from gpufs.cli.progress import progress_bar
+from gpufs.progress import progress_bar
 from gpufs.units import format_size, parse_size
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.text import printable

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpufs.cli.progress import progress_bar
+from gpufs.progress import progress_bar
 from rpc_server.wire import sidecars
 from rpc_server.wire.text import printable
 

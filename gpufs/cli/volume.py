@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpufs.cli.progress import progress_bar
+from gpufs.progress import progress_bar
 from gpufs.units import format_size, parse_size
 from rpc_server.wire.protocol import BLOCK_BYTES
 from rpc_server.wire.text import printable
