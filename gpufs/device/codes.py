@@ -54,7 +54,7 @@ class Service(IntEnum):
     """What `service.serve` does, with its two arguments. A path or a file's bytes are in Completion.DATA."""
 
     OPEN = auto()  # (flags, length of the path)
-    UNLINK = auto()  # (length of the path)
+    CHANGE_NAME = auto()  # (Op.UNLINK, RENAME or MKDIR, length of the path); a new name of LENGTH follows the path
     CLOSE = auto()  # (fd)
     SIZE = auto()  # (fd)
     INVALIDATE = auto()  # (first inode, end)

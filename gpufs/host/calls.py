@@ -16,7 +16,7 @@ from gpufs.host.launches import USERS, Launches
 from gpufs.host.link import Link
 from gpufs.host.recovery import Recovery
 from gpufs.host.tables import Tables
-from rpc_server.wire.protocol import PassedFd
+from rpc_server.wire.protocol import Op, PassedFd
 
 
 class Opened(NamedTuple):
@@ -67,9 +67,14 @@ class HostCalls:
             take(self.completions.run_service(record, Service.OPEN, flags, len(path)))
 
     def unlink(self, path: bytes) -> None:
-        with self.call("unlink", path) as record:
-            record.put_data(path)
-            self.completions.run_service(record, Service.UNLINK, len(path), 0)
+        self.change_name(Op.UNLINK, path)
+
+    def change_name(self, op: Op, path: bytes, new: bytes = b"") -> None:
+        """Make an UNLINK, RENAME or MKDIR request, as a kernel's call would."""
+        with self.call(op.name.lower(), path) as record:
+            record.put_data(path + new)
+            record[Completion.LENGTH] = len(new)
+            self.completions.run_service(record, Service.CHANGE_NAME, int(op), len(path))
 
     def read_bytes(self, file: Opened, offset: int, count: int) -> bytes:
         """`pread` through the cache, for a header. Unlike `File.read`, it waits for no stream and needs no CuPy."""

@@ -70,6 +70,10 @@ class Store(ABC):
         """Return a stamp that changes whenever the folder's listing may have."""
         raise os_error(errno.EOPNOTSUPP)
 
+    def folders_in(self, path: bytes) -> set[bytes]:
+        """Return those of a folder's names that are folders, or links to folders."""
+        raise os_error(errno.EOPNOTSUPP)
+
     def list(self, path: bytes) -> list[bytes]:
         raise os_error(errno.EOPNOTSUPP)
 

@@ -79,9 +79,13 @@ class Stores:
         try:
             return self.base.stamp_of_path(path)
         except IsADirectoryError:
-            if not self._is_volume(path):
+            if not self.is_volume(path):
                 raise
         return self.base.stamp_of_folder(path)
+
+    def stamp_of_contents(self, path: bytes) -> Stamp:
+        """Stamp a file or a volume, with the size that a reader would find. Only a volume is opened for it."""
+        return self._as_file_or_volume(path, lambda store: store.stamp_of_path(path))
 
     def bare_identity(self, store: Store, fd: int) -> tuple[int, int] | None:
         """The device and `ino` that a protected file has without its sidecar. None for any other file."""
@@ -91,14 +95,14 @@ class Stores:
         if self._heeds_sidecars:
             self._protected.check_unprotected(path, follow=False)
 
-    def _is_volume(self, path: bytes) -> bool:
+    def is_volume(self, path: bytes) -> bool:
         return isinstance(self.base, LocalStore) and is_volume(self.base, path)
 
     def _as_file_or_volume(self, path: bytes, work: Callable[[Store], Result]) -> Result:
         try:
             return work(self.base)
         except OSError as error:
-            if not (error.errno == errno.EISDIR and self._is_volume(path)):
+            if not (error.errno == errno.EISDIR and self.is_volume(path)):
                 raise
         with self._lock:
             if self._volumes is None:

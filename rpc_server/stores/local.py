@@ -220,6 +220,18 @@ class LocalStore(Store):
         with self._named(path) as (folder_fd, name):
             os.mkdir(name, dir_fd=folder_fd)
 
+    def folders_in(self, path: bytes) -> set[bytes]:
+        folders = set()
+        with closing_fd(self._open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd, os.scandir(fd) as entries:
+            for entry in entries:
+                name = os.fsencode(entry.name)
+                with contextlib.suppress(OSError):  # The link dangles, or may not be followed.
+                    if entry.is_dir(follow_symlinks=False) or (
+                        entry.is_symlink() and stat.S_ISDIR(self._status(os.path.join(path, name)).st_mode)
+                    ):
+                        folders.add(name)
+        return folders
+
     def list(self, path: bytes) -> list[bytes]:
         with closing_fd(self._open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
             return [os.fsencode(name) for name in os.listdir(fd)]

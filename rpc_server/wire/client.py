@@ -44,6 +44,7 @@ _SHAPES: dict[str, Any] = {  # Of the results of verbs and methods. See `message
     },
     "halt": bool,
     "find": [int],
+    "query": (int, bytes),
     "totals": {str: int},
 }
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-VERSION = 7  # Of this layout and of `messages.py`. A server refuses a client of any other.
+VERSION = 8  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the number of entries in a ring, so a ring has room for every slot.
 METADATA_SLOTS = 64

@@ -16,7 +16,6 @@ from gpufs.device.warp.linkage import by_warp
 from gpufs.device.warp.memory import fence, load_host, store_host
 from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import broadcast, leads, with_team
-from rpc_server.wire.protocol import Op
 
 
 @by_warp
@@ -47,8 +46,9 @@ def serve(fs: Fs, service: int, first: int, second: int, completion: int, warps:
     result = 0
     if service == Service.OPEN:
         result = opening.open_path(fs, Path(record + Completion.DATA, second), first)
-    elif service == Service.UNLINK:
-        result = names.change_name(fs, Op.UNLINK + 0, Path(record + Completion.DATA, first), Path(0, 0))
+    elif service == Service.CHANGE_NAME:
+        new = Path(record + Completion.DATA + second, _length(fs, record))
+        result = names.change_name(fs, first, Path(record + Completion.DATA, second), new)
     elif service == Service.CLOSE:
         result, taken = opening.close(fs, first)
         if taken:

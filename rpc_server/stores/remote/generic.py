@@ -106,7 +106,7 @@ class _Client:
         entries = {entry["name"].strip("/"): entry["type"] for entry in self.files.ls(folder, detail=True)}
         if entries.pop(folder.strip("/"), "directory") != "directory":
             raise NotADirectoryError
-        return [os.fsencode(posixpath.basename(name)) for name in entries]
+        return [os.fsencode(posixpath.basename(name)) + b"/" * (kind == "directory") for name, kind in entries.items()]
 
 
 class GenericSource:

@@ -180,9 +180,10 @@ class Index:
         return self._members[name]
 
     def names(self, folder: str) -> set[str]:
+        """Return a folder's names, with "/" after those of folders."""
         if folder not in self._folders:
             raise NotADirectoryError if folder in self._members else FileNotFoundError
-        return self._folders[folder]
+        return {name + "/" * (posixpath.join(folder, name) in self._folders) for name in self._folders[folder]}
 
 
 def index_zip(open_archive: Open) -> Index:

@@ -124,5 +124,5 @@ class S3Source:
         if prefix and not (keys or token or next_token):
             await self._head(path)  # It raises if the name is no file's either.
             raise NotADirectoryError
-        names = (key.removeprefix(prefix).strip("/") for key in keys)
+        names = (key.removeprefix(prefix).lstrip("/") for key in keys)
         return Page([name.encode() for name in names if name], next_token if reply.get("IsTruncated") else None)

@@ -23,7 +23,7 @@ class Version(NamedTuple):
 class Page(NamedTuple):
     """A part of a folder's listing."""
 
-    names: list[bytes]
+    names: list[bytes]  # A folder's ends with "/".
     next_token: str | None = None
 
 

@@ -43,6 +43,7 @@ _LISTING_COSTS = 10  # A listing serves for so many times as long as it took, si
 
 class _Listing(NamedTuple):
     names: list[bytes]
+    folders: set[bytes]
     stamp: Stamp
     until_s: float
 
@@ -217,9 +218,11 @@ class RemoteStore(FetchingStore):
             self._listings = {key: known for key, known in self._listings.items() if known.until_s > began_s}
             listing = self._listings.get(name)
         if listing is None:
-            names = sorted(self._wait_for(self._list(name)))
+            entries = self._wait_for(self._list(name))
+            names = sorted({entry.removesuffix(b"/") for entry in entries})
+            folders = {entry[:-1] for entry in entries if entry.endswith(b"/")}
             until_s = time.monotonic() + max(_LISTING_S, _LISTING_COSTS * (time.monotonic() - began_s))
-            listing = _Listing(names, Stamp(digest(name), digest(names), 0, 0, 0), until_s)
+            listing = _Listing(names, folders, Stamp(digest(name), digest(names), 0, 0, 0), until_s)
             with self._lock:
                 self._listings[name] = listing
         return listing
@@ -240,6 +243,9 @@ class RemoteStore(FetchingStore):
         self._loop.call_soon_threadsafe(self._fetcher.cancel)
         for call in self._calls.copy():
             call.cancel()
+
+    def folders_in(self, path: bytes) -> set[bytes]:
+        return self._listing(path).folders
 
     def list(self, path: bytes) -> list[bytes]:
         return self._listing(path).names

@@ -53,15 +53,15 @@ class _Index(HTMLParser):
 
     def names_in(self, page: str) -> list[bytes]:
         self.feed(page)
-        return list(self._names - {b"", b".", b".."})
+        return list(self._names)
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag == "a" and (link := dict(attrs).get("href")):
             with suppress(ValueError):
                 target = urlsplit(urljoin(self._url, link))
                 folder, _, name = unquote_to_bytes(target.path).removesuffix(b"/").rpartition(b"/")
-                if (target.netloc, folder) == (self._host, self._folder):
-                    self._names.add(name)
+                if (target.netloc, folder) == (self._host, self._folder) and name not in (b"", b".", b".."):
+                    self._names.add(name + b"/" * target.path.endswith("/"))
 
 
 def under_root(remote: Remote) -> Locate:
