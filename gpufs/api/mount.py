@@ -16,6 +16,7 @@ from gpufs.api.closing import Closing, while_open
 from gpufs.api.devices import choose_device, fields_for_gpu, find_server
 from gpufs.api.file import File
 from gpufs.api.mounted import Mounted
+from gpufs.api.names import Info, Names
 from gpufs.api.opening import Opening
 from gpufs.api.paths import PathName, encode_within_limit
 from gpufs.api.raw import NEEDS_GPU, RawKernel
@@ -67,8 +68,9 @@ def mount(
     """Let kernels use the files under a folder. Use the result in a `with`, and pass it to kernels as `fs`.
 
     Args:
-        root: The folder that paths are relative to. With `server`, "." is the server's root, and any other folder must
-            be inside that. A URL, such as "s3://bucket/prefix" or "https://host/folder", is mounted read-only.
+        root: The folder that paths are relative to; `~` is expanded. With `server`, "." is the server's root, and any
+            other folder must be inside that. A URL, such as "s3://bucket/prefix" or "https://host/folder", is mounted
+            read-only.
         cache_size: GPU memory for the cache, in bytes or as text such as "4GiB". Default: a quarter of what is free.
         page_size: The unit of caching for files, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
@@ -87,7 +89,7 @@ def mount(
         connections: For a URL: the most requests for data that are in flight. Default: 32.
     """
     options = {name: value for name, value in locals().items() if name != "root"}
-    folder = os.fsdecode(root)
+    folder = root = os.path.expanduser(os.fsdecode(root))
     is_remote = is_url(folder)
     if is_remote and server is not None:
         raise ValueError("a shared server serves a folder; mount a URL without server=")
@@ -104,7 +106,7 @@ def mount(
         settings = for_url(folder, settings, *(options[name] for name in _URL_OPTIONS))
     elif server is not None:
         folder, settings, start_server = find_server(server, folder, settings)
-    return Mount(folder, assemble(folder, settings, backend, start_server), os.fsdecode(root), options)
+    return Mount(folder, assemble(folder, settings, backend, start_server), root, options)
 
 
 class MountSettings:
@@ -119,7 +121,7 @@ class MountSettings:
         known = inspect.signature(mount).parameters
         if unknown := options.keys() - known.keys():
             raise TypeError(f"gpufs.mount has no argument {min(unknown)!r}; it has {', '.join(known)}")
-        root = os.fsdecode(root)
+        root = os.path.expanduser(os.fsdecode(root))
         is_servers_root = root == "." and options.get("server") is not None
         self._root = root if is_url(root) or is_servers_root else os.path.abspath(root)
         self._pickled = pickled({name: options[name] for name in known if options.get(name) is not None})
@@ -174,6 +176,7 @@ class Mount(Closing):
         is_as_given = remote or (given_root == "." and parts.settings.server is not None)
         self._given = (given_root or root) if is_as_given else self._root, options or {}
         self._parts = parts
+        self._names = Names(self._root, parts)
         self._mounted = Mounted(self, self._root, parts)
         self._lifetime = self._mounted.lifetime
         _log.info("mounted %r with %d workers in server %d", self, parts.settings.geometry.workers, self.server_pid)
@@ -281,7 +284,7 @@ class Mount(Closing):
             flags: More flags, such as `O_NOCACHE` or `O_NOSYNC`.
             pin: Hold the file in host memory, where warps read it with no server. It needs mode "r".
         """
-        return Opening(self, self._parts, self._lifetime, path, mode, pin).file(flags)
+        return Opening(self, self._parts, self._lifetime, self._names.relative(path), mode, pin).file(flags)
 
     @traced
     @while_open
@@ -312,8 +315,47 @@ class Mount(Closing):
             reserve: Bytes of `cache_size`, or text such as "2GiB", that other files and arrays cannot take from this
                 one while it is open. Past seven eighths of the cache in all, the open gives ENOMEM.
         """
-        opening = Opening(self, self._parts, self._lifetime, path, mode, pin)
+        opening = Opening(self, self._parts, self._lifetime, self._names.relative(path), mode, pin)
         return opening.array(cache, reserve, name=name, dtype=dtype, shape=shape, offset=offset)
+
+    @traced
+    @while_open
+    def listdir(self, path: PathName = ".") -> list[Any]:
+        """Return the sorted names in a folder, with those of this mount's scratch files."""
+        return self._names.listdir(path)
+
+    @traced
+    @while_open
+    def glob(self, pattern: PathName) -> list[Any]:
+        """Return the paths that match a pattern, in natural order: "part-2" comes before "part-10".
+
+        The pattern is as for `glob.glob`, and `**` matches folders at any depth.
+        """
+        return self._names.glob(pattern)
+
+    @traced
+    @while_open
+    def info(self, path: PathName) -> Info:
+        """Return `(size, is_dir)`. The size counts this mount's unwritten bytes. It waits for no kernel."""
+        return self._names.info(path)
+
+    @traced
+    @while_open
+    def mkdir(self, path: PathName) -> None:
+        """Make a folder, as `os.mkdir` does."""
+        self._names.mkdir(path)
+
+    @traced
+    @while_open
+    def rename(self, old: PathName, new: PathName) -> None:
+        """Rename a file or a folder, as `os.rename` does. What is open stays open."""
+        self._names.rename(old, new)
+
+    @traced
+    @while_open
+    def unlink(self, path: PathName) -> None:
+        """Remove a file's name, as `os.unlink` does. What is open stays open."""
+        self._names.unlink(path)
 
     @traced
     @while_open
@@ -344,7 +386,7 @@ class Mount(Closing):
                 parts.calls.serve("invalidate", Service.INVALIDATE, 0, parts.tables[State.INODE_END])
                 parts.pins.renew(None)  # Or the header would be read from the old pin.
             return
-        name = encode_within_limit(path)
+        name = encode_within_limit(self._names.relative(path))
         try:
             inodes = parts.link.call("find", name)
         except OSError as error:

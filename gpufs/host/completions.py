@@ -123,6 +123,10 @@ class Completions:
             backend.wait_for(stream)
         return record[Completion.RESULT]
 
+    def to_exception(self, call: str, code: int, path: bytes) -> OSError:
+        """Explain an errno that the server gave the host directly, with a remote's cause if there is one."""
+        return to_exception(call, code, path, names=self._names)
+
     @property
     def revision(self) -> int:
         """A number that changes when an open finds that a file which was open already has changed."""

@@ -43,8 +43,9 @@ _BY_MOUNT_ERRNO = {
 }
 _BY_ERRNO = {
     errno.ENOENT: f"{os.strerror(errno.ENOENT)} under the mount's root",
-    errno.EXDEV: "paths are relative to the mount's root, and cannot be absolute or climb out of it; through a shared "
-    "server, a symbolic link must be relative too, and stay inside the server's root",
+    errno.EXDEV: "paths are relative to the mount's root, and cannot climb out of it; only the host takes an absolute "
+    "one, inside the root; through a shared server, a symbolic link must be relative too, and stay inside the "
+    "server's root",
     errno.EROFS: "the mount, its server or its file system is read-only, as a mount of a URL always is",
     errno.EBADF: "the descriptor is not open, or not open for this; pass what this mount's gopen returned, or a File's "
     "fd, until it is closed; a write needs O_WRONLY or O_RDWR, and a read O_RDONLY or O_RDWR",
@@ -111,6 +112,6 @@ def to_exception(call: str, error: int, path: bytes | None, where: int = 0, name
     cause = _BY_REASON.get(reason) or (_BY_MOUNT_ERRNO if reason == Reason.MOUNT else _BY_ERRNO).get(code)
     if call.endswith(("open", "invalidate")) and error == errno.EINVAL:
         cause = "not a regular file"
-    elif call.endswith("open") and not cause:
+    elif (call.endswith("open") or (call in ("rename", "unlink") and code == errno.EPERM)) and not cause:
         cause = _OF_OPENS.get(code)
     return OSError(code, f"{call}: {cause or os.strerror(code)}", *name)

@@ -147,6 +147,13 @@ class Tables:
         words = self.backend.read(self.fs.inodes + inode * Inode.BYTES, Inode.BYTES // 8)
         return inode, {field: int(words[field // 8]) for field in Inode if field != Inode.BYTES}
 
+    def size_if_writing(self, inode: int) -> int:
+        """A file's size with its unwritten bytes, or 0 if the host's file lacks none."""
+        if inode >= self[State.INODE_END]:
+            return 0
+        words = self.backend.read(self.fs.inodes + inode * Inode.BYTES, Inode.BYTES // 8)
+        return int(words[Inode.SIZE // 8]) if words[Inode.WRITING // 8] else 0
+
     def inodes(self) -> Inodes:
         """A copy of each field of the inodes that were ever used."""
         count = self[State.INODE_END]

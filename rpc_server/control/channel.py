@@ -38,10 +38,15 @@ def _check_below(name: str, value: Any, end: float, kind: type | tuple[type, ...
         raise ValueError(f"{value!r:.40} is no {name}")
 
 
+def _check_path(path: Any) -> None:
+    if not isinstance(path, bytes) or len(path) >= PATH_BYTES:
+        raise os_error(errno.ENAMETOOLONG if isinstance(path, bytes) else errno.EINVAL)
+
+
 class Control:
     """The methods that a client may call. They trust none of their arguments."""
 
-    METHODS = ("start", "halt", "find", "totals")
+    METHODS = ("start", "halt", "find", "query", "totals")
 
     def __init__(self, session: Session, on_start: Callable[[], object] = lambda: None) -> None:
         self._session = session
@@ -65,9 +70,19 @@ class Control:
         return self._session.halt(timeout_s)
 
     def find(self, path: bytes) -> Sequence[int]:
-        if not isinstance(path, bytes) or len(path) >= PATH_BYTES:
-            raise os_error(errno.ENAMETOOLONG if isinstance(path, bytes) else errno.EINVAL)
+        _check_path(path)
         return self._session.namespace.find(path)
+
+    def query(self, number: int, kind: str, path: bytes, start: int) -> tuple[int, bytes]:
+        """Return a page of what the namespace says of a path. See `queries`."""
+        _check_below("query's number", number, _MAX_VERSION)
+        _check_below("place in an answer", start, _MAX_VERSION)
+        _check_path(path)
+        namespace = self._session.namespace
+        kinds = {"list": namespace.listing, "info": namespace.info, "exists": namespace.is_listed}
+        if kind not in kinds:
+            raise ValueError(f"there is no query {kind!r:.40}")
+        return namespace.queries.page(number, functools.partial(kinds[kind], path), start)
 
     def totals(self) -> dict[str, int]:
         return self._session.workers.totals()

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from rpc_server.control.inodes import Check, Inodes
 from rpc_server.control.listings import Folder, Listings
+from rpc_server.control.queries import Queries
 from rpc_server.control.renames import RenamedFolders
 from rpc_server.stores.choice import Stores
 from rpc_server.wire.file_io import os_error
@@ -30,7 +31,8 @@ class Namespace:
         self._readonly = readonly
         self._lock = threading.Lock()
         self._scratch: dict[_Place, int] = {}
-        self._listings = Listings(stores.base, self._scratch_in, self._is_listed)
+        self._listings = Listings(stores.base, self._scratch_in, self.is_listed)
+        self.queries = Queries(stores.base)
         self._renamed = RenamedFolders(stores.base)
 
     def open(self, path: bytes, flags: int) -> Check:
@@ -52,9 +54,8 @@ class Namespace:
 
     def find(self, path: bytes) -> Sequence[int]:
         """The inodes of the file at a path. It has one for each sidecar that it was opened with, and for none."""
-        with self._lock:
-            if (scratch := self._find_scratch(path)) is not None:
-                return [self._scratch[scratch]]
+        if (index := self._scratch_at(path)) is not None:
+            return [index]
         stamp = self._stores.stamp_of_path(path)
         if self._stores.verifies:
             return self._inodes.with_ino(stamp.ino)
@@ -110,11 +111,43 @@ class Namespace:
         """A folder's name with this index in the order of their bytes, scratch files' included; or b""."""
         return self._listings.name_at(path, index)
 
+    def is_listed(self, path: bytes) -> bool:
+        """Whether the name is taken, in the store or by a scratch file."""
+        if self._store.is_readonly:  # Nothing is renamed, and a remote must not be waited for with the lock.
+            return self._exists(path)
+        with self._lock:
+            return self._find_scratch(path) is not None or self._exists(path)
+
+    def listing(self, path: bytes) -> tuple[bytes, bytes, Folder, bool]:
+        """A folder's names and those of its folders, joined by NULs; its identity; and whether the path is a link."""
+        if self._scratch_at(path) is not None or self._stores.is_volume(path):
+            raise os_error(errno.ENOTDIR)
+        folder = self._store.stamp_of_folder(path)[:2]
+        scratch = set(self._scratch_in(folder))
+        names = scratch.union(self._store.list(path)) - {b".", b".."}  # A bucket may have such keys.
+        folders = self._store.folders_in(path) & names - scratch
+        return b"\0".join(sorted(names)), b"\0".join(folders), folder, self._folder_named(path) is None
+
+    def info(self, path: bytes) -> tuple[int, bool, Sequence[int]]:
+        """A file's size on the host, whether it is a folder, and the inode that may have bytes to add, if any."""
+        with self._lock:
+            if (scratch := self._find_scratch(path)) is not None:
+                return self._inodes.check(self._scratch[scratch]).size, False, [self._scratch[scratch]]
+        try:
+            stamp = self._stores.stamp_of_contents(path)
+        except OSError as error:
+            if error.errno == errno.EISDIR or (error.errno == errno.EINVAL and self._store.is_plain):  # Or a FIFO.
+                return 0, error.errno == errno.EISDIR, []
+            raise
+        index = None if self._readonly else self._inodes.find(stamp)
+        return stamp.size, False, [] if index is None else [index]
+
     def sync(self, inode: int) -> None:
         """Make a file durable, with its name, and the mount's renames so far."""
         self._inodes.sync(inode, self._renamed.sync)
 
     def close(self) -> None:
+        self.queries.close()
         self._listings.close()
 
     @contextlib.contextmanager
@@ -127,13 +160,13 @@ class Namespace:
         if stamp:
             self._inodes.removed(stamp)
 
+    def _scratch_at(self, path: bytes) -> int | None:
+        with self._lock:
+            return None if (place := self._find_scratch(path)) is None else self._scratch[place]
+
     def _scratch_in(self, folder: Folder) -> list[bytes]:
         with self._lock:
             return [place[2] for place in self._scratch if place[:2] == folder]
-
-    def _is_listed(self, path: bytes) -> bool:
-        with self._lock:
-            return self._find_scratch(path) is not None or self._exists(path)
 
     def _exists(self, path: bytes) -> bool:
         """Whether the name is taken, if only by a dangling link."""
