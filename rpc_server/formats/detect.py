@@ -108,8 +108,8 @@ class Container:
     def _format(self, wanted: Wanted) -> Format | None:
         if not self._source.is_folder and table.is_plainly_raw(self._source.path, wanted):
             return None
-        if wanted.format in FORMATS and (wanted.format == "zarr") == self._source.is_folder:
-            return FORMATS[wanted.format]
+        if wanted.format:
+            return table.by_name(self._source, wanted.format)
         if not self._recognised:
             self._recognised.append(table.recognise(self._source))
         return table.settle(self._source, self._recognised[0], wanted)

@@ -4,6 +4,7 @@ There is no magic number and no dtype. A header is known by giving the file's ex
 from the caller. Ground truth has int32 ids, and then a float32 distance for each.
 """
 
+import math
 import re
 import struct
 
@@ -34,7 +35,9 @@ def matches(source: Source, start: bytes) -> bool:
 def could_be_chance(source: Source, raw: Layout) -> bool:
     """Tell whether a file that matches may as well hold these raw rows, which fill it."""
     header = _exact_header(source)
-    return header is not None and header.end - header.offset < _LEAST_ITEMS * 4 and raw.shape[1:] != header.shape[1:]
+    if header is None or raw.dtype.kind == "f" or raw.shape[1:] == header.shape[1:]:  # Small counts are odd floats.
+        return False
+    return math.prod(header.shape) < _LEAST_ITEMS
 
 
 def read(source: Source, dtype: np.dtype | None = None) -> Contents:

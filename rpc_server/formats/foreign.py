@@ -5,6 +5,7 @@ import pickletools
 import re
 import zlib
 
+from rpc_server.formats import zips
 from rpc_server.formats.source import Source
 
 _MOST_PAGE_BYTES = 1 << 20  # A longer file of markup is a corpus, and no server's answer.
@@ -27,6 +28,8 @@ def describe(source: Source, start: bytes) -> str | None:
     for signature, description in _SIGNATURES.items():
         if re.match(signature, start):
             return description
+    if zips.first_name(start):
+        return "a zip archive, but not numpy.savez's or torch.save's; unpack it first"
     if _is_gzip(start):
         return "compressed by gzip; decompress it first"
     if source.size_bytes <= _MOST_PAGE_BYTES and _PAGE.match(start):

@@ -2,7 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
-from typing import Any, BinaryIO
+from typing import Any
 
 from rpc_server.formats.layout import Read
 
@@ -28,7 +28,7 @@ class Source(ABC):
     def names(self) -> list[str]:
         """List a folder."""
 
-    def stream(self) -> BinaryIO:
+    def stream(self) -> io.BufferedReader:
         """Return a file object with a position of its own, for a format's library."""
         return io.BufferedReader(_Stream(self))
 

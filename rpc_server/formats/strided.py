@@ -40,7 +40,7 @@ class View(NamedTuple):
         shape = (*self.shape[:axis], min(stop, self.shape[axis]) - start, *self.shape[axis + 1 :])
         return View(self.dtype, shape, self.strides, self.offset + start * self.strides[axis])
 
-    def over(self, data: bytes | bytearray) -> np.ndarray:
+    def over(self, data: bytes | memoryview) -> np.ndarray:
         """Return the items, from bytes that start with the first."""
         strides = [stride if axis > 1 else 0 for axis, stride in zip(self.shape, self.strides, strict=True)]
         return np.ndarray(self.shape, self.dtype, data, strides=strides)

@@ -6,7 +6,22 @@ import os
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from rpc_server.formats import fbin, foreign, npy, raw, safetensors, vecs
+from rpc_server.formats import (
+    arrow,
+    fbin,
+    foreign,
+    gguf,
+    hdf5,
+    index,
+    npy,
+    npz,
+    parquet,
+    raw,
+    safetensors,
+    torch_save,
+    vecs,
+    zarr,
+)
 from rpc_server.formats.contents import Contents
 from rpc_server.formats.layout import Layout
 from rpc_server.formats.source import KeptStart, Source
@@ -29,10 +44,18 @@ FORMATS = {
     for format in (
         Format("npy", npy.SUFFIXES, npy.matches, npy.read, npy.new_header, has_names=False),
         Format("safetensors", safetensors.SUFFIXES, safetensors.matches, safetensors.read),
+        Format("npz", npz.SUFFIXES, npz.matches, npz.read, has_checksums=True),
+        Format("torch", torch_save.SUFFIXES, torch_save.matches, torch_save.read, has_checksums=True),
+        Format("hdf5", hdf5.SUFFIXES, hdf5.matches, hdf5.read),
+        Format("arrow", arrow.SUFFIXES, arrow.matches, arrow.read),
+        Format("parquet", parquet.SUFFIXES, parquet.matches, parquet.read),
+        Format("zarr", zarr.SUFFIXES, zarr.matches, zarr.read),
+        Format("gguf", gguf.SUFFIXES, gguf.matches, gguf.read),
         Format("fbin", fbin.SUFFIXES, fbin.matches, fbin.read, fbin.new_header, fbin.could_be_chance, has_names=False),
         Format("vecs", vecs.SUFFIXES, vecs.matches, vecs.read, could_be_chance=vecs.could_be_chance, has_names=False),
     )
 }
+INDEX = Format("index", index.SUFFIXES, index.matches, index.read)  # Of "safetensors" or "torch", so no name for users.
 
 # With these, dtype=uint8 describes the rows after the header. Any other file it opens as plain bytes.
 _NEVER_PLAIN_BYTES = ".npy", ".safetensors", ".fbin", ".ibin", ".u8bin", ".i8bin"
@@ -50,12 +73,19 @@ def is_plainly_raw(path: str, wanted: Wanted) -> bool:
     return wanted.is_plain_bytes and not path.lower().endswith(_NEVER_PLAIN_BYTES)
 
 
+def by_name(source: KeptStart, name: str) -> Format:
+    """Return the format that a caller asks for, or for a model's index the reader of that."""
+    if source.is_folder and name != "zarr":
+        raise _is_a_folder(source)
+    return INDEX if name in ("safetensors", "torch") and INDEX.matches(source, source.start) else FORMATS[name]
+
+
 def recognise(source: KeptStart) -> Format | str | None:
     """Return the format that a file has beyond doubt, or a description of one that we cannot read, or None."""
     if source.is_folder:
         return next((each for each in FORMATS.values() if each.name == "zarr" and each.matches(source, b"")), None)
     named = by_suffix(source.path)
-    files = [each for each in FORMATS.values() if each.name != "zarr"]
+    files = [each for each in FORMATS.values() if each.name != "zarr"] + [INDEX]
     for format in sorted(files, key=lambda each: each is not named):
         if format.matches(source, source.start):
             return format
@@ -66,7 +96,7 @@ def settle(source: Source, recognised: Format | str | None, wanted: Wanted) -> F
     """Weigh what was recognised against the suffix and the arguments. Return None for raw rows."""
     named = by_suffix(source.path)
     if source.is_folder and not recognised:
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), source.path)
+        raise _is_a_folder(source)
     if isinstance(recognised, str):
         raise ValueError(f'it is {recognised}. To read its bytes as they are, give format="raw"')
     if recognised and not recognised.could_be_chance:
@@ -83,6 +113,10 @@ def settle(source: Source, recognised: Format | str | None, wanted: Wanted) -> F
     if wanted.dtype is None and wanted.name is None:
         raise ValueError("it is in no known format; give dtype, and perhaps shape, to read it as raw rows")
     return None
+
+
+def _is_a_folder(source: Source) -> OSError:
+    return OSError(errno.EISDIR, os.strerror(errno.EISDIR), source.path)
 
 
 def _filling_rows(source: Source, wanted: Wanted) -> Layout | None:

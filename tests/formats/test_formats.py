@@ -13,9 +13,10 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from sources import BytesSource, find, rows_of
+from sources import BytesSource, LocalSource, arrays_of, assert_same, find, refusal_of, rows_of
 
 from rpc_server.formats import detect
+from rpc_server.formats.contents import Chunked, Elsewhere
 from rpc_server.formats.layout import Layout
 from rpc_server.formats.npy import MAX_HEADER_BYTES as MAX_NPY_HEADER_BYTES
 from rpc_server.formats.safetensors import MAX_VALUES as MAX_SAFETENSORS_VALUES
@@ -27,6 +28,7 @@ ROWS = np.arange(12, dtype=np.float32).reshape(4, 3)
 ENTRY = {"dtype": "F32", "shape": [4, 3], "data_offsets": [0, 48]}
 NOTHING = {"name": None, "dtype": None, "shape": None, "offset": 0}
 SHAPES = hnp.array_shapes(min_dims=1, max_dims=3, min_side=0, max_side=4)
+ANY_SHAPES = SHAPES | st.just(())
 SCALARS = st.sampled_from(["?", "u1", "i2", "u4", "i8", "f2", "f4", "f8", "c8", "S3", "U2", "V5", "M8[ns]", "m8[5s]"])
 FIELDS = st.tuples(st.text("aL3é名😀\\'\"/", min_size=1, max_size=4), SCALARS, st.sampled_from([(), (2,), (2, 1)]))
 RECORDS = st.builds(np.dtype, st.lists(FIELDS, min_size=1, max_size=3, unique_by=lambda f: f[0]), align=st.booleans())
@@ -42,18 +44,11 @@ def layout_of(path, data, reads=None, **arguments):
 
 
 def assert_rows(path, data, expected, **arguments):
-    rows = rows_of(BytesSource(path, data), **arguments)
-    assert (rows.dtype, rows.shape) == (expected.dtype, expected.shape)
-    for field in expected.dtype.names or [...]:  # Padding has no value.
-        assert rows[field].tobytes() == expected[field].tobytes()
+    assert_same(rows_of(BytesSource(path, data), **arguments), expected)
 
 
 def refusal(path, data, **arguments):
-    with pytest.raises(ValueError) as caught:
-        layout_of(path, data, **arguments)
-    message = str(caught.value)
-    assert message.startswith(repr(path)) and message.isprintable() and len(message) < 1500
-    return message
+    return refusal_of(BytesSource(path, data), **arguments)
 
 
 def filled(dtype, shape):
@@ -86,9 +81,44 @@ def bin_file(array):
 
 
 @seeded
-@given(DTYPES, SHAPES, st.sampled_from([None, (3, 0)]))
-def test_what_numpy_saves_has_the_same_rows(dtype, shape, version):
-    assert_rows("a.npy", saved(filled(dtype, shape), version), filled(dtype, shape))
+@given(DTYPES, ANY_SHAPES, st.sampled_from([None, (3, 0)]), st.sampled_from("CF"), st.sampled_from("<>"))
+def test_what_numpy_saves_has_the_same_rows(dtype, shape, version, order, byte_order):
+    array = filled(dtype.newbyteorder(byte_order), shape).copy(order)
+    assert_rows("a.npy", saved(array, version), array)
+    if shape:
+        assert_rows("a.npy", saved(array, version), array, dtype=array.dtype, shape=(-1, *shape[1:]))
+
+
+@pytest.mark.parametrize("shape", [(40_000, 8), (600, 1024), (3, 400_000), (5000, 7, 11), (2, 3, 200_000)])
+def test_fortran_order_is_decoded_in_small_chunks_and_few_reads(shape):
+    array, reads = np.asfortranarray(filled("f4", shape)), []
+    source = BytesSource("a.npy", saved(array), reads)
+    assert_same(rows_of(source), array)
+    assert len(reads) < 500 and sum(count for _, count in reads) < 8 * array.nbytes
+    found = find(source)
+    assert isinstance(found, Chunked) and (shape[0] < 128 or found.decode(0).nbytes <= 1 << 20 < array.nbytes)
+
+
+def test_big_endian_rows_come_out_native():
+    array = filled(">i4", (100_000, 3))
+    for dtype in None, ">i4", "<i4":
+        assert_rows("a.npy", saved(array), array, dtype=dtype)
+    assert_rows("a", b"x" + array.tobytes(), array, dtype=">i4", shape=(-1, 3), offset=1)
+    assert "cut short" in refusal("a.npy", saved(array)[:-1])
+    assert "big-endian" in refusal("a.npy", saved(ROWS), dtype=">f4")
+
+
+def test_a_scalar_is_one_row_among_shards():
+    for scalar in np.array(7, "<i4"), np.array(7, ">i4"):
+        assert_rows("a.npy", saved(scalar), scalar, dtype="i4", shape=())
+        assert_rows("a.npy", saved(scalar), scalar[None], shape=-1)
+
+
+def test_float8_e5m2_is_read_as_numpy_saves_it():
+    array = ROWS.astype(ml_dtypes.float8_e5m2)
+    for dtype in None, "float8_e5m2":
+        assert_rows("a.npy", saved(array), array, dtype=dtype)
+    assert "of float8_e5m2, not" in refusal("a.npy", saved(array), dtype="float8_e4m3fn")
 
 
 @seeded
@@ -136,7 +166,7 @@ def test_dtype_names_the_opaque_items_of_a_npy_file(dtype):
 
 
 @seeded
-@given(st.sampled_from(["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8"]), SHAPES)
+@given(st.sampled_from(["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8"]), ANY_SHAPES)
 def test_what_safetensors_saves_has_the_same_rows(dtype, shape):
     tensors = {"first": ROWS, "名": filled(dtype, shape)}
     for name, array in tensors.items():
@@ -152,6 +182,68 @@ def test_a_lone_tensor_of_small_floats_needs_no_name(dtype):
     assert_rows("a.safetensors", safetensors.serialize({"a": spec}, {"format": "pt"}), array)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "packed"),
+    [("F4", [8, 12], (8, 6)), ("F4", [16, 2, 3], (16, 3)), ("F4", [32, 3], (48,)), ("F6_E2M3", [4, 16], (4, 12))],
+)
+def test_packed_floats_are_their_bytes(kind, shape, packed):
+    data = tensor_file(dtype=kind, shape=shape)
+    assert_rows("a.safetensors", data, np.frombuffer(safetensors.deserialize(data)[0][1]["data"], "u1").reshape(packed))
+
+
+def test_a_shape_reshapes_a_tensor_and_never_reaches_the_next():
+    data = safetensors.numpy.save({"a": ROWS, "b": -ROWS})
+    for shape in (-1, 2), (2, 2, 3), (12,), (-1,):
+        assert_rows("a.safetensors", data, ROWS.reshape(shape), name="a", shape=shape)
+    for shape in (-1, 5), (8, 3), (2, 3), (-1, 0):
+        assert "offset" not in refusal("a.safetensors", data, name="a", shape=shape)
+
+
+@pytest.mark.parametrize("metadata", [{"tags": "," * 2_100_000}, {"a": '\\"[{' * 1_100_000, "b": "}"}], ids=len)
+def test_metadata_of_any_text_is_passed_over(metadata):
+    assert_rows("a.safetensors", safetensors.numpy.save({"a": ROWS, "b": -ROWS}, metadata), -ROWS, name="b")
+
+
+@pytest.mark.long
+def test_as_many_tensors_open_as_in_the_library():
+    data = safetensors.numpy.save({f"t{index}": ROWS[index % 4] for index in range(300_000)}, {"format": "np"})
+    assert_rows("a.safetensors", data, ROWS[3], name="t299999")
+
+
+def test_a_container_reads_its_header_once_and_only_when_asked():
+    reads, names = [], [f"layer.{index}" for index in range(500)]
+    container = detect.Container(BytesSource("a", safetensors.numpy.save(dict.fromkeys(names, ROWS)), reads))
+    assert not reads
+    assert len({container.rows(detect.check_arguments(name=name)).offset for name in names}) == 500
+    assert container.arrays() == dict.fromkeys(names, (ROWS.dtype, ROWS.shape))
+    assert len(reads) == 2
+
+
+def test_a_tensor_of_an_unknown_dtype_is_left_out_of_the_list():
+    odd = {"dtype": "F2", "shape": [0], "data_offsets": [0, 0]}
+    assert list(arrays_of(BytesSource("a", tensors_file(json.dumps({"a": ENTRY, "b": odd}))))) == ["a"]
+    assert arrays_of(BytesSource("a", safetensors.numpy.save({}))) == {}
+    assert arrays_of(BytesSource("a", saved(ROWS))) == {None: (ROWS.dtype, ROWS.shape)}
+
+
+def test_an_index_leads_to_its_shards(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    safetensors.numpy.save_file({"a": ROWS, "b": -ROWS, "unlisted": ROWS}, folder / "1.safetensors")
+    safetensors.numpy.save_file({"c": ROWS[0]}, folder / "2.safetensors")
+    files = {"a": "1.safetensors", "b": "./1.safetensors", "c": "2.safetensors", "lost": "2.safetensors"}
+    files |= {"above": "../x", "absolute": "/x", "number": 1}
+    for name in "model.safetensors.index.json", "9f2c":
+        (folder / name).write_text(json.dumps({"metadata": {"total_size": 1}, "weight_map": files}, indent=2))
+        index = LocalSource(tmp_path, f"model/{name}")
+        assert arrays_of(index) == {"a": ("f4", (4, 3)), "b": ("f4", (4, 3)), "c": ("f4", (3,))}
+        assert find(index, name="b", format="safetensors") == Elsewhere("model/1.safetensors", "b")
+        assert_same(rows_of(index, name="b", shape=(-1, 2)), -ROWS.reshape(6, 2))
+        assert all("no file of its folder" in refusal_of(index, name=bad) for bad in ("above", "absolute", "number"))
+    (folder / "2.safetensors").write_text(json.dumps({"weight_map": {"c": "2.safetensors"}}))
+    with pytest.raises(ValueError, match="an index too"):
+        arrays_of(index)
+
+
 def test_a_missing_or_wrong_name_lists_a_few_with_the_closest_first():
     data = safetensors.numpy.save({f"layer.{index}.bias": ROWS for index in range(3000)} | {"word.weight": ROWS})
     assert "which tensor to read; it holds 3001: 'layer.0.bias'" in refusal("a.safetensors", data)
@@ -165,7 +257,17 @@ def test_a_tensor_whose_offsets_lie_in_another_is_refused():
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (0, 3), (4, 0)])
-@pytest.mark.parametrize(("path", "dtype"), [("a.fbin", "f4"), ("a.ibin", "i4"), ("a.u8bin", "u1"), ("A.I8BIN", "i1")])
+@pytest.mark.parametrize(
+    ("path", "dtype"),
+    [
+        ("a.fbin", "f4"),
+        ("a.ibin", "i4"),
+        ("a.u8bin", "u1"),
+        ("A.I8BIN", "i1"),
+        ("a.f16bin", "f2"),
+        ("a.fbin.crop_nb_4", "f4"),
+    ],
+)
 def test_the_fbin_family_is_read_and_made(path, dtype, shape):
     data = bin_file(filled(dtype, shape))
     assert_rows(path, data, filled(dtype, shape))
@@ -176,6 +278,36 @@ def test_ground_truth_gives_its_ids_and_by_offset_its_distances():
     data = bin_file(ROWS.astype("i4")) + ROWS.tobytes()
     assert_rows("a.ibin", data, ROWS.astype("i4"))
     assert_rows("a.ibin", data, ROWS, dtype="f4", shape=(-1, 3), offset=8 + 48)
+    for path in "gt.fbin", "gt.u8bin", "gt.bin", "gt100":
+        assert_rows(path, data, ROWS.astype("i4"), dtype="i4")
+        assert_rows(path, data, ROWS.astype("u4"), dtype="u4", shape=(-1, 3))
+        assert "offset=56" in refusal(path, data, dtype="f4")
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (1, 12), (12, 1), (0, 3)])
+def test_an_fbin_header_may_be_two_uint64(shape):
+    array = filled("f4", shape)
+    data = struct.pack("<QQ", *shape) + array.tobytes()
+    assert_rows("a.fbin", data, array)
+    assert not array.size or "offset=16" in refusal("a.fbin", data[:-4])
+
+
+def test_an_fbin_file_may_have_over_four_billion_rows():
+    source = BytesSource("a.u8bin", struct.pack("<QQ", 2**32 + 5, 96))
+    source.size_bytes += (2**32 + 5) * 96
+    assert find(source) == Layout(np.dtype("u1"), (2**32 + 5, 96), 16)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 3), (3000, 5)])
+@pytest.mark.parametrize(("path", "dtype"), [("a.fvecs", "f4"), ("a.ivecs", "i4"), ("A.BVECS", "u1")])
+def test_the_vecs_family_is_read_without_its_lengths(path, dtype, shape):
+    array = filled(dtype, shape)
+    data = b"".join(struct.pack("<i", len(row)) + row.tobytes() for row in array)
+    assert_rows(path, data, array)
+    assert_rows(path, data, array, dtype=dtype, shape=(-1, shape[1]))
+    assert "cut short" in refusal(path, data[:-1])
+    longer = struct.pack("<i", 2 * shape[1] + 4 // array.itemsize) + bytes(2 * array[0].nbytes + 4)
+    assert "differ in length" in refusal(path, data + longer)
 
 
 def test_raw_rows_follow_the_arguments():
@@ -230,7 +362,9 @@ BAD_FILES = [
     ("a.npy", npy_file(shape="(True, 3)"), "whole numbers"),
     ("a.npy", npy_file(shape=(1,) * 65), "at most 64"),
     ("a.npy", npy_file(shape=(0, 2**40, 2**40)), "too large"),
-    ("a.safetensors", b"version https://git-lfs", "over the limit"),
+    ("a.safetensors", b"not a length at all", "over the limit"),
+    ("a.index.json", b'{"weight_map": {"a": "b', "cut short"),
+    ("a.index.json", b'{"a": 1}', "weight_map"),
     ("a.safetensors", tensors_file("{}")[:10], "no tensors"),
     ("a.safetensors", tensors_file("[]"), "no JSON object"),
     ("a.safetensors", tensors_file('{"\xff": 1}'), "utf-8"),
@@ -280,7 +414,8 @@ def test_a_wrong_value_is_refused_with_its_cause(path, arguments, cause):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("name", 1), ("dtype", "f33"), ("dtype", "(2,f4"), ("shape", (1.5,)), ("offset", True)]
+    ("key", "value"),
+    [("name", 1), ("dtype", "f33"), ("dtype", "(2,f4"), ("shape", (1.5,)), ("offset", True), ("format", 1)],
 )
 def test_a_wrong_type_is_a_type_error_that_names_the_argument(key, value):
     with pytest.raises(TypeError, match=key):
@@ -291,6 +426,11 @@ def test_a_wrong_type_is_a_type_error_that_names_the_argument(key, value):
     ("path", "arguments", "cause"),
     [
         ("a.safetensors", {"name": "a"}, "cannot make"),
+        ("a.fvecs", {}, "cannot make"),
+        ("a.pt", {}, "cannot make"),
+        ("a", {"format": "npz"}, "cannot make"),
+        ("a", {"dtype": ">f4"}, "big-endian"),
+        ("a.npy", {"shape": ()}, "at least one axis"),
         ("a.npy", {"name": "a"}, "picks a tensor"),
         ("a.npy", {"dtype": None}, "needs dtype and shape"),
         ("a", {"shape": (-1, 3)}, "number of rows"),
@@ -305,6 +445,31 @@ def test_a_wrong_type_is_a_type_error_that_names_the_argument(key, value):
 def test_a_file_that_cannot_be_made_is_refused_with_its_cause(path, arguments, cause):
     with pytest.raises(ValueError, match=f"^{path!r}.*{cause}"):
         new_layout(path, **NOTHING | {"dtype": "f4", "shape": (4, 3)} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"shape": (3, -1)}, "none negative"),
+        ({"offset": -4}, "offset must be"),
+        ({"format": "numpy"}, "one of 'raw', 'npy'"),
+        ({"format": "npy", "offset": 8}, "offset is for raw"),
+    ],
+)
+def test_arguments_that_fit_no_file_are_refused(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        detect.check_arguments(**arguments)
+
+
+def test_format_overrides_the_suffix_of_a_new_file():
+    for path, format, header in (
+        ("a", "npy", saved(ROWS)[:128]),
+        ("a.npy", "raw", b""),
+        ("a.bin", "fbin", b"\4\0\0\0\3\0\0\0"),
+    ):
+        arguments = {"dtype": "f4", "shape": (4, 3), "format": format}
+        assert new_layout(path, **arguments)[1] == header
+        assert_rows(path, header + ROWS.tobytes(), ROWS, **arguments)
 
 
 def test_a_failed_read_is_not_blamed_on_the_file():

@@ -1,11 +1,14 @@
-"""Seeded fuzzing of the array headers, with NumPy and safetensors as oracles.
+"""Seeded fuzzing of the array headers, with NumPy, safetensors and PyTorch as oracles.
 
 A file is opened only if its library loads it, and then has the same rows. If the library loads it and we do not, the
 error names one of a few known limits. `python tests/formats/test_fuzz.py SECONDS` runs on with further seeds.
 """
 
+import contextlib
+import io
 import itertools
 import json
+import math
 import random
 import struct
 import sys
@@ -13,16 +16,18 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+import zipfile
 from collections import Counter
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
-from sources import BytesSource, rows_of
+from sources import BytesSource, arrays_of, assert_same, rows_of
 from support import effort
 
-from rpc_server.formats import fbin
+from rpc_server.formats import fbin, strided, vecs
+from rpc_server.formats.contents import Chunked
 
 LIMITS = "no size", "divisor", "too large"
 LIMITS += ("unexpected indent",)  # NumPy forgives a header whose length takes in a space after its end.
@@ -137,7 +142,22 @@ def load_bin(path, data, name):
     return values[: len(values) // 2 if is_ground_truth else None].reshape(shape)
 
 
-FAMILIES = {"npy": (npy_file, load_npy), "safetensors": (tensors_file, load_tensor), "fbin": (bin_file, load_bin)}
+def vecs_file(chance):
+    suffix, width = chance.choice(list(vecs.DTYPES)), chance.randint(1, 4)
+    widths = [rarely(chance, width, [0, 2 * width + 1]) for _ in range(chance.randint(1, 5))]
+    rows = (struct.pack("<i", each) + chance.randbytes(each * (1 if suffix == ".bvecs" else 4)) for each in widths)
+    return f"a{suffix}", finished(chance, b"".join(rows)), None
+
+
+def load_vecs(path, data, name):
+    width = int(np.frombuffer(data, "<i4", 1)[0])
+    records = np.frombuffer(data, [("width", "<i4"), ("row", vecs.DTYPES[path[1:]], (width,))])
+    assert width and (records["width"] == width).all()
+    return records["row"]
+
+
+FAMILIES = {"npy": (npy_file, load_npy), "safetensors": (tensors_file, load_tensor)}
+FAMILIES |= {"fbin": (bin_file, load_bin), "vecs": (vecs_file, load_vecs)}
 
 
 def rows_or_refusal(path, data, name):
@@ -183,6 +203,81 @@ def test_any_header_gives_its_librarys_rows_or_a_clear_error(family):
     assert 0.1 < np.mean(opened) < 0.9
 
 
+def some_view(chance):
+    """Any slice of an array with its axes in any order."""
+    array = np.arange(math.prod(shape := some_shape(chance)[:4]), dtype=chance.choice(["u1", "i2", "f8"])).reshape(
+        shape
+    )
+    slices = [slice(chance.randint(0, 1), None, chance.randint(1, 2)) for _ in shape]
+    return array[*slices, ...].transpose(chance.sample(range(len(shape)), len(shape)))
+
+
+def archive_of(members, method):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data, method)
+    return out.getvalue()
+
+
+def npz_members(chance, arrays):
+    for name, array in arrays.items():
+        np.save(out := io.BytesIO(), array)
+        yield f"{name}.npy", out.getvalue()
+
+
+def torch_members(chance, arrays):
+    torch = pytest.importorskip("torch")
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    torch.save(tensors | {"other": [{1}, (2.0, "x")]}, out := io.BytesIO(), pickle_protocol=chance.randint(2, 5))
+    with zipfile.ZipFile(out) as archive:
+        yield from ((name, archive.read(name)) for name in archive.namelist() if "serialization_id" not in name)
+
+
+ARCHIVES = {"npz": npz_members, "torch": torch_members}
+
+
+def try_archive(family, seed):
+    """Check an archive, whole or damaged. No library is the oracle, since one would run the damaged pickle."""
+    chance = random.Random(seed)
+    arrays = {name: some_view(chance) for name in chance.sample(["a", "b.c", "名"], chance.randint(1, 3))}
+    members = dict(ARCHIVES[family](chance, arrays))
+    method = zipfile.ZIP_DEFLATED if family == "npz" and chance.random() < 0.5 else zipfile.ZIP_STORED
+    whole, first = archive_of(members, method), next(iter(members))
+    within = archive_of(members | {first: spoiled(chance, spoiled(chance, members[first]))}, method)
+    data = chance.choice([within, spoiled(chance, spoiled(chance, whole))])
+    found = {name: rows_or_refusal("a", data, name) for name in arrays}
+    with contextlib.suppress(ValueError):
+        for name in arrays_of(BytesSource("a", data)):
+            rows_or_refusal("a", data, name)
+    has_checksums = method == zipfile.ZIP_DEFLATED and data != within
+    for name, rows in found.items():
+        if data == whole or (has_checksums and not isinstance(rows, str)):
+            assert_same(rows, arrays[name])
+    return not any(isinstance(rows, str) for rows in found.values())
+
+
+@pytest.mark.parametrize("family", ARCHIVES)
+def test_any_archive_gives_its_rows_or_a_clear_error(family):
+    opened = [try_archive(family, seed) for seed in range(effort(400, 5000))]
+    assert 0.1 < np.mean(opened) < 0.9
+
+
+def test_any_strides_give_numpys_rows_at_any_size_of_read(monkeypatch):
+    data = random.Random(0).randbytes(4000)
+    for seed in range(effort(1000, 20_000)):
+        chance = random.Random(seed)
+        for limit in "_CHUNK_BYTES", "_LEAST_RUN_BYTES", "_READ_BYTES", "_GAP_BYTES":
+            monkeypatch.setattr(strided, limit, chance.choice([0, 1, 8, 50, 1000]))
+        dtype, shape = np.dtype(chance.choice(["u1", "<i4", ">i2"])), tuple(some_shape(chance)[:4])
+        view = strided.View(dtype, shape, tuple(chance.choice([0, 1, 2, 4, 12, 200]) for _ in shape), seed % 9)
+        if isinstance(found := strided.rows_of(BytesSource("a", data), view), Chunked) and found.shape[:1] != (0,):
+            chunks = [np.atleast_1d(found.decode(chunk)) for chunk in range(len(found.bounds) - 1)]
+            assert_same(
+                np.concatenate(chunks).reshape(shape), np.ndarray(shape, dtype, data, view.offset, view.strides)
+            )
+
+
 def npy_with(descr="'b'", shape="(1,)"):
     text = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}".encode()
     return "a.npy", b"\x93NUMPY\2\0" + struct.pack("<I", len(text)) + text, None
@@ -190,6 +285,10 @@ def npy_with(descr="'b'", shape="(1,)"):
 
 def tensors_with(text):
     return "a.safetensors", struct.pack("<Q", len(text)) + text.encode(), "a"
+
+
+def pickle_with(opcodes):
+    return "a.pt", archive_of({"a/data.pkl": b"\x80\4" + opcodes + b"."}, zipfile.ZIP_DEFLATED), "a"
 
 
 @pytest.mark.long
@@ -202,6 +301,10 @@ def tensors_with(text):
         lambda: tensors_with("[" + "{}," * 900_000 + "{}]"),
         lambda: tensors_with("[" + "{}," * 20_000_000 + "{}]"),
         lambda: tensors_with('{"a": {"dtype": "U8", "data_offsets": [0, 0], "shape": [' + "9," * 1_000_000 + "9]}}"),
+        lambda: tensors_with('{"__metadata__": {' + '"":"",' * 5_000_000 + '"":""}}'),
+        lambda: ("a.index.json", b'{"weight_map": [' + b"{}," * 20_000_000 + b"{}]}", "a"),
+        lambda: pickle_with(b"}" * 5_000_000),
+        lambda: pickle_with(b"(" * 5_000_000),
     ],
 )
 def test_the_costliest_headers_are_refused_in_bounded_memory(make):
@@ -217,8 +320,9 @@ def test_the_costliest_headers_are_refused_in_bounded_memory(make):
 if __name__ == "__main__":
     deadline, tried, slowest_s = time.monotonic() + float(sys.argv[1]), Counter(), 0.0
     for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(10_000)):
-        for family in FAMILIES:
+        for family in FAMILIES | ARCHIVES:
             started = time.process_time()
-            tried[family, "opened" if try_seed(family, seed) else "refused"] += 1
+            check = try_seed if family in FAMILIES else try_archive
+            tried[family, "opened" if check(family, seed) else "refused"] += 1
             slowest_s = max(slowest_s, time.process_time() - started)
     print(dict(tried), f"the slowest took {slowest_s:.3f} s")

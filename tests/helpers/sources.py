@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from rpc_server.formats.contents import Chunked, Elsewhere, Scattered
 from rpc_server.formats.detect import Container, check_arguments
@@ -81,3 +82,21 @@ def rows_of(path, **arguments):
         data = source.read(found.offset, found.end - found.offset)
     assert len(data) == np.prod(found.shape, dtype=object) * found.dtype.itemsize
     return np.ndarray(found.shape, found.dtype, data)
+
+
+def assert_same(rows, expected):
+    """Compare the dtype, in this machine's byte order, the shape, and the bytes of each field."""
+    if (dtype := expected.dtype.newbyteorder("=")) != expected.dtype:
+        expected = expected.astype(dtype)
+    assert (rows.dtype, rows.shape) == (expected.dtype, expected.shape)
+    for field in expected.dtype.names or [...]:  # Padding has no value.
+        assert rows[field].tobytes() == expected[field].tobytes()
+
+
+def refusal_of(path, **arguments):
+    """The message with which all of an array is refused. It names the file, and is short and safe to print."""
+    with pytest.raises(ValueError) as caught:
+        rows_of(path, **arguments)
+    message = str(caught.value)
+    assert message.startswith(repr(source_of(path).path)) and message.isprintable() and len(message) < 1500
+    return message
