@@ -2,32 +2,35 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 from numba import types
 
 from gpufs.api import snapshots
+from gpufs.api.array_calls import ArrayCalls, Reading
 from gpufs.api.closing import Closing, while_open
 from gpufs.api.devices import fields_for_gpu
 from gpufs.api.file import File
-from gpufs.api.given_rows import check_out, describe_rows, in_pieces, plain_rows
-from gpufs.api.ids import ID_DTYPES, as_int64, describe_ids, ids_in, plain_ids
+from gpufs.api.given_rows import describe_rows, in_pieces, plain_rows
+from gpufs.api.ids import describe_ids, ids_in, lay_out_slices, plain_ids
 from gpufs.api.paths import PathName
 from gpufs.api.tracing import traced
-from gpufs.cuda import tensors
-from gpufs.cuda.buffers import Buffer, describe, host_bytes
+from gpufs.cuda.buffers import describe
 from gpufs.cuda.gpu import Gpu
 from gpufs.cuda.header import ArrayArgument
+from gpufs.device.entry.row_ranges import MOST_LISTED
 from gpufs.device.layout import FD_SHIFT, REMEMBERED, Detail
 from gpufs.device.tables.rows import ANY_DTYPE, Rows, dtype_code
 from gpufs.device.values import NONE
 from gpufs.host.files.headers import Header
 from gpufs.host.gathers import Gathers
 from gpufs.host.parts import Parts
+from gpufs.host.row_ranges import RowRanges
 from gpufs.host.scatters import Scatters, kind_of
-from gpufs.host.workspace import Workspace, empty
+from gpufs.host.workspace import empty
+from rpc_server.wire.numbers import whole_number
 
 _serials = itertools.count(1)  # So that no array is taken for one that was closed, or for another mount's.
 
@@ -54,6 +57,9 @@ class Array(Closing):
         rows = Rows(layout.offset, layout.row_bytes, layout.rows, cache_shape)
         self._gathers = Gathers(parts.tables, self._handle, rows, in_file_order)
         self._scatters = Scatters(parts.tables, self._handle, rows, layout.dtype)
+        self._ranges = RowRanges(parts.tables, self._handle, rows)
+        self._of_rows = Reading("gather", self._gathers.launch_at, self._row_shape)
+        self._array_calls = ArrayCalls(parts, file, header, self._gpu)
         code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
         details = self._handle, layout.offset, layout.row_bytes, layout.rows, code, cache_shape
@@ -107,53 +113,43 @@ class Array(Closing):
         Args:
             stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
         """
-        if (rows := self._gather_by_tensor(ids, out, stream)) is not None:
-            return rows
-        given = describe_ids(ids, self._layout.rows, stream)
-        target = None if out is None else describe(out, stream)
-        space = self._workspace(stream, *([given] if target is None else [given, target]))
-        given = plain_ids(space, given)
-        shape = given.shape + self.shape[1:]
-        if target is None:
-            with space.arrays("it has no `out`") as xp:
-                out = empty(xp, shape, self.dtype)
-            self._gather(space, given, describe(out), wait=True, raises_bad_id=True)
-            return out
-        check_out(out, target, self.dtype, shape, stream)
-        tensors.note_written(out)
-        if space.holds(target):
-            if target.overlaps(given):
-                with space.arrays("`out` overlaps the ids") as xp:
-                    given = describe(as_int64(xp, given).copy())
-            self._gather(space, given, target, wait=not target.on_gpu)
-            return out
-        with space.arrays("`out` is not on the GPU") as xp:
-            staged = xp.empty(target.size * target.dtype.itemsize, np.uint8)
-            self._gather(space, given, describe(staged), wait=True)
-            host_bytes(target)[:] = staged.get()
-        return out
+        return self._array_calls.read(self._of_rows, ids, out, stream)
 
-    def _gather_by_tensor(self, ids: Any, out: Any, stream: Any) -> Any:
-        """Do a training step's usual gather, with the least Python. Return None if these are other arguments."""
-        given = tensors.plain_on(self._gpu, ids)
-        if not given or given[3] not in ID_DTYPES or not self._layout.row_bytes:
-            return None
-        first_id, id_bytes, id_shape, id_type = given
-        shape, wait = id_shape + self._row_shape, out is None
-        if not wait:
-            target = tensors.plain_on(self._gpu, out)
-            if not target or target[2:] != (shape, self.dtype) or -target[1] < target[0] - first_id < id_bytes:
-                return None
-            address = target[0]
-            tensors.note_written(out)
-        space = self._workspace(tensors.current_stream(self._gpu) if stream is None else stream)
-        if wait:
-            with space.arrays("it has no `out`") as xp:
-                out = empty(xp, tuple(shape), self.dtype)
-            address = out.data.ptr
-        batch = space, first_id, id_type.itemsize, id_bytes // id_type.itemsize, address, (), None
-        self._run("gather", space, functools.partial(self._gathers.launch_at, *batch), wait)
-        return out
+    @traced
+    @while_open
+    def windows(self, starts: Any, length: int, out: Any = None, *, stream: Any = None) -> Any:
+        """Return `length` consecutive rows from each start, in the shape `starts.shape + (length,) + self.shape[1:]`.
+
+        It is as `gather` in its arguments, waiting, errors and CUDA graphs. A window that does not lie wholly within
+        the array is as a bad id. The rows are read as bytes, so the cache keeps them as pages.
+        """
+        if (length := whole_number("length", length)) < 0:
+            raise ValueError(f"a window's length cannot be negative, as {length} is")
+        if length > self._layout.rows and out is None:  # Its result might not fit in memory.
+            raise IndexError(f"windows: the array has {self._layout.rows} rows, too few for a window of {length}")
+        launch = functools.partial(self._ranges.launch_windows, length)
+        reading = Reading("windows", launch, (length, *self._row_shape), MOST_LISTED)
+        return self._array_calls.read(reading, starts, out, stream)
+
+    @traced
+    @while_open
+    def slices(self, starts: Any, stops: Any, *, stream: Any = None) -> tuple[Any, Any]:
+        """Return `(values, bounds)`, in which `values[bounds[i] : bounds[i + 1]]` is `self[starts[i] : stops[i]]`.
+
+        A negative start or stop counts from the end. A range may be empty, but one that stops before it starts or does
+        not lie within the array raises IndexError. It waits, and reads the rows as `windows` does.
+        """
+        given = [describe_ids(ids, self._layout.rows, stream) for ids in (starts, stops)]
+        space = self._array_calls.workspace(stream, *given)
+        with space.arrays("the size of its result depends on its arguments") as xp:
+            planner = xp if any(ids.on_gpu and ids.size for ids in given) else np
+            first_rows, bounds, total = lay_out_slices(planner, given[0], given[1], self._layout.rows)
+            first_rows, bounds = xp.asarray(first_rows), xp.asarray(bounds)
+            values = empty(xp, (total, *self._row_shape), self.dtype)
+        buffers = describe(first_rows), describe(bounds), describe(values)
+        launch = functools.partial(self._ranges.launch_slices, space, *buffers)
+        self._array_calls.run("slices", space, launch, wait=True)
+        return values, bounds
 
     @traced
     @while_open
@@ -165,7 +161,7 @@ class Array(Closing):
         captured in a CUDA graph.
         """
         given = describe_ids(ids, self._layout.rows, stream)
-        space = self._workspace(stream, given)
+        space = self._array_calls.workspace(stream, given)
         if space.capturing:
             raise ValueError("prefetch cannot be captured in a CUDA graph, because it outlasts the stream's work")
         if not (self._is_cached and (given := plain_ids(space, given)).size):
@@ -174,9 +170,9 @@ class Array(Closing):
 
         def launch(completion: int) -> None:
             with space.copy_for(side, given) as copy:
-                self._gathers.launch(side, copy, None, None, completion)
+                self._gathers.launch_ahead(side, copy, completion)
 
-        self._run("prefetch", side, launch, wait=False)
+        self._array_calls.run("prefetch", side, launch, wait=False)
         space.hand_back()
 
     @traced
@@ -212,13 +208,13 @@ class Array(Closing):
         for some_ids, some_rows in in_pieces(self._layout, ids, rows):
             given = describe_ids(some_ids, self._layout.rows, stream)
             source = describe_rows(some_rows, self.dtype, stream)
-            space = self._workspace(stream, given, source)
+            space = self._array_calls.workspace(stream, given, source)
             raises, on_gpu = wait and not space.capturing, given.on_gpu and source.on_gpu
             given, source = plain_rows(space, self._layout, given, source)
             if given.size:
                 for_bad_id = None if raises else REMEMBERED
                 launch = functools.partial(self._scatters.launch, space, given, source, adds, for_bad_id)
-                self._run("scatter_add" if adds else "scatter", space, launch, raises or not on_gpu)
+                self._array_calls.run("scatter_add" if adds else "scatter", space, launch, raises or not on_gpu)
 
     @traced
     def snapshot(self, path: PathName) -> None:
@@ -262,23 +258,3 @@ class Array(Closing):
         layout = self._layout
         fields = ArrayArgument(self.__index__(), self._fd, layout.offset, self.nbytes, layout.rows)
         return *fields, *fields_for_gpu(self._parts, self, self._lifetime, may_be_kept=True)
-
-    def _workspace(self, stream: Any, *buffers: Buffer) -> Workspace:
-        self._parts.headers.check(self._header)
-        return Workspace(self._tables.backend, stream, *buffers)
-
-    def _gather(self, space: Workspace, ids: Buffer, out: Buffer, *, wait: bool, raises_bad_id: bool = False) -> None:
-        if 0 not in ids.shape:
-            launch = functools.partial(self._gathers.launch, space, ids, out, None if raises_bad_id else REMEMBERED)
-            self._run("gather", space, launch, wait)
-
-    def _run(self, call: str, space: Workspace, launch: Callable[[int], None], wait: bool) -> None:
-        """Have `launch` queue kernels that report to a completion record: the call's own if it waits."""
-        if not wait:
-            with self._calls.recovery.interruptible():
-                self._calls.launches.run_and_follow(self._fd, space.stream, launch, REMEMBERED)
-            space.hand_back()
-            return
-        with self._calls.call(call, self._file._path) as record:
-            self._calls.launches.run(launch, record.number)
-            self._tables.backend.wait_for(space.stream)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpufs.cuda.buffers import Buffer, describe, on_host
+from gpufs.cuda import tensors
+from gpufs.cuda.buffers import Buffer, Shape, describe, on_host
 from gpufs.host.workspace import Workspace, bytes_of
 from rpc_server.wire.numbers import is_integer
 
@@ -55,6 +56,17 @@ def describe_ids(ids: Any, total: int, stream: Any) -> Buffer:
     return describe(on_host(given).astype(given.dtype.newbyteorder()))
 
 
+def listed_ids(ids: Any, most: int) -> tuple[list[int], int, Shape, np.dtype] | None:
+    """Describe at most so many plain ids on the host as `tensors.plain_on` would, with their values for an address."""
+    if type(ids) is list:
+        ids = np.asarray(ids)
+    elif tensors.is_tensor(ids) and ids.is_cpu and (given := describe(ids)).dtype in ID_DTYPES:
+        ids = given.owner.numpy()
+    if type(ids) is np.ndarray and 0 < ids.size <= most and ids.dtype in ID_DTYPES:
+        return ids.ravel().tolist(), ids.nbytes, ids.shape, ids.dtype
+    return None
+
+
 def plain_ids(space: Workspace, ids: Buffer) -> Buffer:
     """Return the ids as a kernel takes them."""
     if space.holds(ids) and ids.dtype in ID_DTYPES:
@@ -73,3 +85,22 @@ def as_int64(xp: ModuleType, ids: Buffer) -> Any:
     if ids.dtype == np.uint64:  # What is too large must not wrap round to a row.
         values = xp.minimum(values, np.uint64(np.iinfo(np.int64).max))
     return values.astype(np.int64, copy=False).reshape(ids.shape)
+
+
+def lay_out_slices(xp: ModuleType, starts: Buffer, stops: Buffer, total: int) -> tuple[Any, Any, int]:
+    """Check slices of an array of so many rows. Return their first rows, their bounds in the result, and its rows."""
+    if len(starts.shape) != 1 or stops.shape != starts.shape:
+        raise ValueError(f"starts and stops must be 1-D and of one length, not of {starts.shape} and {stops.shape}")
+    given = xp.stack([as_int64(xp, starts), as_int64(xp, stops)])
+    firsts, ends = xp.where(given < 0, given + total, given)
+    is_bad = (firsts < 0) | (ends < firsts) | (ends > total)
+    bounds = xp.zeros(len(firsts) + 1, np.int64)
+    bounds[1:] = xp.where(is_bad, 0, ends - firsts).cumsum()
+    bad_count, least, rows = xp.stack([is_bad.sum(dtype=np.int64), bounds.min(), bounds[-1]]).tolist()  # One wait.
+    if bad_count:
+        index = int(is_bad.argmax())
+        start, stop = given[:, index].tolist()
+        raise IndexError(f"slices: {start}:{stop}, at index {index}, is no range within the array's {total} rows")
+    if least < 0:
+        raise ValueError("slices: these ranges have more rows together than any array can hold")
+    return firsts, bounds, rows

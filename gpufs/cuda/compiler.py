@@ -13,7 +13,7 @@ from cuda import core
 from cuda.bindings import nvjitlink
 from numba import cuda, types
 
-from gpufs.device.entry import bulk, calls, cursors, gather, integrity, scatter, service
+from gpufs.device.entry import bulk, calls, cursors, gather, integrity, row_ranges, scatter, service
 from gpufs.device.layout import WHOLE_WARP, Fs, State
 from gpufs.device.warp import primitives
 from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol, word_names
@@ -31,7 +31,7 @@ KERNELS = "kernels.cubin"
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
 GATHER_KERNELS = (gather.gather_hits, gather.gather_misses)  # They may have blocks of any size.
 SCATTER_KERNELS = (scatter.find_winners, scatter.scatter, scatter.sum_repeats, scatter.scatter_add)
-OWN_KERNELS = (service.serve, *GATHER_KERNELS, *SCATTER_KERNELS, bulk.move_array)
+OWN_KERNELS = (service.serve, *GATHER_KERNELS, *SCATTER_KERNELS, row_ranges.read_row_ranges, bulk.move_array)
 INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
 # Matrix products run on pairs of multiprocessors. Blocks that come in pairs too take half as many of those from them.

@@ -46,6 +46,7 @@ class Call(IntEnum):
     GATHER = auto()
     SCATTER = auto()
     SCATTER_ADD = auto()
+    WINDOWS = auto()
     ELEMENT = auto()  # Of a gpufs::Array.
     HOST = auto()  # The host knows which of its calls it was.
 

@@ -97,6 +97,8 @@ def to_exception(call: str, error: int, path: bytes | None, where: int = 0, name
     """Explain an errno with its Reason, not negated. `where` is as in a Completion. `names` has the server's notes."""
     code, reason = error & ERRNO_MASK, error & ~ERRNO_MASK
     name = () if path is None else (os.fsdecode(path),)
+    if reason == Reason.NO_ROW and call == "windows":
+        return RowError(code, f"{call}: the window that starts at {where} does not lie within the array", *name)
     if reason == Reason.NO_ROW:
         return RowError(code, f"{call}: the array has no {'element' if call == ELEMENT_CALL else 'row'} {where}", *name)
     if reason == Reason.CORRUPT:

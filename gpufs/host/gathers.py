@@ -66,15 +66,9 @@ class Gathers:
         self._shared_table = tables.fs.state + State.REPEATS
         self._plans: dict[tuple[int, int, bool], _Plan] = {}
 
-    def launch(
-        self, space: Workspace, ids: Buffer, out: Buffer | None, for_bad_id: int | None, completion: int
-    ) -> None:
-        """Queue the kernels that read these rows to `out`, or only to the cache.
-
-        Errors go to a completion record. That of a bad id goes to another, unless it is None.
-        """
-        arrays, target = host_arrays(ids, out), (out.address or 1) if out else 0  # Rows of no bytes may lie at 0.
-        self.launch_at(space, ids.address, ids.dtype.itemsize, ids.size, target, arrays, for_bad_id, completion)
+    def launch_ahead(self, space: Workspace, ids: Buffer, completion: int) -> None:
+        """Queue the kernels that read these rows only to the cache."""
+        self.launch_at(space, ids.address, ids.dtype.itemsize, ids.size, 0, host_arrays(ids), None, completion)
 
     def launch_at(
         self,
@@ -87,7 +81,10 @@ class Gathers:
         for_bad_id: int | None,
         completion: int,
     ) -> None:
-        """`launch`, by addresses."""
+        """Queue the kernels that read rows to `out`, unless 0. `arrays` are those on the host that addresses lie in.
+
+        Errors go to a completion record. That of a bad id goes to another, unless it is None.
+        """
         records = completion, completion if for_bad_id is None else for_bad_id
         for start in range(0, count, self._most_ids):
             key = min(self._most_ids, count - start), id_bytes, not out

@@ -77,6 +77,15 @@ class Workspace:
         with cupy.cuda.Device(self._gpu.number), on_cupy_stream(cupy, self.stream):
             yield cupy
 
+    def new_array(self, shape: Shape, dtype: np.dtype) -> Any:
+        """Make the result of a call that has no `out`. CuPy is usually set to this device and stream already."""
+        if self._gpu is not None and (cupy := sys.modules.get("cupy")) and not self.capturing:
+            is_here = cupy.cuda.runtime.getDevice() == self._gpu.number
+            if is_here and cupy.cuda.get_current_stream().ptr == self.stream:
+                return empty(cupy, shape, dtype)
+        with self.arrays("it has no `out`") as xp:
+            return empty(xp, shape, dtype)
+
     @contextlib.contextmanager
     def zeros(self, size_bytes: int) -> Iterator[Buffer]:
         """Lend zeroed memory to the kernels that the block queues. In a CUDA graph, each replay gets its own."""
