@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 _WILDCARD = re.compile(r"[*?[]")
 _DIGITS = re.compile(r"([0-9]+)")
-_MOST_REMOTE_DEPTH = 64  # A remote does not show its links, so only depth tells of a cycle.
+_MOST_REMOTE_DEPTH = 32  # A remote hides its links, so only depth tells of a cycle. Linux follows 40 in one path.
 
 
 class Listing(NamedTuple):

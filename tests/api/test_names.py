@@ -11,7 +11,7 @@ import pytest
 import script
 from support import make_file, to_numpy
 from volumes import fails_with
-from websites import status
+from websites import plain_server, status
 
 import gpufs
 from gpufs import O_NOSYNC
@@ -140,6 +140,13 @@ def test_glob_ends_among_cycles(fs, tmp_path):
     for folder, other in itertools.permutations(folders, 2):
         (tmp_path / folder / other).symlink_to(f"../{other}")
     assert {f"{folder}/f" for folder in folders} <= set(fs.glob("**/f"))
+
+
+def test_glob_refuses_a_cycle_that_a_remote_hides(mount_url, tmp_path):
+    for name in "ab":
+        (tmp_path / name).symlink_to(".")
+    with plain_server(tmp_path) as url, fails_with(errno.ELOOP):
+        mount_url(url).glob("**/f")
 
 
 def test_a_url_has_names_too(mount_url, place):
