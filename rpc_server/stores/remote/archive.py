@@ -20,7 +20,8 @@ from fsspec.utils import infer_compression
 
 from rpc_server.stores.remote.archive_reader import Reader, Window
 from rpc_server.stores.remote.failures import Failure
-from rpc_server.stores.remote.members import Index, Member, Open, index_tar, index_zip, normal
+from rpc_server.stores.remote.index import Index, normal
+from rpc_server.stores.remote.members import Member, Open, index_tar, index_zip
 from rpc_server.stores.remote.retries import Attempt, Retries
 from rpc_server.stores.remote.source import Page, Receiver, Source, Version
 from rpc_server.wire.protocol import METADATA_SLOTS
@@ -28,7 +29,24 @@ from rpc_server.wire.remote import Remote
 
 CHAIN = re.compile(r"(?P<kind>zip|tar)(?:://(?P<root>.*?))?::(?P<holder>.+)", re.DOTALL)
 
+_UNCHAINED = re.compile(r"(zip|tar)://(?!.*::).*", re.DOTALL)
 _CHUNK_BYTES = 1 << 20
+
+
+def as_chain(remote: Remote) -> Remote:
+    """Move an archive's name from fsspec's option `fo` into the URL. Return any other remote as it is."""
+    if not (match := _UNCHAINED.fullmatch(remote.url)):
+        return remote
+    own = {**remote.options.get(match[1], {}), **remote.options}
+    if not own.get("fo"):
+        raise Failure(errno.EINVAL, f'the archive comes after "::", as in "{match[1]}://::data/all.{match[1]}"')
+    if not isinstance(own["fo"], str | os.PathLike):
+        return remote
+    holder = os.fsdecode(own["fo"])
+    if own.get("target_protocol") and "://" not in holder:
+        holder = f"{own['target_protocol']}://{holder}"
+    options = {name: value for name, value in remote.options.items() if name not in ("fo", "target_protocol")}
+    return dataclasses.replace(remote, url=f"{remote.url}::{holder}", options=options)
 
 
 def _version_of(member: Member, archive: Version) -> Version:
@@ -37,7 +55,7 @@ def _version_of(member: Member, archive: Version) -> Version:
 
 class _Indexing(NamedTuple):
     archive: Version
-    result: concurrent.futures.Future[Index]
+    result: concurrent.futures.Future[Index[Member]]
 
     def serves(self, archive: Version) -> bool:
         """Tell whether this is the index of a version that was just seen. One that is not sure serves only once."""
@@ -58,7 +76,7 @@ class ArchiveSource:
         self._holder = make_source(dataclasses.replace(remote, url=url, options=options), retries)
         name = url.partition("::" if is_chain else "?")[0]
         compression = own.get("compression") or infer_compression(name)
-        self._parse = index_zip if kind == "zip" else functools.partial(index_tar, compression=compression)
+        self._parse = index_zip if kind == "zip" else functools.partial(index_tar, suggested=compression)
         self._retries = retries
         self._threads = concurrent.futures.ThreadPoolExecutor(remote.connections + METADATA_SLOTS)
         self._lock = threading.Lock()
@@ -71,7 +89,7 @@ class ArchiveSource:
     def _name(self, path: bytes) -> str:
         return normal(f"{self._root}/{os.fsdecode(path)}")
 
-    async def _current(self) -> tuple[Version, Index]:
+    async def _current(self) -> tuple[Version, Index[Member]]:
         """Look at the archive, and index it if it has changed. That goes on even if the caller gives up."""
         archive = await self._holder.stat(b"")
         if archive.size is None:

@@ -1,30 +1,34 @@
 """Where the members of a zip or tar archive lie, and how each is unpacked. All of it blocks."""
 
 import bisect
+import contextlib
 import errno
 import functools
-import posixpath
+import os
+import stat
 import struct
 import tarfile
 import threading
 import zipfile
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
 from typing import IO, Any, Protocol
 
 from fsspec.compression import compr
 
 from rpc_server.stores.remote.failures import Failure
+from rpc_server.stores.remote.index import Index, normal
+from rpc_server.wire.protocol import PATH_BYTES
 
 Open = Callable[..., Any]  # Opens the archive as a file, given how far to read ahead at first, and perhaps up to where.
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # A zip member's magic, and the lengths of the name and extras that follow.
 _HEADER_ROOM_BYTES = 1024
-_ENCRYPTED = 1
+_ENCRYPTED, _UTF8 = 1, 1 << 11  # Flags of a zip's member.
+_MADE_ON_DOS = 0  # Or on Windows.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd", b'\4"M\x18': "lz4"}
 _TAR_AHEAD_BYTES = 64 << 10
 _MEMBER_AHEAD_BYTES = 4 << 20
-_MOST_LINKS = 40
 _POLYNOMIAL = 0xEDB88320
 
 
@@ -44,10 +48,6 @@ def _shift(count: int) -> int:
         return 1 << (31 - 8 * count)
     half = _shift(count // 2)
     return _times(_times(half, half), _shift(count % 2))
-
-
-def normal(name: str) -> str:
-    return posixpath.normpath(f"/{name}").lstrip("/")
 
 
 class Checksum:
@@ -134,8 +134,7 @@ class _ZipMember:
         return zipfile.ZipExtFile(file, "r", self._entry)  # type: ignore[return-value]
 
 
-def _open_tar(open_archive: Open, compression: str | None) -> tarfile.TarFile:
-    file = open_archive(_TAR_AHEAD_BYTES)
+def _open_tar(file: IO[bytes], compression: str | None) -> tarfile.TarFile:
     return tarfile.TarFile(fileobj=compr[compression](file) if compression else file)
 
 
@@ -151,65 +150,50 @@ class _TarMember:
         return None if self._compression or self._entry.issparse() else self._entry.offset_data
 
     def unpack(self, open_archive: Open) -> IO[bytes]:
-        file = _open_tar(open_archive, self._compression).extractfile(self._entry)
+        file = _open_tar(open_archive(_TAR_AHEAD_BYTES), self._compression).extractfile(self._entry)
         assert file
         return file
 
 
-class Index:
-    """An archive's files and folders, by their normal names."""
-
-    def __init__(self) -> None:
-        self._members: dict[str, Member] = {}
-        self._folders: defaultdict[str, set[str]] = defaultdict(set, {"": set()})
-
-    def add(self, name: str, member: Member | None) -> None:
-        """Add a file, or with None a folder."""
-        name = normal(name)
-        if member:
-            self._members[name] = member
-        else:
-            self._folders.setdefault(name, set())
-        while name:
-            name, child = posixpath.split(name)
-            self._folders[name].add(child)
-
-    def member(self, name: str) -> Member:
-        if name not in self._members:
-            raise IsADirectoryError if name in self._folders else FileNotFoundError
-        return self._members[name]
-
-    def names(self, folder: str) -> set[str]:
-        """Return a folder's names, with "/" after those of folders."""
-        if folder not in self._folders:
-            raise NotADirectoryError if folder in self._members else FileNotFoundError
-        return {name + "/" * (posixpath.join(folder, name) in self._folders) for name in self._folders[folder]}
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """Return a member's name as `unzip` would write it."""
+    name = entry.filename
+    if not entry.flag_bits & _UTF8:  # Many programs write UTF-8 without saying so.
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/") if entry.create_system == _MADE_ON_DOS else name
 
 
-def index_zip(open_archive: Open) -> Index:
-    index = Index()
-    for entry in zipfile.ZipFile(open_archive(_HEADER_ROOM_BYTES)).infolist():
-        index.add(entry.filename, None if entry.is_dir() else _ZipMember(entry))
+def index_zip(open_archive: Open) -> Index[Member]:
+    index, archive = Index[Member](), zipfile.ZipFile(open_archive(_HEADER_ROOM_BYTES))
+    for entry in archive.infolist():
+        name = _zip_name(entry)
+        if not stat.S_ISLNK(entry.external_attr >> 16) or entry.flag_bits & _ENCRYPTED:
+            index.add(name, None if name.endswith("/") else _ZipMember(entry))
+        elif entry.file_size < PATH_BYTES:
+            with archive.open(entry) as link:
+                index.add_link(name, os.fsdecode(link.read(PATH_BYTES)))
     return index
 
 
-def _follow_links(entry: tarfile.TarInfo | None, entries: dict[str, tarfile.TarInfo]) -> tarfile.TarInfo | None:
-    for _ in range(_MOST_LINKS):
-        if entry is None or not (entry.islnk() or entry.issym()):
-            return entry
-        folder = posixpath.dirname(entry.name) if entry.issym() else ""
-        entry = entries.get(normal(posixpath.join(folder, entry.linkname)))
-    return None
+def _compression_of(start: bytes, suggested: str | None) -> str | None:
+    """Tell how a tar is packed by its first bytes, since its name may be ".tgz", or wrong."""
+    if start[257:262] == b"ustar":
+        return None
+    return next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), suggested)
 
 
-def index_tar(open_archive: Open, compression: str | None) -> Index:
-    index, entries = Index(), dict[str, tarfile.TarInfo]()
-    for entry in _open_tar(open_archive, compression):
+def index_tar(open_archive: Open, suggested: str | None) -> Index[Member]:
+    file = open_archive(_TAR_AHEAD_BYTES)
+    compression = _compression_of(file.read(tarfile.BLOCKSIZE), suggested)
+    file.seek(0)
+    index, entries = Index[Member](), dict[str, tarfile.TarInfo]()
+    for entry in _open_tar(file, compression):
         # A hard link means the file that has that name so far, which a later one may replace.
         entries[normal(entry.name)] = entries.get(normal(entry.linkname), entry) if entry.islnk() else entry
     for name, entry in entries.items():
-        if entry.isdir():
-            index.add(name, None)
-        elif (file := _follow_links(entry, entries)) and file.isreg():
-            index.add(name, _TarMember(file, compression))
+        if entry.issym() or entry.islnk():
+            index.add_link(name, entry.linkname if entry.issym() else f"/{entry.linkname}")
+        elif entry.isdir() or entry.isreg():
+            index.add(name, None if entry.isdir() else _TarMember(entry, compression))
     return index

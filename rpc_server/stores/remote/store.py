@@ -19,7 +19,7 @@ import fsspec.asyn
 import numpy as np
 
 from rpc_server.stores.base import FetchingStore, Glimpse, Want, check_relative, digest
-from rpc_server.stores.remote.archive import CHAIN, ArchiveSource
+from rpc_server.stores.remote.archive import CHAIN, ArchiveSource, as_chain
 from rpc_server.stores.remote.blocks import BlockCache, Object, forget, pread
 from rpc_server.stores.remote.download import fingerprint
 from rpc_server.stores.remote.failures import Failure, as_failure
@@ -63,6 +63,7 @@ def _sure_device(name: bytes) -> int:
 
 def _make_source(remote: Remote, retries: Retries) -> Source:
     """Make the URL's kind of source. Only that kind's library need be installed."""
+    remote = as_chain(remote)
     if CHAIN.fullmatch(remote.url):
         return ArchiveSource(remote, retries, _make_source)
     if remote.url.startswith("hf://"):

@@ -4,12 +4,15 @@ import contextlib
 import errno
 import io
 import random
+import stat
 import tarfile
 import zipfile
 import zlib
 
+import fsspec
 import pytest
 from by_hand import expected, scattered
+from fsspec.implementations.zip import ZipFileSystem
 from support import effort, random_bytes
 from websites import cut_short, hang_up, ignore_range, status
 
@@ -85,6 +88,42 @@ def test_a_root_may_lie_deeper_and_in_another_archive(reach, site):
     assert {exchange.target for exchange in site.log} == {"/data/a.tar?signed=1"}
 
 
+@pytest.mark.parametrize("name, mode", [("a.tar", "w"), ("a.tgz", "w:gz"), ("a.tar", "w:xz"), ("a.tar.gz", "w")])
+def test_a_tar_of_the_current_folder_is_read_however_it_is_packed_and_named(reach, tmp_path, name, mode):
+    (tmp_path / "top/d").mkdir(parents=True)
+    (tmp_path / "top/d/f").write_bytes(b"data")
+    (tmp_path / "top/latest").symlink_to("d")
+    (tmp_path / "top/out").symlink_to("../d/f")
+    with tarfile.open(path := tmp_path / name, mode) as archive:
+        archive.add(tmp_path / "top", ".")
+    for client in (reach(f"tar://::{path}"), reach("tar://", {"fo": path})):
+        assert [client.contents(name) for name in (b"d/f", b"latest/f", b"out")] == [b"data", b"data", -errno.ENOENT]
+        assert (client.names(b"."), client.names(b"latest")) == ([b"d", b"latest"], [b"f"])
+
+
+def test_an_archive_may_be_named_as_fsspec_names_it(reach, site):
+    site.put("a.tar", pack("plain.tar", {"./d/f": b"data"}))
+    options = {"fo": "data/a.tar", "target_protocol": "s3", "target_options": site.as_s3}
+    assert reach("tar://d", options).contents(b"f") == b"data"
+    with pytest.raises(OSError, match='comes after "::"'):
+        reach("tar:///data/a.tar")
+
+
+def test_a_zips_names_are_those_that_unzip_gives(reach, tmp_path):
+    link = zipfile.ZipInfo("link")
+    link.external_attr = (stat.S_IFLNK | 0o777) << 16
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr(link, "d/dot")
+        for name in ("./", "./d/dot", "/d/absolute", "d\\", "d\\windows", "d/caf__"):
+            entry = zipfile.ZipInfo(name)
+            entry.create_system = 0
+            archive.writestr(entry, "" if name[-1] in "/\\" else "data")
+    path.write_bytes(path.read_bytes().replace(b"caf__", "café".encode()))  # With no flag to say that it is UTF-8.
+    client, names = reach("zip://", {"fo": str(path)}), [b"absolute", "café".encode(), b"dot", b"windows"]
+    assert (client.names(b"."), client.names(b"d")) == ([b"d", b"link"], names)
+    assert {client.contents(name) for name in (b"link", *(b"d/" + name for name in names))} == {b"data"}
+
+
 def test_links_in_a_tar_are_followed(reach, site):
     links = {
         "hard": (tarfile.LNKTYPE, "d/f"),
@@ -138,7 +177,8 @@ def test_an_archive_that_is_rewritten_gives_no_mix(reach, place):
 
 def test_an_archive_that_fsspec_opens_gives_no_mix_either(reach, tmp_path):
     (tmp_path / "a.zip").write_bytes(pack("stored.zip", {"f": DATA}))
-    client = reach("zip://", {"fo": str(tmp_path / "a.zip")})
+    fsspec.register_implementation("other", type("Other", (ZipFileSystem,), {"protocol": "other"}), clobber=True)
+    client = reach("other://", {"fo": str(tmp_path / "a.zip")})
     inode = client.open(b"f")
     (tmp_path / "a.zip").write_bytes(pack("stored.zip", {"f": ~DATA}))
     assert client.read([(inode, 30_000, 100)]) == [-errno.ESTALE]
