@@ -3,17 +3,19 @@
 The search itself is in `grep_kernels.py`, whose kernel opens the files and locates the matching lines.
 The host prints those lines, or with --output another kernel appends them to a file, each whole but in any order.
 
-Only regular files are searched, up to the size that they had when they were listed. At a terminal, control
-characters in their names are escaped.
+A file is searched up to the size that it had when it was listed. A kernel reads at offsets, so the host first copies
+what has no true size, such as a pipe or a file of /proc. At a terminal, control characters in names are escaped.
 """
 
 import argparse
 import contextlib
 import errno
+import itertools
 import os
 import signal
 import stat
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -44,6 +46,9 @@ MIN_SPAN_CHUNKS = 8
 SPANS_WANTED = 8192  # Enough to fill a large GPU, yet few enough that opening files costs little.
 MAX_PATTERN_BYTES = 32 * 1024  # A chunk and the longest pattern must fit in shared memory together.
 BATCH_LINES = 1 << 22  # A launch takes no more spans once it may locate this many lines.
+MAX_COPY_BYTES = 1 << 30  # Of what may never end, such as /dev/zero. A pipe has no limit.
+SHOWN_BYTES = 64 * 1024  # The most that /sys gives as the size of a file of text, whatever it holds.
+STDIN = b"/dev/stdin"
 GREP_BUFFER_BYTES = 96 * 1024  # GNU grep prints lines until it reads a buffer that holds a NUL.
 
 
@@ -81,6 +86,40 @@ def walk(name: bytes, path: bytes | None = None) -> Iterator[Target]:
             yield Target(name, real, status.st_size)
     except OSError as error:
         yield Target(name, b"", error=error.errno or errno.EIO)
+
+
+def has_true_size(name: bytes) -> bool:
+    """Whether a kernel can open this file, and will find as many bytes in it as its size says."""
+    status = os.stat(name)
+    if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
+        return False
+    if status.st_blocks or status.st_size > SHOWN_BYTES:
+        return True
+    return status.st_size > 0 and os.statvfs(name).f_blocks > 0
+
+
+def copy_if_needed(target: Target, folder: str) -> None:
+    """Point a target that has no true size at a copy in the folder, or note why it cannot be read."""
+    is_stdin = target.path == STDIN
+    try:
+        if target.error or (not is_stdin and has_true_size(target.name)):
+            return
+        with open(os.dup(0) if is_stdin else target.name, "rb", 0) as source:
+            mode = os.fstat(source.fileno()).st_mode
+            if stat.S_ISREG(mode) and not is_stdin:
+                os.set_blocking(source.fileno(), False)  # Or /proc/kmsg would wait for ever.
+            target.path, target.size = os.fsencode(os.devnull), 0
+            if not (data := os.read(source.fileno(), 1 << 20)):
+                return
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
+                while data:
+                    target.size += copy.write(data)
+                    if target.size > MAX_COPY_BYTES and not stat.S_ISFIFO(mode):
+                        raise OSError(errno.EFBIG, "")
+                    data = os.read(source.fileno(), 1 << 20)
+            target.path = os.fsencode(os.path.realpath(copy.name))
+    except OSError as error:
+        target.error = error.errno or errno.EIO
 
 
 def pack_patterns(strings: list[bytes]) -> tuple[NDArray[Any], NDArray[np.uint8]]:
@@ -234,18 +273,22 @@ def grep(
     show_names = len(names) > 1 or os.path.isdir(names[0])
     stream = None if out else sys.stdout
     targets, skipped = [], False
-    for target in (target for name in names for target in walk(name)):
+    walks = ([Target(b"(standard input)", STDIN)] if name == b"-" else walk(name) for name in names)
+    for target in itertools.chain.from_iterable(walks):
         if out and same_file(target.path, b"/" + os.fsencode(out.name)):
             warn(target.name, "input file is also the output")
             skipped = True
         else:
             target.prefix = name_for(stream, target.name) + b":" if show_names else b""
             targets.append(target)
-    for batch in find_lines(fs, strings, targets, mode):
-        if out:
-            write_lines(fs, out, batch, numbered)
-        else:
-            print_lines(batch, numbered)
+    with tempfile.TemporaryDirectory() as copies:
+        for target in targets:
+            copy_if_needed(target, copies)
+        for batch in find_lines(fs, strings, targets, mode):
+            if out:
+                write_lines(fs, out, batch, numbered)
+            else:
+                print_lines(batch, numbered)
 
     report = bytearray()
     sum_up(targets, mode, report.extend if out else sys.stdout.buffer.write, stream)
@@ -284,13 +327,13 @@ def end_after_broken_pipe() -> int:
 
 def main(argv: list[str] | None = None) -> int:
     parser = make_parser("Search files and folders for fixed strings on a GPU, like grep -rF.")
-    parser.add_argument("names", metavar="PATH", type=os.fsencode, nargs="+", help="a file or a folder")
+    parser.add_argument("names", metavar="PATH", type=os.fsencode, nargs="+", help="a file, a folder, or - for stdin")
     parser.add_argument("--output", metavar="FILE", type=os.fsencode, help="replace FILE with the lines, in any order")
     parser.add_argument("--stats", action="store_true", help="end with the cache's statistics, on stderr")
     common.add_device_flag(parser)
     options = parser.parse_args(argv)
     output = options.output
-    if output is not None and any(same_file(name, output) for name in options.names):
+    if output is not None and any(same_file(STDIN if name == b"-" else name, output) for name in options.names):
         warn(output, "input file is also the output")
         return 2
 

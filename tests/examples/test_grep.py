@@ -103,9 +103,35 @@ def test_an_unreadable_file_does_not_stop_the_search(check, tree):
     check("needle", "tree", ordered=False)
 
 
-def test_a_file_that_the_kernel_cannot_open_does_not_stop_the_search(tree, capfdbinary):
+def test_a_file_that_the_kernel_cannot_open_does_not_stop_the_search(tree, capfdbinary, monkeypatch):
+    monkeypatch.setattr(example, "copy_if_needed", lambda target, folder: None)
     assert example.main(["last", "tree/fifo", "tree/unended"]) == 2
     assert capfdbinary.readouterr() == (b"tree/unended:last needle\n", b"grep: tree/fifo: Invalid argument\n")
+
+
+def test_files_whose_size_says_nothing(check):
+    names = [name for name in ("/proc/version", "/sys/devices/system/cpu/possible") if os.path.exists(name)]
+    assert check("-n", "", *names).count(b"\n") == len(names) > 0
+
+
+def test_pipes_are_searched_and_an_endless_device_is_refused(capfdbinary, monkeypatch):
+    monkeypatch.setattr(example, "MAX_COPY_BYTES", 5)
+    readers = []
+    for text in (b"hay\na needle\n", b"needle too"):
+        reader, writer = os.pipe()
+        os.write(writer, text)
+        os.close(writer)
+        readers.append(reader)
+    stdin = os.dup(0)
+    try:
+        os.dup2(readers[0], 0)
+        assert example.main(["-n", "needle", "-", "/dev/zero", f"/dev/fd/{readers[1]}"]) == 2
+    finally:
+        os.dup2(stdin, 0)
+        for fd in (stdin, *readers):
+            os.close(fd)
+    lines = b"(standard input):2:a needle\n/dev/fd/%d:1:needle too\n" % readers[1]
+    assert capfdbinary.readouterr() == (lines, b"grep: /dev/zero: File too large\n")
 
 
 def test_matches_across_every_edge_of_chunks_and_spans(check, monkeypatch):
