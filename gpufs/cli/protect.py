@@ -1,5 +1,6 @@
 """`gpufs protect` and `gpufs verify`."""
 
+import errno
 import os
 from collections.abc import Callable
 from enum import IntEnum
@@ -7,12 +8,13 @@ from typing import Annotated
 
 import typer
 
+from gpufs.cli.folders import files_in, is_volume
 from gpufs.progress import progress_bar
 from rpc_server.wire import sidecars
 from rpc_server.wire.text import printable
 
 Advance = Callable[[int], None]  # Takes the bytes that were just done.
-Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Any sidecars among them are passed over.")]
+Files = Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders. Sidecars are passed over.")]
 
 _MOST_LISTED = 20
 _VERDICTS = {
@@ -35,16 +37,34 @@ class _Status(IntEnum):
     FAILED = 4
 
 
-def _for_each(files: list[str], work: Callable[[str, Advance], tuple[_Status, str]]) -> None:
-    """Print each file's outcome, with progress on a terminal, and exit."""
-    files = [path for path in files if not path.endswith(sidecars.SUFFIX)]
-    sizes = {path: os.path.getsize(path) if os.path.exists(path) else 0 for path in files}
-    if not sizes:
+def _expand(paths: list[str], with_lost: bool) -> tuple[list[str], set[_Status]]:
+    """Put each folder's files in its place, and say what was left out. Return them, and the statuses so far."""
+    paths = [path for path in paths if not path.endswith(sidecars.SUFFIX)]
+    if not paths:
         raise typer.BadParameter(f"name the files themselves, not their {sidecars.SUFFIX} sidecars")
-    statuses, done = set(), 0
+    files, statuses = [], set()
+    for path in paths:
+        if not os.path.isdir(path):
+            files.append(path)
+            continue
+        found = files_in(path, with_lost)
+        files += found.paths
+        for folder in found.passed_over:
+            typer.echo(printable(f"{folder}: passed over; name it to include it"))
+        for error in found.errors:
+            typer.echo(printable(f"{error.filename}: FAILED: {error.strerror}"), err=True)
+            statuses.add(_Status.FAILED)
+    return files, statuses
+
+
+def _for_each(paths: list[str], work: Callable[[str, Advance], tuple[_Status, str]], with_lost: bool = False) -> None:
+    """Print each file's outcome, with progress on a terminal, and exit."""
+    files, statuses = _expand(paths, with_lost)
+    sizes = {path: os.path.getsize(path) if os.path.isfile(path) else 0 for path in files}
+    total, done = sum(sizes.values()), 0
     for path, size in sizes.items():
         name = printable(path)
-        with progress_bar(name, sum(sizes.values())) as update:
+        with progress_bar(name, total) as update:
             update(completed=done)
             try:
                 status, outcome = work(path, lambda count: update(advance=count))
@@ -65,6 +85,8 @@ def protect(
     from rpc_server.stores import protection  # It loads Numba's compiler for the CPU.
 
     def work(path: str, advance: Advance) -> tuple[_Status, str]:
+        if is_volume(path):
+            return _Status.SOUND, "a volume, which has checksums of its own"
         fault = sidecars.MISSING if force else protection.sidecar_fault(path)
         if not fault:  # A new one would vouch for any corruption since.
             return _Status.SOUND, "already protected; --force takes its bytes as they now are"
@@ -84,6 +106,8 @@ def verify(files: Files) -> None:
     from rpc_server.stores import protection
 
     def work(path: str, advance: Advance) -> tuple[_Status, str]:
+        if is_volume(path):
+            raise OSError(errno.EISDIR, "it is a volume, which `gpufs volume scrub` checks")
         lines, count = [], 0
         for count, bad in enumerate(protection.bad_blocks(path, advance), 1):
             if count <= _MOST_LISTED:
@@ -94,4 +118,4 @@ def verify(files: Files) -> None:
         summary = f"CORRUPT: {count} bad block{'s' * (count > 1)}{f', the first {len(lines)}' * (count > len(lines))}"
         return _Status.CORRUPT, "\n".join([summary, *lines])
 
-    _for_each(files, work)
+    _for_each(files, work, with_lost=True)

@@ -55,7 +55,7 @@ def _opened(path: str) -> Iterator[tuple[int, Stamp]]:
         raise OSError(errno.EINVAL, "this takes local files; protect a copy, and upload it with its sidecar")
     with closing_fd(os.open(path, os.O_RDONLY if os.path.isfile(path) else os.O_PATH)) as fd:  # A FIFO would block.
         if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
-            raise OSError(errno.EINVAL, "it is not a regular file; name a folder's files, and `scrub` a volume")
+            raise OSError(errno.EINVAL, "it is not a regular file")
         yield fd, file_stamp(status)
 
 

@@ -86,7 +86,7 @@ def test_verify_lists_bad_blocks_and_protect_does_not_vouch_for_them(tmp_path, p
     flip(sidecar(path), 64 + 4 * 16 + 15)
     make_protected(tmp_path / "good", 10)
     assert "already protected" in command("protect", path)[1]
-    status, output = command("verify", tmp_path / "absent", path, tmp_path, tmp_path / "good")
+    status, output = command("verify", tmp_path / "absent", path, os.devnull, tmp_path / "good")
     assert status == 1
     for part in ("absent: FAILED: No such file", "f: CORRUPT: 2 bad blocks\n  offset 4096: guard is 0x", "good: ok"):
         assert part in output
