@@ -57,6 +57,10 @@ def test_the_pytorch_page_runs_in_order_and_prints_what_it_shows(session, torch)
     assert run_whole_page(session, "pytorch.md")["fs"].closed
 
 
+def test_the_page_on_tokens_prints_what_it_shows(session):
+    assert run_whole_page(session, "tokens.md")["fs"].closed
+
+
 def test_the_integrity_example_prints_what_it_shows(session):
     run_whole_page(session, "protecting-data.md")
 
