@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rpc_server.formats.layout import brief
 
-MAX_OPCODES = 4_000_000  # A tensor takes about forty.
+MAX_OPCODES = 4_000_000  # A tensor takes about forty. Each may cost 130 bytes of memory.
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}

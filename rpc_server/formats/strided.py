@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,19 +86,38 @@ def _decode(source: Source, view: View, step: int, chunk: int) -> np.ndarray:
 
 def _fill(source: Source, view: View, out: np.ndarray) -> None:
     """Read a view's items into `out`: at once if they lie close, or else in parts along the widest axis."""
-    span = view.span
-    if out.size == 1 or span <= min(_READ_BYTES, out.nbytes + _GAP_BYTES):
-        return _read(source, view, span, out)
-    stride, axis = max((stride, axis) for axis, stride in enumerate(view.strides) if view.shape[axis] > 1)
-    gap = stride - view.part(axis, 0, 1).span
-    if gap <= _GAP_BYTES and span <= _READ_BYTES:
-        return _read(source, view, span, out)
-    step = 1 if gap > _GAP_BYTES else max(1, min(_READ_BYTES // max(1, stride), view.shape[axis] // 2))
-    for start in range(0, view.shape[axis], step):
-        _fill(source, view.part(axis, start, start + step), out[(slice(None),) * axis + (slice(start, start + step),)])
+    if _is_one_read(view):
+        out[...] = view.over(_read(source, [view.offset], view.span))
+        return
+    stride, axis = _widest(view)
+    first, count = view.part(axis, 0, 1), view.shape[axis]
+    is_in_runs = stride - first.span > _GAP_BYTES and _is_one_read(first)
+    step = max(1, _READ_BYTES // first.span if is_in_runs else min(_READ_BYTES // max(1, stride), count // 2))
+    for start in range(0, count, step):
+        part, target = view.part(axis, start, start + step), out[(slice(None),) * axis + (slice(start, start + step),)]
+        if is_in_runs:  # Join the runs, so that NumPy copies them in one call.
+            runs = _read(source, range(part.offset, part.offset + part.shape[axis] * stride, stride), first.span)
+            target[...] = part._replace(strides=(*part.strides[:axis], first.span, *part.strides[axis + 1 :])).over(
+                runs
+            )
+        else:
+            _fill(source, part, target)
 
 
-def _read(source: Source, view: View, span: int, out: np.ndarray) -> None:
-    if len(data := source.read(view.offset, span)) < span:
+def _widest(view: View) -> tuple[int, int]:
+    """Return the largest stride of an axis with several items, and that axis."""
+    return max((stride, axis) for axis, stride in enumerate(view.strides) if view.shape[axis] > 1)
+
+
+def _is_one_read(view: View) -> bool:
+    if math.prod(view.shape) == 1:
+        return True
+    stride, axis = _widest(view)
+    first = view.part(axis, 0, 1)
+    return view.span <= _READ_BYTES and stride - first.span <= _GAP_BYTES and _is_one_read(first)
+
+
+def _read(source: Source, offsets: Sequence[int], count: int) -> bytes:
+    if len(data := b"".join([source.read(offset, count) for offset in offsets])) < len(offsets) * count:
         raise ValueError("the file has been cut short")
-    out[...] = view.over(data)
+    return data

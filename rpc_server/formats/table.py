@@ -134,8 +134,10 @@ def _may_lack_header(source: Source, named: Format, wanted: Wanted, filling: Lay
         return True
     if filling is None or wanted.shape is None:
         return False
-    if wanted.has_row_count or named.name == "npy":
+    if wanted.has_row_count:
         return True
+    if named.name == "npy":  # Unless it was emptied, or has the remains of a header.
+        return bool(start := source.read(0, 32)) and b"NUMPY" not in start and b"descr" not in start
     if source.path.lower().endswith(_NEVER_PLAIN_BYTES) or len(filling.shape) != 2:
         return False
     return filling.shape[1].to_bytes(8, "little")[:4] not in source.read(0, 12)  # One cut short still gives its width.

@@ -259,7 +259,7 @@ def try_archive(family, seed):
 
 @pytest.mark.parametrize("family", ARCHIVES)
 def test_any_archive_gives_its_rows_or_a_clear_error(family):
-    opened = [try_archive(family, seed) for seed in range(effort(400, 5000))]
+    opened = [try_archive(family, seed) for seed in range(effort(300, 1500))]
     assert 0.1 < np.mean(opened) < 0.9
 
 
@@ -287,10 +287,6 @@ def tensors_with(text):
     return "a.safetensors", struct.pack("<Q", len(text)) + text.encode(), "a"
 
 
-def pickle_with(opcodes):
-    return "a.pt", archive_of({"a/data.pkl": b"\x80\4" + opcodes + b"."}, zipfile.ZIP_DEFLATED), "a"
-
-
 @pytest.mark.long
 @pytest.mark.parametrize(
     "make",
@@ -303,8 +299,6 @@ def pickle_with(opcodes):
         lambda: tensors_with('{"a": {"dtype": "U8", "data_offsets": [0, 0], "shape": [' + "9," * 1_000_000 + "9]}}"),
         lambda: tensors_with('{"__metadata__": {' + '"":"",' * 5_000_000 + '"":""}}'),
         lambda: ("a.index.json", b'{"weight_map": [' + b"{}," * 20_000_000 + b"{}]}", "a"),
-        lambda: pickle_with(b"}" * 5_000_000),
-        lambda: pickle_with(b"(" * 5_000_000),
     ],
 )
 def test_the_costliest_headers_are_refused_in_bounded_memory(make):

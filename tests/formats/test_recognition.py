@@ -152,6 +152,8 @@ def test_rows_with_no_header_open_under_a_formats_suffix(name):
 def test_a_npy_file_with_no_header_needs_rows_that_fill_it():
     for arguments in {}, {"dtype": "f4"}, {"dtype": "f4", "shape": (2, 4)}:
         assert "rows that fill it" in refusal_of(BytesSource("x.npy", X.tobytes()), **arguments)
+    for damaged in b"", SERVED["npy"]()[:8], b"x" + SERVED["npy"]()[1:]:
+        refusal_of(BytesSource("x.npy", damaged), dtype="f4", shape=(-1, 2))
 
 
 @pytest.mark.parametrize(
