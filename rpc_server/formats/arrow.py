@@ -11,9 +11,9 @@ import numpy as np
 from rpc_server.formats import arrow_messages
 from rpc_server.formats.arrow_messages import FILE_MAGIC, Batch
 from rpc_server.formats.columns import Column, contents_of, fixed_length, storage_type, unpack_bits
-from rpc_server.formats.contents import MAX_CHUNK_BYTES, MAX_CHUNKS, Chunked, Contents, Piece, Rows, Scattered, library
+from rpc_server.formats.contents import MAX_CHUNKS, Chunked, Contents, Piece, Rows, Scattered, library
 from rpc_server.formats.layout import Layout
-from rpc_server.formats.libraries import Refusal, blaming, check_chunk, native_dtype, read_exactly
+from rpc_server.formats.libraries import Refusal, blaming, check_chunk, native_dtype, read_stored
 from rpc_server.formats.source import Source
 
 SUFFIXES = (".arrow", ".arrows", ".feather")
@@ -34,15 +34,16 @@ def matches(source: Source, start: bytes) -> bool:
 
 
 def read(source: Source) -> Contents:
-    ipc = library("pyarrow", "arrow").ipc
+    arrow = library("pyarrow", "arrow")
     start = source.read(0, len(FILE_MAGIC))
     if start.startswith(_FEATHER_1):
         raise Refusal("it is a Feather 1 file, which is not Arrow IPC; save it again as version 2")
     with blaming("the Arrow file"):
-        if start == FILE_MAGIC:
-            schema, found = ipc.open_file(source.stream()).schema, arrow_messages.batches_of_file(source)
-        else:
-            schema, found = ipc.open_stream(source.stream()).schema, arrow_messages.batches_of_stream(source)
+        is_file = start == FILE_MAGIC
+        bare, found = arrow_messages.read_file(source) if is_file else arrow_messages.read_stream(source)
+        copy = arrow.BufferOutputStream()  # Arrow's own threads read a footer, and they must not call Python.
+        copy.write(bare)
+        schema = (arrow.ipc.open_file if is_file else arrow.ipc.open_stream)(copy.getvalue()).schema
         batches = list(itertools.islice((batch for batch in found if batch.rows), MAX_CHUNKS + 1))
         if len(batches) > MAX_CHUNKS:
             raise ValueError(f"it has over {MAX_CHUNKS} batches")
@@ -159,13 +160,11 @@ def _place(batch: Batch, buffer: int) -> range:
 def _buffer(source: Source, column: Column, batch: Batch, buffer: int) -> Any:
     """Read a buffer. A compressed one starts with its full size, or with -1 if it was left as it is."""
     place = _place(batch, buffer)
-    if len(place) > 2 * MAX_CHUNK_BYTES:
-        check_chunk(column.what, np.dtype(np.uint8), [len(place)])
-    data = memoryview(read_exactly(source, place.start, len(place)))
+    data = memoryview(read_stored(source, place.start, len(place)))
     if not batch.codec or not data:
         return data
-    size_bytes = int.from_bytes(data[:8], "little", signed=True)
-    if size_bytes == -1:
+    size_bytes = int.from_bytes(data[:8], "little")
+    if size_bytes == 2**64 - 1:
         return data[8:]
     check_chunk(column.what, np.dtype(np.uint8), [size_bytes])
     # Unlike Codec.decompress, a stream tells when it has fewer bytes than were asked for.

@@ -74,24 +74,41 @@ def starts_stream(start: bytes) -> bool:
         return False
 
 
-def batches_of_file(source: Source) -> Iterator[Batch]:
-    """Yield the batches that the footer lists."""
+def read_file(source: Source) -> tuple[bytes, Iterator[Batch]]:
+    """Return a file with the same footer and nothing else, and the batches that the footer lists."""
     end = source.size_bytes - 4 - len(FILE_MAGIC)
-    length = int.from_bytes(read_exactly(source, end, 4), "little")
-    footer = _Table(_metadata(source, end - length, length))
+    trailer = read_exactly(source, end, source.size_bytes - end)
+    if not trailer.endswith(FILE_MAGIC):
+        raise Refusal("the Arrow file is cut short, or its writer was never closed: it has no footer")
+    length = int.from_bytes(trailer[:4], "little")
+    footer = _metadata(source, end - length, length)
+    return FILE_MAGIC + b"\0\0" + footer + trailer, _listed(source, _Table(footer))
+
+
+def read_stream(source: Source) -> tuple[bytes, Iterator[Batch]]:
+    """Return a stream with the same schema and nothing else, and the batches."""
+    message, body = _message(source, 0)
+    _check_schema(message and message.table(2))
+    return read_exactly(source, 0, body.start), _following(source, body)
+
+
+def _listed(source: Source, footer: _Table) -> Iterator[Batch]:
     _check_schema(footer.table(1))
     reach = 0
-    for offset, _, body_bytes in (blocks := footer.structs(3, 3)).tolist():
+    for offset, _, body_bytes in footer.structs(3, 3).tolist():
         message, body = _message(source, offset)
         reach += body.stop - offset
-        if not message or message.number(1, "B") != _RECORD_BATCH or len(body) != body_bytes or reach > end:
-            raise ValueError(f"its footer, with {len(blocks)} batches, does not match them")
+        if (
+            not message
+            or message.number(1, "B") != _RECORD_BATCH
+            or len(body) != body_bytes
+            or reach > source.size_bytes
+        ):
+            raise ValueError("its footer does not match its batches")
         yield _batch(message, body)
 
 
-def batches_of_stream(source: Source) -> Iterator[Batch]:
-    message, body = _message(source, 0)
-    _check_schema(message and message.table(2))
+def _following(source: Source, body: range) -> Iterator[Batch]:
     while body.stop < source.size_bytes:
         message, body = _message(source, body.stop)
         if not message:

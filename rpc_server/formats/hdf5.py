@@ -12,7 +12,7 @@ import numpy as np
 from rpc_server.formats.contents import Contents, Rows, library
 from rpc_server.formats.hdf5_chunks import Chunks
 from rpc_server.formats.layout import Layout, brief, split_subarray
-from rpc_server.formats.libraries import Refusal, Tree, band_rows, blaming, in_bands, native_dtype
+from rpc_server.formats.libraries import Refusal, Through, Tree, band_rows, blaming, in_bands, native_dtype
 from rpc_server.formats.source import Source
 
 SUFFIXES = (".h5", ".hdf5")
@@ -27,33 +27,72 @@ def matches(source: Source, start: bytes) -> bool:
 
 
 def read(source: Source) -> Contents:
-    blocks = _Blocks(source)
-    with blaming("the HDF5 file"), _opened(blocks):
-        return Tree("the HDF5 file", partial(_walk, blocks), partial(_has, blocks), partial(_rows, source, blocks))
+    file = _File(source)
+    with blaming("the HDF5 file"), file.opened():
+        return Tree("the HDF5 file", file.walk, file.has, partial(_rows, source, file))
 
 
-class _Blocks(Source):
-    """A file with a small cache, since HDF5 reads its metadata a few bytes at a time, and again at each open."""
+class _File:
+    """An HDF5 file that is opened anew for each use. It remembers where each dataset is, since a lookup is slow."""
 
     def __init__(self, source: Source) -> None:
-        self.path, self.size_bytes, self._source = source.path, source.size_bytes, source
-        self._block = functools.lru_cache(_BLOCKS)(lambda index: source.read(index * _BLOCK_BYTES, _BLOCK_BYTES))
+        self._source, self._h5py = _cached(source), library("h5py", "hdf5")
+        self._references: dict[str, Any] = {}
 
-    def read(self, offset: int, count: int) -> bytes:
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Open the file, holding h5py's own lock. Some of its low-level calls do not take it, and HDF5 needs it."""
+        with self._h5py._objects.phil, self._h5py.File(self._source.stream(), "r") as file:
+            yield file
+
+    def has(self, name: str) -> bool:
+        if name in self._references:
+            return True
+        with self.opened() as file:
+            return self._is_member(file, name)
+
+    def walk(self) -> list[str]:
+        """List the datasets. HDF5 enters each group once, and by hard links only."""
+        links: list[bytes] = []
+        with self.opened() as file:
+            file.id.links.visit(links.append)
+            names = (link.decode(errors="surrogateescape") for link in links)
+            return [name for name in names if self._is_member(file, name)]
+
+    @contextlib.contextmanager
+    def dataset(self, name: str) -> Iterator[Any]:
+        h5py = self._h5py
+        with self.opened() as file:
+            is_known = name in self._references
+            found = h5py.h5r.dereference(self._references[name], file.id) if is_known else _find(file, name)
+            options = found.get_create_plist()
+            if options.get_layout() == h5py.h5d.VIRTUAL or options.get_external_count():
+                kind = "has external storage" if options.get_external_count() else "is a virtual dataset"
+                raise Refusal(f"HDF5 dataset {brief(repr(name))} {kind}; open the files that hold its rows, as a list")
+            yield h5py.Dataset(found)
+
+    def _is_member(self, file: Any, name: str) -> bool:
+        try:
+            with blaming("the HDF5 file"):
+                if not isinstance(found := _find(file, name), self._h5py.h5d.DatasetID):
+                    return False
+                self._references[name] = self._h5py.h5r.create(found, b".", self._h5py.h5r.OBJECT)
+        except Refusal:
+            pass  # Its rows will raise the cause.
+        return True
+
+
+def _cached(source: Source) -> Source:
+    """Give a file a small cache, since HDF5 reads its metadata a few bytes at a time, and again at each open."""
+    block = functools.lru_cache(_BLOCKS)(lambda index: source.read(index * _BLOCK_BYTES, _BLOCK_BYTES))
+
+    def read(offset: int, count: int) -> bytes:
         if count > _BLOCK_BYTES:
-            return self._source.read(offset, count)
+            return source.read(offset, count)
         indexes = range(offset // _BLOCK_BYTES, (offset + count - 1) // _BLOCK_BYTES + 1)
-        return b"".join(map(self._block, indexes))[offset % _BLOCK_BYTES :][:count]
+        return b"".join(map(block, indexes))[offset % _BLOCK_BYTES :][:count]
 
-    def open(self, path: str) -> Source:
-        return self._source.open(path)
-
-    def names(self) -> list[str]:
-        return self._source.names()
-
-
-def _opened(source: Source) -> Any:
-    return library("h5py", "hdf5").File(source.stream(), "r")
+    return Through(source, read)
 
 
 def _find(file: Any, name: str) -> Any:
@@ -79,43 +118,9 @@ def _find(file: Any, name: str) -> Any:
     return found
 
 
-def _is_member(file: Any, name: str) -> bool:
-    try:
-        with blaming("the HDF5 file"):
-            return isinstance(_find(file, name), library("h5py", "hdf5").h5d.DatasetID)
-    except Refusal:
-        return True  # Its rows will raise the cause.
-
-
-def _has(source: Source, name: str) -> bool:
-    with _opened(source) as file:
-        return _is_member(file, name)
-
-
-def _walk(source: Source) -> list[str]:
-    """List the datasets. HDF5 enters each group once, and by hard links only."""
-    links: list[bytes] = []
-    with _opened(source) as file:
-        file.id.links.visit(links.append)
-        names = (link.decode(errors="surrogateescape") for link in links)
-        return [name for name in names if _is_member(file, name)]
-
-
-@contextlib.contextmanager
-def _dataset(source: Source, name: str) -> Iterator[Any]:
-    h5py = library("h5py", "hdf5")
-    with _opened(source) as file:
-        found = _find(file, name)
-        options = found.get_create_plist()
-        if options.get_layout() == h5py.h5d.VIRTUAL or options.get_external_count():
-            kind = "has external storage" if options.get_external_count() else "is a virtual dataset"
-            raise Refusal(f"HDF5 dataset {brief(repr(name))} {kind}; open the files that hold its rows, as a list")
-        yield h5py.Dataset(found)
-
-
-def _rows(source: Source, blocks: Source, name: str) -> Rows:
+def _rows(source: Source, file: _File, name: str) -> Rows:
     what = f"HDF5 dataset {brief(repr(name))}"
-    with blaming(what), _dataset(blocks, name) as dataset:
+    with blaming(what), file.dataset(name) as dataset:
         if dataset.shape is None:
             raise Refusal(f"{what} has a null dataspace, and so no values")
         stored, inner = split_subarray(np.lib.format.drop_metadata(dataset.dtype))
@@ -125,18 +130,14 @@ def _rows(source: Source, blocks: Source, name: str) -> Rows:
         is_exact = dataset.id.get_type() == library("h5py", "hdf5").h5t.py_create(dataset.dtype, logical=True)
 
         def by_library(first: int, stop: int) -> np.ndarray:
-            with _dataset(blocks, name) as again:
-                return np.asarray(again[()], stored).reshape(shape or 1)[first:stop] if is_scalar else again[first:stop]
+            with file.dataset(name) as again:
+                return again[...].reshape(shape or 1)[first:stop] if is_scalar else again[first:stop]
 
         if not math.prod(shape):
             return Layout(dtype, shape, 0)
         if dataset.chunks:
-            chunks = Chunks(what, source, dataset, partial(_dataset, blocks, name))
-            return (
-                chunks.rows(dtype)
-                if is_exact and not inner and chunks.are_plain
-                else chunks.via(by_library, dtype, shape)
-            )
+            chunks = Chunks(what, source, dataset, partial(file.dataset, name))
+            return chunks.rows(dtype) if is_exact and not inner and chunks.are_plain else chunks.via_h5py(dtype, shape)
         stored_bytes = dataset.id.get_storage_size()
         if stored_bytes not in (0, math.prod(dataset.shape) * dataset.id.get_type().get_size()):
             raise ValueError(f"it stores {stored_bytes} bytes, which do not suit its shape")

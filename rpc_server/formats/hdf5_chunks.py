@@ -1,5 +1,6 @@
 """The chunks of an HDF5 dataset. The usual filters are undone here, since h5py lets only one thread work at a time."""
 
+import itertools
 import math
 import threading
 import zlib
@@ -32,7 +33,7 @@ class Chunks:
         filters = [options.get_filter(index) for index in range(options.get_nfilters())]
         self._filters = [code for code, *_ in filters]
         self._check_filters(filters)
-        self.are_plain = self._filters in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE])
+        self.are_plain = self._filters in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE]) and _are_listed_rightly(dataset)
         self._fill = np.zeros(1, self._stored)
         h5d = library("h5py", "hdf5").h5d
         is_filled = options.get_fill_time() != h5d.FILL_TIME_NEVER
@@ -51,15 +52,16 @@ class Chunks:
                 return Scattered(dtype, self._shape, pieces, self._tile_bytes // step)
         return bands_of_tiles(self._what, dtype, self._shape, self._tile_shape, self._tile)
 
-    def via(self, by_library: Callable[[int, int], np.ndarray], dtype: np.dtype, shape: Shape) -> Chunked:
+    def via_h5py(self, dtype: np.dtype, shape: Shape) -> Chunked:
         """Let h5py decode the chunks, once they are known not to inflate without bound."""
         check_chunk(self._what, self._stored, self._tile_shape)
+        starts = [range(0, length, step) for length, step in zip(self._shape[1:], self._tile_shape[1:], strict=True)]
 
         def read(first: int, stop: int) -> np.ndarray:
-            for offset, size_bytes, skipped in self._places()[first // self._tile_shape[0]].reshape(-1, 3).tolist():
-                if size_bytes and _DEFLATE in self._applied(skipped):
-                    self._check_inflates(read_exactly(self._source, offset, size_bytes))
-            return by_library(first, stop)
+            with self._reopen() as dataset:
+                for corner in itertools.product([first], *starts) if self._filters else ():
+                    self._check_stored(dataset, corner)
+                return dataset[first:stop]
 
         return in_bands(self._what, dtype, shape, self._tile_shape[0], read)
 
@@ -74,7 +76,15 @@ class Chunks:
         if _DEFLATE in self._filters and set(self._filters[self._filters.index(_DEFLATE) + 1 :]) - {_FLETCHER32}:
             raise Refusal(f"{self._what} has another filter after gzip; save it with gzip last")
 
-    def _check_inflates(self, data: bytes) -> None:
+    def _check_stored(self, dataset: Any, corner: Shape) -> None:
+        try:
+            skipped, data = dataset.id.read_direct_chunk(corner)
+        except RuntimeError:
+            return  # It was never written.
+        if len(data) > self._most_bytes:
+            raise ValueError("a chunk is too long")
+        if _DEFLATE not in self._applied(skipped):
+            return
         decompressor = zlib.decompressobj()
         size_bytes = len(decompressor.decompress(data, self._most_bytes))
         may_be_packed = {_SZIP, _NBIT, _SCALE_OFFSET, _LZF} & set(self._filters)
@@ -121,6 +131,15 @@ class Chunks:
         if _SHUFFLE in applied:
             data = _unshuffled(data, self._stored.itemsize)
         return np.frombuffer(data, self._stored).reshape(self._tile_shape)
+
+
+def _are_listed_rightly(dataset: Any) -> bool:
+    """Tell whether `chunk_iter` can be trusted.
+
+    It gives wrong indexes if the one unlimited axis is not the first, and before HDF5 1.14.4 it forgets the user block.
+    """
+    grows_sideways = dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None
+    return not grows_sideways and library("h5py", "hdf5").version.hdf5_version_tuple >= (1, 14, 4)
 
 
 def _unshuffled(data: bytes, item_bytes: int) -> np.ndarray:

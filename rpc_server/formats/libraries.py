@@ -1,16 +1,17 @@
 """What the formats that lean on a library share: its errors, a tree of members, and the limits on chunks."""
 
+import array
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from rpc_server.formats.contents import MAX_CHUNK_BYTES, MAX_CHUNKS, Chunked, Rows
-from rpc_server.formats.layout import Shape, brief, checked_layout
+from rpc_server.formats.layout import Read, Shape, brief, checked_layout, native
 from rpc_server.formats.source import Source
 
 MAX_MEMBERS = 1 << 20  # Of a tree that is listed.
@@ -36,6 +37,29 @@ def blaming(what: str) -> Iterator[None]:
         raise Refusal(f"{what} is damaged, or uses a feature that gpufs lacks: {cause}") from None
 
 
+class Through(Source):
+    """A file whose reads go through a function, such as a cache."""
+
+    def __init__(self, source: Source, read: Read) -> None:
+        self.path, self.size_bytes, self._source, self._read = source.path, source.size_bytes, source, read
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._read(offset, count)
+
+    def open(self, path: str) -> Source:
+        return self._source.open(path)
+
+    def names(self) -> list[str]:
+        return self._source.names()
+
+
+def read_stored(source: Source, offset: int, count: int) -> bytes:
+    """Read a chunk as it is stored, which is never much longer than what it decodes to."""
+    if count > 2 * MAX_CHUNK_BYTES:
+        raise ValueError(f"a stored chunk has {count} bytes, over the limit of {MAX_CHUNK_BYTES}")
+    return read_exactly(source, offset, count)
+
+
 def read_exactly(source: Source, offset: int, count: int) -> bytes:
     """Read a range that a header names."""
     if min(offset, count) < 0 or offset + count > source.size_bytes or len(data := source.read(offset, count)) < count:
@@ -54,7 +78,7 @@ def inflate(decompressor: Any, data: Any, size_bytes: int) -> bytes:
 def native_dtype(what: str, dtype: np.dtype, shape: Shape) -> np.dtype:
     """Return the dtype in this machine's byte order. Raise unless a kernel could read such an array."""
     try:
-        return checked_layout(dtype.newbyteorder("<"), shape or (1,), 0).dtype
+        return checked_layout(native(dtype), shape, 0).dtype
     except ValueError as error:
         raise Refusal(f"{what}: {error}") from None
 
@@ -83,7 +107,7 @@ def in_bands(what: str, dtype: np.dtype, shape: Shape, step: int, read: Callable
         with blaming(what):
             return read(index * step, min((index + 1) * step, rows)).astype(dtype, copy=False)
 
-    return Chunked(dtype, shape, [*range(0, rows, step), rows], decode)
+    return Chunked(dtype, shape, array.array("q", chain(range(0, rows, step), [rows])), decode)
 
 
 def bands_of_tiles(
@@ -91,6 +115,8 @@ def bands_of_tiles(
 ) -> Chunked:
     """Join the tiles of a regular grid into chunks of whole rows. `read_tile` takes an index, and gives a full tile."""
     whole, tile_shape = shape or (1,), tile_shape or (1,)
+    if 0 in whole:  # Writers give an empty array chunks of no size.
+        tile_shape = (1,) * len(whole)
     if min(tile_shape) < 1:
         raise Refusal(f"{what} is damaged: its chunks have the shape {brief(tile_shape)}")
     check_chunk(what, dtype, tile_shape)

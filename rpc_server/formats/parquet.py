@@ -1,15 +1,16 @@
 """Columns in Parquet files. A chunk is one column of one row group, which pyarrow decodes."""
 
+import io
 import itertools
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rpc_server.formats.columns import Column, contents_of, fixed_length, unpack_bits
 from rpc_server.formats.contents import Chunked, Contents, library
-from rpc_server.formats.libraries import Refusal, blaming, check_chunk, native_dtype
+from rpc_server.formats.libraries import Refusal, Through, blaming, check_chunk, native_dtype, read_stored
+from rpc_server.formats.parquet_thrift import ColumnChunk, check_pages, read_footer, row_groups
 from rpc_server.formats.source import Source
 
 SUFFIXES = (".parquet", ".parq", ".pq")
@@ -21,11 +22,18 @@ def matches(source: Source, start: bytes) -> bool:
 
 
 def read(source: Source) -> Contents:
+    parquet = library("pyarrow.parquet", "arrow")
     with blaming("the Parquet file"):
-        file = _open(source, None)
+        footer = read_footer(source)
+        file = parquet.ParquetFile(io.BytesIO(b"PAR1" + footer), pre_buffer=False)
         leaves = {path[0]: leaf for leaf, path in enumerate(file.reader.column_paths)}
-        schema = file.schema_arrow
-        return contents_of("Parquet", schema, partial(_rows, source, file.metadata, [*map(leaves.get, schema.names)]))
+        schema, metadata, groups = file.schema_arrow, file.metadata, row_groups(footer)
+
+        def rows(place: int, column: Column) -> Chunked:
+            leaf = leaves[schema.field(place).name]
+            return _rows(source, metadata, leaf, [group[leaf] for group in groups], column)
+
+        return contents_of("Parquet", schema, rows)
 
 
 def _open(source: Source, metadata: Any, buffer_size: int = 0) -> Any:
@@ -35,40 +43,54 @@ def _open(source: Source, metadata: Any, buffer_size: int = 0) -> Any:
     )
 
 
-def _rows(source: Source, metadata: Any, leaves: list[Any], place: int, column: Column) -> Chunked:
-    leaf = leaves[place]
-    groups = {index: metadata.row_group(index) for index in range(metadata.num_row_groups)}
-    groups = {index: group for index, group in groups.items() if group.num_rows}
-    counts = [group.num_rows for group in groups.values()]
-    if sum(counts) != metadata.num_rows or min(counts, default=0) < 0:
+def _rows(source: Source, metadata: Any, leaf: int, in_groups: list[ColumnChunk], column: Column) -> Chunked:
+    groups = [group for group, chunk in enumerate(in_groups) if chunk.rows > 0]
+    chunks = [in_groups[group] for group in groups]
+    bounds = [0, *itertools.accumulate(chunk.rows for chunk in chunks)]
+    if bounds[-1] != metadata.num_rows:
         raise ValueError("its row groups do not add up to its rows")
-    chunks = [group.column(leaf) for group in groups.values()]
     for chunk in chunks:
-        if chunk.file_path:
-            raise ValueError("its rows are in other files; open those as a list")
-        check_chunk(column.what, column.dtype, [chunk.num_values])
+        if chunk.is_elsewhere:
+            raise Refusal(f"{column.what} has its rows in other files; open those as a list")
+        check_chunk(column.what, column.dtype, [chunk.values])
 
     lengths = [fixed_length(kind) or 0 for kind in column.lists]
-    if groups and not all(lengths):
+    if chunks and lengths.count(0) == 1 and chunks[0].values > chunks[0].rows:
+        lengths[lengths.index(0)] = max(1, chunks[0].values // chunks[0].rows // math.prod(filter(None, lengths)))
+    elif chunks and 0 in lengths:  # The footer counts an empty list as one value, and does not tell depths apart.
+        check_pages(source, chunks[0])
         reader = _open(source, metadata, _PEEK_BYTES).reader
-        first_row = next(reader.iter_batches(1, [min(groups)], column_indices=[leaf], use_threads=False))
+        first_row = next(reader.iter_batches(1, groups[:1], column_indices=[leaf], use_threads=False))
         lengths = list(_to_numpy(column, first_row.column(0)).shape[1:])
-    for count, chunk in zip(counts, chunks, strict=True):
-        if all(lengths) and chunk.is_stats_set and chunk.statistics.null_count:
+    for chunk in chunks:
+        if chunk.nulls and all(lengths):
             raise Refusal(f"{column.what} has nulls or empty lists; fill or drop them, and save it again")
-        if chunk.num_values != count * math.prod(filter(None, lengths)):
+        if chunk.values != chunk.rows * math.prod(itertools.takewhile(bool, lengths)):
             raise column.is_ragged()
-    shape, indexes = (sum(counts), *column.row_shape(lengths)), list(groups)
+    shape = (bounds[-1], *column.row_shape(lengths))
 
     def decode(index: int) -> np.ndarray:
         with blaming(column.what):
-            table = _open(source, metadata).reader.read_row_group(indexes[index], [leaf], use_threads=False)
+            fetched = _with_range(source, chunks[index].place)
+            check_pages(fetched, chunks[index])
+            table = _open(fetched, metadata).reader.read_row_group(groups[index], [leaf], use_threads=False)
             parts = [_to_numpy(column, part) for part in table.column(0).chunks if len(part)]
             if any(list(part.shape[1:]) != lengths for part in parts):
                 raise column.is_ragged()
-            return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(counts[index], *shape[1:])
+            return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(chunks[index].rows, *shape[1:])
 
-    return Chunked(native_dtype(column.what, column.dtype, shape), shape, [0, *itertools.accumulate(counts)], decode)
+    return Chunked(native_dtype(column.what, column.dtype, shape), shape, bounds, decode)
+
+
+def _with_range(source: Source, place: range) -> Source:
+    """Fetch a range once, for the reads that follow."""
+    data = read_stored(source, place.start, len(place))
+
+    def read(offset: int, count: int) -> bytes:
+        start = offset - place.start
+        return data[start : start + count] if 0 <= start <= len(data) - count else source.read(offset, count)
+
+    return Through(source, read)
 
 
 def _to_numpy(column: Column, array: Any) -> np.ndarray:

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from rpc_server.formats import zarr_codecs
-from rpc_server.formats.contents import MAX_CHUNK_BYTES, Chunked, Contents, library
+from rpc_server.formats.contents import Chunked, Contents, library
 from rpc_server.formats.layout import Shape, brief
-from rpc_server.formats.libraries import Refusal, Tree, bands_of_tiles, blaming, native_dtype, read_exactly
+from rpc_server.formats.libraries import Refusal, Tree, bands_of_tiles, blaming, native_dtype, read_exactly, read_stored
 from rpc_server.formats.source import Source
 from rpc_server.formats.zarr_codecs import Codec
 
@@ -152,13 +152,7 @@ def _open_chunk(root: Source, node: str, key_of: Callable[[Shape], str], axes: i
 
 def _fetch_file(open_file: Callable[[Shape], Source | None], index: Shape) -> bytes | None:
     file = open_file(index)
-    return _stored(file, 0, file.size_bytes) if file else None
-
-
-def _stored(file: Source, offset: int, count: int) -> bytes:
-    if count > 2 * MAX_CHUNK_BYTES:
-        raise ValueError(f"a stored chunk has {count} bytes, more than any that gpufs decodes")
-    return read_exactly(file, offset, count)
+    return read_stored(file, 0, file.size_bytes) if file else None
 
 
 class _Shards:
@@ -187,4 +181,4 @@ class _Shards:
             return None
         file, table = shard
         offset, count = table[tuple(inner for _, inner in places)].tolist()
-        return None if offset == count == _NO_CHUNK else _stored(file, offset, count)
+        return None if offset == count == _NO_CHUNK else read_stored(file, offset, count)

@@ -26,6 +26,8 @@ _ALLOWED = ("bytes", "transpose", "shuffle", "bitround", *_FILTERS, *_COMPRESSOR
 def check_allowed(what: str, codecs: Sequence[Codec]) -> None:
     """Refuse any other codec before a library builds it: some run a pickle, and none has a bounded output."""
     for name, _ in codecs:
+        if name == "sharding_indexed":
+            raise Refusal(f"{what} has codecs around its shards, or shards within shards; save it with create_array")
         if name not in _ALLOWED:
             raise Refusal(f"{what} uses the codec {brief(repr(name))}, which gpufs does not run; save it with zstd")
 
