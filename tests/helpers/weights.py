@@ -16,7 +16,7 @@ DTYPES = [
 def random_tensor(shape, dtype=torch.float32, seed=0):
     count, generator = torch.Size(shape).numel(), torch.Generator().manual_seed(seed)
     data = torch.randint(2 if dtype == torch.bool else 256, (8 + count * dtype.itemsize,), generator=generator)
-    return data.to(torch.uint8)[: count * dtype.itemsize].view(dtype).reshape(shape).clone()
+    return data.to(torch.uint8)[: count * dtype.itemsize].clone().view(dtype).reshape(shape)
 
 
 def every_kind():
@@ -51,8 +51,9 @@ def summary(tensors):
     """What must be equal of two dicts of tensors."""
 
     def bits(tensor):
+        tensor = tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-        flat.view(tensor.shape).copy_(tensor.detach())
+        flat.view(tensor.shape).copy_(tensor)
         return flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
 
     return {name: (tensor.dtype, tuple(tensor.shape), bits(tensor)) for name, tensor in tensors.items()}

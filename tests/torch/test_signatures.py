@@ -13,6 +13,7 @@ SIGNATURES = {
     "SGD": lambda modules, lr: ...,
     "Adagrad": lambda modules, lr, *, eps=1e-10, rowwise=False, state=None: ...,
     "SparseAdam": lambda modules, lr, *, betas=(0.9, 0.999), eps=1e-8, state=None: ...,
+    "load": lambda path, *, device=None, keys=None, storage_options=None: ...,
     "save": lambda tensors, path, *, max_shard_size=None, metadata=None: ...,
 }
 

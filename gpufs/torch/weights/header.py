@@ -37,3 +37,9 @@ def of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) 
     if len(body) > MAX_HEADER_BYTES:
         raise ValueError(f"the header would take {len(body)} bytes, and safetensors allows {MAX_HEADER_BYTES}")
     return len(body).to_bytes(8, "little") + body
+
+
+def dtype_of_bytes(member: Any) -> torch.dtype:
+    """Return the dtype of a member that its format gives as bytes, as safetensors' does packed FP4."""
+    is_packed = any(type(entry) is dict and entry.get("dtype") == _PACKED for entry in getattr(member, "args", ()))
+    return torch.float4_e2m1fn_x2 if is_packed else torch.uint8

@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import queue
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 
 from gpufs import threads
 
-Job = Iterator[int]  # It works step by step, and yields the bytes of each.
+Job = Generator[int, None, None]  # It works step by step, and yields the bytes of each.
 
 _TICK_S = 0.1
 
@@ -32,10 +32,11 @@ def run_all(jobs: Iterable[Job], most_threads: int, show: Callable[[int], None])
         working.add(ticket := object())
         try:
             for job in iter(take, None):
-                for step_bytes in job:
-                    steps.append(step_bytes)
-                    if errors:
-                        return
+                with contextlib.closing(job):
+                    for step_bytes in job:
+                        steps.append(step_bytes)
+                        if errors:
+                            return
         except BaseException as error:
             errors.append(error)
         finally:
