@@ -78,8 +78,6 @@ def _load(path: str, keys: list[str] | None, device: torch.device, fs: Mount) ->
         first = WeightsFile(fs, finding.find(fs, path), stack)
         format, members = _read_header(first, keys)
         files = dict(_shards(first, members)) if format == "index" else {first: members}
-        if fs.device == "sim" and not all(file.is_plain for file in files) and torch.cuda.is_available():
-            raise _NeedsGpuError
         targets, strided = Targets(device), dict[str, Chunked]()
         runs = [_whole_run(file, own, targets, strided) for file, own in files.items()]
         total_bytes = sum(place[1] - place[0] for run in runs for place in run.places)
@@ -94,6 +92,8 @@ def _load(path: str, keys: list[str] | None, device: torch.device, fs: Mount) ->
 
 def _read_header(file: WeightsFile, keys: Collection[str] | None) -> tuple[str, Members]:
     """Return a file's format, and its members of these names, or all."""
+    if not file.is_plain and file.fs.device == "sim" and torch.cuda.is_available():
+        raise _NeedsGpuError
     source = KeptStart(file)
     format = Container(source).format_of(Wanted())
     with _naming(file):
