@@ -1,6 +1,7 @@
 """The mount, as users see it."""
 
 import contextlib
+import dataclasses
 import errno
 import inspect
 import logging
@@ -8,7 +9,7 @@ import math
 import operator
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from gpufs.api.array import Array
@@ -17,10 +18,12 @@ from gpufs.api.devices import choose_device, fields_for_gpu, find_server
 from gpufs.api.file import File
 from gpufs.api.mounted import Mounted
 from gpufs.api.names import Info, Names
-from gpufs.api.opening import Opening
+from gpufs.api.opening import ArrayOpening, Opening
 from gpufs.api.paths import PathName, encode_within_limit
 from gpufs.api.raw import NEEDS_GPU, RawKernel
 from gpufs.api.remote import MOST_WORKERS, for_url, pickled
+from gpufs.api.shards import shards_in
+from gpufs.api.sources import Member, list_arrays
 from gpufs.api.tracing import traced
 from gpufs.backend import Shape
 from gpufs.cuda.driver import stream_handle
@@ -37,11 +40,12 @@ from gpufs.host.parts import Parts, assemble
 from gpufs.host.settings import MIN_PAGES, check_settings, default_workers
 from gpufs.host.stats import Stats, read_stats
 from gpufs.units import format_size, parse_size
+from rpc_server.formats.detect import check_arguments
 from rpc_server.wire.remote import is_url, redacted
 
 _LAUNCH_USAGE = "the call is fs.launch(kernel, grid, block, *args)"
 _SIZE_OPTIONS = "cache_size", "page_size", "host_cache_size", "block_size"
-_URL_OPTIONS = "storage_options", "host_cache_size", "block_size", "connections"
+_URL_OPTIONS = "storage_options", "block_size", "connections"
 
 _log = logging.getLogger("gpufs")
 
@@ -84,7 +88,7 @@ def mount(
             and refuse to change such a file. True also refuses to open any other file just for reading. False ignores
             sidecars.
         storage_options: For a URL: what fsspec is to be given, such as credentials or an endpoint.
-        host_cache_size: For a URL: the host's memory for blocks that were fetched. Default: 1 GiB.
+        host_cache_size: The host's memory for decoded chunks, and as much again for a URL's blocks. Default: 1 GiB.
         block_size: For a URL: the least that a request fetches. Default: 512 KiB.
         connections: For a URL: the most requests for data that are in flight. Default: 32.
     """
@@ -102,8 +106,12 @@ def mount(
     if workers is None:
         workers = min(default_workers(), MOST_WORKERS) if is_remote else default_workers()
     settings = check_settings(cache_size, page_size, readonly, workers, timeout, max_open, direct_io, verify)
+    if host_cache_size is not None:
+        settings = dataclasses.replace(settings, host_cache_bytes=parse_size("host_cache_size", host_cache_size))
+        if settings.host_cache_bytes < 0:
+            raise ValueError(f"host_cache_size is a number of bytes, and cannot be {host_cache_size}")
     if is_remote:
-        settings = for_url(folder, settings, *(options[name] for name in _URL_OPTIONS))
+        settings = for_url(folder, settings, storage_options, host_cache_size, block_size, connections)
     elif server is not None:
         folder, settings, start_server = find_server(server, folder, settings)
     return Mount(folder, assemble(folder, settings, backend, start_server), root, options)
@@ -284,13 +292,13 @@ class Mount(Closing):
             flags: More flags, such as `O_NOCACHE` or `O_NOSYNC`.
             pin: Hold the file in host memory, where warps read it with no server. It needs mode "r".
         """
-        return Opening(self, self._parts, self._lifetime, self._names.relative(path), mode, pin).file(flags)
+        return Opening(self, self._parts, self._lifetime, mode, pin).file(self._names.relative(path), flags)
 
     @traced
     @while_open
     def array(
         self,
-        path: PathName,
+        path: PathName | Iterable[PathName | tuple[PathName, str | None]],
         name: str | None = None,
         *,
         mode: str = "r",
@@ -299,24 +307,36 @@ class Mount(Closing):
         offset: int = 0,
         cache: bool = True,
         pin: bool = False,
+        format: str | None = None,
         reserve: int | str = 0,
     ) -> Array:
-        """Open the rows of a .npy, .safetensors, .fbin, .ibin, .u8bin, .i8bin or raw file.
+        """Open the rows of a file: .npy, .npz, safetensors, torch.save, HDF5, Arrow, Parquet, Zarr, GGUF, raw and more.
 
         Args:
-            name: The tensor of a .safetensors file, if it has several.
+            path: Or a list of paths, or of (path, name) pairs, for one array of their rows in that order.
+            name: Which array, if the file holds several. `arrays` lists them.
             mode: "r" or "r+"; or "w+" or "x+" to make a file of zeros, which needs `dtype` and `shape`.
             dtype: Of a raw file's elements. A header must agree with it, and with `shape`.
-            shape: Of a raw file; -1 for the rows takes all that it holds.
+            shape: Of a raw file; -1 for the rows takes all that it holds. With a list it starts with -1.
             offset: The byte at which the rows begin. If it is not 0, the file is read as raw.
             cache: If false, each row moves straight from or to the server, and takes no room in the GPU's cache.
             pin: Hold the array's bytes in host memory, so that the rows which are not cached need no server. It needs
                 mode "r".
+            format: Such as "raw" or "npy", in place of what the file's name and first bytes suggest.
             reserve: Bytes of `cache_size`, or text such as "2GiB", that other files and arrays cannot take from this
                 one while it is open. Past seven eighths of the cache in all, the open gives ENOMEM.
         """
-        opening = Opening(self, self._parts, self._lifetime, self._names.relative(path), mode, pin)
-        return opening.array(cache, reserve, name=name, dtype=dtype, shape=shape, offset=offset)
+        opening = ArrayOpening(self, self._parts, self._lifetime, mode, pin, cache, reserve)
+        wanted = check_arguments(name=name, dtype=dtype, shape=shape, offset=offset, format=format)
+        if isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable):
+            return opening.array(encode_within_limit(self._names.relative(path)), wanted)
+        return opening.sharded(shards_in(path, name, self._names.relative), wanted)
+
+    @traced
+    @while_open
+    def arrays(self, path: PathName) -> dict[str | None, Member]:
+        """Return the dtype and shape of each array that `array` can open in a file. A lone one is under None."""
+        return list_arrays(self, os.fsdecode(encode_within_limit(self._names.relative(path))))
 
     @traced
     @while_open
@@ -382,6 +402,7 @@ class Mount(Closing):
         """
         parts = self._parts
         if path is None:
+            parts.composites.doubt_all()
             with parts.headers.changing(None):
                 parts.calls.serve("invalidate", Service.INVALIDATE, 0, parts.tables[State.INODE_END])
                 parts.pins.renew(None)  # Or the header would be read from the old pin.

@@ -36,13 +36,14 @@ def notice(array: Stored, is_new: bool) -> None:
 def guard(array: Stored, mark: Path) -> None:
     """Have an array refuse its calls for as long as the mark is there."""
     lifetime, mount, name = array.file._lifetime, array.file._mount, array.file.name
+    is_composite = bool(array.header.spans)
 
     def refuse() -> None:
         lifetime.check()
         if os.path.lexists(mark):
             advice = f"finish it with gpufs.torch.restore, or delete {str(mark)!r} to take the rows as they are"
             raise OSError(errno.EUCLEAN, f"a restore of this array has not finished; {advice}", name)
-        mount.invalidate(name)  # Another process may have finished it.
+        mount.invalidate(None if is_composite else name)  # Another process may have finished it.
         lifetime.guard = None
 
     lifetime.guard = refuse

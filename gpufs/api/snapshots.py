@@ -27,7 +27,8 @@ from gpufs.host.files.headers import Header
 from gpufs.host.files.transfers import Transfer
 from gpufs.host.flush import flush_most
 from gpufs.host.parts import Parts
-from rpc_server.formats.detect import header_of_copy
+from rpc_server.formats.detect import Container, header_of_copy
+from rpc_server.formats.source import OneFile
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import read_fully, write_fully
 from rpc_server.wire.protocol import PassedFd
@@ -57,7 +58,7 @@ class Stored(NamedTuple):
 def save(array: Stored, path: PathName) -> None:
     """Do what `Array.snapshot` says."""
     lifetime, target = array.file._lifetime, _resolve(array, os.fsdecode(encode(path)))
-    header, offset = header_of_copy(os.fsdecode(path), array.header.layout, is_raw=not array.header.ranges)
+    header, offset = header_of_copy(os.fsdecode(path), array.header.layout, array.header.is_raw)
     mode, may_be_written = lifetime.run(_inspect, array, target)
     with _naming(target), replacing(target, mode) as fd:
         write_fully(fd, header, 0)
@@ -83,13 +84,16 @@ def _resolve(array: Stored, path: str) -> Path:
 
 def _inspect(array: Stored, target: Path) -> tuple[int, bool]:
     """Return the permissions for a copy, and whether this mount may be writing the array."""
-    mode = 0o666
+    mode, root = 0o666, os.fsencode(array.file._mount.root)
     with array.passed_fd() as fd:
-        if fd is not None:
-            status = os.fstat(fd)
-            if target.exists() and os.path.samestat(status, target.stat()):
-                raise ValueError(f"{str(target)!r} is the array's own file; a snapshot needs another path")
-            mode &= status.st_mode | stat.S_IRUSR | stat.S_IWUSR
+        statuses = [] if fd is None else [os.fstat(fd)]
+    for span in () if array.parts.settings.remote else array.header.spans:
+        statuses.append(os.stat(os.path.join(root, span.path)))
+    replaced = target.stat() if target.exists() else None
+    for status in statuses:
+        if replaced and os.path.samestat(status, replaced):
+            raise ValueError(f"{str(target)!r} is the array's own file; a snapshot needs another path")
+        mode &= status.st_mode | stat.S_IRUSR | stat.S_IWUSR
     return mode, array.parts.tables.inode(array.file._fd)[1][Inode.WRITERS] > 0
 
 
@@ -138,10 +142,9 @@ def _check_layout(array: Stored, fd: int) -> None:
     layout = array.header.layout
     if os.fstat(fd).st_size < layout.end:
         raise _cut_short(array)
-    with contextlib.suppress(ValueError):
-        if array.header.find_layout(lambda offset, count: os.pread(fd, count, offset)) == layout:
-            return
-    raise to_exception("snapshot", errno.ESTALE | Reason.NEW_HEADER, array.header.file.path)
+    source = OneFile(array.file.name, lambda offset, count: os.pread(fd, count, offset), array.header.size_bytes)
+    if not (array.header.is_raw or array.header.is_in(Container(source))):
+        raise to_exception("snapshot", errno.ESTALE | Reason.NEW_HEADER, array.header.file.path)
 
 
 def _cut_short(array: Stored) -> OSError:

@@ -11,6 +11,7 @@ from gpufs.bench.groups import (
     cold,
     contention,
     costs,
+    datasets,
     integrity,
     reads,
     recommender,
@@ -18,8 +19,10 @@ from gpufs.bench.groups import (
     rows,
     scaling,
     sgd,
+    tokens,
     updates,
     variants,
+    weights,
     writes,
     zipf,
 )
@@ -30,6 +33,8 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "zipf": (zipf.standard,),
     "zipf-tables": (zipf.other_tables, scaling.table_rows),
     "contention": (contention.after_a_scan, contention.beside_busy_processes),
+    "shards": (datasets.shards,),
+    "zarr": (datasets.zarr_rows,),
     "overlap": (contention.warm_overlap, contention.disk_overlap),  # It leaves the table on the disk alone.
     "sequential": (reads.sequential,),
     "host-reads": (reads.to_gpu, reads.to_host),
@@ -40,6 +45,11 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "pinned-rows": (rows.pinned,),
     "cached-rows": (rows.skewed, rows.all_cached),
     "steps": (rows.steps,),
+    "tokens": (tokens.windows,),
+    "load": (weights.warm_load,),
+    "small-tensors": (weights.small_tensors,),
+    "cold-load": (weights.cold_load,),
+    "save": (weights.save,),
     "new-file": (writes.new_file,),
     "write-hits": (writes.write_hits,),
     "opens": (writes.crowd, scaling.opens),
@@ -63,7 +73,9 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "cold-sgd": (sgd.cold,),
 }
 TRAINING_GROUPS = {"updates", "flush", "sgd", "recommender", "long-run", "cold-sgd"}  # They share a file of their own.
-TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling"}  # They write a `.npy` too.
+# These write a `.npy` too.
+TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards"}
+SHARD_GROUPS = {"shards", "load", "cold-load", "save"}  # They write as much again, in shards.
 
 
 def plan(groups: Iterable[str]) -> dict[Benchmark, str]:

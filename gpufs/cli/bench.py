@@ -19,7 +19,7 @@ from gpufs.bench import report, runner
 from gpufs.bench.harness import Harness
 from gpufs.bench.peers import why_missing
 from gpufs.bench.results import Row
-from gpufs.bench.runner import GROUPS, TABLE_GROUPS, TRAINING_GROUPS, plan
+from gpufs.bench.runner import GROUPS, SHARD_GROUPS, TABLE_GROUPS, TRAINING_GROUPS, plan
 from gpufs.progress import progress_bar
 from gpufs.units import format_size, parse_size
 from rpc_server.wire.cgroups import usable_cpus
@@ -47,7 +47,9 @@ def _checked_size(size: str, folder: Path, groups: Sequence[str]) -> int:
         _refuse(f"--size must be at least {format_size(_STEP_BYTES)}")
     if not cuda.is_available():
         _refuse("there is no GPU here, and the simulator's speed says nothing about one")
-    files = 1.6 + sum(not kind.isdisjoint(groups) for kind in ({"volumes"}, TABLE_GROUPS, TRAINING_GROUPS))
+    files = 1.6 + sum(
+        not kind.isdisjoint(groups) for kind in ({"volumes"}, SHARD_GROUPS, TABLE_GROUPS, TRAINING_GROUPS)
+    )
     needs = {
         "GPU memory": (2.3 * size_bytes, cuda.current_context().get_memory_info().free),
         f"space in {folder}": (files * size_bytes, shutil.disk_usage(folder).free),

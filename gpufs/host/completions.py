@@ -17,6 +17,7 @@ from gpufs.host.launches import Launches
 from gpufs.host.memory import HostMemory
 from gpufs.host.tables import Tables
 from gpufs.threads import poll
+from rpc_server.formats.recipes import name_in
 from rpc_server.wire.names import NameTable
 
 MEMORY_BYTES = COMPLETION_COUNT * Completion.BYTES
@@ -161,7 +162,7 @@ class Completions:
             path = record.get_data(record[Completion.PATH_LENGTH]) or None
         elif reason != Reason.NO_ARRAY and inode != NONE:
             name = self._names.get(inode)
-            path = name.path if name.first_version <= record[Completion.VERSION] else None
+            path = name_in(name.path) if name.first_version <= record[Completion.VERSION] else None
         elif reason != Reason.NO_ARRAY and code not in (Call.GMSYNC, Call.GMUNMAP):
             call = f"{call} on descriptor {record[Completion.FD]}"
         return to_exception(call, error, path, record[Completion.WHERE], self._names)

@@ -9,6 +9,7 @@ import warnings
 from gpufs.device.codes import ERRNO_MASK, Reason
 from rpc_server.wire import sidecars
 from rpc_server.wire.names import NameTable
+from rpc_server.wire.protocol import UNDECODABLE
 
 ELEMENT_CALL = "gpufs::Array"
 _BY_REASON: dict[int, str] = {
@@ -50,7 +51,7 @@ _BY_ERRNO = {
     errno.EBADF: "the descriptor is not open, or not open for this; pass what this mount's gopen returned, or a File's "
     "fd, until it is closed; a write needs O_WRONLY or O_RDWR, and a read O_RDONLY or O_RDWR",
     errno.ESTALE: "the file was replaced or removed while it was open, on a remote or while the mount had no server, "
-    "or it changed and gained or lost a sidecar; "
+    "or it changed and gained or lost a sidecar, or a shard of the array was replaced, cut or saved anew; "
     "open it again, or if a local file was only moved, move it back and call fs.recover(); appends not yet written are "
     "refused so too, if another mount appended meanwhile",
     errno.EMFILE: "too many files are open; close some, or raise max_open, a shared server's --max-open or ulimit -n",
@@ -108,6 +109,8 @@ def to_exception(call: str, error: int, path: bytes | None, where: int = 0, name
         return corrupt
     if reason == Reason.MOUNT and names and (fault := names.get_fault()):
         return OSError(code, f"{call}: the mount's server has failed, as {fault}; call fs.recover() to go on", *name)
+    if error == UNDECODABLE and names and (fault := names.get_remote_cause(code)):
+        return OSError(code, f"{call}: {fault}", *name)
     if reason in (0, Reason.FAILED_OPEN) and names and (remote := names.get_remote_cause(code)):
         advice = _OF_REFUSED_OPENS if code == errno.EACCES and call.endswith("open") else ""
         return OSError(code, f"{call}: the remote could not be read ({remote}){advice}", *name)

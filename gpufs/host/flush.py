@@ -1,5 +1,8 @@
 """Writing dirty bytes back from the host's side, where many warps can share the work."""
 
+import os
+from collections.abc import Collection
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +11,7 @@ from gpufs.device.io.flush import BIG_FLUSH_BYTES
 from gpufs.device.layout import FLUSH_WARPS, Inode
 from gpufs.host.calls import HostCalls
 from gpufs.host.tables import Inodes
+from rpc_server.formats.recipes import name_in
 
 
 def _help(calls: HostCalls, inode: int, dirty_pages: int) -> None:
@@ -29,7 +33,7 @@ def pages_to_flush(inodes: Inodes) -> NDArray[np.int64]:
 
 def dirty_paths(calls: HostCalls) -> list[bytes]:
     inodes = np.flatnonzero(pages_to_flush(calls.tables.inodes())).tolist()
-    return [calls.link.shared.names.get(inode).path for inode in inodes]
+    return [name_in(calls.link.shared.names.get(inode).path) for inode in inodes]
 
 
 def flush_dirty(calls: HostCalls, inodes: Inodes) -> None:
@@ -38,6 +42,17 @@ def flush_dirty(calls: HostCalls, inodes: Inodes) -> None:
     for inode in np.flatnonzero(dirty).tolist():
         _help(calls, inode, int(dirty[inode]))
     calls.serve("flush", Service.FLUSH_MANY, len(dirty), warps=min(len(dirty), FLUSH_WARPS))
+
+
+def flush_paths(calls: HostCalls, inodes: Inodes, paths: Collection[bytes]) -> None:
+    """Write back those files that are open for writing in this copy of the inodes, and have one of these paths."""
+    if writing := np.flatnonzero(inodes[Inode.WRITING] * (inodes[Inode.SCRATCH] == 0)).tolist():
+        wanted = set(map(os.path.normpath, paths))
+        for inode in writing:
+            if os.path.normpath(path := calls.link.shared.names.get(inode).path) in wanted:
+                calls.wait_for_work()
+                _help(calls, inode, int(inodes[Inode.DIRTY][inode]))
+                calls.serve("flush", Service.FLUSH, inode, path=path)
 
 
 def flush_all(calls: HostCalls) -> None:
@@ -53,7 +68,7 @@ def flush_all(calls: HostCalls) -> None:
     errors = []
     for inode in np.flatnonzero(still_dirty | unreleased | unretired).tolist():
         try:
-            calls.serve("flush", Service.FLUSH, inode, path=calls.link.shared.names.get(inode).path)
+            calls.serve("flush", Service.FLUSH, inode, path=name_in(calls.link.shared.names.get(inode).path))
         except OSError as error:
             errors.append(error)
     if errors:

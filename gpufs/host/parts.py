@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpufs.backend import Backend
 from gpufs.host.calls import HostCalls
 from gpufs.host.completions import MEMORY_BYTES, Completions
+from gpufs.host.composites import Composites
 from gpufs.host.files.headers import Headers
 from gpufs.host.files.open_files import OpenFiles
 from gpufs.host.files.pins import Pins
@@ -26,6 +27,7 @@ class Parts(NamedTuple):
     settings: Settings
     backend: Backend
     link: Link
+    composites: Composites
     tables: Tables
     launches: Launches
     completions: Completions
@@ -50,7 +52,8 @@ def assemble(root: str, settings: Settings, backend: Backend, start_server: Star
         tables = Tables(backend, settings, shared)
         launches = Launches(backend)
         completions = Completions(tables, records, shared.names, launches)
-        recovery = Recovery(settings, link, tables, completions, launches)
+        composites = Composites(link)
+        recovery = Recovery(settings, link, tables, completions, launches, composites)
         reset_rings(tables, settings.first_ticket, 0)
         recovery.start_rings([], 0)
         background = undo.enter_context(contextlib.closing(Background()))
@@ -59,7 +62,8 @@ def assemble(root: str, settings: Settings, backend: Backend, start_server: Star
         close = undo.pop_all().close
     headers, reserves = Headers(calls), Reserves(calls, settings.cache_bytes)
     for_files = pins, headers, reserves, OpenFiles(calls, pins, headers, reserves)
-    return Parts(settings, backend, link, tables, launches, completions, recovery, background, calls, *for_files, close)
+    for_calls = tables, launches, completions, recovery, background, calls
+    return Parts(settings, backend, link, composites, *for_calls, *for_files, close)
 
 
 def _open_root(root: str) -> int:

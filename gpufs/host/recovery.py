@@ -11,6 +11,7 @@ from gpufs.device.codes import Service
 from gpufs.device.layout import ABORT, Inode, State
 from gpufs.host.appends import AppendGuard
 from gpufs.host.completions import Completions
+from gpufs.host.composites import Composites
 from gpufs.host.errors import warn_user
 from gpufs.host.launches import Launches
 from gpufs.host.link import HALT_TIMEOUT_S, Link, StartServer
@@ -24,8 +25,15 @@ _log = logging.getLogger("gpufs")
 
 class Recovery:
     def __init__(
-        self, settings: Settings, link: Link, tables: Tables, completions: Completions, launches: Launches
+        self,
+        settings: Settings,
+        link: Link,
+        tables: Tables,
+        completions: Completions,
+        launches: Launches,
+        composites: Composites,
     ) -> None:
+        self._composites = composites
         self.interrupts = 0
         self._appends = AppendGuard(tables, link.shared.names, link.root_fd)
         self._launches = launches
@@ -46,7 +54,8 @@ class Recovery:
         """With both sides at rest, have the server keep these inodes open and serve the rings."""
         self._link.shared.rewind(self._settings.first_ticket)
         self._link.shared[ABORT] = 0
-        self._link.call("start", self._settings.first_ticket, held, version)
+        with self._composites.defined_again(held):
+            self._link.call("start", self._settings.first_ticket, held, version)
         self._tables[State.FAILED] = 0
 
     def interruptible(self) -> "Recovery":

@@ -36,6 +36,7 @@ class Settings:
     max_open: int
     direct_io: bool = False
     verify: Verify = Verify.PROTECTED
+    host_cache_bytes: int = 1 << 30  # For decoded chunks.
     server: str | None = None  # The address of a shared one.
     remote: Remote | None = None
     # Only tests and measurements change these.

@@ -1,16 +1,12 @@
 """Keeping a second trainer away from a table, where each would overwrite the other's updates.
 
-A trainer's processes all hold a shared lock on the array's range of bytes, moved up to where no file has any. The
-first rank takes it alone and looks for another's, and only then do the others join. So of two jobs that start at once,
-one gets the whole table.
-
-The lock belongs to the server's open file description. It so lasts until a killed trainer's server has stopped writing,
-and costs no further open, which would spoil the server's test by a lease. A volume needs none: it has one writer.
+A trainer's processes all hold a shared lock on the array's bytes: see `locks`. The first rank takes it alone and looks
+for another's, and only then do the others join. So of two jobs that start at once, one gets the whole table. A volume
+needs no lock, since it has one writer.
 """
 
 import contextlib
 import errno
-import fcntl
 import os
 import secrets
 import threading
@@ -25,11 +21,10 @@ from gpufs import threads
 from gpufs.api.array import Array
 from gpufs.api.closing import ClosedError
 from gpufs.api.snapshots import Stored, write_back
+from gpufs.torch.locks import FileLock, Rival, ShardLocks
 from gpufs.torch.together import on_each_rank, rank_in
-from rpc_server.wire.linux import blocking_lock_start, set_byte_lock
 from rpc_server.wire.protocol import PassedFd
 
-_FIRST_BYTE = 1 << 61  # The append lock is at twice this.
 _PATIENCE_S = 1.0  # For a trainer that has just died or been dropped to let go.
 _ADVICE = "train a copy of the file, or give every trainer one process group"
 
@@ -50,9 +45,8 @@ class _Rows(NamedTuple):
 class _Lock:
     """One process's lock, which its claims on the same rows share."""
 
-    def __init__(self, rows: _Rows, fd: int) -> None:
-        self.rows, self.fd = rows, os.dup(fd)
-        self.range = _FIRST_BYTE + rows.start, rows.end - rows.start
+    def __init__(self, rows: _Rows, held: FileLock | ShardLocks) -> None:
+        self.rows, self.held = rows, held
         self.shares: set[_Share] = set()
         self.is_taken = False
 
@@ -76,20 +70,24 @@ class _Share:
         array, layout, calls = self._array, self._array._layout, self._array._calls
         if not array._file._writable:
             raise ValueError(f'{array._file.name!r} is open for reading; open it with mode="r+" to train it')
+        if spans := array._header.spans:
+            root = array._file._mount.root
+            rows = _Rows((0, hash((root, *spans))), 0, array.nbytes, id(calls), ranks)
+            return self._patiently(lambda: self._try_to_join(rows, lambda: ShardLocks(root, spans)))
         with calls.passed_fd(calls.tables.inode(array._fd)[0], PassedFd.READ) as fd:
             if fd is not None and array.nbytes:
                 status = os.fstat(fd)
                 rows = _Rows((status.st_dev, status.st_ino), layout.offset, layout.end, id(calls), ranks)
-                self._patiently(lambda: self._try_to_join(rows, fd))
+                self._patiently(lambda: self._try_to_join(rows, lambda: FileLock(fd, layout.offset, layout.end)))
 
-    def _try_to_join(self, rows: _Rows, fd: int) -> str | None:
+    def _try_to_join(self, rows: _Rows, make: Callable[[], FileLock | ShardLocks]) -> str | None:
         with _changing:
             for other in _locks.copy():
                 if other != rows and other.overlaps(rows):
                     if other.mount != rows.mount:
                         return "another mount of this process is training these rows; use one mount"
                     return "this mount is training these rows with another process group, or as another array"
-            self.lock = _locks[rows] = _locks.get(rows) or _Lock(rows, fd)
+            self.lock = _locks[rows] = _locks.get(rows) or _Lock(rows, make())
             self.lock.shares.add(self)
         return None
 
@@ -100,20 +98,14 @@ class _Share:
 
     def _try_to_take(self, lock: _Lock, alone: bool) -> str | None:
         try:
-            set_byte_lock(lock.fd, fcntl.F_RDLCK, *lock.range)
-            start = blocking_lock_start(lock.fd, fcntl.F_WRLCK, *lock.range) if alone else None
-        except (BlockingIOError, PermissionError):
-            start = 0
+            rival = lock.held.try_to_take(alone)
         except OSError as error:
             cause = f"training needs a lock, which the file system refuses ({error.strerror}); mount it with locks"
             raise OSError(error.errno, cause, self._array._file.name) from None
-        if start is None:
-            lock.is_taken = True
-            return None
-        set_byte_lock(lock.fd, fcntl.F_UNLCK, *lock.range)
-        if start < _FIRST_BYTE:
+        lock.is_taken = rival is None
+        if rival is Rival.PROGRAM:
             return "another program has locked the whole file, so it cannot be trained"
-        return f"another process is training these rows; {_ADVICE}"
+        return None if rival is None else f"another process is training these rows; {_ADVICE}"
 
     def _patiently(self, attempt: Callable[[], str | None]) -> None:
         """Repeat an attempt while it returns an obstacle. The pauses vary, as two rivals may each see the other."""
@@ -146,9 +138,7 @@ class _Share:
             lock.shares.discard(self)
             if not lock.shares:
                 del _locks[lock.rows]
-                with contextlib.suppress(OSError):  # A close would not do: the server has the description too.
-                    set_byte_lock(lock.fd, fcntl.F_UNLCK, *lock.range)
-                os.close(lock.fd)
+                lock.held.release()
 
 
 class Claim:
@@ -197,7 +187,7 @@ def _forget_after_fork() -> None:
     global _changing
     _changing = threading.RLock()
     while _locks:
-        os.close(_locks.popitem()[1].fd)
+        _locks.popitem()[1].held.disown()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)

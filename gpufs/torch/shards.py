@@ -56,7 +56,8 @@ def machine_id() -> str:
 def _place_of(array: Array) -> _Place:
     mount: Any = array._file._mount
     try:
-        status = os.stat(os.path.join(mount.root, array._file.name))
+        name = os.fsdecode(array._header.spans[0].path) if array._header.spans else array._file.name
+        status = os.stat(os.path.join(mount.root, name))
         file = status.st_dev, status.st_ino
     except OSError:  # It is in a volume, or at a URL.
         file = None
@@ -70,6 +71,11 @@ def _block_rows(array: Array, places: list[_Place]) -> int:
         raise ValueError(f"the ranks of a group train one file, and they have opened different ones as {name!r}")
     if machines == 1:
         return 1
+    if array._header.spans:
+        raise ValueError(
+            f"the rows of {name!r} lie in several pieces, so two machines would write to one page and could undo each "
+            "other's updates; train it on one machine, or copy it to a raw file with `snapshot`"
+        )
     page_bytes = max(place.page_bytes for place in places)
     if layout.offset % page_bytes:
         raise ValueError(

@@ -31,6 +31,7 @@ from rpc_server.wire.protocol import PATH_BYTES, SEQUENCE_MASK, Area, Header
 _MAX_VERSION = 1 << 62
 _MAX_HALT_S = 1e9
 _QUEUED_MESSAGES = 4
+_MAX_TICKET_BYTES = 32
 
 
 def _check_below(name: str, value: Any, end: float, kind: type | tuple[type, ...] = int) -> None:
@@ -43,10 +44,15 @@ def _check_path(path: Any) -> None:
         raise os_error(errno.ENAMETOOLONG if isinstance(path, bytes) else errno.EINVAL)
 
 
+def _check_ticket(ticket: Any) -> None:
+    if not (isinstance(ticket, bytes) and ticket.isalnum() and len(ticket) <= _MAX_TICKET_BYTES):
+        raise ValueError(f"{ticket!r:.40} is no composite's ticket")
+
+
 class Control:
     """The methods that a client may call. They trust none of their arguments."""
 
-    METHODS = ("start", "halt", "find", "query", "totals")
+    METHODS = ("start", "halt", "find", "query", "define", "forget", "doubt", "totals")
 
     def __init__(self, session: Session, on_start: Callable[[], object] = lambda: None) -> None:
         self._session = session
@@ -83,6 +89,18 @@ class Control:
         if kind not in kinds:
             raise ValueError(f"there is no query {kind!r:.40}")
         return namespace.queries.page(number, functools.partial(kinds[kind], path), start)
+
+    def define(self, ticket: bytes, recipe: bytes) -> list[Any] | None:
+        """See `Composites.define`."""
+        _check_ticket(ticket)
+        return self._session.composites().define(ticket, recipe)
+
+    def forget(self, ticket: bytes) -> None:
+        _check_ticket(ticket)
+        self._session.composites().forget(ticket)
+
+    def doubt(self) -> None:
+        self._session.composites().doubt(None)
 
     def totals(self) -> dict[str, int]:
         return self._session.workers.totals()

@@ -40,6 +40,8 @@ class Namespace:
             raise os_error(errno.EINVAL)
         if flags & (ACCESS_MASK | O_CREAT):
             self._check_writable()
+        if path.startswith(b"/"):
+            return self._inodes.adopt(*self._stores.composites.open(path, flags), path, flags)
         if self._scratch or flags & O_NOSYNC:  # Or else it need not wait for a rename.
             with self._lock:
                 if (scratch := self._find_scratch(path)) is not None:
@@ -50,16 +52,32 @@ class Namespace:
                     return self._make_scratch(path, flags)
         if flags & O_CREAT and self._inodes.is_full and not self._exists(path):
             raise os_error(errno.EMFILE)  # Before the file is made.
-        return self._stores.open(path, flags, lambda store, fd: self._inodes.adopt(store, fd, path, flags))
+        check = self._stores.open(path, flags, lambda store, fd: self._inodes.adopt(store, fd, path, flags))
+        if self._stores.composites.is_used:
+            self._stores.composites.doubt(self._names.get(check.inode & Extent.INODE_MASK).ino)
+        return check
 
     def find(self, path: bytes) -> Sequence[int]:
-        """The inodes of the file at a path. It has one for each sidecar that it was opened with, and for none."""
+        """The inodes that an invalidation of a path concerns.
+
+        A file has one for each sidecar that it was opened with, and for none. Then come the composites that it is a
+        shard of, which will look at it again.
+        """
         if (index := self._scratch_at(path)) is not None:
             return [index]
-        stamp = self._stores.stamp_of_path(path)
+        try:
+            stamp = self._stores.stamp_of_path(path)
+        except IsADirectoryError:
+            if composites := self._composites_with(self._store.stamp_of_folder(path).ino):
+                return composites
+            raise
         if self._stores.verifies:
-            return self._inodes.with_ino(stamp.ino)
-        return [] if (index := self._inodes.find(stamp)) is None else [index]
+            return [*self._inodes.with_ino(stamp.ino), *self._composites_with(stamp.ino)]
+        return [*([] if (index := self._inodes.find(stamp)) is None else [index]), *self._composites_with(stamp.ino)]
+
+    def _composites_with(self, ino: int) -> list[int]:
+        found = map(self._inodes.find, set(self._stores.composites.doubt(ino)))
+        return [index for index in found if index is not None]
 
     def unlink(self, path: bytes) -> Check | None:
         """Remove a name, and return the scratch file that lost it, if one did."""

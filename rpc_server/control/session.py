@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import mmap
 import os
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rpc_server.control.faults import Faults, GuardedPool
 from rpc_server.control.inodes import Inodes
@@ -20,6 +22,9 @@ from rpc_server.wire.linux import cannot_shrink
 from rpc_server.wire.names import NameTable
 from rpc_server.wire.native import address_of
 from rpc_server.wire.protocol import MAX_INODES, METADATA_SLOTS, Area, Geometry, Header
+
+if TYPE_CHECKING:
+    from rpc_server.stores.composite.registry import Composites
 
 _CANCEL_EVERY_S = 0.005
 
@@ -36,7 +41,8 @@ class Session:
             raise OSError(errno.EPROTO, "the shared memory is not sealed, or is too small")
         messages.check_version(int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little"))
         self.geometry = geometry
-        self._store = store
+        self._store, self._names = store, names
+        self._graces_ns = {"store": 0, "decoders": 0}
         store.report_causes_to(names.put_remote_cause)
         self._threads: list[threading.Thread] = []
         with contextlib.ExitStack() as undo:
@@ -45,7 +51,7 @@ class Session:
             self.faults = Faults(names, self.address + Area.HEADER + Header.ALIVE, isinstance(store, FetchingStore))
             self.workers = WorkerPool(memory_fd, self.address, store, geometry, self.faults.guard)
             undo.callback(self.workers.close)
-            stores = Stores(store, geometry.verify, self.address + Area.HEADER)
+            self._stores = stores = Stores(store, geometry.verify, self.address + Area.HEADER)
             self.inodes = Inodes(stores, self.workers.handles, names, max_open, max_fds, geometry.readonly)
             self.namespace = Namespace(stores, self.inodes, names, geometry.readonly)
             undo.callback(self.namespace.close)
@@ -59,8 +65,9 @@ class Session:
 
     def start(self) -> None:
         """Serve the rings, and say in `Header.ALIVE` that the calling thread sees to them."""
-        self._grant(0)
-        self._store.ask_for_time_of(self._grant)
+        self._graces_ns["decoders"] = 0
+        self._grant("store", 0)
+        self._store.ask_for_time_of(functools.partial(self._grant, "store"))
         self.workers.resume()
         self.faults.arm(self.workers.stop)
         self._spawn("metadata", self._serve_metadata)
@@ -68,8 +75,18 @@ class Session:
         for worker in self.workers.addresses[1:]:
             self._spawn("worker", self.workers.run_worker, worker)
 
-    def _grant(self, grace_ns: int) -> None:
-        place = Area.HEADER + Header.GRACE_NS
+    def composites(self) -> "Composites":
+        """Return the mount's composites, which load compiled code. Only the control thread may call this."""
+        from rpc_server.stores.composite.registry import Composites
+
+        if not isinstance(self._stores.composites, Composites):
+            grant, report = functools.partial(self._grant, "decoders"), self._names.put_remote_cause
+            self._stores.composites = Composites(self._stores, self.geometry.readonly, grant, report)
+        return self._stores.composites
+
+    def _grant(self, asker: str, grace_ns: int) -> None:
+        self._graces_ns[asker] = grace_ns
+        place, grace_ns = Area.HEADER + Header.GRACE_NS, max(self._graces_ns.values())
         with contextlib.suppress(ValueError):  # The session has been closed.
             self._shared[place : place + 8] = grace_ns.to_bytes(8, "little")
 
@@ -95,6 +112,7 @@ class Session:
         for thread in self._threads:
             while thread.is_alive() and (left_s := deadline - time.monotonic()) > 0:
                 self._store.cancel()  # Again and again, since a request that was just taken may yet reach it.
+                self._stores.composites.cancel()
                 thread.join(min(left_s, _CANCEL_EVERY_S))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         return not self._threads
@@ -103,6 +121,8 @@ class Session:
         """Close every file of a halted session."""
         with self._undo:
             self.inodes.close()
+            self._store.cancel()  # A survey or a decoder may be waiting for it.
+            self._stores.composites.close()
 
     def _serve_metadata(self) -> None:
         # The mount is to fail before the wait for the pool, which may be long.

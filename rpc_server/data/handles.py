@@ -73,7 +73,8 @@ class Handles:
     def _prepare(self, store: Store) -> tuple[int, int]:
         """Return the `Source` of a store's files and its dispatcher's pipe, or -1. Starts the dispatcher."""
         if not isinstance(store, FetchingStore):
-            return int(Source.HOST_FILE if store is self._base else Source.BLOCKING), -1
+            other = Source.SHARDS if store.maps_shards else Source.BLOCKING
+            return int(Source.HOST_FILE if store is self._base else other), -1
         thread = job_threads.started(functools.partial(dispatcher.dispatch, store, self._guard), 1)
         return int(Source.FETCHING), self._dispatchers.enter_context(thread)
 

@@ -6,7 +6,7 @@ once if the host's page cache or its fetching store has it, and is deferred if n
 
 import errno
 
-from rpc_server.data import deferred, jobs
+from rpc_server.data import deferred, jobs, shards
 from rpc_server.data.blocking import bytes_left, copy_fetched, read_blocking, read_sidecars
 from rpc_server.data.handles import borrow, give_back, handle_of, known_of, reads_directly, source_of
 from rpc_server.data.mapped import reads as mapped
@@ -30,8 +30,13 @@ def read(worker: Address, request: Address) -> None:
     inode = extent(request, 0).inode
     runs, total, reach = survey(worker, request) if get(worker + Worker.RUNNER) else (0, 0, 0)
     mappable = runs > 0 and total <= runs * MAX_RUN_BYTES
-    fd = borrow(worker, inode, False) if mappable else -1
-    if fd >= 0:
+    fd = borrow(worker, inode, False) if runs else -1
+    if fd >= 0 and source_of(worker, inode) == Source.SHARDS:
+        shards.read(worker, request, fd, total)
+        give_back(worker)
+        reply(worker, request)
+        return
+    if fd >= 0 and mappable:
         handle, known = handle_of(worker, inode), known_of(worker, inode)
         if 0 < reach <= get(known + Known.USABLE_BYTES) and mapped.read(worker, request, handle, known, fd, total):
             give_back(worker)

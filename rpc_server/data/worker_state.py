@@ -21,6 +21,7 @@ class Source(IntEnum):
     HOST_FILE = 0  # Its fds are descriptors, so a worker with a `Runner` may use any system call on them.
     BLOCKING = 1  # Only by its store's `pread`, which may wait.
     FETCHING = 2  # By its store's `pread`, which gives EAGAIN for bytes that a job must first have the store fetch.
+    SHARDS = 3  # As BLOCKING, but its fd is a `table.Head`, which leads to mappings of host files.
 
 
 class Runner(IntEnum):
@@ -78,6 +79,7 @@ class Known(Layout):
     ALLOCATED = field()  # 0 unless it is on tmpfs.
     SETTLED_CTIME_NS = field()  # See `mapped/reads.py`.
     PRESUMED_COLD = field()  # With WAITS: the reads to defer before it looks again whether reads wait.
+    # For shards, that counts the requests that are to ask for their pages first.
     REFUSES_DIRECT = field()  # The file could be opened with O_DIRECT, but not read.
     WARM_STORES = field()  # Requests in a row whose rows were stored without waiting for the disk.
     SLOW_PWRITES = field()  # How many more of its short ones have been slow than quick, lately.
@@ -226,6 +228,7 @@ class Worker(Layout):
     TOTALS = field(Total.BYTES)
     SCRATCH = field(SCRATCH_BYTES, align=LINE_BYTES)
     REQUEST = field(Request.BYTES)
+    STRETCHES = field(32 * MAX_EXTENTS)  # For `mapped/shards.py`.
     REOPENED = field(REOPENED_FILES * Reopened.BYTES, align=LINE_BYTES)
     KNOWN = field(KNOWN_FILES * Known.BYTES)
     RESERVED = field(8 * RESERVED_WINDOWS)  # A word for each window that it has reserved lately.

@@ -2,7 +2,7 @@
 
 import errno
 
-from rpc_server.data import pacing, rings
+from rpc_server.data import pacing, rings, shards
 from rpc_server.data.blocking import forget
 from rpc_server.data.deferred import finish_jobs, wait_for_jobs
 from rpc_server.data.handles import close_reopened, give_back
@@ -77,7 +77,7 @@ def _claim(worker: Address) -> tuple[int, int]:
 @inner
 def _write_rows(worker: Address, request: Address) -> bool:
     """Write a request's rows; or if no mapping takes them, pass it to their file's writer and return False."""
-    is_stored = store_rows(worker, request)
+    is_stored = shards.write_rows(worker, request) or store_rows(worker, request)
     give_back(worker)
     if is_stored:
         return True

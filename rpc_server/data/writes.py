@@ -91,7 +91,7 @@ def _write_row(worker: Address, request: Address, row: Run, fd: int) -> tuple[in
 
 
 @inner
-def _write_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
+def write_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
     is_masked = get(request + Slot.OP) == Op.WRITE_MASKED
     fd = -errno.EINVAL if is_masked and (run.place | run.length) & 63 else borrow_for(worker, run, True)
     if fd < 0:
@@ -111,6 +111,6 @@ def write(worker: Address, request: Address) -> None:
     first = 0
     while first < get(request + Slot.COUNT):
         run = extent(request, first) if get(request + Slot.OP) == Op.WRITE_ROWS else run_at(request, first)
-        done, code = _write_run(worker, request, run)
+        done, code = write_run(worker, request, run)
         first = note_results(request, first, run.end, done, code)
     give_back(worker)

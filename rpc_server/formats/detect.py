@@ -12,7 +12,7 @@ import numpy as np
 
 from rpc_server.formats import checks, fbin, npy, raw, safetensors, table
 from rpc_server.formats.contents import Chunked, Contents, Elsewhere, Rows
-from rpc_server.formats.layout import MAX_FILE_BYTES, Layout, Read, Shape, checked_layout, split_subarray, to_dtype
+from rpc_server.formats.layout import MAX_FILE_BYTES, Layout, Shape, checked_layout, split_subarray, to_dtype
 from rpc_server.formats.source import KeptStart, Source
 from rpc_server.formats.table import FORMATS, Format
 from rpc_server.formats.wanted import Wanted, choose, reconcile, refuse_name
@@ -166,31 +166,6 @@ def header_of_copy(path: str, layout: Layout, is_raw: bool) -> tuple[bytes, int]
         else:
             header = npy.new_header(layout, suffix)
         return header, len(header)
-
-
-def read_layout(path: str, read: Read, size_bytes: int, *, writes: bool = False, **arguments: Any) -> Layout:
-    """Find the layout of an array whose rows lie in one piece of the file that `read` reads."""
-    container, wanted = Container(_OneFile(path, read, size_bytes)), check_arguments(**arguments)
-    found = container.rows(wanted)
-    if writes:
-        container.check_writable(wanted)
-    if not isinstance(found, Layout) or not found.shape:
-        raise ValueError(f"{path!r}: it is 0-d, in Fortran order, big-endian or otherwise not in one piece")
-    return found
-
-
-class _OneFile(Source):
-    def __init__(self, path: str, read: Read, size_bytes: int) -> None:
-        self.path, self._read, self.size_bytes = path, read, size_bytes
-
-    def read(self, offset: int, count: int) -> bytes:
-        return self._read(offset, count)
-
-    def open(self, path: str) -> Source:
-        raise ValueError("it refers to another file")
-
-    def names(self) -> list[str]:
-        raise NotADirectoryError(self.path)
 
 
 def _cannot_make(format: Format) -> ValueError:

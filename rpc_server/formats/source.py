@@ -33,6 +33,22 @@ class Source(ABC):
         return io.BufferedReader(_Stream(self))
 
 
+class OneFile(Source):
+    """A file that is given by a function which reads it, and that leads to no other."""
+
+    def __init__(self, path: str, read: Read, size_bytes: int) -> None:
+        self.path, self._read, self.size_bytes = path, read, size_bytes
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._read(offset, count)
+
+    def open(self, path: str) -> Source:
+        raise ValueError("it refers to another file")
+
+    def names(self) -> list[str]:
+        raise NotADirectoryError(self.path)
+
+
 class KeptStart(Source):
     """A source whose start is fetched once, however many formats look at it."""
 

@@ -20,6 +20,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from rpc_server.wire.file_io import closing_fd, os_error
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 from rpc_server.wire.stamps import Stamp
 
 Transfer = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)  # The functions at `Store.pread_address` and so on.
@@ -45,6 +46,7 @@ class Store(ABC):
     pwrite_address = 0  # Only for an fd that was opened to write.
     forget_address = 0  # Only for a FetchingStore: it drops the range from the host's cache.
     fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
+    maps_shards = False  # See `Source.SHARDS`.
 
     @property
     def is_plain(self) -> bool:
@@ -89,16 +91,19 @@ class Store(ABC):
         """Return the fd of the file's sidecar, or None if it has none or the store delivers the checksums itself."""
         return None
 
-    def read(self, fd: int, length: int) -> bytes:
-        """Return the first `length` bytes of a file, waiting for them if need be."""
+    def read(self, fd: int, length: int, offset: int = 0, checksums: int = 0) -> bytes:
+        """Return a range of a file that is not empty, waiting for it if need be. `checksums` is as for `pread`."""
         data, pread = bytearray(length), Transfer(self.pread_address)
         address, done = ctypes.addressof(ctypes.c_char.from_buffer(data)), 0
-        while done < length and (count := pread(fd, address + done, length - done, done, 0)):
+        while done < length and not (checksums and done % BLOCK_BYTES):  # Only a file's last block is short.
+            its_checksums = checksums and checksums + done // BLOCK_BYTES * CHECKSUM_BYTES
+            if not (count := pread(fd, address + done, length - done, offset + done, its_checksums)):
+                break
             if count > 0:
                 done += count
             elif ctypes.get_errno() != errno.EINTR:
-                self._recover_read(ctypes.get_errno(), Want(fd, done, length - done, None))
-        return bytes(data[:done])
+                self._recover_read(ctypes.get_errno(), Want(fd, offset + done, length - done, None))
+        return bytes(memoryview(data)[:done])
 
     def _recover_read(self, code: int, want: "Want") -> None:
         raise os_error(code)

@@ -18,11 +18,30 @@ from rpc_server.wire.stamps import Stamp
 Result = TypeVar("Result")
 
 
+class NoComposites:
+    """Stands in for `registry.Composites`, which says what these do, until a mount defines its first."""
+
+    is_used = False
+
+    def open(self, path: bytes, flags: int) -> tuple[Store, int]:
+        raise os_error(errno.EXDEV)
+
+    def doubt(self, ino: int | None) -> list[Stamp]:
+        return []
+
+    def cancel(self) -> None:
+        """Do nothing."""
+
+    def close(self) -> None:
+        """Do nothing."""
+
+
 class Stores:
     """The stores of one mount, for any thread. `header` is the address of the shared memory's header."""
 
     def __init__(self, base: Store, verify: int, header: int) -> None:
         self.base = base
+        self.composites = NoComposites()
         self._heeds_sidecars = verify != Verify.NOTHING
         self._verifies_all = verify == Verify.ALL
         self._folder_fd = base.folder_fd if verify == Verify.PROTECTED and isinstance(base, LocalStore) else None
@@ -70,6 +89,12 @@ class Stores:
 
     def reopen(self, path: bytes, flags: int, identity: tuple[int, int], token: int) -> tuple[Store, int]:
         """Open a file again in the store that gave the token, whether or not the file has a sidecar by now."""
+        if path.startswith(b"/"):
+            store, fd = self.composites.open(path, flags)
+            if store.stamp(fd)[:2] != identity:
+                store.close(fd)
+                raise os_error(errno.ESTALE)
+            return store, fd
         if token < 0:  # Only a ProtectedStore's is.
             return self._protected, self._protected.reopen(path, flags, identity, token)
         return self._as_file_or_volume(path, lambda store: (store, store.reopen(path, flags, identity, token)))

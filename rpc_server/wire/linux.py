@@ -36,6 +36,9 @@ _SCHED_SETATTR = 274 if IS_ARM else 314
 _COPY_FILE_RANGE = 285 if IS_ARM else 326
 _SCHED_ATTR = struct.Struct("II8xi4xQ16x")  # Its size, the policy, the nice value and the slice.
 
+# They take a page's space at its fault, and keep no other copy.
+FOR_MAPPED_STORES = EXT4, XFS, BTRFS, TMPFS, OVERLAYFS
+
 c_library = ctypes.CDLL(None, use_errno=True)
 
 

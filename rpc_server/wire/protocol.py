@@ -16,6 +16,7 @@ Each worker also has a ring of *hints*, which need no slot and get no answer. A 
 `sequence << 16 | units`, and `first unit << 20 | inode`. Nothing waits for room, so a worker that is overrun skips.
 """
 
+import errno
 import os
 from dataclasses import dataclass
 from enum import IntEnum
@@ -43,6 +44,8 @@ BLOCK_SHIFT = 12
 BLOCK_BYTES = 1 << BLOCK_SHIFT  # The last block counts as filled with zeros.
 CHECKSUM_BYTES = 16
 MAX_TAG = 0xFFFE  # Tags start at 1.
+
+UNDECODABLE = errno.EILSEQ  # Of a read whose chunk is damaged. The name table has the cause.
 
 HINT_ENTRIES = 256
 HINT_UNIT_SHIFT = 12  # A hint's range is in units of 4 KiB.

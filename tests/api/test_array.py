@@ -169,17 +169,9 @@ def test_each_npy_version_opens(fs, tmp_path, table, version):
         assert_same(array[[299, 0]], table[[299, 0]])
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (np.asfortranarray, "Fortran"),
-        (lambda a: a.astype(">f4"), "big-endian"),
-        (lambda a: a.astype(object), "objects"),
-    ],
-)
-def test_an_npy_that_has_no_plain_rows_names_the_cause_and_is_closed(fs, tmp_path, table, change, cause):
-    np.save(tmp_path / "t.npy", change(table))
-    with pytest.raises(ValueError, match=cause):
+def test_an_npy_of_objects_names_the_cause_and_is_closed(fs, tmp_path, table):
+    np.save(tmp_path / "t.npy", table.astype(object))
+    with pytest.raises(ValueError, match="objects"):
         fs.array("t.npy")
     assert open_descriptors(fs) == 0
 

@@ -31,6 +31,11 @@ def released_mount(
 ): ...
 
 
+def array(
+    self, path, name=None, *, mode="r", dtype=None, shape=None, offset=0, cache=True, pin=False, format=None, reserve=0
+): ...
+
+
 # What follows a `*` is given by name, so its order is free.
 SIGNATURES = {
     "gopen": lambda fs, path, flags: ...,
@@ -83,11 +88,13 @@ SIGNATURES = {
     "Mount.launch": lambda self, kernel, grid, block, *args, stream=None, shared_mem=0, wait=True, check=True: ...,
     "Mount.invalidate": lambda self, path=None: ...,
     "Mount.open": lambda self, path, mode="r", *, flags=0, pin=False: ...,
-    "Mount.array": (
-        lambda self, path, name=None, *, mode="r", dtype=None, shape=None, offset=0, cache=True, pin=False, reserve=0: (
-            ...
-        )
-    ),
+    "Mount.array": array,
+    "Mount.listdir": lambda self, path=".": ...,
+    **{f"Mount.{name}": lambda self, path: ... for name in ("mkdir", "unlink", "info", "arrays")},
+    "Mount.rename": lambda self, old, new: ...,
+    "Mount.glob": lambda self, pattern: ...,
+    "Array.windows": lambda self, starts, length, out=None, *, stream=None: ...,
+    "Array.slices": lambda self, starts, stops, *, stream=None: ...,
     "File.read": lambda self, array, offset=0, *, stream=None: ...,
     "File.write": lambda self, array, offset=0, *, stream=None: ...,
     "File.pread": lambda self, array, offset=0, *, stream=None: ...,

@@ -202,7 +202,7 @@ def test_a_bad_argument_is_named(site, options, kind, words):
         gpufs.mount(site.url, **options)
 
 
-@pytest.mark.parametrize("name", ["storage_options", "host_cache_size", "block_size", "connections"])
+@pytest.mark.parametrize("name", ["storage_options", "block_size", "connections"])
 def test_a_folder_takes_no_option_of_a_urls(tmp_path, name):
     with pytest.raises(ValueError, match=f"{name} is for a root that is a URL"):
         gpufs.mount(tmp_path, **{name: 1})

@@ -20,6 +20,9 @@ class DeviceArray(np.ndarray):
     def copy_to_device(self, source):
         self[...] = source
 
+    def copy_to_host(self):
+        return np.array(self)
+
 
 def expected(order, out):
     return words_at(np.asarray(order)[:, None] * out.shape[1] + np.arange(out.shape[1]))
@@ -68,7 +71,7 @@ def run(monkeypatch, harness):
     """A benchmark's rows, for a file of so many KiB."""
     monkeypatch.setattr(cuda, "synchronize", lambda: None)
     monkeypatch.setattr(cuda, "to_device", np.array)
-    monkeypatch.setattr(cuda, "device_array", np.empty)
+    monkeypatch.setattr(cuda, "device_array", lambda *arguments: np.empty(*arguments).view(DeviceArray))
     monkeypatch.setitem(sys.modules, "kvikio", None)
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(pytorch, "why_absent", lambda: "")

@@ -7,7 +7,7 @@ import pytest
 from support import ON_GPU, effort
 
 import gpufs
-from gpufs.bench.groups import applications, cold, contention, reads, remote, rows, scaling, variants, zipf
+from gpufs.bench.groups import applications, cold, contention, datasets, reads, remote, rows, scaling, variants, zipf
 from gpufs.bench.peers import host, pytorch
 from gpufs.bench.runner import GROUPS
 from gpufs.bench.training import steps
@@ -206,3 +206,15 @@ def test_a_gather_that_moves_nothing_fails_alone(run, monkeypatch):
     found = run(rows.uncached, 32)
     assert [bool(row.ours.samples) for row in found] == [True, False, True, True]
     assert "not equal" in found[1].ours.error
+
+
+def test_shards_are_timed_beside_one_file(run, steps_on_the_cpu, tmp_path):
+    assert [work.split(" ", 4)[4] for work in measured(run(datasets.shards, 64))] == [
+        f"{law} ids, from 64 shards" for law in ("Zipf", "uniform")
+    ]
+    assert not list(tmp_path.glob("part-*"))
+
+
+def test_a_zarr_array_is_read_beside_its_library(run):
+    pytest.importorskip("zarr")
+    assert len(measured(run(datasets.zarr_rows))) == 2

@@ -94,7 +94,11 @@ def measure_groups(folder, groups):
     result = bench(folder, *only, "--size", "64MiB", "--repeats", 1, "--json", "--output", folder)
     assert result.exit_code == 0, result.stderr
     rows = {row["work"]: row for row in json.loads(result.stdout)["rows"]}
-    skipped = [work for work, row in rows.items() if not row["samples"] and not row["detail"].startswith("PyTorch: ")]
+    skipped = [
+        work
+        for work, row in rows.items()
+        if not row["samples"] and not row["detail"].startswith(("PyTorch: ", "zarr: "))
+    ]
     assert [work for work in skipped if not work.startswith("Cold disk")] == []
     assert {path.name for path in folder.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}
     return rows

@@ -77,10 +77,10 @@ def test_an_array_that_is_read_only_is_refused(table, fs):
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def test_a_forked_worker_neither_keeps_a_claim_nor_ends_it(table, tmp_path):
     held = claim(table)
-    (lock,) = claims._locks.values()
+    (fd,) = (lock.held._fd for lock in claims._locks.values())
     if not (child := os.fork()):
         held.close()
-        os._exit(os.path.exists(f"/proc/self/fd/{lock.fd}"))
+        os._exit(os.path.exists(f"/proc/self/fd/{fd}"))
     assert os.waitpid(child, 0)[1] == 0
     assert is_locked(tmp_path / "t.npy")
     held.close()

@@ -7,19 +7,19 @@ the file has that layout again.
 
 import contextlib
 import errno
-import functools
-import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from gpufs.device.codes import Reason
+from gpufs.device.codes import Reason, Service
 from gpufs.device.layout import Detail, Inode
 from gpufs.device.values import NONE
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.errors import to_exception
-from rpc_server.formats.layout import Layout, Read
-
-_Ranges = tuple[tuple[int, int], ...]
+from gpufs.host.files.containers import Containers
+from rpc_server.formats.contents import Elsewhere, Rows
+from rpc_server.formats.detect import Container, Wanted
+from rpc_server.formats.layout import Layout
+from rpc_server.formats.recipes import Span
 
 
 @dataclass(eq=False)
@@ -27,35 +27,49 @@ class Header:
     """What one array knows of its file's header."""
 
     file: Opened
-    find_layout: Callable[[Read], Layout]
-    layout: Layout = field(init=False)
-    inode: int = 0
+    layout: Layout
+    wanted: Wanted
+    inode: int
+    is_raw: bool = False
+    spans: Sequence[Span] = ()  # A composite's shards, whose headers the server watches.
+    size_bytes: int = 0  # The file's at the open, like the next.
     epoch: int = 0
     revision: int = 0
-    ranges: _Ranges = ()  # Of the bytes that gave the layout. A raw file has none.
-    digest: bytes = b""
     handle: int = 0  # The array's.
     is_stale: bool = False
+
+    def is_in(self, container: Container) -> bool:
+        """Whether a file has the array's rows where they were."""
+        with contextlib.suppress(ValueError):
+            return container.rows(self.wanted) == self.layout
+        return False
 
 
 class Headers:
     """The headers of a mount's open arrays. Any thread or signal handler may call it."""
 
     def __init__(self, calls: HostCalls) -> None:
+        self.containers = Containers(calls)
         self._calls = calls
         self._by_fd: dict[int, Header] = {}
         self._revision = 0
 
-    def read(self, file: Opened, find_layout: Callable[[Read], Layout]) -> Header:
-        header = Header(file, find_layout, revision=self._calls.completions.revision)
-        header.inode, fields = self._calls.tables.inode(file.fd)
-        header.epoch = fields[Inode.EPOCH]
-        header.layout, header.ranges, header.digest = self._parse(header)
-        return header
+    def read(self, file: Opened, wanted: Wanted, is_writable: bool) -> Header | Rows | Elsewhere:
+        """Find an array's rows. Return a Header if they are one range of this file."""
+        calls, revision = self._calls, self._calls.completions.revision
+        inode, fields = calls.tables.inode(file.fd)
+        size_bytes = calls.serve("size", Service.SIZE, file.fd, path=file.path)
+        with self.containers.of(file, size_bytes) as container:
+            found, is_raw = container.rows(wanted), container.format_of(wanted) == "raw"
+            if is_writable:
+                container.check_writable(wanted)
+        if not isinstance(found, Layout):
+            return found
+        return Header(file, found, wanted, inode, is_raw, (), size_bytes, fields[Inode.EPOCH], revision)
 
     def watch(self, header: Header, handle: int) -> None:
         header.handle = handle
-        if header.ranges:
+        if not (header.is_raw or header.spans):
             self._by_fd[header.file.fd] = header
             if header.revision != self._calls.completions.revision:  # Another thread may have followed that open.
                 self.look_again(header.inode)
@@ -66,7 +80,7 @@ class Headers:
     def check(self, header: Header) -> None:
         """Raise if an array is stale."""
         if header.is_stale:
-            self._compare(header, self._digest)
+            self._compare([header])
         self.follow_opens()
         if header.is_stale:
             raise to_exception("array", errno.ESTALE | Reason.NEW_HEADER, header.file.path)
@@ -90,47 +104,27 @@ class Headers:
 
     def look_again(self, inode: int | None = None) -> None:
         """Compare the headers of this file's arrays, or of all, where the file may have changed."""
-        epochs: dict[int, int] = {}
-        digests: dict[tuple[int, _Ranges], bytes] = {}  # A file's many tensors share one header.
-
-        def digest(header: Header) -> bytes:
-            if (key := (header.inode, header.ranges)) not in digests:
-                digests[key] = self._digest(header)
-            return digests[key]
-
-        for header in [header for header in self._by_fd.copy().values() if inode in (None, header.inode)]:
-            if header.inode not in epochs:
-                epochs[header.inode] = self._calls.tables.inode(header.file.fd)[1][Inode.EPOCH]
-            if header.epoch != epochs[header.inode]:
+        by_file: dict[tuple[int, bytes, int], list[Header]] = {}  # A file's many tensors share one header.
+        for header in self._by_fd.copy().values():
+            if inode in (None, header.inode):
+                by_file.setdefault((header.inode, header.file.path, header.size_bytes), []).append(header)
+        for headers in by_file.values():
+            epoch = self._calls.tables.inode(headers[0].file.fd)[1][Inode.EPOCH]
+            if changed := [header for header in headers if header.epoch != epoch]:
                 try:
-                    self._compare(header, digest)
-                except OSError:  # The array has been closed, or its own next call will meet this error.
-                    header.is_stale = True
-                header.epoch = epochs[header.inode]
+                    self._compare(changed)
+                except OSError:  # An array has been closed, or each one's own next call will meet this error.
+                    for header in changed:
+                        header.is_stale = True
+                for header in changed:
+                    header.epoch = epoch
 
-    def _compare(self, header: Header, digest: Callable[[Header], bytes]) -> None:
-        is_stale = digest(header) != header.digest
-        with contextlib.suppress(ValueError):
-            if is_stale and (found := self._parse(header))[0] == header.layout:
-                _, header.ranges, header.digest = found
-                is_stale = False
-        if (is_stale or header.is_stale) and self._by_fd.get(header.file.fd) is header:
-            self._calls.tables.set_detail(header.file.fd, Detail.HANDLE, -header.handle if is_stale else header.handle)
-        header.is_stale = is_stale
-
-    def _digest(self, header: Header) -> bytes:
-        read = functools.partial(self._calls.read_bytes, header.file)
-        return hashlib.sha256(b"".join(read(*each) for each in header.ranges)).digest()
-
-    def _parse(self, header: Header) -> tuple[Layout, _Ranges, bytes]:
-        """Find the layout, with the ranges before its rows that it came from, and their digest."""
-        pieces: list[tuple[int, bytes]] = []
-
-        def read(offset: int, count: int) -> bytes:
-            pieces.append((offset, self._calls.read_bytes(header.file, offset, count)))
-            return pieces[-1][1]
-
-        layout = header.find_layout(read)
-        own = [(offset, data[: layout.offset - offset]) for offset, data in pieces if offset < layout.offset]
-        digest = hashlib.sha256(b"".join(data for _, data in own)).digest()
-        return layout, tuple((offset, len(data)) for offset, data in own), digest
+    def _compare(self, headers: Sequence[Header]) -> None:
+        """Mark each of one file's arrays as stale or not."""
+        with self.containers.of(headers[0].file, headers[0].size_bytes) as container:
+            for header in headers:
+                is_stale = not header.is_in(container)
+                if (is_stale or header.is_stale) and self._by_fd.get(header.file.fd) is header:
+                    handle = -header.handle if is_stale else header.handle
+                    self._calls.tables.set_detail(header.file.fd, Detail.HANDLE, handle)
+                header.is_stale = is_stale

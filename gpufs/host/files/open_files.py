@@ -20,6 +20,7 @@ from gpufs.host.files.reserves import Reserves
 from gpufs.host.flush import flush_most
 from gpufs.host.launches import USERS
 from gpufs.threads import Turns
+from rpc_server.formats.recipes import name_in
 from rpc_server.wire.protocol import ACCESS_MASK, O_RDONLY
 
 
@@ -56,9 +57,11 @@ class OpenFiles:
         self._dropped: set[weakref.ref[Claim]] = set()
         self._releases = Turns("the release of a file")
 
-    def open(self, path: bytes, flags: int) -> Claim:
+    def open(self, path: bytes, flags: int, is_composite: bool = False) -> Claim:
         self.release_dropped()
-        claim = Claim(file := OpenFile(Opened(NONE, path), flags & ACCESS_MASK != O_RDONLY))
+        claim = Claim(
+            file := OpenFile(Opened(NONE, name_in(path) if is_composite else path), flags & ACCESS_MASK != O_RDONLY)
+        )
         self._watched[weakref.ref(claim, self._dropped.add)] = file
         try:
             self._calls.open(path, flags, file.take)

@@ -30,7 +30,9 @@ from gpufs.torch.checkpoints.objects import Contents
 from gpufs.torch.claims import claim
 from gpufs.torch.errors import explained
 from gpufs.torch.together import on_each_rank, rank_in, size_of
-from rpc_server.formats.detect import read_layout
+from rpc_server.formats.detect import Container, Wanted
+from rpc_server.formats.layout import Layout
+from rpc_server.formats.source import OneFile
 from rpc_server.wire.file_io import closing_fd, write_fully
 
 
@@ -245,16 +247,17 @@ def _deserialize(data: bytes) -> list[Any]:
 
 def _offset_of_rows(path: Path, file: Place, array: Array) -> int:
     """Check a saved array's header and size against the array that it is to fill."""
-    size = os.fstat(file.fd).st_size
-    wanted: dict[str, Any] = {"name": None, "dtype": array.dtype, "shape": array.shape, "offset": 0}
-    return read_layout(str(path), lambda offset, count: file.read(offset, offset + count), size, **wanted).offset
+    source = OneFile(str(path), lambda offset, count: file.read(offset, offset + count), os.fstat(file.fd).st_size)
+    if not isinstance(rows := Container(source).rows(Wanted(dtype=array.dtype, shape=array.shape)), Layout):
+        raise ValueError(f"{str(path)!r} is not as a snapshot wrote it: its rows are in another order")
+    return rows.offset
 
 
 def _mark_of(array: Array, generation: Path) -> Path:
     """Find the path of an array's mark, by the name that its file has now."""
     with Stored.of(array).passed_fd() as fd:
         file = os.path.join(array._file._mount.root, array._file.name) if fd is None else f"/proc/self/fd/{fd}"
-        if not os.path.exists(os.path.realpath(file)):
+        if not (array._header.spans or os.path.exists(os.path.realpath(file))):
             raise OSError(
                 errno.ESTALE, "the table's file has been deleted or replaced; open it again", array._file.name
             )

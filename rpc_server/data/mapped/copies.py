@@ -41,7 +41,7 @@ def has_waited_for_disk(worker: Address, request: Address, total: int) -> bool:
 
 
 @inner
-def _arm(worker: Address, mapping: Mapping) -> Address:
+def arm(worker: Address, mapping: Mapping) -> Address:
     """Have a SIGBUS in the mapping jump to the buffer that is returned, which the caller gives to `set_jump`."""
     guard = get(worker + Worker.GUARD)
     store(guard + Guard.START, mapping.start)
@@ -50,7 +50,7 @@ def _arm(worker: Address, mapping: Mapping) -> Address:
 
 
 @inner
-def _disarm(worker: Address, result: bool) -> bool:
+def disarm(worker: Address, result: bool) -> bool:
     store(get(worker + Worker.GUARD) + Guard.END, 0)
     return result
 
@@ -64,7 +64,7 @@ def _ends_of(request: Address, index: int, mapping: Mapping, to_file: bool) -> t
 
 
 @inner
-def _prefetch_row(target: Address, source: Address, length: int) -> None:
+def prefetch_row(target: Address, source: Address, length: int) -> None:
     length = min(length, _PREFETCHED_ROW_BYTES)
     for line in range(source & -native.LINE_BYTES, source + length, native.LINE_BYTES):
         native.prefetch_to_l2(line)
@@ -80,7 +80,7 @@ def _copy_rows(request: Address, first: int, end: int, mapping: Mapping, to_file
     for index in range(first, end):
         while ahead < end and (ahead_bytes < _AHEAD_BYTES or ahead <= index + 1):
             target, source, length = _ends_of(request, ahead, mapping, to_file)
-            _prefetch_row(target, source, length)
+            prefetch_row(target, source, length)
             ahead += 1
             ahead_bytes += length
         target, source, length = _ends_of(request, index, mapping, to_file)
@@ -91,27 +91,27 @@ def _copy_rows(request: Address, first: int, end: int, mapping: Mapping, to_file
 @inner
 def copy_rows(worker: Address, request: Address, first: int, end: int, mapping: Mapping, to_file: bool) -> bool:
     """Copy the valid extents from `first` to before `end`, to the file or from it."""
-    if native.set_jump(_arm(worker, mapping)):
-        return _disarm(worker, False)
+    if native.set_jump(arm(worker, mapping)):
+        return disarm(worker, False)
     _copy_rows(request, first, end, mapping, to_file)
-    return _disarm(worker, True)
+    return disarm(worker, True)
 
 
 @inner
 def copy_to_file(worker: Address, mapping: Mapping, offset: int, source: Address, length: int) -> bool:
-    if native.set_jump(_arm(worker, mapping)):
-        return _disarm(worker, False)
+    if native.set_jump(arm(worker, mapping)):
+        return disarm(worker, False)
     native.c_memcpy(mapping.start + offset, source, length)
-    return _disarm(worker, True)
+    return disarm(worker, True)
 
 
 @inner
 def rows_match(worker: Address, request: Address, mapping: Mapping) -> bool:
     """Whether the file has the very bytes that are staged for a valid request."""
-    if native.set_jump(_arm(worker, mapping)):
-        return _disarm(worker, False)
+    if native.set_jump(arm(worker, mapping)):
+        return disarm(worker, False)
     for index in range(get(request + Slot.COUNT)):
         staged, mapped, length = _ends_of(request, index, mapping, False)
         if libc.memcmp(staged, mapped, length):
-            return _disarm(worker, False)
-    return _disarm(worker, True)
+            return disarm(worker, False)
+    return disarm(worker, True)

@@ -23,7 +23,7 @@ from rpc_server.data.mapped.copies import MAX_RUN_BYTES, Mapping, copy_rows, cop
 from rpc_server.data.requests import extent, in_bounds
 from rpc_server.data.worker_state import NO_MAPPING, WRITE_MAPPINGS, Handle, Known, Source, Total, Worker
 from rpc_server.wire import libc, native
-from rpc_server.wire.linux import BTRFS, CLOCK_REALTIME_COARSE, EXT4, OVERLAYFS, TMPFS, XFS
+from rpc_server.wire.linux import CLOCK_REALTIME_COARSE, FOR_MAPPED_STORES
 from rpc_server.wire.native import Address, add, get, inner, load, put
 from rpc_server.wire.protocol import Slot
 from rpc_server.wire.stamps import SECOND_NS, TICK_NS
@@ -32,7 +32,6 @@ SLOW_PWRITES_UNTIL_MAPPED = 64
 
 _SLOW_PWRITE_NS = 8000  # With half a nanosecond a byte. A store and its system calls take about half as long.
 _MISS_PENALTY = 8  # Slow writes to make up for a stretch that could not be stored, so that few pay for the checks.
-_FILE_SYSTEMS = EXT4, XFS, BTRFS, TMPFS, OVERLAYFS  # They take a page's space at its fault, and keep no other copy.
 _WARM_REQUESTS = 16  # After this many in a row, a worker no longer asks whether each row is in the host's page cache.
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _PAGE_BYTES = mmap.PAGESIZE
@@ -41,7 +40,7 @@ _PAGE_BYTES = mmap.PAGESIZE
 @inner
 def _map(worker: Address, fd: int, size_bytes: int) -> Address:
     """Map the file of a writable descriptor, or return NO_MAPPING."""
-    if libc.file_system(fd, worker + Worker.SCRATCH) not in _FILE_SYSTEMS:
+    if libc.file_system(fd, worker + Worker.SCRATCH) not in FOR_MAPPED_STORES:
         return NO_MAPPING
     start = libc.mmap(0, size_bytes, _READ_WRITE, mmap.MAP_SHARED, fd, 0)
     new_fd = reopen(worker, fd, os.O_RDWR) if start == NO_MAPPING else 0  # A write-only one cannot be mapped.

@@ -1,0 +1,164 @@
+"""Finding the rows of a composite's shards, and noticing that a shard is no longer what it was.
+
+A shard is *in doubt* once the mount has opened or invalidated its file. Its header is then read again before its next
+use, and unless the rows are where they were, that use gives ESTALE.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import itertools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from rpc_server.formats.contents import MAX_CHUNKS, Chunked, Elsewhere, Piece, Rows, Scattered
+from rpc_server.formats.detect import Container, Wanted
+from rpc_server.formats.layout import Layout, Shape, brief, checked_layout
+from rpc_server.formats.recipes import Description, Recipe, Span
+from rpc_server.stores.base import digest
+from rpc_server.stores.composite.files import File, Files, naming
+from rpc_server.wire.file_io import os_error
+from rpc_server.wire.protocol import O_RDONLY, O_RDWR
+
+REMOTE_THREADS = 32
+
+_Open = Callable[[str], tuple[File, Container]]
+
+
+def _in_pieces(rows: Rows) -> Scattered | Chunked:
+    if isinstance(rows, Layout):
+        return Scattered(rows.dtype, rows.shape, [Piece(rows.offset, rows.rows)], rows.row_bytes)
+    return rows
+
+
+def _outline(rows: Scattered | Chunked) -> tuple:
+    """All that must stay the same for an open array to go on."""
+    return rows.dtype, rows.shape, list(rows.bounds) if isinstance(rows, Chunked) else (list(rows.pieces), rows.stride)
+
+
+def _find(open_file: _Open, path: str, wanted: Wanted) -> tuple[File, Rows | Elsewhere]:
+    file, container = open_file(path)
+    with naming(path):
+        if file.flags == O_RDWR:
+            container.check_writable(wanted)
+        return file, container.rows(wanted)
+
+
+class Shard:
+    def __init__(self, files: Files, open_file: _Open, path: str, wanted: Wanted) -> None:
+        self._files = files
+        self.file, found = _find(open_file, path, wanted)
+        if isinstance(found, Elsewhere):
+            path, wanted = found.path, dataclasses.replace(wanted, name=found.name, format=None)
+            self.file, found = _find(open_file, path, wanted)
+        if isinstance(found, Elsewhere):
+            raise ValueError(f"{path!r}: an index names it as a shard, and it is an index too")
+        self.rows = _in_pieces(found)
+        self.layout = Layout(found.dtype, found.shape, 0, wanted.name)
+        self._wanted = wanted
+
+    @property
+    def span(self) -> Span:
+        rows, path = self.rows, os.fsencode(self.file.path)
+        pieces = [] if isinstance(rows, Chunked) else [(p.offset, p.offset + p.rows * rows.stride) for p in rows.pieces]
+        return Span(path, min((start for start, _ in pieces), default=0), max((end for _, end in pieces), default=0))
+
+    def look_again(self) -> Scattered | Chunked:
+        """Find the rows anew. Raise ESTALE unless this file has them where they were."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+            file = File(self._files, self.file.path, is_shard=True)
+            if (file.identity, file.token) == (self.file.identity, self.file.token):
+                file.size_bytes = self.file.size_bytes  # A raw file may grow, as under any other array.
+                found = Container(file).rows(self._wanted)
+                if not isinstance(found, Elsewhere) and _outline(rows := _in_pieces(found)) == _outline(self.rows):
+                    return rows
+        raise os_error(errno.ESTALE)
+
+
+class Composite:
+    """A recipe's shards, which have been checked against each other."""
+
+    def __init__(self, files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> None:
+        self.recipe = recipe
+        self.shards = shards = _survey(files, recipe, is_abandoned)
+        self.layout = Layout(shards[0].layout.dtype, _joined_shape(shards), 0, shards[0].layout.name)
+        self.is_in_place = all(shard.file.is_plain and isinstance(shard.rows, Scattered) for shard in shards)
+        counts = (len(each.bounds) if isinstance(each := shard.rows, Chunked) else len(each.pieces) for shard in shards)
+        if sum(counts) > MAX_CHUNKS:
+            raise ValueError(f"the shards have over {MAX_CHUNKS:,} chunks or pieces together; save larger ones")
+        if recipe.is_writable:
+            _check_writable(shards)
+
+    @property
+    def fingerprint(self) -> int:
+        """A digest of where the rows lie."""
+        return digest([(shard.file.identity, shard.file.token, _outline(shard.rows)) for shard in self.shards])
+
+    def describe(self) -> Description:
+        return Description(self.layout, not self.is_in_place, [shard.span for shard in self.shards])
+
+
+def _survey(files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> list[Shard]:
+    flags = O_RDWR if recipe.is_writable else O_RDONLY
+
+    def shards_of(path: bytes, names: list[str | None]) -> list[Shard]:
+        """Make the shards of one file, whose header is parsed once."""
+        known: dict[str, tuple[File, Container]] = {}
+
+        def open_file(path: str) -> tuple[File, Container]:
+            if is_abandoned():
+                raise os_error(errno.ECANCELED)
+            if path not in known:
+                known[path] = (file := File(files, path, flags, is_shard=True)), Container(file)
+            return known[path]
+
+        return [Shard(files, open_file, os.fsdecode(path), dataclasses.replace(recipe.wanted, name=n)) for n in names]
+
+    runs = itertools.groupby(recipe.shards, lambda shard: shard[0])
+    paths, names = zip(*((path, [name for _, name in run]) for path, run in runs), strict=True)
+    with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+        return [shard for run in (pool.map if files.is_remote else map)(shards_of, paths, names) for shard in run]
+
+
+def _joined_shape(shards: Sequence[Shard]) -> Shape:
+    first = shards[0].layout
+    if len(shards) == 1:
+        return first.shape
+    for shard in shards:
+        own = shard.layout
+        if not own.shape:
+            raise ValueError(f"{shard.file.path!r}: the array is 0-d, so it has no rows to join with others")
+        if (own.dtype, own.shape[1:]) != (first.dtype, first.shape[1:]):
+            raise ValueError(
+                f"{shard.file.path!r}: its rows are {brief(own.shape[1:])} of {brief(own.dtype)}, and those of "
+                f"{shards[0].file.path!r} are {brief(first.shape[1:])} of {brief(first.dtype)}; shards must agree"
+            )
+    return checked_layout(first.dtype, (sum(shard.layout.rows for shard in shards), *first.shape[1:]), 0).shape
+
+
+def _check_writable(shards: Sequence[Shard]) -> None:
+    pieces = []
+    for shard in shards:
+        if isinstance(shard.rows, Chunked) or not shard.file.is_plain:
+            cause = "must be decoded" if isinstance(shard.rows, Chunked) else "are in a volume"
+            raise OSError(errno.EROFS, f"its rows {cause}, so it opens only for reading", shard.file.path)
+        stride, path = shard.rows.stride, shard.file.path
+        pieces += [
+            (shard.file.identity, at, at + rows * stride, path) for at, rows in shard.rows.pieces if rows * stride
+        ]
+    for (file, _, end, _), (other, start, _, path) in itertools.pairwise(sorted(pieces)):
+        if file == other and start < end:
+            raise ValueError(f"{path!r}: the shards name its rows twice, so a write to one would change another")
+
+
+def read_rows(file: File, rows: Scattered, piece: Piece, start: int, length: int) -> bytes:
+    """Read a range of a piece's rows, counted without the gaps. It is short if the file has been cut."""
+    row_bytes = math.prod(rows.shape[1:]) * rows.dtype.itemsize
+    if rows.stride == row_bytes:
+        return file.read(piece.offset + start, length)
+    first, last = start // row_bytes, (start + length - 1) // row_bytes
+    data = memoryview(file.read(piece.offset + first * rows.stride, (last - first) * rows.stride + row_bytes))
+    packed = b"".join(data[place : place + row_bytes] for place in range(0, len(data), rows.stride))
+    return packed[start - first * row_bytes :][:length]
