@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
-from support import to_numpy
+from numba import cuda
+from support import any_way, to_numpy
+
+from gpufs import gread_row
 
 TABLE = np.arange(120, dtype=np.float32).reshape(12, 2, 5)
 ALL = slice(None)
@@ -41,3 +44,35 @@ def test_a_tuple_that_would_take_parts_of_rows_is_refused(fs, tmp_path):
             with pytest.raises(IndexError, match=cause):
                 array[key] = 0
     np.testing.assert_array_equal(np.load(tmp_path / "t.npy"), TABLE)
+
+
+@any_way
+def test_an_array_with_no_axis_gives_its_value(fs, tmp_path, way):
+    np.save(tmp_path / "step.npy", np.float64(2.5))
+    with fs.array("step.npy", **way) as array:
+        assert (array.shape, array.ndim, array.nbytes) == ((), 0, 8)
+        for key in (..., (), (...,)):
+            np.testing.assert_array_equal(to_numpy(array[key]), np.array(2.5), strict=True)
+        for key in (0, ALL, [0]):
+            with pytest.raises(IndexError, match=r"a\[\.\.\.\]"):
+                array[key]
+        for call in (len, list):
+            with pytest.raises(TypeError, match="unsized"):
+                call(array)
+
+
+@cuda.jit
+def read_first_row(fs, array, out):
+    if cuda.grid(1) == 0:
+        gread_row(fs, array, 0, out)
+
+
+def test_an_array_with_no_axis_is_set_and_is_row_0_to_a_kernel(fs, tmp_path):
+    np.save(tmp_path / "step.npy", np.int64(3))
+    out = np.zeros(1, np.int64)
+    with fs.array("step.npy", mode="r+") as array:
+        array[...] = 7
+        array[()] = array[()] + 1
+        fs.launch(read_first_row, 1, 32, fs, array, out)
+    assert out[0] == 8
+    np.testing.assert_array_equal(np.load(tmp_path / "step.npy"), np.array(8), strict=True)
