@@ -61,6 +61,10 @@ def test_the_page_on_tokens_prints_what_it_shows(session):
     assert run_whole_page(session, "tokens.md")["fs"].closed
 
 
+def test_the_page_on_file_formats_prints_what_it_shows(session):
+    assert run_whole_page(session, "file-formats.md")["fs"].closed
+
+
 def test_the_integrity_example_prints_what_it_shows(session):
     run_whole_page(session, "protecting-data.md")
 

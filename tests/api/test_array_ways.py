@@ -14,7 +14,7 @@ def _table(tmp_path):
 
 
 def rows_of(fs, **way):
-    return fs.array("raw", dtype=TABLE.dtype, shape=TABLE.shape, **way)
+    return fs.array("raw", dtype=TABLE.dtype, shape=TABLE.shape, format="raw", **way)
 
 
 @any_way
