@@ -57,8 +57,9 @@ def test_the_pytorch_page_runs_in_order_and_prints_what_it_shows(session, torch)
     assert run_whole_page(session, "pytorch.md")["fs"].closed
 
 
-def test_the_page_on_tokens_prints_what_it_shows(session):
-    assert run_whole_page(session, "tokens.md")["fs"].closed
+@pytest.mark.parametrize("page", ["tokens.md", "shards.md"])
+def test_a_page_on_arrays_prints_what_it_shows(session, page):
+    assert run_whole_page(session, page)["fs"].closed
 
 
 def test_the_page_on_file_formats_prints_what_it_shows(session):
