@@ -3,7 +3,6 @@
 import itertools
 import math
 import threading
-import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from rpc_server.formats.contents import MAX_CHUNKS, Chunked, Piece, Scattered, library
-from rpc_server.formats.layout import Shape, brief
-from rpc_server.formats.libraries import Refusal, bands_of_tiles, check_chunk, in_bands, inflate, read_exactly
+from rpc_server.formats.hdf5_filters import Filters
+from rpc_server.formats.layout import Shape
+from rpc_server.formats.libraries import Refusal, bands_of_tiles, check_chunk, in_bands, read_exactly
 from rpc_server.formats.source import Source
-
-_DEFLATE, _SHUFFLE, _FLETCHER32, _SZIP, _NBIT, _SCALE_OFFSET, _LZF = 1, 2, 3, 4, 5, 6, 32000
 
 
 class Chunks:
@@ -25,15 +23,12 @@ class Chunks:
         self._what, self._source, self._reopen = what, source, reopen
         self._shape, self._tile_shape = dataset.shape, dataset.chunks
         self._stored = np.lib.format.drop_metadata(dataset.dtype)
-        self._tile_bytes = math.prod(self._tile_shape) * dataset.id.get_type().get_size()
         self._grid = tuple(-(-length // step) for length, step in zip(self._shape, self._tile_shape, strict=True))
         if math.prod(self._grid) > MAX_CHUNKS:
             raise Refusal(f"{what} has over {MAX_CHUNKS} chunks; save it with larger chunks")
         options = dataset.id.get_create_plist()
-        filters = [options.get_filter(index) for index in range(options.get_nfilters())]
-        self._filters = [code for code, *_ in filters]
-        self._check_filters(filters)
-        self.are_plain = self._filters in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE]) and _are_listed_rightly(dataset)
+        self._filters = Filters(what, dataset)
+        self.are_plain = self._filters.are_usual and _are_listed_rightly(dataset)
         self._fill = np.zeros(1, self._stored)
         h5d = library("h5py", "hdf5").h5d
         is_filled = options.get_fill_time() != h5d.FILL_TIME_NEVER
@@ -44,60 +39,33 @@ class Chunks:
 
     def rows(self, dtype: np.dtype) -> Scattered | Chunked:
         """Serve chunks that `are_plain`, with no help from h5py but for their places."""
-        if not self._filters and dtype == self._stored and self._tile_shape[1:] == self._shape[1:]:
+        if not self._filters.codes and dtype == self._stored and self._tile_shape[1:] == self._shape[1:]:
             offsets, sizes, _ = self._places().reshape(-1, 3).T
-            if (sizes == self._tile_bytes).all():
+            if (sizes == self._filters.chunk_bytes).all():
                 step, count = self._tile_shape[0], self._shape[0]
                 pieces = [Piece(offset, min(step, count - i * step)) for i, offset in enumerate(offsets.tolist())]
-                return Scattered(dtype, self._shape, pieces, self._tile_bytes // step)
+                return Scattered(dtype, self._shape, pieces, self._filters.chunk_bytes // step)
         return bands_of_tiles(self._what, dtype, self._shape, self._tile_shape, self._tile)
 
     def via_h5py(self, dtype: np.dtype, shape: Shape) -> Chunked:
-        """Let h5py decode the chunks, once they are known not to inflate without bound."""
+        """Let h5py decode the chunks, once they are known to be of the right size."""
         check_chunk(self._what, self._stored, self._tile_shape)
         starts = [range(0, length, step) for length, step in zip(self._shape[1:], self._tile_shape[1:], strict=True)]
 
         def read(first: int, stop: int) -> np.ndarray:
             with self._reopen() as dataset:
-                for corner in itertools.product([first], *starts) if self._filters else ():
+                for corner in itertools.product([first], *starts):
                     self._check_stored(dataset, corner)
                 return dataset[first:stop]
 
         return in_bands(self._what, dtype, shape, self._tile_shape[0], read)
-
-    def _check_filters(self, filters: list[Any]) -> None:
-        """Refuse a filter that HDF5 would load a plugin for, and any that hides what gzip will inflate."""
-        for code, _, values, name in filters:
-            if code not in (_DEFLATE, _SHUFFLE, _FLETCHER32, _SZIP, _NBIT, _SCALE_OFFSET, _LZF):
-                named = f"{code} ({brief(name.decode(errors='replace')) or 'unnamed'})"
-                raise Refusal(f"{self._what} uses the filter {named}, which gpufs does not run; save it with gzip")
-            if code == _SHUFFLE and values != (self._tile_bytes // math.prod(self._tile_shape),):
-                raise ValueError("its shuffle filter does not suit its dtype")
-        if _DEFLATE in self._filters and set(self._filters[self._filters.index(_DEFLATE) + 1 :]) - {_FLETCHER32}:
-            raise Refusal(f"{self._what} has another filter after gzip; save it with gzip last")
 
     def _check_stored(self, dataset: Any, corner: Shape) -> None:
         try:
             skipped, data = dataset.id.read_direct_chunk(corner)
         except RuntimeError:
             return  # It was never written.
-        if len(data) > self._most_bytes:
-            raise ValueError("a chunk is too long")
-        if _DEFLATE not in self._applied(skipped):
-            return
-        decompressor = zlib.decompressobj()
-        size_bytes = len(decompressor.decompress(data, self._most_bytes))
-        may_be_packed = {_SZIP, _NBIT, _SCALE_OFFSET, _LZF} & set(self._filters)
-        if not decompressor.eof or (size_bytes < self._tile_bytes and not may_be_packed):
-            raise ValueError(f"a chunk does not decompress to its {self._tile_bytes} bytes")
-
-    @property
-    def _most_bytes(self) -> int:
-        """The most that filters make of a chunk which they cannot shrink."""
-        return 2 * self._tile_bytes + 4096
-
-    def _applied(self, skipped: int) -> list[int]:
-        return [code for bit, code in enumerate(self._filters) if not skipped >> bit & 1]
+        self._filters.check(data, skipped)
 
     def _places(self) -> np.ndarray:
         """Return each chunk's offset, its stored size or 0, and a mask of the filters that it skipped."""
@@ -116,7 +84,7 @@ class Chunks:
         with self._reopen() as dataset:
             dataset.id.chunk_iter(note)
         offsets, sizes = table[..., 0], table[..., 1]
-        if sizes.max() > self._most_bytes or (offsets > self._source.size_bytes - sizes).any():
+        if sizes.max() > self._filters.most_bytes or (offsets > self._source.size_bytes - sizes).any():
             raise ValueError("a chunk is too long, or ends past the end of the file")
         return table
 
@@ -124,12 +92,7 @@ class Chunks:
         offset, size_bytes, skipped = self._places()[index].tolist()
         if not size_bytes:
             return np.broadcast_to(self._fill, self._tile_shape)
-        data: Any = read_exactly(self._source, offset, size_bytes)
-        applied = self._applied(skipped)
-        if _DEFLATE in applied:
-            data = inflate(zlib.decompressobj(), data, self._tile_bytes)
-        if _SHUFFLE in applied:
-            data = _unshuffled(data, self._stored.itemsize)
+        data = self._filters.undo(read_exactly(self._source, offset, size_bytes), skipped)
         return np.frombuffer(data, self._stored).reshape(self._tile_shape)
 
 
@@ -140,8 +103,3 @@ def _are_listed_rightly(dataset: Any) -> bool:
     """
     grows_sideways = dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None
     return not grows_sideways and library("h5py", "hdf5").version.hdf5_version_tuple >= (1, 14, 4)
-
-
-def _unshuffled(data: bytes, item_bytes: int) -> np.ndarray:
-    """Interleave the planes of the items' first bytes, their second, and so on. It is quicker than a transpose."""
-    return np.stack(list(np.frombuffer(data, np.uint8).reshape(item_bytes, -1)), axis=1)

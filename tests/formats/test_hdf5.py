@@ -56,6 +56,8 @@ OPTIONS = [
     ({"chunks": (5, 4, 5), "compression": "gzip", "scaleoffset": 2}, Chunked),
     ({"chunks": (5, 6, 5), "compression": "szip"}, Chunked),
     ({"compression": "lzf"}, Chunked),
+    ({"compression": "lzf", "shuffle": True, "fletcher32": True}, Chunked),
+    ({"scaleoffset": 0}, Chunked),
     ({"shuffle": True}, Chunked),
 ]
 
@@ -176,7 +178,7 @@ def test_what_lies_in_other_files_or_has_no_rows_is_refused_by_name(path, tmp_pa
         "virtual": "virtual dataset",
         "text": "strings",
         "null": "null dataspace",
-        "plugin": "filter 32015",
+        "plugin": "does not run: 32015",
         "wide": "over the limit",
         "many": "larger chunks",
     }
@@ -186,13 +188,41 @@ def test_what_lies_in_other_files_or_has_no_rows_is_refused_by_name(path, tmp_pa
     assert list(arrays_of(path)) == ["good"]
 
 
-@pytest.mark.parametrize("options", [{}, {"fletcher32": True}])
-@pytest.mark.parametrize("size", [100, 32 << 20])
+@pytest.mark.parametrize(
+    "options", [*({"compression": name} for name in ("gzip", "lzf", "szip")), {"compression": 1, "fletcher32": True}]
+)
+@pytest.mark.parametrize("size", [1000, 16 << 20])
 def test_a_chunk_that_inflates_to_another_size_is_refused(path, options, size):
     with h5py.File(path, "w") as file:
-        x = file.create_dataset("x", (1 << 16,), "u1", chunks=(1 << 16,), compression="gzip", **options)
-        x.id.write_direct_chunk((0,), zlib.compress(bytes(size)))
+        other = file.create_dataset("other", data=np.ones(size, "u1"), chunks=(size,), **options)
+        x = file.create_dataset("x", (1 << 17,), "u1", chunks=(1 << 17,), **options)
+        x.id.write_direct_chunk((0,), other.id.read_direct_chunk((0,))[1])
+    damage.assert_refused_in_little_memory(path, "HDF5.* does not decompress", name="x")
+
+
+@pytest.mark.parametrize("options", [{"scaleoffset": 0}, {"shuffle": True}, {"fletcher32": True}])
+@pytest.mark.parametrize("size", [2, 30])
+def test_a_chunk_that_is_cut_short_never_reaches_hdf5(path, options, size):
+    with h5py.File(path, "w") as file:
+        x = file.create_dataset("x", data=numbers(1000, "i4"), chunks=(1000,), **options)
+        x.id.write_direct_chunk((0,), x.id.read_direct_chunk((0,))[1][:size])
     damage.assert_refused_in_little_memory(path, "HDF5.* does not decompress")
+
+
+def test_scale_offset_of_integers_at_each_width_and_the_filters_in_netcdfs_order(path):
+    with h5py.File(path, "w") as file:
+        for name, data in {"none": [5] * 9, "some": range(9), "all": [-(2**31), 2**31 - 1] * 4 + [1]}.items():
+            file.create_dataset(name, data=np.array(data, "i4"), scaleoffset=0)
+        file.create_dataset("forced", data=np.arange(9, dtype="i4"), scaleoffset=32)
+        options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        options.set_chunk((5, 6, 5))
+        options.set_fletcher32()
+        options.set_shuffle()
+        options.set_deflate(1)
+        h5py.h5d.create(file.id, b"netcdf", h5py.h5t.IEEE_F32LE, h5py.h5s.create_simple(X.shape), options)
+        file["netcdf"][...] = X
+    for name in "none", "some", "all", "forced", "netcdf":
+        assert_reads_as_h5py(path, name)
 
 
 def test_a_wrong_checksum_is_refused(path):
