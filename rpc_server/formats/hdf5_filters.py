@@ -36,6 +36,8 @@ class Filters:
         for code, _, values, _ in filters:
             if code == _SHUFFLE and values != (self._item_bytes,):
                 raise ValueError("its shuffle filter does not suit its dtype")
+            if code == _SZIP and not _suits_szip(*values):
+                raise ValueError("its szip filter has impossible settings")
             if code == _SCALE_OFFSET and (values[2], values[4]) != (self._items, self._item_bytes):
                 raise ValueError("its scale-offset filter does not suit its chunks")
 
@@ -72,6 +74,11 @@ class Filters:
 
     def _applied(self, skipped: int) -> list[int]:
         return [code for bit, code in enumerate(self.codes) if not skipped >> bit & 1]
+
+
+def _suits_szip(options: int, in_block: int, bits: int, in_line: int) -> bool:
+    """Check the pixels in a block and in a line, and their bits. The decoder divides by each."""
+    return in_block in range(2, 33, 2) and bits in (*range(1, 25), 32, 64) and in_block <= in_line <= 4096
 
 
 def _lzf_bytes(data: bytes) -> int:

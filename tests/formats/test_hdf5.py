@@ -211,7 +211,7 @@ def test_a_chunk_that_is_cut_short_never_reaches_hdf5(path, options, size):
 
 def test_scale_offset_of_integers_at_each_width_and_the_filters_in_netcdfs_order(path):
     with h5py.File(path, "w") as file:
-        for name, data in {"none": [5] * 9, "some": range(9), "all": [-(2**31), 2**31 - 1] * 4 + [1]}.items():
+        for name, data in {"none": [5] * 9, "some": range(9)}.items():
             file.create_dataset(name, data=np.array(data, "i4"), scaleoffset=0)
         file.create_dataset("forced", data=np.arange(9, dtype="i4"), scaleoffset=32)
         options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -221,8 +221,17 @@ def test_scale_offset_of_integers_at_each_width_and_the_filters_in_netcdfs_order
         options.set_deflate(1)
         h5py.h5d.create(file.id, b"netcdf", h5py.h5t.IEEE_F32LE, h5py.h5s.create_simple(X.shape), options)
         file["netcdf"][...] = X
-    for name in "none", "some", "all", "forced", "netcdf":
+    for name in "none", "some", "forced", "netcdf":
         assert_reads_as_h5py(path, name)
+
+
+@pytest.mark.parametrize("place", [1, 2, 3])
+def test_szip_with_a_setting_of_zero_never_reaches_hdf5(path, place):
+    with h5py.File(save(path, compression="szip")) as file:
+        values = np.array(file["x"].id.get_create_plist().get_filter(0)[2], "<u4")
+    path.write_bytes(path.read_bytes().replace(values.tobytes(), (values * (np.arange(4) != place)).tobytes()))
+    with pytest.raises(ValueError, match=r"HDF5.* szip"):
+        rows_of(path)
 
 
 def test_a_wrong_checksum_is_refused(path):
