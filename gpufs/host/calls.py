@@ -77,7 +77,7 @@ class HostCalls:
             self.completions.run_service(record, Service.CHANGE_NAME, int(op), len(path))
 
     def read_bytes(self, file: Opened, offset: int, count: int) -> bytes:
-        """`pread` through the cache, for a header. Unlike `File.read`, it waits for no stream and needs no CuPy."""
+        """Read a header. Like `File.read` it caches nothing, but it waits for no stream and needs no CuPy."""
         data, done = bytearray(), 1
         while done and len(data) < count:
             with self.call("read", file.path) as record:

@@ -14,7 +14,7 @@ def _table(tmp_path):
 
 
 def rows_of(fs, **way):
-    return fs.array("raw", dtype=TABLE.dtype, shape=TABLE.shape, format="raw", **way)
+    return fs.array("raw", dtype=TABLE.dtype, shape=TABLE.shape, **way)
 
 
 @any_way
@@ -31,8 +31,7 @@ def test_a_result_is_cupys_on_a_gpu_and_numpys_on_the_simulator(fs, way):
 )
 def test_only_a_cached_array_takes_room_and_only_an_uncached_one_asks_again(fs, way, pages, asks_again):
     with rows_of(fs, **way) as array:
-        at_first = fs.stats()
         for _ in range(2):
             before = fs.stats()
             assert (to_numpy(array[IDS]) == TABLE[IDS]).all()
-        assert ((fs.stats() - before).requests > 0, (fs.stats() - at_first).misses) == (asks_again, pages)
+        assert ((fs.stats() - before).requests > 0, fs.stats().misses) == (asks_again, pages)

@@ -30,7 +30,7 @@ STEP_BYTES = LANES * PIECE_BYTES
 
 
 @by_warp
-def _move(fs: Fs, fd: int, writes: int, span: Span) -> int:
+def move_spans(fs: Fs, fd: int, writes: int, span: Span) -> int:
     """Move each per-lane span, and return its count or error."""
     file = get_file_for_warp(fs, fd, Descriptor.WRITES if writes else Descriptor.READS)
     if file.word < 0:
@@ -52,7 +52,7 @@ def move_bytes(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps:
     while step < end:
         start = max(offset, step + lane_id() * PIECE_BYTES)
         wanted = max(0, min(end, step + (lane_id() + 1) * PIECE_BYTES) - start)
-        done = _move(fs, fd, writes, Span(buffer + start - offset, start, wanted))
+        done = move_spans(fs, fd, writes, Span(buffer + start - offset, start, wanted))
         if done < 0:
             report(fs, completion, Call.HOST, done, Subject(fd, NONE, 0))
         elif done != wanted:

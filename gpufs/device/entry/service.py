@@ -6,7 +6,7 @@ from gpufs.device.files import lifecycle, names, opening
 from gpufs.device.files.paths import Path
 from gpufs.device.files.report import Subject, record_of, report
 from gpufs.device.io.flush import flush, help_flush
-from gpufs.device.io.ranges import read_fd, write_fd
+from gpufs.device.io.ranges import write_fd
 from gpufs.device.layout import WHOLE_WARP, Completion, Fs, Inode
 from gpufs.device.tables import inodes, reserves
 from gpufs.device.tables.descriptors import get_file_for_warp
@@ -70,7 +70,7 @@ def serve(fs: Fs, service: int, first: int, second: int, completion: int, warps:
     elif service == Service.READ or service == Service.WRITE:
         length = _length(fs, record)
         span = Span(record + Completion.DATA, second, length if leads(fs) else 0)
-        result = read_fd(fs, first, span, 0) if service == Service.READ else write_fd(fs, first, span, 0)
+        result = bulk.move_spans(fs, first, 0, span) if service == Service.READ else write_fd(fs, first, span, 0)
     elif service == Service.BEGIN_READ or service == Service.BEGIN_WRITE:
         span = Span(0, second, _length(fs, record))
         result = bulk.begin_on_host(fs, record, first, span, service == Service.BEGIN_WRITE)

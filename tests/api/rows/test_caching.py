@@ -54,7 +54,7 @@ def test_every_row_size_has_cells_that_fit_a_frame_and_fill_half_of_it(page_byte
 def test_a_table_as_large_as_the_cache_stays_across_closes(fs, tmp_path, cost):
     data = make_file(tmp_path / "raw", CACHE_BYTES).reshape(-1, 2048)
     for misses in (len(data), 0):
-        with fs.array("raw", dtype=np.uint8, shape=data.shape, format="raw") as array:
+        with fs.array("raw", dtype=np.uint8, shape=data.shape) as array:
             assert cost(fs, array, data, np.arange(len(data))).misses == misses
 
 
