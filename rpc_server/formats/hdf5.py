@@ -16,6 +16,7 @@ from rpc_server.formats.libraries import Refusal, Through, Tree, band_rows, blam
 from rpc_server.formats.source import Source
 
 SUFFIXES = (".h5", ".hdf5")
+_USER_BLOCKS = [1 << shift for shift in range(9, 63)]
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _MAX_SOFT_LINKS = 16  # In one name, as in HDF5.
 _BLOCK_BYTES = 32 << 10
@@ -23,7 +24,9 @@ _BLOCKS = 16
 
 
 def matches(source: Source, start: bytes) -> bool:
-    return any(start.startswith(_MAGIC, user_block) for user_block in (0, 512, 1024, 2048, 4096))
+    """The magic may follow a user block of any power of two. Only a suffix is worth the reads for a large one."""
+    reach = source.size_bytes if source.path.lower().endswith(tuple(SUFFIXES)) else len(start)
+    return any(source.read(place, len(_MAGIC)) == _MAGIC for place in (0, *_USER_BLOCKS) if place < reach)
 
 
 def read(source: Source) -> Contents:

@@ -72,6 +72,8 @@ def test_every_way_to_store_a_dataset(path, libver, user_block):
     for index, (_, kind) in enumerate(OPTIONS):
         assert isinstance(find(path, name=str(index)), kind)
         assert_same(rows_of(path, name=str(index)), X)
+    with pytest.raises(ValueError, match="name must say"):  # And not its bytes as raw rows.
+        find(path, dtype="int8")
     assert_reads_as_h5py(path, "unwritten", Chunked)
 
 
