@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from rpc_server.formats.safetensors import _DTYPES as DTYPES
-from rpc_server.formats.safetensors import MAX_HEADER_BYTES
+from rpc_server.formats.safetensors import MAX_HEADER_BYTES, _layout
 
 _METADATA = "__metadata__"
-_PACKED = "F4"  # A header counts its values, and PyTorch their pairs.
-_KINDS = {f"torch.{name}": kind for kind, name in DTYPES.items()} | {"torch.float4_e2m1fn_x2": _PACKED}
+PACKED = "F4"  # A header counts its values, and PyTorch their pairs.
+_KINDS = {f"torch.{name}": kind for kind, name in DTYPES.items()} | {"torch.float4_e2m1fn_x2": PACKED}
 
 
 def of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) -> bytes:
@@ -27,9 +27,9 @@ def of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) 
         if name == _METADATA:
             raise ValueError(f"safetensors keeps the name {name!r} for itself")
         kind, shape = _KINDS.get(str(tensor.dtype)), list(tensor.shape)
-        if kind is None or (kind == _PACKED and not shape):
+        if kind is None or (kind == PACKED and not shape):
             raise TypeError(f"safetensors cannot hold {name!r}, a {tensor.dtype} tensor of the shape {shape}")
-        if kind == _PACKED:
+        if kind == PACKED:
             shape[-1] *= 2
         entries[name] = {"dtype": kind, "shape": shape, "data_offsets": [offset, offset := offset + tensor.nbytes]}
     body = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
@@ -39,7 +39,6 @@ def of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) 
     return len(body).to_bytes(8, "little") + body
 
 
-def dtype_of_bytes(member: Any) -> torch.dtype:
-    """Return the dtype of a member that its format gives as bytes, as safetensors' does packed FP4."""
-    is_packed = any(type(entry) is dict and entry.get("dtype") == _PACKED for entry in getattr(member, "args", ()))
-    return torch.float4_e2m1fn_x2 if is_packed else torch.uint8
+def entry_of(member: Any) -> dict[str, Any] | None:
+    """Return what a safetensors header says of a member of its `Contents`, or None for another format's."""
+    return member.args[1] if getattr(member, "func", None) is _layout else None

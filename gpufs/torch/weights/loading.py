@@ -20,7 +20,7 @@ from gpufs.torch.weights.runs import Place, Run, Targets
 from rpc_server.formats import checks
 from rpc_server.formats.contents import Chunked, Elsewhere
 from rpc_server.formats.detect import Container
-from rpc_server.formats.layout import Layout, brief
+from rpc_server.formats.layout import Layout, Shape, brief
 from rpc_server.formats.source import KeptStart
 from rpc_server.formats.table import FORMATS, INDEX
 from rpc_server.formats.wanted import Wanted, choose
@@ -135,14 +135,23 @@ def _shards(index: WeightsFile, members: Members) -> Iterator[tuple[WeightsFile,
 def _whole_run(file: WeightsFile, members: Members, targets: Targets, strided: dict[str, Chunked]) -> Run:
     """Return a run of the members that lie as in memory. Make the others' tensors, and add them to `strided`."""
     places: list[Place] = []
+    checked: dict[str, tuple[int, torch.dtype, Shape]] = {}  # Layers are alike, and a check takes as long as a move.
     with _naming(file):
         for name, find in members.items():
+            if entry := header.entry_of(find):
+                start, end = entry["data_offsets"]
+                if alike := checked.get(kind := f"{entry.get('dtype')!r} {entry.get('shape')!r} {end - start}"):
+                    data_start, dtype, shape = alike
+                    places.append((data_start + start, data_start + end, name, dtype, shape))
+                    continue
             found = find()
-            if (dtype := _torch_dtype(found.dtype)) is torch.uint8:
-                dtype = header.dtype_of_bytes(find)
+            is_packed = entry and entry["dtype"] == header.PACKED
+            dtype = torch.float4_e2m1fn_x2 if is_packed else _torch_dtype(found.dtype)
             size_bytes = math.prod(found.shape) * found.dtype.itemsize
             if size_bytes and isinstance(found, Layout) and found.offset + size_bytes <= file.size_bytes:
                 places.append((found.offset, found.offset + size_bytes, name, dtype, found.shape))
+                if entry:
+                    checked[kind] = found.offset - start, dtype, found.shape
                 continue
             checks.check(found, file.size_bytes)
             targets.tensors[name] = torch.empty(found.shape, dtype=dtype, device=targets.device)
