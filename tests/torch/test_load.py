@@ -24,6 +24,7 @@ from gpufs.torch import load, save
 from gpufs.torch.weights import finding, kept, moving, runs
 
 INDEX = "model.safetensors.index.json"
+UNET = "diffusion_pytorch_model"
 WAYS = ["usual", "from the disk", *["through the mount"] * (not ON_GPU)]
 
 
@@ -157,14 +158,17 @@ def test_shards_of_torch_save_load_by_their_index(tmp_path):
         ("pytorch_model.bin optimizer.pt training_args.bin", "pytorch_model.bin"),
         ("pytorch_model.bin pytorch_model.safetensors", "pytorch_model.safetensors"),
         ("unet.bin unet.safetensors ._unet.safetensors config.json", "unet.safetensors"),
-        ("adapter_model.bin training_args.bin", "adapter_model.bin"),
+        ("adapter_model.bin training_args.bin optimizer.pt scheduler.pt rng_state_0.pth", "adapter_model.bin"),
+        (f"{UNET}.bin {UNET}.fp16.safetensors {UNET}.safetensors", f"{UNET}.safetensors"),
+        (f"{UNET}.fp16.safetensors {UNET}.bin", f"{UNET}.bin"),
+        ("model_best.pth.tar", "model_best.pth.tar"),
         ("a.safetensors.index.json a-1-of-2.safetensors a-2-of-2.safetensors", "a.safetensors.index.json"),
         ("model-00001-of-00001.safetensors", "model-00001-of-00001.safetensors"),
         ("model-00001-of-00002.safetensors", ValueError("not their index")),
         ("a.safetensors a.fp16.safetensors", ValueError("several checkpoints: 'a.safetensors', 'a.fp16")),
         ("pytorch_model.bin adapter_model.safetensors", ValueError("several")),
         ("1.pt 2.pt", ValueError("several")),
-        ("config.json", FileNotFoundError("no .safetensors or torch.save")),
+        ("config.json optimizer.pt", FileNotFoundError("no .safetensors or torch.save")),
     ],
 )
 def test_a_folder_stands_for_its_one_checkpoint(names, outcome):
@@ -203,6 +207,16 @@ def test_bad_input_gets_its_cause(tmp_path):
             load(tmp_path / name, **options)
     assert list(load(tmp_path / "sparse.pt", keys=["dense"])) == ["dense"]
     assert open_descriptors(kept.current()) == 0
+
+
+@pytest.mark.parametrize("damage", [{"shape": [2.0]}, {"shape": "[2]"}, {"dtype": "I16"}, {"data_offsets": [2, 5]}])
+def test_a_damaged_tensor_does_not_pass_for_the_one_before(tmp_path, damage):
+    first = {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}
+    second = first | {"data_offsets": [2, 4]} | damage
+    body = json.dumps({"first": first, "second": second}).encode()
+    (tmp_path / "a.safetensors").write_bytes(len(body).to_bytes(8, "little") + body + bytes(second["data_offsets"][1]))
+    with pytest.raises(ValueError, match="shape"):
+        load(tmp_path)
 
 
 def overwrite(shard):

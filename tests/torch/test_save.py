@@ -56,10 +56,10 @@ def test_the_library_reads_every_kind_of_tensor_back(tmp_path, monkeypatch, devi
     assert os.listdir(tmp_path) == ["a.safetensors"]
 
 
-def test_packed_fp4_keeps_its_shape(tmp_path):
+def test_packed_fp4_keeps_its_shape_and_missing_folders_are_made(tmp_path):
     packed = random_tensor((3, 4), torch.uint8)
-    save({"w": packed.view(torch.float4_e2m1fn_x2)}, tmp_path / "a.safetensors")
-    found = load_file(tmp_path / "a.safetensors")["w"]
+    save({"w": packed.view(torch.float4_e2m1fn_x2)}, path := tmp_path / "new/folders/a.safetensors")
+    found = load_file(path)["w"]
     assert found.dtype == torch.float4_e2m1fn_x2 and torch.equal(found.view(torch.uint8), packed)
 
 
@@ -238,10 +238,16 @@ def test_bad_input_is_refused_before_anything_is_made(tmp_path, tensors, options
     assert os.listdir(tmp_path) == []
 
 
-def test_a_wrong_kind_of_path_or_a_protected_file_is_refused(tmp_path):
+def test_a_wrong_kind_of_path_or_a_protected_file_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     save(ONE, path := tmp_path / "model.safetensors")
-    with pytest.raises(IsADirectoryError, match="max_shard_size"):
-        save(ONE, tmp_path)
+    os.mkfifo("pipe")
+    for place, size in [("pipe", None), ("", 1000)]:
+        with pytest.raises(ValueError, match="is neither"):
+            save(ONE, place, max_shard_size=size)
+    for place in (tmp_path, "new/"):
+        with pytest.raises(IsADirectoryError, match="max_shard_size"):
+            save(ONE, place)
     with pytest.raises(NotADirectoryError, match="max_shard_size"):
         save(ONE, path, max_shard_size=1)
     with pytest.raises(ValueError, match="URL"):

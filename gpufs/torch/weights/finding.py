@@ -12,7 +12,9 @@ from gpufs.torch.weights.shards import INDEX, SINGLE
 from rpc_server.formats.layout import brief
 
 _PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_WEIGHTS = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt)(\.index(\.\w+)?\.json)?")
+_DIFFUSERS = [f"diffusion_pytorch_model.{kind}{end}" for kind in ("safetensors", "bin") for end in ("", ".index.json")]
+_TRAINERS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)")
+_WEIGHTS = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|pth\.tar|ckpt)(\.index(\.\w+)?\.json)?")
 _SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")  # Of several.
 
 
@@ -46,16 +48,17 @@ def _is_file(fs: Mount, path: str) -> bool:
 
 def _choose(names: list[str], folder: str) -> str:
     """Pick among the files of a folder that lacks the usual safetensors."""
+    for name in filter(names.__contains__, _DIFFUSERS):  # Its variants, such as fp16, lie beside it.
+        return name
     if any(name.endswith(".json") for name in names):
         names = [name for name in names if not _SHARD.search(name)]
     safe = [name for name in names if ".safetensors" in name]
     usual = [name for name in _PICKLED if name in names][:1]
     if usual and usual[0].replace(".bin", ".safetensors") in safe:
         usual = []
-    # A trainer leaves other pickles beside the model, such as optimizer.pt and training_args.bin.
-    candidates = safe + usual or [name for name in names if name != "training_args.bin"]
+    candidates = safe + usual or [name for name in names if not _TRAINERS.fullmatch(name)]
     if not candidates:
-        raise FileNotFoundError(errno.ENOENT, "load: this folder has no .safetensors or torch.save file", folder)
+        raise FileNotFoundError(errno.ENOENT, "load: this folder has no .safetensors or torch.save model", folder)
     listed = ", ".join(brief(repr(name)) for name in candidates[:5]) + ", ..." * (len(candidates) > 5)
     if all(map(_SHARD.search, candidates)):
         raise ValueError(f"{folder!r} has shards but not their index: {listed}; fetch it too, or name one file")

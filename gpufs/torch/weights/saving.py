@@ -17,6 +17,7 @@ from gpufs.api.drafts import replacing
 from gpufs.api.paths import PathName
 from gpufs.cuda.tensors import memory_of
 from gpufs.progress import bar_when_long
+from gpufs.torch.checkpoints.folders import create
 from gpufs.torch.weights import header, shards, team
 from gpufs.units import parse_size
 from rpc_server.formats.layout import brief
@@ -43,7 +44,7 @@ def save(
     Args:
         tensors: By name, on GPUs or the CPU, as of the end of the current stream's work. Those that share memory are
             each written in full.
-        path: The file, or with `max_shard_size` the folder, whose other files stay.
+        path: The file, or with `max_shard_size` the folder, whose other files stay. Missing folders are made.
         max_shard_size: The most that a shard's tensors take, in bytes or as text such as "5GB". A larger tensor gets a
             shard to itself.
         metadata: Text for each file's header. "format" is "pt" unless it is given.
@@ -51,9 +52,11 @@ def save(
     if is_url(name := os.fsdecode(path)):
         raise ValueError(f"save writes to this machine's files, and {redacted(name)!r} is a URL")
     target, checked = Path(name).expanduser(), _checked(tensors)
-    if max_shard_size is None and target.is_dir():
+    if not name or (target.exists() and not (target.is_file() or target.is_dir())):
+        raise ValueError(f"save needs the path of a file or a folder, and {name!r} is neither")
+    if max_shard_size is None and (target.is_dir() or name.endswith("/")):
         raise IsADirectoryError(errno.EISDIR, "save: name a file, or give max_shard_size to fill a folder", name)
-    if max_shard_size is not None and target.exists() and not target.is_dir():
+    if max_shard_size is not None and target.is_file():
         raise NotADirectoryError(errno.ENOTDIR, "save: with max_shard_size, the path is a folder", name)
     groups = [checked] if max_shard_size is None else _split(checked, parse_size("max_shard_size", max_shard_size))
     # The widest items go first, so that every tensor is aligned for a reader that maps the file.
@@ -64,6 +67,7 @@ def save(
     with bar_when_long(f"Saving {brief(target.name)}", total_bytes) as show:
         if max_shard_size is None:
             shards.refuse_protected(target)
+            create(target.parent)
             with replacing(target) as fd:
                 team.run_all([_write(fd, headers[0], groups[0])], 1, show)
         else:
