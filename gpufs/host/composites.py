@@ -46,14 +46,17 @@ class Composites:
     @contextlib.contextmanager
     def defined_again(self, held: list[int]) -> Iterator[None]:
         """For the block, let a new server open these inodes' arrays. One that has changed will give ESTALE."""
+        found_again = {}  # The others are looked for at the next recovery too.
         with contextlib.ExitStack() as stack:
             for inode in self._by_inode.keys() & held:
                 (recipe, server), name = self._by_inode[inode], self._link.shared.names.get(inode)
                 if server is not self._link.server and (ticket := ticket_in(name.path)):
                     with contextlib.suppress(OSError, ValueError, ImportError):
-                        stack.enter_context(self.defined(recipe._replace(is_writable=name.flags == O_RDWR), ticket))
-                        self._by_inode[inode] = _Known(recipe, self._link.server)
+                        as_held = recipe._replace(is_writable=name.flags == O_RDWR)
+                        if stack.enter_context(self.defined(as_held, ticket))[1].fingerprint == name.device:
+                            found_again[inode] = _Known(recipe, self._link.server)
             yield
+        self._by_inode.update(found_again)
 
     def doubt_all(self) -> None:
         """Have the server read each shard's header again, and forget what it has decoded."""

@@ -248,6 +248,7 @@ class Namespace:
 
     def _follow(self, old: bytes, new: bytes) -> None:
         """Keep the inodes' paths true, for error messages and for a later server."""
+        self._stores.composites.renamed(old, new)
         try:
             if (index := self._inodes.find(self._stores.stamp_of_path(new))) is not None:
                 self._inodes.moved(index, new)

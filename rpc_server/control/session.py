@@ -61,6 +61,7 @@ class Session:
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
         """Have a halted session expect `ticket` next on every ring, and hold just these inodes (`Inodes.reconcile`)."""
         self.inodes.reconcile(held, version)
+        self._stores.composites.forgive()
         self.workers.rewind(ticket)
 
     def start(self) -> None:

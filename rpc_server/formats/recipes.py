@@ -13,12 +13,12 @@ import numpy as np
 from rpc_server.formats.detect import Container, Wanted, check_arguments, new_layout
 from rpc_server.formats.layout import Layout
 from rpc_server.formats.source import OneFile
-from rpc_server.wire.messages import has_shape
+from rpc_server.wire.messages import MAX_CONTROL_BYTES, has_shape
 
 MAX_SHARDS = 1 << 16
 
 _RECIPE = [bytes], [object], bytes, object, int, object, bool, int, float
-_DESCRIPTION = bytes, [int], object, bool, [(bytes, int, int)]
+_DESCRIPTION = bytes, [int], object, bool, int, [(bytes, int, int)]
 
 
 def path_for(ticket: bytes, name: bytes) -> bytes:
@@ -69,6 +69,7 @@ class Span(NamedTuple):
 class Description(NamedTuple):
     layout: Layout  # Its rows start at 0.
     is_decoded: bool
+    fingerprint: int  # Of where the rows lie. It is the composite's device number.
     spans: Sequence[Span]  # One for each shard.
 
     def pack(self) -> bytes:
@@ -76,12 +77,17 @@ class Description(NamedTuple):
 
     @classmethod
     def unpack(cls, data: bytes) -> "Description":
-        dtype, shape, name, is_decoded, spans = _unpack(data, _DESCRIPTION)
-        return cls(Layout(_unpack_dtype(dtype), tuple(shape), 0, name), is_decoded, [Span(*span) for span in spans])
+        dtype, shape, name, is_decoded, fingerprint, spans = _unpack(data, _DESCRIPTION)
+        layout = Layout(_unpack_dtype(dtype), tuple(shape), 0, name)
+        return cls(layout, is_decoded, fingerprint, [Span(*span) for span in spans])
 
 
 def _pack(fields: list) -> bytes:
-    return bytes(msgpack.packb(fields, unicode_errors="surrogatepass"))
+    data = bytes(msgpack.packb(fields, unicode_errors="surrogatepass"))
+    if len(data) > MAX_CONTROL_BYTES - 1024:  # The rest of its message takes less.
+        advice = "mount a folder nearer to them"
+        raise ValueError(f"the shards' paths and names take over {MAX_CONTROL_BYTES >> 20} MiB together; {advice}")
+    return data
 
 
 def _unpack(data: bytes, shape: tuple) -> list:

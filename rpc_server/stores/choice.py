@@ -29,6 +29,12 @@ class NoComposites:
     def doubt(self, ino: int | None) -> list[Stamp]:
         return []
 
+    def renamed(self, old: bytes, new: bytes) -> None:
+        """Do nothing."""
+
+    def forgive(self) -> None:
+        """Do nothing."""
+
     def cancel(self) -> None:
         """Do nothing."""
 

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import mmap
-import threading
 
 from rpc_server.wire.file_io import os_error
 
@@ -16,7 +15,7 @@ _libc.mmap.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_int, ctypes.c_int
 _libc.munmap.argtypes = ctypes.c_int64, ctypes.c_int64
 _libc.madvise.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_int
 
-_left = threading.Semaphore(_MOST)
+_addresses: set[int] = set()  # It needs no lock, which a signal handler or a fork could find held.
 
 
 class FileMapping:
@@ -28,13 +27,10 @@ class FileMapping:
     def __init__(self, fd: int, size_bytes: int, is_writable: bool) -> None:
         self.address, self._size_bytes = 0, size_bytes
         self._access = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
-        if not _left.acquire(blocking=False):
+        if len(_addresses) >= _MOST:
             raise os_error(errno.ENOMEM)
-        try:
-            self.renew(fd)
-        except OSError:
-            _left.release()
-            raise
+        self.renew(fd)
+        _addresses.add(self.address)
 
     def renew(self, fd: int) -> None:
         """Show this descriptor's file at the same address. No access finds it unmapped meanwhile."""
@@ -46,7 +42,7 @@ class FileMapping:
             _libc.madvise(address, self._size_bytes, advice)
 
     def close(self) -> None:
-        if self.address:
-            _libc.munmap(self.address, self._size_bytes)
-            self.address = 0
-            _left.release()
+        address, self.address = self.address, 0
+        if address:
+            _addresses.discard(address)
+            _libc.munmap(address, self._size_bytes)

@@ -43,11 +43,11 @@ class _Recording(Source):
         self.file = file
         self.open_other: Callable[[str], Source] = _refuse
         self._calls = calls
-        self._digests: list[tuple[int, int, bytes]] = []
+        self._digests: set[tuple[int, int, bytes]] = set()  # A member's own header is read at each of its opens.
 
     def read(self, offset: int, count: int) -> bytes:
         data = read_header(self._calls, self.file, offset, count)
-        self._digests.append((offset, count, hashlib.sha256(data).digest()))
+        self._digests.add((offset, count, hashlib.sha256(data).digest()))
         return data
 
     def is_unchanged(self) -> bool:

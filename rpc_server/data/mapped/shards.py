@@ -62,13 +62,17 @@ def _first_of(worker: Address, index: int) -> _Stretch:
 
 @inner
 def _locate(worker: Address, request: Address, head: Address) -> None:
-    """Find each extent's first stretch. All are prefetched at once, so that their misses in the TLB overlap."""
-    for index in range(get(request + Slot.COUNT)):
+    """Find each extent's first stretch."""
+    count = get(request + Slot.COUNT)
+    for index in range(count):
         row, words = extent(request, index), worker + Worker.STRETCHES + 32 * index
         stretch = _find(head, row.offset, row.length)
-        native.prefetch_to_l2(stretch.address)
-        for field, word in enumerate((stretch.address, stretch.length, stretch.shard, stretch.last_page)):
-            put(words + 8 * field, word)
+        put(words, stretch.address)
+        put(words + 8, stretch.length)
+        put(words + 16, stretch.shard)
+        put(words + 24, stretch.last_page)
+    for index in range(count):  # With no search between them, so that their misses in the TLB overlap.
+        native.prefetch_to_l2(_first_of(worker, index).address)
 
 
 @inner

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from rpc_server.stores.base import UNWATCHED, Store
-from rpc_server.stores.composite.shards import Composite
+from rpc_server.stores.composite.shards import Composite, Group
 from rpc_server.stores.composite.table import Table
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.stamps import Stamp
@@ -20,14 +20,14 @@ class Open(ABC):
     table: Table
 
     def __init__(self, composite: Composite, identity: tuple[int, int]) -> None:
-        self.shards = composite.shards
+        self.shards, self.groups = composite.shards, list(composite.groups.values())
         self.stamp = Stamp(*identity, composite.layout.end, 0, 0)
-        self.by_ino: dict[int, list[int]] = {}  # The numbers of the shards in each file.
-        for number, shard in enumerate(self.shards):
-            self.by_ino.setdefault(shard.file.identity[1], []).append(number)
+        self.by_ino: dict[int, list[Group]] = {}
+        for group in self.groups:
+            self.by_ino.setdefault(group.file.identity[1], []).append(group)
 
     @abstractmethod
-    def doubt(self, numbers: list[int]) -> None:
+    def doubt(self, group: Group) -> None:
         """Have these shards looked at again before their next use."""
 
     @abstractmethod
@@ -71,8 +71,8 @@ class CompositeStore(Store, Generic[Kind]):
             del self._users[fd]
             opened = self._opens.pop(fd)
         opened.close()
-        for shard in opened.shards:
-            shard.file.rest()
+        for group in opened.groups:
+            group.file.rest()
 
     def stamp(self, fd: int) -> Stamp:
         return self._opens[fd].stamp

@@ -6,15 +6,15 @@ are no USERS. So one of the two sees the other, and no chunk is freed under a co
 
 import errno
 import os
+import random
 import time
-from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 
 from rpc_server.stores.composite.table import Head, Table, part_at, size_of, start_of
 from rpc_server.wire import native
-from rpc_server.wire.native import Address, get, load, store, store_in_order, word_at
+from rpc_server.wire.native import Address, get, load, store_in_order, word_at
 from rpc_server.wire.protocol import Layout, field
 
 _OVERHEAD_BYTES = 512  # Of a chunk's Python objects.
@@ -24,7 +24,6 @@ _LEAST_STAY_S = 0.05  # For the workers that waited for a chunk to copy from it.
 class Chunk(Layout):
     DATA = field()  # Its address, or 0.
     USERS = field()
-    IS_USED = field()  # Since the clock's hand last passed.
     BYTES = field(0)
 
 
@@ -40,7 +39,6 @@ def pread(fd: Address, target: Address, length: int, offset: int, checksums: Add
     data = load(chunk + Chunk.DATA)
     if data:
         native.c_memcpy(target, data + offset - start_of(fd, part), count)
-        store(chunk + Chunk.IS_USED, 1)
     else:
         native.set_errno(errno.EAGAIN)
     native.add_atomically(chunk + Chunk.USERS, -1)
@@ -48,49 +46,53 @@ def pread(fd: Address, target: Address, length: int, offset: int, checksums: Add
 
 
 class _Cached(NamedTuple):
+    key: tuple[Table, int]
     data: np.ndarray
     since_s: float
 
 
 class ChunkCache:
-    """Evicts in CLOCK order. The caller serialises its calls."""
+    """The caller serialises its calls.
+
+    It evicts at random. Gathers go in file order, so by age a cache just too small for its array would never hit.
+    """
 
     def __init__(self) -> None:
         self.size_bytes = 0
         self.used_bytes = 0
-        self._chunks: OrderedDict[tuple[Table, int], _Cached] = OrderedDict()  # The hand is at the first.
+        self._chunks: list[_Cached] = []
+        self._places: dict[tuple[Table, int], int] = {}  # In that list.
+        self._random = random.Random(0)
 
     def has(self, table: Table, part: int) -> bool:
-        return (table, part) in self._chunks
+        return (table, part) in self._places
 
     def add(self, table: Table, part: int, data: np.ndarray) -> None:
-        self._make_room(data.nbytes + _OVERHEAD_BYTES)
-        self._chunks[table, part] = _Cached(data, time.monotonic())
         self.used_bytes += data.nbytes + _OVERHEAD_BYTES
+        while self.used_bytes > self.size_bytes and (victim := self._choose_victim()):
+            self._evict(*victim)
+        self._places[table, part] = len(self._chunks)
+        self._chunks.append(_Cached((table, part), data, time.monotonic()))
         store_in_order(_field(table, part, Chunk.DATA), data.ctypes.data)
 
     def drop(self, table: Table, parts: range) -> None:
         for part in np.flatnonzero(table.parts[parts.start : parts.stop, Chunk.DATA // 8]).tolist():
             self._evict(table, parts.start + part)
 
-    def _make_room(self, size_bytes: int) -> None:
-        chances = len(self._chunks)  # Workers may be marking them as fast.
-        while self._chunks and self.used_bytes + size_bytes > self.size_bytes:
-            key, cached = next(iter(self._chunks.items()))
-            if time.monotonic() - cached.since_s < _LEAST_STAY_S and chances <= 0:
-                return
-            is_used = word_at(_field(*key, Chunk.IS_USED))
-            if chances > 0 and (is_used.value or time.monotonic() - cached.since_s < _LEAST_STAY_S):
-                is_used.value, chances = 0, chances - 1
-                self._chunks.move_to_end(key)
-            else:
-                self._evict(*key)
+    def _choose_victim(self) -> tuple[Table, int] | None:
+        count, latest_s = len(self._chunks), time.monotonic() - _LEAST_STAY_S
+        start = int(self._random.random() * count)
+        in_turn = (self._chunks[place] for place in range(start - count, start))
+        return next((cached.key for cached in in_turn if cached.since_s <= latest_s), None)
 
     def _evict(self, table: Table, part: int) -> None:
         store_in_order(_field(table, part, Chunk.DATA), 0)
         while word_at(_field(table, part, Chunk.USERS)).value:
             os.sched_yield()
-        self.used_bytes -= self._chunks.pop((table, part)).data.nbytes + _OVERHEAD_BYTES
+        place, last = self._places[table, part], self._chunks[-1]
+        self.used_bytes -= self._chunks[place].data.nbytes + _OVERHEAD_BYTES
+        self._chunks[place], self._places[last.key] = last, place
+        del self._chunks[-1], self._places[table, part]
 
 
 def _field(table: Table, part: int, name: Chunk) -> Address:

@@ -20,7 +20,8 @@ from rpc_server.stores.base import FetchingStore, Want, digest
 from rpc_server.stores.composite import chunks
 from rpc_server.stores.composite.base import CompositeStore, Open
 from rpc_server.stores.composite.chunks import Chunk, ChunkCache
-from rpc_server.stores.composite.shards import Composite, Shard, read_rows
+from rpc_server.stores.composite.files import File
+from rpc_server.stores.composite.shards import Composite, Group, Shard, read_rows
 from rpc_server.stores.composite.table import Table
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.protocol import UNDECODABLE
@@ -41,10 +42,8 @@ def _cut(rows: Scattered, piece: Piece, chunk_rows: int) -> np.ndarray:
 class _Reader:
     """Reads the chunks of one shard."""
 
-    def __init__(self, shard: Shard, chunk_rows: int) -> None:
-        self.doubts = 0
-        self._shard, self._rows, self._chunk_rows = shard, shard.rows, chunk_rows
-        self._lock, self._settled = threading.Lock(), 0
+    def __init__(self, shard: Shard, group: Group, chunk_rows: int) -> None:
+        self.group, self._shard, self._chunk_rows = group, shard, chunk_rows
         if isinstance(rows := shard.rows, Chunked):
             self.row_counts = np.diff(np.asarray(rows.bounds, np.int64))
         else:
@@ -54,11 +53,11 @@ class _Reader:
         self.chunks = np.flatnonzero(self.row_counts * shard.layout.row_bytes)  # Those that are not empty.
 
     def read(self, chunk: int) -> np.ndarray:
-        with self._lock:
-            if self._settled != (doubts := self.doubts):
-                self._rows, self._settled = self._shard.look_again(), doubts
-        if isinstance(rows := self._rows, Chunked):
+        self.group.settle()
+        if isinstance(rows := self._shard.rows, Chunked):
             data = np.ascontiguousarray(rows.decode(chunk))
+            if self.group.file.is_folder and not self.group.file.has_its_path():  # That was another array's chunk.
+                raise os_error(errno.ESTALE)
             return data if data.base is None or getattr(data.base, "nbytes", 0) <= data.nbytes else data.copy()
         piece, row_bytes = bisect.bisect(self._first_chunks, chunk) - 1, self._shard.layout.row_bytes
         start = (chunk - self._first_chunks[piece]) * self._chunk_rows * row_bytes
@@ -72,8 +71,11 @@ class _Open(Open):
         self.is_closed, self._cache, self._lock = False, cache, lock
         row_bytes = composite.layout.row_bytes
         chunk_rows = max(1, max(_READ_BYTES, composite.layout.end // _MOST_READS) // max(row_bytes, 1))
-        self._readers = [_Reader(shard, chunk_rows) for shard in self.shards]
+        self._readers = [_Reader(shard, composite.groups[shard.file], chunk_rows) for shard in self.shards]
         self._first_parts = [0, *itertools.accumulate(len(reader.chunks) for reader in self._readers)]
+        self._parts_in: dict[File, list[range]] = {}
+        for shard, bounds in zip(self.shards, itertools.pairwise(self._first_parts), strict=True):
+            self._parts_in.setdefault(shard.file, []).append(range(*bounds))
         sizes = np.concatenate([reader.row_counts[reader.chunks] for reader in self._readers]) * row_bytes
         self.table = Table(sizes, row_bytes, Chunk.BYTES)
 
@@ -82,11 +84,11 @@ class _Open(Open):
         reader = self._readers[number := bisect.bisect(self._first_parts, part) - 1]
         return reader, int(reader.chunks[part - self._first_parts[number]])
 
-    def doubt(self, numbers: list[int]) -> None:
+    def doubt(self, group: Group) -> None:
         with self._lock:
-            for number in numbers:
-                self._readers[number].doubts += 1
-                self._cache.drop(self.table, range(*self._first_parts[number : number + 2]))
+            group.doubts += 1
+            for parts in self._parts_in[group.file]:
+                self._cache.drop(self.table, parts)
 
     def close(self) -> None:
         with self._lock:
@@ -105,7 +107,7 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
         self._cache = ChunkCache()
         self._waiting: dict[tuple[_Open, int], list[Callable[[int], None]]] = {}  # Answers, by the part.
         self._decoding_bytes = 0
-        self._busy_since_s = self._timeout_s = 0.0
+        self._busy_since_s = self._granted_s = self._timeout_s = 0.0
         self._grace_ends: threading.Timer | None = None
         self._grant: Callable[[int], None] = lambda grace_ns: None
         self._report: Callable[[int, str], None] = lambda code, cause: None
@@ -125,19 +127,28 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
         with self._changed:
             if not self._waiting:
                 self._busy_since_s = time.monotonic()
+            known_fd = start = end = 0  # The range of the part that `answers` wait for. Many wants in a row share it.
+            answers: list[Callable[[int], None]] = []
             for fd, offset, length, answer in wants:
                 if answer is None:
                     continue
-                table = (opened := self._opens[fd]).table
-                first, last = table.part_at(offset), table.part_at(min(offset + length, table.size_bytes) - 1)
-                for part in range(first, last + 1):
-                    if (opened, part) not in self._waiting and not self._cache.has(table, part):
-                        self._waiting[opened, part] = answers = list[Callable[[int], None]]()
-                        self._pool.submit(self._decode, opened, part, answers)
-                if (opened, first) in self._waiting:
-                    self._waiting[opened, first].append(answer)
-                else:
-                    answer(0)
+                if fd != known_fd or offset < start or offset + length > end:
+                    first = self._begin(opened := self._opens[fd], offset, length)
+                    if (opened, first) not in self._waiting:
+                        answer(0)
+                        continue
+                    known_fd, (start, end), answers = fd, opened.table.range_of(first), self._waiting[opened, first]
+                answers.append(answer)
+
+    def _begin(self, opened: _Open, offset: int, length: int) -> int:
+        """Have the parts of a range decoded, and return the first."""
+        table = opened.table
+        first, last = table.part_at(offset), table.part_at(min(offset + length, table.size_bytes) - 1)
+        for part in range(first, last + 1):
+            if (opened, part) not in self._waiting and not self._cache.has(table, part):
+                self._waiting[opened, part] = answers = list[Callable[[int], None]]()
+                self._pool.submit(self._decode, opened, part, answers)
+        return first
 
     def _decode(self, opened: _Open, part: int, answers: list[Callable[[int], None]]) -> None:
         (start, end), (reader, chunk) = opened.table.range_of(part), opened.find(part)
@@ -147,7 +158,7 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
             if self._waiting.get((opened, part)) is not answers:  # It was cancelled.
                 return
             self._decoding_bytes += size_bytes
-            doubts = reader.doubts
+            doubts = reader.group.doubts
         data, code = self._try_to_read(reader, chunk, size_bytes)
         with self._changed:
             self._decoding_bytes -= size_bytes
@@ -157,8 +168,8 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
             del self._waiting[opened, part]
             self.decodings += 1
             try:
-                if data is not None and not opened.is_closed and reader.doubts == doubts:  # Or its jobs ask again.
-                    self._cache.add(opened.table, part, data)
+                if data is not None and not opened.is_closed and reader.group.doubts == doubts:
+                    self._cache.add(opened.table, part, data)  # Or else its jobs ask again.
                 self._note_progress()
             finally:
                 for answer in answers:
@@ -174,15 +185,17 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
             return None, errno.EIO if error.errno in (None, errno.EAGAIN) else error.errno or errno.EIO
         except MemoryError:
             return None, errno.ENOMEM
-        except Exception as error:
+        except BaseException as error:  # The panic of a codec in Rust is no Exception.
             _log.debug("a chunk could not be decoded", exc_info=True)
             self._report(UNDECODABLE, str(error))
             return None, UNDECODABLE
 
     def _note_progress(self) -> None:
         """Let calls outlast the timeout while a long queue moves, since a warp's chunk may be the last in it."""
-        busy_s = time.monotonic() - self._busy_since_s
-        if busy_s > self._timeout_s / 4:
+        now_s = time.monotonic()
+        busy_s = now_s - self._busy_since_s
+        if busy_s > self._timeout_s / 4 and now_s - self._granted_s > self._timeout_s / 16:  # Each takes a thread.
+            self._granted_s = now_s
             self._grant(int(min(busy_s, _MOST_TIMEOUTS * self._timeout_s) * SECOND_NS))
             self._end_grace_timer()
             self._grace_ends = threading.Timer(self._timeout_s, self._grant, [0])

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rpc_server.formats.source import Source
-from rpc_server.stores.base import FetchingStore, Store
+from rpc_server.stores.base import FetchingStore, Store, digest
 from rpc_server.stores.choice import Stores
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import os_error
@@ -95,15 +95,32 @@ class File(Source):
             except OSError as error:
                 if error.errno != errno.EISDIR and not (error.errno == errno.ENOENT and files.is_remote and is_shard):
                     raise
-                self.identity = (0, 0) if files.is_remote else files.stores.base.stamp_of_folder(name)[:2]
+                self.identity = self._identity_of_folder()
                 self.is_folder, self.is_plain, self.size_bytes, self.token = True, False, 0, 0
                 return
             store, fd = descriptor.store, descriptor.fd
-            stamp, self.token = store.stamp(fd), store.token(fd)
-        self.identity, self.size_bytes = stamp[:2], stamp.size
+            self._stamp, self.token = store.stamp(fd), store.token(fd)
+        self.identity, self.size_bytes = self._stamp[:2], self._stamp.size
         self.is_plain = store.is_plain and not self._tag(descriptor)
         files.keep(self._key, descriptor)
         weakref.finalize(self, files.drop, self._key).atexit = False
+
+    def _identity_of_folder(self) -> tuple[int, int]:
+        if self._files.is_remote:
+            return 0, digest(os.path.normpath(self.path))
+        return self._files.stores.base.stamp_of_folder(os.fsencode(self.path))[:2]
+
+    def has_its_path(self) -> bool:
+        if self.is_folder:
+            return self._identity_of_folder() == self.identity
+        other = File(self._files, self.path, self.flags)
+        return (other.identity, other.token) == (self.identity, self.token)
+
+    def seems_unchanged(self) -> bool:
+        """Whether the path of a plain file still has the stamp that it had at the open."""
+        with contextlib.suppress(OSError):
+            return self._files.stores.base.stamp_of_path(os.fsencode(self.path)) == self._stamp
+        return False
 
     def _adopt(self, store: Store, fd: int) -> Descriptor:
         descriptor = Descriptor(store, fd, self.close_errors.append)
@@ -141,10 +158,12 @@ class File(Source):
         if tag := self._tag(descriptor):
             start, end = offset // BLOCK_BYTES * BLOCK_BYTES, sidecars.blocks_in(offset + count) * BLOCK_BYTES
             return self._read_blocks(descriptor, start, end, tag)[offset - start :][:count].tobytes()
-        data = descriptor.store.read(descriptor.fd, count, offset)
-        if descriptor.store.is_plain:  # See `blocking.bytes_left`.
-            return data[: max(0, os.fstat(descriptor.fd).st_size - offset)]
-        return data
+        if not descriptor.store.is_plain:
+            return descriptor.store.read(descriptor.fd, count, offset)
+        data = b""
+        while len(data) < count and (more := os.pread(descriptor.fd, count - len(data), offset + len(data))):
+            data += more  # The first is not copied, as `Store.read` would do twice with the GIL.
+        return data[: max(0, os.fstat(descriptor.fd).st_size - offset)]  # See `blocking.bytes_left`.
 
     def _read_blocks(self, descriptor: Descriptor, start: int, end: int, tag: int) -> np.ndarray:
         """Read whole blocks and check them."""

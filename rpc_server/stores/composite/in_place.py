@@ -1,6 +1,6 @@
 """Composites whose rows all lie in host files as they are. They may be written.
 
-Each shard is mapped at its first use, since a mapping needs no descriptor. Workers copy rows from and to the mappings,
+Each file is mapped at its first use, since a mapping needs no descriptor. Workers copy rows from and to the mappings,
 as `data/mapped/shards.py` describes, and call the `pread` and `pwrite` here for the rest. A mapping keeps its address
 until the composite's close, so doubt only hides it.
 """
@@ -20,13 +20,13 @@ import numpy as np
 from rpc_server.formats.contents import Piece, Scattered
 from rpc_server.stores.base import Transfer
 from rpc_server.stores.composite.base import CompositeStore, Open
-from rpc_server.stores.composite.shards import Composite, read_rows
+from rpc_server.stores.composite.shards import Composite, Group, read_rows
 from rpc_server.stores.composite.table import Head, Mapped, Part, Table
 from rpc_server.wire import native
 from rpc_server.wire.file_io import os_error, write_fully
 from rpc_server.wire.linux import FOR_MAPPED_STORES, TMPFS, file_system
 from rpc_server.wire.mappings import FileMapping
-from rpc_server.wire.native import Address, get, store_in_order
+from rpc_server.wire.native import Address, get, store_in_order, word_at
 
 _SYNC_THREADS = 16
 
@@ -67,44 +67,47 @@ class _Open(Open):
     def __init__(self, composite: Composite, identity: tuple[int, int]) -> None:
         super().__init__(composite, identity)
         self._is_writable, self._row_bytes = composite.recipe.is_writable, composite.layout.row_bytes
-        self._pieces: list[tuple[int, Scattered, Piece]] = [
-            (number, shard.rows, piece)
-            for number, shard in enumerate(self.shards)
+        self._numbers = {group.file: number for number, group in enumerate(self.groups)}
+        self._pieces: list[tuple[int, Scattered, Piece]] = [  # Each with its group's number.
+            (self._numbers[shard.file], shard.rows, piece)
+            for shard in self.shards
             if isinstance(shard.rows, Scattered)
             for piece in shard.rows.pieces
             if piece.rows * self._row_bytes
         ]
-        self._words = np.zeros((len(self.shards), Mapped.BYTES // 8), np.int64)
+        self._words = np.zeros((len(self.groups), Mapped.BYTES // 8), np.int64)
         self._words[:, Mapped.UNSYNCED // 8] = 1  # An earlier open may have written.
         self._address: Address = self._words.ctypes.data
         self._mappings: dict[int, FileMapping] = {}
         self._trusted: set[int] = set()
-        self._locks = [threading.Lock() for _ in self.shards]  # Each for a shard's place in those two.
+        self._locks = [threading.Lock() for _ in self.groups]  # Each for a group's place in those two.
         self.table = Table([piece.rows * self._row_bytes for *_, piece in self._pieces], self._row_bytes, Part.BYTES)
         for words, (number, rows, piece) in zip(self.table.parts, self._pieces, strict=True):
             words[:3] = piece.offset, rows.stride, self._field(number, Mapped.START)
         self._callbacks = [_callback(self._read), _callback(self._write)]
-        self.table.head[Head.READ // 8 :] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in self._callbacks]
+        self.table.head[Head.READ // 8 :] = [word_at(ctypes.addressof(each)).value for each in self._callbacks]
 
     def _field(self, number: int, name: Mapped) -> Address:
         return self._address + number * Mapped.BYTES + name
 
-    def doubt(self, numbers: list[int]) -> None:
-        for number in numbers:
-            with self._locks[number]:
-                self._trusted.discard(number)
-                store_in_order(self._field(number, Mapped.START), 0)
+    def doubt(self, group: Group) -> None:
+        with self._locks[number := self._numbers[group.file]]:
+            group.doubts += 1
+            self._trusted.discard(number)
+            store_in_order(self._field(number, Mapped.START), 0)
 
     def _trust(self, number: int) -> None:
         with self._locks[number]:
             if number not in self._trusted:
-                self.shards[number].look_again()
+                if not (group := self.groups[number]).doubts and not group.file.seems_unchanged():
+                    group.doubts += 1
+                group.settle()
                 self._map(number)
                 self._trusted.add(number)
 
     def _map(self, number: int) -> None:
-        """Map a shard, unless that could cost memory or lose a write. On overlayfs an old mapping may be outdated."""
-        file = self.shards[number].file
+        """Map a file, unless that could cost memory or lose a write. On overlayfs an old mapping may be outdated."""
+        file = self.groups[number].file
         descriptor = file.descriptor()
         kind, status = file_system(descriptor.fd), os.fstat(descriptor.fd)
         fills_holes = kind == TMPFS and status.st_blocks * 512 < status.st_size
@@ -131,7 +134,7 @@ class _Open(Open):
         if offset >= self.table.size_bytes:
             return 0
         number, rows, piece, start, length = self._find(offset, length)
-        data = read_rows(self.shards[number].file, rows, piece, start, length)
+        data = read_rows(self.groups[number].file, rows, piece, start, length)
         if not data:  # An end of file would pass for a hole, and give zeros for the later shards too.
             raise os_error(errno.ESTALE)
         ctypes.memmove(target, data, len(data))
@@ -143,7 +146,7 @@ class _Open(Open):
         number, rows, piece, start, length = self._find(offset, length)
         row, within = divmod(start, self._row_bytes)
         length = length if rows.stride == self._row_bytes else min(length, self._row_bytes - within)
-        descriptor, place = self.shards[number].file.descriptor(), piece.offset + row * rows.stride + within
+        descriptor, place = self.groups[number].file.descriptor(), piece.offset + row * rows.stride + within
         if os.fstat(descriptor.fd).st_size < place + length:
             raise os_error(errno.ESTALE)
         try:
@@ -153,10 +156,10 @@ class _Open(Open):
         return length
 
     def each_marked(self, mark: Mapped, work: Callable[[int], None]) -> None:
-        """Do some work on the descriptor of each shard that has a mark. Try them all, and raise the first error."""
+        """Do some work on the descriptor of each file that has a mark. Try them all, and raise the first error."""
 
         def do(number: int) -> None:
-            file = self.shards[number].file
+            file = self.groups[number].file
             store_in_order(self._field(number, mark), 0)
             try:
                 descriptor = file.descriptor()
@@ -173,6 +176,7 @@ class _Open(Open):
             future.result()
 
     def close(self) -> None:
+        self._callbacks.clear()  # Their cycle would keep the tables until a collection.
         for mapping in self._mappings.values():
             mapping.close()
 
@@ -191,6 +195,13 @@ class InPlaceStore(CompositeStore[_Open]):
     def add(self, composite: Composite) -> int:
         """Open a composite. Those of the same rows are one file, so all their arrays share what is cached."""
         return self._add(_Open(composite, (composite.fingerprint, 0)))
+
+    def follow(self, composite: Composite) -> None:
+        """Have the earlier opens of these rows, which will serve this one too, look for them by its paths and names."""
+        for opened in self.opens():
+            if opened.stamp.device == composite.fingerprint:
+                for old, new in zip(opened.shards, composite.shards, strict=True):
+                    old.file.path, old.wanted = new.file.path, new.wanted
 
     def publish(self, fd: int) -> None:
         self._opens[fd].each_marked(Mapped.UNPUBLISHED, _publish)

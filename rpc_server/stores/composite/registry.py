@@ -24,6 +24,7 @@ from rpc_server.stores.composite.in_place import InPlaceStore
 from rpc_server.stores.composite.shards import REMOTE_THREADS, Composite
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.file_io import os_error
+from rpc_server.wire.names import after_rename
 from rpc_server.wire.protocol import O_RDONLY, O_RDWR
 from rpc_server.wire.stamps import Stamp
 
@@ -102,8 +103,12 @@ class Composites(NoComposites):
         composite = future.result()
         if flags != (O_RDWR if composite.recipe.is_writable else O_RDONLY):
             raise os_error(errno.EINVAL)
-        for shard in composite.shards:
-            self.doubt(shard.file.identity[1])
+        self._in_place.follow(composite)
+        inos = {file.identity[1] for file in composite.groups}
+        for opened in self._opens():
+            for ino in inos & opened.by_ino.keys():
+                for group in opened.by_ino[ino]:
+                    opened.doubt(group)
         if composite.is_in_place:
             return self._in_place, self._in_place.add(composite)
         return self.decoded, self.decoded.add(composite, ticket)
@@ -116,10 +121,26 @@ class Composites(NoComposites):
         """Doubt the shards in the files with this `ino`, or all. Return the stamps of their composites."""
         stamps = []
         for opened in self._opens():
-            if numbers := list(range(len(opened.shards))) if ino is None else opened.by_ino.get(ino):
-                opened.doubt(numbers)
+            if groups := opened.groups if ino is None else opened.by_ino.get(ino):
+                for group in groups:
+                    opened.doubt(group)
                 stamps.append(opened.stamp)
         return stamps
+
+    def renamed(self, old: bytes, new: bytes) -> None:
+        """Follow the shards that the mount has moved."""
+        for opened in self._opens():
+            for group in opened.groups:
+                path = os.path.normpath(os.fsencode(group.file.path))
+                if moved := new if path == os.path.normpath(old) else after_rename(path, old, new):
+                    group.file.path = os.fsdecode(moved)
+                    opened.doubt(group)
+
+    def forgive(self) -> None:
+        """Have stale shards looked at again at their next use, since they may have been moved back."""
+        for opened in self._opens():
+            for group in opened.groups:
+                group.forgive()
 
     def cancel(self) -> None:
         self.decoded.cancel()

@@ -1,15 +1,18 @@
 """Finding the rows of a composite's shards, and noticing that a shard is no longer what it was.
 
-A shard is *in doubt* once the mount has opened or invalidated its file. Its header is then read again before its next
-use, and unless the rows are where they were, that use gives ESTALE.
+The shards in one file are a *group*. That is *in doubt* once the mount has opened or invalidated the file. Its header
+is then read again before its next use, and unless the rows are where they were, that use gives ESTALE.
 """
 
 import contextlib
 import dataclasses
 import errno
+import functools
 import itertools
 import math
 import os
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +26,8 @@ from rpc_server.wire.file_io import os_error
 from rpc_server.wire.protocol import O_RDONLY, O_RDWR
 
 REMOTE_THREADS = 32
+
+_STALE_S = 0.1  # Until a stale file is looked at again, or each row of a gather would have its header parsed.
 
 _Open = Callable[[str], tuple[File, Container]]
 
@@ -47,8 +52,7 @@ def _find(open_file: _Open, path: str, wanted: Wanted) -> tuple[File, Rows | Els
 
 
 class Shard:
-    def __init__(self, files: Files, open_file: _Open, path: str, wanted: Wanted) -> None:
-        self._files = files
+    def __init__(self, open_file: _Open, path: str, wanted: Wanted) -> None:
         self.file, found = _find(open_file, path, wanted)
         if isinstance(found, Elsewhere):
             path, wanted = found.path, dataclasses.replace(wanted, name=found.name, format=None)
@@ -57,7 +61,7 @@ class Shard:
             raise ValueError(f"{path!r}: an index names it as a shard, and it is an index too")
         self.rows = _in_pieces(found)
         self.layout = Layout(found.dtype, found.shape, 0, wanted.name)
-        self._wanted = wanted
+        self.wanted = wanted
 
     @property
     def span(self) -> Span:
@@ -65,16 +69,47 @@ class Shard:
         pieces = [] if isinstance(rows, Chunked) else [(p.offset, p.offset + p.rows * rows.stride) for p in rows.pieces]
         return Span(path, min((start for start, _ in pieces), default=0), max((end for _, end in pieces), default=0))
 
-    def look_again(self) -> Scattered | Chunked:
-        """Find the rows anew. Raise ESTALE unless this file has them where they were."""
+    def find_again(self, container: Container) -> bool:
+        """Say whether the file has the rows where they were."""
+        found = container.rows(self.wanted)
+        if isinstance(found, Elsewhere) or _outline(rows := _in_pieces(found)) != _outline(self.rows):
+            return False
+        self.rows = rows  # The old ones may keep a part of the old header.
+        return True
+
+
+class Group:
+    """The shards in one file. Any thread may call it."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.shards: list[Shard] = []
+        self.doubts = 0  # Its store counts them.
+        self._lock, self._settled = threading.Lock(), 0
+        self._stale = 0, 0.0  # The doubts at the last failure, and until when that stands.
+
+    def settle(self) -> None:
+        """Raise ESTALE if it is in doubt, and the file no longer has the rows where they were."""
+        with self._lock:
+            if self._settled != (doubts := self.doubts):
+                if (doubts, time.monotonic()) < self._stale:
+                    raise os_error(errno.ESTALE)
+                if not self._is_as_it_was():
+                    self._stale = doubts, time.monotonic() + _STALE_S
+                    raise os_error(errno.ESTALE)
+                self._settled = doubts
+
+    def forgive(self) -> None:
+        """Have the next use look at the file, however lately that has failed."""
+        self._stale = 0, 0.0
+
+    def _is_as_it_was(self) -> bool:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
-            file = File(self._files, self.file.path, is_shard=True)
-            if (file.identity, file.token) == (self.file.identity, self.file.token):
-                file.size_bytes = self.file.size_bytes  # A raw file may grow, as under any other array.
-                found = Container(file).rows(self._wanted)
-                if not isinstance(found, Elsewhere) and _outline(rows := _in_pieces(found)) == _outline(self.rows):
-                    return rows
-        raise os_error(errno.ESTALE)
+            if self.file.has_its_path():
+                self.file.rest()  # On overlayfs, an old descriptor may map a file that has since been copied up.
+                container = Container(self.file)
+                return all(shard.find_again(container) for shard in self.shards)
+        return False
 
 
 class Composite:
@@ -83,6 +118,9 @@ class Composite:
     def __init__(self, files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> None:
         self.recipe = recipe
         self.shards = shards = _survey(files, recipe, is_abandoned)
+        self.groups = {shard.file: Group(shard.file) for shard in shards}
+        for shard in shards:
+            self.groups[shard.file].shards.append(shard)
         self.layout = Layout(shards[0].layout.dtype, _joined_shape(shards), 0, shards[0].layout.name)
         self.is_in_place = all(shard.file.is_plain and isinstance(shard.rows, Scattered) for shard in shards)
         counts = (len(each.bounds) if isinstance(each := shard.rows, Chunked) else len(each.pieces) for shard in shards)
@@ -91,13 +129,13 @@ class Composite:
         if recipe.is_writable:
             _check_writable(shards)
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> int:
         """A digest of where the rows lie."""
-        return digest([(shard.file.identity, shard.file.token, _outline(shard.rows)) for shard in self.shards])
+        return digest([(s.file.identity, s.file.token, s.file.size_bytes, _outline(s.rows)) for s in self.shards])
 
     def describe(self) -> Description:
-        return Description(self.layout, not self.is_in_place, [shard.span for shard in self.shards])
+        return Description(self.layout, not self.is_in_place, self.fingerprint, [shard.span for shard in self.shards])
 
 
 def _survey(files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> list[Shard]:
@@ -114,12 +152,15 @@ def _survey(files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> l
                 known[path] = (file := File(files, path, flags, is_shard=True)), Container(file)
             return known[path]
 
-        return [Shard(files, open_file, os.fsdecode(path), dataclasses.replace(recipe.wanted, name=n)) for n in names]
+        return [Shard(open_file, os.fsdecode(path), dataclasses.replace(recipe.wanted, name=n)) for n in names]
 
-    runs = itertools.groupby(recipe.shards, lambda shard: shard[0])
-    paths, names = zip(*((path, [name for _, name in run]) for path, run in runs), strict=True)
+    names: dict[bytes, list[str | None]] = {}
+    for path, name in recipe.shards:
+        names.setdefault(path, []).append(name)
     with ThreadPoolExecutor(REMOTE_THREADS) as pool:
-        return [shard for run in (pool.map if files.is_remote else map)(shards_of, paths, names) for shard in run]
+        found = (pool.map if files.is_remote else map)(shards_of, names, names.values())
+        by_path = dict(zip(names, map(iter, found), strict=True))
+    return [next(by_path[path]) for path, _ in recipe.shards]
 
 
 def _joined_shape(shards: Sequence[Shard]) -> Shape:

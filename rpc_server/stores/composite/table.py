@@ -27,14 +27,14 @@ class Part(Layout):
 
     OFFSET = field()  # In its shard's file.
     STRIDE = field()
-    SHARD = field()  # The address of its `Mapped`.
+    SHARD = field()  # The address of that file's `Mapped`.
     BYTES = field(0, align=32)
 
 
 class Mapped(Layout):
-    """Such a shard."""
+    """Such a file."""
 
-    START = field()  # Of the shard's mapping; or 0 while there is none to use.
+    START = field()  # Of its mapping; or 0 while there is none to use.
     LAST_PAGE = field()  # Its offset in the file.
     UNPUBLISHED = field()  # Set after each write, and cleared before the work that it asks for. Likewise the next.
     UNSYNCED = field()

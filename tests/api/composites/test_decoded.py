@@ -15,6 +15,7 @@ from support import any_way, scaled, to_numpy
 from gpufs import gread_row
 from rpc_server.stores.composite import chunks, decoded
 from rpc_server.stores.protection import protect
+from rpc_server.stores.volume.create import import_volume
 
 ROWS = np.arange(60 * 24, dtype=np.float32).reshape(60, 24)
 IDS = np.random.default_rng(0).permutation(60)
@@ -158,6 +159,19 @@ def test_a_file_that_is_saved_anew_in_another_form_gives_estale(fs, tmp_path):
             array[[1]]
 
 
+def test_a_folder_that_takes_an_open_arrays_path_is_never_read_for_it(fs, tmp_path):
+    save_zarr(tmp_path / "x.zarr")
+    save_zarr(tmp_path / "new.zarr", ROWS.astype(np.int32))
+    with fs.array("x.zarr") as array:
+        fs.rename("x.zarr", "old.zarr")
+        fs.rename("new.zarr", "x.zarr")
+        assert (to_numpy(array[[50]]) == ROWS[50]).all()
+        (tmp_path / "old.zarr").rename(tmp_path / "older.zarr")
+        (tmp_path / "x.zarr").rename(tmp_path / "old.zarr")
+        with pytest.raises(OSError, match="replaced"):
+            array[[1]]
+
+
 def test_a_missing_library_is_named_with_its_install_command(fs, tmp_path, monkeypatch):
     save_zarr(tmp_path / "x.zarr")
     monkeypatch.setitem(sys.modules, "zarr", None)
@@ -179,6 +193,20 @@ def test_protected_shards_are_checked(fs, tmp_path):
         with pytest.raises(OSError) as caught:
             array[[-1]]
         assert caught.value.errno == errno.EIO
+
+
+@pytest.mark.long
+def test_a_volume_may_be_a_shard_for_reading(fs, tmp_path):
+    np.save(tmp_path / "x.npy", ROWS)
+    members = [tmp_path / f"member-{number}" for number in range(3)]
+    import_volume(tmp_path / "x.npy", tmp_path / "v", members, level=5, chunk_bytes=8192, journal_bytes=256 << 10)
+    with fs.array(["v", "x.npy"]) as array:
+        assert (to_numpy(array[[1, 61]]) == ROWS[1]).all()
+    with pytest.raises(OSError, match="only for reading"):
+        fs.array(["v", "x.npy"], mode="r+")
+    with fs.array("v", mode="r+") as volume:
+        volume[[1]] = -1
+        assert (to_numpy(fs.array(["v", "x.npy"])[[1]]) == -1).all()
 
 
 def test_shards_and_zarr_at_a_url(mount_url, site, tmp_path):

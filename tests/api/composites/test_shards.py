@@ -15,6 +15,7 @@ from support import any_way, effort, scaled, to_numpy, wait_until
 
 from gpufs import gread_row
 from rpc_server.stores.composite.files import MOST_DESCRIPTORS
+from rpc_server.wire.protocol import Verify
 
 
 def save_shards(folder, counts, width=24, dtype=np.float32):
@@ -193,6 +194,54 @@ def test_new_rows_in_a_shard_are_seen(fs, tmp_path, notice):
         np.save(tmp_path / names[1], -rows[50:])
         fs.array(names).close() if notice == "open" else fs.invalidate(names[1] if notice == "invalidate" else None)
         assert (to_numpy(array[[50]]) == -rows[50]).all()
+
+
+def test_shards_that_were_moved_open_by_their_new_paths_while_the_old_array_is_open(fs, tmp_path):
+    names, rows = save_shards(tmp_path, [2, 2])
+    with fs.array(names):
+        (tmp_path / names[1]).rename(tmp_path / "moved.npy")
+        assert (to_numpy(fs.array([names[0], "moved.npy"])[:]) == rows).all()
+
+
+def test_dirty_rows_follow_the_mounts_rename_of_their_folder(fs, tmp_path):
+    (tmp_path / "draft").mkdir()
+    names, rows = save_shards(tmp_path / "draft", [2, 2])
+    with fs.array([f"draft/{name}" for name in names], mode="r+") as array:
+        array[[1]] = rows[1] = -1
+        fs.rename("draft", "done")
+    assert (load_shards(tmp_path / "done", names) == rows).all()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_dirty_rows_reach_a_shard_that_is_moved_back(mount, tmp_path, is_killed):
+    names, rows = save_shards(tmp_path, [50, 50])
+    with (fs := mount(process=True)).array(names, mode="r+") as array:
+        array[[1]] = rows[1] = -1
+        (tmp_path / names[0]).rename(tmp_path / "away")
+        np.save(tmp_path / names[0], rows[:50])
+        if is_killed:
+            os.kill(fs.server_pid, signal.SIGKILL)
+        fs.recover()
+        with pytest.raises(OSError, match="move it back"):
+            fs.flush()
+        (tmp_path / "away").rename(tmp_path / names[0])
+        fs.recover()
+    assert (load_shards(tmp_path, names) == rows).all()
+
+
+def test_a_mount_that_verifies_all_reads_may_write_shards(mount, tmp_path):
+    names, rows = save_shards(tmp_path, [2, 2])
+    with (fs := mount(verify=Verify.ALL)).array(names, mode="r+") as array:
+        fs.invalidate()
+        array[[3]] = rows[3] = -1
+    assert (load_shards(tmp_path, names) == rows).all()
+    with pytest.raises(OSError, match=r"sidecar.*part-0\.npy"):
+        fs.array(names)
+
+
+def test_paths_that_no_message_could_hold_are_refused(fs):
+    with pytest.raises(ValueError, match="over 8 MiB together"):
+        fs.array(["x" * 4000] * 2100)
 
 
 def test_more_shards_than_descriptors(mount, tmp_path):
