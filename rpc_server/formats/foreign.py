@@ -9,7 +9,6 @@ from rpc_server.formats import zips
 from rpc_server.formats.source import Source
 
 _MOST_PAGE_BYTES = 1 << 20  # A longer file of markup is a corpus, and no server's answer.
-_LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<error>)", re.IGNORECASE)
 _SIGNATURES = {
     rb"version https://git-lfs\.github\.com/spec/": "a Git LFS pointer; fetch the real file by `git lfs pull`",
@@ -34,8 +33,6 @@ def describe(source: Source, start: bytes) -> str | None:
         return "compressed by gzip; decompress it first"
     if source.size_bytes <= _MOST_PAGE_BYTES and _PAGE.match(start):
         return "an HTML or XML page, as a failed download leaves; fetch the file again"
-    if start.startswith(b"\x80") and _LEGACY_TORCH_MAGIC in start[:32]:
-        return "in torch.save's legacy format, from before PyTorch 1.6; load it and save it again"
     if _is_pickle(source, start):
         return "a pickle, which gpufs never runs; load it and save its arrays with numpy.save"
     return None

@@ -5,7 +5,7 @@ Numbers and text come out as themselves, tuples as tuples, and everything else a
 
 import pickletools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from rpc_server.formats.layout import brief
 
@@ -39,9 +39,9 @@ class Persistent(NamedTuple):
     id: Any
 
 
-def parse(data: bytes) -> Any:
-    """Return the value that a pickle describes."""
-    machine = _Machine()
+def parse(data: bytes | BinaryIO, references: list[Persistent] | None = None) -> Any:
+    """Return the value that a pickle describes. `references` gets each that it has, even in what is left out."""
+    machine = _Machine([] if references is None else references)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
             if count == MAX_OPCODES:
@@ -55,7 +55,8 @@ def parse(data: bytes) -> Any:
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, references: list[Persistent]) -> None:
+        self._references = references
         self.stack: list[Any] = []  # Since the last mark.
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -100,7 +101,8 @@ class _Machine:
                 self._pop_marked()
                 return Object()
             case "BINPERSID":
-                return Persistent(self.stack.pop())
+                self._references.append(Persistent(self.stack.pop()))
+                return self._references[-1]
             case "GLOBAL":
                 return Name(argument.replace(" ", "."))
             case "STACK_GLOBAL":

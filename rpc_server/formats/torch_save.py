@@ -1,14 +1,17 @@
 """The files of torch.save: a zip archive with a pickle that describes the tensors, and a member for each storage.
 
+Before PyTorch 1.6 it was no archive: five pickles came first, and then each storage after its count of items.
+
 A tensor's name is the keys and list indices that lead to it, joined by dots. PyTorch is not imported.
 """
 
 import functools
+import io
 import math
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rpc_server.formats import pickles, strided, zips
 from rpc_server.formats.contents import MAX_CHUNK_BYTES, Contents, Rows
@@ -44,36 +47,101 @@ _DTYPES = {  # By the class of a storage, or by the dtype that a tensor names. P
     "torch.bits16": "uint16",
     "torch.complex32": "V4",
 }
+_LEGACY_DTYPES = _DTYPES | {"torch.storage.UntypedStorage": "uint8"}
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_COUNT_BYTES = 8
+_FIRST_TRY_BYTES = 256 << 10
+_BIG_ENDIAN = "torch.save wrote it on a big-endian machine; load it and save it again"
 _REBUILD = "torch._utils._rebuild_"
 _PARAMETERS = _REBUILD + "parameter", _REBUILD + "parameter_with_state"
 _SUBCLASS = "torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"
 
 
+class _Storage(NamedTuple):
+    offset: int
+    size_bytes: int
+
+
+_FindStorage = Callable[[str], _Storage]
+
+
 def matches(source: Source, start: bytes) -> bool:
     if name := zips.first_name(start):
         return bool(_FIRST_MEMBER.fullmatch(name)) or (source.path.endswith(SUFFIXES) and not name.endswith(b".npy"))
-    return False
+    return _is_legacy(start)
+
+
+def _is_legacy(start: bytes) -> bool:
+    return start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32]
 
 
 def read(source: Source) -> Contents:
+    value, storage, has_storages = (_read_legacy if _is_legacy(source.read(0, 32)) else _read_archive)(source)
+    contents: dict[str | None, Callable[[], Rows]] = {}
+    for name, tensor in _Walk().tensors(value):
+        contents[name] = functools.partial(_rows, source, storage, name, None if name in contents else tensor)
+    if has_storages and not contents:
+        advice = "save model.state_dict() instead"
+        raise ValueError(f"torch.save put its tensors within objects, whose classes gpufs never runs; {advice}")
+    return contents
+
+
+def _read_archive(source: Source) -> tuple[Any, _FindStorage, bool]:
+    """Return what was saved, a function that finds a storage by its key, and whether there is any."""
     members = zips.members(source, "torch.save")
     folder = next((name[:-8] for name in members if name.partition("/")[2] == "data.pkl"), None)
     if folder is None:
         raise ValueError("it is a zip archive with no data.pkl, so not torch.save's; unpack it first")
     if (order := members.get(folder + "byteorder")) and zips.Member(source, order).start(8) != b"little":
-        raise ValueError("torch.save wrote it on a big-endian machine; load it and save it again")
+        raise ValueError(_BIG_ENDIAN)
     pickle = zips.Member(source, members[folder + "data.pkl"])
     if pickle.size_bytes > MAX_PICKLE_BYTES:
         raise ValueError(f"its torch.save pickle has {pickle.size_bytes} bytes, over the limit of {MAX_PICKLE_BYTES}")
     storages = {name.removeprefix(f"{folder}data/"): each for name, each in members.items() if f"{folder}data/" in name}
     storage = functools.cache(functools.partial(_storage, source, storages))
-    contents: dict[str | None, Callable[[], Rows]] = {}
-    for name, tensor in _Walk().tensors(pickles.parse(bytes(pickle.whole()))):
-        contents[name] = functools.partial(_rows, source, storage, name, None if name in contents else tensor)
-    if storages and not contents:
-        advice = "save model.state_dict() instead"
-        raise ValueError(f"torch.save put its tensors within objects, whose classes gpufs never runs; {advice}")
-    return contents
+    return pickles.parse(bytes(pickle.whole())), storage, bool(storages)
+
+
+def _read_legacy(source: Source) -> tuple[Any, _FindStorage, bool]:
+    """Return as `_read_archive`."""
+    references: list[Persistent] = []
+    (_, _, machine, value, keys), offset = _legacy_pickles(source, references)
+    if ("little_endian", False) in (_items(machine) or ()):
+        raise ValueError(_BIG_ENDIAN)
+    sizes, storages = dict(map(_legacy_size, references)), {}
+    for _, key in _items(keys) or ():
+        if not isinstance(key, str) or key not in sizes:
+            raise ValueError("torch.save's list of its storages is damaged")
+        storages[key] = _Storage(offset + _COUNT_BYTES, sizes[key])
+        offset += _COUNT_BYTES + sizes[key]
+    if offset != source.size_bytes or len(storages) < len(sizes):
+        cause = "cut short" if offset > source.size_bytes else "damaged"
+        raise ValueError(f"it is {cause}: torch.save's storages do not end with the file; fetch it again")
+    return value, storages.__getitem__, bool(storages)
+
+
+def _legacy_pickles(source: Source, references: list[Persistent]) -> tuple[list[Any], int]:
+    """Return the five values, and where they end. Nothing gives their length, so ever more of the file is tried."""
+    most_bytes, length = min(source.size_bytes, MAX_PICKLE_BYTES), _FIRST_TRY_BYTES
+    while True:
+        stream = io.BytesIO(source.read(0, min(length, most_bytes)))
+        try:
+            return [pickles.parse(stream, references) for _ in range(5)], stream.tell()
+        except ValueError as error:
+            if stream.read(1) or length >= most_bytes:
+                raise ValueError(f"torch.save's file is cut short or unreadable: {error}") from None
+        references.clear()
+        length *= 8
+
+
+def _legacy_size(reference: Persistent) -> tuple[str, int]:
+    """Return a storage's key and its bytes."""
+    match reference.id:
+        case ("storage", Name(kind), str(key), _, int(count), None) if count >= 0 and kind in _LEGACY_DTYPES:
+            return key, count * to_dtype(_LEGACY_DTYPES[kind]).itemsize
+        case ("module", *_):
+            raise ValueError("torch.save was given a module, whose class gpufs never runs; save its state_dict()")
+    raise ValueError("torch.save wrote a kind of storage that gpufs does not know; load the file and save it again")
 
 
 class _Walk:
@@ -120,15 +188,15 @@ def _maker(value: Any) -> str:
     return value.maker.text if isinstance(value, Object) and isinstance(value.maker, Name) else ""
 
 
-def _storage(source: Source, storages: dict[str, zipfile.ZipInfo], key: str) -> zips.Member:
+def _storage(source: Source, storages: dict[str, zipfile.ZipInfo], key: str) -> _Storage:
     if key not in storages:
         raise ValueError(f"it is damaged: its storage {brief(repr(key))} is missing")
     if not (member := zips.Member(source, storages[key])).is_stored:
         raise ValueError("its storage has been compressed since it was saved; load the file and save it again")
-    return member
+    return _Storage(member.offset, member.size_bytes)
 
 
-def _rows(source: Source, storage: Callable[[str], zips.Member], name: str | None, tensor: Object | None) -> Rows:
+def _rows(source: Source, storage: _FindStorage, name: str | None, tensor: Object | None) -> Rows:
     try:
         if tensor is None:
             raise ValueError("its name is that of another too, once their keys are joined by dots")

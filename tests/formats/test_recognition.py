@@ -63,6 +63,7 @@ def zip_of(out):
 
 
 SERVED = {
+    "legacy torch": lambda: by_torch(_use_new_zipfile_serialization=False),
     "npy": lambda: written(lambda out: np.save(out, X)),
     "npz": lambda: written(lambda out: np.savez(out, X)),
     "compressed npz": lambda: written(lambda out: np.savez_compressed(out, X)),
@@ -87,7 +88,6 @@ FOREIGN = {
     "tar archive": lambda: written(lambda out: tar_of(out, tarfile.GNU_FORMAT)),
     "tar://": lambda: written(lambda out: tar_of(out, tarfile.PAX_FORMAT)),
     "zip archive": lambda: written(zip_of),
-    "legacy": lambda: by_torch(_use_new_zipfile_serialization=False),
 }
 
 
@@ -115,7 +115,7 @@ def test_plain_bytes_an_offset_and_raw_read_any_file_as_it_is(kind):
     assert not reads
 
 
-@pytest.mark.parametrize("kind", ["npy", "npz", "safetensors", "torch"])
+@pytest.mark.parametrize("kind", ["npy", "npz", "safetensors", "torch", "legacy torch"])
 def test_a_download_that_was_cut_short_is_not_raw(kind):
     data = SERVED[kind]()
     for size in range(64, len(data), 16):

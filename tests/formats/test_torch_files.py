@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from sources import BytesSource, arrays_of, assert_same, find, refusal_of, rows_of
 
-from rpc_server.formats import pickles
+from rpc_server.formats import pickles, torch_save
 from rpc_server.formats.contents import Chunked
 from rpc_server.formats.layout import Layout, to_dtype
 
@@ -63,6 +63,26 @@ def test_every_dtype_keeps_its_bytes(name):
     source = saved({"tail": tensor[1:], "turned": tensor.T})
     assert_same(rows_of(source, name="tail"), expected[1:])
     assert_same(rows_of(source, name="turned"), expected.T)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_the_format_before_the_zip_archive(monkeypatch, protocol):
+    monkeypatch.setattr(torch_save, "_FIRST_TRY_BYTES", 64)
+    tensors = {"w": X, "view": X[1:, 2:], "half": X.half(), "none": X[:0], "one": X[1, 1], "new": X.to(torch.uint16)}
+    unread = argparse.Namespace(tensor=X.double())  # Its storage still takes room.
+    source = saved({"unread": unread} | tensors, _use_new_zipfile_serialization=False, pickle_protocol=protocol)
+    assert_holds(source, tensors)
+
+
+def test_a_damaged_file_of_that_format_gives_rows_within_it_or_a_cause():
+    data = saved({"w": X, "b": X[0].int()}, _use_new_zipfile_serialization=False).stream().read()
+    chance, refusals = np.random.default_rng(0), 0
+    for place in range(32, len(data)):
+        try:
+            arrays_of(BytesSource("a.pt", data[:place] + chance.bytes(1) + data[place + 1 :]))
+        except ValueError:
+            refusals += 1
+    assert 0 < refusals < len(data) - 32
 
 
 def test_packed_fp4_is_its_bytes():
