@@ -4,7 +4,7 @@ import gc
 import multiprocessing
 
 import numpy as np
-from kernels import read_by_name
+from common_kernels import read_by_name
 
 
 def in_a_child(calls):

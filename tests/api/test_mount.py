@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernels import gread_one, read_by_name, read_ranges
+from common_kernels import gread_one, read_by_name, read_ranges
 from numba import cuda
 from support import ON_GPU, make_file, sampled
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import gopen_many, gread_one, read_by_name
+from common_kernels import gopen_many, gread_one, read_by_name
 from numba import cuda
 from support import make_file, python, stop, wait_until
 

@@ -8,7 +8,7 @@ import lanes
 import numpy as np
 import pytest
 import script
-from kernels import gread_one, read_by_name
+from common_kernels import gread_one, read_by_name
 from spoiling import BLOCK, flip
 from support import any_way, effort, make_file, random_bytes, scaled, to_numpy
 

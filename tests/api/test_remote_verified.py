@@ -4,7 +4,7 @@ import errno
 
 import pytest
 import script
-from kernels import gread_many, gread_one, read_by_name
+from common_kernels import gread_many, gread_one, read_by_name
 from spoiling import BLOCK, flip, make_protected, sidecar
 
 from gpufs import O_NOCACHE, ChecksumError

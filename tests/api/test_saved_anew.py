@@ -6,7 +6,7 @@ import resource
 
 import numpy as np
 import pytest
-from kernels import read_by_name
+from common_kernels import read_by_name
 from numba import cuda
 from signals import Raised, Step, raise_error
 from support import any_way, effort, open_descriptors, to_numpy

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import gread_one, read_ranges
+from common_kernels import gread_one, read_ranges
 from numba import cuda
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kernels import gread_many
+from common_kernels import gread_many
 from support import ON_GPU, is_running, wait_until
 
 import gpufs

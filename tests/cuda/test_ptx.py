@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from kernels import read_ranges
+from common_kernels import read_ranges
 from numba import cuda
 
 from gpufs import O_RDONLY, gopen

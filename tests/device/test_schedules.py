@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from kernels import read_by_name
+from common_kernels import read_by_name
 from stores import SettledStore
 from support import assert_at_rest, make_file, sampled, seeds_from
 

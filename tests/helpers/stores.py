@@ -5,7 +5,7 @@ import time
 
 from rpc_server.stores.local import LocalStore
 
-_NOT_WATCHED = {"is_plain", "open_beside_target", "now_ns", "cancel", "unlock_appends"}
+_NOT_WATCHED = {"is_plain", "open_beside_target", "now_ns", "cancel", "unlock_appends", "folders_in"}
 OPERATIONS = {name for name in vars(LocalStore) if not name.startswith("_")} - _NOT_WATCHED
 
 _TRANSFER = ctypes.CFUNCTYPE(

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernels import gread_one
+from common_kernels import gread_one
 
 from gpufs.device.layout import COMPLETION_COUNT
 

@@ -7,7 +7,7 @@ import signal
 import lanes
 import pytest
 import script
-from kernels import gread_one
+from common_kernels import gread_one
 from support import make_file, open_descriptors, stop
 
 from gpufs import O_RDWR

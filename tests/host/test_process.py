@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from kernels import gread_many, gread_one, read_by_name
+from common_kernels import gread_many, gread_one, read_by_name
 from support import is_running, make_file, python, sampled, scaled, stop, wait_until
 
 from rpc_server.wire.client import PrivateServer
@@ -17,7 +17,7 @@ from rpc_server.wire.client import PrivateServer
 PRELUDE = """
 import os, signal, sys, threading, time
 import gpufs
-from kernels import gread_many, read_by_name
+from common_kernels import gread_many, read_by_name
 fs = gpufs.mount(cache_size="1MiB", workers=2)
 print(fs.server_pid, flush=True)
 """

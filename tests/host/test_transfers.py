@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import script
-from kernels import gread_one
+from common_kernels import gread_one
 from stores import hooked_store
 from support import ON_GPU, UNTOUCHED, OnlyDlpack, make_file, random_bytes, scaled, to_numpy
 

@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from numba import cuda
 import gpufs
 from gpufs.cuda.gpu import checked
-from kernels import read_ranges
+from common_kernels import read_ranges
 from support import stop
 
 @cuda.jit

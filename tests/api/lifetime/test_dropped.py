@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from kernels import gread_one
+from common_kernels import gread_one
 from support import is_running, open_descriptors, to_numpy, wait_until
 
 import gpufs

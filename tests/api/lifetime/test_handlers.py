@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernels import gread_one
+from common_kernels import gread_one
 from signals import Raised, Step, alarm, raise_error
 from support import assert_at_rest, effort, open_descriptors, sampled, scaled, stop, to_numpy, wait_until
 

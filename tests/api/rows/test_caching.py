@@ -3,7 +3,7 @@
 import lanes
 import numpy as np
 import pytest
-from kernels import read_by_name
+from common_kernels import read_by_name
 from stores import SettledStore
 from support import any_way, make_file, sampled, to_numpy
 

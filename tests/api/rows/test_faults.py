@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernels import read_by_name
+from common_kernels import read_by_name
 from support import assert_at_rest, make_file, sampled, stop, wait_until
 
 from gpufs.device.tables.rows import NO_ROW

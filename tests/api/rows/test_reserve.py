@@ -4,7 +4,7 @@ import errno
 
 import numpy as np
 import pytest
-from kernels import read_by_name
+from common_kernels import read_by_name
 from stores import SettledStore
 from support import make_file, to_numpy
 

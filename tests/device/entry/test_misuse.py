@@ -3,7 +3,7 @@ import os
 
 import numpy as np
 import pytest
-from kernels import gclose_many, gopen_many, gread_one
+from common_kernels import gclose_many, gopen_many, gread_one
 from numba import cuda
 from numba.core.errors import TypingError
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import gclose_many, gopen_many, gread_one, read_by_name
+from common_kernels import gclose_many, gopen_many, gread_one, read_by_name
 from numba import cuda
 from stores import CoarseStore, SettledStore
 from support import make_file, open_descriptors, scaled
@@ -55,6 +55,7 @@ def test_what_cannot_be_opened_fails_at_once_and_raises_nothing(fs, tmp_path):
         f"folder/../../{tmp_path.name}/file": errno.EXDEV,
     }
     assert gopen_many(fs, list(errors)) == [-code for code in errors.values()]
+    del errors[str(tmp_path / "file")]  # The host takes an absolute path inside the root.
     for name, code in errors.items():
         with pytest.raises(OSError) as raised:
             fs.open(name)

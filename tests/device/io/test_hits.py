@@ -5,7 +5,7 @@ import errno
 import numpy as np
 import pytest
 import script as do
-from kernels import gread_one
+from common_kernels import gread_one
 from numba import cuda
 from script import PAGE, run, run_warps
 from stores import SettledStore, hooked_store

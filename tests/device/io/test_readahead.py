@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from kernels import gread_many
+from common_kernels import gread_many
 from support import make_file
 
 from gpufs import O_NOCACHE

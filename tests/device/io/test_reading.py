@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from kernels import gread_many, gread_one, read_by_name, read_ranges
+from common_kernels import gread_many, gread_one, read_by_name, read_ranges
 from numba import cuda
 from stores import hooked_store
 from support import ON_GPU, effort, make_file, scaled

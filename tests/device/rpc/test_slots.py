@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from kernels import gread_many
+from common_kernels import gread_many
 from spoiling import make_protected
 from stores import hooked_store
 

@@ -9,7 +9,7 @@ import lanes
 import numpy as np
 import pytest
 import script
-from kernels import gread_many, gread_one
+from common_kernels import gread_many, gread_one
 from spoiling import BLOCK, flip, make_protected, overwrite, sidecar, spoiling_store, spoilt
 from support import UNTOUCHED, any_way, make_file, scaled, to_numpy
 

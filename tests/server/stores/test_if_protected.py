@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 from by_hand import Client
-from kernels import gread_one, read_by_name
+from common_kernels import gread_one, read_by_name
 from spoiling import BLOCK, flip, make_protected, sidecar
 from stores import watched_store
 from volumes import Volume

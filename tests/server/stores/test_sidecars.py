@@ -13,7 +13,7 @@ import isal
 import numpy as np
 import pytest
 import script
-from kernels import gread_one, read_by_name
+from common_kernels import gread_one, read_by_name
 from spoiling import BLOCK, flip, make_protected, overwrite, sidecar
 from support import effort, make_file
 from typer.testing import CliRunner
