@@ -68,7 +68,8 @@ def decoder_of(fs):
 
 @cuda.jit
 def read_rows(fs, array, ids, out):
-    if (index := cuda.grid(1)) < len(ids):
+    index = cuda.grid(1)
+    if index < len(ids):
         gread_row(fs, array, ids[index], out[index])
 
 

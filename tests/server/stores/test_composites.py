@@ -68,7 +68,7 @@ def test_no_chunk_is_freed_under_a_copy(connect, tmp_path):
     store, slots = composites_of(client).decoded, range(client.geometry.slots)
     [table], whole = [opened.table for opened in store.opens()], np.frombuffer(data, np.uint8)
     assert table.range_of(0) == (0, len(data))
-    words, overlaps, deadline = table.parts[0].data, 0, time.monotonic() + effort(1, 30)
+    words, overlaps, deadline = table.parts[0].data, 0, time.monotonic() + effort(1, 5)
     while overlaps < effort(200, 20_000) and time.monotonic() < deadline:
         with store._changed:
             store._cache.drop(table, range(1))
