@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from gpufs.bench.data import pattern, require_words
+from gpufs.bench.data import pattern, require_words, words_at
 from gpufs.bench.harness import Harness
 from gpufs.bench.peers import why_missing
 from gpufs.bench.results import OURS, Figure, Row, Rows
@@ -61,9 +61,10 @@ def shards(harness: Harness) -> Rows:
 
 
 def _values_at(rows: np.ndarray) -> np.ndarray:
-    """Rows of whole numbers that differ everywhere, and that Zstandard shrinks to about half."""
+    """Rows of 12-bit numbers that look random, so that Zstandard shrinks them only to about half."""
     words = rows[:, None] * (ROW_BYTES // 4) + np.arange(ROW_BYTES // 4)
-    return ((words + 1) * 0x9E3779B97F4A7C1 >> 24 & 0xFFF).astype(np.int32)
+    mixed = words_at(words)
+    return (words_at(mixed ^ mixed >> 29) >> 52 & 0xFFF).astype(np.int32)
 
 
 def _save_zarr(path: Path, rows: int, zarr: Any) -> Any:
