@@ -2,8 +2,8 @@
 
 A request names up to 32 files, so asking Linux for each one's size would double its time. But a truncation unmaps the
 pages past the new end before it zeroes the rest of the cut one. So after the copies a worker touches each file's last
-page: unless that raises SIGBUS, no cut has come before that page. It then compares what it has read once more, since
-the file may have grown again. The last page itself, and whatever is not mapped, is left to the store's functions.
+page: unless that raises SIGBUS, no cut has come before that page. The file may have grown again, so it then compares
+what could hold a cut's zeros once more. The last page itself, and whatever is not mapped, is left to the store.
 """
 
 import mmap
@@ -31,7 +31,7 @@ class _Stretch(NamedTuple):
     address: Address  # Or 0 if they cannot be copied here.
     length: int
     shard: Address  # Its `Mapped`.
-    last_page: Address
+    last_page: Address  # Some word of it.
 
 
 @inner
@@ -49,9 +49,9 @@ def _find(head: Address, offset: int, length: int) -> _Stretch:
     start += get(part + Part.OFFSET)
     mapping = load(shard + Mapped.START)  # Pairs with the store in `_map`: LAST_PAGE is visible.
     last_page = get(shard + Mapped.LAST_PAGE)
-    return _Stretch(
-        mapping + start if mapping and start + length <= last_page else 0, length, shard, mapping + last_page
-    )
+    address = mapping + start if mapping and start + length <= last_page else 0
+    line = (number * native.LINE_BYTES) & (_PAGE_BYTES - 1)  # Or all touches would share one set of the CPU's cache.
+    return _Stretch(address, length, shard, mapping + last_page + line)
 
 
 @inner
@@ -102,6 +102,9 @@ def _stands(stretch: _Stretch, staged: Address, to_file: bool) -> bool:
     """Whether a copy was not overtaken by a truncation. It may raise SIGBUS instead."""
     load(stretch.last_page)
     if not to_file:
+        is_in_one_page = stretch.address % _PAGE_BYTES + stretch.length <= _PAGE_BYTES
+        if is_in_one_page and stretch.length >= 8 and get(staged + stretch.length - 8) >> 56:
+            return True  # A cut would have zeroed its last byte.
         return libc.memcmp(staged, stretch.address, stretch.length) == 0
     for mark in (Mapped.UNPUBLISHED + 0, Mapped.UNSYNCED + 0):
         if not load(stretch.shard + mark):

@@ -73,8 +73,11 @@ def size_of(head: Address) -> int:
 
 @inner
 def part_at(head: Address, offset: int) -> int:
-    """The part that has an offset, which is within the composite. The search has no branch to mispredict."""
+    """The part that has an offset, which is within the composite. Most parts are as long as the first."""
     first, count = 0, get(head + Head.COUNT)
+    guess = min(offset // start_of(head, 1), count - 1)
+    if start_of(head, guess) <= offset < start_of(head, guess + 1):
+        return guess
     while count > 1:
         half = count >> 1
         first += half & ((start_of(head, first + half) - offset - 1) >> 63)

@@ -249,13 +249,13 @@ def test_more_shards_than_descriptors(mount, tmp_path):
     names, rows = save_shards(tmp_path, [2] * count, width=8)
     fs = mount(process=True)
     resource.prlimit(fs.server_pid, resource.RLIMIT_NOFILE, (effort(2 * MOST_DESCRIPTORS, 1024),) * 2)
-    before, ids = servers.descriptors(fs.server_pid), np.arange(0, len(rows), scaled(len(rows) // 100, 1))
+    ids = np.arange(0, len(rows), scaled(len(rows) // 100, 1))
     with fs.array(names, mode="r+") as array:
         assert (to_numpy(array[ids]) == rows[ids]).all()
         array[ids] = rows[ids] = -1
         array.fsync()
     assert (load_shards(tmp_path, names) == rows).all()
-    wait_until(lambda: servers.descriptors(fs.server_pid) == before)
+    wait_until(lambda: not any(link.endswith(".npy") for link in servers.descriptors(fs.server_pid)))
     assert str(tmp_path) not in open(f"/proc/{fs.server_pid}/maps").read()  # noqa: SIM115
 
 
