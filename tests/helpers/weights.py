@@ -51,7 +51,8 @@ def summary(tensors):
     """What must be equal of two dicts of tensors."""
 
     def bits(tensor):
-        tensor = tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+        tensor = tensor.detach().resolve_conj().resolve_neg()  # A strided copy from a GPU would apply these twice.
+        tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
         flat.view(tensor.shape).copy_(tensor)
         return flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
