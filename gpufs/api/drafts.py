@@ -18,21 +18,25 @@ _NAME = re.compile(r"\.gpufs-draft-[0-9a-f]{16}")
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[int]:
-    """Yield the descriptor of an empty file, which is then synced and takes the place of `path`."""
+def replacing(path: Path, mode: int = 0o666, syncs: bool = True) -> Iterator[int]:
+    """Yield the descriptor of an empty file, which then takes the place of `path`; durably, if it `syncs`."""
     _remove_abandoned(path.parent)
     draft, fd = _create_locked(path.parent, mode)
     try:
         keep_mode(fd, path)
         yield fd
-        os.fsync(fd)
+        if syncs:
+            os.fsync(fd)
+        else:
+            os.close(os.dup(fd))  # A network file system now sends the writes on, and reports their errors.
         os.replace(draft, path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
     finally:
         os.close(fd)
-    sync_folder(path.parent)
+    if syncs:
+        sync_folder(path.parent)
 
 
 def keep_mode(fd: int, old: Path, added: int = 0) -> None:

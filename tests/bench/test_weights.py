@@ -26,9 +26,8 @@ def _on_the_cpu(monkeypatch, torch):
         ),
         (weights.small_tensors, {"safetensors": True, "InstantTensor, not installed": False}),
         (weights.cold_load, {"O_DIRECT pread, 64 x 4 MiB": True}),
-        (weights.save, {f"8 threads of pwrite from the host, {how}": True for how in ("synced", "not synced")}),
     ],
-    ids=["warm", "small", "cold", "save"],
+    ids=["warm", "small", "cold"],
 )
 def test_later_calls_and_the_first_are_timed_beside_their_peers(run, benchmark, others):
     found = run(pickle.loads(pickle.dumps(benchmark)), 256)
@@ -39,6 +38,15 @@ def test_later_calls_and_the_first_are_timed_beside_their_peers(run, benchmark, 
     for row in found:
         assert [figure.error for figure in row.figures if figure.error] == []
         assert {figure.label: bool(row.ratio(figure)) for figure in row.figures[1:]} == others
+
+
+def test_a_save_is_timed_beside_writes_that_sync_as_it_does(run):
+    found = run(weights.save, 256)[::2]
+    assert [figure.error for row in found for figure in row.figures if figure.error] == []
+    assert [(row.work.split(" ", 3)[3], row.ceiling.detail, bool(row.ratio(row.ceiling))) for row in found] == [
+        ("to a new folder", "", True),
+        ("over an older checkpoint", "synced", True),
+    ]
 
 
 @pytest.mark.long

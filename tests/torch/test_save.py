@@ -165,7 +165,17 @@ def test_a_failure_at_any_step_is_raised_and_leaves_a_whole_checkpoint(tmp_path,
     assert failing == len(steps) > 4
 
 
+@pytest.mark.parametrize("size", [None, 1000])
+def test_only_a_save_that_replaces_a_checkpoint_waits_for_the_disk(tmp_path, monkeypatch, size):
+    calls = []
+    at_each_step(monkeypatch, lambda name, *arguments: calls.append(name))
+    for replaces in False, True:
+        save(layers(2), tmp_path if size else tmp_path / "a.safetensors", max_shard_size=size)
+        assert ("fsync" in calls) == replaces
+
+
 def test_an_index_takes_effect_only_after_all_that_it_names_is_synced(tmp_path, monkeypatch):
+    save(layers(1), tmp_path, max_shard_size=1000)
     unsynced, commits = set(), []
 
     def follow(name, first, *others):

@@ -76,8 +76,13 @@ class _Model:
     def save(self) -> None:
         self._ours.save(self.tensors, self.folder, max_shard_size=self.shard_bytes)
 
+    def save_stand_in(self) -> None:
+        """Save a tiny checkpoint, which the next save must replace."""
+        self._ours.save({"old": torch.zeros(1, 1)}, self.folder, max_shard_size=self.shard_bytes)
+
     @functools.cached_property
     def files(self) -> list[DataFile]:
+        self.save_stand_in()  # So that they are synced, and can be evicted.
         self.save()
         return [DataFile(path, path.stat().st_size) for path in sorted(self.folder.glob("model-*"))]
 
@@ -234,17 +239,21 @@ def _removed_after(folder: Path) -> Iterator[None]:
         sync_folder(folder.parent)
 
 
-@_with_torch(f"Saving {_SHARDS} shards, synced")
+@_with_torch(f"Saving {_SHARDS} shards")
 def save(harness: Harness, work: str) -> Rows:
-    model = _large_model(harness)
+    model, peer = _large_model(harness), f"{_SHARDS} threads of pwrite from the host"
     shards = list(model.words.cpu().numpy().reshape(_SHARDS, -1))
 
-    def time_calls(name: str, write: Work, detail: str) -> _Calls:
-        run = partial(_time_save, model.folder, shards, write)
-        return _time_calls(harness, name, run, min(harness.repeats, _MOST_DISK_REPEATS), detail)
+    def time_calls(name: str, write: Work, repeats: int, detail: str, has_older: bool = False) -> _Calls:
+        def run() -> Timing:
+            if has_older:
+                model.save_stand_in()
+            return _time_save(model.folder, shards, write)
 
-    peer = f"{_SHARDS} threads of pwrite from the host"
-    ours = time_calls(OURS, model.save, "the caller's CPU")
-    synced = time_calls(peer, partial(weights.by_pwrite, model.folder, shards, True), "synced")
-    unsynced = time_calls(peer, partial(weights.by_pwrite, model.folder, shards, False), "not synced")
-    yield from _rows(work, model.size_bytes, ours, synced, unsynced)
+        return _time_calls(harness, name, run, repeats, detail)
+
+    for syncs, repeats in (False, harness.repeats), (True, 1):
+        ours = time_calls(OURS, model.save, repeats, "the caller's CPU", has_older=syncs)
+        theirs = partial(weights.by_pwrite, model.folder, shards, syncs)
+        title = f"{work} over an older checkpoint" if syncs else f"{work} to a new folder"
+        yield from _rows(title, model.size_bytes, ours, time_calls(peer, theirs, repeats, "synced" * syncs))

@@ -7,6 +7,7 @@ every range, and the GPU's copy engine fills a pinned buffer far faster than a t
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,7 +40,10 @@ def save(
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Save tensors as safetensors, whole or not at all, and return when they are on stable storage.
+    """Save tensors as safetensors, whole or not at all.
+
+    A checkpoint that is there is replaced only once the new one is on stable storage. With none, it does not wait for
+    the disk.
 
     Args:
         tensors: By name, on GPUs or the CPU, as of the end of the current stream's work. Those that share memory are
@@ -68,11 +72,11 @@ def save(
         if max_shard_size is None:
             shards.refuse_protected(target)
             create(target.parent)
-            with replacing(target) as fd:
-                team.run_all([_write(fd, headers[0], groups[0])], 1, show)
+            with replacing(target, syncs=(syncs := target.exists())) as fd:
+                team.run_all([_write(fd, syncs, headers[0], groups[0])], 1, show)
         else:
-            with shards.replacing_shards(target, [list(group) for group in groups], total_bytes) as drafts:
-                team.run_all(map(_write_shard, drafts, headers, groups), _WRITERS, show)
+            with shards.replacing_shards(target, [list(group) for group in groups], total_bytes) as (drafts, syncs):
+                team.run_all(map(functools.partial(_write_shard, syncs), drafts, headers, groups), _WRITERS, show)
 
 
 def _checked(tensors: Mapping[str, torch.Tensor]) -> Tensors:
@@ -112,13 +116,13 @@ def _wait_for_streams(tensors: Tensors) -> None:
             torch.cuda.current_stream(None if gpu < 0 else gpu).synchronize()
 
 
-def _write_shard(path: Path, start: bytes, tensors: Tensors) -> team.Job:
+def _write_shard(syncs: bool, path: Path, start: bytes, tensors: Tensors) -> team.Job:
     with closing_fd(os.open(path, os.O_WRONLY)) as fd:
-        yield from _write(fd, start, tensors)
+        yield from _write(fd, syncs, start, tensors)
 
 
-def _write(fd: int, start: bytes, tensors: Tensors) -> team.Job:
-    """Fill a file and sync it. The disk starts on each piece at once, and so works while the next is copied."""
+def _write(fd: int, syncs: bool, start: bytes, tensors: Tensors) -> team.Job:
+    """Fill a file. If it `syncs`, the disk starts on each piece at once, and so works while the next is copied."""
     write_fully(fd, start, 0)
     offset, started, pinned = len(start), 0, None
     for tensor in tensors.values():
@@ -129,11 +133,12 @@ def _write(fd: int, start: bytes, tensors: Tensors) -> team.Job:
                     piece = pinned[: len(piece)].copy_(piece)
                 write_fully(fd, piece.numpy(), offset)
                 offset += len(piece)
-                if (whole := offset - offset % _PIECE_BYTES) > started:
+                if syncs and (whole := offset - offset % _PIECE_BYTES) > started:
                     c_library.sync_file_range(fd, *map(ctypes.c_int64, (started, whole - started)), _START_WRITING)
                     started = whole
                 yield len(piece)
-    os.fsync(fd)
+    if syncs:
+        os.fsync(fd)
 
 
 def _pinned() -> torch.Tensor:

@@ -13,7 +13,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gpufs.api.drafts import keep_mode, replacing
@@ -33,17 +33,23 @@ def refuse_protected(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing_shards(folder: Path, keys: Sequence[Sequence[str]], total_bytes: int) -> Iterator[list[Path]]:
-    """Yield an empty file for each list of tensors' names. Once the block has filled and synced them, commit them."""
+def replacing_shards(
+    folder: Path, keys: Sequence[Sequence[str]], total_bytes: int
+) -> Iterator[tuple[list[Path], bool]]:
+    """Yield an empty file for each list of tensors' names, and whether to sync them. After the block, commit them."""
     names = [f"model-{number:05}-of-{len(keys):05}.safetensors" for number in range(1, len(keys) + 1)]
     prefix = f".gpufs-{secrets.token_hex(8)}-"
     drafts = [folder / f"{prefix}{name}" for name in names]
 
+    def sync() -> None:
+        if syncs:
+            sync_folder(folder)
+
     def write_index(prefix: str) -> None:
         places = {key: prefix + name for name, shard in zip(names, keys, strict=True) for key in shard}
         text = json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": places}, indent=2)
-        sync_folder(folder)  # The names that it gives must be durable first.
-        with replacing(folder / INDEX) as fd:
+        sync()  # The names that it gives must be durable first.
+        with replacing(folder / INDEX, syncs=syncs) as fd:
             keep_mode(fd, drafts[0])
             write_fully(fd, f"{text}\n".encode(), 0)
 
@@ -51,12 +57,13 @@ def replacing_shards(folder: Path, keys: Sequence[Sequence[str]], total_bytes: i
     with _locked(folder):
         for name in (SINGLE, INDEX, *names, *filter(_SHARD.fullmatch, os.listdir(folder))):
             refuse_protected(folder / name)
-        _remove_unused(folder, hidden_only=True)
+        syncs = (folder / SINGLE).exists() or (folder / INDEX).exists()
+        _remove_unused(folder, sync, hidden_only=True)
         try:
             for draft in drafts:
                 with closing_fd(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)) as fd:
                     keep_mode(fd, folder / (SINGLE if (folder / SINGLE).exists() else INDEX), added=0o200)
-            yield drafts
+            yield drafts, syncs
             write_index(prefix)
             (folder / SINGLE).unlink(missing_ok=True)
             for draft, name in zip(drafts, names, strict=True):
@@ -64,10 +71,10 @@ def replacing_shards(folder: Path, keys: Sequence[Sequence[str]], total_bytes: i
             write_index("")
         except BaseException:
             with contextlib.suppress(OSError):
-                _remove_unused(folder, hidden_only=True)
+                _remove_unused(folder, sync, hidden_only=True)
             raise
-        _remove_unused(folder, hidden_only=False)
-        sync_folder(folder)
+        _remove_unused(folder, sync, hidden_only=False)
+        sync()
 
 
 @contextlib.contextmanager
@@ -93,11 +100,11 @@ def _add_name(draft: Path, path: Path) -> None:
             shutil.copyfileobj(source, target)
 
 
-def _remove_unused(folder: Path, hidden_only: bool) -> None:
+def _remove_unused(folder: Path, sync: Callable[[], None], hidden_only: bool) -> None:
     """Remove the shards that the index does not name."""
     index = folder / INDEX
     used = set(re.findall(r'"([^"]+\.safetensors)"', index.read_text("latin-1"))) if index.exists() else ()
     for name in os.listdir(folder):
         if (match := _SHARD.fullmatch(name)) and name not in used and (match[1] or not hidden_only):
-            sync_folder(folder)  # Or a power cut might bring back an index that names it.
+            sync()  # Or a power cut might bring back an index that names it.
             (folder / name).unlink()
