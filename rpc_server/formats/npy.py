@@ -74,7 +74,9 @@ def _parse(text: str) -> tuple[Shape, bool, np.dtype]:
     body = text.encode("latin-1", "backslashreplace")
     with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
         # np.dtype("M8[s/0]") kills the process with SIGFPE. Escapes could hide it, and Python 2 wrote 3 as 3L.
-        if _DIVIDED_TIME_UNIT.search(repr(ast.literal_eval(re.sub(r"(?<=\d)L", "", text)))):
+        if re.search(r"[/\\]", text) and _DIVIDED_TIME_UNIT.search(
+            repr(ast.literal_eval(re.sub(r"(?<=\d)L", "", text)))
+        ):
             raise ValueError("a unit of time has a divisor")
         stream = io.BytesIO(struct.pack("<I", len(body)) + body)
         return npy_format.read_array_header_2_0(stream, max_header_size=len(body))
