@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import sys
 import zipfile
 
 import numpy as np
@@ -168,7 +169,9 @@ def test_nothing_in_the_pickle_is_run(tmp_path):
         (lambda: X[0, 0].expand(2**40), "repeats its items"),
     ],
 )
-def test_a_tensor_whose_bytes_are_not_its_values_is_refused(make, cause):
+def test_a_tensor_whose_bytes_are_not_its_values_is_refused(make, cause, monkeypatch):
+    # Pickle asks every module for the quantization scheme, and this one of an old CuPy raises ImportError.
+    monkeypatch.delitem(sys.modules, "cupy_backends.cuda.libs", raising=False)
     source = saved({"odd": make(), "x": X})
     assert cause in refusal_of(source, name="odd")
     assert_holds(source, {"x": X})
