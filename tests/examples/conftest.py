@@ -1,6 +1,6 @@
 import pytest
 import servers
-from support import effort
+from support import ON_GPU, effort
 
 from gpufs.api import devices
 
@@ -9,3 +9,10 @@ from gpufs.api import devices
 def _fork_servers(monkeypatch):
     """Each run of an example mounts anew, and a new Python takes a second to become a server."""
     monkeypatch.setattr(devices, "PrivateServer", effort(servers.fork_private, devices.PrivateServer))
+
+
+@pytest.fixture
+def torch_for_device(torch):
+    if ON_GPU and not torch.cuda.is_available():
+        pytest.skip("PyTorch is built without CUDA")
+    return torch

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from support import ON_GPU, scaled
+from support import scaled
 
 DEVICE = scaled("cpu", "cuda")
 DTYPES = ["float16", "bfloat16", "float32"]
@@ -13,10 +13,8 @@ FILES = ["table.safetensors", "--ids", "ids.npy"]
 
 
 @pytest.fixture
-def embedding(torch):
+def embedding(torch_for_device):
     """The example. It is imported late, so that only a worker that runs these tests loads PyTorch."""
-    if ON_GPU and not torch.cuda.is_available():
-        pytest.skip("PyTorch is built without CUDA")
     return importlib.import_module("embedding")
 
 

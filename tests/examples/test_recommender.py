@@ -6,15 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from support import ON_GPU, scaled
+from support import scaled
 
 SHORT = ["--items", "64", "--steps", "2", "--batch", "2"]
 
 
 @pytest.fixture
-def recommender(torch, tmp_path, monkeypatch):
-    if ON_GPU and not torch.cuda.is_available():
-        pytest.skip("PyTorch is built without CUDA")
+def recommender(torch_for_device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return importlib.import_module("recommender")
 

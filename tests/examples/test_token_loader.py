@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ON_GPU, sampled, scaled
+from support import sampled, scaled
 
 import gpufs
 
@@ -16,9 +16,7 @@ FIRSTS = [0, 2, 3, 5, 6]  # Of the documents, and their end.
 
 
 @pytest.fixture
-def tokens(torch, tmp_path, monkeypatch):
-    if ON_GPU and not torch.cuda.is_available():
-        pytest.skip("PyTorch is built without CUDA")
+def tokens(torch_for_device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return importlib.import_module("tokens")
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from sources import BytesSource, LocalSource, arrays_of, assert_same, find, refusal_of, rows_of
+from sources import BytesSource, LocalSource, TimingOutSource, arrays_of, assert_same, find, refusal_of, rows_of
 
 from rpc_server.formats import detect
 from rpc_server.formats.contents import Chunked, Elsewhere
@@ -473,11 +473,5 @@ def test_format_overrides_the_suffix_of_a_new_file():
 
 
 def test_a_failed_read_is_not_blamed_on_the_file():
-    class Failing(BytesSource):
-        def read(self, offset, count):
-            if offset:
-                raise TimeoutError
-            return super().read(offset, count)
-
     with pytest.raises(TimeoutError):
-        find(Failing("a.npy", npy_file(length=9000)))
+        find(TimingOutSource("a.npy", npy_file(length=9000)))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from sources import BytesSource, arrays_of, assert_same, find, refusal_of, rows_of
+from sources import BytesSource, TimingOutSource, arrays_of, assert_same, find, refusal_of, rows_of
 
 from rpc_server.formats import zips
 from rpc_server.formats.contents import Chunked
@@ -118,11 +118,5 @@ def test_a_damaged_member_is_refused():
 
 
 def test_a_failed_read_of_the_directory_is_not_blamed_on_the_file():
-    class Failing(BytesSource):
-        def read(self, offset, count):
-            if offset:
-                raise TimeoutError
-            return super().read(offset, count)
-
     with pytest.raises(TimeoutError):
-        find(Failing("a.npz", saved(**MEMBERS)), name="x")
+        find(TimingOutSource("a.npz", saved(**MEMBERS)), name="x")

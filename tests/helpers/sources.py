@@ -52,6 +52,15 @@ class BytesSource(Source):
         raise NotADirectoryError(self.path)
 
 
+class TimingOutSource(BytesSource):
+    """Only a read from its start succeeds."""
+
+    def read(self, offset, count):
+        if offset:
+            raise TimeoutError
+        return super().read(offset, count)
+
+
 def source_of(path):
     """The source of a path, in a mount of its folder. A source is returned as it is."""
     return path if isinstance(path, Source) else LocalSource(Path(path).parent, Path(path).name)
