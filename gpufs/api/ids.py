@@ -12,6 +12,8 @@ from rpc_server.wire.numbers import is_integer
 
 ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 
+_FEW_IDS = 8192  # CUDA takes up to 64 KiB of pageable memory with no wait for the stream.
+
 
 def ids_in(key: Any, ndim: int) -> Any:
     """Return the ids of the rows that `a[key]` picks, in an array of so many axes. A 0-d array is its row 0."""
@@ -56,14 +58,14 @@ def describe_ids(ids: Any, total: int, stream: Any) -> Buffer:
     return describe(on_host(given).astype(given.dtype.newbyteorder()))
 
 
-def listed_ids(ids: Any, most: int) -> tuple[list[int], int, Shape, np.dtype] | None:
-    """Describe at most so many plain ids on the host as `tensors.plain_on` would, with their values for an address."""
-    if type(ids) is list:
+def few_on_host(ids: Any) -> tuple[np.ndarray, int, Shape, np.dtype] | None:
+    """Describe a few plain ids on the host as `tensors.plain_on` would, with a flat copy of them for an address."""
+    if type(ids) is list and len(ids) <= _FEW_IDS:
         ids = np.asarray(ids)
     elif tensors.is_tensor(ids) and ids.is_cpu and (given := describe(ids)).dtype in ID_DTYPES:
         ids = given.owner.numpy()
-    if type(ids) is np.ndarray and 0 < ids.size <= most and ids.dtype in ID_DTYPES:
-        return ids.ravel().tolist(), ids.nbytes, ids.shape, ids.dtype
+    if type(ids) is np.ndarray and 0 < ids.size <= _FEW_IDS and ids.dtype in ID_DTYPES:
+        return ids.flatten(), ids.nbytes, ids.shape, ids.dtype
     return None
 
 

@@ -100,6 +100,20 @@ class Workspace:
             finally:
                 checked(driver.cuMemFreeAsync(address, self.stream))
 
+    @contextlib.contextmanager
+    def copy_of(self, array: np.ndarray) -> Iterator[int]:
+        """Lend the address of a small, pageable array's copy to the kernels that the block queues."""
+        if self._gpu is None:
+            yield array.ctypes.data
+            return
+        with self._gpu.aside:
+            address = int(checked(driver.cuMemAllocFromPoolAsync(array.nbytes, self._gpu.pool, self.stream)))
+            try:
+                checked(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self.stream))
+                yield address
+            finally:
+                checked(driver.cuMemFreeAsync(address, self.stream))
+
     @property
     def side(self) -> "Workspace":
         """Where work runs that nothing is to wait for."""

@@ -139,12 +139,14 @@ def test_a_long_slice_is_assigned_in_pieces(fs, tmp_path, table, monkeypatch):
 
 
 @any_way
-def test_the_ids_may_be_their_own_out(fs, tmp_path, monkeypatch, way):
+@pytest.mark.parametrize(("dtype", "few"), [(np.int64, 0), (np.int32, 200)])
+def test_the_ids_may_be_their_own_out(fs, tmp_path, monkeypatch, way, dtype, few):
+    monkeypatch.setattr("gpufs.api.ids._FEW_IDS", few)
     monkeypatch.setattr(miss_queue, "WINDOW_SHIFT", 14)
     monkeypatch.setattr(gathers, "SMALL_ITEMS", 1)
-    links = np.random.default_rng(0).permutation(10_000)
+    links = np.random.default_rng(0).permutation(10_000).astype(dtype)
     np.save(tmp_path / "links.npy", links)
-    ids = (pytest.importorskip("cupy") if ON_GPU else np).arange(0, 10_000, 50)
+    ids = (pytest.importorskip("cupy") if ON_GPU else np).arange(0, 10_000, 50, dtype)
     with fs.array("links.npy", **way) as array:
         array.gather(ids, ids)
     assert_same(ids, links[::50])

@@ -80,6 +80,18 @@ def test_calls_follow_the_current_stream_with_no_sync(fs, tmp_path, table, torch
     assert (np.load(tmp_path / "t.npy")[:1000] == 2 * table[:1000]).all()
 
 
+@pytest.mark.parametrize("count", [3, 8192])
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_ids_on_the_host_may_change_once_their_gather_is_queued(fs, table, torch, count, is_pinned):
+    ids = torch.empty(count, dtype=torch.int64, pin_memory=is_pinned)
+    out = torch.zeros(4, count, WIDTH, device="cuda")
+    with fs.array("t.npy") as array:
+        torch.cuda._sleep(100_000_000)
+        for seed, rows in enumerate(out):
+            array.gather(ids.copy_(torch.from_numpy(some_ids(seed, count))), rows)
+        assert (out.cpu().numpy() == table[[some_ids(seed, count) for seed in range(4)]]).all()
+
+
 @any_way
 def test_a_captured_gather_replays_with_new_ids_and_cold_pages(fs, table, torch, way):
     ids, out = torch.zeros(3000, dtype=torch.int64, device="cuda"), torch.zeros(3000, WIDTH, device="cuda")
