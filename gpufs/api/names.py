@@ -61,6 +61,7 @@ class Names:
         except OSError as error:
             error.filename2 = os.fsdecode(names[1])
             raise
+        self._parts.composites.renamed(*names)
 
     def listdir(self, path: PathName) -> list[Any]:
         return _as_given(path, self._list("listdir", self._encode(path)).names)

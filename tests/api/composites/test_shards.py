@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +16,7 @@ from support import any_way, effort, scaled, to_numpy, wait_until
 
 from gpufs import gread_row
 from rpc_server.stores.composite.files import MOST_DESCRIPTORS
-from rpc_server.wire.protocol import Verify
+from rpc_server.wire.protocol import Op, Verify
 
 
 def save_shards(folder, counts, width=24, dtype=np.float32):
@@ -210,6 +211,53 @@ def test_dirty_rows_follow_the_mounts_rename_of_their_folder(fs, tmp_path):
         array[[1]] = rows[1] = -1
         fs.rename("draft", "done")
     assert (load_shards(tmp_path / "done", names) == rows).all()
+
+
+@pytest.mark.parametrize("is_unseen", [False, True], ids=["fs.rename", "the last as by a kernel"])
+def test_a_new_server_finds_shards_that_the_mount_has_renamed(mount, tmp_path, is_unseen):
+    (tmp_path / "draft").mkdir()
+    names, rows = save_shards(tmp_path / "draft", [2, 2])
+    with (fs := mount(process=True)).array([f"draft/{name}" for name in names], mode="r+") as array:
+        array[[1, 2]] = rows[[1, 2]] = -1
+        for old, new in (names[0], "spare"), (names[1], names[0]), ("spare", names[1]):  # They change places.
+            fs.rename(f"draft/{old}", f"draft/{new}")
+        fs._parts.calls.change_name(Op.RENAME, b"draft", b"done") if is_unseen else fs.rename("draft", "done")
+        for _ in range(2):
+            os.kill(fs.server_pid, signal.SIGKILL)
+            fs.recover()
+            assert (to_numpy(array[:]) == rows).all()
+            fs.mkdir("other")
+            fs.rename("other", "another")
+    assert (load_shards(tmp_path / "done", names[::-1]) == rows).all()
+
+
+def test_a_new_server_takes_no_other_file_for_a_shard(mount, tmp_path):
+    names, _ = save_shards(tmp_path, [2, 2, 2])
+    with (fs := mount(process=True)).array(names[:2]) as array:
+        fs.rename(names[2], names[1])
+        os.kill(fs.server_pid, signal.SIGKILL)
+        fs.recover()
+        with pytest.raises(OSError) as caught:
+            array[[2]]
+        assert caught.value.errno == errno.ESTALE
+
+
+def test_a_list_that_opens_during_another_lists_open_outlasts_a_killed_server(mount, tmp_path, monkeypatch):
+    names, rows = save_shards(tmp_path, [2, 2])
+    (fs := mount(process=True)).array(names).close()
+    remember, arrays = fs._parts.composites.remember, []
+
+    def remember_late(*arguments):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            arrays.append(pool.submit(fs.array, names).result())
+        remember(*arguments)
+
+    monkeypatch.setattr(fs._parts.composites, "remember", remember_late)
+    with fs.array(names[::-1]), arrays[0] as array:
+        os.kill(fs.server_pid, signal.SIGKILL)
+        fs.recover()
+        assert (to_numpy(array[:]) == rows).all()
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
