@@ -32,6 +32,11 @@ from rpc_server.wire.stamps import SECOND_NS, Stamp
 _NO_DESCRIPTOR = errno.EMFILE, errno.ENFILE
 
 
+def _lost_nothing(store: Store, error: OSError) -> bool:
+    """Whether a sync or a close failed only since it could not open a folder or a shard, and may be tried again."""
+    return error.errno in _NO_DESCRIPTOR or (error.errno == errno.ESTALE and store.maps_shards)
+
+
 class Check(NamedTuple):
     """What an open tells the client."""
 
@@ -369,7 +374,7 @@ class Inodes:
             inode.store.publish(inode.fd)
             return 0, inode.version, inode.store.stamp(inode.fd).size
         except OSError as error:
-            if error.errno not in _NO_DESCRIPTOR:  # It is the report that an fsync would have got.
+            if not _lost_nothing(inode.store, error):  # It is the report that an fsync would have got.
                 self._note(inode, sync_errno=error.errno or errno.EIO)
             return -(error.errno or errno.EIO), inode.version, -1
         finally:
@@ -383,7 +388,7 @@ class Inodes:
                 inode.store.sync_name(fd)
             sync_renames()
         except OSError as error:
-            if error.errno in _NO_DESCRIPTOR:  # For a folder. Nothing is lost, and this sync is as if never begun.
+            if _lost_nothing(inode.store, error):  # This sync is as if never begun.
                 inode.name_synced = False
                 inode.syncs_begun -= 1
                 raise

@@ -30,6 +30,7 @@ class Namespace:
         self._names = names
         self._readonly = readonly
         self._lock = threading.Lock()
+        self.renaming = threading.Lock()  # See `Files`. It is taken after `_lock`.
         self._scratch: dict[_Place, int] = {}
         self._listings = Listings(stores.base, self._scratch_in, self.is_listed)
         self.queries = Queries(stores.base)
@@ -100,8 +101,9 @@ class Namespace:
                 self._stores.check_may_rename_or_unlink(old)
                 self._stores.check_may_rename_or_unlink(new)
                 self._names.put_rename(old, new)
-                with self._removing(new):
+                with self._removing(new), self.renaming:
                     self._store.rename(old, new)
+                    self._stores.composites.renamed(old, new)
                 self._renamed.note(old, new)
                 self._follow(old, new)
             elif moving == replaced:
@@ -248,7 +250,6 @@ class Namespace:
 
     def _follow(self, old: bytes, new: bytes) -> None:
         """Keep the inodes' paths true, for error messages and for a later server."""
-        self._stores.composites.renamed(old, new)
         try:
             if (index := self._inodes.find(self._stores.stamp_of_path(new))) is not None:
                 self._inodes.moved(index, new)

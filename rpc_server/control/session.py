@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from rpc_server.control.budget import UNLIMITED, Share
 from rpc_server.control.faults import Faults, GuardedPool
 from rpc_server.control.inodes import Inodes
 from rpc_server.control.metadata import MetadataRequests
@@ -33,7 +34,13 @@ class Session:
     """One mount's server. It is halted at first: either `start` gives it threads, or its owner calls `step`."""
 
     def __init__(
-        self, memory_fd: int, store: Store, geometry: Geometry, max_open: int = MAX_INODES, max_fds: int = 1 << 31
+        self,
+        memory_fd: int,
+        store: Store,
+        geometry: Geometry,
+        max_open: int = MAX_INODES,
+        max_fds: int = 1 << 31,
+        share: Share = UNLIMITED,
     ) -> None:
         names = NameTable(memory_fd, geometry)
         # A memfd that could shrink would let a client end the server with SIGBUS.
@@ -41,7 +48,7 @@ class Session:
             raise OSError(errno.EPROTO, "the shared memory is not sealed, or is too small")
         messages.check_version(int.from_bytes(os.pread(memory_fd, 8, Area.HEADER + Header.VERSION), "little"))
         self.geometry = geometry
-        self._store, self._names = store, names
+        self._store, self._names, self._share = store, names, share
         self._graces_ns = {"store": 0, "decoders": 0}
         store.report_causes_to(names.put_remote_cause)
         self._threads: list[threading.Thread] = []
@@ -82,7 +89,8 @@ class Session:
 
         if not isinstance(self._stores.composites, Composites):
             grant, report = functools.partial(self._grant, "decoders"), self._names.put_remote_cause
-            self._stores.composites = Composites(self._stores, self.geometry.readonly, grant, report)
+            readonly, renaming = self.geometry.readonly, self.namespace.renaming
+            self._stores.composites = Composites(self._stores, readonly, renaming, grant, report, *self._share)
         return self._stores.composites
 
     def _grant(self, asker: str, grace_ns: int) -> None:

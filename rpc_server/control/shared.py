@@ -66,6 +66,7 @@ class Server:
         self._root = root
         self._readonly = readonly
         self._limits = limits
+        self._share = budget.share_of_a_mount(root.fd_ceiling)
         self._make_store = make_store
         self._since_s = time.monotonic()
         self._leave_by_s: float | None = None  # Set by the drain.
@@ -155,7 +156,8 @@ class Server:
         max_fds = budget.files_a_mount(self._root.fd_ceiling)
         client = self._enrol(peer, geometry.workers)
         try:
-            client.session = session = Session(memory_fd, store, geometry, min(self._limits.max_open, max_fds), max_fds)
+            max_open = min(self._limits.max_open, max_fds)
+            client.session = session = Session(memory_fd, store, geometry, max_open, max_fds, self._share)
             _log.info("process %d attached", peer.pid)
             try:
                 attend(connection, session, self._stay_with(session))

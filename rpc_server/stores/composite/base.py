@@ -21,6 +21,7 @@ class Open(ABC):
 
     def __init__(self, composite: Composite, identity: tuple[int, int]) -> None:
         self.shards, self.groups = composite.shards, list(composite.groups.values())
+        self.part_count = composite.part_count
         self.stamp = Stamp(*identity, composite.layout.end, 0, 0)
         self.by_ino: dict[int, list[Group]] = {}
         for group in self.groups:

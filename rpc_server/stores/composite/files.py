@@ -12,18 +12,23 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from rpc_server.formats.source import Source
 from rpc_server.stores.base import FetchingStore, Store, digest
 from rpc_server.stores.choice import Stores
+from rpc_server.stores.local import LocalStore
 from rpc_server.wire import sidecars
-from rpc_server.wire.file_io import os_error
+from rpc_server.wire.file_io import closing_fd, os_error
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, O_RDONLY
+from rpc_server.wire.stamps import Stamp
 from rpc_server.wire.text import printable
 
 MOST_DESCRIPTORS = 128  # Of one mount, besides those of calls under way.
+
+Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 
@@ -42,10 +47,10 @@ def _close(store: Store, fd: int, on_error: Callable[[OSError], object]) -> None
 
 
 class Files:
-    """One mount's. Any thread may call it."""
+    """One mount's. Any thread may call it. `renaming` is held from a rename until the files have their new paths."""
 
-    def __init__(self, stores: Stores) -> None:
-        self.stores = stores
+    def __init__(self, stores: Stores, renaming: threading.Lock, max_fds: int) -> None:
+        self.stores, self._renaming, self._max_fds = stores, renaming, min(max_fds, MOST_DESCRIPTORS)
         self.is_remote = isinstance(stores.base, FetchingStore)
         self._lock = threading.RLock()  # The collector may end a file at any point.
         self._recent: dict[object, Descriptor] = {}  # The oldest first.
@@ -54,8 +59,8 @@ class Files:
         """Keep a descriptor open for a while. A remote's costs nothing, and might not be had again."""
         with self._lock:
             self._recent[key] = descriptor
-            is_full = len(self._recent) > MOST_DESCRIPTORS and not self.is_remote
-            oldest = self._recent.pop(next(iter(self._recent.copy())), None) if is_full else None
+            is_full = len(self._recent) > self._max_fds and not self.is_remote
+            oldest = self._recent.pop(next(iter(self._recent.copy()), None), None) if is_full else None
         del oldest  # Its close may be slow.
 
     def find(self, key: object) -> Descriptor | None:
@@ -63,6 +68,21 @@ class Files:
 
     def drop(self, key: object) -> None:
         self._recent.pop(key, None)
+
+    def by_path(self, look: Callable[[], Result]) -> Result:
+        """Look for a file by its path. If that fails, look again with no rename under way and descriptors to spare."""
+        if self.is_remote:
+            return look()
+        try:
+            if found := look():
+                return found
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self.close()
+            elif error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ESTALE):
+                raise
+        with self._renaming:
+            return look()
 
     def close(self) -> None:
         self._recent.clear()
@@ -95,8 +115,8 @@ class File(Source):
             except OSError as error:
                 if error.errno != errno.EISDIR and not (error.errno == errno.ENOENT and files.is_remote and is_shard):
                     raise
-                self.identity = self._identity_of_folder()
-                self.is_folder, self.is_plain, self.size_bytes, self.token = True, False, 0, 0
+                self._stamp, self.token = self._stamp_of_folder(), self._token_of_folder()
+                self.identity, self.is_folder, self.is_plain, self.size_bytes = self._stamp[:2], True, False, 0
                 return
             store, fd = descriptor.store, descriptor.fd
             self._stamp, self.token = store.stamp(fd), store.token(fd)
@@ -105,14 +125,25 @@ class File(Source):
         files.keep(self._key, descriptor)
         weakref.finalize(self, files.drop, self._key).atexit = False
 
-    def _identity_of_folder(self) -> tuple[int, int]:
+    def _stamp_of_folder(self) -> Stamp:
         if self._files.is_remote:
-            return 0, digest(os.path.normpath(self.path))
-        return self._files.stores.base.stamp_of_folder(os.fsencode(self.path))[:2]
+            return Stamp(0, digest(os.path.normpath(self.path)), 0, 0, 0)
+        return self._files.stores.base.stamp_of_folder(os.fsencode(self.path))
+
+    def _token_of_folder(self) -> int:
+        """Return what tells a folder from the next one with its `ino`, which ext4 gives out again at once."""
+        if not isinstance(store := self._files.stores.base, LocalStore):
+            return 0
+        with closing_fd(store.open(os.fsencode(self.path), os.O_DIRECTORY)) as fd:
+            return store.token(fd)
 
     def has_its_path(self) -> bool:
+        return self._files.by_path(self._is_at_path)
+
+    def _is_at_path(self) -> bool:
         if self.is_folder:
-            return self._identity_of_folder() == self.identity
+            stamp = self._stamp_of_folder()
+            return stamp == self._stamp or (stamp[:2], self._token_of_folder()) == (self.identity, self.token)
         other = File(self._files, self.path, self.flags)
         return (other.identity, other.token) == (self.identity, self.token)
 
@@ -139,11 +170,14 @@ class File(Source):
         if descriptor := self._files.find(self._key):
             return descriptor
         try:
-            store, fd = self._files.stores.reopen(os.fsencode(self.path), self.flags, self.identity, self.token)
+            store, fd = self._files.by_path(self._reopen)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise os_error(errno.ESTALE) from None
         self._files.keep(self._key, descriptor := Descriptor(store, fd, self.close_errors.append))
         return descriptor
+
+    def _reopen(self) -> tuple[Store, int]:
+        return self._files.stores.reopen(os.fsencode(self.path), self.flags, self.identity, self.token)
 
     def rest(self) -> None:
         """Give up a local descriptor now, since a cycle may keep this object until a collection."""

@@ -81,6 +81,7 @@ class _Open(Open):
         self._mappings: dict[int, FileMapping] = {}
         self._trusted: set[int] = set()
         self._locks = [threading.Lock() for _ in self.groups]  # Each for a group's place in those two.
+        self._turns = {mark: threading.Lock() for mark in (Mapped.UNPUBLISHED, Mapped.UNSYNCED)}
         self.table = Table([piece.rows * self._row_bytes for *_, piece in self._pieces], self._row_bytes, Part.BYTES)
         for words, (number, rows, piece) in zip(self.table.parts, self._pieces, strict=True):
             words[:3] = piece.offset, rows.stride, self._field(number, Mapped.START)
@@ -156,7 +157,10 @@ class _Open(Open):
         return length
 
     def each_marked(self, mark: Mapped, work: Callable[[int], None]) -> None:
-        """Do some work on the descriptor of each file that has a mark. Try them all, and raise the first error."""
+        """Do some work on the descriptor of each file that has a mark. Try them all, and raise the first error.
+
+        Calls take turns, since a mark is cleared before its work is done.
+        """
 
         def do(number: int) -> None:
             file = self.groups[number].file
@@ -170,7 +174,7 @@ class _Open(Open):
                 store_in_order(self._field(number, mark), 1)
                 raise
 
-        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        with self._turns[mark], ThreadPoolExecutor(_SYNC_THREADS) as pool:
             futures = [pool.submit(do, number) for number in np.flatnonzero(self._words[:, mark // 8]).tolist()]
         for future in futures:
             future.result()

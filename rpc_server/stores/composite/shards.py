@@ -124,7 +124,8 @@ class Composite:
         self.layout = Layout(shards[0].layout.dtype, _joined_shape(shards), 0, shards[0].layout.name)
         self.is_in_place = all(shard.file.is_plain and isinstance(shard.rows, Scattered) for shard in shards)
         counts = (len(each.bounds) if isinstance(each := shard.rows, Chunked) else len(each.pieces) for shard in shards)
-        if sum(counts) > MAX_CHUNKS:
+        self.part_count = sum(counts)
+        if self.part_count > MAX_CHUNKS:
             raise ValueError(f"the shards have over {MAX_CHUNKS:,} chunks or pieces together; save larger ones")
         if recipe.is_writable:
             _check_writable(shards)

@@ -4,43 +4,53 @@ import errno
 import gc
 import os
 import random
+import shutil
 import subprocess
 import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import servers
 from by_hand import expected, scattered
 from support import effort
 from truncating import TRUNCATOR
 
+from rpc_server.control import budget
 from rpc_server.formats.detect import Container, Wanted
-from rpc_server.formats.recipes import Recipe, path_for
-from rpc_server.stores.composite import chunks, decoded, shards
+from rpc_server.formats.recipes import MAX_SHARDS, Recipe, path_for
+from rpc_server.stores.composite import chunks, decoded, in_place, registry, shards
 from rpc_server.stores.composite.table import Table
-from rpc_server.wire.protocol import METADATA_SLOTS, UNDECODABLE
+from rpc_server.stores.local import LocalStore
+from rpc_server.wire.protocol import METADATA_SLOTS, UNDECODABLE, Op
 
 BYTES, AS_SAVED = Wanted(dtype=np.dtype("u1")), Wanted()
 
 
-def define(client, members, wanted, timeout_s=20):
-    """Return the outcome of a survey, whose ticket is b"t"."""
-    client.call("forget", b"t")
-    recipe = Recipe(
-        [each if isinstance(each, tuple) else (each, None) for each in members], wanted, False, 1 << 30, timeout_s
-    )
-    packed = recipe.pack()
-    while (outcome := client.call("define", b"t", packed)) is None:
+def define(client, members, wanted, ticket=b"t", is_writable=False):
+    """Return the outcome of a survey."""
+    client.call("forget", ticket)
+    members = [each if isinstance(each, tuple) else (each, None) for each in members]
+    packed = Recipe(members, wanted, is_writable, 1 << 62, 20).pack()
+    while (outcome := client.call("define", ticket, packed)) is None:
         packed = b""
     return outcome
 
 
-def open_composite(client, members, wanted=AS_SAVED, **options):
-    assert define(client, members, wanted, **options)[0] == ""
-    return client.open(path_for(b"t", b"x"))
+def open_composite(client, members, wanted=AS_SAVED, is_writable=False):
+    assert define(client, members, wanted, is_writable=is_writable)[0] == ""
+    return client.open(path_for(b"t", b"x"), os.O_RDWR if is_writable else os.O_RDONLY)
+
+
+def save_bytes(folder, count):
+    """Save raw shards of one byte, which is each one's number, and return their paths."""
+    for number in range(count):
+        (folder / str(number)).write_bytes(bytes([number]))
+    return [b"%d" % number for number in range(count)]
 
 
 def composites_of(client):
@@ -129,6 +139,106 @@ def test_a_stale_shard_is_not_parsed_for_each_row_and_may_come_back(connect, tmp
         client.call("doubt")
         assert client.read([(inode, 2 * index, 1) for index in range(32)]) == [row] * 32
         assert len(parses) == count
+
+
+@pytest.mark.parametrize("is_trusted", [False, True], ids=["its first use", "its descriptor is gone"])
+def test_a_write_waits_for_the_mounts_rename_of_its_shard(connect, tmp_path, monkeypatch, is_trusted):
+    client = connect()
+    inode = open_composite(client, save_bytes(tmp_path, 2), BYTES, is_writable=True)
+    composites, namespace = composites_of(client), client.server._session.namespace
+    assert not is_trusted or client.read([(inode, 0, 1)]) == [b"\0"]
+    composites._files.close()
+    rename, open_file, has_missed, writes = LocalStore.rename, LocalStore.open, threading.Event(), []
+
+    def open_and_tell(store, path, flags):
+        try:
+            return open_file(store, path, flags)
+        finally:
+            has_missed.set()
+
+    def rename_and_write(store, old, new):
+        rename(store, old, new)
+        writes.append(pool.submit(client.write, inode, 0, b"x"))
+        assert has_missed.wait(20)
+
+    monkeypatch.setattr(LocalStore, "open", open_and_tell)
+    monkeypatch.setattr(LocalStore, "rename", rename_and_write)
+    with ThreadPoolExecutor(1) as pool:
+        namespace.rename(b"0", b"moved")
+    assert (tmp_path / "moved").read_bytes() == b"x", writes[0].result()
+
+
+def test_a_shard_that_was_away_at_one_sync_is_synced_by_the_next(connect, tmp_path):
+    client = connect()
+    inode = open_composite(client, save_bytes(tmp_path, 2), BYTES, is_writable=True)
+    composites_of(client)._files.close()
+    for old, new, result in ("0", "away", -errno.ESTALE), ("away", "0", 0):
+        (tmp_path / old).rename(tmp_path / new)
+        assert client.ask(0, Op.SYNC, 0, inode, 0) == result
+
+
+def test_a_close_waits_for_the_times_that_a_sync_is_moving(connect, tmp_path, monkeypatch):
+    client = connect()
+    client.write(open_composite(client, save_bytes(tmp_path, 1), BYTES, is_writable=True), 0, b"x")
+    store, closes = composites_of(client)._in_place, []
+    [fd] = [opened.table.fd for opened in store.opens()]
+    monkeypatch.setattr(in_place, "_publish", lambda _: closes.append(wait([pool.submit(store.publish, fd)], 0.1)))
+    with ThreadPoolExecutor(1) as pool:
+        store.sync(fd)
+    assert not closes[0].done
+
+
+def test_shards_give_up_descriptors_to_each_other_when_the_server_has_no_more(connect, tmp_path):
+    client = connect(process=True)
+    inode = open_composite(client, save_bytes(tmp_path, 140), BYTES, is_writable=True)
+    with servers.with_free_descriptors(client.server.pid, 0):
+        client.write(inode, 0, b"x")
+    assert (tmp_path / "0").read_bytes() == b"x"
+
+
+def test_a_folder_that_is_made_anew_under_its_old_ino_is_another(connect, tmp_path):
+    zarr, client = pytest.importorskip("zarr"), connect()
+    zarr.create_array(tmp_path / "x.zarr", data=np.ones(8, "u1"))
+    inode, before = open_composite(client, [b"x.zarr"]), (tmp_path / "x.zarr").stat()
+    shutil.rmtree(tmp_path / "x.zarr")
+    zarr.create_array(tmp_path / "x.zarr", data=np.full(8, -1, "i1"))
+    if (tmp_path / "x.zarr").stat().st_ino != before.st_ino:
+        pytest.skip("the file system gave it another")
+    assert client.read([(inode, 0, 1)]) == [-errno.ESTALE]
+
+
+def test_a_shared_server_leaves_descriptors_for_others_beside_one_mounts_shards(connect, serve, tmp_path):
+    server = serve(fds=512, max_open=1000)
+    greedy, other = (connect(server=server.address, inodes=1000) for _ in range(2))
+    paths = save_bytes(tmp_path, 140)
+    inode = open_composite(greedy, paths, BYTES)
+    assert [greedy.open(path) for path in paths][-1] == -errno.EMFILE
+    assert greedy.read([(inode, 0, 140)]) == [bytes(range(140))]
+    assert min(map(other.open, paths[:32])) >= 0
+
+
+def test_a_shared_server_keeps_only_so_many_shards_for_one_mount(connect, serve, tmp_path):
+    address, absent = serve().address, [b"absent"] * MAX_SHARDS
+    greedy, other = connect(server=address), connect(server=address)
+    with pytest.raises(OSError, match="close some") as caught:
+        for number in range(5):
+            define(greedy, absent, BYTES, b"%d" % number)
+    assert caught.value.errno == errno.ENOMEM
+    assert define(other, absent, BYTES)[2] == errno.ENOENT
+    greedy.call("forget", b"0")
+    assert define(greedy, absent, BYTES)[2] == errno.ENOENT
+
+
+def test_a_mounts_share_covers_its_open_arrays_and_its_cache(connect, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(8, ">u2"))
+    client = connect()
+    share = budget.Share(max_table_bytes=2 * registry._table_bytes(1, 1) + 64, max_cache_bytes=9)  # Not quite two.
+    client.server._session._share = share
+    inode = open_composite(client, [b"x.npy"])
+    assert composites_of(client).decoded._cache.size_bytes == 9
+    assert define(client, [b"x.npy"], AS_SAVED)[2] == errno.ENOMEM
+    client.release(inode)
+    assert define(client, [b"x.npy"], AS_SAVED)[0] == ""
 
 
 def test_a_closed_composite_needs_no_collection(connect, tmp_path):
