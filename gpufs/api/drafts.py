@@ -57,8 +57,9 @@ def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
 
 
 def _remove_abandoned(folder: Path) -> None:
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # A draft for a read-only file is read-only too.
     with contextlib.suppress(PermissionError):
         for name in filter(_NAME.fullmatch, os.listdir(folder)):
-            with contextlib.suppress(OSError), closing_fd(os.open(folder / name, os.O_RDWR | os.O_NOFOLLOW)) as fd:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with contextlib.suppress(OSError), closing_fd(os.open(folder / name, flags)) as fd:
+                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 os.unlink(folder / name)

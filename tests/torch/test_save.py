@@ -1,6 +1,7 @@
 """`gpufs.torch.save`, judged by the libraries that read its files."""
 
 import errno
+import fcntl
 import functools
 import io
 import itertools
@@ -21,9 +22,10 @@ from safetensors.torch import load_file
 from support import python
 from weights import DEVICES, every_kind, layers, random_tensor, summary, views
 
-from gpufs import progress
+from gpufs import progress, threads
+from gpufs.api.drafts import replacing
 from gpufs.torch import save
-from gpufs.torch.weights import saving
+from gpufs.torch.weights import saving, shards
 
 INDEX = "model.safetensors.index.json"
 
@@ -33,8 +35,8 @@ def read_folder(folder):
     if (folder / "model.safetensors").exists():
         return load_file(folder / "model.safetensors")
     places = json.loads((folder / INDEX).read_text())["weight_map"]
-    shards = {name: load_file(folder / name) for name in set(places.values())}
-    return {key: shards[name][key] for key, name in places.items()}
+    files = {name: load_file(folder / name) for name in set(places.values())}
+    return {key: files[name][key] for key, name in places.items()}
 
 
 def shard_names(count):
@@ -174,6 +176,14 @@ def test_only_a_save_that_replaces_a_checkpoint_waits_for_the_disk(tmp_path, mon
         assert ("fsync" in calls) == replaces
 
 
+def test_one_file_that_hides_a_folders_shards_waits_for_the_disk(tmp_path, monkeypatch):
+    save(layers(2), tmp_path, max_shard_size=1000)
+    calls = []
+    at_each_step(monkeypatch, lambda name, *arguments: calls.append(name))
+    save(layers(2), tmp_path / "model.safetensors")
+    assert "fsync" in calls[: calls.index("replace")]
+
+
 def test_an_index_takes_effect_only_after_all_that_it_names_is_synced(tmp_path, monkeypatch):
     save(layers(1), tmp_path, max_shard_size=1000)
     unsynced, commits = set(), []
@@ -193,8 +203,15 @@ def test_an_index_takes_effect_only_after_all_that_it_names_is_synced(tmp_path, 
     assert commits == [set(), set()] and not unsynced
 
 
-def test_ctrl_c_stops_the_writers_before_it_is_raised(tmp_path, monkeypatch):
-    writes, first = [], itertools.count()
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_stops_the_writers_before_it_is_raised(tmp_path, monkeypatch, presses):
+    writes, first, poll, is_polling = [], itertools.count(), threads.poll, threading.Event()
+
+    def poll_and_press(is_ready):
+        if presses == 2 and not is_polling.is_set():
+            is_polling.set()
+            raise KeyboardInterrupt
+        poll(is_ready)
 
     def write_slowly(fd, data, offset):
         if next(first) == 0:
@@ -203,6 +220,7 @@ def test_ctrl_c_stops_the_writers_before_it_is_raised(tmp_path, monkeypatch):
         writes.append(offset)
 
     monkeypatch.setattr(saving, "write_fully", write_slowly)
+    monkeypatch.setattr(threads, "poll", poll_and_press)
     with pytest.raises(KeyboardInterrupt):
         save(layers(100), tmp_path / "a.safetensors")
     count = len(writes)
@@ -211,7 +229,9 @@ def test_ctrl_c_stops_the_writers_before_it_is_raised(tmp_path, monkeypatch):
 
 
 def test_a_second_save_into_a_folder_is_refused_while_the_first_runs(tmp_path, monkeypatch):
-    write_shard, refusals = saving._write_shard, []
+    write_shard, flock, refusals = saving._write_shard, fcntl.flock, []
+    # As for two machines on NFS, which shares no lock of a folder.
+    monkeypatch.setattr(fcntl, "flock", lambda fd, kind: os.path.isdir(fd) or flock(fd, kind))
 
     def meddle(*arguments):
         with pytest.raises(OSError, match="another save") as caught:
@@ -222,6 +242,26 @@ def test_a_second_save_into_a_folder_is_refused_while_the_first_runs(tmp_path, m
     monkeypatch.setattr(saving, "_write_shard", meddle)
     save(layers(1), tmp_path, max_shard_size=1000)
     assert refusals == [errno.EBUSY] and summary(read_folder(tmp_path)) == summary(layers(1))
+
+
+def test_a_lock_that_its_last_holder_removed_is_not_relied_on(tmp_path, monkeypatch):
+    flock = fcntl.flock
+
+    def flock_late(fd, kind):
+        monkeypatch.undo()
+        save(layers(1), tmp_path, max_shard_size=1000)
+        flock(fd, kind)
+
+    monkeypatch.setattr(fcntl, "flock", flock_late)
+    with shards._locked(tmp_path), pytest.raises(OSError, match="another save"):
+        save({}, tmp_path, max_shard_size=1)
+
+
+def test_a_save_removes_a_read_only_draft_that_was_left_but_none_in_use(tmp_path):
+    (tmp_path / f".gpufs-draft-{0:016}").touch(0o444)
+    with replacing(tmp_path / "b"):
+        save(layers(1), tmp_path / "a")
+    assert sorted(os.listdir(tmp_path)) == ["a", "b"]
 
 
 ONE = {"w": torch.ones(2)}

@@ -72,7 +72,8 @@ def save(
         if max_shard_size is None:
             shards.refuse_protected(target)
             create(target.parent)
-            with replacing(target, syncs=(syncs := target.exists())) as fd:
+            syncs = target.exists() or (target.name == shards.SINGLE and target.with_name(shards.INDEX).exists())
+            with replacing(target, syncs=syncs) as fd:
                 team.run_all([_write(fd, syncs, headers[0], groups[0])], 1, show)
         else:
             with shards.replacing_shards(target, [list(group) for group in groups], total_bytes) as (drafts, syncs):

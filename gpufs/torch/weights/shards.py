@@ -23,6 +23,7 @@ from rpc_server.wire.file_io import closing_fd, sync_folder, write_fully
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
+_LOCK = ".gpufs-saving"
 _SHARD = re.compile(r"(\.gpufs-[0-9a-f]{16}-)?model-\d{5,}-of-\d{5,}\.safetensors")
 
 
@@ -74,20 +75,32 @@ def replacing_shards(
                 _remove_unused(folder, sync, hidden_only=True)
             raise
         _remove_unused(folder, sync, hidden_only=False)
-        sync()
+    sync()
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    with closing_fd(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as fd, contextlib.ExitStack() as stack:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # A close would leave it with any forked child.
-        except OSError as error:
-            if error.errno == errno.EAGAIN:  # Any other means that this file system has no locks.
-                cause = "another save is using this folder; save from one rank"
-                raise OSError(errno.EBUSY, cause, str(folder)) from None
-        yield
+    """Keep other saves out. It locks a file, since NFS hides a folder's lock from other machines."""
+    path = folder / _LOCK
+    while True:
+        with closing_fd(os.open(path, os.O_RDWR | os.O_CREAT, 0o666)) as fd, contextlib.ExitStack() as stack:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # A close would leave it with any forked child.
+            except OSError as error:
+                if error.errno == errno.EAGAIN:  # Any other means that this file system has no locks.
+                    cause = "another save is using this folder; save from one rank"
+                    raise OSError(errno.EBUSY, cause, str(folder)) from None
+            if _is_named(fd, path):  # Or else its last holder has removed it.
+                stack.callback(path.unlink, missing_ok=True)
+                yield
+                return
+
+
+def _is_named(fd: int, path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(fd), path.stat())
+    return False
 
 
 def _add_name(draft: Path, path: Path) -> None:

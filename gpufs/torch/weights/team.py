@@ -29,8 +29,9 @@ def run_all(jobs: Iterable[Job], most_threads: int, show: Callable[[int], None])
         return None
 
     def work() -> None:
-        working.add(ticket := object())
+        ticket = object()
         try:
+            working.add(ticket)
             for job in iter(take, None):
                 with contextlib.closing(job):
                     for step_bytes in job:
@@ -52,7 +53,9 @@ def run_all(jobs: Iterable[Job], most_threads: int, show: Callable[[int], None])
             show(sum(steps))
     except BaseException as error:
         errors.insert(0, error)
-        threads.poll(lambda: not working)
+        while working:  # Even after another Ctrl-C, since the caller will close the jobs' descriptors.
+            with contextlib.suppress(BaseException):
+                threads.poll(lambda: not working)
     if errors:
         del errors[1:]
         try:
