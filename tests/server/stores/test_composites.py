@@ -213,8 +213,8 @@ def test_a_shared_server_leaves_descriptors_for_others_beside_one_mounts_shards(
     paths = save_bytes(tmp_path, 140)
     inode = open_composite(greedy, paths, BYTES)
     assert [greedy.open(path) for path in paths][-1] == -errno.EMFILE
-    assert greedy.read([(inode, 0, 140)]) == [bytes(range(140))]
     assert min(map(other.open, paths[:32])) >= 0
+    assert greedy.read([(inode, 0, 140)]) == [bytes(range(140))]
 
 
 def test_a_shared_server_keeps_only_so_many_shards_for_one_mount(connect, serve, tmp_path):
