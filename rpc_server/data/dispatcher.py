@@ -4,22 +4,17 @@ The jobs of all workers come through one pipe, so the store sees neighbouring mi
 any one of them. They go back as those of `job_threads.py` do.
 """
 
-import ctypes
 import functools
 import os
-import struct
 import time
 
 from rpc_server.data.job_threads import Guard, answer
 from rpc_server.data.worker_state import Job
 from rpc_server.stores.base import FetchingStore, Want
-from rpc_server.wire.native import Address
+from rpc_server.wire.native import Address, brief, get
 
-_CALL = struct.Struct("4q")  # From Job.FD to Job.BUFFER.
 _PIPE_BYTES = 1 << 16
 _GATHER_S = 0.001  # After each batch, so that neighbours come together, and the downloads seldom wait for the GIL.
-
-assert _CALL.size == Job.RESULT - Job.FD
 
 
 def dispatch(store: FetchingStore, guard: Guard, pipe_fd: int) -> None:
@@ -34,10 +29,15 @@ def dispatch(store: FetchingStore, guard: Guard, pipe_fd: int) -> None:
         time.sleep(_GATHER_S)
 
 
+@brief
+def call_of(job: Address) -> tuple[int, int, int, Address]:
+    return get(job + Job.FD), get(job + Job.OFFSET), get(job + Job.LENGTH), get(job + Job.BUFFER)
+
+
 def _hand_over(store: FetchingStore, jobs: list[Address]) -> None:
     wants = []
     for job in jobs:
-        fd, offset, length, buffer = _CALL.unpack(ctypes.string_at(job + Job.FD, _CALL.size))
+        fd, offset, length, buffer = call_of(job)
         wants.append(Want(fd, offset, length, functools.partial(answer, job) if buffer else None))
     store.fetch(wants)
     for job, want in zip(jobs, wants, strict=True):

@@ -7,7 +7,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from rpc_server.data import handles, job_threads, jobs, pacing, replies, rings, workers
+from rpc_server.data import dispatcher, handles, job_threads, jobs, pacing, replies, rings, workers
 from rpc_server.data.direct_io import StagingLock
 from rpc_server.data.hints import HINT_JOBS
 from rpc_server.data.job_threads import Guard
@@ -22,7 +22,7 @@ from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, METADATA_SLOTS, Geo
 _CALLED_FROM_PYTHON = (
     *(rings.take, pacing.take_when_ready, pacing.run_waker, replies.reply_to_metadata),
     *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
-    *(workers.serve, job_threads.serve, job_threads.answer),
+    *(workers.serve, job_threads.serve, job_threads.answer, dispatcher.call_of),
 )
 
 _TOTALS = [total for total in Total if total != Total.BYTES]

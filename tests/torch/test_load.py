@@ -21,7 +21,7 @@ from weights import DEVICES, every_kind, layers, random_tensor, summary, views
 import gpufs
 from gpufs.cli import app
 from gpufs.torch import load, save
-from gpufs.torch.weights import finding, kept, moving, runs
+from gpufs.torch.weights import finding, kept, loading, moving, runs
 
 INDEX = "model.safetensors.index.json"
 UNET = "diffusion_pytorch_model"
@@ -243,6 +243,16 @@ def test_a_change_during_the_load_is_an_error(tmp_path, monkeypatch, way, change
     assert caught.value.errno == errno.ESTALE
     save(layers(2, seed=2), tmp_path, max_shard_size=1000)
     assert summary(load(tmp_path)) == summary(layers(2, seed=2))
+
+
+def test_a_save_between_the_index_and_its_shards_is_the_same_error(tmp_path, monkeypatch):
+    save(layers(2), tmp_path, max_shard_size=1000)
+    shards = loading._shards
+    monkeypatch.setattr(
+        loading, "_shards", lambda *given: save(layers(3), tmp_path, max_shard_size=1000) or shards(*given)
+    )
+    with pytest.raises(OSError, match="changed or replaced"):
+        load(tmp_path)
 
 
 def test_a_cold_file_passes_the_page_cache_by_only_once(tmp_path):

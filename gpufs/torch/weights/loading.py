@@ -77,7 +77,11 @@ def _load(path: str, keys: list[str] | None, device: torch.device, fs: Mount) ->
     with contextlib.ExitStack() as stack:
         first = WeightsFile(fs, finding.find(fs, path), stack)
         format, members = _read_header(first, keys)
-        files = dict(_shards(first, members)) if format == "index" else {first: members}
+        try:
+            files = dict(_shards(first, members)) if format == "index" else {first: members}
+        except (FileNotFoundError, ValueError):
+            first.check_unchanged()  # A save may have replaced the index and its shards.
+            raise
         targets, strided = Targets(device), dict[str, Chunked]()
         runs = [_whole_run(file, own, targets, strided) for file, own in files.items()]
         total_bytes = sum(place[1] - place[0] for run in runs for place in run.places)

@@ -69,7 +69,7 @@ class Targets:
                 pieces.append(self._gap[: start - done])
                 done = start
             if (tensor := tensors.get(name)) is None:
-                tensor = tensors[name] = torch.empty(shape, dtype=dtype, device=device)
+                tensor = tensors[name] = torch.empty(size=shape, dtype=dtype, device=device)
             piece = tensor.ravel().view(uint8)
             if start < done or end > last:
                 end = min(end, last)

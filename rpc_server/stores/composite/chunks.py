@@ -19,6 +19,8 @@ from rpc_server.wire.protocol import Layout, field
 
 _OVERHEAD_BYTES = 512  # Of a chunk's Python objects.
 _LEAST_STAY_S = 0.05  # For the workers that waited for a chunk to copy from it.
+_WINDOW_BYTES = 256 << 20  # Within so much of a file, a large gather reads in any order.
+_SAMPLES = 12
 
 
 class Chunk(Layout):
@@ -54,7 +56,8 @@ class _Cached(NamedTuple):
 class ChunkCache:
     """The caller serialises its calls.
 
-    It evicts at random. Gathers go in file order, so by age a cache just too small for its array would never hit.
+    Gathers go in file order, so by age a cache just too small for its array would never hit. It evicts at random
+    between arrays, and within one prefers a chunk that the gather has just left behind, which is needed last.
     """
 
     def __init__(self) -> None:
@@ -69,7 +72,7 @@ class ChunkCache:
 
     def add(self, table: Table, part: int, data: np.ndarray) -> None:
         self.used_bytes += data.nbytes + _OVERHEAD_BYTES
-        while self.used_bytes > self.size_bytes and (victim := self._choose_victim()):
+        while self.used_bytes > self.size_bytes and (victim := self._choose_victim(table, part)):
             self._evict(*victim)
         self._places[table, part] = len(self._chunks)
         self._chunks.append(_Cached((table, part), data, time.monotonic()))
@@ -79,11 +82,22 @@ class ChunkCache:
         for part in np.flatnonzero(table.parts[parts.start : parts.stop, Chunk.DATA // 8]).tolist():
             self._evict(table, parts.start + part)
 
-    def _choose_victim(self) -> tuple[Table, int] | None:
+    def _choose_victim(self, table: Table, part: int) -> tuple[Table, int] | None:
+        first = self._sample()
+        if first is None or first[0] is not table:
+            return first
+        left = table.range_of(part)[0] - min(_WINDOW_BYTES, self.size_bytes // 4)
+        samples = (key for _ in range(_SAMPLES) if (key := self._sample()) and key[0] is table)
+        return min((first, *samples), key=lambda key: (left - table.range_of(key[1])[0]) % table.size_bytes)
+
+    def _sample(self) -> tuple[Table, int] | None:
+        """Return any chunk that has stayed long enough."""
         count, latest_s = len(self._chunks), time.monotonic() - _LEAST_STAY_S
         start = int(self._random.random() * count)
-        in_turn = (self._chunks[place] for place in range(start - count, start))
-        return next((cached.key for cached in in_turn if cached.since_s <= latest_s), None)
+        for place in range(start - count, start):
+            if self._chunks[place].since_s <= latest_s:
+                return self._chunks[place].key
+        return None
 
     def _evict(self, table: Table, part: int) -> None:
         store_in_order(_field(table, part, Chunk.DATA), 0)

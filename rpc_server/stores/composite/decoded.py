@@ -5,6 +5,7 @@ becomes a job, as for a remote store, and all the jobs that want one chunk share
 """
 
 import bisect
+import contextlib
 import errno
 import itertools
 import logging
@@ -55,7 +56,13 @@ class _Reader:
     def read(self, chunk: int) -> np.ndarray:
         self.group.settle()
         if isinstance(rows := self._shard.rows, Chunked):
-            data = np.ascontiguousarray(rows.decode(chunk))
+            try:
+                data = np.ascontiguousarray(rows.decode(chunk))
+            except Exception:
+                with contextlib.suppress(OSError):
+                    if self.group.file.is_folder:
+                        self.group.file.has_its_path()  # If the mount is renaming it, this waits until it is in doubt.
+                raise
             if self.group.file.is_folder and not self.group.file.has_its_path():  # That was another array's chunk.
                 raise os_error(errno.ESTALE)
             return data if data.base is None or getattr(data.base, "nbytes", 0) <= data.nbytes else data.copy()
@@ -127,28 +134,22 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
         with self._changed:
             if not self._waiting:
                 self._busy_since_s = time.monotonic()
-            known_fd = start = end = 0  # The range of the part that `answers` wait for. Many wants in a row share it.
-            answers: list[Callable[[int], None]] = []
             for fd, offset, length, answer in wants:
-                if answer is None:
-                    continue
-                if fd != known_fd or offset < start or offset + length > end:
-                    first = self._begin(opened := self._opens[fd], offset, length)
-                    if (opened, first) not in self._waiting:
-                        answer(0)
-                        continue
-                    known_fd, (start, end), answers = fd, opened.table.range_of(first), self._waiting[opened, first]
-                answers.append(answer)
+                if answer is not None:
+                    answers = self._begin(self._opens[fd], offset, length)
+                    answer(0) if answers is None else answers.append(answer)
 
-    def _begin(self, opened: _Open, offset: int, length: int) -> int:
-        """Have the parts of a range decoded, and return the first."""
+    def _begin(self, opened: _Open, offset: int, length: int) -> list[Callable[[int], None]] | None:
+        """Have the parts of a range decoded. Return the answers that wait for the first, unless it is cached."""
         table = opened.table
-        first, last = table.part_at(offset), table.part_at(min(offset + length, table.size_bytes) - 1)
-        for part in range(first, last + 1):
+        first = table.part_at(offset)
+        if (answers := self._waiting.get((opened, first))) and offset + length <= table.range_of(first)[1]:
+            return answers
+        for part in range(first, table.part_at(min(offset + length, table.size_bytes) - 1) + 1):
             if (opened, part) not in self._waiting and not self._cache.has(table, part):
                 self._waiting[opened, part] = answers = list[Callable[[int], None]]()
                 self._pool.submit(self._decode, opened, part, answers)
-        return first
+        return self._waiting.get((opened, first))
 
     def _decode(self, opened: _Open, part: int, answers: list[Callable[[int], None]]) -> None:
         (start, end), (reader, chunk) = opened.table.range_of(part), opened.find(part)
@@ -168,8 +169,10 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
             del self._waiting[opened, part]
             self.decodings += 1
             try:
-                if data is not None and not opened.is_closed and reader.group.doubts == doubts:
-                    self._cache.add(opened.table, part, data)  # Or else its jobs ask again.
+                if reader.group.doubts != doubts:
+                    code = 0  # Its jobs ask again.
+                elif data is not None and not opened.is_closed:
+                    self._cache.add(opened.table, part, data)
                 self._note_progress()
             finally:
                 for answer in answers:

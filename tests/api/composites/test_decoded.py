@@ -13,6 +13,7 @@ from numba import cuda
 from support import any_way, scaled, to_numpy
 
 from gpufs import gread_row
+from rpc_server.formats import zarr as zarr_format
 from rpc_server.stores.composite import chunks, decoded
 from rpc_server.stores.protection import protect
 from rpc_server.stores.volume.create import import_volume
@@ -171,6 +172,23 @@ def test_a_folder_that_takes_an_open_arrays_path_is_never_read_for_it(fs, tmp_pa
         (tmp_path / "x.zarr").rename(tmp_path / "old.zarr")
         with pytest.raises(OSError, match="replaced"):
             array[[1]]
+
+
+def test_a_chunk_is_decoded_again_if_the_mount_renames_its_folder_meanwhile(fs, tmp_path, monkeypatch):
+    save_zarr(tmp_path / "x.zarr")
+    child, renames = zarr_format._child, [(b"x.zarr", b"y.zarr")]
+
+    def rename_first(root, name):
+        if renames:
+            fs._parts.link.server._session.namespace.rename(*renames.pop())
+            raise FileNotFoundError(errno.ENOENT, "it has moved", name)
+        return child(root, name)
+
+    with fs.array("x.zarr") as array:
+        array[[0]]
+        monkeypatch.setattr(zarr_format, "_child", rename_first)
+        assert (to_numpy(array[[50]]) == ROWS[50]).all()
+    assert not renames
 
 
 def test_a_missing_library_is_named_with_its_install_command(fs, tmp_path, monkeypatch):

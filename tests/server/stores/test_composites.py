@@ -273,17 +273,18 @@ def test_a_long_queue_does_not_start_a_thread_for_each_chunk(monkeypatch):
     assert len(timers) == 1
 
 
-def test_passes_over_a_little_more_than_the_cache_holds_mostly_hit(monkeypatch):
+@pytest.mark.parametrize(("held", "most_misses"), [(90, 25), (50, 72)])
+def test_passes_over_more_than_the_cache_holds_hit_much_of_what_it_does(monkeypatch, held, most_misses):
     monkeypatch.setattr(chunks, "_LEAST_STAY_S", 0)
-    cache, table, misses = chunks.ChunkCache(), Table([1] * 100, 1, chunks.Chunk.BYTES), 0
-    cache.size_bytes = 90 * (1 + chunks._OVERHEAD_BYTES)
+    cache, table, misses = chunks.ChunkCache(), Table([4096] * 100, 1, chunks.Chunk.BYTES), 0
+    cache.size_bytes = held * (4096 + chunks._OVERHEAD_BYTES)
     for part in list(range(100)) * 11:
         if not cache.has(table, part):
-            cache.add(table, part, np.zeros(1, np.uint8))
+            cache.add(table, part, np.zeros(4096, np.uint8))
             misses += 1
         assert cache.used_bytes <= cache.size_bytes
-    assert misses < 100 + 300
-    assert np.count_nonzero(table.parts[:, chunks.Chunk.DATA // 8]) == 90
+    assert misses < 100 + 10 * most_misses
+    assert np.count_nonzero(table.parts[:, chunks.Chunk.DATA // 8]) == held
 
 
 @pytest.mark.long
