@@ -76,3 +76,15 @@ def _column(what: str, whole: Any) -> Column:
 def unpack_bits(data: Any, first: int, count: int) -> np.ndarray:
     """Return some of Arrow's booleans, which it packs eight to a byte."""
     return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[first : first + count].view(bool)
+
+
+def items_of(array: Any, dtype: np.dtype) -> np.ndarray:
+    """View an Arrow array of numbers. Arrow's own way would import pandas."""
+    data = array.buffers()[1] or b""
+    if dtype.kind == "b":
+        return unpack_bits(data, array.offset, len(array))
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+
+
+def offsets_of(lists: Any) -> np.ndarray:
+    return items_of(lists.offsets, np.dtype(f"i{lists.offsets.type.bit_width // 8}"))

@@ -1,5 +1,7 @@
-"""Columns in Parquet files. A chunk is one column of one row group, which pyarrow decodes."""
+"""Columns in Parquet files. A chunk is one column of a row group, or of a part of a large one. pyarrow decodes it."""
 
+import array
+import bisect
 import io
 import itertools
 import math
@@ -7,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rpc_server.formats.columns import Column, contents_of, fixed_length, unpack_bits
-from rpc_server.formats.contents import Chunked, Contents, library
+from rpc_server.formats.columns import Column, contents_of, fixed_length, items_of, offsets_of
+from rpc_server.formats.contents import MAX_CHUNKS, Chunked, Contents, library
 from rpc_server.formats.libraries import Refusal, Through, blaming, check_chunk, native_dtype, read_stored
-from rpc_server.formats.parquet_thrift import ColumnChunk, check_pages, read_footer, row_groups
+from rpc_server.formats.parquet_parts import Parts, read_leaf
+from rpc_server.formats.parquet_thrift import ColumnChunk, Schema, check_pages, read_footer, read_schema, row_groups
 from rpc_server.formats.source import Source
 
 SUFFIXES = (".parquet", ".parq", ".pq")
-_PEEK_BYTES = 1 << 20
 
 
 def matches(source: Source, start: bytes) -> bool:
@@ -28,56 +30,60 @@ def read(source: Source) -> Contents:
         file = parquet.ParquetFile(io.BytesIO(b"PAR1" + footer), pre_buffer=False)
         leaves = {path[0]: leaf for leaf, path in enumerate(file.reader.column_paths)}
         schema, metadata, groups = file.schema_arrow, file.metadata, row_groups(footer)
+        stored = read_schema(footer, metadata.num_columns, metadata.created_by)
 
         def rows(place: int, column: Column) -> Chunked:
             leaf = leaves[schema.field(place).name]
-            return _rows(source, metadata, leaf, [group[leaf] for group in groups], column)
+            return _rows(source, metadata, stored, leaf, [group[leaf] for group in groups], column)
 
         return contents_of("Parquet", schema, rows)
 
 
-def _open(source: Source, metadata: Any, buffer_size: int = 0) -> Any:
-    """Make a reader for one thread. With no pre-buffering, none of Arrow's own threads ever calls Python."""
-    return library("pyarrow.parquet", "arrow").ParquetFile(
-        source.stream(), metadata=metadata, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
-    )
-
-
-def _rows(source: Source, metadata: Any, leaf: int, in_groups: list[ColumnChunk], column: Column) -> Chunked:
+def _rows(
+    source: Source, metadata: Any, schema: Schema, leaf: int, in_groups: list[ColumnChunk], column: Column
+) -> Chunked:
     groups = [group for group, chunk in enumerate(in_groups) if chunk.rows > 0]
     chunks = [in_groups[group] for group in groups]
-    bounds = [0, *itertools.accumulate(chunk.rows for chunk in chunks)]
-    if bounds[-1] != metadata.num_rows:
+    if sum(chunk.rows for chunk in chunks) != metadata.num_rows:
         raise ValueError("its row groups do not add up to its rows")
-    for chunk in chunks:
-        if chunk.is_elsewhere:
-            raise Refusal(f"{column.what} has its rows in other files; open those as a list")
-        check_chunk(column.what, column.dtype, [chunk.values])
+    if any(chunk.is_elsewhere for chunk in chunks):
+        raise Refusal(f"{column.what} has its rows in other files; open those as a list")
+    in_parts = [Parts(source, schema, leaf, chunk, column) for chunk in chunks]
+    first_parts = [0, *itertools.accumulate(len(parts.starts) for parts in in_parts)]
+    if first_parts[-1] > MAX_CHUNKS:
+        raise ValueError(f"it claims rows for over {MAX_CHUNKS} chunks")
 
     lengths = [fixed_length(kind) or 0 for kind in column.lists]
     if chunks and lengths.count(0) == 1 and chunks[0].values > chunks[0].rows:
         lengths[lengths.index(0)] = max(1, chunks[0].values // chunks[0].rows // math.prod(filter(None, lengths)))
     elif chunks and 0 in lengths:  # The footer counts an empty list as one value, and does not tell depths apart.
-        check_pages(source, chunks[0])
-        reader = _open(source, metadata, _PEEK_BYTES).reader
-        first_row = next(reader.iter_batches(1, groups[:1], column_indices=[leaf], use_threads=False))
-        lengths = list(_to_numpy(column, first_row.column(0)).shape[1:])
+        lengths = list(_to_numpy(column, in_parts[0].first_row()).shape[1:])
     for chunk in chunks:
         if chunk.nulls and all(lengths):
             raise Refusal(f"{column.what} has nulls or empty lists; fill or drop them, and save it again")
         if chunk.values != chunk.rows * math.prod(itertools.takewhile(bool, lengths)):
             raise column.is_ragged()
-    shape = (bounds[-1], *column.row_shape(lengths))
+    shape, bounds = (metadata.num_rows, *column.row_shape(lengths)), array.array("q", [0])
+    for chunk, parts in zip(chunks, in_parts, strict=True):
+        first, step = bounds[-1], parts.starts.step
+        check_chunk(column.what, column.dtype, [step, chunk.values // chunk.rows])
+        bounds.extend(range(first + step, first + chunk.rows, step))
+        bounds.append(first + chunk.rows)
+
+    def decode_group(index: int) -> np.ndarray:
+        fetched = _with_range(source, chunks[index].place)
+        check_pages(fetched, chunks[index])
+        pieces = read_leaf(fetched.stream(), metadata, groups[index], leaf).chunks
+        arrays = [_to_numpy(column, piece) for piece in pieces if len(piece)]
+        if any(list(each.shape[1:]) != lengths for each in arrays):
+            raise column.is_ragged()
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     def decode(index: int) -> np.ndarray:
+        parts = in_parts[group := bisect.bisect(first_parts, index) - 1]
         with blaming(column.what):
-            fetched = _with_range(source, chunks[index].place)
-            check_pages(fetched, chunks[index])
-            table = _open(fetched, metadata).reader.read_row_group(groups[index], [leaf], use_threads=False)
-            parts = [_to_numpy(column, part) for part in table.column(0).chunks if len(part)]
-            if any(list(part.shape[1:]) != lengths for part in parts):
-                raise column.is_ragged()
-            return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(chunks[index].rows, *shape[1:])
+            rows = decode_group(group) if len(parts.starts) == 1 else parts.decode(index - first_parts[group], lengths)
+            return rows.reshape(bounds[index + 1] - bounds[index], *shape[1:])
 
     return Chunked(native_dtype(column.what, column.dtype, shape), shape, bounds, decode)
 
@@ -93,27 +99,20 @@ def _with_range(source: Source, place: range) -> Source:
     return Through(source, read)
 
 
-def _to_numpy(column: Column, array: Any) -> np.ndarray:
-    """View an Arrow array's numbers, with an axis for each depth of lists. Arrow's own way would import pandas."""
-    shape = [len(array)]
+def _to_numpy(column: Column, values: Any) -> np.ndarray:
+    """View an Arrow array's numbers, with an axis for each depth of lists."""
+    shape = [len(values)]
     for kind in [*column.lists, None]:
-        array = getattr(array, "storage", array)
-        if array.null_count:
+        values = getattr(values, "storage", values)
+        if values.null_count:
             raise column.has_nulls()
         if kind is None:
             break
         if (length := fixed_length(kind)) is None:
-            lengths = np.diff(_items(array.offsets, np.dtype(f"i{array.offsets.type.bit_width // 8}")))
+            lengths = np.diff(offsets_of(values))
             length = int(lengths[0]) if len(lengths) else 0
             if (lengths != length).any():
                 raise column.is_ragged()
         shape.append(length)
-        array = array.flatten()
-    return _items(array, column.dtype).reshape(shape)
-
-
-def _items(array: Any, dtype: np.dtype) -> np.ndarray:
-    data = array.buffers()[1] or b""
-    if dtype.kind == "b":
-        return unpack_bits(data, array.offset, len(array))
-    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+        values = values.flatten()
+    return items_of(values, column.dtype).reshape(shape)

@@ -7,10 +7,10 @@ import damage
 import numpy as np
 import pytest
 from damage import assert_same, numbers
-from sources import BytesSource, LocalSource, arrays_of, find, rows_of
+from sources import BytesSource, LocalSource, arrays_of, find, rows_of, source_of
 from support import effort
 
-from rpc_server.formats import libraries
+from rpc_server.formats import libraries, parquet, parquet_parts
 from rpc_server.formats.contents import Chunked, Scattered
 from rpc_server.formats.layout import Layout
 
@@ -231,6 +231,73 @@ def test_a_chunk_past_the_limit_is_refused_at_the_open(tmp_path, monkeypatch, na
     monkeypatch.setattr(libraries, "MAX_CHUNK_BYTES", X.nbytes - 1)
     with pytest.raises(ValueError, match=f"column 'x' would decode {X.nbytes} bytes"):
         find(tmp_path / name)
+
+
+@pytest.fixture
+def save_large(tmp_path, monkeypatch):
+    """Save one row group in many small pages, and have it decoded in parts of a few."""
+    monkeypatch.setattr(parquet_parts, "PART_BYTES", 1)
+
+    def save(table, **options):
+        table = table if isinstance(table, pa.Table) else pa.table({"x": table})
+        options = {"data_page_size": 1, "write_batch_size": 5, "data_page_version": "1.0"} | options
+        save_parquet(tmp_path / "x.parquet", table, **options)
+        return tmp_path / "x.parquet"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"data_page_version": "2.0", "use_dictionary": False}, {"rows": 20, "dictionary_pagesize_limit": 20}],
+)
+def test_every_kind_of_column_in_parts_of_a_row_group(save_large, options):
+    assert_all_columns(save_large(TABLE, **options))
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("convert", [fixed, lists])
+def test_a_row_group_past_the_limit_is_served_in_parts(save_large, monkeypatch, convert, version):
+    rows = np.random.default_rng(0).random((100, 3, 70))
+    path = save_large(convert(rows), write_batch_size=500, data_page_version=version, use_dictionary=False)
+    monkeypatch.setattr(libraries, "MAX_CHUNK_BYTES", rows.nbytes // 4)
+    found = find(source := source_of(path))
+    parts = range(len(found.bounds) - 1)
+    damage.assert_threads_agree(find(path), rows)
+
+    def read_for(part):
+        source.reads.clear()
+        assert_same(found.decode(part), rows[found.bounds[part] : found.bounds[part + 1]])
+        return sum(count for *_, count in source.reads) / source.size_bytes
+
+    assert read_for(parts[-1]) < (3 if (convert, version) == (lists, "1.0") else 0.5)
+    assert max(map(read_for, parts[::-1])) < 0.25
+
+
+def test_a_writer_that_does_not_count_pages_still_gets_parts(save_large, monkeypatch):
+    path, real = save_large(lists(X)), parquet.row_groups
+    monkeypatch.setattr(parquet, "row_groups", lambda footer: [[real(footer)[0][0]._replace(pages=0)]])
+    assert len(find(path).bounds) > 2
+    assert_same(rows_of(path), X)
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize(("first", "last"), [([[1, 2], [3, 4]], [[5] * 8]), ([[1] * 8], [[2, 3], [4, 5]])])
+def test_uneven_lists_that_add_up_never_shift_the_rows_of_other_parts(save_large, version, first, last):
+    rows = [*first, *np.arange(400).reshape(100, 4).tolist(), *last]
+    found = find(save_large(pa.array(rows), data_page_version=version, write_statistics=False))
+    with pytest.raises(ValueError, match="several lengths"):
+        found.decode(len(found.bounds) // 2)
+
+
+def test_nulls_damage_and_errors_of_the_source_in_parts(save_large):
+    with pytest.raises(ValueError, match="'x' has nulls"):
+        rows_of(save_large(pa.array([[1, 2]] * 50 + [[3, None]]), write_statistics=False))
+    with pytest.raises(ValueError, match="several lengths"):
+        rows_of(save_large(pa.array([[1, 2]] * 50 + [[], [3, 4, 5]]), write_statistics=False))
+    damage.assert_damage_is_refused_or_read(save_large(lists(X)), ["x"], effort(40, 1000))
+    noise = np.random.default_rng(0).random((12, 300))
+    damage.assert_source_errors_pass(save_large(lists(noise), write_batch_size=400, use_dictionary=False))
 
 
 @pytest.mark.parametrize("compression", ["lz4", "zstd"])
