@@ -123,7 +123,7 @@ def run(options: argparse.Namespace, folder: str) -> bool:
     mapped = np.memmap(path, dtype, "r", offset)
     with common.mount(options, mapped) as fs:
         device, way = common.torch_device(fs), common.WAYS[options.way]
-        with fs.array(common.in_mount(str(path)), dtype=dtype, offset=offset, **way) as tokens:
+        with fs.array(common.in_mount(str(path)), dtype=dtype, shape=count, offset=offset, **way) as tokens:
             print(f"{len(tokens):,} tokens of {dtype}" + ("" if edges is None else f" in {len(edges) - 1:,} documents"))
             is_right = common.verdict("windows", are_windows_right(tokens, mapped, options, device))
             fs.synchronize()  # Raises the errors of work that was only queued.

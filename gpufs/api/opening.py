@@ -26,6 +26,7 @@ from gpufs.units import parse_size
 from rpc_server.formats.contents import Elsewhere
 from rpc_server.formats.detect import Wanted, new_layout
 from rpc_server.formats.recipes import Recipe, path_for
+from rpc_server.formats.table import not_a_file
 from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, O_EXCL, O_NOCACHE, O_RDONLY, O_RDWR, O_WRONLY
 
 _MODES = {
@@ -124,7 +125,7 @@ class ArrayOpening(Opening):
                 try:
                     return self._composite([(path, wanted.name)], wanted)
                 except IsADirectoryError:
-                    raise error from None
+                    raise (not_a_file(os.fsdecode(path)) if error.errno == errno.EISDIR else error) from None
             if isinstance(found := self.parts.headers.read(opened, wanted, file._writable), Header):
                 return self._finish(file, found, self._reserve(opened))
             file.close()

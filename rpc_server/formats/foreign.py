@@ -6,10 +6,15 @@ import re
 import zlib
 
 from rpc_server.formats import zips
+from rpc_server.formats.layout import brief
 from rpc_server.formats.source import Source
 
 _MOST_PAGE_BYTES = 1 << 20  # A longer file of markup is a corpus, and no server's answer.
 _PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<error>)", re.IGNORECASE)
+_REPLY = re.compile(  # What Hugging Face and GitHub answer with in place of a file.
+    rb'\{\s*"error"\s*:.*\}|(Entry|Repository|Revision) not found|Invalid username or password\.|404: Not Found'
+    rb"|Access to (model|dataset) \S+ is restricted[ -~]*"
+)
 _SIGNATURES = {
     rb"version https://git-lfs\.github\.com/spec/": "a Git LFS pointer; fetch the real file by `git lfs pull`",
     rb"\x28\xb5\x2f\xfd[\0-\x07\x20-\x27\x40-\x47\x60-\x67\x80-\x87\xa0-\xa7\xc0-\xc7\xe0-\xe7]": (
@@ -18,6 +23,16 @@ _SIGNATURES = {
     rb"\xfd7zXZ\0\0": "compressed by xz; decompress it first",
     rb"BZh[1-9]1AY&SY": "compressed by bzip2; decompress it first",
     rb"7z\xbc\xaf\x27\x1c\0": "a 7z archive; unpack it first",
+    rb"\x04\x22\x4d\x18[\x40-\x7f][\x40\x50\x60\x70]": "compressed by LZ4; decompress it first",
+    rb"MATLAB 5\.0 MAT-file": "a MATLAB file from before version 7.3; save it with -v7.3, or load it by scipy.io",
+    rb"(?s)CDF[\1\2].{4}\0\0\0[\0\x0a]\0\0|CDF\x05.{8}\0\0\0[\0\x0a]\0\0": (
+        "a classic netCDF file; convert it by `nccopy -k nc4`"
+    ),
+    rb"SQLite format 3\0": "an SQLite database; save its arrays with numpy.save",
+    rb"(?s)Obj\x01.{1,200}avro\.": "an Avro file; convert it to Parquet",
+    rb"\x88\xd8\x34\x01\x01\0\0\0": "llm.c's file of tokens; give dtype=uint16 and offset=1024",
+    rb"\xa1\xd9\x34\x01\x07\0\0\0": "llm.c's file of tokens; give dtype=uint32 and offset=1024",
+    rb"MMIDIDX\0\0": "Megatron's index of documents; its tokens are in the .bin beside it",
     rb"(?s).{257}ustar(\x0000|  \0)": "a tar archive; unpack it, or mount it by tar://",
 }
 
@@ -33,6 +48,10 @@ def describe(source: Source, start: bytes) -> str | None:
         return "compressed by gzip; decompress it first"
     if source.size_bytes <= _MOST_PAGE_BYTES and _PAGE.match(start):
         return "an HTML or XML page, as a failed download leaves; fetch the file again"
+    if source.size_bytes == len(start) and _REPLY.fullmatch(start.strip()):
+        return f"a server's reply, as a failed download leaves: {brief(start.strip().decode('latin-1'))}"
+    if start.startswith(b"ORC") and source.read(max(0, source.size_bytes - 5), 4) == b"\3ORC":
+        return "an ORC file; convert it to Parquet"
     if _is_pickle(source, start):
         return "a pickle, which gpufs never runs; load it and save its arrays with numpy.save"
     return None

@@ -20,6 +20,8 @@ SUFFIXES = (".parquet", ".parq", ".pq")
 
 
 def matches(source: Source, start: bytes) -> bool:
+    if start.startswith(b"PARE"):  # It is encrypted, which `read` will say.
+        return source.read(source.size_bytes - 4, 4) == b"PARE"
     return start.startswith(b"PAR1\x15")  # A page's header follows the magic, or the footer. Each starts with an int32.
 
 

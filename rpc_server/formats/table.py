@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -76,7 +75,7 @@ def is_plainly_raw(path: str, wanted: Wanted) -> bool:
 def by_name(source: KeptStart, name: str) -> Format:
     """Return the format that a caller asks for, or for a model's index the reader of that."""
     if source.is_folder and name != "zarr":
-        raise _is_a_folder(source)
+        raise not_a_file(source.path)
     return INDEX if name in ("safetensors", "torch") and INDEX.matches(source, source.start) else FORMATS[name]
 
 
@@ -96,7 +95,7 @@ def settle(source: Source, recognised: Format | str | None, wanted: Wanted) -> F
     """Weigh what was recognised against the suffix and the arguments. Return None for raw rows."""
     named = by_suffix(source.path)
     if source.is_folder and not recognised:
-        raise _is_a_folder(source)
+        raise not_a_file(source.path)
     if isinstance(recognised, str):
         raise ValueError(f'it is {recognised}. To read its bytes as they are, give format="raw"')
     if recognised and not recognised.could_be_chance:
@@ -115,8 +114,9 @@ def settle(source: Source, recognised: Format | str | None, wanted: Wanted) -> F
     return None
 
 
-def _is_a_folder(source: Source) -> OSError:
-    return OSError(errno.EISDIR, os.strerror(errno.EISDIR), source.path)
+def not_a_file(path: str) -> OSError:
+    advice = "give a file in it, such as a model's index, or a list of its shards, as from fs.glob"
+    return OSError(errno.EISDIR, f"it is a folder, and is not read as Zarr; {advice}", path)
 
 
 def _filling_rows(source: Source, wanted: Wanted) -> Layout | None:

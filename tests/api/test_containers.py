@@ -31,6 +31,13 @@ def test_a_header_is_parsed_once(fs, tmp_path, parses, mode):
     assert parses == ["model.safetensors"]
 
 
+def test_a_folder_is_refused_with_what_to_give_instead(fs, tmp_path):
+    (tmp_path / "model").mkdir()
+    for call in fs.array, fs.arrays:
+        with pytest.raises(IsADirectoryError, match="a model's index, or a list of its shards"):
+            call("model")
+
+
 def test_a_header_that_changes_is_parsed_again(fs, tmp_path):
     """The size stays, and the second change is by this mount's own write."""
     path = tmp_path / "x.npy"

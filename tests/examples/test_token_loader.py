@@ -49,6 +49,14 @@ def test_the_header_of_llm_c_is_no_token(tokens, capsys):
     assert capsys.readouterr().out == "100 tokens of uint32\nwindows: ok\n"
 
 
+def test_a_npy_file_must_be_bare_tokens(tokens, capsys):
+    np.arange(100, dtype=np.uint16).tofile("bare.npy")  # As OLMo's are.
+    assert tokens.main(["bare.npy", *SHORT]) == 0
+    np.save("saved.npy", np.arange(100, dtype=np.uint16))
+    assert tokens.main(["saved.npy", *SHORT]) == 2
+    assert "npy header" in capsys.readouterr().err
+
+
 def test_targets_follow_their_inputs_and_a_batch_outlasts_the_next(tokens, torch, fs):
     np.arange(1000).tofile("t.bin")
     with fs.array("t.bin", dtype=np.int64) as array:

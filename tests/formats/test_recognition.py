@@ -88,6 +88,19 @@ FOREIGN = {
     "tar archive": lambda: written(lambda out: tar_of(out, tarfile.GNU_FORMAT)),
     "tar://": lambda: written(lambda out: tar_of(out, tarfile.PAX_FORMAT)),
     "zip archive": lambda: written(zip_of),
+    "LZ4": lambda: pytest.importorskip("pyarrow").compress(X.tobytes(), "lz4", asbytes=True),
+    "ORC": lambda: by_pyarrow("pyarrow.orc", "write_table"),
+    "encrypted": lambda: b"PARE" + X.tobytes() + b"\4\0\0\0PARE",
+    "MATLAB": lambda: b"MATLAB 5.0 MAT-file Platform: posix".ljust(124) + b"\0\1IM" + X.tobytes(),
+    "netCDF": lambda: b"CDF\1" + struct.pack(">IIII", 0, 10, 2, 1) + X.tobytes(),
+    "SQLite": lambda: b"SQLite format 3\0".ljust(4096, b"\0"),
+    "Avro": lambda: b"Obj\1\4\x14avro.codec\x08null" + X.tobytes(),
+    "uint16 and offset=1024": lambda: struct.pack("<iii", 20240520, 1, 24).ljust(1024, b"\0") + X.tobytes(),
+    "uint32 and offset=1024": lambda: struct.pack("<iii", 20240801, 7, 12).ljust(1024, b"\0") + X.tobytes(),
+    "Megatron": lambda: b"MMIDIDX\0\0\1".ljust(64, b"\0"),
+    "leaves: Entry not found": lambda: b"Entry not found\n",
+    "Invalid username": lambda: b'{"error":"Invalid username or password."}',
+    "is restricted": lambda: b"Access to model org/name is restricted. You must have access to it. Please log in.",
 }
 
 
@@ -161,6 +174,7 @@ def test_a_npy_file_with_no_header_needs_rows_that_fill_it():
     [
         *(b"\x93NUMPY", b"\x93NUMPY\1\0", b"PK\3\4", b"PK\5\6", b"\x1f\x8b\x08", b"\x80\2", b"\x80\4\x95", b"\x80\2}"),
         *(b"GGUF", b"PAR1", b"ARROW1", b"\x89HDF", b"\xff\xff\xff\xff", b"BZh9", b'{"a": 1}', b"<ht"),
+        *(b"PARE", b"ORC", b"CDF\1", b"Obj\1", b'{"error":1}'),
         struct.pack("<qq", 50, int.from_bytes(b'{"', "little")),
         struct.pack("<II", 3, 4),
         struct.pack("<I", 15),
@@ -199,5 +213,5 @@ def test_bare_counts_under_another_name_need_a_dtype(kind):
 
 def test_a_folder_is_no_array(tmp_path):
     for arguments in {}, {"dtype": "u1"}, {"format": "npy"}:
-        with pytest.raises(IsADirectoryError):
+        with pytest.raises(IsADirectoryError, match="a list of its shards"):
             find(tmp_path, **arguments)
