@@ -109,6 +109,8 @@ def settle(source: Source, recognised: Format | str | None, wanted: Wanted) -> F
         return recognised
     if named and not (wanted.may_be_raw and _may_lack_header(source, named, wanted, filling)):
         return named
+    if not wanted.may_be_raw and source.path.lower().endswith(index.SUFFIXES):
+        return INDEX
     if wanted.dtype is None and wanted.name is None:
         raise ValueError("it is in no known format; give dtype, and perhaps shape, to read it as raw rows")
     return None
@@ -130,14 +132,16 @@ def _filling_rows(source: Source, wanted: Wanted) -> Layout | None:
 
 def _may_lack_header(source: Source, named: Format, wanted: Wanted, filling: Layout | None) -> bool:
     """Tell whether a file that belies its suffix is raw, as `tofile` leaves it, and not a damaged one of its kind."""
+    if not source.size_bytes and named.name != "vecs":  # Among shards, an emptied file would shift the later rows.
+        return wanted.has_row_count
     if not (named.could_be_chance or named.name in ("npy", "safetensors")):
         return True
     if filling is None or wanted.shape is None:
         return False
     if wanted.has_row_count:
         return True
-    if named.name == "npy":  # Unless it was emptied, or has the remains of a header.
-        return bool(start := source.read(0, 32)) and b"NUMPY" not in start and b"descr" not in start
+    if named.name == "npy":  # Unless it has the remains of a header.
+        return b"NUMPY" not in (start := source.read(0, 32)) and b"descr" not in start
     if source.path.lower().endswith(_NEVER_PLAIN_BYTES) or len(filling.shape) != 2:
         return False
     return filling.shape[1].to_bytes(8, "little")[:4] not in source.read(0, 12)  # One cut short still gives its width.

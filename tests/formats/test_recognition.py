@@ -162,6 +162,18 @@ def test_rows_with_no_header_open_under_a_formats_suffix(name):
         assert_same(rows_of(BytesSource(name, X.tobytes()), dtype="f4", shape=shape), X)
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "h5", "npz", "pt", "gguf", "f16bin"])
+def test_an_emptied_file_is_no_shard_of_no_rows(suffix):
+    refusal_of(BytesSource(f"x.{suffix}", b""), dtype="f2", shape=(-1, 4))
+    assert find(BytesSource(f"x.{suffix}", b""), dtype="f2", shape=(0, 4)).shape == (0, 4)
+
+
+@pytest.mark.parametrize("data", [b"", b'// Edited.\n{"weight_map": {}}'])
+def test_an_index_that_is_no_json_is_called_damaged(data):
+    for name in None, "x":
+        assert "index is damaged" in refusal_of(BytesSource("model.safetensors.index.json", data), name=name)
+
+
 def test_a_npy_file_with_no_header_needs_rows_that_fill_it():
     for arguments in {}, {"dtype": "f4"}, {"dtype": "f4", "shape": (2, 4)}:
         assert "rows that fill it" in refusal_of(BytesSource("x.npy", X.tobytes()), **arguments)
