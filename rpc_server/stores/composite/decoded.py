@@ -193,6 +193,12 @@ class DecodedStore(CompositeStore[_Open], FetchingStore):
             self._report(UNDECODABLE, str(error))
             return None, UNDECODABLE
 
+    def note_read(self) -> None:
+        """Count a read of a file as progress, since one chunk may need gigabytes of them."""
+        if self._waiting and time.monotonic() - self._busy_since_s > self._timeout_s / 4:
+            with self._changed:
+                self._note_progress()
+
     def _note_progress(self) -> None:
         """Let calls outlast the timeout while a long queue moves, since a warp's chunk may be the last in it."""
         now_s = time.monotonic()

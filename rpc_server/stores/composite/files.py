@@ -52,6 +52,7 @@ class Files:
     def __init__(self, stores: Stores, renaming: threading.Lock, max_fds: int) -> None:
         self.stores, self._renaming, self._max_fds = stores, renaming, min(max_fds, MOST_DESCRIPTORS)
         self.is_remote = isinstance(stores.base, FetchingStore)
+        self.on_read: Callable[[], None] = lambda: None
         self._lock = threading.RLock()  # The collector may end a file at any point.
         self._recent: dict[object, Descriptor] = {}  # The oldest first.
 
@@ -188,6 +189,7 @@ class File(Source):
         count = min(count, self.size_bytes - offset)
         if count <= 0:
             return b""
+        self._files.on_read()
         descriptor = self.descriptor()
         if tag := self._tag(descriptor):
             start, end = offset // BLOCK_BYTES * BLOCK_BYTES, sidecars.blocks_in(offset + count) * BLOCK_BYTES

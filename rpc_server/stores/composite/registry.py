@@ -67,6 +67,7 @@ class Composites(NoComposites):
         self.decoded = DecodedStore(max(usable_cpus(), REMOTE_THREADS * self._files.is_remote))
         self.decoded.ask_for_time_of(grant)
         self.decoded.report_causes_to(report)
+        self._files.on_read = self.decoded.note_read
         self._defined: dict[bytes, _Definition] = {}
         self._surveys: set[threading.Thread] = set()
 

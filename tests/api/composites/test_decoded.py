@@ -251,6 +251,21 @@ def test_a_decoded_array_outlasts_a_killed_server(mount, tmp_path):
         assert (to_numpy(array[IDS[:5]]) == ROWS[IDS[:5]]).all()
 
 
+def test_one_chunk_may_outlast_the_timeout_while_its_file_is_read(mount, tmp_path, monkeypatch):
+    read, timeout_s = decoded._Reader.read, scaled(1, 3)
+
+    def slowly(reader, chunk):
+        for _ in range(15):
+            time.sleep(timeout_s / 10)
+            reader.group.file.read(0, 1)
+        return read(reader, chunk)
+
+    save_parquet(tmp_path / "x.parquet")
+    with mount(timeout_s=timeout_s).array("x.parquet") as array:
+        monkeypatch.setattr(decoded._Reader, "read", slowly)
+        assert (to_numpy(array[[7]]) == ROWS[7]).all()
+
+
 def test_a_queue_of_chunks_may_outlast_the_timeout_while_it_moves(mount, tmp_path, monkeypatch):
     read, one_at_a_time, timeout_s = decoded._Reader.read, threading.Lock(), scaled(1, 3)
 
