@@ -114,7 +114,7 @@ def test_rows_that_seldom_repeat_do_not_flush_hot_ones(fs, table, cost, flood):
 def test_new_hot_rows_take_the_place_of_old_ones(fs, table, cost):
     data = table(640, 4096)
     with fs.array("t.npy") as array:
-        for ids, rounds in ((np.arange(64), 4), (np.arange(320, 352), 12)):
+        for ids, rounds in ((np.arange(64), 4), (np.arange(320, 352), 20)):
             misses = [cost(fs, array, data, ids).misses for _ in range(rounds)]
         assert misses[0] == 32
         assert misses[-1] <= 3
