@@ -1,6 +1,7 @@
 """The device library on disk: compiled once for its sources, a toolchain and an architecture, then only linked."""
 
 import functools
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -47,9 +48,16 @@ def capability() -> compiler.Capability:
     return major, minor
 
 
-def file(name: str) -> Path:
-    """One of the library's files, for the current GPU."""
-    return _folder("", "the device library", compiler.compile_library, capability()) / name
+def parse_architecture(name: str) -> compiler.Capability:
+    """Return the compute capability that a name such as "sm_90", "sm_90a" or "9.0" stands for."""
+    if not (isinstance(name, str) and (found := re.fullmatch(r"(?:sm_)?(\d\d?)\.?(\d)[af]?", name))):
+        raise ValueError(f'an architecture is a name such as "sm_90" or "9.0", not {name!r}')
+    return int(found[1]), int(found[2])
+
+
+def file(name: str, target: compiler.Capability | None = None) -> Path:
+    """One of the library's files, by default for the current GPU."""
+    return _folder("", "the device library", compiler.compile_library, target or capability()) / name
 
 
 def integrity_file(capability: compiler.Capability) -> Path:
