@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import cuda
 
-from gpufs import O_GWRONCE, O_RDONLY, gclose, gopen, gread, gread_row, gwrite
+from gpufs import O_GWRONCE, O_RDONLY, gappend, gappend_lane, gclose, gopen, gprefetch, gread, gread_row, gwrite
 
 MULTIPLIER = 0x2545F4914F6CDD1D  # Odd, so multiplying by it modulo 2**64 loses nothing.
 
@@ -14,6 +14,20 @@ def read_rows(fs: Any, fd: int, order: Any, out: Any) -> None:
     """Read row `order[i]` of the file into `out[i]`, a warp a row."""
     for row in range(cuda.grid(1) // 32, order.size, cuda.gridsize(1) // 32):
         gread(fs, fd, out[row], order[row] * out.shape[1] * 8)
+
+
+@cuda.jit
+def read_and_compute(fs: Any, fd: int, order: Any, out: Any, turns: int, prefetches: bool, sums: Any) -> None:
+    """One warp reads rows as `read_rows` does, and computes for so many turns on each."""
+    row_bytes, total = out.shape[1] * 8, 0
+    for row in range(order.size):
+        gread(fs, fd, out[row], order[row] * row_bytes)
+        if prefetches and row + 1 < order.size:
+            gprefetch(fs, fd, order[row + 1] * row_bytes, row_bytes)
+        total += out[row, cuda.laneid]
+        for _ in range(turns):
+            total = (total ^ total >> 7) * MULTIPLIER
+    sums[cuda.laneid] = total
 
 
 @cuda.jit
@@ -63,6 +77,20 @@ def open_and_write(fs: Any, names: Any, rows: Any, count: int) -> None:
     for row in range(cuda.grid(1) // 32, count, cuda.gridsize(1) // 32):
         gwrite(fs, fd, rows[row], row * rows.shape[1] * 8)
     gclose(fs, fd)
+
+
+@cuda.jit
+def append_by_lanes(fs: Any, fd: int, records: Any) -> None:
+    for index in range(cuda.grid(1), len(records), cuda.gridsize(1)):
+        gappend_lane(fs, fd, records[index])
+
+
+@cuda.jit
+def append_in_turns(fs: Any, fd: int, records: Any) -> None:
+    """The same by a warp call, which the lanes make together for each one's record."""
+    for first in range(cuda.grid(1) - cuda.laneid, len(records), cuda.gridsize(1)):
+        for index in range(first, min(first + 32, len(records))):
+            gappend(fs, fd, records[index])
 
 
 @cuda.jit

@@ -139,6 +139,11 @@ def gscatter(fs: Any, fd: Integer, buf: Source, offset: Integer) -> int:
 
 
 @kernel_call
+def gappend_lane(fs: Any, fd: Integer, buf: Source) -> int:
+    """A lane call: `gappend` for this lane, which gets the offset of its own range. `buf` may also be a local array."""
+
+
+@kernel_call
 def gread_row(fs: Any, a: Integer, i: Integer, buf: RowDestination) -> int:
     """A lane call: read row `i` of an `fs.array` into the start of `buf`, and return its size in bytes.
 
@@ -154,9 +159,9 @@ def gwrite_row(fs: Any, a: Integer, i: Integer, buf: RowSource) -> int:
 
 @kernel_call
 def gprefetch(fs: Any, fd: Integer, offset: Integer, nbytes: Integer) -> Int32:
-    """A lane call: hint that these bytes will be read soon, so that the host reads them from its disk. Returns 0.
+    """A lane call: start to fetch these bytes for the GPU's cache. A later read by any warp finishes that. Returns 0.
 
-    It never waits, and may do nothing.
+    It never waits, and may do nothing. What it cannot fetch, as of an uncached file, the host reads from its disk.
     """
 
 

@@ -51,6 +51,9 @@ COUNTER_SHARDS = 256  # One word takes only 0.4 G atomics a second.
 OPENING_COUNT = 32
 VIEW_BUCKETS = 2048
 STREAM_COUNT = 8192
+MOST_PREFETCHES = 32  # Under way or unread, each in a slot of its own.
+PREFETCH_PAGES = 32  # Of each, at most.
+PREFETCH_INDEX_WORDS = 8192
 COMPLETION_COUNT = 66
 REMEMBERED = 0  # The completion record of every call that the host does not wait for.
 FOR_RECOVERY = 1  # That of recovery's own calls, which can wait for no other.
@@ -96,6 +99,27 @@ class Opening(Layout):
     BYTES = field(0)
 
 
+class Prefetched(Layout):
+    """A page of a Prefetch."""
+
+    KEY = field()  # Or 0.
+    EPOCH = field()  # Of its file, before the request was sent.
+    EXTENT = field()  # The index of its extent in the request.
+    SKIPPED = field()  # The bytes of that extent before it.
+    BYTES = field(0)
+
+
+class Prefetch(Layout):
+    """The last request of a slot for prefetches."""
+
+    WORD = field()  # `prefetches` describes it.
+    RECEIPT = field()
+    SENT_NS = field()
+    WRITE_ENDS = field()  # As the State had it before the request was sent.
+    PAGES = _lines(PREFETCH_PAGES * Prefetched.BYTES)  # In the order of their staging.
+    BYTES = field(0)
+
+
 class State(Layout):
     # From here to COUNTERS, recovery sets everything anew.
     FAILED = _lines()  # An errno that fails every call, or 0.
@@ -109,16 +133,22 @@ class State(Layout):
     OPENINGS = _lines(OPENING_COUNT * Opening.BYTES)
     VIEWS = _lines(8 * 32 * VIEW_BUCKETS)  # A word for each lane, in each bucket.
     STREAMS = _lines(8 * STREAM_COUNT)  # A word each, for `readahead`.
+    WRITE_ENDS = _lines()  # How often an inode's written range has been emptied.
+    NEXT_PREFETCH = _lines()
+    PREFETCHES = _lines(MOST_PREFETCHES * Prefetch.BYTES)
+    PREFETCH_INDEX = _lines(8 * PREFETCH_INDEX_WORDS)
     ROW_LOCKS = _lines(8 * ROW_LOCK_WORDS)
     COUNTERS = _lines(COUNTER_SHARDS * LINE_BYTES)  # A line for each shard.
     INODE_END = _lines()  # No inode from here on was ever used.
     FILLS = _lines()  # Gives each fill of a cell its serial.
     REPEATS = _lines(8 * REPEAT_SLOTS)  # A word each, for `repeats`.
-    # These six are set at the mount, and never change.
+    # These eight are set at the mount, and never change.
     FS = _lines(8 * len(Fs._fields))  # A copy of the `Fs`.
     COMPLETIONS = field()  # The address of the completion records.
     FIRST_FD = field()  # Of the mount's FDS_A_MOUNT, which no other open mount of the process has.
     LONG_READ_SLOTS = field()  # How many slots long reads may hold at once.
+    FIRST_PREFETCH_SLOT = field()
+    PREFETCH_SLOTS = field()
     VERIFY_BUFFERS = field()  # Their address, or 0 unless the mount verifies.
     PIN_CHECKSUMS = field()  # Likewise, of a word for each PINNED descriptor: the address of its block 0's checksum.
     # A word for each completion record, since no atomic crosses PCIe. The host clears them.

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gpufs.device.layout import WAYS
+from gpufs.device.layout import MOST_PREFETCHES, WAYS
 from gpufs.units import format_size, parse_size, within
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.protocol import MAX_INODES, MAX_WORKERS, WRITE_SLOTS, Geometry, Verify, staging_stride
@@ -16,6 +16,7 @@ MIN_PAGES = 64
 _MAX_OPEN = MAX_INODES // 2
 _MAX_TIMEOUT_S = 1e9
 _MAX_STAGING_BYTES = 120 << 20
+_PREFETCH_BYTES = 4 << 20  # Of staging.
 _CACHE_BYTES_PER_INODE = 64 << 10
 _SPARE_INODES = 1024
 _VERIFY = {False: Verify.NOTHING, True: Verify.ALL, "if-protected": Verify.PROTECTED}
@@ -60,14 +61,23 @@ class Settings:
         return min(self.slots, max(room - WRITE_SLOTS, room // 2))
 
     @property
+    def waited_slots(self) -> int:
+        """Those for reads and those for writes. The slots of prefetches follow them."""
+        return self.read_slots + (0 if self.readonly else min(self.read_slots, WRITE_SLOTS))
+
+    @property
+    def prefetch_slots(self) -> int:
+        return min(self.slots, MOST_PREFETCHES, _PREFETCH_BYTES // self.slot_bytes)
+
+    @property
     def geometry(self) -> Geometry:
-        slots = self.read_slots + (0 if self.readonly else min(self.read_slots, WRITE_SLOTS))
+        workers, slots = min(self.workers, self.waited_slots), self.waited_slots + self.prefetch_slots
         spare = self.spare_inodes  # For closed files, whose pages stay cached while they have an inode.
         if spare is None:
             spare = max(_SPARE_INODES, self.cache_bytes // _CACHE_BYTES_PER_INODE)
         inodes = min(self.max_open + spare, MAX_INODES)
         options = self.readonly, self.direct_io, int(self.verify)
-        return Geometry(min(self.workers, slots), slots, self.slot_bytes, inodes, *options)
+        return Geometry(workers, slots, self.slot_bytes, inodes, *options)
 
 
 def check_settings(

@@ -30,7 +30,7 @@ from gpufs.device.tables.row_frames import index_bytes
 from gpufs.host.memory import HostMemory
 from gpufs.host.settings import Settings
 from gpufs.units import format_size
-from rpc_server.wire.protocol import staging_stride
+from rpc_server.wire.protocol import METADATA_SLOTS, staging_stride
 
 Inodes = dict[Inode, NDArray[np.int64]]  # The columns of one table, which is their `base`.
 
@@ -92,6 +92,8 @@ class Tables:
             State.VERIFY_BUFFERS: addresses.pop("verify_buffers"),
             State.PIN_CHECKSUMS: addresses.pop("pin_checksums"),
             State.LONG_READ_SLOTS: min(long_slots, settings.read_slots),
+            State.FIRST_PREFETCH_SLOT: METADATA_SLOTS + settings.waited_slots,
+            State.PREFETCH_SLOTS: settings.prefetch_slots,
         }
         self.fs = Fs(
             team=WHOLE_WARP,

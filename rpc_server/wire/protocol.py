@@ -194,7 +194,7 @@ class Geometry:
     """The sizes that vary from mount to mount."""
 
     workers: int
-    slots: int  # For file data: those for reads, then those for writes.
+    slots: int  # For file data: those for reads, then those for writes and for prefetches.
     stage_bytes: int  # The staging memory of each such slot.
     inodes: int
     readonly: bool = False

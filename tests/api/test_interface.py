@@ -57,6 +57,7 @@ SIGNATURES = {
     "gscatter": lambda fs, fd, buf, offset: ...,
     "gread_row": lambda fs, a, i, buf: ...,
     "gwrite_row": lambda fs, a, i, buf: ...,
+    "gappend_lane": lambda fs, fd, buf: ...,
     "gprefetch": lambda fs, fd, offset, nbytes: ...,
     "mount": released_mount,
     "worker_mount": lambda settings: ...,

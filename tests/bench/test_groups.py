@@ -7,7 +7,19 @@ import pytest
 from support import ON_GPU, effort
 
 import gpufs
-from gpufs.bench.groups import applications, cold, contention, datasets, reads, remote, rows, scaling, variants, zipf
+from gpufs.bench.groups import (
+    applications,
+    cold,
+    contention,
+    datasets,
+    reads,
+    remote,
+    rows,
+    scaling,
+    variants,
+    writes,
+    zipf,
+)
 from gpufs.bench.peers import host, pytorch
 from gpufs.bench.runner import GROUPS
 from gpufs.bench.training import steps
@@ -44,6 +56,13 @@ def measured(found):
 )
 def test_a_benchmark_reads_the_right_words_for_each_of_its_rows(run, benchmark, works):
     assert measured(run(benchmark)) == works
+
+
+def test_prefetches_and_appends_are_timed_beside_their_plain_ways(run, monkeypatch):
+    monkeypatch.setattr(reads, "_TRIAL_TURNS", 2)
+    found = [*run(reads.prefetches, 16), *run(writes.appends, 16)]
+    assert len(measured(found)) == 2
+    assert [row.peers[0].name for row in found] == ["no prefetch", "gappend in turns"]
 
 
 def test_a_shared_server_is_timed_beside_a_private_one(run):

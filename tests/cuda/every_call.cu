@@ -26,6 +26,7 @@ extern "C" __global__ void every_call(gpufs::Fs fs, gpufs::Array<int> table, con
   *results++ = gread(fs, fd, shared, 16, 0);
   if (lane < 13 && ggather(fs, fd, own, 1, lane) == 1 && own[0] == shared[lane]) text[lane] = own[0];
   __syncwarp();
+  *results++ = gappend_lane(fs, fd, own, 0);
   *results++ = gfsync(fs, fd);
   *results++ = gclose(fs, fd);
   *results++ = grename(fs, name, "d/é");

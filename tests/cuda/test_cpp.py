@@ -106,10 +106,10 @@ def test_the_simulator_refuses_clearly(mount):
 def test_every_call_does_what_pythons_does(fs, tmp_path):
     np.save(tmp_path / "t.npy", np.arange(40, dtype=np.int32).reshape(20, 2))
     (tmp_path / "old").touch()
-    text, results = np.zeros(21, np.uint8), np.full(18, -99)
+    text, results = np.zeros(21, np.uint8), np.full(19, -99)
     with fs.array("t.npy", mode="r+") as table:
         fs.launch(MODULE.get_function("every_call"), 1, 32, fs, table, gpufs.paths(["new"]), text, results)
-    assert results.tolist() == [0, 12, 12, 0, 13, 5, 0, 0, 2, 0, 0, 13, 0, 0, 0, 2, 0, 1]
+    assert results.tolist() == [0, 12, 12, 0, 13, 5, 0, 0, 2, 0, 0, 13, 13, 0, 0, 0, 2, 0, 1]
     assert text.tobytes().rstrip(b"\0").decode() == "Hello, World!é"
     assert (tmp_path / "d" / "é").read_bytes() == b"Hello, World!"
     assert np.load(tmp_path / "t.npy").tolist() == [[4 * row + 1, 2 * row + 1] for row in range(20)]

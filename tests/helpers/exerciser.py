@@ -10,6 +10,7 @@ from support import UNTOUCHED
 import gpufs
 from gpufs import (
     gappend,
+    gappend_lane,
     gclose,
     gfsize,
     gfsync,
@@ -19,6 +20,7 @@ from gpufs import (
     gmsync,
     gmunmap,
     gopen,
+    gprefetch,
     gread,
     gread_row,
     gscatter,
@@ -45,6 +47,8 @@ class Do(enum.IntEnum):
     SCATTER = 14
     READ_ROWS = 15  # A row a lane. The step's offset is the index of the first `Row` in its script.
     WRITE_ROWS = 16
+    PREFETCH = 17  # By some lanes, a part each.
+    APPEND_PARTS = 18  # Likewise. Its result is the sum of their offsets.
 
 
 class Step(NamedTuple):
@@ -89,6 +93,15 @@ def _move_own_part(fs, fd, writes, buf, offset, lanes):
     for at in range(done):
         part[at] = local[at]
     return done
+
+
+@cuda.jit(device=True)
+def _prefetch_or_append(fs, fd, appends, buf, offset, lanes):
+    """Lanes prefetch parts that overlap, and each append all of `buf`, since their order is not promised."""
+    if appends:
+        return gappend_lane(fs, fd, buf)
+    share = len(buf) // cuda.popc(lanes)
+    return gprefetch(fs, fd, offset + share * cuda.popc(lanes >> cuda.laneid + 1), 2 * share + 1)
 
 
 @cuda.jit(device=True)
@@ -148,7 +161,10 @@ def interpret(fs, names, fds, steps, rows, starts, pool, out, results):
         elif do == Do.UNMAP:
             result = gmunmap(fs, view)
         elif steps[index, 5] >> cuda.laneid & 1:
-            if do == Do.SCATTER:
+            if do >= Do.PREFETCH:
+                part = pool[detail : detail + length]
+                done = _prefetch_or_append(fs, fd, do == Do.APPEND_PARTS, part, offset, steps[index, 5])
+            elif do == Do.SCATTER:
                 done = _move_own_part(fs, fd, True, pool[detail : detail + length], offset, steps[index, 5])
             elif do == Do.GATHER:
                 done = _move_own_part(fs, fd, False, out[place : place + length], offset, steps[index, 5])
@@ -172,8 +188,8 @@ class Script:
         self.expected = bytearray()
         self.results = self.output = None
 
-    def add(self, do, which=0, offset=0, length=0, detail=0, result=0):
-        self.steps.append((do, which, offset, length, detail, 0, result))
+    def add(self, do, which=0, offset=0, length=0, detail=0, result=0, lanes=0):
+        self.steps.append((do, which, offset, length, detail, lanes, result))
 
     def share_among_lanes(self, chance, share):
         """Make lane calls of this share of the reads and writes."""

@@ -193,6 +193,22 @@ class Model:
         self.script.add(Do.APPEND, which, 0, len(content), place, size)
         self.change(size, content)
 
+    def some_lanes(self):
+        return sum(1 << lane for lane in self.chance.sample(range(32), self.chance.choice([1, 1, 3, 32])))
+
+    def append_by_lanes(self, which):
+        size, lanes = len(self.data), self.some_lanes()
+        count, self.recent = lanes.bit_count(), size
+        place, content = self.some_bytes(min(self.below(40), (self.limit - size) // count))
+        offsets = sum(size + index * len(content) for index in range(count))
+        self.script.add(Do.APPEND_PARTS, which, 0, len(content), place, offsets, lanes)
+        self.change(size, content * count)
+
+    def prefetch(self, which):
+        """The next operations are likely to be near it."""
+        offset = self.some_offset()
+        self.script.add(Do.PREFETCH, which, offset, self.below(5 * self.page), lanes=self.some_lanes())
+
     def truncate(self, which):
         if self.view and self.view[2]:
             self.unmap()
@@ -236,6 +252,8 @@ class Model:
     def operate(self, may_flush):
         which = UNCACHED if may_flush and self.chance.random() < 0.2 else CACHED
         draw = self.chance.random()
+        if self.chance.random() < 0.15:
+            self.prefetch(which)
         if self.arrays and self.chance.random() < 0.2:
             self.use_rows(may_flush)
         elif draw < 0.25:
@@ -251,8 +269,10 @@ class Model:
             self.open(which)
         elif draw < 0.92:
             self.write(which)
-        else:
+        elif draw < 0.96:
             self.append(which)
+        else:
+            self.append_by_lanes(which)
 
     def plan(self, fs, count, may_flush):
         """One launch. A sync or a last close comes only at its end, where the host's file can be looked at."""

@@ -7,9 +7,9 @@ import numpy as np
 from numba import cuda
 from support import UNTOUCHED
 
-from gpufs import ggather, gprefetch, gread_row, gscatter, gwrite_row
+from gpufs import gappend_lane, ggather, gprefetch, gread_row, gscatter, gwrite_row
 
-_Op = enum.IntEnum("_Op", "GATHER SCATTER READ_ROW WRITE_ROW PREFETCH")
+_Op = enum.IntEnum("_Op", "GATHER SCATTER READ_ROW WRITE_ROW PREFETCH APPEND")
 GLOBAL, SHARED, LOCAL = range(3)
 SMALL_BYTES = 256  # The most that a shared or a local buffer holds, with its skew.
 _THREADS = 64
@@ -21,6 +21,8 @@ def _call(fs, op, handle, number, buf):
         return ggather(fs, handle, buf, number)
     if op == _Op.SCATTER:
         return gscatter(fs, handle, buf, number)
+    if op == _Op.APPEND:
+        return gappend_lane(fs, handle, buf)
     if op == _Op.READ_ROW:
         return gread_row(fs, handle, number, buf)
     return gwrite_row(fs, handle, number, buf)
@@ -66,6 +68,10 @@ def gather(fd, offset, length, space=GLOBAL, skew=0):
 
 def scatter(fd, offset, data, space=GLOBAL, skew=0):
     return Call(_Op.SCATTER, fd, offset, space, bytes(data), skew)
+
+
+def append(fd, data, space=GLOBAL):
+    return Call(_Op.APPEND, fd, 0, space, bytes(data))
 
 
 def read_row(array, row, room, space=GLOBAL):

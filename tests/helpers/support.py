@@ -26,6 +26,7 @@ from gpufs.device.layout import (
     Inode,
     Opening,
     Pool,
+    Prefetch,
     Set,
     State,
     Tag,
@@ -88,6 +89,8 @@ def _assert_at_rest(fs):
     words = read(device.frames, device.set_count * SET_BYTES // 8).reshape(-1, 2, WAYS)
     assert not (words[:, 1] & (Frame.REFS | Frame.VIEWS | Frame.BUSY)).any()
     assert not state[State.VIEWS // 8 : State.STREAMS // 8].any()
+    prefetches = state[State.PREFETCHES // 8 : State.PREFETCH_INDEX // 8 : Prefetch.BYTES // 8]
+    assert not (prefetches & ~(63 << 32)).any()  # They may have unread pages, but no reader.
     keys = words[:, 0][words[:, 0] > 0]
     assert len(set(keys)) == len(keys)
     assert not (words[:, 1][words[:, 0] < 0] & (Frame.VALID | Frame.DIRTY)).any()

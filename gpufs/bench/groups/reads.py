@@ -15,11 +15,12 @@ from gpufs.bench.data import Words, pattern, require_words
 from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, THREADS, Harness
 from gpufs.bench.peers import host, kvik, why_missing
 from gpufs.bench.results import OURS, Figure, Row, Rows
-from gpufs.bench.timing import Timing, best, timed
+from gpufs.bench.timing import Timing, best, in_turns, timed
 
 LONE_READS = 10_000
 LONE_WARP = 1, 32
 
+_TRIAL_TURNS = 1000
 _GPU_BYTES, _HOST_BYTES = 4 << 30, 1 << 30  # The most that one `File.read` moves.
 _Shape = tuple[int, int] | None  # The blocks and their threads. By default they fill the GPU.
 
@@ -155,6 +156,28 @@ def misses(harness: Harness) -> Rows:
         yield Row("Random 4 KiB misses", "M/s", rate, harness.link_rate.times(1e-6 / PAGE_BYTES))
         latency = harness.measure(partial(run, LONE_READS, LONE_WARP)).times(1e6 / LONE_READS)
         yield Row("One lone 4 KiB miss", "us", latency, _link_latency_us(harness))
+
+
+def prefetches(harness: Harness) -> Rows:
+    """One warp computes on each random page for as long as a miss takes, and may prefetch the next meanwhile."""
+    pages, out, sums = harness.size_bytes // PAGE_BYTES, harness.rows(PAGE_BYTES), cuda.device_array(32, np.int64)
+    count = min(LONE_READS, pages)
+    with harness.mount() as fs, fs.open(harness.warm_file()) as file:
+
+        def run(turns: int, prefetches: bool) -> Timing:
+            fs.invalidate()
+            order = cuda.to_device(harness.random.choice(pages, count, replace=False))
+            arguments = fs, file.fd, order, out, turns, prefetches, sums
+            return harness.time_read(
+                partial(fs.launch, kernels.read_and_compute, *LONE_WARP, *arguments), out, order, fs
+            )
+
+        _, missing_s, trial_s = (run(turns, False).seconds for turns in (0, 0, _TRIAL_TURNS))
+        turns = round(_TRIAL_TURNS * missing_s / max(trial_s - missing_s, missing_s / 10))
+        runs = {OURS: (turns, True), "no prefetch": (turns, False), "no prefetch and no computing": (0, False)}
+        found = in_turns({name: partial(run, *options) for name, options in runs.items()}, harness.repeats)
+    ours, *peers = (figure.times(1e6 / count) for figure in found)
+    yield Row("One warp's 4 KiB read and as much computing, with gprefetch", "us", ours, peers=peers)
 
 
 def hits(harness: Harness) -> Rows:

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numba import cuda
@@ -13,13 +14,14 @@ from gpufs.bench import kernels
 from gpufs.bench.data import Words, pattern, require_words
 from gpufs.bench.harness import PAGE_BYTES, STREAM_BYTES, THREADS, Harness
 from gpufs.bench.peers import host, kvik, why_missing
-from gpufs.bench.results import Figure, Row, Rows
-from gpufs.bench.timing import Timing, Work, best, timed
+from gpufs.bench.results import OURS, Figure, Row, Rows
+from gpufs.bench.timing import Timing, Work, best, in_turns, timed
 from rpc_server.wire.cgroups import usable_cpus
 
 _OUTPUT = "written.bin"
 _CHECK_WORDS = 1 << 19
 _CROWD = 100_000
+_RECORDS = 1 << 20
 
 
 def _write_new_file(path: Path, words: Words, write: Work, fs: gpufs.Mount | None = None) -> Timing:
@@ -95,6 +97,25 @@ def write_hits(harness: Harness) -> Rows:
             yield Row(f"Random {size_kib} KiB write hits", "GB/s", rate, ceiling)
         fs.open(_OUTPUT, "w").close()  # There is no need to write it all back.
     (harness.folder / _OUTPUT).unlink()
+
+
+def appends(harness: Harness) -> Rows:
+    """Every lane appends records of two words to a file that fits the cache. Its write-back is not timed."""
+    words = pattern(0, min(16 * _RECORDS, harness.size_bytes // 16)).reshape(-1, 2)
+    records, expected, path = cuda.to_device(words), words[words[:, 0].argsort()], harness.folder / _OUTPUT
+    with harness.mount(readonly=False) as fs:
+
+        def run(kernel: Any) -> Timing:
+            with fs.open(_OUTPUT, "w") as file:
+                timing = timed(partial(fs.launch, kernel, harness.blocks, THREADS, fs, file.fd, records), fs)
+            found = np.fromfile(path, np.int64).reshape(-1, 2)
+            require_words(found[found[:, 0].argsort()], expected)
+            path.unlink()
+            return timing
+
+        runs = {OURS: partial(run, kernels.append_by_lanes), "gappend in turns": partial(run, kernels.append_in_turns)}
+        ours, peer = (figure.rate(len(words) / 1e6) for figure in in_turns(runs, harness.repeats))
+    yield Row("Appending 16 B records by gappend_lane", "M/s", ours, peers=[peer])
 
 
 def crowd(harness: Harness) -> Rows:

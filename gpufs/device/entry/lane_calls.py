@@ -7,20 +7,20 @@ import errno
 
 from gpufs.device.codes import Call, Reason
 from gpufs.device.entry.calls import check_range
-from gpufs.device.files.report import Subject, end_call, report
-from gpufs.device.io.ranges import read_fd, read_ranges, write_fd
+from gpufs.device.files import appends
+from gpufs.device.files.report import end_call
+from gpufs.device.io.prefetch import prefetch
+from gpufs.device.io.ranges import read_fd, read_ranges, write_fd, write_ranges
 from gpufs.device.io.row_pieces import Aim, Piece, doubt_of, only_if, row_at
 from gpufs.device.io.row_reads import is_plain_row, read_rows, try_hits
 from gpufs.device.io.row_writes import write_rows
-from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs, Inode
-from gpufs.device.rpc import ring
-from gpufs.device.sources import pinned
-from gpufs.device.tables import cache, descriptors, inodes
+from gpufs.device.layout import FD_MASK, MAX_FILE_BYTES, Descriptor, Fs
+from gpufs.device.tables import descriptors
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.rows import Rows, find_array_for, require_whole, row_offset
-from gpufs.device.values import NONE, Address, File, Span
+from gpufs.device.values import Address, File, Span
 from gpufs.device.warp.lanes import ballot, sync
-from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_lane, outlined_by_team
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 
 
 @outlined_by_team
@@ -35,6 +35,19 @@ def gscatter(fs: Fs, fd: int, source: Address, size_bytes: int, offset: int) -> 
     sync(fs)
     result = write_fd(fs, fd, Span(source, offset, size_bytes), check_range(size_bytes, offset))
     return end_call(fs, Call.GSCATTER, result, fd)
+
+
+@outlined_by_team
+def gappend_lane(fs: Fs, fd: int, source: Address, size_bytes: int) -> int:
+    sync(fs)
+    error = check_range(size_bytes, 0)
+    file = File(error, 0, 0) if error else descriptors.get_file(fs, fd, Descriptor.WRITES)
+    file = appends.lanes_ready_to_append(fs, fd, file, size_bytes)
+    error = file.word if file.word < 0 else -errno.EFBIG if file.size > MAX_FILE_BYTES - size_bytes else 0
+    length = 0 if error else size_bytes
+    offset = appends.take_ranges(fs, inode_of(file.word), length)
+    done = write_ranges(fs, File(error or file.word, offset + length, file.epoch), Span(source, offset, length))
+    return end_call(fs, Call.GAPPEND_LANE, done if done < 0 else offset if length else file.size, fd)
 
 
 @by_lane
@@ -78,23 +91,10 @@ def gwrite_row(fs: Fs, array: int, row: int, source: Address, size_bytes: int, d
     return end_call(fs, Call.GWRITE_ROW, write_rows(fs, file, row_at(rows, row, span)), array & FD_MASK, row)
 
 
-@by_lane
-def _is_at_hand(fs: Fs, word: int, offset: int, end: int) -> bool:
-    """Guess, by its first and last page, whether a range can be read with no server."""
-    return (word & Descriptor.PINNED != 0 and pinned.is_current(fs, word, end)) or (
-        word & Descriptor.UNCACHED == 0
-        and cache.has_page(fs, inode_of(word), offset >> fs.page_shift)
-        and cache.has_page(fs, inode_of(word), (end - 1) >> fs.page_shift)
-    )
-
-
-@outlined_by_lane
+@outlined_by_team
 def gprefetch(fs: Fs, fd: int, offset: int, length: int) -> int:
-    """Send a hint. It takes no snapshot of the file, since that may wait."""
+    sync(fs)
     word = check_range(0, min(offset, length)) or descriptors.look_up(fs, fd, Descriptor.OPEN)
-    if word < 0 or word & Descriptor.READS == 0:
-        return report(fs, REMEMBERED, Call.GPREFETCH, word if word < 0 else -errno.EBADF, Subject(fd, NONE, 0))
-    end = offset + min(length, inodes.get(fs, inode_of(word), Inode.SIZE) - offset)
-    if offset < end and not _is_at_hand(fs, word, offset, end):
-        ring.hint(fs, inode_of(word), offset, end)
-    return 0
+    word = word if word < 0 or word & Descriptor.READS else -errno.EBADF
+    prefetch(fs, word, offset, length)
+    return end_call(fs, Call.GPREFETCH, min(word, 0), fd)

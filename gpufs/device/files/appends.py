@@ -8,24 +8,25 @@ import errno
 
 from gpufs.device.codes import Reason
 from gpufs.device.files.sizes import query, take_size
-from gpufs.device.layout import Appending, Descriptor, Fs, Inode
+from gpufs.device.layout import MAX_FILE_BYTES, Appending, Descriptor, Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
 from gpufs.device.tables import inodes
-from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
+from gpufs.device.tables.descriptors import get_file, get_file_for_warp, inode_of
 from gpufs.device.tables.inodes import put, team_get
-from gpufs.device.values import File
-from gpufs.device.warp.linkage import by_warp, outlined_by_warp
-from gpufs.device.warp.memory import fence
-from gpufs.device.warp.team import broadcast, leads
+from gpufs.device.values import NONE, File
+from gpufs.device.warp.lanes import ballot, first_bit, shuffle
+from gpufs.device.warp.linkage import by_team, by_warp, outlined_by_team
+from gpufs.device.warp.memory import fence, load_acquire
+from gpufs.device.warp.team import broadcast, leads, prefix_sum
 from rpc_server.wire.protocol import Op
 
 
-@by_warp
+@by_team
 def _is_at_end(fs: Fs, inode: int) -> bool:
     return team_get(fs, inode, Inode.APPENDING) == Appending.AT_END
 
 
-@by_warp
+@by_team
 def _find_end(fs: Fs, inode: int) -> int:
     """With the lock, get the file's append lock and its size. Return 0 or an error."""
     result, version, size = query(fs, Op.APPEND, inode, 0)
@@ -39,9 +40,9 @@ def _find_end(fs: Fs, inode: int) -> int:
     return 0
 
 
-@outlined_by_warp
+@outlined_by_team
 def begin_appending(fs: Fs, inode: int) -> int:
-    """Make an inode AT_END, or wait for the warp that does, with no turn at the lock. Return 0 or an error."""
+    """Make an inode AT_END, or wait for the team that does, with no turn at the lock. Return 0 or an error."""
     since_ns = 0
     while since_ns >= 0 and not _is_at_end(fs, inode):
         if broadcast(fs, leads(fs) and inodes.try_lock(fs, inode)):
@@ -59,3 +60,38 @@ def ready_to_append(fs: Fs, fd: int, file: File) -> File:
         return file
     error = begin_appending(fs, inode_of(file.word))
     return File(error, 0, 0) if error else get_file_for_warp(fs, fd, Descriptor.WRITES)
+
+
+@by_team
+def lanes_ready_to_append(fs: Fs, fd: int, file: File, length: int) -> File:
+    """`ready_to_append` for each per-lane file, unless that is an error or the length is 0."""
+    inode = inode_of(file.word) if file.word >= 0 and length else NONE
+    lanes = ballot(fs, inode != NONE and load_acquire(inodes.field(fs, inode, Inode.APPENDING)) != Appending.AT_END)
+    while lanes:
+        its_inode = shuffle(fs, inode, first_bit(lanes))
+        error = begin_appending(fs, its_inode)
+        if inode == its_inode:
+            file = File(error, 0, 0) if error else get_file(fs, fd, Descriptor.WRITES)
+        lanes &= ~ballot(fs, inode == its_inode)
+    return file
+
+
+@by_team
+def take_ranges(fs: Fs, inode: int, length: int) -> int:
+    """Give each per-lane length, unless 0, a range at the end of its inode, and return its offset.
+
+    The ranges of one file follow each other in the order of the lanes, and cost one atomic together.
+    """
+    lanes, offset = ballot(fs, length), 0
+    while lanes:
+        its_inode = shuffle(fs, inode, first_bit(lanes))
+        is_ours = length != 0 and inode == its_inode
+        before, total = prefix_sum(fs, length if is_ours else 0)
+        start = 0
+        if leads(fs):
+            start = inodes.add(fs, its_inode, Inode.SIZE, total)
+            inodes.note_written(fs, its_inode, start, min(start + total, MAX_FILE_BYTES))  # Or each lane would.
+        start = broadcast(fs, start)
+        offset = start + before if is_ours else offset
+        lanes &= ~ballot(fs, is_ours)
+    return offset

@@ -32,8 +32,7 @@ from rpc_server.wire.protocol import Mark, Op
 def _stop_writing(fs: Fs, inode: int) -> None:
     """With the lock, end the inode's WRITING."""
     inodes.end_grid(fs, inode)
-    put(fs, inode, Inode.WRITTEN_FROM, 0)
-    put(fs, inode, Inode.WRITTEN_END, 0)
+    inodes.end_written(fs, inode)
     put(fs, inode, Inode.APPENDING, 0)
     put(fs, inode, Inode.FAILURES_MENDED, get(fs, inode, Inode.FAILURES))
     fence()  # A host that sees WRITING clear, and pins the file, must find all of the bytes there.

@@ -28,7 +28,7 @@ def change_name(fs: Fs, op: int, path: Path, second: Path) -> int:
     slot = _stage(fs, path)
     if slot >= 0:
         paths.put(slots.metadata_staging(fs, slot) + PATH_BYTES, second)
-    reply, version, size = ring.ask_and_release(fs, slot, op, second.length, path.length)
+    reply, version, size = ring.take_results(fs, ring.exchange(fs, slot, op, second.length, path.length))
     if reply < 0 or reply & Mark.SCRATCH == 0:
         return reply
     # A scratch file lost its name. The name's reference ends as an open does, and the file with it if it was the last.
@@ -40,7 +40,7 @@ def change_name(fs: Fs, op: int, path: Path, second: Path) -> int:
 def list_folder(fs: Fs, path: Path, index: int, target: Address, size_bytes: int) -> int:
     """Copy one of a folder's names to `target`. Return its length, or an error."""
     slot = _stage(fs, path)
-    result = ring.ask(fs, slot, Op.LIST, index, path.length)[0]
+    result = ring.results_of(fs, ring.exchange(fs, slot, Op.LIST, index, path.length))[0]
     if fails_mount(result):
         return result
     if result > 0 and result >= size_bytes:

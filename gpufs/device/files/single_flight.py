@@ -124,7 +124,7 @@ def open_inode(fs: Fs, path: Path, flags: int) -> int:
         opens += (broadcast(fs, atomic_add_acquire(opening, _STEP) if leads(fs) else 0) >> _WAITER_SHIFT) & _VISITORS
     if slot >= 0:
         paths.put(slots.metadata_staging(fs, slot), path)
-    inode, version, size = ring.ask_and_release(fs, slot, Op.OPEN, flags, path.length)
+    inode, version, size = ring.take_results(fs, ring.exchange(fs, slot, Op.OPEN, flags, path.length))
     if inode >= 0:
         inode = lifecycle.hold(fs, inode, version, size, opens, opens if flags & ACCESS_MASK else 0)
     if role == _SENDER and leads(fs):

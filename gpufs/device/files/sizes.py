@@ -12,25 +12,21 @@ from gpufs.device.rpc import ring, slots
 from gpufs.device.tables import inodes
 from gpufs.device.tables.inodes import get, put, team_get
 from gpufs.device.warp.atomics import atomic_cas_acquire
-from gpufs.device.warp.lanes import lane_id, shuffle
-from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
+from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import fence, store_host_release
 from gpufs.device.warp.team import broadcast, leads
 from rpc_server.wire.protocol import Op
 
 
-@outlined_by_warp
+@outlined_by_team
 def ask(fs: Fs, op: int, first: int, second: int) -> int:
-    """Make a metadata request with no path. Return the first result in lane 0, the second in lane 1, and so on."""
-    results = ring.ask_and_release(fs, slots.claim_for_metadata(fs), op, first, second)
-    return results[0] if leads(fs) else results[1] if lane_id() == 1 else results[2]
+    return ring.exchange(fs, slots.claim_for_metadata(fs), op, first, second)
 
 
-@by_warp
+@by_team
 def query(fs: Fs, op: int, first: int, second: int) -> tuple[int, int, int]:
     """Make a metadata request with no path, and return its three results."""
-    result = ask(fs, op, first, second)
-    return shuffle(fs, result, 0), shuffle(fs, result, 1), shuffle(fs, result, 2)
+    return ring.take_results(fs, ask(fs, op, first, second))
 
 
 @by_lane
@@ -45,7 +41,7 @@ def apply_version(fs: Fs, inode: int, version: int, size: int) -> None:
             store_host_release(record_of(fs, REMEMBERED) + Completion.REVISION, version)
 
 
-@by_warp
+@by_team
 def _shrink_to_host(fs: Fs, inode: int) -> None:
     """With the lock, take the size that the host's file has once the dirty bytes are in it, if they can be written.
 
@@ -67,7 +63,7 @@ def _shrink_to_host(fs: Fs, inode: int) -> None:
         inodes.end_resize(fs, inode)
 
 
-@outlined_by_warp
+@outlined_by_team
 def follow_truncation(fs: Fs, inode: int) -> int:
     """With the lock, shrink a WRITING inode if another program has truncated its file. Return 0."""
     host_size = team_get(fs, inode, Inode.HOST_SIZE)
@@ -77,7 +73,7 @@ def follow_truncation(fs: Fs, inode: int) -> int:
     return 0
 
 
-@by_warp
+@by_team
 def take_size(fs: Fs, inode: int, version: int, size: int) -> None:
     """With the lock, take the size from a reply that may have been made before some of this mount's writes."""
     is_short = False

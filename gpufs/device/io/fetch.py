@@ -13,7 +13,7 @@ from gpufs.device.rpc import slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.sources import miss
 from gpufs.device.sources.miss import Arrival
-from gpufs.device.tables import cache, masks
+from gpufs.device.tables import cache, masks, prefetches
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, SET_BUSY, Address, File, Span
 from gpufs.device.warp.copy import copy_aligned, copy_out
@@ -130,6 +130,37 @@ def _fill_frames(fs: Fs, file: File, piece: Span, claim: Claim, arrival: Arrival
     return done
 
 
+@by_lane
+def _outcome(claim: Claim, done: int, purpose: int) -> int:
+    must_act = claim.frame == DIRTY_VICTIM or (claim.frame == SET_BLOCKED and purpose == Purpose.MAP)
+    return claim.frame if must_act else done
+
+
+@outlined_by_team
+def fetch_prefetched(fs: Fs, file: File, piece: Span, lookup: Lookup, at: int, purpose: int) -> int:
+    """`fetch` each per-lane piece from its place in a prefetch, unless NONE. One that is of no use is dropped."""
+    page = piece.offset >> fs.page_shift
+    key = cache.key_of(inode_of(file.word), page)
+    holds = at != NONE and prefetches.try_hold(fs, at, key)
+    if at != NONE and not holds:
+        prefetches.forget(fs, at, key)
+    moved = prefetches.wait(fs, at).moved if holds else 0
+    sync(fs)
+    is_whole = holds and moved >= min(1 << fs.page_shift, file.size - (page << fs.page_shift))
+    claim = _claim_frame(fs, file, page, lookup, NONE, is_whole, purpose)
+    if claim.is_new:
+        cache.finish_insert(fs, claim.frame)
+    has_room = claim.frame >= 0 or claim.bypasses
+    is_used = has_room and prefetches.is_current(fs, at, key, file.epoch)
+    if is_used:
+        count(fs, Counter.BYPASSES if claim.bypasses else Counter.HITS, 1)
+    arrival = Arrival(0, prefetches.staging(fs, max(at, 0)), 1 << fs.page_shift if is_used else 0, moved)
+    done = _fill_frames(fs, file, piece, claim, arrival, purpose)
+    if holds:
+        prefetches.let_go(fs, at, key, has_room or (moved >= 0 and not is_whole))
+    return moved if moved < 0 else _outcome(claim, done, purpose)
+
+
 def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     """Try once to read each piece that is not empty. All but `purpose` is per-lane.
 
@@ -140,10 +171,13 @@ def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     if missing == 0:
         return PENDING
     stream = readahead.stream(fs, file) if purpose != Purpose.READ else 0
+    page = piece.offset >> fs.page_shift
+    at = prefetches.find(fs, cache.key_of(inode_of(file.word), page)) if misses else NONE
+    if ballot(fs, at != NONE):
+        return fetch_prefetched(fs, file, piece, lookup, at, purpose)
     slot = slots.claim_for_read(fs, count_bits(missing) << fs.page_shift)
     if slot < 0:
         return slot
-    page = piece.offset >> fs.page_shift
     page_ahead = readahead.plan(fs, shuffle(fs, stream, 0), file, missing, page) if purpose != Purpose.READ else NONE
     wants = misses and rank(missing) < slots.pages_a_request(fs)
     claim = _claim_frame(fs, file, page, lookup, NONE if piece.length else page_ahead, wants, purpose)
@@ -151,9 +185,7 @@ def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     done = _fill_frames(fs, file, piece, claim, arrival, purpose)
     if arrival.status >= 0:
         slots.release(fs, slot)
-    return (
-        claim.frame if claim.frame == DIRTY_VICTIM or (claim.frame == SET_BLOCKED and purpose == Purpose.MAP) else done
-    )
+    return _outcome(claim, done, purpose)
 
 
 fetch_inline = by_team(fetch)  # For a warp's first try, where one more call would add a microsecond to a lone miss.

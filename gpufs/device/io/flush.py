@@ -19,7 +19,7 @@ from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off, fails_mount
 from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.values import NONE
 from gpufs.device.warp.lanes import ballot, first_bit, shuffle, sync
-from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team, outlined_by_warp
+from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team
 from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.team import broadcast, leads, place, rank, width
 
@@ -124,7 +124,7 @@ def flush_range(fs: Fs, inode: int, offset: int, end: int) -> int:
     return sweep(fs, inode, offset >> fs.page_shift, ((end - 1) >> fs.page_shift) + 1, WRITE, 0)
 
 
-@by_warp
+@by_team
 def _range_of_cells(fs: Fs, inode: int) -> Range:
     """A range that holds every dirty cell. It is empty if the file can have none."""
     first, end = inodes.written_pages(fs, inode)
@@ -132,7 +132,7 @@ def _range_of_cells(fs: Fs, inode: int) -> Range:
     return Range(inode, first << fs.page_shift, end << fs.page_shift) if has_cells else Range(inode, 0, 0)
 
 
-@by_warp
+@by_team
 def _sweep_from(fs: Fs, inode: int, start: int, mode: int, thorough: int) -> int:
     """Sweep the cells and the pages of a file from this offset on. Return 0, STILL_MAPPED or an error."""
     _, first, end = _range_of_cells(fs, inode)
@@ -148,13 +148,13 @@ def cut_to(fs: Fs, inode: int, size: int) -> int:
     return _sweep_from(fs, inode, size, size, 1)
 
 
-@by_warp
+@by_team
 def has_failed(fs: Fs, inode: int) -> bool:
     """Whether a write-back failed, and no flush has succeeded since."""
     return inodes.team_get(fs, inode, Inode.FAILURES) > inodes.team_get(fs, inode, Inode.FAILURES_MENDED)
 
 
-@outlined_by_warp
+@outlined_by_team
 def help_flush(fs: Fs, inode: int, passes: int) -> int:
     """Take chunks until the cursor has gone round this often. It promises nothing, and returns 0."""
     start = inodes.team_get(fs, inode, Inode.CURSOR)
@@ -189,7 +189,7 @@ def help_last_close(fs: Fs, inode: int) -> None:
         inodes.add(fs, inode, Inode.HELPERS, -1)
 
 
-@outlined_by_warp
+@outlined_by_team
 def flush(fs: Fs, inode: int, thorough: int) -> int:
     """Write back all that was written to a file before this. Return 0 or an error."""
     failures = inodes.team_get(fs, inode, Inode.FAILURES)

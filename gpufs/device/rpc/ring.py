@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from gpufs.device.layout import LINE_BYTES, Counter, Fs, State
 from gpufs.device.rpc import slots
-from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, fails_mount, pause
+from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, pause
 from gpufs.device.values import PENDING, Address
 from gpufs.device.warp.atomics import atomic_add
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, lane_id, shuffle, sync, warp_id
-from gpufs.device.warp.linkage import by_lane, by_team, by_warp
+from gpufs.device.warp.linkage import by_lane, by_team
 from gpufs.device.warp.memory import load_host, load_host_acquire, store, store_host_pair, store_host_release
 from gpufs.device.warp.primitives import WORD_BYTES, clock_ns, remainder
-from gpufs.device.warp.team import broadcast, count, leads, rank, release_fence
+from gpufs.device.warp.team import broadcast, count, leader, leads, rank, release_fence
 from rpc_server.wire import protocol
 from rpc_server.wire.protocol import Area, Op, Slot, Status
 
@@ -123,6 +123,15 @@ def finish(fs: Fs, request: Request, length: int) -> Reply:
 
 
 @by_lane
+def finish_alone(fs: Fs, request: Request, index: int, length: int) -> Reply:
+    """Wait for the reply to any team's request, as far as it concerns the extent with this index and length."""
+    status = _poll(fs, request)
+    if status == Status.SEE_RESULTS:
+        return Reply(status, _result(fs, request.slot, index))
+    return Reply(status, status if status < 0 else length)
+
+
+@by_lane
 def put_dense(fs: Fs, slot: int, start: int, end: int) -> None:
     """Before the `start` of a write-back, name a range of its file that will mostly be written."""
     store_host_pair(_field(fs, slot, Slot.DENSE), start, end)
@@ -134,28 +143,31 @@ def written(fs: Fs, slot: int) -> int:
     return load_host(_field(fs, slot, Slot.WRITTEN))
 
 
-@by_warp
-def ask(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int, int]:
-    """Start and finish a metadata request in a slot, or the error of a claim. Return its three results.
-
-    The first is an error if it failed. Unless that fails the mount, the caller releases the slot.
-    """
+@by_team
+def exchange(fs: Fs, slot: int, op: int, first: int, second: int) -> int:
+    """Start and finish a metadata request in a slot, or the error of a claim. Return that slot, or an error."""
     if slot < 0:
-        return slot, 0, 0
+        return slot
     if leads(fs):
         store_host_pair(_field(fs, slot, Slot.ARGUMENTS), first, second)
     status = _wait(fs, _send(fs, slot, op, warp_id(), 0))
-    if status < 0:
-        return status, 0, 0
-    result = _result(fs, slot, lane_id()) if lane_id() < 3 else 0
-    return shuffle(fs, result, 0), shuffle(fs, result, 1), shuffle(fs, result, 2)
+    return status if status < 0 else slot
 
 
-@by_warp
-def ask_and_release(fs: Fs, slot: int, op: int, first: int, second: int) -> tuple[int, int, int]:
-    """`ask`, where the reply leaves nothing in the slot's staging."""
-    results = ask(fs, slot, op, first, second)
-    if not fails_mount(results[0]):
+@by_team
+def results_of(fs: Fs, slot: int) -> tuple[int, int, int]:
+    """The three results of what `exchange` returned. The first is an error if it failed."""
+    first, second, third = slot, 0, 0
+    if slot >= 0 and leads(fs):
+        first, second, third = _result(fs, slot, 0), _result(fs, slot, 1), _result(fs, slot, 2)
+    return shuffle(fs, first, leader(fs)), shuffle(fs, second, leader(fs)), shuffle(fs, third, leader(fs))
+
+
+@by_team
+def take_results(fs: Fs, slot: int) -> tuple[int, int, int]:
+    """`results_of` a reply that leaves nothing in the slot's staging. It releases the slot."""
+    results = results_of(fs, slot)
+    if slot >= 0:
         release_fence(fs)
         slots.release(fs, slot)
     return results

@@ -2,7 +2,8 @@
 
 Metadata requests, reads and writes each have a pool of slots, so none can take the others'. A pool admits as many warps
 as it has slots, in the order of their arrival, and an admitted warp then finds a free one: no warp starves, and a
-request that takes long delays no other's claim. A holder of a slot waits only for the server.
+request that takes long delays no other's claim. A holder of a slot waits only for the server. Prefetches have
+slots too, which `tables.prefetches` deals out.
 
 A *long* read, which fills over half a slot, is admitted as if its pool were smaller, and short ones may pass it. A
 stream so keeps to staging that fits the CPU's cache, where the server fills it much faster. Short reads need all the
@@ -17,7 +18,7 @@ from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, claim_any, pause
 from gpufs.device.values import Address
 from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire
 from gpufs.device.warp.lanes import ballot, shuffle, sync
-from gpufs.device.warp.linkage import by_lane, by_team, by_warp
+from gpufs.device.warp.linkage import by_lane, by_team
 from gpufs.device.warp.memory import load, store
 from gpufs.device.warp.primitives import WORD_BYTES
 from gpufs.device.warp.team import leader, leads
@@ -77,7 +78,7 @@ def claim_for_write(fs: Fs) -> int:
     return _claim(fs, fs.state + State.WRITE_POOL, METADATA_SLOTS + fs.slots, size, size)
 
 
-@by_warp
+@by_team
 def claim_for_metadata(fs: Fs) -> int:
     size = min(fs.slots, METADATA_SLOTS)
     return _claim(fs, fs.state + State.METADATA_POOL, 0, size, size)

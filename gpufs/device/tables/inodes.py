@@ -6,7 +6,7 @@ Epochs never start again, not even when an inode passes to another file.
 A holder of an inode's lock may wait for a slot or a frame, but for no other lock.
 """
 
-from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, WRITES_CELLS, Fs, Inode
+from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, WRITES_CELLS, Fs, Inode, State
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
 from gpufs.device.values import PENDING, Address, File
 from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire, atomic_max, atomic_or
@@ -153,6 +153,24 @@ def note_written(fs: Fs, inode: int, offset: int, end: int) -> None:
 
 
 @by_lane
+def may_be_written(fs: Fs, inode: int, page: int) -> bool:
+    """Whether a page lies in the written range. If that has ended instead, the new State.WRITE_ENDS is visible."""
+    first = (1 << PAGE_BITS) - load_acquire(field(fs, inode, Inode.WRITTEN_FROM))
+    return fs.masks != 0 and first <= page < load_acquire(field(fs, inode, Inode.WRITTEN_END))
+
+
+@by_lane
+def end_written(fs: Fs, inode: int) -> None:
+    """With the lock, empty the written range, once the host has all its bytes."""
+    if get(fs, inode, Inode.WRITTEN_END):
+        fence()
+        atomic_add(fs.state + State.WRITE_ENDS, 1)
+        fence()
+    put(fs, inode, Inode.WRITTEN_FROM, 0)
+    put(fs, inode, Inode.WRITTEN_END, 0)
+
+
+@by_lane
 def note_stored(fs: Fs, file: File, inode: int, end: int) -> None:
     """Note that the host has taken bytes that end here, unless a truncation has since cut them off."""
     raise_to(fs, inode, Inode.HOST_SIZE, end if end > file.size else min(end, get(fs, inode, Inode.SIZE)))
@@ -185,7 +203,7 @@ def lock(fs: Fs, inode: int) -> int:
     return broadcast(fs, _wait_for_lock(fs, inode) if leads(fs) else 0)
 
 
-@by_warp
+@by_team
 def unlock(fs: Fs, inode: int) -> None:
     sync(fs)
     if leads(fs):

@@ -34,6 +34,7 @@ WARP_CALLS = {
 LANE_CALLS = {
     "ggather": ("fd", "offset"),
     "gscatter": ("fd", "offset"),
+    "gappend_lane": ("fd",),
     "gprefetch": ("fd", "offset"),
     "gread_row": (),
     "gwrite_row": (),
@@ -94,6 +95,8 @@ def call_in_each_lane(fs, op, rows, names, memory, results, seen):
         result = gpufs.ggather(fs, fd, buf, offset)
     elif op == Op.gscatter:
         result = gpufs.gscatter(fs, fd, buf, offset)
+    elif op == Op.gappend_lane:
+        result = gpufs.gappend_lane(fs, fd, buf)
     elif op == Op.gprefetch:
         result = gpufs.gprefetch(fs, fd, offset, row["length"])
     elif op == Op.gread_row:
@@ -196,7 +199,7 @@ def test_any_call_refuses_a_strided_buffer_and_any_warp_call_a_local_one(warp):
     for name in ("gread", "gwrite", "gappend", "glistdir"):
         warp.assert_refused(name, errno.EFAULT, "local", local=1)
         warp.assert_refused(name, errno.EINVAL, "contiguous", step=2)
-    for name in ("ggather", "gscatter", "gread_row", "gwrite_row"):
+    for name in ("ggather", "gscatter", "gappend_lane", "gread_row", "gwrite_row"):
         warp.assert_refused(name, errno.EINVAL, "contiguous", step=2)
     warp.assert_nothing_changed()
 

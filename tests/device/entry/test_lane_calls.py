@@ -15,6 +15,7 @@ from support import ON_GPU, make_file, random_bytes, scaled, stop
 
 from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
 from gpufs.device.io import read, write
+from gpufs.device.layout import MOST_PREFETCHES
 from gpufs.device.values import Span
 from gpufs.device.warp.linkage import device
 
@@ -217,7 +218,7 @@ def test_a_row_call_refuses_a_small_buffer_a_descriptor_and_a_closed_array(fs, t
         run(fs, [read_row(handle, 0, 8)])
 
 
-def test_a_prefetch_never_waits_and_takes_no_room(mount, tmp_path):
+def test_a_prefetch_never_waits_even_for_a_stopped_server(mount, tmp_path):
     fs, data = mount(process=True), make_file(tmp_path / "f", 1 << 20).tobytes()
     with fs.open("f") as file:
         before = fs.stats()
@@ -227,7 +228,7 @@ def test_a_prefetch_never_waits_and_takes_no_room(mount, tmp_path):
             assert not any(run(fs, hints))
         finally:
             os.kill(fs.server_pid, signal.SIGCONT)
-        assert fs.stats() == before
+        assert 0 < (fs.stats() - before).requests <= MOST_PREFETCHES
         assert run(fs, [gather(file.fd, 5000, 9)]) == [data[5000:5009]]
         assert run(fs, [prefetch(file.fd, -1, 1), prefetch(999, 0, 1)], check=False) == [-errno.EINVAL, -errno.EBADF]
         with pytest.raises(OSError, match="gprefetch"):

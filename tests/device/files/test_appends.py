@@ -3,13 +3,17 @@
 import errno
 import fcntl
 import os
+import random
 
+import lanes
 import pytest
 import script as do
 from script import run, run_on, run_warps, take_error
-from support import effort
+from support import effort, scaled
 
 from gpufs import O_NOCACHE, O_WRONLY
+from gpufs.device.files import appends
+from gpufs.device.warp.linkage import device
 
 
 @pytest.fixture
@@ -73,3 +77,61 @@ def test_an_open_that_finds_a_log_cut_lets_no_appends_overlap(mount, log, seed):
     run_warps(fs, [*([do.append(record, fd) for record in own] for own in records), [do.open("log"), do.close()]])
     run(fs, do.close(fd))
     assert [record for own in records for record in own if record not in log.read_bytes()] == []
+
+
+def append_by_lanes(fs, folder, seed, threads, flag=0):
+    """Lanes append records of any size to two files, or do nothing. Each must be at its offset, with no gaps."""
+    chance, starts = random.Random(seed), {"a": b"", "b": b"begun"}
+    for name, start in starts.items():
+        (folder / name).write_bytes(start)
+    with fs.open("a", "r+", flags=flag) as first, fs.open("b", "r+") as second:
+        names, calls = {first.fd: "a", second.fd: "b"}, []
+        for _ in range(threads):
+            size = chance.choice([0, 16, 16, chance.randrange(200), 5000 * (chance.random() < 0.05)])
+            space = chance.choice([lanes.GLOBAL, lanes.SHARED, lanes.LOCAL]) if size < 200 else lanes.GLOBAL
+            call = lanes.append(chance.choice(list(names)), chance.randbytes(size), space)
+            calls.append(call if chance.random() < 0.7 else lanes.IDLE)
+        offsets = lanes.run(fs, calls)
+    for fd, name in names.items():
+        own = sorted((offset, call.buf) for offset, call in zip(offsets, calls, strict=True) if call.handle == fd)
+        data = (folder / name).read_bytes()
+        assert data == starts[name] + b"".join(record for _, record in own)
+        assert all(data[offset : offset + len(record)] == record for offset, record in own)
+
+
+@pytest.mark.parametrize("flag", [0, O_NOCACHE])
+def test_each_lane_appends_to_a_range_of_its_own(mount, tmp_path, flag):
+    append_by_lanes(mount(cache_bytes=64 * 512, page_bytes=512), tmp_path, 0, scaled(150, 50_000), flag)
+
+
+@pytest.mark.parametrize("seed", range(effort(2, 20)))
+def test_lanes_appends_never_overlap_in_any_schedule(mount, tmp_path, seed):
+    append_by_lanes(mount(seed=seed, cache_bytes=64 * 512, page_bytes=512, slots=2), tmp_path, seed, 128)
+
+
+def test_that_fails_if_lanes_take_no_account_of_each_other(mount, tmp_path, monkeypatch):
+    append_by_lanes(mount(seed=0), tmp_path, 0, 1)  # It compiles the kernel while the library is whole.
+    monkeypatch.setattr(appends, "prefix_sum", device(lambda fs, length: (0, length)))
+    with pytest.raises(AssertionError):
+        append_by_lanes(mount(seed=0), tmp_path, 0, 64)
+
+
+def test_a_lone_lane_is_refused_by_another_appender_and_finds_the_end_after_it(mount, log):
+    first, second = mount(), mount()
+    [one], [two] = (run(fs, do.open("log", O_WRONLY)) for fs in (first, second))
+    assert run(first, do.append(b"a", one)) == [1]
+    call = [lanes.IDLE] * 7 + [lanes.append(two, b"b")]
+    assert lanes.run(second, call, check=False)[7] == -errno.EBUSY
+    assert "gappend_lane" in str(take_error(second))
+    run(first, do.close(one))
+    assert lanes.run(second, call)[7] == 2
+    run(second, do.close(two))
+    assert log.read_bytes() == b"0ab"
+
+
+def test_a_lone_lane_writes_back_and_follows_a_log_that_was_cut(fs, log):
+    with fs.open("log", "r+") as file:
+        run(fs, do.append(b"." * 5000, file.fd), do.fsync(file.fd), do.write(b"ab", 0, file.fd))
+        os.truncate(log, 1)
+        assert lanes.run(fs, [lanes.IDLE] * 31 + [lanes.append(file.fd, b"c")])[31] == 2
+    assert log.read_bytes() == b"abc"
