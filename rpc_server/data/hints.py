@@ -53,14 +53,21 @@ def _take(worker: Address) -> bool:
 
 
 @inner
+def hint_now(worker: Address, inode: int, offset: int, length: int) -> None:
+    """Queue a hint for the borrowed inode, if a job is free."""
+    if get(worker + Worker.FREE_JOBS):
+        handle, job = handle_of(worker, inode), jobs.take_first(worker + Worker.FREE_JOBS)
+        jobs.start(worker, job, handle, Read(load(handle + Handle.READ_FD), 0, length, offset))
+
+
+@inner
 def _queue_piece(worker: Address) -> None:
     inode, offset = get(worker + Worker.HINT_INODE), get(worker + Worker.HINT_OFFSET)
     if not _borrow_if_hinted(worker, inode):
         put(worker + Worker.HINT_END, 0)
         return
-    handle, length = handle_of(worker, inode), min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)
-    job = jobs.take_first(worker + Worker.FREE_JOBS)
-    jobs.start(worker, job, handle, Read(load(handle + Handle.READ_FD), 0, length, offset))
+    length = min(get(worker + Worker.HINT_END) - offset, PIECE_BYTES)
+    hint_now(worker, inode, offset, length)
     add(worker + Worker.HINT_OFFSET, length)
 
 

@@ -9,6 +9,7 @@ import errno
 from rpc_server.data import deferred, jobs, shards
 from rpc_server.data.blocking import bytes_left, copy_fetched, read_blocking, read_sidecars
 from rpc_server.data.handles import borrow, give_back, handle_of, known_of, reads_directly, source_of
+from rpc_server.data.hints import hint_now
 from rpc_server.data.mapped import reads as mapped
 from rpc_server.data.mapped.copies import MAX_RUN_BYTES
 from rpc_server.data.replies import note_results, note_run, reply
@@ -93,7 +94,9 @@ def _read_now(worker: Address, request: Address, run: Run, mappable: bool) -> bo
 def _read_if_fetched(worker: Address, request: Address, run: Run) -> bool:
     """Copy a run unless its store says EAGAIN, and then leave in Worker.DONE how far the copy got."""
     done, code = copy_fetched(worker, request, run, -sidecar_read(request, run, handle_of(worker, run.inode)).length)
-    if code == errno.EAGAIN:
+    if code == errno.EAGAIN and get(request + Request.IS_PREFETCH):  # A close, or another lane's read, would wait too.
+        hint_now(worker, run.inode, run.offset + done, run.length - done)
+    elif code == errno.EAGAIN:
         put(worker + Worker.DONE, done)
         return False
     note_run(request, run, done, code)

@@ -184,7 +184,8 @@ def request_of(worker: Address, ring: int, entry: int) -> Address:
     put(request + Request.STAGING, get(worker + Worker.SHARED) + Area.STAGING + place)
     op, checksums = get(request + Slot.OP), get(request + Request.STAGING) + get(worker + Worker.STAGE_BYTES)
     put(request + Request.CHECKSUMS, checksums if op == Op.READ_WITH_CHECKSUMS or op == Op.FORGET else 0)
-    if op == Op.READ_WITH_CHECKSUMS:
+    put(request + Request.IS_PREFETCH, 1 if op == Op.PREFETCH else 0)
+    if op == Op.READ_WITH_CHECKSUMS or op == Op.PREFETCH:
         put(request + Slot.OP, Op.READ + 0)
     put(request + Request.STATUS, Status.WHOLE + 0)
     put(request + Request.TAKEN_NS, libc.clock_ns(time.CLOCK_MONOTONIC, worker + Worker.SCRATCH))

@@ -97,6 +97,7 @@ class Request(Layout):
     UNFINISHED = field()  # Of a kept request: its jobs, and one more until the last of them has been queued.
     TAKEN_NS = field()
     CHECKSUMS = field()  # Where they go, for a FORGET or a READ_WITH_CHECKSUMS, which is a READ here; else 0.
+    IS_PREFETCH = field()  # That too is a READ here.
     RESULTS = field(8 * MAX_EXTENTS)
     BYTES = field(0)
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-VERSION = 8  # Of this layout and of `messages.py`. A server refuses a client of any other.
+VERSION = 9  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the number of entries in a ring, so a ring has room for every slot.
 METADATA_SLOTS = 64
@@ -145,6 +145,7 @@ class Op(IntEnum):
     WRITE_MASKED = 3  # Only the bytes whose bit is set in the mask that follows the staged bytes. In multiples of 64.
     WRITE_ROWS = 16  # WRITE, of scattered rows. It never grows a file: an extent that ends past the end gets 0.
     READ_WITH_CHECKSUMS = 12  # READ, of whole blocks. A protected file's checksums come too, where a mask would be.
+    PREFETCH = 17  # READ, which never waits for a remote or a decoder. What they lack gets EAGAIN, and is hinted.
     FORGET = 13  # These blocks failed their check: a store that keeps copies is to drop them, and their checksums.
     # Metadata requests. A path is at the start of staging, and a second path, or a name in reply, PATH_BYTES after it.
     OPEN = 4  # (flags, path's length) -> (inode, version, size). It counts one open reference.

@@ -90,6 +90,8 @@ def take_ranges(fs: Fs, inode: int, length: int) -> int:
         start = 0
         if leads(fs):
             start = inodes.add(fs, its_inode, Inode.SIZE, total)
+            if start + total > MAX_FILE_BYTES:  # The lanes that do not fit will fail.
+                inodes.add(fs, its_inode, Inode.SIZE, -min(total, start + total - MAX_FILE_BYTES))
             inodes.note_written(fs, its_inode, start, min(start + total, MAX_FILE_BYTES))  # Or each lane would.
         start = broadcast(fs, start)
         offset = start + before if is_ours else offset

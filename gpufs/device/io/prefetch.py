@@ -53,7 +53,7 @@ def _start(fs: Fs, file: File, first: int, pages: int) -> int:
     at, key = number * PREFETCH_PAGES + before, cache.key_of(inode, first)
     prefetches.describe(fs, at, key, pages, file.epoch, rank(ballot(fs, pages)))
     extent = Extent(inode, offset, pages << fs.page_shift, before << fs.page_shift)
-    request = ring.start(fs, prefetches.slot_of(fs, number), Op.READ, extent)
+    request = ring.start(fs, prefetches.slot_of(fs, number), Op.PREFETCH, extent)
     prefetches.publish(fs, number, request.receipt, min(total, room), at, key, pages)
     if pages:
         count(fs, Counter.READ_AHEAD, pages)

@@ -11,8 +11,9 @@ import script as do
 from script import run, run_on, run_warps, take_error
 from support import effort, scaled
 
-from gpufs import O_NOCACHE, O_WRONLY
+from gpufs import O_CREAT, O_NOCACHE, O_NOSYNC, O_RDWR, O_WRONLY
 from gpufs.device.files import appends
+from gpufs.device.layout import MAX_FILE_BYTES
 from gpufs.device.warp.linkage import device
 
 
@@ -135,3 +136,11 @@ def test_a_lone_lane_writes_back_and_follows_a_log_that_was_cut(fs, log):
         os.truncate(log, 1)
         assert lanes.run(fs, [lanes.IDLE] * 31 + [lanes.append(file.fd, b"c")])[31] == 2
     assert log.read_bytes() == b"abc"
+
+
+def test_lanes_cannot_grow_a_file_past_the_limit(fs):
+    fd, _ = run(fs, do.open("s", O_RDWR | O_CREAT | O_NOSYNC), do.write(b"x", MAX_FILE_BYTES - 101))
+    offsets = lanes.run(fs, [lanes.append(fd, b"a" * 50)] * 32, check=False)
+    assert sorted(offsets) == [-errno.EFBIG] * 30 + [MAX_FILE_BYTES - 100, MAX_FILE_BYTES - 50]
+    assert take_error(fs).errno == errno.EFBIG
+    assert run(fs, do.size(fd), do.unlink("s"), do.close(fd)) == [MAX_FILE_BYTES, 0, 0]

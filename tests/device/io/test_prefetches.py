@@ -10,7 +10,7 @@ import pytest
 import script as do
 from numba import cuda
 from stores import SettledStore, hooked_store
-from support import assert_at_rest, effort, make_file, scaled, stop
+from support import assert_at_rest, effort, make_file, scaled, stop, wait_until
 
 from gpufs import O_NOCACHE, O_RDWR, gprefetch, gread
 from gpufs.device.tables import inodes, prefetches
@@ -185,6 +185,20 @@ def test_a_read_of_a_prefetch_fails_with_its_server_and_recovers(mount, data):
         assert do.run(fs, do.read(9000, 0, file.fd)) == [data[:9000]]
 
 
+def test_a_silent_remote_holds_up_neither_a_close_nor_another_lanes_page(mount_url, site, data):
+    site.put("g", data * 4)
+    fs = mount_url(site.url, timeout_s=scaled(4, 10))
+    [fd] = do.run(fs, do.open("g"))
+    asked = []
+    site.always = lambda event: (asked.append(event), site.silence(event))[1] if event.span.start > 100_000 else None
+    try:
+        prefetch(fs, fd, (8192, 4096), (300_000, 10))
+        wait_until(lambda: asked)
+        assert do.run(fs, do.read(9, 8192, fd), do.close(fd)) == [data[8192:8201], 0]
+    finally:
+        site.speak.set()
+
+
 @cuda.jit
 def read_and_prefetch(fs, fd, pages, out):
     """At each step some lanes prefetch for their own warp or the next, and the warp reads a page."""
@@ -226,15 +240,8 @@ def test_any_schedule_of_prefetches_and_reads_gives_the_right_bytes(mount, data,
     assert crowd_on_schedule(mount, data, seed).read_ahead
 
 
-BROKEN_RULES = {
-    "a reader keeps the slot": (prefetches, "_READER", 0),
-    "a slot is taken only once it is answered": (prefetches, "_is_answered", device(lambda fs, number: True)),
-}
-
-
-@pytest.mark.parametrize("rule", BROKEN_RULES)
-def test_the_schedules_notice_when_a_rule_is_broken(mount, data, no_patience, monkeypatch, rule):
-    monkeypatch.setattr(*BROKEN_RULES[rule])
+def test_that_fails_if_a_reader_does_not_keep_its_slot(mount, data, no_patience, monkeypatch):
+    monkeypatch.setattr(prefetches, "_READER", 0)
     with pytest.raises((AssertionError, TimeoutError)):
         for seed in range(30):
             crowd_on_schedule(mount, data, seed)

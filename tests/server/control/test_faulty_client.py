@@ -80,7 +80,7 @@ class Faulty:
         for field in (Slot.DENSE, Slot.DENSE + 8):
             self.client.shared[Area.SLOTS + slot * protocol.SLOT_BYTES + field] = self.word(20_000)
         writes = Op.WRITE, Op.WRITE_MASKED, Op.WRITE_ROWS
-        op = self.chance.choice([Op.READ, Op.READ, *writes, Op.READ_WITH_CHECKSUMS, Op.FORGET, self.word(5)])
+        op = self.chance.choice([Op.READ, Op.PREFETCH, *writes, Op.READ_WITH_CHECKSUMS, Op.FORGET, self.word(5)])
         self.client.submit(slot, op, count if self.chance.random() < 0.9 else self.word(40), *words)
 
     def ring_entries(self, count):
