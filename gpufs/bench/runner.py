@@ -20,6 +20,7 @@ from gpufs.bench.groups import (
     scaling,
     sgd,
     tokens,
+    triton,
     updates,
     variants,
     weights,
@@ -32,6 +33,7 @@ from gpufs.bench.results import Row
 GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "zipf": (zipf.standard,),
     "zipf-tables": (zipf.other_tables, scaling.table_rows),
+    "triton": (triton.row_gather,),
     "contention": (contention.after_a_scan, contention.beside_busy_processes),
     "shards": (datasets.shards,),
     "zarr": (datasets.zarr_rows,),
@@ -74,7 +76,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
 }
 TRAINING_GROUPS = {"updates", "flush", "sgd", "recommender", "long-run", "cold-sgd"}  # They share a file of their own.
 # These write a `.npy` too.
-TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards"}
+TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards", "triton"}
 SHARD_GROUPS = {"shards", "load", "cold-load", "save"}  # They write as much again, in shards.
 
 

@@ -97,7 +97,7 @@ def measure_groups(folder, groups):
     skipped = [
         work
         for work, row in rows.items()
-        if not row["samples"] and not row["detail"].startswith(("PyTorch: ", "zarr: "))
+        if not row["samples"] and not row["detail"].startswith(("PyTorch: ", "zarr: ", "Triton: "))
     ]
     assert [work for work in skipped if not work.startswith("Cold disk")] == []
     assert {path.name for path in folder.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}

@@ -1,0 +1,79 @@
+"""The machine code of `entries`: compiled once for each device library, and kept beside it."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba import cuda, types
+from numba.cuda.np.numpy_support import carray
+
+from gpufs.cuda import compiler, library
+from gpufs.device.layout import WHOLE_WARP, Fs, State
+from gpufs.device.warp.linkage import signature, symbol, word_names
+from gpufs.triton import entries
+from rpc_server.wire.caches import Files, cache_folder, ensure_entry
+
+CUBIN = "entries.cubin"  # Relocatable.
+PTX = "entries.ptx"  # The same, to read.
+
+_pointer = cuda.declare_device("gpufs_pointer", types.voidptr(types.int64), abi="c")
+
+
+def triton_read_rows(fs: Fs, table: int, count: int, array: int, dtype: int) -> int:
+    words = entries.HEADER_WORDS + count * entries.RECORD_WORDS
+    entries.program_read_rows(fs, carray(_pointer(table), words, types.int64), count, array, dtype)
+    return 0
+
+
+def triton_gather(fs: Fs, table: int, count: int) -> int:
+    words = entries.HEADER_WORDS + count * entries.RECORD_WORDS
+    entries.program_gather(fs, carray(_pointer(table), words, types.int64), count)
+    return 0
+
+
+_ENTRIES = triton_read_rows, triton_gather
+
+
+def _callable_by_state(entry: Callable[..., int]) -> str:
+    """Define what Triton calls, which takes the mount as its `state`, and a kernel that keeps that from being dropped."""
+    name, words = symbol(entry), word_names(entry)
+    own = words[len(Fs._fields) :]
+    fields = [f"{WHOLE_WARP}ll", "state", *(f"__ldg(fields + {index})" for index in range(2, len(Fs._fields)))]
+    return f"""extern "C" __device__ long long {name}_body({", ".join(["long long"] * len(words))});
+extern "C" __device__ __noinline__ long long {name}({", ".join(f"long long {word}" for word in ["state", *own])}) {{
+  const long long *fields = (const long long *)(state + {int(State.FS)});
+  return {name}_body({", ".join(fields + own)});
+}}
+extern "C" __global__ void keep_{name}(void **out) {{ *out = (void *){name}; }}"""
+
+
+def _compile_body(entry: Any, capability: compiler.Capability) -> bytes:
+    return compiler.compile_python(entry, f"{symbol(entry)}_body", signature(entry), capability, inline=True)
+
+
+def _assemble(ptx: str, capability: compiler.Capability) -> bytes:
+    """Make relocatable code as the library does, inside a function whose name differs from the library's."""
+    pasted = f'R"ptx(ret; }} {ptx} .func after_triton() {{)ptx"'
+    source = f'extern "C" __device__ void gpufs_before_triton() {{ asm volatile({pasted}); }}'
+    return compiler.compile_cpp(source, capability, "cubin", max_register_count=compiler.REGISTERS)
+
+
+def _compile(capability: compiler.Capability) -> Files:
+    pieces = [_compile_body(entry, capability) for entry in _ENTRIES]
+    pieces.append(compiler.compile_cpp("\n".join(map(_callable_by_state, _ENTRIES)), capability, "ltoir"))
+    pieces.append(library.file(compiler.PRIMITIVES, capability).read_bytes())
+    ptx = compiler.link(pieces, capability, "ptx").decode().rstrip("\0")
+    ptx = re.sub(r"^\.visible \.entry keep_.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
+    ptx = re.sub(r"^\.func(?=.* gpufs_triton_)", ".visible .func", ptx, flags=re.MULTILINE)
+    return {PTX: ptx.encode(), CUBIN: _assemble(ptx.split(".address_size 64", 1)[1], capability)}
+
+
+@functools.cache
+def folder(capability: compiler.Capability) -> Path:
+    """The folder of the compiled entries. Its name stands for the device library and for all of this package."""
+    runtime = library.file(compiler.RUNTIME, capability)
+    sources = Path(__file__).parent.glob("*.py")
+    entry = cache_folder(f"triton-{compiler.architecture(capability)}", sources, runtime.parent.name)
+    return ensure_entry(entry, lambda: _compile(capability))
