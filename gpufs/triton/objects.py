@@ -37,7 +37,7 @@ _ENTRIES = triton_read_rows, triton_gather
 
 
 def _callable_by_state(entry: Callable[..., int]) -> str:
-    """Define what Triton calls, which takes the mount as its `state`, and a kernel that keeps that from being dropped."""
+    """Define what Triton calls, which takes the mount as its `state`; and a kernel, without which that is dropped."""
     name, words = symbol(entry), word_names(entry)
     own = words[len(Fs._fields) :]
     fields = [f"{WHOLE_WARP}ll", "state", *(f"__ldg(fields + {index})" for index in range(2, len(Fs._fields)))]

@@ -3,11 +3,12 @@
 import pytest
 
 pytest.importorskip("triton")
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 pytest.importorskip("safetensors")
 
 import absent_gpu
 import ngram
+import torch
 
 SMALL = ["--rows", "50000", "--tokens", "3001", "--cache-size", "1MiB"]
 

@@ -20,8 +20,7 @@ class AbsentGpu:
         self.on_launch = lambda: None
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES},
-            load_binary=lambda *given: (1, 1, 64, 0, 1024),
-            unload_module=lambda module: None,
+            load_binary=lambda *given: (None, None, 64, 0, 1024),  # With no module, no driver ever unloads it.
         )
 
     def get_current_device(self):
@@ -34,9 +33,11 @@ class AbsentGpu:
         return GPUTarget("cuda", 90, 32)
 
     def launcher_cls(self, source, metadata):
+        """A kernel keeps its launcher from one test to the next."""
+
         def launch(*given):
-            self.launches.append(given[-len(source.signature) :])
-            self.on_launch()
+            driver.active.launches.append(given[-len(source.signature) :])
+            driver.active.on_launch()
 
         return launch
 

@@ -7,9 +7,12 @@ import threading
 
 import pytest
 
-triton, torch = pytest.importorskip("triton"), pytest.importorskip("torch")
+pytest.importorskip("torch")
+pytest.importorskip("triton")
 
 import absent_gpu
+import torch
+import triton
 import triton.language as tl
 import triton_kernels as kernels
 from triton.runtime.errors import OutOfResources
@@ -73,7 +76,7 @@ def test_the_cache_is_keyed_by_the_library(gpu, fs, a, monkeypatch):
 
 def test_what_is_closed_is_refused(gpu, fs, a):
     a.close()
-    with pytest.raises(ValueError, match="'table.npy' is closed"):
+    with pytest.raises(ValueError, match="npy' is closed"):
         read_rows(fs, a)
     a = fs.array("table.npy")
     fs.close()

@@ -40,9 +40,9 @@ def run(fs, source, places, sizes, mask, pitch, warps=2, dtype=ANY_DTYPE):
     records[..., entries.FD] = 0 if reads_rows else source
     tables = np.hstack([np.full((len(places), entries.HEADER_WORDS), 77), records.reshape(len(places), -1)])
     out = np.full((*places.shape, pitch), FILLER, np.uint8)
-    fs.launch(
-        call, len(places), 32 * warps, fs, source if reads_rows else 0, dtype, tables, out, reads_rows, check=False
-    )
+    given = fs, source if reads_rows else 0, dtype, tables, out, reads_rows
+    # Not by `fs.launch`, which the tests have link each kernel for a GPU. Only `gpufs.triton` can link this code.
+    fs._parts.backend.launch(call, (len(places), 1, 1), (32 * warps, 1, 1), given, None, 0, True)
     return tables[:, entries.HEADER_WORDS :].reshape(records.shape)[..., entries.SIZE], out
 
 
@@ -91,7 +91,7 @@ def test_a_wrong_element_fails_alone_and_a_wrong_dtype_fails_all(mount, table):
     results, out = run(fs, a, ids, np.array([128, 128, 127, 128]), mask, 128)
     assert results.tolist() == [[128, -errno.ERANGE, -errno.EINVAL, 0]]
     assert np.array_equal(out[0, 0].view(np.float32), table[3]) and (out[0, 1:] == FILLER).all()
-    with pytest.raises((IndexError, OSError), match="gread_row"):
+    with pytest.raises(IndexError, match=f"gread_row.*{len(table)}"):
         fs.synchronize()
     results, _ = run(fs, a, ids, 128, mask, 128, dtype=dtype_code("float16"))
     assert results.tolist() == [[-errno.EINVAL] * 3 + [0]]

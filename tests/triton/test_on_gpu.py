@@ -1,23 +1,22 @@
 """Triton kernels read the right bytes on a GPU."""
 
 import errno
+import runpy
 
 import numpy as np
 import pytest
 
-triton, torch = pytest.importorskip("triton"), pytest.importorskip("torch")
+pytest.importorskip("torch")
+pytest.importorskip("triton")
 
+import torch
+import triton
 import triton_kernels as kernels
+from manual import ROOT, examples
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch for CUDA")]
 
 MASKED, FILLER = -7, 171
-
-
-@pytest.fixture
-def fs(mount):
-    """Its server is a process: Triton holds the interpreter's lock while it loads a kernel, which may wait for others."""
-    return mount(process=True)
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_tensors_of_any_size_are_read_once(fs, a, table, block, warps):
         fs.synchronize()
         gather.check(table)
         counted = fs.stats() - before
-        assert 0 < counted.hits and counted.hits + counted.misses <= np.count_nonzero(ids != MASKED)
+        assert counted.hits > 0 and counted.hits + counted.misses <= np.count_nonzero(ids != MASKED)
 
 
 @pytest.mark.parametrize("options", [{}, {"cache": False}, {"pin": True}], ids=str)
@@ -175,3 +174,11 @@ def test_a_close_waits_for_a_queued_kernel(fs, a, table, closes_mount):
     gather.check(table)
     with pytest.raises(ValueError, match="closed"):
         gather.queue(fs, a, BLOCK=128)
+
+
+def test_the_manuals_program_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    [example] = examples(ROOT / "notes/guide/triton.md")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "program.py").write_text(example.code)
+    runpy.run_path(str(tmp_path / "program.py"))
+    assert capsys.readouterr().out == example.output
