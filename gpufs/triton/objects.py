@@ -33,7 +33,7 @@ def triton_gather(fs: Fs, table: int, count: int) -> int:
     return 0
 
 
-_ENTRIES = triton_read_rows, triton_gather
+_ENTRIES: tuple[Callable[..., int], ...] = triton_read_rows, triton_gather
 
 
 def _callable_by_state(entry: Callable[..., int]) -> str:
