@@ -3,6 +3,7 @@
 from gpufs import integrity
 from gpufs._version import __version__ as __version__
 from gpufs.api.array import Array
+from gpufs.api.extensions import get_include, get_libraries, to_cpp
 from gpufs.api.file import File
 from gpufs.api.mount import Mount, MountSettings, mount
 from gpufs.api.paths import paths
@@ -38,9 +39,12 @@ __all__ = [
     "RawModule",
     "SimulationError",
     "Stats",
+    "get_include",
+    "get_libraries",
     "integrity",
     "mount",
     "paths",
+    "to_cpp",
     "worker_mount",
 ]
 __all__ += _calls.NAMES

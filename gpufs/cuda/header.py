@@ -50,19 +50,25 @@ def _struct(kind: Any) -> str:
     return f"struct {kind.__name__} {{ long long {', '.join(kind._fields)}; }};"
 
 
-def _entry(function: Callable[..., Any]) -> str:
+def outlined_symbol(function: Callable[..., Any]) -> str:
+    """Name an entry's machine code. One that is otherwise inlined has that only in `exports`."""
+    return symbol(function) + "_outlined" * (function not in OUTLINED)
+
+
+def _entry(function: Callable[..., Any], inlines: bool) -> str:
     """Declare an entry, and a function that calls it as `linkage.call_outlined` or `call_inlined` does."""
     own = word_names(function)[len(Fs._fields) :]
     callers = OUTLINED.get(function)
     team = "team" if callers == Callers.TEAM else f"{WHOLE_WARP}u"
-    if callers is None:
+    name = symbol(function) if inlines else outlined_symbol(function)
+    if inlines and callers is None:
         declared, given = _words(f"fs_{field}" for field in Fs._fields), [f"fs.{field}" for field in Fs._fields]
     else:
         declared, given = ["unsigned team", "long long state"], [team, "fs.state"]
     parameters = ["const Fs &fs", *["unsigned team"] * (callers == Callers.TEAM), *_words(own)]
-    return f"""extern "C" __device__ long long {symbol(function)}({", ".join(declared + _words(own))});
+    return f"""extern "C" __device__ long long {name}({", ".join(declared + _words(own))});
 __device__ __forceinline__ long long {function.__name__}({", ".join(parameters)}) {{
-  const long long result = {symbol(function)}({", ".join(given + own)});
+  const long long result = {name}({", ".join(given + own)});
   {"" if callers == Callers.LANE else f"__syncwarp({team});"}
   return result;
 }}"""
@@ -88,14 +94,14 @@ def _element_codes() -> list[str]:
     """Define the function that gives the `rows.dtype_code` of what a pointer points to."""
     codes = {"void": ANY_DTYPE} | {element: dtype_code(name) for element, name in ELEMENT_DTYPES.items()}
     return [
-        f"__device__ __forceinline__ long long dtype_code(const {element} *) {{ return {code}; }}"
+        f"__host__ __device__ inline long long dtype_code(const {element} *) {{ return {code}; }}"
         for element, code in codes.items()
     ]
 
 
 @functools.cache
-def headers() -> dict[str, str]:
-    """Each header's text, by the name that includes it."""
+def headers(inlines: bool = True) -> dict[str, str]:
+    """Each header's text, by the name that includes it. Only a link that optimises `inlines` any entries."""
     private = {"NONE": NONE, "PATH_BYTES": protocol.PATH_BYTES, "SIZE_BITS": VIEW_SIZE_BITS}
     entries = [entry_named(name) for name in calls.NAMES]
     lines = [
@@ -108,7 +114,7 @@ def headers() -> dict[str, str]:
         *_element_codes(),
         *(f"constexpr long long {name} = {value};" for name, value in private.items()),
         "}\nnamespace entries {",
-        *(_entry(cast(Any, entry).py_func) for entry in (*entries, *CPP_ENTRIES)),
+        *(_entry(cast(Any, entry).py_func, inlines) for entry in (*entries, *CPP_ENTRIES)),
         "}\n}\n",
     ]
     written = (Path(__file__).parent / "include" / "gpufs.cuh").read_text()

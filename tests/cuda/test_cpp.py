@@ -12,7 +12,7 @@ import pytest
 from support import ON_GPU, any_way, make_file
 
 import gpufs
-from gpufs.cuda import header
+from gpufs.cuda import calls, header
 from gpufs.cuda.programs import compile_program
 
 cupy = pytest.importorskip("cupy")
@@ -50,7 +50,7 @@ def test_a_kernel_with_every_call_compiles_and_links_with_no_warning(sm_90, tmp_
     monkeypatch.setenv("GPUFS_CACHE_DIR", str(tmp_path))
     assert program.log == ""
     assert all(name.encode() in program.cubin().read_bytes() for name in program.lowered_names.values())
-    assert not [name for name in gpufs.__all__ if name[0] == "g" and not re.search(rf"\b{name}[(<]", SOURCE)]
+    assert not [name for name in calls.NAMES if not re.search(rf"\b{name}[(<]", SOURCE)]
     assert ".nc" not in program.ptx().replace("ld.global.nc.u8", "")
     assert not program.has_variables()
 

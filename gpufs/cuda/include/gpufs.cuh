@@ -1,4 +1,5 @@
-// gpufs for CUDA C++. Compile code that includes it with gpufs.RawKernel or gpufs.RawModule.
+// gpufs for CUDA C++. Compile code that includes it with gpufs.RawKernel or gpufs.RawModule, or with nvcc: see
+// gpufs.get_include.
 //
 // Each call returns a count or a negative errno, and means what the Python call of its name does, with a pointer and a
 // size in bytes for `buf`. A path is a NUL-terminated string. Like the flags and the errnos, the calls can be named
@@ -6,6 +7,10 @@
 
 #ifndef GPUFS_CUH
 #define GPUFS_CUH
+
+#ifndef __CUDACC__
+#error "gpufs.cuh is CUDA C++: include it in a .cu file"
+#endif
 
 #include <gpufs_entries.cuh>  // Fs, the constants and the library's entries, written by header.py.
 
@@ -92,10 +97,10 @@ class Array {
   GPUFS_CALL Array(const Fs &fs, Integer fd, Integer offset, Integer count)
       : of_{0, fd, offset, count * (long long)sizeof(T), 0}, fs_(fs) {}
 
-  GPUFS_CALL long long size() const { return of_.size_bytes / (long long)sizeof(T); }
-  GPUFS_CALL long long rows() const { return of_.rows; }
-  GPUFS_CALL long long handle() const { return of_.handle; }
-  GPUFS_CALL const Fs &fs() const { return fs_; }
+  __host__ GPUFS_CALL long long size() const { return of_.size_bytes / (long long)sizeof(T); }
+  __host__ GPUFS_CALL long long rows() const { return of_.rows; }
+  __host__ GPUFS_CALL long long handle() const { return of_.handle; }
+  __host__ GPUFS_CALL const Fs &fs() const { return fs_; }
 
   // One element, looked up anew. After an error, which the host raises, it is all zeros.
   GPUFS_CALL const T operator[](Integer index) const {
@@ -189,4 +194,9 @@ GPUFS_CALL long long gwrite_row(const Fs &fs, const Array<T> &a, Integer i, deta
 using gpufs::gmmap;  // The other calls are found through their first argument, but a template's name must be known.
 
 #undef GPUFS_CALL
+
+#ifndef __CUDACC_RTC__
+#include <gpufs_host.cuh>
+#endif
+
 #endif

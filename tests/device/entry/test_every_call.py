@@ -152,7 +152,7 @@ def taking(argument):
 
 
 def test_these_are_all_the_calls():
-    assert set(CALLS) == {name for name in gpufs.__all__ if name.startswith("g")}
+    assert set(CALLS) == {name for name in gpufs.__all__ if name.startswith("g") and not name.startswith("get_")}
 
 
 def test_each_lane_gets_the_result_of_a_warp_call_that_is_made_once(warp, tmp_path):
