@@ -15,7 +15,7 @@ def get_include() -> str:
 
 
 def get_libraries(arch: str | None = None) -> list[str]:
-    """Return the files to give nvcc's device link. The first call for an architecture compiles them.
+    """Return the object files to give both the device link and the host's. It needs nvcc, and may first compile them.
 
     Args:
         arch: Such as "sm_90" or "9.0", which needs no GPU. By default the current GPU's.
@@ -23,7 +23,7 @@ def get_libraries(arch: str | None = None) -> list[str]:
     if arch is None and not cuda.is_available():
         raise ValueError('there is no GPU to take the architecture from; name one, as in get_libraries("sm_90")')
     capability = library.capability() if arch is None else library.parse_architecture(arch)
-    return [str(path) for path in exports.library_files(capability)]
+    return [str(path) for path in exports.object_files(capability)]
 
 
 def to_cpp(value: Mount | Array) -> tuple[int, ...]:

@@ -7,12 +7,13 @@ each argument from Python carry a *stamp* of the sources, which `gpufs_host.cuh`
 
 import functools
 import hashlib
+import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from gpufs.cuda import compiler, header, library, toolchain
+from gpufs.cuda import compiler, header, library, nvcc, toolchain
 from gpufs.device import layout
 from gpufs.device.entry import calls
 from gpufs.device.layout import WHOLE_WARP, Fs, State
@@ -45,14 +46,9 @@ def include_folder() -> Path:
 
 def _build_header(assembler: toolchain.Version) -> str:
     """Refuse an nvcc that is older than the library's compiler. Its linker may take the files, but need not."""
-    (major, minor), version = assembler, toolchain.dotted(assembler)
-    advice = (
-        f"gpufs compiles its library with CUDA {version}, so nvcc must be {version} or a later {major}.x. "
-        "Use such an nvcc, or have gpufs use the CUDA X.Y that `nvcc --version` shows: "
-        "pip install 'gpufs[cuX]' 'cuda-toolkit==X.Y.*'"
-    )
+    major, minor = assembler
     return f"""#if defined(__NVCC__) && (__CUDACC_VER_MAJOR__ != {major} || __CUDACC_VER_MINOR__ < {minor})
-#error "{advice}"
+#error "{nvcc.requirement(assembler)}"
 #endif
 #ifndef __CUDACC_RDC__
 #error "gpufs's calls are linked from its library: compile with -rdc=true, and device-link gpufs.get_libraries()"
@@ -61,8 +57,20 @@ namespace gpufs {{ namespace detail {{ constexpr long long STAMP = {stamp()}; }}
 """
 
 
-def library_files(capability: compiler.Capability) -> list[Path]:
-    """Return the relocatable machine code that defines all that the headers declare."""
+def object_files(capability: compiler.Capability) -> list[Path]:
+    """Return the object files that define all that the headers declare.
+
+    nvcc's device link would take the cubins themselves, but its output then refers to host code that they lack.
+    """
+    wrapper = nvcc.find(toolchain.checked_versions(capability)[1])
+    cubins = {f"gpufs_{cubin.stem}.o": cubin for cubin in _cubins(capability)}
+    facts = [cubin.parent.name for cubin in cubins.values()], wrapper.version, platform.machine()
+    entry = cache_folder("objects", [Path(nvcc.__file__)], *facts)
+    folder = ensure_entry(entry, lambda: {name: wrapper.wrap(cubin, capability) for name, cubin in cubins.items()})
+    return [folder / name for name in cubins]
+
+
+def _cubins(capability: compiler.Capability) -> list[Path]:
     runtime = library.file(compiler.RUNTIME, capability)
     entry = cache_folder("entries", [Path(__file__), Path(header.__file__)], runtime.parent.name)
     return [ensure_entry(entry, lambda: {_ENTRIES: _compile_entries(capability)}) / _ENTRIES, runtime]
