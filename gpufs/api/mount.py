@@ -254,6 +254,8 @@ class Mount(Closing):
         if isinstance(kernel, RawKernel):
             if self.device == "sim":
                 raise RuntimeError(NEEDS_GPU)
+        elif type(kernel).__module__.startswith("numba_cuda_mlir."):
+            raise TypeError("launch a kernel of gpufs.mlir.jit as kernel[grid, block](fs, ...), then fs.synchronize()")
         elif not hasattr(kernel, "py_func"):
             kinds = "a kernel made by @cuda.jit, without [grid, block], or a gpufs.RawKernel"
             raise TypeError(f"launch takes {kinds}, not {kernel!r}; {_LAUNCH_USAGE}")

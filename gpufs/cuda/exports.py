@@ -1,4 +1,4 @@
-"""The headers and the device library as files, for code that nvcc builds.
+"""The headers and the device library as files, for code that nvcc or numba-cuda-mlir builds.
 
 Such code links only machine code, so it needs no `-dlto`. The entries that other kernels inline are outlined for it,
 into a second file beside the runtime. Built code outlives the installation that it was built with, so the headers and
@@ -22,6 +22,7 @@ from rpc_server.wire import protocol
 from rpc_server.wire.caches import cache_folder, ensure_entry
 
 _ENTRIES = "entries.cubin"
+CUBINS = _ENTRIES, compiler.RUNTIME
 _HOST_HEADER = Path(__file__).parent / "include" / "gpufs_host.cuh"
 _COMMON_TARGET = 8, 0  # Every CUDA that gpufs takes can compile for it.
 
@@ -63,17 +64,19 @@ def object_files(capability: compiler.Capability) -> list[Path]:
     nvcc's device link would take the cubins themselves, but its output then refers to host code that they lack.
     """
     wrapper = nvcc.find(toolchain.checked_versions(capability)[1])
-    cubins = {f"gpufs_{cubin.stem}.o": cubin for cubin in _cubins(capability)}
-    facts = [cubin.parent.name for cubin in cubins.values()], wrapper.version, platform.machine()
+    parts = {f"gpufs_{cubin.stem}.o": cubin for cubin in cubins(capability).values()}
+    facts = [cubin.parent.name for cubin in parts.values()], wrapper.version, platform.machine()
     entry = cache_folder("objects", [Path(nvcc.__file__)], *facts)
-    folder = ensure_entry(entry, lambda: {name: wrapper.wrap(cubin, capability) for name, cubin in cubins.items()})
-    return [folder / name for name in cubins]
+    folder = ensure_entry(entry, lambda: {name: wrapper.wrap(cubin, capability) for name, cubin in parts.items()})
+    return [folder / name for name in parts]
 
 
-def _cubins(capability: compiler.Capability) -> list[Path]:
+def cubins(capability: compiler.Capability) -> dict[str, Path]:
+    """Return the relocatable machine code of every entry, by the names in CUBINS."""
     runtime = library.file(compiler.RUNTIME, capability)
     entry = cache_folder("entries", [Path(__file__), Path(header.__file__)], runtime.parent.name)
-    return [ensure_entry(entry, lambda: {_ENTRIES: _compile_entries(capability)}) / _ENTRIES, runtime]
+    folder = ensure_entry(entry, lambda: {_ENTRIES: _compile_entries(capability)})
+    return {_ENTRIES: folder / _ENTRIES, compiler.RUNTIME: runtime}
 
 
 def _outlined_source(function: Callable[..., Any]) -> str:
