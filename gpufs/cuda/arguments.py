@@ -19,7 +19,7 @@ from gpufs.device.values import STRIDED
 
 # mypy: disable-error-code="empty-body"
 
-_NUMPY_NAMES = {  # Of the types that only numba.cuda has.
+NUMPY_NAMES = {  # Of the types that only numba.cuda has.
     "__nv_bfloat16": "bfloat16",
     "fp8_e4m3": "float8_e4m3fn",
     "fp8_e5m2": "float8_e5m2",
@@ -118,8 +118,8 @@ def _row_source(buf: Any) -> Callable[..., Any]:
 
 def _element_code(buf: Any) -> int:
     element = buf.dtype if isinstance(buf, types.Array) else types.uint8
-    if isinstance(element, _CHECKED_ELEMENTS) or element.name in _NUMPY_NAMES:
-        return dtype_code(_NUMPY_NAMES.get(element.name, element.name))
+    if isinstance(element, _CHECKED_ELEMENTS) or element.name in NUMPY_NAMES:
+        return dtype_code(NUMPY_NAMES.get(element.name, element.name))
     return ANY_DTYPE
 
 

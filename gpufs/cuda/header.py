@@ -101,7 +101,7 @@ def _element_codes() -> list[str]:
 
 @functools.cache
 def headers(inlines: bool = True) -> dict[str, str]:
-    """Each header's text, by the name that includes it. Only a link that optimises `inlines` any entries."""
+    """Each header's text, by the name that includes it. `inlines` is false for code that links only machine code."""
     private = {"NONE": NONE, "PATH_BYTES": protocol.PATH_BYTES, "SIZE_BITS": VIEW_SIZE_BITS}
     entries = [entry_named(name) for name in calls.NAMES]
     lines = [

@@ -14,13 +14,20 @@ from numba_cuda_mlir.lowering_utilities import int_of, memref_data_pointer
 from numba_cuda_mlir.numba_cuda import types
 from numba_cuda_mlir.numba_cuda.core.errors import TypingError
 
-from gpufs.cuda.arguments import encode
+from gpufs.cuda.arguments import NUMPY_NAMES, encode
 from gpufs.device.tables.rows import ANY_DTYPE, dtype_code
 from gpufs.device.values import STRIDED
 
 _CONSTANT_SPACE = 4
-_NUMPY_NAMES = {"bf16": "bfloat16", "__nv_bfloat16": "bfloat16"}
-_CHECKED_ELEMENTS = types.Float, types.Complex, types.Boolean, types.NPDatetime, types.NPTimedelta
+_NUMPY_NAMES = NUMPY_NAMES | {
+    "bf16": "bfloat16",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E4M3FNUZ": "float8_e4m3fnuz",
+    "f8E5M2": "float8_e5m2",
+    "f8E5M2FNUZ": "float8_e5m2fnuz",
+    "f8E8M0FNU": "float8_e8m0fnu",
+}
+_CHECKED_ELEMENTS = types.Number, types.Boolean, types.NPDatetime, types.NPTimedelta  # But not the integers.
 
 
 class Converter(NamedTuple):
@@ -72,7 +79,7 @@ def _span(builder: Any, variable: Any) -> list[Any]:
 def _row(builder: Any, variable: Any) -> list[Any]:
     given = builder.get_numba_type(variable.name)
     element = given.dtype if isinstance(given, types.Array) else types.uint8
-    is_checked = isinstance(element, _CHECKED_ELEMENTS) or element.name in _NUMPY_NAMES
+    is_checked = isinstance(element, _CHECKED_ELEMENTS) and not isinstance(element, types.Integer)
     code = dtype_code(_NUMPY_NAMES.get(element.name, element.name)) if is_checked else ANY_DTYPE
     return [*_span(builder, variable), word(code)]
 

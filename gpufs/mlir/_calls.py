@@ -80,7 +80,8 @@ def _call_entry(builder: Any, entry: Callable[..., Any], fs: Fs, words: Sequence
     if callers == Callers.TEAM:
         arrived = llvm.inline_asm(mask, [], "activemask.b32 $0;", "=r", has_side_effects=True)
         team = nvvm.match_sync(arrived, fs.state, nvvm.MatchSyncKind.any)
-    operands, results = [team, fs.state, *words], [ir.IntegerType.get_signless(64)]
+    operands: list[Any] = [team, fs.state, *words]
+    results = [ir.IntegerType.get_signless(64)]
     kind = ir.FunctionType.get([operand.type for operand in operands], results)
     callee = get_or_insert_function(outlined_symbol(entry), kind, builder.mlir_gpu_module)
     result = func.call(results, callee.name.value, operands)

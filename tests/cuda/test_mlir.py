@@ -10,12 +10,14 @@ import pytest
 from support import ON_GPU, make_file
 
 import gpufs
-from gpufs.cuda import calls
+from gpufs.cuda import calls, library
 from gpufs.device.layout import Fs
+from gpufs.device.tables.rows import dtype_code
 
 pytest.importorskip("numba_cuda_mlir", reason="needs the mlir extra, which `make dev` installs")
 
 from numba_cuda_mlir import cuda, types
+from numba_cuda_mlir.descriptor import _ArgMarshaller
 from numba_cuda_mlir.numba_cuda.core.errors import TypingError
 from numba_cuda_mlir.numba_cuda.cudadrv import devices
 
@@ -24,7 +26,6 @@ from gpufs.mlir._calls import FS_TYPE
 
 BYTES, WORDS = types.uint8[::1], types.int64[::1]
 EVERY_CALL_TYPES = FS_TYPE, types.int64, BYTES, BYTES, WORDS
-EVERY_CALL_RESULTS = [0, 12, 12, 0, 13, 5, 0, 0, 2, 0, 0, 13, 0, 0, 0, 2, 0, -errno.ENOENT]
 COPY_TYPES = FS_TYPE, types.int64, types.int64, types.float32[:, :, ::1], WORDS
 
 
@@ -33,7 +34,7 @@ def _with_a_gpu_to_compile_for(monkeypatch):
     if not ON_GPU:
         context = SimpleNamespace(device=SimpleNamespace(compute_capability=(9, 0)))
         monkeypatch.setattr(devices, "get_context", lambda *_: context)
-        monkeypatch.setattr(gpufs.cuda.library, "capability", lambda: (9, 0))
+        monkeypatch.setattr(library, "capability", lambda: (9, 0))
 
 
 @cuda.jit(device=True)
@@ -111,6 +112,17 @@ def test_calls_from_only_a_device_function_link_within_the_largest_blocks_regist
     assert "gpufs_gread_outlined" in compiled(copy, *COPY_TYPES)
 
 
+@pytest.mark.parametrize(("element", "name"), [("float32", "float32"), ("bf16", "bfloat16")])
+def test_a_row_call_is_told_the_buffers_dtype(element, name):
+    @gpufs.mlir.jit
+    def kernel(fs, row):
+        gpufs.gread_row(fs, 1, 2, row)
+
+    signature = types.void(FS_TYPE, getattr(types, element)[::1])
+    kernel.compile(signature)
+    assert str(dtype_code(name)) in kernel.inspect_asm(signature.args)
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
@@ -128,8 +140,6 @@ def test_a_wrong_argument_is_named_at_compile_time(kernel, message):
 
 def test_a_launch_gives_the_driver_a_mounts_fields_and_an_arrays_handle(mount, monkeypatch):
     """No kernel runs: this stops where numba-cuda-mlir would call its launcher."""
-    from numba_cuda_mlir.descriptor import _ArgMarshaller
-
     fs, launched = mount(), []
     if not ON_GPU:
         monkeypatch.setattr(inspect.getmodule(gpufs.mount), "fields_for_gpu", lambda parts, *_: parts.tables.fs)
@@ -146,21 +156,17 @@ def test_what_cannot_work_is_refused(fs):
         fs.launch(every_call, 1, 32, fs)
 
 
-def check_every_call(launch, fs, folder, cupy):
-    np.save(folder / "t.npy", np.arange(40, dtype=np.int32).reshape(20, 2))
-    (folder / "old").touch()
-    name, text, results = cupy.array(list(b"new"), np.uint8), cupy.zeros(21, np.uint8), cupy.full(18, -99)
-    with fs.array("t.npy", mode="r+") as table:
-        launch(fs, table, name, text, results)
-        fs.synchronize()
-    assert results.tolist() == EVERY_CALL_RESULTS
-    assert text.get().tobytes().rstrip(b"\0").decode() == "Hello, World!é"
-    assert np.load(folder / "t.npy").tolist() == [[4 * row + 1, 2 * row + 1] for row in range(20)]
-
-
 @pytest.mark.gpu
 def test_every_call_does_what_numba_cudas_does(fs, tmp_path, cupy):
-    check_every_call(every_call[1, 32], fs, tmp_path, cupy)
+    np.save(tmp_path / "t.npy", np.arange(40, dtype=np.int32).reshape(20, 2))
+    (tmp_path / "old").touch()
+    name, text, results = cupy.array(list(b"new"), np.uint8), cupy.zeros(21, np.uint8), cupy.full(18, -99)
+    with fs.array("t.npy", mode="r+") as table:
+        every_call[1, 32](fs, table, name, text, results)
+        fs.synchronize()
+    assert results.tolist() == [0, 12, 12, 0, 13, 5, 0, 0, 2, 0, 0, 13, 0, 0, 0, 2, 0, -errno.ENOENT]
+    assert text.get().tobytes().rstrip(b"\0").decode() == "Hello, World!é"
+    assert np.load(tmp_path / "t.npy").tolist() == [[4 * row + 1, 2 * row + 1] for row in range(20)]
 
 
 @pytest.mark.gpu
