@@ -89,9 +89,9 @@ def move(fs, source, target, part, offset):
 def copy(fs, source, target, parts, results):
     """Only a device function calls gpufs. One more warp than there are parts gives it a strided buffer."""
     warp = cuda.grid(1) // 32
-    if warp < len(parts):
+    if warp < parts.shape[0]:
         results[warp] = move(fs, source, target, parts[warp], warp * parts[0].size * 4)
-    elif warp == len(parts):
+    elif warp == parts.shape[0]:
         results[warp] = move(fs, source, target, parts[:, 0], 0)
 
 
