@@ -64,7 +64,7 @@ def every_call(fs, table, name, text, results):
     if lane == 3:
         gpufs.gscatter(fs, fd, "W", 7)
     cuda.syncwarp()
-    results[10] = gpufs.gprefetch(fs, fd, 0, 13)
+    results[10] = gpufs.gprefetch(fs, fd, 0, 13) + gpufs.gappend_lane(fs, fd, own[:0]) - 13
     results[11] = gpufs.gread(fs, fd, shared, 0)
     if lane < 13 and gpufs.ggather(fs, fd, own, lane) == 1 and own[0] == shared[lane]:
         text[lane] = own[0]
