@@ -32,7 +32,7 @@ comma := ,
 MINIMUM := build/minimum
 AT_MINIMUM := CUDA=12 TOOLS=test CONSTRAINTS="--constraint $(MINIMUM)/constraints.txt"
 
-.PHONY: demo dev isal test matrix long minimum lint clean
+.PHONY: demo dev isal test matrix cards as-ampere long minimum lint clean
 
 demo: $(DEMO)
 	@echo "Searching Python's own library for \"race condition\":"
@@ -54,7 +54,20 @@ test: $(DEV)
 # What is too slow for CI. The parts take turns, even under -j.
 matrix:
 	$(MAKE) minimum
+	$(MAKE) cards VENV=$(MINIMUM) $(AT_MINIMUM)
+	$(MAKE) cards VENV=build/cu12 CUDA=12 TOOLS=test
+	$(MAKE) cards VENV=build/cu13 CUDA=13 TOOLS=test
 	$(MAKE) long
+
+# Compile and link for each architecture that the environment's CUDA supports, or for CARDS="sm_75 sm_120".
+cards: $(DEV)
+	$(BIN)/python tests/helpers/cards.py $(CARDS)
+
+# The tests, on a later GPU, with the library as an A100 would have it.
+as-ampere: export GPUFS_CACHE_DIR := $(CURDIR)/build/as-ampere
+as-ampere: $(DEV)
+	$(BIN)/python tests/helpers/cards.py --on-this-gpu sm_80
+	$(MAKE) test
 
 # Everything, one test at a time: the soak watches the GPU's memory, and faults are held to their deadline.
 long: $(DEV)

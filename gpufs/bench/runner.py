@@ -64,6 +64,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "nearest": (applications.nearest,),
     "bfs": (applications.breadth_first,),
     "costs": (costs.costs,),
+    "first-mount": (costs.first_mount,),
     "cold": (cold.cold,),  # After all that read its file, which they would have to read back in.
     "updates": (updates.steady_state,),
     "flush": (updates.flush,),

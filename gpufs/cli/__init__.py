@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from gpufs._version import __version__
-from gpufs.cli import bench, doctor, protect, stat, volume
+from gpufs.cli import bench, build, doctor, protect, stat, volume
 from rpc_server.wire.client import child_environment, server_command
 from rpc_server.wire.text import printable
 
@@ -24,7 +24,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (bench.bench, doctor.doctor, protect.protect, protect.verify, stat.stat):
+for command in (bench.bench, build.build, doctor.doctor, protect.protect, protect.verify, stat.stat):
     app.command()(command)
 app.add_typer(volume.app, name="volume")
 

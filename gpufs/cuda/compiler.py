@@ -7,12 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from cuda import core
 from cuda.bindings import nvjitlink
 from numba import cuda, types
+from numba.cuda import dispatcher
 
+from gpufs.cuda.children import Children, Job
+from gpufs.cuda.sizes import inlined_sizes
 from gpufs.device.entry import bulk, calls, cursors, gather, integrity, row_ranges, scatter, service
 from gpufs.device.layout import WHOLE_WARP, Fs, State
 from gpufs.device.warp import primitives
@@ -20,6 +24,7 @@ from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signat
 from gpufs.device.warp.memory import load_constant
 from gpufs.device.warp.polynomials import POLYNOMIALS
 from gpufs.device.warp.sums import Kind
+from gpufs.progress import progress_bar
 
 Capability = tuple[int, int]
 
@@ -39,6 +44,7 @@ CLUSTER_BLOCKS = 2
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
+_DECLARATION = re.compile(r"^\.(?:visible|extern) \.func [^{;]*;\n", re.MULTILINE)
 REGISTERS = 64  # The most that a thread can have in a block of 1024.
 
 
@@ -54,33 +60,80 @@ def kernel_name(entry: Callable[..., Any]) -> str:
     return f"{symbol(entry)}_kernel"
 
 
-def compile_library(capability: Capability) -> dict[str, bytes]:
-    """Compile the library, and return each file's contents by its name."""
-    functions: list[Any] = [*OUTLINED, *calls.INLINED, *OWN_KERNELS, *INTEGRITY_KERNELS]
-    symbols = Counter(map(symbol, functions))
-    symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
-    if shared := [name for name, count in symbols.items() if count > 1]:
-        raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")
-    files = {PRIMITIVES: _compile_primitives(capability)}
-    for entry in calls.INLINED:
-        files[entry_file(entry)] = _compile_inlined(entry, capability)
-    ptx = _runtime_ptx(files[PRIMITIVES], capability)
-    files[RUNTIME_PTX] = ptx.encode()
-    files[RUNTIME] = _assemble(ptx, capability)
-    files[KERNELS] = link([*_kernels(OWN_KERNELS, capability), files[PRIMITIVES]], capability, "cubin", files[RUNTIME])
-    return files
+def compile_library(capability: Capability, machine: Capability | None = None) -> dict[str, bytes]:
+    """Compile the library, and return each file's contents by its name.
+
+    Args:
+        machine: A later GPU to assemble the code for, so that it can test what an earlier one would run.
+    """
+    _check_symbols()
+    machine = machine or capability
+    jobs = {symbol(function): _job(_outlined_ptx, function, capability) for function in OUTLINED}
+    jobs |= {symbol(entry): _job(_inlined_ltoir, entry, capability) for entry in (*calls.INLINED, *OWN_KERNELS)}
+    jobs[PRIMITIVES] = Job(functools.partial(_compile_primitives, capability))
+    made: dict[str, bytes] = {}
+    with Children() as children, progress_bar("Compiling", len(jobs) + 2, of_bytes=False) as update:
+
+        def make(jobs: dict[str, Job]) -> None:
+            for name, result in children.run(jobs):
+                made[name] = result
+                update(advance=1)
+
+        make(jobs)
+        made[RUNTIME_PTX] = _join_ptx(made[symbol(function)].decode() for function in OUTLINED).encode()
+        entries = [made[symbol(entry)] for entry in OWN_KERNELS]
+        runtime = functools.partial(_assemble_runtime, made[RUNTIME_PTX].decode(), machine)
+        make({RUNTIME: Job(runtime), KERNELS: Job(functools.partial(_assemble_kernels, entries, capability, machine))})
+    cubins = [(nvjitlink.InputType.CUBIN, made[name]) for name in (KERNELS, RUNTIME)]
+    files = {name: made[name] for name in (PRIMITIVES, RUNTIME_PTX, RUNTIME)}
+    files[KERNELS] = _run_linker(cubins, [f"-arch={architecture(machine)}"], "cubin")
+    return files | {entry_file(entry): made[symbol(entry)] for entry in calls.INLINED}
 
 
 def compile_integrity(capability: Capability) -> dict[str, bytes]:
     """The kernels of `gpufs.integrity`. They stand alone, so that neither they nor a mount wait for the other's."""
+    with Children() as children:
+        return dict(children.run({KERNELS: Job(functools.partial(_integrity_cubin, capability))}))
+
+
+def _functions() -> list[Any]:
+    return [*OUTLINED, *calls.INLINED, *OWN_KERNELS, *INTEGRITY_KERNELS]
+
+
+def _check_symbols() -> None:
+    symbols = Counter(map(symbol, _functions()))
+    symbols.update(f"gpufs_{name}" for name in primitives.PRIMITIVE_NAMES.values())
+    if shared := [name for name, count in symbols.items() if count > 1]:
+        raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")
+
+
+def _job(step: Callable[[Any, Capability], bytes], function: Any, capability: Capability) -> Job:
+    """Make the job of compiling a function. It goes by name, since pickle would find its stand-in."""
+    return Job(functools.partial(_run_step, step, symbol(function), capability), inlined_sizes(function))
+
+
+def _run_step(step: Callable[[Any, Capability], bytes], name: str, capability: Capability) -> bytes:
+    _pretend_gpu(capability)
+    return step(next(function for function in _functions() if symbol(function) == name), capability)
+
+
+def _pretend_gpu(capability: Capability) -> None:
+    """Answer for good when Numba asks for the current GPU, as it does for every callee. Only a child may call this."""
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+
+
+def _integrity_cubin(capability: Capability) -> bytes:
+    _pretend_gpu(capability)
     # They would take twice the registers, and too few warps would be resident to hide their loads.
-    return {KERNELS: link(integrity_pieces(capability), capability, "cubin", options=[f"-maxrregcount={REGISTERS}"])}
+    return link(integrity_pieces(capability), capability, "cubin", options=[f"-maxrregcount={REGISTERS}"])
 
 
 def integrity_pieces(capability: Capability) -> list[bytes]:
-    return [*_kernels(INTEGRITY_KERNELS, capability), _compile_primitives(capability)]
+    entries = [_inlined_ltoir(entry, capability) for entry in INTEGRITY_KERNELS]
+    return [_kernels(INTEGRITY_KERNELS, capability), *entries, _compile_primitives(capability)]
 
 
+@functools.cache
 def _compile_primitives(capability: Capability) -> bytes:
     source = Path(primitives.__file__).with_suffix(".cu").read_text()
     macros = [f"{name}={getattr(primitives, name)}" for name in _MACROS]
@@ -99,38 +152,56 @@ def _kernel_source(entry: Any, capability: Capability) -> str:
                extern "C" __global__ void {bounds} {kernel_name(entry)}(Words<{count}> given) {{ {call}; }}"""
 
 
-def _kernels(entries: Sequence[Any], capability: Capability) -> list[bytes]:
-    """Compile kernels with plain names, since Numba would compile its own anew in every process."""
+def _kernels(entries: Sequence[Any], capability: Capability) -> bytes:
+    """Compile kernels with plain names that call the entries, since Numba would compile its own in every process."""
     words = "template <int COUNT> struct Words { long long words[COUNT]; };"
-    kernels = compile_cpp(
+    return compile_cpp(
         "\n".join([words, *(_kernel_source(entry, capability) for entry in entries)]), capability, "ltoir"
     )
-    return [kernels, *(_compile_inlined(entry, capability) for entry in entries)]
 
 
-def _runtime_ptx(primitives_ltoir: bytes, capability: Capability) -> str:
-    """The outlined functions with the primitives inlined, less the PTX header."""
-    names = [symbol(function) + _BODY for function in OUTLINED]
+def _assemble_kernels(entries: Sequence[bytes], capability: Capability, machine: Capability) -> bytes:
+    """The host's kernels as relocatable code, which needs only a moment's link once the runtime is ready."""
+    ptx = _linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
+    return _assemble(ptx, "gpufs_before_kernels", machine)
+
+
+def _linked_ptx(pieces: Iterable[bytes], capability: Capability) -> str:
+    """Optimise LTO-IR together, and return its PTX less the header."""
+    return link(pieces, capability, "ptx").decode().rstrip("\0").split(".address_size 64", 1)[1]
+
+
+def _outlined_ptx(function: Callable[..., Any], capability: Capability) -> bytes:
+    """An outlined function with the primitives inlined, after the declarations of what it calls."""
+    name = symbol(function) + _BODY
     # The optimiser drops what no kernel refers to.
-    declarations = "".join(f'extern "C" __device__ void {name}();' for name in names)
-    uses = "".join(f"*out++ = (void *){name};" for name in names)
-    keeper = compile_cpp(f'{declarations} extern "C" __global__ void keep(void **out) {{{uses}}}', capability, "ltoir")
-    pieces = [_compile_outlined(function, capability) for function in OUTLINED]
-    ptx = link([*pieces, primitives_ltoir, keeper], capability, "ptx").decode().rstrip("\0")
-    ptx = ptx.split(".address_size 64", 1)[1]
+    keeper = f"""extern "C" __device__ void {name}();
+                 extern "C" __global__ void keep(void **out) {{ *out = (void *){name}; }}"""
+    pieces = _compile_outlined(function, capability), _compile_primitives(capability)
+    ptx = _linked_ptx([*pieces, compile_cpp(keeper, capability, "ltoir")], capability)
     ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
     ptx = re.sub(r"^(\.extern )?\.func(?=.* gpufs_)", ".visible .func", ptx, flags=re.MULTILINE)
-    return ptx.replace(_BODY, "")
+    return ptx.replace(_BODY, "").encode()
 
 
-def _assemble(ptx: str, capability: Capability) -> bytes:
-    """Relocatable machine code for PTX functions.
+def _join_ptx(pieces: Iterable[str]) -> str:
+    """Put functions in one module, with each declaration once and ahead of them all."""
+    ptx = "".join(pieces)
+    return "".join([*dict.fromkeys(_DECLARATION.findall(ptx)), _DECLARATION.sub("", ptx)])
+
+
+def _assemble_runtime(ptx: str, machine: Capability) -> bytes:
+    return _assemble(ptx, "gpufs_before", machine, max_register_count=REGISTERS, split_compile=0)
+
+
+def _assemble(ptx: str, wrapper: str, machine: Capability, **options: Any) -> bytes:
+    """Relocatable machine code for PTX functions, and an empty function that is named `wrapper`.
 
     Of the compilers that pip installs only NVRTC emits that, and it takes only C++. It pastes inline assembly as it is,
     so the assembly closes the function around it, defines ours, and opens another for the rest of that function.
     """
-    source = f'extern "C" __device__ void gpufs_before() {{ asm volatile(R"ptx(ret; }} {ptx} .func after() {{)ptx"); }}'
-    return compile_cpp(source, capability, "cubin", max_register_count=REGISTERS, split_compile=0)
+    source = f'extern "C" __device__ void {wrapper}() {{ asm volatile(R"ptx(ret; }} {ptx} .func after() {{)ptx"); }}'
+    return compile_cpp(source, machine, "cubin", **options)
 
 
 def compile_python(function: Callable[..., Any], name: str, typed: Any, capability: Capability, inline: bool) -> bytes:
@@ -138,7 +209,7 @@ def compile_python(function: Callable[..., Any], name: str, typed: Any, capabili
     return bytes(cuda.compile(function, typed, device=True, cc=capability, **options)[0])
 
 
-def _compile_inlined(entry: Any, capability: Capability) -> bytes:
+def _inlined_ltoir(entry: Any, capability: Capability) -> bytes:
     return compile_python(entry.py_func, symbol(entry), signature(entry.py_func), capability, inline=True)
 
 
@@ -194,6 +265,10 @@ def link(
     flags = [f"-arch={architecture(capability)}", "-lto", *["-ptx"] * (output == "ptx"), *options]
     inputs = [(nvjitlink.InputType.LTOIR, piece) for piece in pieces]
     inputs += [(nvjitlink.InputType.CUBIN, cubin) for cubin in cubins]
+    return _run_linker(inputs, flags, output)
+
+
+def _run_linker(inputs: Sequence[tuple[Any, bytes]], flags: list[str], output: str) -> bytes:
     linker = nvjitlink.create(len(flags), flags)
 
     def fetch(what: str) -> bytes:

@@ -16,7 +16,7 @@ from rpc_server.data.metrics import Counts
 from rpc_server.data.worker_state import Metrics, Total, Worker
 from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.wire.linux import ask_for_slice, check_machine
-from rpc_server.wire.native import Address, compile_now, private_memory, store_in_order
+from rpc_server.wire.native import Address, compile_now, private_memory, seldom_collecting, store_in_order
 from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, METADATA_SLOTS, Geometry, staging_stride
 
 _CALLED_FROM_PYTHON = (
@@ -33,9 +33,10 @@ _log = logging.getLogger(__name__)
 def compile_all() -> None:
     """Have every compiled function ready, so that no request waits for the compiler."""
     check_machine()
-    for function in _CALLED_FROM_PYTHON:
-        compile_now(function)
-    sigbus.handler()
+    with seldom_collecting():
+        for function in _CALLED_FROM_PYTHON:
+            compile_now(function)
+        sigbus.handler()
 
 
 class WorkerPool:

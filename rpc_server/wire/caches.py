@@ -32,6 +32,10 @@ _MANIFEST = "manifest.json"
 _PICKLE = "code.pickle"
 
 
+class NotKeptWarning(UserWarning):
+    """The cache could not be written."""
+
+
 def cache_root() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("GPUFS_CACHE_DIR") or os.path.join(home, "gpufs")).absolute()
@@ -137,6 +141,7 @@ def _warn_once(root: Path, cause: str | None) -> None:
     warnings.warn(
         f"gpufs cannot keep compiled code in {printable(root)} ({cause}), so every run compiles what it lacks; "
         "set GPUFS_CACHE_DIR to a folder that you can write",
+        NotKeptWarning,
         stacklevel=2,
     )
 

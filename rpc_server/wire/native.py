@@ -5,6 +5,7 @@ Numba does not turn a member of an IntEnum into an integer by itself. Where one 
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, config
@@ -22,12 +24,15 @@ from numba.core.registry import CPUDispatcher
 from numba.extending import as_numba_type, intrinsic
 
 from rpc_server.wire.caches import FunctionCache, cache_folder
+from rpc_server.wire.inner_code import InnerCompiler
 from rpc_server.wire.linux import IS_ARM
 
 Address = int
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LINE_BYTES = 64
+
+FOR_PYTHON: list[Any] = []  # The `compiled` and `brief` functions of the modules imported so far.
 
 _L1, _L2 = 3, 2  # As LLVM's prefetch numbers the caches.
 _WORD = ir.IntType(64)
@@ -39,6 +44,7 @@ _PACKAGE = Path(__file__).parents[1]
 _SOURCES = [path for folder in ("data", "stores", "wire") for path in (_PACKAGE / folder).rglob("*.py")]
 _COMPILER = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, config.OPT, config.BOUNDSCHECK
 _CACHE = cache_folder("server", _SOURCES, _COMPILER)
+_OPTIONS = {"nopython": True, "error_model": "numpy"}
 
 
 @contextlib.contextmanager
@@ -53,17 +59,39 @@ def _jit_enabled() -> Iterator[None]:
             config.DISABLE_JIT = usual
 
 
-class _Dispatcher(CPUDispatcher):
-    """What `numba.njit` makes, but with gpufs's cache, and whatever NUMBA_DISABLE_JIT says."""
+@contextlib.contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Make garbage collections rare, for a compile. Most of what Numba makes stays alive, so they only take time."""
+    with global_compiler_lock:  # Or another thread might take this threshold for the usual one.
+        usual = gc.get_threshold()
+        gc.set_threshold(usual[0] and 200_000)  # A 0 turns them off.
+        try:
+            yield
+        finally:
+            gc.set_threshold(*usual)
 
-    def __init__(self, function: Callable[..., Any], is_kept: bool, **options: bool) -> None:
-        super().__init__(function, targetoptions={"nopython": True, "error_model": "numpy", **options})
-        if is_kept:
-            self._cache = FunctionCache(_CACHE, function)
+
+class _Dispatcher(CPUDispatcher):
+    """What `numba.njit` makes, but whatever NUMBA_DISABLE_JIT says."""
 
     def compile(self, sig: Any) -> Any:
         with _jit_enabled():
             return super().compile(sig)
+
+
+class _InnerDispatcher(_Dispatcher):
+    def add_overload(self, cres: Any) -> None:
+        """Offer a result to compiled callers. Numba finds their callee by its entry point, so any object serves."""
+        cres = cres._replace(entry_point=object())
+        self.overloads[tuple(cres.signature.args)] = cres
+        self.targetctx.insert_user_function(cres.entry_point, cres.fndesc, [cres.library])
+
+
+def _for_python(function: Function, **options: bool) -> Function:
+    dispatcher: Any = _Dispatcher(function, targetoptions=_OPTIONS | options)
+    dispatcher._cache = FunctionCache(_CACHE, function)
+    FOR_PYTHON.append(dispatcher)
+    return cast(Function, dispatcher)
 
 
 def _c_function(function: Callable[..., Any], signature: Any) -> Any:
@@ -77,22 +105,27 @@ def _c_function(function: Callable[..., Any], signature: Any) -> Any:
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL."""
-    return cast(Function, _Dispatcher(function, is_kept=True, nogil=True))
+    return _for_python(function, nogil=True)
 
 
 def brief(function: Function) -> Function:
     """Compile a function that Python calls, and that keeps the GIL: it is over sooner than that could change hands."""
-    return cast(Function, _Dispatcher(function, is_kept=True))
+    return _for_python(function)
 
 
 def inner(function: Function) -> Function:
     """Compile a function that only compiled code calls."""
-    return cast(Function, _Dispatcher(function, is_kept=False, no_cpython_wrapper=True, no_cfunc_wrapper=True))
+    options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, _InnerDispatcher(function, targetoptions=options, pipeline_class=InnerCompiler))
 
 
 def compile_now(function: Any) -> None:
-    """Compile or load a `compiled` or `brief` function for the types in its annotations, ahead of its first call."""
-    kinds = tuple(as_numba_type(kind) for name, kind in function.py_func.__annotations__.items() if name != "return")
+    """Compile or load a `compiled` or `brief` function for the types in its annotations, ahead of its first call.
+
+    An array is taken to be of contiguous words.
+    """
+    annotations = [kind for name, kind in function.py_func.__annotations__.items() if name != "return"]
+    kinds = tuple(_word[::1] if kind is np.ndarray else as_numba_type(kind) for kind in annotations)
     if kinds not in function.signatures:  # It may have others, for the constants that compiled callers pass.
         function.compile(kinds)
 

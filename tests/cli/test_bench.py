@@ -106,9 +106,15 @@ def measure_groups(folder, groups):
 
 @pytest.mark.gpu
 def test_it_measures_files(tmp_path):
-    rows = measure_groups(tmp_path, GROUPS.keys() - TABLE_GROUPS - TRAINING_GROUPS)
+    rows = measure_groups(tmp_path, GROUPS.keys() - TABLE_GROUPS - TRAINING_GROUPS - {"first-mount"})
     assert rows["Second pass, file fits the cache"]["median"] == 0
     assert rows["Sequential read, cold cache"]["ratio"] > 0
+
+
+@pytest.mark.gpu
+def test_it_measures_the_first_mount(tmp_path):
+    (row,) = measure_groups(tmp_path, {"first-mount"}).values()
+    assert row["work"].startswith("The first mount")
 
 
 @pytest.mark.gpu

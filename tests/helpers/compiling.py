@@ -18,12 +18,16 @@ _CALLED_OUTSIDE = re.compile(r"^\.extern \.func\s+(?:\(.*?\)\s*)?(\w+)", re.MULT
 
 
 @contextlib.contextmanager
-def for_sm_90():
-    """Let Numba compile and link for an H100, whether or not there is one."""
+def for_gpu(capability):
+    """Let Numba compile and link for a GPU, whether or not there is one."""
+    target = *capability, "a" * (capability >= (9, 0))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=(9, 0)))
-        patch.setattr(codegen.CUDACodeLibrary, "_ensure_cc", lambda self, cc: (9, 0, "a"))
+        patch.setattr(dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=capability))
+        patch.setattr(codegen.CUDACodeLibrary, "_ensure_cc", lambda self, cc: target)
         yield
+
+
+for_sm_90 = functools.partial(for_gpu, (9, 0))
 
 
 def _numba_type(value):
@@ -38,16 +42,16 @@ def _compile(kernel, argument_types):
 
 
 @functools.cache
-def _link(kernel, argument_types):
-    with for_sm_90():
+def _link(kernel, argument_types, capability):
+    with for_gpu(capability):
         library = _compile(kernel, argument_types)
         library.get_cubin()
     return library
 
 
-def link(kernel, *args):
+def link(kernel, *args, capability=(9, 0)):
     """Compile and link a kernel for sample arguments, with "fs" for the mount. Return Numba's code library."""
-    return _link(kernel, tuple(map(_numba_type, args)))
+    return _link(kernel, tuple(map(_numba_type, args)), capability)
 
 
 class CompileCheck:

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from numba import cuda
@@ -17,6 +19,7 @@ from gpufs.bench.data import pattern, require_words
 from gpufs.bench.harness import Harness, memory_mib
 from gpufs.bench.results import Figure, Row, Rows
 from gpufs.bench.timing import cpu_seconds, timed
+from rpc_server.wire.cgroups import usable_cpus
 
 _STARTS = 3
 _START_S = 600
@@ -65,3 +68,21 @@ def costs(harness: Harness) -> Rows:
     mounts, contexts, links, plain = zip(*runs, strict=True)
     yield Row("mount, in a new process", "s", Figure(mounts), Figure(contexts, "creating the CUDA context"))
     yield Row("Added to a kernel's first launch", "s", Figure(links), Figure(plain, "a first launch without gpufs"))
+
+
+def _mount_and_open(folder: Path, name: str) -> Iterator[float]:
+    """In a new process, time a mount and its first open, which needs both the library and the server."""
+    started = time.perf_counter()
+    with gpufs.mount(folder) as fs, fs.open(name):
+        yield time.perf_counter() - started
+
+
+def first_mount(harness: Harness) -> Rows:
+    """Time one first mount, and another mount from the cache that it fills."""
+    name, runs = harness.warm_file(), list[float]()
+    with tempfile.TemporaryDirectory(dir=harness.folder) as cache, mock.patch.dict(os.environ, GPUFS_CACHE_DIR=cache):
+        for _ in range(2):
+            with contextlib.closing(Child()) as child:
+                runs += child.run(_START_S, _mount_and_open, harness.folder, name)
+    work = f"The first mount, with an empty compile cache, on {usable_cpus()} cores"
+    yield Row(work, "s", Figure(runs[:1]), Figure(runs[1:], "the next mount"))
