@@ -49,7 +49,7 @@ _REINSTALL = 'Install "gpufs[cu12]" or "gpufs[cu13]", for the CUDA that nvidia-s
 _RAISE_LIMIT = "Run `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`."
 _OTHER_FOLDER = "Name a folder that exists, has room and can be written: `gpufs doctor FOLDER`."
 _TRY_AGAIN = "Mend any failure above, and see stderr. Then try another FOLDER, and an empty folder as GPUFS_CACHE_DIR."
-_FIRST_MOUNT = "mounting a temporary folder; the first mount compiles, for about a minute on a GPU"
+_FIRST_MOUNT = "mounting a temporary folder; the first mount compiles, which may take a minute"
 
 
 class Status(StrEnum):

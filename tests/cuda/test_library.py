@@ -20,7 +20,7 @@ import time, types
 from numba.cuda import dispatcher
 dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
 from gpufs.cuda import compiler, library
-# The real compiler fills the cache that every other test uses, and takes a minute.
+# The real compiler fills the cache that every other test uses, and is slow.
 compiler.compile_library = lambda capability: time.sleep(2) or {compiler.KERNELS: b"code"}
 print(flush=True)
 input()
