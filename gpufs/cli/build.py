@@ -63,7 +63,7 @@ def _compile(targets: Sequence[Capability]) -> None:
 
 def build(
     arch: Annotated[list[str] | None, _ARCH] = None,
-    more: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="More architectures.")] = None,
+    more: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="More architectures.")] = None,
 ) -> None:
     """Compile all that a mount and its server need, as for a container's image. It needs no GPU."""
     targets = _choose_targets([*(arch or ()), *(more or ())])
