@@ -51,6 +51,15 @@ def choose_job(waiting: Mapping[str, Job], compiled: set[Any]) -> str:
     return max(waiting, key=merit)
 
 
+def _find_compilers() -> list[Path]:
+    """Return this process's compiler libraries, for a child to load in order. Its own search might find others."""
+    found = (pathfinder.load_nvidia_dynamic_lib(name).abs_path for name in _COMPILERS)
+    libraries = [Path(path) for path in found if path]
+    # The NVRTC of CUDA 13.0 does not look beside itself for this part of it.
+    builtins = {path for library in libraries for path in library.parent.glob("libnvrtc-builtins.so.*")}
+    return [*sorted(builtins), *libraries]
+
+
 class _Child:
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self.compiled: set[Any] = set()
@@ -58,10 +67,8 @@ class _Child:
         self.connection, theirs = Pipe()
         undo.enter_context(self.connection)
         with theirs:
-            # This process will link the code, and may have been given other compilers than a search would find.
-            libraries = filter(None, (pathfinder.load_nvidia_dynamic_lib(name).abs_path for name in _COMPILERS))
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-W", "ignore", child.__file__, str(os.getpid()), *libraries],
+                [sys.executable, "-P", "-W", "ignore", child.__file__, str(os.getpid()), *_find_compilers()],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},

@@ -89,6 +89,11 @@ def test_a_child_ends_with_its_parent(tmp_path, number):
         assert hang_up.poll(60_000)
 
 
+def test_a_child_compiles_as_this_process_does():
+    compile_kernel = functools.partial(compiler.compile_cpp, "__global__ void nothing() {}", (9, 0), "cubin")
+    assert run({"kernel": Job(compile_kernel)}) == {"kernel": compile_kernel()}
+
+
 def test_long_jobs_go_first_and_to_a_child_that_has_their_parts():
     jobs = {"long": Job(bytes, {"a": 5, "b": 5}), "short": Job(bytes, {"c": 7, "d": 1})}
     assert [choose_job(jobs, compiled) for compiled in (set(), {"c"})] == ["long", "short"]
