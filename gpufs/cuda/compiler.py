@@ -86,7 +86,7 @@ def compile_library(capability: Capability, machine: Capability | None = None) -
         make({RUNTIME: Job(runtime), KERNELS: Job(functools.partial(_assemble_kernels, entries, capability, machine))})
     cubins = [(nvjitlink.InputType.CUBIN, made[name]) for name in (KERNELS, RUNTIME)]
     files = {name: made[name] for name in (PRIMITIVES, RUNTIME_PTX, RUNTIME)}
-    files[KERNELS] = _run_linker(cubins, [f"-arch={architecture(machine)}"], "cubin")
+    files[KERNELS] = run_linker(cubins, [f"-arch={architecture(machine)}"], "cubin")
     return files | {entry_file(entry): made[symbol(entry)] for entry in calls.INLINED}
 
 
@@ -162,11 +162,11 @@ def _kernels(entries: Sequence[Any], capability: Capability) -> bytes:
 
 def _assemble_kernels(entries: Sequence[bytes], capability: Capability, machine: Capability) -> bytes:
     """The host's kernels as relocatable code, which needs only a moment's link once the runtime is ready."""
-    ptx = _linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
-    return _assemble(ptx, "gpufs_before_kernels", machine)
+    ptx = linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
+    return assemble(ptx, "gpufs_before_kernels", machine)
 
 
-def _linked_ptx(pieces: Iterable[bytes], capability: Capability) -> str:
+def linked_ptx(pieces: Iterable[bytes], capability: Capability) -> str:
     """Optimise LTO-IR together, and return its PTX less the header."""
     return link(pieces, capability, "ptx").decode().rstrip("\0").split(".address_size 64", 1)[1]
 
@@ -178,7 +178,7 @@ def _outlined_ptx(function: Callable[..., Any], capability: Capability) -> bytes
     keeper = f"""extern "C" __device__ void {name}();
                  extern "C" __global__ void keep(void **out) {{ *out = (void *){name}; }}"""
     pieces = _compile_outlined(function, capability), _compile_primitives(capability)
-    ptx = _linked_ptx([*pieces, compile_cpp(keeper, capability, "ltoir")], capability)
+    ptx = linked_ptx([*pieces, compile_cpp(keeper, capability, "ltoir")], capability)
     ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
     ptx = re.sub(r"^(\.extern )?\.func(?=.* gpufs_)", ".visible .func", ptx, flags=re.MULTILINE)
     return ptx.replace(_BODY, "").encode()
@@ -191,10 +191,10 @@ def _join_ptx(pieces: Iterable[str]) -> str:
 
 
 def _assemble_runtime(ptx: str, machine: Capability) -> bytes:
-    return _assemble(ptx, "gpufs_before", machine, max_register_count=REGISTERS, split_compile=0)
+    return assemble(ptx, "gpufs_before", machine, max_register_count=REGISTERS, split_compile=0)
 
 
-def _assemble(ptx: str, wrapper: str, machine: Capability, **options: Any) -> bytes:
+def assemble(ptx: str, wrapper: str, machine: Capability, **options: Any) -> bytes:
     """Relocatable machine code for PTX functions, and an empty function that is named `wrapper`.
 
     Of the compilers that pip installs only NVRTC emits that, and it takes only C++. It pastes inline assembly as it is,
@@ -265,10 +265,10 @@ def link(
     flags = [f"-arch={architecture(capability)}", "-lto", *["-ptx"] * (output == "ptx"), *options]
     inputs = [(nvjitlink.InputType.LTOIR, piece) for piece in pieces]
     inputs += [(nvjitlink.InputType.CUBIN, cubin) for cubin in cubins]
-    return _run_linker(inputs, flags, output)
+    return run_linker(inputs, flags, output)
 
 
-def _run_linker(inputs: Sequence[tuple[Any, bytes]], flags: list[str], output: str) -> bytes:
+def run_linker(inputs: Sequence[tuple[Any, bytes]], flags: list[str], output: str) -> bytes:
     linker = nvjitlink.create(len(flags), flags)
 
     def fetch(what: str) -> bytes:

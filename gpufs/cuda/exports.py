@@ -104,14 +104,11 @@ def _entries_ptx(capability: compiler.Capability) -> str:
                  extern "C" __global__ void keep(void **out) {{ {uses} }}"""
     names = [*map(compiler.entry_file, functions), compiler.PRIMITIVES]
     pieces = [library.file(name, capability).read_bytes() for name in names]
-    ptx = compiler.link([compiler.compile_cpp(source, capability, "ltoir"), *pieces], capability, "ptx").decode()
-    ptx = ptx.rstrip("\0").split(".address_size 64", 1)[1]
+    ptx = compiler.linked_ptx([compiler.compile_cpp(source, capability, "ltoir"), *pieces], capability)
     ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
     return re.sub(r"^\.func(?=.* gpufs_\w+_outlined\b)", ".visible .func", ptx, flags=re.MULTILINE)
 
 
 def _compile_entries(capability: compiler.Capability) -> bytes:
-    """Assemble the outlined entries as `compiler` does the runtime: by NVRTC, from inside a function of no use."""
-    assembly = f"ret; }} {_entries_ptx(capability)} .func after_entries() {{"
-    source = f'extern "C" __device__ void gpufs_before_entries() {{ asm volatile(R"ptx({assembly})ptx"); }}'
-    return compiler.compile_cpp(source, capability, "cubin", max_register_count=compiler.REGISTERS)
+    ptx = _entries_ptx(capability)
+    return compiler.assemble(ptx, "gpufs_before_entries", capability, max_register_count=compiler.REGISTERS)

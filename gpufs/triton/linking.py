@@ -44,25 +44,6 @@ def _flags(ptx: str, options: Any) -> list[str]:
     return flags + ["-lineinfo"] * (not knobs.compilation.disable_line_info)
 
 
-def _link(ptx: str, cubins: list[bytes], flags: list[str]) -> bytes:
-    inputs = [(nvjitlink.InputType.PTX, ptx.encode() + b"\0"), *((nvjitlink.InputType.CUBIN, one) for one in cubins)]
-    linker = nvjitlink.create(len(flags), flags)
-    try:
-        for number, (kind, data) in enumerate(inputs):
-            nvjitlink.add_data(linker, kind, data, len(data), f"piece{number}")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        return bytes(cubin)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        error.add_note(log.decode(errors="replace").rstrip("\0"))
-        raise
-    finally:
-        nvjitlink.destroy(linker)
-
-
 def _make_cubin(ptx: str, metadata: dict[str, Any], options: Any, capability: compiler.Capability) -> bytes:
     if options.maxnreg is not None and options.maxnreg < compiler.REGISTERS:
         raise OutOfResources(compiler.REGISTERS, options.maxnreg, "registers for gpufs's calls, limited by maxnreg")
@@ -71,7 +52,8 @@ def _make_cubin(ptx: str, metadata: dict[str, Any], options: Any, capability: co
     folder = objects.folder(capability)
     ptx = _for_linker(_place_table(ptx, metadata), (folder / objects.PTX).read_text())
     cubins = [(folder / objects.CUBIN).read_bytes(), library.file(compiler.RUNTIME, capability).read_bytes()]
-    return _link(ptx, cubins, _flags(ptx, options))
+    inputs = [(nvjitlink.InputType.PTX, ptx.encode() + b"\0"), *((nvjitlink.InputType.CUBIN, one) for one in cubins)]
+    return compiler.run_linker(inputs, _flags(ptx, options), "cubin")
 
 
 def install() -> None:

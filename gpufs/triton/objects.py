@@ -53,13 +53,6 @@ def _compile_body(entry: Any, capability: compiler.Capability) -> bytes:
     return compiler.compile_python(entry, f"{symbol(entry)}_body", signature(entry), capability, inline=True)
 
 
-def _assemble(ptx: str, capability: compiler.Capability) -> bytes:
-    """Make relocatable code as the library does, inside a function whose name differs from the library's."""
-    pasted = f'R"ptx(ret; }} {ptx} .func after_triton() {{)ptx"'
-    source = f'extern "C" __device__ void gpufs_before_triton() {{ asm volatile({pasted}); }}'
-    return compiler.compile_cpp(source, capability, "cubin", max_register_count=compiler.REGISTERS)
-
-
 def _compile(capability: compiler.Capability) -> Files:
     pieces = [_compile_body(entry, capability) for entry in _ENTRIES]
     pieces.append(compiler.compile_cpp("\n".join(map(_callable_by_state, _ENTRIES)), capability, "ltoir"))
@@ -67,7 +60,9 @@ def _compile(capability: compiler.Capability) -> Files:
     ptx = compiler.link(pieces, capability, "ptx").decode().rstrip("\0")
     ptx = re.sub(r"^\.visible \.entry keep_.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
     ptx = re.sub(r"^\.func(?=.* gpufs_triton_)", ".visible .func", ptx, flags=re.MULTILINE)
-    return {PTX: ptx.encode(), CUBIN: _assemble(ptx.split(".address_size 64", 1)[1], capability)}
+    functions = ptx.split(".address_size 64", 1)[1]
+    cubin = compiler.assemble(functions, "gpufs_before_triton", capability, max_register_count=compiler.REGISTERS)
+    return {PTX: ptx.encode(), CUBIN: cubin}
 
 
 @functools.cache
