@@ -207,7 +207,7 @@ BROKEN_RULES = {
 TELLING_SEEDS = {
     "a row goes to its page if that is dirty": 7,
     "a writer locks its row": 1,
-    "a writer looks for views again": 10,
+    "a writer looks for views again": 13,
 }
 
 

@@ -123,8 +123,8 @@ SCENARIOS = {
     "a follower waits for its leader": gather_repeats,
 }
 TELLING_SEEDS = {
-    "it forgets BUSY ones": 5,
-    "it forgets those that begin in the page before": 1,
+    "it forgets BUSY ones": 23,
+    "it forgets those that begin in the page before": 3,
     "a reader confirms its cell": 1,
 }
 

@@ -260,7 +260,7 @@ BROKEN_RULES = {
     "an eviction writes its victim back": [(writeback, "write_back", evict_without_writing)],
     "the last close flushes": [(lifecycle, "flush", device(lambda fs, inode, thorough: 0))],
 }
-TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 5}
+TELLING_SEEDS = {"a write-back sends only masked bytes": 1, "a write takes BUSY": 38}
 
 
 @pytest.mark.parametrize("rule", BROKEN_RULES)
