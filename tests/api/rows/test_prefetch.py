@@ -22,7 +22,8 @@ def test_prefetched_rows_hit_and_bad_ids_are_ignored(fs, table, cost, monkeypatc
         array.prefetch(np.zeros(len(data), bool))
         fs.synchronize()
         counted = fs.stats() - before
-        assert (counted.read_ahead, counted.misses, counted.hits) == (3, 0, 0)
+        assert counted.read_ahead in (3, 4)  # Two warps that miss row 3 at once may both fetch it.
+        assert (counted.misses, counted.hits) == (0, 0)
         assert cost(fs, array, data, ids).bytes_fetched == 0
 
 
