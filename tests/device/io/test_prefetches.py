@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 
 import lanes
 import numpy as np
@@ -170,6 +171,21 @@ def test_a_prefetch_that_failed_is_read_again(mount, data):
         prefetch(fs, file.fd, (0, 4 * PAGE))
         assert do.run(fs, do.read(4 * PAGE, 0, file.fd)) == [data[: 4 * PAGE]]
     assert not failures
+
+
+def test_a_prefetch_keeps_its_slot_until_the_server_has_answered(mount, data):
+    fs = mount(process=True, slots=2, page_bytes=PAGE)
+    with fs.open("f") as file:
+        before = fs.stats()
+        stop(fs.server_pid)
+        try:
+            for page in range(4):
+                prefetch(fs, file.fd, (page * PAGE, PAGE))
+                time.sleep(2 * prefetches._KEPT_NS / 1e9)
+        finally:
+            os.kill(fs.server_pid, signal.SIGCONT)
+        assert (fs.stats() - before).requests == 2
+        assert do.run(fs, do.read(4 * PAGE, 0, file.fd)) == [data[: 4 * PAGE]]
 
 
 def test_a_read_of_a_prefetch_fails_with_its_server_and_recovers(mount, data):
