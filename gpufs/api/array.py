@@ -60,9 +60,9 @@ class Array(Closing):
         self._ranges = RowRanges(parts.tables, self._handle, rows)
         self._of_rows = Reading("gather", self._gathers.launch_at, self._row_shape)
         self._array_calls = ArrayCalls(parts, file, header, self._gpu)
-        code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
+        self._dtype_code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
-        details = self._handle, layout.offset, layout.row_bytes, layout.rows, code, cache_shape
+        details = self._handle, layout.offset, layout.row_bytes, layout.rows, self._dtype_code, cache_shape
         parts.tables.set_detail(self._fd, Detail.HANDLE, *details)
         parts.headers.watch(header, self._handle)
 

@@ -1,12 +1,11 @@
 """What code that nvcc builds needs from Python: the headers, the files to link, and its kernels' arguments."""
 
-import numpy as np
 from numba import cuda
 
 from gpufs.api.array import Array
 from gpufs.api.mount import Mount
 from gpufs.cuda import exports, library
-from gpufs.device.tables.rows import ANY_DTYPE, dtype_code
+from gpufs.device.tables.rows import ANY_DTYPE
 
 
 def get_include() -> str:
@@ -34,5 +33,5 @@ def to_cpp(value: Mount | Array) -> tuple[int, ...]:
     """
     if not isinstance(value, Mount | Array):
         raise TypeError(f"to_cpp takes a mount or what fs.array returned, not {type(value).__name__}")
-    code = dtype_code(value.dtype.name) if isinstance(value, Array) and value.dtype.type is not np.void else ANY_DTYPE
+    code = value._dtype_code if isinstance(value, Array) else ANY_DTYPE
     return exports.stamp(), code, *map(int, value._cpp_words())

@@ -24,7 +24,6 @@ from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signat
 from gpufs.device.warp.memory import load_constant
 from gpufs.device.warp.polynomials import POLYNOMIALS
 from gpufs.device.warp.sums import Kind
-from gpufs.progress import progress_bar
 
 Capability = tuple[int, int]
 
@@ -66,6 +65,8 @@ def compile_library(capability: Capability, machine: Capability | None = None) -
     Args:
         machine: A later GPU to assemble the code for, so that it can test what an earlier one would run.
     """
+    from gpufs.progress import progress_bar  # Here, so that `import gpufs` does not load Rich.
+
     _check_symbols()
     machine = machine or capability
     jobs = {symbol(function): _job(_outlined_ptx, function, capability) for function in OUTLINED}

@@ -12,7 +12,7 @@ from typing import Any
 from gpufs.host.errors import to_exception
 from gpufs.host.link import Link
 from rpc_server.formats.recipes import Description, Recipe, ticket_in
-from rpc_server.wire.names import after_rename
+from rpc_server.wire.names import moved_to
 from rpc_server.wire.protocol import O_RDWR
 
 _Shards = list[tuple[bytes, str | None]]
@@ -29,7 +29,7 @@ class _Known:
 def _follow(shards: _Shards, old: bytes, new: bytes) -> _Shards:
     """Change a list as a rename has changed its paths, and return it."""
     for place, (path, name) in enumerate(shards):
-        if moved := new if os.path.normpath(path) == os.path.normpath(old) else after_rename(path, old, new):
+        if moved := moved_to(path, old, new):
             shards[place] = moved, name
     return shards
 

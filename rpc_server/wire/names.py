@@ -106,3 +106,8 @@ def after_rename(path: bytes, old: bytes, new: bytes) -> bytes | None:
     """A file's path once the folder `old` is called `new`, or None if it is not in that folder."""
     path, prefix = os.path.normpath(path), os.path.normpath(old) + b"/"
     return os.path.join(new, path.removeprefix(prefix)) if path.startswith(prefix) else None
+
+
+def moved_to(path: bytes, old: bytes, new: bytes) -> bytes | None:
+    """As `after_rename`, where `old` may also be the file itself."""
+    return new if os.path.normpath(path) == os.path.normpath(old) else after_rename(path, old, new)

@@ -147,12 +147,6 @@ def find(fs: Fs, set_index: int, key: int) -> int:
 
 
 @by_lane
-def has_page(fs: Fs, inode: int, page: int) -> bool:
-    """Whether the page had a frame a moment ago, ready or not."""
-    return find(fs, set_of(fs, inode, page), key_of(inode, page)) != NONE
-
-
-@by_lane
 def touch(fs: Fs, frame: int) -> None:
     atomic_or(word_address(fs, frame), Frame.ACCESSED)
 

@@ -25,7 +25,7 @@ from rpc_server.stores.composite.in_place import InPlaceStore
 from rpc_server.stores.composite.shards import REMOTE_THREADS, Composite
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.file_io import os_error
-from rpc_server.wire.names import after_rename
+from rpc_server.wire.names import moved_to
 from rpc_server.wire.protocol import O_RDONLY, O_RDWR
 from rpc_server.wire.stamps import Stamp
 
@@ -172,8 +172,7 @@ class Composites(NoComposites):
         decoded = set(self.decoded.opens())
         for opened in (*self._in_place.opens(), *decoded):
             for group in opened.groups:
-                path = os.path.normpath(os.fsencode(group.file.path))
-                if moved := new if path == os.path.normpath(old) else after_rename(path, old, new):
+                if moved := moved_to(os.fsencode(group.file.path), old, new):
                     if opened in decoded:  # First, or a chunk that was read by the old path could pass its check.
                         opened.doubt(group)
                     group.file.path = os.fsdecode(moved)
