@@ -15,6 +15,7 @@ from gpufs.device.sources import miss
 from gpufs.device.sources.miss import Arrival
 from gpufs.device.tables import cache, masks, prefetches
 from gpufs.device.tables.descriptors import inode_of
+from gpufs.device.tables.prefetches import NOT_HELD
 from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, SET_BUSY, Address, File, Span
 from gpufs.device.warp.copy import copy_aligned, copy_out
 from gpufs.device.warp.lanes import ballot, count_bits, first_bit, shuffle, sync
@@ -141,20 +142,21 @@ def fetch_prefetched(fs: Fs, file: File, piece: Span, lookup: Lookup, at: int, p
     """`fetch` each per-lane piece from its place in a prefetch, unless NONE. One that is of no use is dropped."""
     page = piece.offset >> fs.page_shift
     key = cache.key_of(inode_of(file.word), page)
-    holds = at != NONE and prefetches.try_hold(fs, at, key)
+    held = prefetches.try_hold(fs, at, key) if at != NONE else NOT_HELD
+    holds = held.key != 0
     if at != NONE and not holds:
         prefetches.forget(fs, at, key)
-    moved = prefetches.wait(fs, at).moved if holds else 0
+    moved = prefetches.wait(fs, held) if holds else 0
     sync(fs)
     is_whole = holds and moved >= min(1 << fs.page_shift, file.size - (page << fs.page_shift))
     claim = _claim_frame(fs, file, page, lookup, NONE, is_whole, purpose)
     if claim.is_new:
         cache.finish_insert(fs, claim.frame)
     has_room = claim.frame >= 0 or claim.bypasses
-    is_used = has_room and prefetches.is_current(fs, at, key, file.epoch)
+    is_used = has_room and prefetches.is_current(fs, held, file.epoch)
     if is_used:
         count(fs, Counter.BYPASSES if claim.bypasses else Counter.HITS, 1)
-    arrival = Arrival(0, prefetches.staging(fs, max(at, 0)), 1 << fs.page_shift if is_used else 0, moved)
+    arrival = Arrival(0, prefetches.staging(fs, at, held), 1 << fs.page_shift if is_used else 0, moved)
     done = _fill_frames(fs, file, piece, claim, arrival, purpose)
     if holds:
         prefetches.let_go(fs, at, key, has_room or (moved >= 0 and not is_whole))

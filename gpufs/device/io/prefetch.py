@@ -3,7 +3,7 @@
 Nothing here waits. `tables.prefetches` keeps the request, and `fetch` finishes it.
 """
 
-from gpufs.device.layout import PREFETCH_PAGES, Counter, Descriptor, Frame, Fs
+from gpufs.device.layout import PREFETCH_PAGES, Counter, Descriptor, Frame, Fs, Set
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.rpc.wait import failure
@@ -11,6 +11,7 @@ from gpufs.device.sources import miss, pinned
 from gpufs.device.tables import cache, inodes, prefetches
 from gpufs.device.tables.descriptors import inode_of, is_cached, writes_cells
 from gpufs.device.values import NO_FILE, NONE, File
+from gpufs.device.warp import memory
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, match
 from gpufs.device.warp.linkage import by_lane, by_team
 from gpufs.device.warp.team import count, prefix_sum, rank
@@ -20,11 +21,11 @@ from rpc_server.wire.protocol import Op
 @by_lane
 def _is_at_hand(fs: Fs, file: File, page: int) -> bool:
     """Guess whether a read of a page would need no new request."""
-    key = cache.key_of(inode_of(file.word), page)
-    is_coming = prefetches.is_coming(fs, key, file.epoch)
-    frame = cache.find(fs, cache.set_of(fs, inode_of(file.word), page), key)
+    key, set_index = cache.key_of(inode_of(file.word), page), cache.set_of(fs, inode_of(file.word), page)
+    memory.prefetch(cache.set_field(fs, set_index, Set.LOCK))  # For the read, which takes a frame.
+    at, frame = prefetches.find(fs, key), cache.find(fs, set_index, key)
     word = cache.state_of(fs, frame) if frame != NONE else 0
-    return is_coming or word & Frame.BUSY != 0 or cache.is_ready(word, file.epoch)
+    return word & Frame.BUSY != 0 or cache.is_ready(word, file.epoch) or prefetches.is_coming(fs, at, key, file.epoch)
 
 
 @by_lane

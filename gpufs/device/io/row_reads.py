@@ -45,6 +45,8 @@ from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import is_local
 from gpufs.device.warp.team import leader, leads, place, width, with_team
 
+_PIECE_TRIES = 4
+
 
 @by_lane
 def is_plain_row(fs: Fs, file: File, row: Piece, doubt: int) -> bool:
@@ -138,13 +140,26 @@ def _hit_long(fs: Fs, file: File, row: Piece, pieces: int, aim: int) -> tuple[bo
 
 
 @by_team
+def _claim_later_pieces(fs: Fs, file: File, piece: Piece, aim: int, serial: int) -> int:
+    """Claim a cell for each piece, or give NONE. The team has BUSY cells, so it soon stops trying."""
+    way, since_ns, tries = PENDING, 0, 0
+    while since_ns >= 0:
+        claimed = claim_pieces(fs, file, only_if(piece, way == PENDING), aim, serial, 1)
+        way, tries = claimed if way == PENDING else way, tries + 1
+        if tries == _PIECE_TRIES or ballot(fs, way == PENDING) == 0:
+            break
+        since_ns = back_off(fs, since_ns, LONGEST_PAUSE_NS)
+    return max(way, NONE)
+
+
+@by_team
 def _fetch_long(fs: Fs, file: File, row: Piece, pieces: int, aim: int, serial: int, first_way: int) -> int:
     """Fetch every piece of a row. If the first has a cell, whose way the leader gives, so may the others."""
     is_cached, done, first = ballot(fs, first_way != NONE) != 0, row.length, 0
     while first < pieces and done == row.length:
         index = first + place(fs)
         piece = _piece_at(row, index, pieces)
-        way = max(claim_pieces(fs, file, only_if(piece, is_cached and index != 0), aim, serial + index, 1), NONE)
+        way = _claim_later_pieces(fs, file, only_if(piece, is_cached and index != 0), aim, serial + index)
         moved = fetch_pieces(fs, file, piece, aim, way if index else first_way)
         release_piece(fs, file, piece, way, serial + index, moved)
         was_asked = piece.length != 0 and (aim & Aim.AHEAD == 0 or way != NONE or index == 0)

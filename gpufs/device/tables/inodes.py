@@ -155,8 +155,10 @@ def note_written(fs: Fs, inode: int, offset: int, end: int) -> None:
 @by_lane
 def may_be_written(fs: Fs, inode: int, page: int) -> bool:
     """Whether a page lies in the written range. If that has ended instead, the new State.WRITE_ENDS is visible."""
+    if fs.masks == 0:
+        return False
     first = (1 << PAGE_BITS) - load_acquire(field(fs, inode, Inode.WRITTEN_FROM))
-    return fs.masks != 0 and first <= page < load_acquire(field(fs, inode, Inode.WRITTEN_END))
+    return first <= page < load_acquire(field(fs, inode, Inode.WRITTEN_END))
 
 
 @by_lane

@@ -11,9 +11,11 @@ The host may have had other bytes when it answered. So a page is used only in th
 only if no write can have touched it: it lies outside its inode's written range, and no such range has ended since.
 """
 
+from typing import NamedTuple
+
 from gpufs.device.layout import PREFETCH_INDEX_WORDS, PREFETCH_PAGES, Fs, Prefetch, Prefetched, State
 from gpufs.device.rpc import ring, slots
-from gpufs.device.rpc.ring import Reply, Request
+from gpufs.device.rpc.ring import Request
 from gpufs.device.tables import cache, inodes
 from gpufs.device.values import NONE, PENDING, Address
 from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_cas, atomic_cas_acquire
@@ -28,6 +30,21 @@ _READER, _UNREAD, _FILLING = 1, 1 << 32, 1 << 48
 _KEPT_NS = 5_000_000  # For so long no other prefetch takes the slot of one with unread pages.
 _PAGE_BITS = PREFETCH_PAGES.bit_length() - 1
 _TAG_SHIFT = 16  # A word of the index is `a hash << _TAG_SHIFT | place + 1`, or 0.
+
+
+class Held(NamedTuple):
+    """What a reader needs of its page. It is loaded all at once, since a lone warp waits out each trip to memory."""
+
+    key: int  # Or 0 if the lane is no reader.
+    epoch: int
+    extent: int
+    skipped: int
+    write_ends: int
+    slot: int
+    receipt: int
+
+
+NOT_HELD = Held(0, 0, 0, 0, 0, 0, 0)
 
 
 @by_lane
@@ -67,16 +84,24 @@ def find(fs: Fs, key: int) -> int:
 
 
 @by_lane
-def is_coming(fs: Fs, key: int, epoch: int) -> bool:
-    """Guess whether a page has been asked for in this epoch, and is unread."""
-    at = find(fs, key)
-    return at != NONE and load(_page(fs, at) + Prefetched.KEY) == key and _has_epoch(fs, at, epoch)
+def _load_page(fs: Fs, at: int) -> Held:
+    page, number = _page(fs, at), at >> _PAGE_BITS
+    key, epoch = load(page + Prefetched.KEY), load(page + Prefetched.EPOCH)
+    extent, skipped = load(page + Prefetched.EXTENT), load(page + Prefetched.SKIPPED)
+    slot, receipt = _request(fs, number)
+    return Held(key, epoch, extent, skipped, load(_prefetch(fs, number) + Prefetch.WRITE_ENDS), slot, receipt)
 
 
 @by_lane
-def _has_epoch(fs: Fs, at: int, epoch: int) -> bool:
-    write_ends = load(_prefetch(fs, at >> _PAGE_BITS) + Prefetch.WRITE_ENDS)
-    return (load(_page(fs, at) + Prefetched.EPOCH) == epoch) & (write_ends == load(fs.state + State.WRITE_ENDS))
+def _has_epoch(fs: Fs, held: Held, epoch: int) -> bool:
+    return held.epoch == epoch and (fs.masks == 0 or held.write_ends == load(fs.state + State.WRITE_ENDS))
+
+
+@by_lane
+def is_coming(fs: Fs, at: int, key: int, epoch: int) -> bool:
+    """Guess whether a page has been asked for in this epoch, and is unread, by the place that `find` gave."""
+    held = _load_page(fs, at) if at != NONE else NOT_HELD
+    return held.key == key and _has_epoch(fs, held, epoch)
 
 
 @by_lane
@@ -91,19 +116,21 @@ def _is_answered(fs: Fs, number: int) -> bool:
 
 @by_lane
 def _try_next(fs: Fs) -> int:
-    turn = atomic_add(fs.state + State.NEXT_PREFETCH, 1) & HALF_MASK
-    number = remainder(turn, load_constant(fs.state + State.PREFETCH_SLOTS))
+    slot_count = load_constant(fs.state + State.PREFETCH_SLOTS)
+    write_ends = load_acquire(fs.state + State.WRITE_ENDS) if fs.masks else 0
+    number = remainder(atomic_add(fs.state + State.NEXT_PREFETCH, 1) & HALF_MASK, slot_count)
     word = _prefetch(fs, number) + Prefetch.WORD
-    seen = load(word)
-    if seen & (_FILLING | (_UNREAD - 1)) or (seen and not _is_old(fs, number)):
-        return NONE
-    if atomic_cas_acquire(word, seen, seen | _FILLING) != seen:
-        return NONE
-    if seen and not _is_answered(fs, number):  # The server may yet write to its staging.
-        atomic_add(word, -_FILLING)
-        return NONE
-    atomic_add(word, -seen)
-    store(_prefetch(fs, number) + Prefetch.WRITE_ENDS, load_acquire(fs.state + State.WRITE_ENDS))
+    seen = atomic_cas_acquire(word, 0, _FILLING)
+    if seen:
+        if seen & (_FILLING | (_UNREAD - 1)) or not _is_old(fs, number):
+            return NONE
+        if atomic_cas_acquire(word, seen, seen | _FILLING) != seen:
+            return NONE
+        if not _is_answered(fs, number):  # The server may yet write to its staging.
+            atomic_add(word, -_FILLING)
+            return NONE
+        atomic_add(word, -seen)
+    store(_prefetch(fs, number) + Prefetch.WRITE_ENDS, write_ends)
     return number
 
 
@@ -153,32 +180,34 @@ def forget(fs: Fs, at: int, key: int) -> None:
 
 
 @by_lane
-def try_hold(fs: Fs, at: int, key: int) -> bool:
-    """Become a reader of a place's prefetch, if the place has this key."""
+def try_hold(fs: Fs, at: int, key: int) -> Held:
+    """Become a reader of a place's prefetch, if the place has this key; or return NOT_HELD."""
     word = _prefetch(fs, at >> _PAGE_BITS) + Prefetch.WORD
-    if atomic_add_acquire(word, _READER) & _FILLING == 0 and load(_page(fs, at) + Prefetched.KEY) == key:
-        return True
+    held = NOT_HELD if atomic_add_acquire(word, _READER) & _FILLING else _load_page(fs, at)
+    if held.key == key:
+        return held
     atomic_add(word, -_READER)
-    return False
+    return NOT_HELD
 
 
 @by_lane
-def wait(fs: Fs, at: int) -> Reply:
-    """As a reader, wait for the server. `moved` is the bytes of the page that came, or the error of the mount."""
-    extent, skipped = load(_page(fs, at) + Prefetched.EXTENT), load(_page(fs, at) + Prefetched.SKIPPED)
-    status, moved = ring.finish_alone(fs, _request(fs, at >> _PAGE_BITS), extent, skipped + (1 << fs.page_shift))
-    return Reply(status, status if status < 0 else max(0, min(moved - skipped, 1 << fs.page_shift)))
+def wait(fs: Fs, held: Held) -> int:
+    """As a reader, wait for the server. Return the bytes of the page that came, or the error of the mount."""
+    page_bytes = 1 << fs.page_shift
+    status, moved = ring.finish_alone(fs, Request(held.slot, held.receipt), held.extent, held.skipped + page_bytes)
+    return status if status < 0 else max(0, min(moved - held.skipped, page_bytes))
 
 
 @by_lane
-def is_current(fs: Fs, at: int, key: int, epoch: int) -> bool:
+def is_current(fs: Fs, held: Held, epoch: int) -> bool:
     """As a reader that has claimed the page's frame, or found that it can have none, say whether it may be used."""
-    return not inodes.may_be_written(fs, cache.inode_of(key), cache.page_number(key)) and _has_epoch(fs, at, epoch)
+    inode, page = cache.inode_of(held.key), cache.page_number(held.key)
+    return not inodes.may_be_written(fs, inode, page) and _has_epoch(fs, held, epoch)
 
 
 @by_lane
-def staging(fs: Fs, at: int) -> Address:
-    return slots.staging(fs, slot_of(fs, at >> _PAGE_BITS)) + ((at & (PREFETCH_PAGES - 1)) << fs.page_shift)
+def staging(fs: Fs, at: int, held: Held) -> Address:
+    return slots.staging(fs, held.slot) + ((at & (PREFETCH_PAGES - 1)) << fs.page_shift)
 
 
 @by_lane
