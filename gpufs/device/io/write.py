@@ -9,14 +9,16 @@ from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owne
 from gpufs.device.io.writeback import make_dirty, make_room, whole_page
 from gpufs.device.layout import Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.tables import cache, inodes
+from gpufs.device.tables import cache, inodes, masks
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.values import DIRTY_VICTIM, NONE, PENDING, SET_BLOCKED, File, Span
-from gpufs.device.warp.copy import copy_in, copy_pieces
+from gpufs.device.warp.copy import copy_pieces, copy_rows_in
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import fence
 from gpufs.device.warp.team import leads
+
+_SHORT_BYTES = 512  # Lanes mark such pieces side by side. The team marks longer ones in turn.
 
 
 @by_team
@@ -36,11 +38,16 @@ def _try_pieces(fs: Fs, file: File, piece: Span, scattered: bool) -> int:
         extra = whole_page(fs, frame, file.epoch, piece.length) if owns else 0
         sync(fs)
         target = cache.page_of(fs, max(frame, 0)) + start
+        unmarked = piece.length if frame >= 0 else 0
         if scattered:
-            copy_in(fs, target, piece.buffer, piece.length if frame >= 0 else 0)
+            copy_rows_in(fs, target, piece.buffer, unmarked)
+            if 0 < unmarked <= _SHORT_BYTES:
+                masks.mark_alone(fs, frame, start, start + unmarked)
+                unmarked = 0
+            sync(fs)
         else:
             copy_pieces(fs, lanes, target, piece.buffer, piece.length)
-        make_dirty(fs, inode, frame, owns, start, piece.length, extra)
+        make_dirty(fs, inode, frame, owns, start, unmarked, extra)
     return frame
 
 

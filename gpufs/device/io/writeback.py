@@ -58,7 +58,7 @@ def make_dirty(fs: Fs, inode: int, frame: int, owns: bool, start: int, length: i
     word = cache.state_of(fs, frame) if owns else Frame.DIRTY
     if owns and word & Frame.ACCESSED == 0:
         cache.touch(fs, frame)
-    masks.mark(fs, ballot(fs, frame >= 0), frame, start, start + length, True)
+    masks.mark(fs, ballot(fs, frame >= 0 and length != 0), frame, start, start + length, True)
     newly = ballot(fs, word & Frame.DIRTY == 0)
     if newly:
         alike = newly & match(fs, inode)

@@ -6,6 +6,7 @@ Only the holder of BUSY touches it, and it is all zeros unless the frame is DIRT
 from gpufs.device.layout import Fs
 from gpufs.device.tables import cache
 from gpufs.device.values import NONE, Address
+from gpufs.device.warp.atomics import atomic_or
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, sync
 from gpufs.device.warp.linkage import by_lane, by_team, outlined_by_team
 from gpufs.device.warp.memory import load, load_int32, store, store_byte
@@ -41,6 +42,13 @@ def mark(fs: Fs, lanes: int, frame: int, start: int, end: int, dirty: bool) -> N
             store(mask + (bit >> 3), others | bits if dirty else others)
             bit += width(fs) * _WORD_BITS
         sync(fs)  # The next range may be in the same frame.
+
+
+@by_lane
+def mark_alone(fs: Fs, frame: int, start: int, end: int) -> None:
+    """Set the bits of a short range, while the team's other lanes may set others in the same words."""
+    for bit in range(start & -_WORD_BITS, end, _WORD_BITS):
+        atomic_or(mask_of(fs, frame) + (bit >> 3), _from_bit(start - bit) & ~_from_bit(end - bit))
 
 
 @by_lane
