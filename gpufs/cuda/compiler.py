@@ -163,25 +163,35 @@ def _kernels(entries: Sequence[Any], capability: Capability) -> bytes:
 
 def _assemble_kernels(entries: Sequence[bytes], capability: Capability, machine: Capability) -> bytes:
     """The host's kernels as relocatable code, which needs only a moment's link once the runtime is ready."""
-    ptx = linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
-    return assemble(ptx, "gpufs_before_kernels", machine)
+    ptx = _linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
+    return assemble(less_header(ptx), "gpufs_before_kernels", machine)
 
 
-def linked_ptx(pieces: Iterable[bytes], capability: Capability) -> str:
-    """Optimise LTO-IR together, and return its PTX less the header."""
-    return link(pieces, capability, "ptx").decode().rstrip("\0").split(".address_size 64", 1)[1]
+def _linked_ptx(pieces: Iterable[bytes], capability: Capability) -> str:
+    return link(pieces, capability, "ptx").decode().rstrip("\0")
+
+
+def less_header(ptx: str) -> str:
+    return ptx.split(".address_size 64", 1)[1]
+
+
+def exported_ptx(names: Sequence[str], pieces: Iterable[bytes], capability: Capability) -> str:
+    """Optimise LTO-IR together, and return the PTX of the named functions, which other code can then link."""
+    declarations = "".join(f'extern "C" __device__ void {name}();' for name in names)
+    uses = "".join(f"*out++ = (void *){name};" for name in names)
+    # The optimiser drops what no kernel refers to.
+    keeper = compile_cpp(
+        f'{declarations} extern "C" __global__ void keep(void **out) {{ {uses} }}', capability, "ltoir"
+    )
+    ptx = re.sub(r"(?ms)^\.visible \.entry keep\(.*?^}", "", _linked_ptx([*pieces, keeper], capability))
+    return re.sub(rf"(?m)^\.func(?=.* (?:{'|'.join(names)})\b)", ".visible .func", ptx)
 
 
 def _outlined_ptx(function: Callable[..., Any], capability: Capability) -> bytes:
     """An outlined function with the primitives inlined, after the declarations of what it calls."""
-    name = symbol(function) + _BODY
-    # The optimiser drops what no kernel refers to.
-    keeper = f"""extern "C" __device__ void {name}();
-                 extern "C" __global__ void keep(void **out) {{ *out = (void *){name}; }}"""
     pieces = _compile_outlined(function, capability), _compile_primitives(capability)
-    ptx = linked_ptx([*pieces, compile_cpp(keeper, capability, "ltoir")], capability)
-    ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
-    ptx = re.sub(r"^(\.extern )?\.func(?=.* gpufs_)", ".visible .func", ptx, flags=re.MULTILINE)
+    ptx = less_header(exported_ptx([symbol(function) + _BODY], pieces, capability))
+    ptx = re.sub(r"(?m)^\.extern \.func(?=.* gpufs_)", ".visible .func", ptx)  # They will be in the same module.
     return ptx.replace(_BODY, "").encode()
 
 

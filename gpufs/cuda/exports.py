@@ -8,7 +8,6 @@ each argument from Python carry a *stamp* of the sources, which `gpufs_host.cuh`
 import functools
 import hashlib
 import platform
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -97,16 +96,13 @@ def _outlined_source(function: Callable[..., Any]) -> str:
 def _entries_ptx(capability: compiler.Capability) -> str:
     """Return the outlined entries with the primitives inlined, less the PTX header."""
     functions = [cast(Any, entry).py_func for entry in calls.INLINED]
-    # The optimiser drops what no kernel refers to.
-    uses = "".join(f"*out++ = (void *){header.outlined_symbol(function)};" for function in functions)
     source = f"""extern "C" __device__ long long gpufs_load_constant(long long);
-                 {"".join(map(_outlined_source, functions))}
-                 extern "C" __global__ void keep(void **out) {{ {uses} }}"""
+                 {"".join(map(_outlined_source, functions))}"""
     names = [*map(compiler.entry_file, functions), compiler.PRIMITIVES]
-    pieces = [library.file(name, capability).read_bytes() for name in names]
-    ptx = compiler.linked_ptx([compiler.compile_cpp(source, capability, "ltoir"), *pieces], capability)
-    ptx = re.sub(r"^\.visible \.entry keep\(.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
-    return re.sub(r"^\.func(?=.* gpufs_\w+_outlined\b)", ".visible .func", ptx, flags=re.MULTILINE)
+    pieces = [compiler.compile_cpp(source, capability, "ltoir")]
+    pieces += [library.file(name, capability).read_bytes() for name in names]
+    exported = [header.outlined_symbol(function) for function in functions]
+    return compiler.less_header(compiler.exported_ptx(exported, pieces, capability))
 
 
 def _compile_entries(capability: compiler.Capability) -> bytes:

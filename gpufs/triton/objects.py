@@ -1,7 +1,6 @@
 """The machine code of `entries`: compiled once for each device library, and kept beside it."""
 
 import functools
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,7 +36,7 @@ _ENTRIES: tuple[Callable[..., int], ...] = triton_read_rows, triton_gather
 
 
 def _callable_by_state(entry: Callable[..., int]) -> str:
-    """Define what Triton calls, which takes the mount as its `state`; and a kernel, without which that is dropped."""
+    """Define what Triton calls, which takes the mount as its `state`."""
     name, words = symbol(entry), word_names(entry)
     own = words[len(Fs._fields) :]
     fields = [f"{WHOLE_WARP}ll", "state", *(f"__ldg(fields + {index})" for index in range(2, len(Fs._fields)))]
@@ -45,8 +44,7 @@ def _callable_by_state(entry: Callable[..., int]) -> str:
 extern "C" __device__ __noinline__ long long {name}({", ".join(f"long long {word}" for word in ["state", *own])}) {{
   const long long *fields = (const long long *)(state + {int(State.FS)});
   return {name}_body({", ".join(fields + own)});
-}}
-extern "C" __global__ void keep_{name}(void **out) {{ *out = (void *){name}; }}"""
+}}"""
 
 
 def _compile_body(entry: Any, capability: compiler.Capability) -> bytes:
@@ -57,10 +55,8 @@ def _compile(capability: compiler.Capability) -> Files:
     pieces = [_compile_body(entry, capability) for entry in _ENTRIES]
     pieces.append(compiler.compile_cpp("\n".join(map(_callable_by_state, _ENTRIES)), capability, "ltoir"))
     pieces.append(library.file(compiler.PRIMITIVES, capability).read_bytes())
-    ptx = compiler.link(pieces, capability, "ptx").decode().rstrip("\0")
-    ptx = re.sub(r"^\.visible \.entry keep_.*?^}", "", ptx, flags=re.MULTILINE | re.DOTALL)
-    ptx = re.sub(r"^\.func(?=.* gpufs_triton_)", ".visible .func", ptx, flags=re.MULTILINE)
-    functions = ptx.split(".address_size 64", 1)[1]
+    ptx = compiler.exported_ptx([symbol(entry) for entry in _ENTRIES], pieces, capability)
+    functions = compiler.less_header(ptx)
     cubin = compiler.assemble(functions, "gpufs_before_triton", capability, max_register_count=compiler.REGISTERS)
     return {PTX: ptx.encode(), CUBIN: cubin}
 
