@@ -14,7 +14,6 @@ import pytest
 import servers
 import support
 from compiling import CompileCheck, for_sm_90, link
-from filelock import FileLock
 from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 
 import gpufs
@@ -23,9 +22,8 @@ from gpufs.cuda import compiler, library
 from gpufs.cuda.launching import host_arrays_as_numpy
 from gpufs.host.parts import assemble
 from gpufs.host.settings import Settings
-from rpc_server.data.pool import compile_all
+from rpc_server.data.precompile import compile_all
 from rpc_server.stores.local import LocalStore
-from rpc_server.wire import native
 
 pytest_plugins = "remote_fixtures", "verify_fixtures", "volume_fixtures"
 
@@ -75,7 +73,7 @@ def _compile_library():
 
 @functools.cache
 def _compile_server():
-    with contextlib.suppress(Exception), FileLock(native._CACHE.with_suffix(".lock")):
+    with contextlib.suppress(Exception):
         compile_all()
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from cuda import core
+from cuda import core, pathfinder
 from cuda.bindings import nvjitlink
 from numba import cuda, types
 from numba.cuda import dispatcher
 
-from gpufs.cuda.children import Children, Job
-from gpufs.cuda.sizes import inlined_sizes
+from gpufs.cuda import shared_code
+from gpufs.cuda.sizes import inlined_size
 from gpufs.device.entry import bulk, calls, cursors, gather, integrity, row_ranges, scatter, service
 from gpufs.device.layout import WHOLE_WARP, Fs, State
 from gpufs.device.warp import primitives
@@ -24,6 +24,7 @@ from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signat
 from gpufs.device.warp.memory import load_constant
 from gpufs.device.warp.polynomials import POLYNOMIALS
 from gpufs.device.warp.sums import Kind
+from rpc_server.wire.children import Children, Job, count_children
 
 Capability = tuple[int, int]
 
@@ -35,13 +36,20 @@ KERNELS = "kernels.cubin"
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
 GATHER_KERNELS = (gather.gather_hits, gather.gather_misses)  # They may have blocks of any size.
 SCATTER_KERNELS = (scatter.find_winners, scatter.scatter, scatter.sum_repeats, scatter.scatter_add)
-OWN_KERNELS = (service.serve, *GATHER_KERNELS, *SCATTER_KERNELS, row_ranges.read_row_ranges, bulk.move_array)
+OWN_KERNELS: tuple[Any, ...] = (
+    service.serve,
+    *GATHER_KERNELS,
+    *SCATTER_KERNELS,
+    row_ranges.read_row_ranges,
+    bulk.move_array,
+)
 INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
 # Matrix products run on pairs of multiprocessors. Blocks that come in pairs too take half as many of those from them.
 CLUSTER_BLOCKS = 2
 
 _MACROS = "LANES", "ROW_BYTES", "BURST", "SHORT_BURST", "FOLD_BITS"
+_COMPILERS = "nvvm", "nvrtc", "nvJitLink"
 _BODY = "__body"  # A definition ends in this until it is optimised, so that no caller can find and inline it.
 _DECLARATION = re.compile(r"^\.(?:visible|extern) \.func [^{;]*;\n", re.MULTILINE)
 REGISTERS = 64  # The most that a thread can have in a block of 1024.
@@ -69,22 +77,12 @@ def compile_library(capability: Capability, machine: Capability | None = None) -
 
     _check_symbols()
     machine = machine or capability
-    jobs = {symbol(function): _job(_outlined_ptx, function, capability) for function in OUTLINED}
-    jobs |= {symbol(entry): _job(_inlined_ltoir, entry, capability) for entry in (*calls.INLINED, *OWN_KERNELS)}
-    jobs[PRIMITIVES] = Job(functools.partial(_compile_primitives, capability))
-    made: dict[str, bytes] = {}
-    with Children() as children, progress_bar("Compiling", len(jobs) + 2, of_bytes=False) as update:
-
-        def make(jobs: dict[str, Job]) -> None:
-            for name, result in children.run(jobs):
-                made[name] = result
-                update(advance=1)
-
-        make(jobs)
-        made[RUNTIME_PTX] = _join_ptx(made[symbol(function)].decode() for function in OUTLINED).encode()
-        entries = [made[symbol(entry)] for entry in OWN_KERNELS]
-        runtime = functools.partial(_assemble_runtime, made[RUNTIME_PTX].decode(), machine)
-        make({RUNTIME: Job(runtime), KERNELS: Job(functools.partial(_assemble_kernels, entries, capability, machine))})
+    jobs, made = _library_jobs(capability, machine), {}
+    with _children() as children, progress_bar("Compiling", len(jobs), of_bytes=False) as update:
+        for name, result in children.run(jobs):
+            made[name] = result
+            update(advance=1)
+    made[RUNTIME_PTX] = _join_ptx(made[symbol(function)] for function in OUTLINED).encode()
     cubins = [(nvjitlink.InputType.CUBIN, made[name]) for name in (KERNELS, RUNTIME)]
     files = {name: made[name] for name in (PRIMITIVES, RUNTIME_PTX, RUNTIME)}
     files[KERNELS] = run_linker(cubins, [f"-arch={architecture(machine)}"], "cubin")
@@ -93,8 +91,41 @@ def compile_library(capability: Capability, machine: Capability | None = None) -
 
 def compile_integrity(capability: Capability) -> dict[str, bytes]:
     """The kernels of `gpufs.integrity`. They stand alone, so that neither they nor a mount wait for the other's."""
-    with Children() as children:
-        return dict(children.run({KERNELS: Job(functools.partial(_integrity_cubin, capability))}))
+    return {KERNELS: compile_in_child("gpufs.integrity", _integrity_cubin, capability)}
+
+
+def compile_in_child(title: str, step: Callable[[Capability], bytes], capability: Capability) -> bytes:
+    """Call a function that compiles device code, in a process where that needs no GPU."""
+    with _children() as children:
+        [(_, result)] = children.run({title: Job(functools.partial(_run_step, step, capability))})
+    return result
+
+
+def _children() -> Children:
+    """Children that load this process's compiler libraries, in order. Their own search might find others."""
+    found = (pathfinder.load_nvidia_dynamic_lib(name).abs_path for name in _COMPILERS)
+    libraries = [Path(path) for path in found if path]
+    # The NVRTC of CUDA 13.0 does not look beside itself for this part of it.
+    builtins = {path for library in libraries for path in library.parent.glob("libnvrtc-builtins.so.*")}
+    return Children(count_children(), [*sorted(builtins), *libraries])
+
+
+def _library_jobs(capability: Capability, machine: Capability) -> dict[str, Job]:
+    """Order the work: each assembly as soon as it can start, and the functions with the largest first."""
+    runtime = functools.partial(_assemble_runtime, machine)
+    kernels = functools.partial(_assemble_kernels, capability, machine)
+    jobs = {RUNTIME: Job(runtime, [*map(symbol, OUTLINED)]), KERNELS: Job(kernels, [*map(symbol, OWN_KERNELS)])}
+    # The runtime's assembly is long, and does not need the entries that kernels inline. So they are made beside it.
+    for functions in (*OUTLINED, *OWN_KERNELS), calls.INLINED:
+        for function in sorted(functions, key=_urgency, reverse=True):
+            step = functools.partial(_compile_named, symbol(function))
+            jobs[symbol(function)] = Job(functools.partial(_run_step, step, capability))
+    return jobs | {PRIMITIVES: Job(functools.partial(_compile_primitives, capability))}
+
+
+def _urgency(function: Any) -> tuple[bool, int]:
+    """The kernels go first, so that their assembly runs beside the rest."""
+    return function in OWN_KERNELS, inlined_size(function)
 
 
 def _functions() -> list[Any]:
@@ -108,23 +139,21 @@ def _check_symbols() -> None:
         raise AssertionError(f"the linker would quietly take one of the functions named {shared} for another")
 
 
-def _job(step: Callable[[Any, Capability], bytes], function: Any, capability: Capability) -> Job:
-    """Make the job of compiling a function. It goes by name, since pickle would find its stand-in."""
-    return Job(functools.partial(_run_step, step, symbol(function), capability), inlined_sizes(function))
-
-
-def _run_step(step: Callable[[Any, Capability], bytes], name: str, capability: Capability) -> bytes:
-    _pretend_gpu(capability)
-    return step(next(function for function in _functions() if symbol(function) == name), capability)
-
-
-def _pretend_gpu(capability: Capability) -> None:
-    """Answer for good when Numba asks for the current GPU, as it does for every callee. Only a child may call this."""
+def _run_step(step: Callable[[Capability], bytes], capability: Capability) -> bytes:
+    """Set Numba up for good, and compile. Only a child may call this."""
+    # Numba asks for the current GPU at every callee.
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+    shared_code.install()
+    return step(capability)
+
+
+def _compile_named(name: str, capability: Capability) -> bytes:
+    """A function goes to a child by its name, since pickle would find its stand-in."""
+    function = next(function for function in _functions() if symbol(function) == name)
+    return _outlined_ptx(function, capability) if function in OUTLINED else _inlined_ltoir(function, capability)
 
 
 def _integrity_cubin(capability: Capability) -> bytes:
-    _pretend_gpu(capability)
     # They would take twice the registers, and too few warps would be resident to hide their loads.
     return link(integrity_pieces(capability), capability, "cubin", options=[f"-maxrregcount={REGISTERS}"])
 
@@ -161,7 +190,7 @@ def _kernels(entries: Sequence[Any], capability: Capability) -> bytes:
     )
 
 
-def _assemble_kernels(entries: Sequence[bytes], capability: Capability, machine: Capability) -> bytes:
+def _assemble_kernels(capability: Capability, machine: Capability, *entries: bytes) -> bytes:
     """The host's kernels as relocatable code, which needs only a moment's link once the runtime is ready."""
     ptx = _linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
     return assemble(less_header(ptx), "gpufs_before_kernels", machine)
@@ -195,14 +224,14 @@ def _outlined_ptx(function: Callable[..., Any], capability: Capability) -> bytes
     return ptx.replace(_BODY, "").encode()
 
 
-def _join_ptx(pieces: Iterable[str]) -> str:
+def _join_ptx(pieces: Iterable[bytes]) -> str:
     """Put functions in one module, with each declaration once and ahead of them all."""
-    ptx = "".join(pieces)
+    ptx = b"".join(pieces).decode()
     return "".join([*dict.fromkeys(_DECLARATION.findall(ptx)), _DECLARATION.sub("", ptx)])
 
 
-def _assemble_runtime(ptx: str, machine: Capability) -> bytes:
-    return assemble(ptx, "gpufs_before", machine, max_register_count=REGISTERS, split_compile=0)
+def _assemble_runtime(machine: Capability, *functions: bytes) -> bytes:
+    return assemble(_join_ptx(functions), "gpufs_before", machine, max_register_count=REGISTERS, split_compile=0)
 
 
 def assemble(ptx: str, wrapper: str, machine: Capability, **options: Any) -> bytes:

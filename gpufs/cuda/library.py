@@ -13,7 +13,7 @@ import numba_cuda
 from numba import cuda
 from numba.cuda import dispatcher
 
-from gpufs.cuda import compiler, toolchain
+from gpufs.cuda import compiler, shared_code, toolchain
 from gpufs.device import layout
 from gpufs.device.warp import linkage
 from rpc_server.wire import protocol
@@ -36,7 +36,8 @@ def _build(folder: Path, title: str, compile_files: _Compile, capability: compil
 def _folder(prefix: str, title: str, compile_files: _Compile, capability: compiler.Capability) -> Path:
     """The folder of compiled files, which have been checked."""
     device = Path(layout.__file__).parent
-    sources = [*device.rglob("*.py"), *device.rglob("*.cu"), Path(protocol.__file__), Path(compiler.__file__)]
+    sources = [*device.rglob("*.py"), *device.rglob("*.cu"), Path(protocol.__file__)]
+    sources += [Path(compiler.__file__), Path(shared_code.__file__)]
     tools = toolchain.checked_versions(capability), numba.__version__, numba_cuda.__version__, sys.version_info[:2]
     folder = cache_folder(prefix + compiler.architecture(capability), sources, tools)
     return ensure_entry(folder, lambda: _build(folder, title, compile_files, capability))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from gpufs.device.warp.linkage import OUTLINED
@@ -11,14 +11,14 @@ from gpufs.device.warp.linkage import OUTLINED
 _OVERHEAD = 200  # What any function costs Numba, as so many bytes of bytecode.
 
 
-def inlined_sizes(function: Any) -> dict[CodeType, int]:
-    """Return the sizes of a function and of all that is inlined into it."""
+def inlined_size(function: Any) -> int:
+    """Return the size of a function with all that is inlined into it."""
     sizes, waiting = {}, [getattr(function, "py_func", function)]
     while waiting:
         if (code := (caller := waiting.pop()).__code__) not in sizes:
             sizes[code] = _OVERHEAD + len(code.co_code)
             waiting += _inlined_callees(caller)
-    return sizes
+    return sum(sizes.values())
 
 
 @functools.cache

@@ -19,7 +19,7 @@ OCCASIONAL = (
 
 def main() -> None:
     prepare_process()
-    from rpc_server.data.pool import compile_all  # These load Numba, so they follow `prepare_process`.
+    from rpc_server.data.precompile import compile_all  # These load Numba, so they follow `prepare_process`.
     from rpc_server.wire import caches, native
 
     warnings.simplefilter("error", caches.NotKeptWarning)

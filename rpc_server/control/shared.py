@@ -28,7 +28,7 @@ from rpc_server.control import budget
 from rpc_server.control.channel import attend
 from rpc_server.control.session import Session
 from rpc_server.data import metrics
-from rpc_server.data.pool import compile_all
+from rpc_server.data.precompile import compile_all
 from rpc_server.stores.beneath import BeneathStore, Root
 from rpc_server.wire import addresses, messages, protocol
 from rpc_server.wire.addresses import Peer

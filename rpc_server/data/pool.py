@@ -7,36 +7,22 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from rpc_server.data import dispatcher, handles, job_threads, jobs, pacing, replies, rings, workers
+from rpc_server.data import handles, jobs, pacing, workers
 from rpc_server.data.direct_io import StagingLock
 from rpc_server.data.hints import HINT_JOBS
 from rpc_server.data.job_threads import Guard
 from rpc_server.data.mapped import sigbus
 from rpc_server.data.metrics import Counts
+from rpc_server.data.precompile import compile_all
 from rpc_server.data.worker_state import Metrics, Total, Worker
 from rpc_server.stores.base import FetchingStore, Store
-from rpc_server.wire.linux import ask_for_slice, check_machine
-from rpc_server.wire.native import Address, compile_now, private_memory, seldom_collecting, store_in_order
+from rpc_server.wire.linux import ask_for_slice
+from rpc_server.wire.native import Address, private_memory
 from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, METADATA_SLOTS, Geometry, staging_stride
-
-_CALLED_FROM_PYTHON = (
-    *(rings.take, pacing.take_when_ready, pacing.run_waker, replies.reply_to_metadata),
-    *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
-    *(workers.serve, job_threads.serve, job_threads.answer, dispatcher.call_of),
-)
 
 _TOTALS = [total for total in Total if total != Total.BYTES]
 
 _log = logging.getLogger(__name__)
-
-
-def compile_all() -> None:
-    """Have every compiled function ready, so that no request waits for the compiler."""
-    check_machine()
-    with seldom_collecting():
-        for function in _CALLED_FROM_PYTHON:
-            compile_now(function)
-        sigbus.handler()
 
 
 class WorkerPool:

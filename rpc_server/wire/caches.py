@@ -58,6 +58,12 @@ def make_root() -> None:
     cache_root().mkdir(0o700, parents=True, exist_ok=True)
 
 
+def is_writable() -> bool:
+    with contextlib.suppress(OSError):
+        make_root()
+    return os.access(cache_root(), os.W_OK | os.X_OK)
+
+
 def ensure_entry(entry: Path, compile_files: Callable[[], Files]) -> Path:
     """Return a folder that holds the entry's files intact. Of processes that lack it, one compiles and the rest wait.
 
@@ -65,7 +71,7 @@ def ensure_entry(entry: Path, compile_files: Callable[[], Files]) -> Path:
     """
     if _read(entry) is not None:
         return entry
-    with _turn(entry):
+    with taking_turn(entry):
         if _read(entry) is not None:
             return entry
         files = compile_files()
@@ -82,7 +88,7 @@ def ensure_entry(entry: Path, compile_files: Callable[[], Files]) -> Path:
 
 
 @contextlib.contextmanager
-def _turn(entry: Path) -> Iterator[None]:
+def taking_turn(entry: Path) -> Iterator[None]:
     """Wait for any other process that is making an entry. That only saves time, so go on where there are no locks."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -163,6 +169,9 @@ class FunctionCache(caching.NullCache):
     def __init__(self, folder: Path, function: Callable[..., Any]) -> None:
         self._folder, self._function = folder, function
 
+    def has_overload(self, sig: Any, target_context: Any) -> bool:
+        return _read(self._entry(sig, target_context.codegen())) is not None
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()  # This loads Numba's runtime, which the code may call.
         files = _read(self._entry(sig, target_context.codegen()))
@@ -189,6 +198,12 @@ class _Notice(event.Listener):
 
     def on_end(self, _: event.Event) -> None:
         """Say nothing, since another function may follow."""
+
+
+def compiling_elsewhere(function: Any) -> contextlib.AbstractContextManager[object]:
+    """Tell Numba's listeners of a compile that other processes may do for this one."""
+    details = {"dispatcher": function, "args": (), "return_type": None}
+    return event.trigger_event("numba:compile", data=details)
 
 
 def announcing_compiles() -> contextlib.AbstractContextManager[object]:

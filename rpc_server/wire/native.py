@@ -23,7 +23,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import as_numba_type, intrinsic
 
-from rpc_server.wire.caches import FunctionCache, cache_folder
+from rpc_server.wire.caches import FunctionCache, cache_folder, taking_turn
 from rpc_server.wire.inner_code import InnerCompiler
 from rpc_server.wire.linux import IS_ARM
 
@@ -69,6 +69,11 @@ def seldom_collecting() -> Iterator[None]:
             yield
         finally:
             gc.set_threshold(*usual)
+
+
+def turn_to_compile() -> contextlib.AbstractContextManager[None]:
+    """Wait for any other process that is filling the server's part of the cache."""
+    return taking_turn(_CACHE)
 
 
 class _Dispatcher(CPUDispatcher):
@@ -119,15 +124,23 @@ def inner(function: Function) -> Function:
     return cast(Function, _InnerDispatcher(function, targetoptions=options, pipeline_class=InnerCompiler))
 
 
-def compile_now(function: Any) -> None:
-    """Compile or load a `compiled` or `brief` function for the types in its annotations, ahead of its first call.
-
-    An array is taken to be of contiguous words.
-    """
+def _annotated_types(function: Any) -> tuple[Any, ...]:
+    """An array is taken to be of contiguous words."""
     annotations = [kind for name, kind in function.py_func.__annotations__.items() if name != "return"]
-    kinds = tuple(_word[::1] if kind is np.ndarray else as_numba_type(kind) for kind in annotations)
+    return tuple(_word[::1] if kind is np.ndarray else as_numba_type(kind) for kind in annotations)
+
+
+def compile_now(function: Any) -> None:
+    """Compile or load a function for the types in its annotations, ahead of its first call."""
+    kinds = _annotated_types(function)
     if kinds not in function.signatures:  # It may have others, for the constants that compiled callers pass.
         function.compile(kinds)
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `compile_now` would find a `compiled` or `brief` function in memory or in the cache."""
+    kinds = _annotated_types(function)
+    return kinds in function.signatures or function._cache.has_overload(kinds, function.targetctx)
 
 
 def signal_handler(function: Callable[[int, Address, Address], None]) -> Any:

@@ -14,7 +14,7 @@ from servers import new_address
 from support import ON_GPU, python
 
 from gpufs.cuda import library
-from rpc_server.data.pool import compile_all
+from rpc_server.data.precompile import compile_all
 from rpc_server.wire import native
 
 NOBODY = 65534

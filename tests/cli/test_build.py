@@ -19,7 +19,7 @@ from rpc_server.control.prebuild import OCCASIONAL
 USE_EVERY_STORE = """
 from numba.core import event
 with event.install_recorder("numba:compile") as compiles:
-    from rpc_server.data.pool import compile_all
+    from rpc_server.data.precompile import compile_all
     from rpc_server.stores.composite import registry
     from rpc_server.stores.remote.blocks import BlockCache
     from rpc_server.stores.volume import store

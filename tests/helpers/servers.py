@@ -21,7 +21,7 @@ from unittest import mock
 from stores import watched_store
 
 from rpc_server.control import private, shared
-from rpc_server.data.pool import compile_all
+from rpc_server.data.precompile import compile_all
 from rpc_server.stores.beneath import BeneathStore
 from rpc_server.stores.local import LocalStore
 from rpc_server.wire.client import PrivateServer, _Link, inquire

@@ -1,7 +1,7 @@
 """A process that compiles for `children.Children`. Its standard input is a socket, which brings functions to call.
 
-It answers each with the bytes that it returns, or with a traceback as text. It is started as a script, so that it is
-set up before anything of gpufs is imported.
+It answers each with the bytes that it returns, or with a traceback as text. Meanwhile `sharing` may use the socket.
+It is started as a script, so that it is set up before anything of gpufs is imported.
 """
 
 import contextlib

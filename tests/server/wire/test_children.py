@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import select
 import signal
@@ -11,20 +12,24 @@ import sys
 import pytest
 from support import environment
 
-from gpufs.cuda import children, compiler
-from gpufs.cuda.children import Children, Job, choose_job, count_children
-from gpufs.cuda.sizes import inlined_sizes
-from gpufs.device.entry import calls
-from gpufs.device.warp.linkage import OUTLINED
+from rpc_server.wire import children
+from rpc_server.wire.children import Children, Job, count_children
+from rpc_server.wire.sharing import Made, Shelf, Want, made_once
 
 PID = "b'%d' % __import__('os').getpid()"
 # It has no guard for `__main__`. Its child prints its own pid, and never ends.
 PARENT = """
 import functools
-from gpufs.cuda.children import Children, Job
+from rpc_server.wire.children import Children, Job
 work = "import os, sys, time; print(os.getpid(), file=sys.stderr, flush=True); time.sleep(1000)"
-with Children() as children:
+with Children(1) as children:
     list(children.run({"sleep": Job(functools.partial(exec, work))}))
+"""
+FAIL = """
+import contextlib
+from rpc_server.wire.sharing import made_once
+with contextlib.suppress(ZeroDivisionError):
+    made_once("key", lambda: 1 / 0)
 """
 
 
@@ -32,15 +37,14 @@ def job(expression):
     return Job(functools.partial(eval, expression))
 
 
-def run(jobs):
-    with Children() as pool:
+def run(jobs, most=2):
+    with Children(most) as pool:
         return dict(pool.run(jobs))
 
 
 @pytest.mark.parametrize("cpus", [1, 3])
-def test_each_job_runs_once_in_as_many_children_as_there_are_cpus(monkeypatch, cpus):
-    monkeypatch.setattr(children, "count_children", lambda: cpus)
-    results = run({name: job(f"b'{name} ' + {PID}") for name in "abcdefg"})
+def test_each_job_runs_once_in_as_many_children_as_there_are_cpus(cpus):
+    results = run({name: job(f"b'{name} ' + {PID}") for name in "abcdefg"}, cpus)
     assert {name: result.split()[0].decode() for name, result in results.items()} == {name: name for name in "abcdefg"}
     pids = {int(result.split()[1]) for result in results.values()}
     assert len(pids) == cpus
@@ -62,8 +66,7 @@ def test_cpus_and_memory_bound_the_children(monkeypatch, cpus, room_bytes, count
         ("__import__('signal').raise_signal(9)", "its process was ended by signal 9, as when memory runs out"),
     ],
 )
-def test_a_failure_names_its_job_and_cause_and_waits_for_no_other(monkeypatch, expression, cause):
-    monkeypatch.setattr(children, "count_children", lambda: 2)
+def test_a_failure_names_its_job_and_cause_and_waits_for_no_other(expression, cause):
     with pytest.raises(RuntimeError, match=f"could not compile bad: {cause}"):
         run({"endless": job("__import__('time').sleep(1000)"), "bad": job(expression)})
 
@@ -89,23 +92,20 @@ def test_a_child_ends_with_its_parent(tmp_path, number):
         assert hang_up.poll(60_000)
 
 
-def test_a_child_compiles_as_this_process_does():
-    compile_kernel = functools.partial(compiler.compile_cpp, "__global__ void nothing() {}", (9, 0), "cubin")
-    assert run({"kernel": Job(compile_kernel)}) == {"kernel": compile_kernel()}
+def test_a_job_waits_for_those_that_it_needs_and_is_given_their_results():
+    jobs = {"both": Job(operator.add, ["b", "a"]), "a": job("b'a'"), "b": job("b'b'")}
+    assert run(jobs, 3)["both"] == b"ba"
 
 
-def test_long_jobs_go_first_and_to_a_child_that_has_their_parts():
-    jobs = {"long": Job(bytes, {"a": 5, "b": 5}), "short": Job(bytes, {"c": 7, "d": 1})}
-    assert [choose_job(jobs, compiled) for compiled in (set(), {"c"})] == ["long", "short"]
+def test_what_children_share_is_made_by_one():
+    slow_pid = f"__import__('time').sleep(0.5) or {PID}"
+    share = Job(functools.partial(made_once, "key", job(slow_pid).run))
+    assert len(set(run(dict.fromkeys("abcde", share), 3).values())) == 1
 
 
-def test_a_functions_size_counts_what_it_inlines_and_not_what_it_calls():
-    sizes = inlined_sizes(calls.INLINED[0])
-    assert len(sizes) > 10
-    assert sizes.keys().isdisjoint(function.__code__ for function in OUTLINED)
-
-
-def test_joined_ptx_declares_each_function_once_and_before_any_is_defined():
-    declaration = ".visible .func (.param .b64 result) gpufs_a\n(\n\t.param .b32 first\n)\n;\n"
-    a, b, c = (f".visible .func gpufs_{name}(\n\t.param .b32 first\n)\n{{\n\tret;\n}}\n" for name in "abc")
-    assert compiler._join_ptx([a, declaration + b, declaration + c]) == declaration + a + b + c
+def test_a_child_that_fails_to_make_a_thing_leaves_none_waiting():
+    shelf = Shelf()
+    assert [shelf.answers(child, Want("key")) for child in "ab"] == [[("a", None)], []]
+    assert shelf.answers("a", Made("key", b"")) == [("b", b"")]
+    again = Job(functools.partial(made_once, "key", job("b'made'").run))
+    assert run({"fail": job(f"exec({FAIL!r}) or b''"), "again": again}, 1)["again"] == b"made"

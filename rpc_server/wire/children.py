@@ -5,31 +5,30 @@ the user's `__main__` again. Linux kills them if the thread that started them en
 """
 
 import contextlib
+import functools
 import os
 import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from cuda import pathfinder
-
-from gpufs.cuda import child
+from rpc_server.wire import child
 from rpc_server.wire.cgroups import memory_room_bytes, usable_cpus
 from rpc_server.wire.client import child_environment
+from rpc_server.wire.sharing import Made, Shelf, Want
 
 _MOST_CHILDREN = 16  # With more, the largest function alone sets the time.
 _CHILD_BYTES = 1 << 30  # The most that one takes, as it assembles the library. The others take half of that.
 _EXIT_S = 10
-_COMPILERS = "nvvm", "nvrtc", "nvJitLink"
 
 
 class Job(NamedTuple):
-    run: Callable[[], bytes]  # It is pickled.
-    parts: Mapping[Any, int] = {}  # The cost of each thing that it compiles, unless its process already has.
+    run: Callable[..., bytes]  # It is pickled.
+    needs: Sequence[str] = ()  # The jobs whose results are its arguments.
 
 
 def count_children() -> int:
@@ -40,35 +39,14 @@ def count_children() -> int:
     return max(1, min(_MOST_CHILDREN, usable_cpus(), *(room // _CHILD_BYTES for room in rooms if room is not None)))
 
 
-def choose_job(waiting: Mapping[str, Job], compiled: set[Any]) -> str:
-    """Name the best job for a child that has `compiled` some parts: a long one, of which it has done much."""
-
-    def merit(name: str) -> int:
-        parts = waiting[name].parts
-        done = sum(cost for part, cost in parts.items() if part in compiled)
-        return sum(parts.values()) + 3 * done
-
-    return max(waiting, key=merit)
-
-
-def _find_compilers() -> list[Path]:
-    """Return this process's compiler libraries, for a child to load in order. Its own search might find others."""
-    found = (pathfinder.load_nvidia_dynamic_lib(name).abs_path for name in _COMPILERS)
-    libraries = [Path(path) for path in found if path]
-    # The NVRTC of CUDA 13.0 does not look beside itself for this part of it.
-    builtins = {path for library in libraries for path in library.parent.glob("libnvrtc-builtins.so.*")}
-    return [*sorted(builtins), *libraries]
-
-
 class _Child:
-    def __init__(self, undo: contextlib.ExitStack) -> None:
-        self.compiled: set[Any] = set()
+    def __init__(self, libraries: Sequence[Path], undo: contextlib.ExitStack) -> None:
         self.job = ""
         self.connection, theirs = Pipe()
         undo.enter_context(self.connection)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-W", "ignore", child.__file__, str(os.getpid()), *_find_compilers()],
+                [sys.executable, "-P", "-W", "ignore", child.__file__, str(os.getpid()), *libraries],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
@@ -76,15 +54,13 @@ class _Child:
             )
             undo.callback(self._end)
 
-    def start(self, name: str, job: Job) -> None:
-        self.job = name
-        self.compiled.update(job.parts)
-        with contextlib.suppress(ConnectionError):  # `finish` says why.
-            self.connection.send(job.run)
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` says why.
+            self.connection.send(message)
 
-    def finish(self) -> bytes:
+    def receive(self) -> bytes | Want | Made:
         try:
-            answer: bytes | str = self.connection.recv()
+            answer: bytes | str | Want | Made = self.connection.recv()
         except (EOFError, OSError):
             answer = self._describe_end()
         if isinstance(answer, str):
@@ -104,11 +80,12 @@ class _Child:
 
 
 class Children:
-    """Processes that start as jobs need them, and end with the `with`."""
+    """Up to `most` processes that start as jobs need them, load `libraries` first, and end with the `with`."""
 
-    def __init__(self) -> None:
-        self._most = count_children()
+    def __init__(self, most: int, libraries: Sequence[Path] = ()) -> None:
+        self._most, self._libraries = most, libraries
         self._idle: list[_Child] = []
+        self._shelf = Shelf[_Child]()
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -118,16 +95,30 @@ class Children:
         self._undo.close()
 
     def run(self, jobs: Mapping[str, Job]) -> Iterator[tuple[str, bytes]]:
-        """Yield each job's name and result as it ends. If one fails, raise RuntimeError with the cause."""
-        waiting, busy = dict(jobs), list[_Child]()
+        """Yield each job's name and result as it ends. If one fails, raise RuntimeError with the cause.
+
+        Jobs start in their order, but none before those that it needs have ended.
+        """
+        waiting, busy, results = dict(jobs), list[_Child](), dict[str, bytes]()
         while waiting or busy:
-            while waiting and len(busy) < self._most:
-                busy.append(worker := self._idle.pop() if self._idle else _Child(self._undo))
-                name = choose_job(waiting, worker.compiled)
-                worker.start(name, waiting.pop(name))
+            startable = (name for name, job in list(waiting.items()) if all(need in results for need in job.needs))
+            while len(busy) < self._most and (name := next(startable, None)):
+                busy.append(worker := self._idle.pop() if self._idle else _Child(self._libraries, self._undo))
+                worker.job, job = name, waiting.pop(name)
+                worker.send(functools.partial(job.run, *(results[need] for need in job.needs)))
+            assert busy, f"{list(waiting)} need what no job makes"
+            worker, result = self._next_result(busy)
+            results[worker.job] = result
+            busy.remove(worker)
+            self._idle.append(worker)
+            yield worker.job, result
+
+    def _next_result(self, busy: Sequence[_Child]) -> tuple[_Child, bytes]:
+        """Wait for a job to end, and meanwhile pass on what the children share."""
+        while True:
             ready = wait([worker.connection for worker in busy])
-            for worker in [worker for worker in busy if worker.connection in ready]:
-                result = worker.finish()
-                busy.remove(worker)
-                self._idle.append(worker)
-                yield worker.job, result
+            for worker in (worker for worker in busy if worker.connection in ready):
+                if isinstance(message := worker.receive(), bytes):
+                    return worker, message
+                for waiter, answer in self._shelf.answers(worker, message):
+                    waiter.send(answer)
