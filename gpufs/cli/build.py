@@ -1,5 +1,6 @@
 """`gpufs build`: fill the compile cache ahead of the first mount."""
 
+import importlib.util
 import subprocess
 import tempfile
 import warnings
@@ -46,6 +47,19 @@ def _check_cache() -> None:
         _fail(f"cannot write in {cache_root()} ({error.strerror}); set GPUFS_CACHE_DIR to a folder that you can write")
 
 
+def _compile_for_triton(targets: Sequence[Capability]) -> None:
+    """PyTorch may have brought a Triton that gpufs cannot use, which is no reason to fail."""
+    if not importlib.util.find_spec("triton"):
+        return
+    try:
+        from gpufs.triton import objects
+    except (AttributeError, ImportError) as error:
+        typer.echo(printable(f"gpufs build: leaving out gpufs.triton, which cannot be imported: {error}"), err=True)
+        return
+    for target in targets:
+        objects.folder(target)
+
+
 def _compile(targets: Sequence[Capability]) -> None:
     """Compile for the GPUs, and meanwhile the server."""
     command = server_command("rpc_server.control.prebuild")
@@ -55,6 +69,7 @@ def _compile(targets: Sequence[Capability]) -> None:
                 for target in targets:
                     library.file(compiler.KERNELS, target)
                     library.integrity_file(target)
+                _compile_for_triton(targets)
             if status := server.wait():
                 raise RuntimeError(f"the server's compile ended with status {status}")
         finally:

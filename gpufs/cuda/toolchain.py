@@ -64,7 +64,7 @@ def checked_versions(target: Capability) -> tuple[Version, Version, Version]:
         front_end, compiler, linker = nvvm.version(), nvrtc.nvrtcVersion()[1:], nvjitlink.version()
     except RuntimeError as error:
         advice = 'install the extra for the CUDA version that nvidia-smi shows: "gpufs[cu12]" or "gpufs[cu13]"'
-        raise ImportError(f"gpufs found a GPU but not CUDA's compiler libraries; {advice}") from error
+        raise ImportError(f"gpufs cannot find CUDA's compiler libraries; {advice}") from error
     if misfit := find_misfit(_driver_cuda(), compiler, linker, target):
         raise ImportError(f"gpufs cannot compile for this GPU: {misfit.cause}. {misfit.fix}")
     return front_end, compiler, linker

@@ -51,11 +51,15 @@ def _compile_body(entry: Any, capability: compiler.Capability) -> bytes:
     return compiler.compile_python(entry, f"{symbol(entry)}_body", signature(entry), capability, inline=True)
 
 
-def _compile(capability: compiler.Capability) -> Files:
+def _entries_ptx(primitives: bytes, capability: compiler.Capability) -> bytes:
     pieces = [_compile_body(entry, capability) for entry in _ENTRIES]
     pieces.append(compiler.compile_cpp("\n".join(map(_callable_by_state, _ENTRIES)), capability, "ltoir"))
-    pieces.append(library.file(compiler.PRIMITIVES, capability).read_bytes())
-    ptx = compiler.exported_ptx([symbol(entry) for entry in _ENTRIES], pieces, capability)
+    return compiler.exported_ptx([symbol(entry) for entry in _ENTRIES], [*pieces, primitives], capability).encode()
+
+
+def _compile(capability: compiler.Capability) -> Files:
+    primitives = library.file(compiler.PRIMITIVES, capability).read_bytes()
+    ptx = compiler.compile_in_child("Triton's calls", functools.partial(_entries_ptx, primitives), capability).decode()
     functions = compiler.less_header(ptx)
     cubin = compiler.assemble(functions, "gpufs_before_triton", capability, max_register_count=compiler.REGISTERS)
     return {PTX: ptx.encode(), CUBIN: cubin}

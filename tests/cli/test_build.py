@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import rpc_server
 from gpufs.cli import app, build
-from gpufs.cuda import library
+from gpufs.cuda import compiler, library, toolchain
 from rpc_server.control.prebuild import OCCASIONAL
 
 # What a server does before it uses each kind of store. It prints how many functions that compiled.
@@ -43,6 +43,7 @@ def targets(monkeypatch):
     asked = []
     monkeypatch.setattr(library, "file", lambda name, target: asked.append(target))
     monkeypatch.setattr(library, "integrity_file", lambda target: None)
+    monkeypatch.setattr(build, "_compile_for_triton", lambda targets: None)
     return asked
 
 
@@ -89,6 +90,42 @@ def test_bad_input_is_refused_before_any_work(targets, monkeypatch, arguments, s
     result = gpufs_build(*arguments)
     assert (result[0], targets) == (status, [])
     assert message in result[1]
+
+
+def test_it_builds_tritons_objects_with_no_gpu(no_server, monkeypatch, tmp_path):
+    objects = pytest.importorskip("gpufs.triton.objects")
+    files = {compiler.PRIMITIVES: compiler._compile_primitives((9, 0)), compiler.RUNTIME: b"", compiler.KERNELS: b""}
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents)
+    monkeypatch.setattr(library, "file", lambda name, target: tmp_path / name)
+    monkeypatch.setattr(library, "integrity_file", lambda target: None)
+    monkeypatch.setattr(objects, "folder", objects.folder.__wrapped__)
+    monkeypatch.setenv("GPUFS_CACHE_DIR", str(tmp_path / "cache"))
+    assert gpufs_build("--arch", "sm_90")[0] == 0
+    [cubin] = tmp_path.glob(f"cache/triton-sm_90-*/{objects.CUBIN}")
+    assert b"gpufs_triton_gather" in cubin.read_bytes()
+
+
+@pytest.mark.parametrize(("missing", "is_noted"), [("triton", False), ("gpufs.triton", True)])
+def test_it_goes_on_without_a_triton_that_it_can_use(no_server, monkeypatch, missing, is_noted):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(library, "file", lambda name, target: None)
+    monkeypatch.setattr(library, "integrity_file", lambda target: None)
+    monkeypatch.setitem(sys.modules, missing, None)
+    status, output = gpufs_build("--arch", "sm_90")
+    assert (status, "leaving out gpufs.triton" in output) == (0, is_noted)
+
+
+def test_with_no_compilers_it_says_what_to_install_and_claims_no_gpu(targets, monkeypatch):
+    def absent():
+        raise RuntimeError("libnvvm.so was not found")
+
+    monkeypatch.setattr(toolchain.nvvm, "version", absent)
+    status, output = gpufs_build("--arch", "sm_90")
+    assert (status, targets) == (1, [])
+    assert "cannot find CUDA's compiler libraries" in output
+    assert "gpufs[cu13]" in output
+    assert "GPU" not in output
 
 
 def test_it_fails_if_the_cache_cannot_be_written(targets, monkeypatch, tmp_path):
