@@ -25,6 +25,7 @@ from rpc_server.wire.children import Children, Job, count_children
 from rpc_server.wire.linux import check_machine
 from rpc_server.wire.native import compile_now, is_compiled, seldom_collecting, store_in_order, turn_to_compile
 
+_SERVE = workers.serve
 _CALLED_FROM_PYTHON = (
     *(rings.take, pacing.take_when_ready, pacing.run_waker, replies.reply_to_metadata),
     *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
@@ -35,7 +36,7 @@ _BRANCHES = (
     *(shards.read, deferred.finish_jobs, mapped_writes.store_rows, mapped_reads.read, writes.write),
     *(shards.write_rows, hints.follow_hints, pacing.idle, pacing.after_work),
 )
-_UNITS: tuple[Any, ...] = workers.serve, *_BRANCHES, *_CALLED_FROM_PYTHON
+_UNITS: tuple[Any, ...] = _SERVE, *_BRANCHES, *_CALLED_FROM_PYTHON
 _CHILDREN = 4  # With fewer CPUs there are none, since the device library's compile keeps every CPU busy.
 
 
@@ -43,12 +44,12 @@ def compile_all() -> None:
     """Have every compiled function ready, so that no request waits for the compiler."""
     check_machine()
     with seldom_collecting(), contextlib.ExitStack() as stack:
-        if not is_compiled(workers.serve) and caches.is_writable():
-            stack.enter_context(caches.compiling_elsewhere(workers.serve))
+        if not is_compiled(_SERVE) and caches.is_writable():
+            stack.enter_context(caches.compiling_elsewhere(_SERVE))
             stack.enter_context(turn_to_compile())
-            if not is_compiled(workers.serve) and count_children() >= _CHILDREN:
+            if not is_compiled(_SERVE) and count_children() >= _CHILDREN:
                 _fill_cache()
-        for function in (*_CALLED_FROM_PYTHON, workers.serve):
+        for function in (*_CALLED_FROM_PYTHON, _SERVE):
             compile_now(function)
         sigbus.handler()
 

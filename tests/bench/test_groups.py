@@ -61,8 +61,8 @@ def test_a_benchmark_reads_the_right_words_for_each_of_its_rows(run, benchmark, 
 def test_prefetches_and_appends_are_timed_beside_their_plain_ways(run, monkeypatch):
     monkeypatch.setattr(reads, "_TRIAL_TURNS", 2)
     found = [*run(reads.prefetches, 16), *run(writes.appends, 16)]
-    assert len(measured(found)) == 2
-    assert [row.peers[0].name for row in found] == ["no prefetch", "gappend in turns"]
+    assert len(measured(found)) == 3
+    assert [row.peers[0].name for row in found] == ["no prefetch", "no prefetch", "gappend in turns"]
 
 
 def test_a_shared_server_is_timed_beside_a_private_one(run):

@@ -21,6 +21,7 @@ LONE_READS = 10_000
 LONE_WARP = 1, 32
 
 _TRIAL_TURNS = 1000
+_DISK_SLOWNESS = 20  # About so many misses of a warm file take as long as one from the disk.
 _GPU_BYTES, _HOST_BYTES = 4 << 30, 1 << 30  # The most that one `File.read` moves.
 _Shape = tuple[int, int] | None  # The blocks and their threads. By default they fill the GPU.
 
@@ -158,11 +159,10 @@ def misses(harness: Harness) -> Rows:
         yield Row("One lone 4 KiB miss", "us", latency, _link_latency_us(harness))
 
 
-def prefetches(harness: Harness) -> Rows:
-    """One warp computes on each random page for as long as a miss takes, and may prefetch the next meanwhile."""
+def _prefetch_row(harness: Harness, count: int, direct_io: bool) -> Row:
     pages, out, sums = harness.size_bytes // PAGE_BYTES, harness.rows(PAGE_BYTES), cuda.device_array(32, np.int64)
-    count = min(LONE_READS, pages)
-    with harness.mount() as fs, fs.open(harness.warm_file()) as file:
+    count = min(count, pages)
+    with harness.mount(direct_io=direct_io) as fs, fs.open(harness.warm_file()) as file:
 
         def run(turns: int, prefetches: bool) -> Timing:
             fs.invalidate()
@@ -172,12 +172,20 @@ def prefetches(harness: Harness) -> Rows:
                 partial(fs.launch, kernels.read_and_compute, *LONE_WARP, *arguments), out, order, fs
             )
 
-        _, missing_s, trial_s = (run(turns, False).seconds for turns in (0, 0, _TRIAL_TURNS))
-        turns = round(_TRIAL_TURNS * missing_s / max(trial_s - missing_s, missing_s / 10))
+        trial_turns = _TRIAL_TURNS * (_DISK_SLOWNESS if direct_io else 1)
+        _, missing_s, trial_s = (run(turns, False).seconds for turns in (0, 0, trial_turns))
+        turns = round(trial_turns * missing_s / max(trial_s - missing_s, missing_s / 10))
         runs = {OURS: (turns, True), "no prefetch": (turns, False), "no prefetch and no computing": (0, False)}
         found = in_turns({name: partial(run, *options) for name, options in runs.items()}, harness.repeats)
     ours, *peers = (figure.times(1e6 / count) for figure in found)
-    yield Row("One warp's 4 KiB read and as much computing, with gprefetch", "us", ours, peers=peers)
+    source = " from the disk" if direct_io else ""
+    return Row(f"One warp's 4 KiB read{source} and as much computing, with gprefetch", "us", ours, peers=peers)
+
+
+def prefetches(harness: Harness) -> Rows:
+    """One warp computes on each random page for as long as a miss takes, and may prefetch the next meanwhile."""
+    yield _prefetch_row(harness, LONE_READS, direct_io=False)
+    yield _prefetch_row(harness, -(-LONE_READS // _DISK_SLOWNESS), direct_io=True)
 
 
 def hits(harness: Harness) -> Rows:
