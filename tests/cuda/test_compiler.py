@@ -22,7 +22,9 @@ def test_a_functions_code_is_the_same_whichever_child_compiled_its_callees():
         made = list(dict(children.run({"one": job, "other": job})).values())
     with Children(1) as children:
         made.append(dict(children.run({"set-up": share_nothing, "alone": job}))["alone"])
-    assert len({re.sub(rb"//.*", b"", ptx) for ptx in made}) == 1
+    texts = [re.sub("//.*", "", ptx.decode()) for ptx in made]
+    assert len({compiler._DECLARATION.sub("", text) for text in texts}) == 1
+    assert len({frozenset(compiler._DECLARATION.findall(text)) for text in texts}) == 1  # Their order varies.
 
 
 def test_a_functions_size_counts_what_it_inlines_and_not_what_it_calls():

@@ -89,6 +89,7 @@ def test_a_timeout_leaves_no_cell_half_filled(mount, table, cost, row_bytes, cal
         if call == "prefetch":
             array.prefetch(spread(WANTED, row_bytes))
             wait_until(fs._parts.recovery.has_failed)
+            fs._parts.backend.synchronize()  # A warp that is still asleep would take the server's late reply.
         with pytest.raises(OSError) as caught:
             array[spread(WANTED, row_bytes)]
         assert caught.value.errno == errno.ETIMEDOUT
