@@ -21,7 +21,7 @@ from rpc_server.wire.cgroups import usable_cpus
 _OUTPUT = "written.bin"
 _CHECK_WORDS = 1 << 19
 _CROWD = 100_000
-_RECORDS = 1 << 16  # Every warp wants the file's last pages, which makes many more slow.
+_RECORDS = 1 << 16  # By `gappend` in turns, a million take seconds.
 
 
 def _write_new_file(path: Path, words: Words, write: Work, fs: gpufs.Mount | None = None) -> Timing:
