@@ -13,22 +13,21 @@ from gpufs.api.array_calls import ArrayCalls, Reading
 from gpufs.api.closing import Closing, while_open
 from gpufs.api.devices import fields_for_gpu
 from gpufs.api.file import File
-from gpufs.api.given_rows import describe_rows, in_pieces, plain_rows
-from gpufs.api.ids import describe_ids, ids_in, lay_out_slices, plain_ids
+from gpufs.api.ids import describe_ids, lay_out_slices, plain_ids, split_key
 from gpufs.api.paths import PathName
+from gpufs.api.row_calls import Options, RowCalls
 from gpufs.api.tracing import traced
 from gpufs.cuda.buffers import describe
 from gpufs.cuda.gpu import Gpu
 from gpufs.cuda.header import ArrayArgument
 from gpufs.device.entry.row_ranges import MOST_LISTED
-from gpufs.device.layout import FD_SHIFT, REMEMBERED, Detail
+from gpufs.device.layout import FD_SHIFT, Detail
 from gpufs.device.tables.rows import ANY_DTYPE, Rows, dtype_code
 from gpufs.device.values import NONE
 from gpufs.host.files.headers import Header
-from gpufs.host.gathers import Gathers
 from gpufs.host.parts import Parts
 from gpufs.host.row_ranges import RowRanges
-from gpufs.host.scatters import Scatters, kind_of
+from gpufs.host.scatters import kind_of
 from gpufs.host.workspace import empty
 from rpc_server.wire.numbers import whole_number
 
@@ -55,11 +54,9 @@ class Array(Closing):
         self._row_shape = layout.shape[1:]
         self._is_cached = cache_shape != 0
         rows = Rows(layout.offset, layout.row_bytes, layout.rows, cache_shape)
-        self._gathers = Gathers(parts.tables, self._handle, rows, in_file_order)
-        self._scatters = Scatters(parts.tables, self._handle, rows, layout.dtype)
         self._ranges = RowRanges(parts.tables, self._handle, rows)
-        self._of_rows = Reading("gather", self._gathers.launch_at, self._row_shape)
         self._array_calls = ArrayCalls(parts, file, header, self._gpu)
+        self._row_calls = RowCalls(self._array_calls, parts.tables, self._handle, rows, layout, in_file_order)
         self._dtype_code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
         details = self._handle, layout.offset, layout.row_bytes, layout.rows, self._dtype_code, cache_shape
@@ -94,34 +91,55 @@ class Array(Closing):
     def __iter__(self) -> Iterator[Any]:
         return map(self.gather, range(len(self)))
 
-    def __getitem__(self, ids: Any) -> Any:
-        return self.gather(ids_in(ids, self.ndim))
+    def __getitem__(self, key: Any) -> Any:
+        ids, columns = split_key(key, self.ndim)
+        return self.gather(ids, columns=columns)
 
-    def __setitem__(self, ids: Any, rows: Any) -> None:
-        self.scatter(ids_in(ids, self.ndim), rows)
+    def __setitem__(self, key: Any, rows: Any) -> None:
+        ids, columns = split_key(key, self.ndim)
+        if columns is None:
+            self.scatter(ids, rows)
+        else:
+            self._lifetime.run(self._write, ids, rows, None, True, False, Options(columns=columns))
 
     @traced
     @while_open
-    def gather(self, ids: Any, out: Any = None, *, stream: Any = None) -> Any:
+    def gather(
+        self,
+        ids: Any,
+        out: Any = None,
+        *,
+        stream: Any = None,
+        skip: int | None = None,
+        out_ids: Any = None,
+        columns: slice | None = None,
+    ) -> Any:
         """Return the rows with these ids, in an array of the shape `ids.shape + self.shape[1:]`.
 
-        Without `out` it waits, and raises IndexError for a bad id. Given a contiguous `out` and contiguous int32 or
-        int64 ids, both on the GPU, it only queues its work, and can be captured in a CUDA graph. With any `out`
-        a bad id zeroes its row, and `Mount.synchronize` raises the error. With `out` on the host it waits, and raises
-        any other error itself.
+        Without `out` it waits, and raises IndexError for a bad id. Given an `out` and contiguous int32 or int64 ids,
+        all on the GPU, it only queues its work, and can be captured in a CUDA graph. With any `out` a bad id zeroes its
+        row, and `Mount.synchronize` raises the error. With `out` on the host it waits, and raises any other error
+        itself.
 
         Args:
+            out: It may be a strided view that does not overlap itself. If it and the array are of different floating
+                types, the rows are converted.
             stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
+            skip: An id or an out id that equals this moves nothing. A new result has zeros there.
+            out_ids: Row `ids[i]` goes to `out[out_ids[i]]`. Of those that repeat the last wins. One that `out` lacks is
+                as a bad id, and moves nothing.
+            columns: Read only this range of the second axis.
         """
-        return self._array_calls.read(self._of_rows, ids, out, stream)
+        return self._row_calls.gather(ids, out, stream, skip, out_ids, columns)
 
     @traced
     @while_open
     def windows(self, starts: Any, length: int, out: Any = None, *, stream: Any = None) -> Any:
         """Return `length` consecutive rows from each start, in the shape `starts.shape + (length,) + self.shape[1:]`.
 
-        It is as `gather` in its arguments, waiting, errors and CUDA graphs. A window that does not lie wholly within
-        the array is as a bad id. The rows are read as bytes, so the cache keeps them as pages.
+        It is as `gather` in waiting, errors and CUDA graphs, but any `out` is contiguous and of the same dtype. A
+        window that does not lie wholly within the array is as a bad id. The rows are read as bytes, so the cache keeps
+        them as pages.
         """
         if (length := whole_number("length", length)) < 0:
             raise ValueError(f"a window's length cannot be negative, as {length} is")
@@ -170,14 +188,23 @@ class Array(Closing):
 
         def launch(completion: int) -> None:
             with space.copy_for(side, given) as copy:
-                self._gathers.launch_ahead(side, copy, completion)
+                self._row_calls.gathers.launch_ahead(side, copy, completion)
 
         self._array_calls.run("prefetch", side, launch, wait=False)
         space.hand_back()
 
     @traced
     @while_open
-    def scatter(self, ids: Any, rows: Any, *, stream: Any = None, wait: bool = True) -> None:
+    def scatter(
+        self,
+        ids: Any,
+        rows: Any,
+        *,
+        stream: Any = None,
+        wait: bool = True,
+        skip: int | None = None,
+        row_ids: Any = None,
+    ) -> None:
         """Write rows, which are broadcast as in `a[ids] = rows`. Of ids that repeat the last wins.
 
         A value that the dtype cannot hold raises ValueError, and nothing is written. While a CUDA graph is captured it
@@ -187,8 +214,10 @@ class Array(Closing):
             wait: Wait until the rows are written as a `gwrite`'s bytes are; a bad id then raises IndexError, and
                 nothing is written. If false, only queue the work, unless an array is on the host. A bad id is then left
                 out, and `Mount.synchronize` raises the error.
+            skip: An id or a row id that equals this writes nothing.
+            row_ids: Row `ids[i]` comes from `rows[row_ids[i]]`. One that `rows` lacks is as a bad id.
         """
-        self._write(ids, rows, stream, wait, adds=False)
+        self._write(ids, rows, stream, wait, False, Options(skip, row_ids))
 
     @traced
     @while_open
@@ -198,23 +227,12 @@ class Array(Closing):
         The rows of one id are summed in no fixed order, in float32 if they are narrower, and then added to the array's.
         """
         kind_of(self.dtype)
-        self._write(ids, rows, stream, wait, adds=True)
+        self._write(ids, rows, stream, wait, True, Options())
 
-    def _write(self, ids: Any, rows: Any, stream: Any, wait: bool, adds: bool) -> None:
+    def _write(self, ids: Any, rows: Any, stream: Any, wait: bool, adds: bool, options: Options) -> None:
         if not self._file._writable:
             raise ValueError(f'{self._file.name!r} is open for reading; open it with mode="r+" to write rows')
-        for _, later_rows in itertools.islice(in_pieces(self._layout, ids, rows), 1, None):
-            describe_rows(later_rows, self.dtype, stream)  # If it is refused, no piece may have been written.
-        for some_ids, some_rows in in_pieces(self._layout, ids, rows):
-            given = describe_ids(some_ids, self._layout.rows, stream)
-            source = describe_rows(some_rows, self.dtype, stream)
-            space = self._array_calls.workspace(stream, given, source)
-            raises, on_gpu = wait and not space.capturing, given.on_gpu and source.on_gpu
-            given, source = plain_rows(space, self._layout, given, source)
-            if given.size:
-                for_bad_id = None if raises else REMEMBERED
-                launch = functools.partial(self._scatters.launch, space, given, source, adds, for_bad_id)
-                self._array_calls.run("scatter_add" if adds else "scatter", space, launch, raises or not on_gpu)
+        self._row_calls.write(ids, rows, stream, wait, adds, options)
 
     @traced
     def snapshot(self, path: PathName) -> None:

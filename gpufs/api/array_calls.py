@@ -7,31 +7,50 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpufs.api.file import File
-from gpufs.api.given_rows import check_out
-from gpufs.api.ids import ID_DTYPES, as_int64, describe_ids, few_on_host, plain_ids
+from gpufs.api.given_rows import typed_out
+from gpufs.api.ids import ID_DTYPES, as_int64, describe_ids, few_on_host, plain_ids, plain_places
 from gpufs.cuda import tensors
-from gpufs.cuda.buffers import Buffer, Shape, describe, host_arrays, host_bytes
+from gpufs.cuda.buffers import Buffer, Shape, describe, host_arrays, host_bytes, on_host
 from gpufs.device.layout import REMEMBERED
 from gpufs.host.files.headers import Header
 from gpufs.host.parts import Parts
-from gpufs.host.workspace import Workspace
+from gpufs.host.workspace import Workspace, bytes_of
+
+Launch = Callable[..., None]  # As `Gathers.launch_at`.
 
 
 class Reading(NamedTuple):
     """A kind of read that gives as much for each id."""
 
     call: str
-    launch: Callable[..., None]  # As `Gathers.launch_at`.
+    launch: Launch | None  # To a contiguous array of the file's dtype. With None, `to_any` serves that too.
     shape: Shape  # Of what one id gives.
     most_listed: int = 0  # So many ids on the host go to `launch` as a list, in place of their address.
+    to_any: Callable[[Buffer, Buffer | None], Launch] | None = None  # Takes any `out`, and any `out_ids`.
+    skips: bool = False
+
+    def launch_to(self, target: Buffer, places: Buffer | None, dtype: np.dtype) -> Launch:
+        if self.launch and not places and target.contiguous and target.dtype == dtype:
+            return self.launch
+        if not self.to_any:
+            raise ValueError(f"{self.call}: out must be {dtype}, and contiguous in C order")
+        return self.to_any(target, places)
 
     def launch_from_host(
-        self, space: Workspace, ids: np.ndarray, id_bytes: int, count: int, out: int, arrays: list[Any], *records: Any
+        self,
+        launch: Launch,
+        space: Workspace,
+        ids: np.ndarray,
+        id_bytes: int,
+        count: int,
+        out: int,
+        arrays: list[Any],
+        *records: Any,
     ) -> None:
         if count <= self.most_listed:
-            return self.launch(space, ids.tolist(), id_bytes, count, out, arrays, *records)
+            return launch(space, ids.tolist(), id_bytes, count, out, arrays, *records)
         with space.copy_of(ids) as address:
-            self.launch(space, address, id_bytes, count, out, [*arrays, ids], *records)
+            launch(space, address, id_bytes, count, out, [*arrays, ids], *records)
 
 
 class ArrayCalls:
@@ -58,43 +77,49 @@ class ArrayCalls:
             self._calls.launches.run(launch, record.number)
             self._parts.backend.wait_for(space.stream)
 
-    def read(self, reading: Reading, ids: Any, out: Any, stream: Any) -> Any:
+    def read(self, reading: Reading, ids: Any, out: Any, stream: Any, out_ids: Any = None) -> Any:
         """Read by ids, to `out` or to a new array, as `Array.gather` says."""
         plain = tensors.plain_on(self._gpu, ids)
         few = None if plain else few_on_host(ids)
-        if (usual := plain or few) and (rows := self._read_plain(reading, usual, out, stream)) is not None:
+        usual = (plain or few) if out_ids is None else None
+        if usual and (rows := self._read_plain(reading, usual, out, stream)) is not None:
             return rows
         given = describe_ids(ids, self._total, stream)
-        target = None if out is None else describe(out, stream)
-        space = self.workspace(stream, *([given] if target is None else [given, target]))
+        target, places = None if out is None else describe(out, stream), None
+        if out_ids is not None:
+            if target is None:
+                raise ValueError("out_ids name rows of `out`, so give that too")
+            places = describe_ids(out_ids, target.shape[0] if target.shape else 0, stream)
+        space = self.workspace(stream, *filter(None, (given, target, places)))
         few = None if few and space.capturing else few  # A replay would not see new ones.
         given = given if few else plain_ids(space, given)
-        shape = given.shape + reading.shape
+        places = places and plain_places(space, "out_ids", places, given)
 
-        def fill(given: Buffer, target: Buffer, wait: bool, for_bad_id: int | None = REMEMBERED) -> None:
+        def fill(target: Buffer, wait: bool, for_bad_id: int | None = REMEMBERED) -> None:
+            launch = reading.launch_to(target, places, self._dtype)
             if given.size:
                 address = target.address or 1  # Rows of no bytes may lie at 0, which is how a prefetch is told.
                 batch = given.dtype.itemsize, given.size, address, host_arrays(given, target), for_bad_id
-                launch: Callable[..., None] = reading.launch_from_host if few else reading.launch
+                launch = functools.partial(reading.launch_from_host, launch) if few else launch
                 source = few[0] if few else given.address
                 self.run(reading.call, space, functools.partial(launch, space, source, *batch), wait)
 
         if target is None:
-            out = space.new_array(shape, self._dtype)
-            fill(given, describe(out), wait=True, for_bad_id=None)
+            out = space.new_array(given.shape + reading.shape, self._dtype, reading.skips)
+            fill(describe(out).as_dense(given.shape + reading.shape, self._dtype), wait=True, for_bad_id=None)
             return out
-        check_out(out, target, self._dtype, shape, stream)
+        target = typed_out(out, target, self._dtype, (*([None] if places else given.shape), *reading.shape), stream)
+        reading.launch_to(target, places, self._dtype)  # It may refuse.
         tensors.note_written(out)
-        if space.holds(target):
-            if not few and target.overlaps(given):
-                with space.arrays("`out` overlaps the ids") as xp:
-                    given = describe(as_int64(xp, given).copy())
-            fill(given, target, wait=not target.on_gpu)
+        if space.reaches(target):
+            given = given if few else _apart_from(space, target, given)
+            places = places and _apart_from(space, target, places)
+            fill(target, wait=not target.on_gpu)
             return out
         with space.arrays("`out` is not on the GPU") as xp:
-            staged = xp.empty(target.size * target.dtype.itemsize, np.uint8)
-            fill(given, describe(staged), wait=True)
-            host_bytes(target)[:] = staged.get()
+            staged = bytes_of(xp, target) if places or reading.skips else xp.empty(target.size_bytes, np.uint8)
+            fill(describe(staged).as_dense(target.shape, target.dtype), wait=True)
+            _copy_to_host(target, staged.get().reshape(-1))
         return out
 
     def _read_plain(self, reading: Reading, plain: tuple[Any, int, Shape, np.dtype], out: Any, stream: Any) -> Any:
@@ -103,25 +128,40 @@ class ArrayCalls:
         The ids are a tensor's on the GPU or a few on the host, and any `out` is a tensor.
         """
         ids, size_bytes, id_shape, id_type = plain
-        if id_type not in ID_DTYPES or 0 in reading.shape:
+        if id_type not in ID_DTYPES or 0 in reading.shape or not reading.launch:
             return None
-        shape, wait, on_host = id_shape + reading.shape, out is None, type(ids) is np.ndarray
+        shape, wait, is_on_host = id_shape + reading.shape, out is None, type(ids) is np.ndarray
         if not wait:
             target = tensors.plain_on(self._gpu, out)
             if not target or target[2:] != (shape, self._dtype):
                 return None
-            if not on_host and -target[1] < target[0] - ids < size_bytes:
+            if not is_on_host and -target[1] < target[0] - ids < size_bytes:
                 return None
             address, arrays = target[0], []
             tensors.note_written(out)
-        has_tensor = not (wait and on_host)
+        has_tensor = not (wait and is_on_host)
         space = self.workspace(tensors.current_stream(self._gpu) if stream is None and has_tensor else stream)
         if wait:
-            out = space.new_array(tuple(shape), self._dtype)
+            out = space.new_array(tuple(shape), self._dtype, reading.skips)
             address, arrays = (out.ctypes.data, [out]) if type(out) is np.ndarray else (out.data.ptr, [])
-        elif on_host and space.capturing:
+        elif is_on_host and space.capturing:
             return None
         batch = ids, id_type.itemsize, size_bytes // id_type.itemsize, address, arrays, None
-        launch = reading.launch_from_host if on_host else reading.launch
+        launch = functools.partial(reading.launch_from_host, reading.launch) if is_on_host else reading.launch
         self.run(reading.call, space, functools.partial(launch, space, *batch), wait)
         return out
+
+
+def _apart_from(space: Workspace, out: Buffer, ids: Buffer) -> Buffer:
+    """The ids, or a copy of them if the rows might overwrite them."""
+    if not out.overlaps(ids):
+        return ids
+    with space.arrays("`out` overlaps the ids") as xp:
+        return describe(as_int64(xp, ids).copy())
+
+
+def _copy_to_host(out: Buffer, dense: np.ndarray) -> None:
+    if out.contiguous:
+        host_bytes(out)[:] = dense
+    else:
+        on_host(out)[...] = dense.view(out.dtype).reshape(out.shape)

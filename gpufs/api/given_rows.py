@@ -9,6 +9,7 @@ import numpy as np
 from gpufs.api.ids import ID_DTYPES, as_int64, range_of
 from gpufs.cuda.buffers import Buffer, Shape, describe, on_host, refuse_copy
 from gpufs.host.casts import cast_rows, cast_values
+from gpufs.host.strides import is_convertible
 from gpufs.host.workspace import Workspace, bytes_of, from_bytes, has_dtype
 from rpc_server.formats.layout import Layout
 
@@ -63,16 +64,44 @@ def plain_rows(space: Workspace, layout: Layout, given: Buffer, source: Buffer) 
     return describe(numbers), describe(data)
 
 
-def check_out(out: Any, target: Buffer, dtype: np.dtype, shape: Shape, stream: Any) -> None:
-    """Raise unless `out`, which `target` describes, can take a result of this dtype and shape, or its bytes."""
+def placed_rows(space: Workspace, layout: Layout, source: Buffer) -> Buffer:
+    """Return the rows that `row_ids` pick from, where a kernel can read them."""
+    if not source.shape or source.shape[1:] != layout.shape[1:]:
+        raise ValueError(f"with row_ids, rows must be any number of the shape {layout.shape[1:]}, not {source.shape}")
+    if space.reaches(source):
+        return source
+    with space.arrays("the rows are not on the GPU") as xp:
+        return describe(bytes_of(xp, source)).as_dense(source.shape, source.dtype)
+
+
+def typed_out(out: Any, target: Buffer, dtype: np.dtype, shape: tuple[int | None, ...], stream: Any) -> Buffer:
+    """Check that `out`, which `target` describes, can take a result of this dtype and shape. None is any length.
+
+    Return it with the result's dtype if it is that result's bytes. It may also be of another floating type.
+    """
     if not hasattr(out, "shape") and not target.on_gpu:
         raise TypeError(f"out must be an array, not {type(out).__name__}")
-    is_bytes = target.dtype == np.uint8 and target.size == math.prod(shape) * dtype.itemsize
-    if not is_bytes and (target.dtype, target.shape) != (dtype, shape):
-        raise ValueError(f"out must be {dtype} of the shape {shape}, not {target.dtype} of {target.shape}")
-    if not (target.contiguous and target.writable):
-        raise ValueError("out must be writable, and contiguous in C order")
+    lengths = tuple(length for length in shape if length is not None)
+    if target.dtype == np.uint8:
+        if target.contiguous and lengths == shape and target.size == math.prod(lengths) * dtype.itemsize:
+            target = target.as_dense(lengths, dtype)
+        elif target.on_gpu and not has_dtype(dtype):
+            target = from_bytes(target, dtype)
+    converts = target.dtype != dtype and is_convertible(dtype) and is_convertible(target.dtype)
+    has_shape = len(target.shape) == len(shape) and target.shape[len(shape) - len(lengths) :] == lengths
+    if not (has_shape and (converts or target.dtype == dtype)):
+        wanted = f"{dtype}{', or another floating type,' * is_convertible(dtype)} of the shape {shape}"
+        raise ValueError(f"out must be {wanted.replace('None', 'any')}, not {target.dtype} of {target.shape}")
+    if not target.writable:
+        raise ValueError("out must be writable")
+    if target.overlaps_itself():
+        raise ValueError(f"out overlaps itself, or interleaves its axes, with the strides {target.strides}")
+    if converts and target.size and math.gcd(target.address, *target.strides) % target.dtype.itemsize:
+        raise ValueError(
+            f"to take converted rows, the elements of out must be aligned to {target.dtype.itemsize} bytes"
+        )
     refuse_copy("out", out, target, stream)
+    return target
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:

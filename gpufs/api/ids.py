@@ -15,24 +15,28 @@ ID_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 _FEW_IDS = 8192  # CUDA takes up to 64 KiB of pageable memory with no wait for the stream.
 
 
-def ids_in(key: Any, ndim: int) -> Any:
-    """Return the ids of the rows that `a[key]` picks, in an array of so many axes. A 0-d array is its row 0."""
+def split_key(key: Any, ndim: int) -> tuple[Any, slice | None]:
+    """Return the ids and any columns that `a[key]` picks, in an array of so many axes. A 0-d array is its row 0."""
     if ndim and not isinstance(key, tuple):
-        return key
-    indices = key if isinstance(key, tuple) else (key,)
-    ellipses = sum(index is Ellipsis for index in indices)
-    if ellipses > 1:
+        return key, None
+    indices = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [place for place, index in enumerate(indices) if index is Ellipsis]
+    if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
-    if len(indices) - ellipses > ndim:
+    if len(indices) - len(ellipses) > ndim:
         advice = "" if ndim else "; take its value with a[...]"
         raise IndexError(f"too many indices for an array that is {ndim}-dimensional{advice}")
-    if not all(map(_takes_all, indices[1:])):
-        raise IndexError("a gpufs.Array is indexed by rows alone; index the result, as in a[ids][:, 0]")
-    return (*indices, ...)[0] if ndim else 0
+    for place in ellipses:
+        indices[place : place + 1] = [slice(None)] * (ndim + 1 - len(indices))
+    ids, columns, *others = *indices, *[slice(None)] * 2
+    if not (isinstance(columns, slice) and all(map(_takes_all, others))):
+        advice = "index the result, as in a[ids, 0:1][:, 0]"
+        raise IndexError(f"a gpufs.Array is indexed by rows alone, or by rows and a slice of its second axis; {advice}")
+    return ids if ndim else 0, None if _takes_all(columns) else columns
 
 
 def _takes_all(index: Any) -> bool:
-    return index is Ellipsis or (isinstance(index, slice) and index.start is index.stop is index.step is None)
+    return isinstance(index, slice) and index.start is index.stop is index.step is None
 
 
 def range_of(ids: Any, total: int) -> range | None:
@@ -75,6 +79,14 @@ def plain_ids(space: Workspace, ids: Buffer) -> Buffer:
         return ids
     with space.arrays("the ids are not a contiguous int32 or int64 array on the GPU") as xp:
         return describe(as_int64(xp, ids))
+
+
+def plain_places(space: Workspace, name: str, places: Buffer, ids: Buffer) -> Buffer:
+    """Return `out_ids` or `row_ids` as a kernel takes them. `ids` are integers."""
+    places = plain_ids(space, places)
+    if places.shape != ids.shape:
+        raise ValueError(f"{name} must have the shape of the ids, {ids.shape}, and has {places.shape}")
+    return places
 
 
 def as_int64(xp: ModuleType, ids: Buffer) -> Any:

@@ -37,9 +37,32 @@ class Buffer(NamedTuple):
     def size_bytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def bounds(self) -> range:
+        """The addresses from its lowest byte to its highest."""
+        if self.contiguous:
+            return range(self.address, self.address + self.size_bytes)
+        reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        lowest = self.address + sum(reach for reach in reaches if reach < 0)
+        return range(lowest, lowest + sum(map(abs, reaches)) + self.dtype.itemsize)
+
     def overlaps(self, other: "Buffer") -> bool:
-        """Whether two contiguous buffers share a byte."""
-        return max(self.address, other.address) < min(self.address + self.size_bytes, other.address + other.size_bytes)
+        """Whether two buffers may share a byte. It is exact for contiguous ones."""
+        own, others = self.bounds, other.bounds
+        return max(own.start, others.start) < min(own.stop, others.stop)
+
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share a byte. None can if each axis steps over all those with shorter steps."""
+        span = self.dtype.itemsize
+        for step, length in [] if self.contiguous else sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and step < span:
+                return True
+            span += (length - 1) * step
+        return False
+
+    def as_dense(self, shape: Shape, dtype: np.dtype) -> "Buffer":
+        """The memory of a contiguous buffer, with another shape and dtype of as many bytes."""
+        return self._replace(shape=shape, dtype=dtype, strides=_c_strides(shape, dtype.itemsize))
 
 
 def describe(value: Any, stream: Any = None) -> Buffer:

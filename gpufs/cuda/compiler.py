@@ -34,8 +34,15 @@ RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
-GATHER_KERNELS = (gather.gather_hits, gather.gather_misses)  # They may have blocks of any size.
-SCATTER_KERNELS = (scatter.find_winners, scatter.scatter, scatter.sum_repeats, scatter.scatter_add)
+# These may have blocks of any size.
+GATHER_KERNELS = (gather.gather_hits, gather.gather_misses, gather.gather_strided_hits, gather.gather_strided_misses)
+SCATTER_KERNELS = (
+    scatter.find_winners,
+    scatter.scatter,
+    scatter.scatter_strided,
+    scatter.sum_repeats,
+    scatter.scatter_add,
+)
 OWN_KERNELS: tuple[Any, ...] = (
     service.serve,
     *GATHER_KERNELS,

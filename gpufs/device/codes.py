@@ -35,6 +35,7 @@ class Reason(IntEnum):
     DTYPE = auto()
     NEW_HEADER = auto()
     APPENDER = auto()
+    NO_PLACE = auto()
 
 
 class Call(IntEnum):

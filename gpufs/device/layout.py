@@ -169,6 +169,7 @@ class Descriptor(IntEnum):
     # Where its bytes come from: see `sources`. With neither, they come unchecked from the server.
     PINNED = 32
     VERIFIED = 64
+    IN_PLACE = 128  # Only a call sets it: an UNCACHED write that is within the file may be shared among the workers.
 
 
 INODE_SHIFT, INODE_MASK = 8, MAX_INODES - 1

@@ -102,6 +102,9 @@ def to_exception(call: str, error: int, path: bytes | None, where: int = 0, name
         return RowError(code, f"{call}: the window that starts at {where} does not lie within the array", *name)
     if reason == Reason.NO_ROW:
         return RowError(code, f"{call}: the array has no {'element' if call == ELEMENT_CALL else 'row'} {where}", *name)
+    if reason == Reason.NO_PLACE:
+        ids, array = ("out_ids", "out") if call == "gather" else ("row_ids", "rows")
+        return RowError(code, f"{call}: `{array}` has no row {where}, which {ids} names", *name)
     if reason == Reason.CORRUPT:
         advice = "`gpufs verify` on a file, or `gpufs volume scrub` on a volume, tells whether the stored one is bad"
         corrupt = ChecksumError(code, f"{call}: the block at offset {where} failed its check; {advice}", *name)

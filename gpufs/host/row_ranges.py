@@ -5,9 +5,10 @@ from typing import Any
 
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
-from gpufs.device.entry.batches import ITEM_BYTES, Batch
+from gpufs.device.entry.batches import ITEM_BYTES, batch_for
 from gpufs.device.entry.row_ranges import ITEMS_A_SLICE, MOST_LISTED, Listed, Ranges, read_row_ranges
 from gpufs.device.tables.rows import Rows
+from gpufs.host.plans import LATE, Plans
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
 
@@ -17,9 +18,6 @@ _LEAST_SHARE = 3  # The items of a window of about a unit. One of no more is not
 _MOST_SHARE = 30  # Whole windows of 2 or 3 items, and little enough that a slot holds them at any alignment.
 _MOST_WARPS = 1024
 
-_MOST_PLANS = 64
-_LATE: Any = None  # A word that each launch gives.
-
 
 class RowRanges:
     """One array's. Any thread may call it. Errors go to completion records, as in `Gathers.launch_at`."""
@@ -27,7 +25,7 @@ class RowRanges:
     def __init__(self, tables: Tables, handle: int, rows: Rows) -> None:
         self._tables, self._handle, self._rows = tables, handle, rows
         self._unit_shift = min(tables.fs.page_shift, ITEM_BYTES.bit_length() - 1)
-        self._plans: dict[tuple[int, int, int, bool], Prepared] = {}
+        self._plans = Plans[Prepared]()
 
     def launch_windows(
         self,
@@ -56,18 +54,16 @@ class RowRanges:
         launch(space.stream, (starts.address, out.address, completion, completion), host_arrays(starts, bounds, out))
 
     def _add_plan(self, key: tuple[int, int, int, bool]) -> Prepared:
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
         length, id_bytes, count, is_listed = key
         parts = 2 + ((length * self._rows.row_bytes - 2) >> self._unit_shift)  # If its first byte ends a unit.
-        plan = self._plans[key] = self._prepare(id_bytes, parts, (count, length, 0), count * parts, count * is_listed)
-        return plan
+        plan = self._prepare(id_bytes, parts, (count, length, 0), count * parts, count * is_listed)
+        return self._plans.add(key, plan)
 
     def _prepare(self, id_bytes: int, parts: int, sizes: tuple[int, int, int], items: int, listed: int) -> Prepared:
         """`sizes` are the first fields of `Ranges`. A launch gives the batch's late words, and so many starts."""
         group = min(parts, _LEAST_SHARE)
         share = min(-(-items // (_SPREAD * group)) * group, _MOST_SHARE)
-        batch = Batch(self._handle, _LATE, id_bytes, parts, _LATE, _LATE, _LATE)
-        starts = Listed(*[_LATE] * listed, *[0] * (MOST_LISTED - listed))
+        batch = batch_for(self._handle, id_bytes, parts)
+        starts = Listed(*[LATE] * listed, *[0] * (MOST_LISTED - listed))
         arguments = self._tables.fs, batch, self._rows, Ranges(*sizes, self._unit_shift, items, share), starts
         return self._tables.backend.prepare(read_row_ranges, arguments, min(-(-items // share), _MOST_WARPS))

@@ -61,9 +61,13 @@ class Workspace:
     def capturing(self) -> bool:
         return self._gpu is not None and self._gpu.is_capturing(self.stream)
 
+    def reaches(self, buffer: Buffer) -> bool:
+        """Whether the buffer is where kernels run."""
+        return buffer.on_gpu == (self._gpu is not None)
+
     def holds(self, buffer: Buffer) -> bool:
-        """Whether a kernel can use the buffer as it is."""
-        return buffer.on_gpu == (self._gpu is not None) and buffer.contiguous
+        """Whether a kernel can use the buffer as a plain range of memory."""
+        return self.reaches(buffer) and buffer.contiguous
 
     @contextlib.contextmanager
     def arrays(self, why: str) -> Iterator[ModuleType]:
@@ -77,25 +81,26 @@ class Workspace:
         with cupy.cuda.Device(self._gpu.number), on_cupy_stream(cupy, self.stream):
             yield cupy
 
-    def new_array(self, shape: Shape, dtype: np.dtype) -> Any:
+    def new_array(self, shape: Shape, dtype: np.dtype, zeroed: bool = False) -> Any:
         """Make the result of a call that has no `out`. CuPy is usually set to this device and stream already."""
         if self._gpu is not None and (cupy := sys.modules.get("cupy")) and not self.capturing:
             is_here = cupy.cuda.runtime.getDevice() == self._gpu.number
             if is_here and cupy.cuda.get_current_stream().ptr == self.stream:
-                return empty(cupy, shape, dtype)
+                return empty(cupy, shape, dtype, zeroed)
         with self.arrays("it has no `out`") as xp:
-            return empty(xp, shape, dtype)
+            return empty(xp, shape, dtype, zeroed)
 
     @contextlib.contextmanager
-    def zeros(self, size_bytes: int) -> Iterator[Buffer]:
-        """Lend zeroed memory to the kernels that the block queues. In a CUDA graph, each replay gets its own."""
-        if self._gpu is None:
+    def scratch(self, size_bytes: int, zeroed_bytes: int) -> Iterator[Buffer]:
+        """Lend memory that starts with zeros to the kernels that the block queues. A graph's replays get their own."""
+        if self._gpu is None or not size_bytes:
             yield describe(np.zeros(size_bytes, np.uint8))
             return
         with self._gpu.aside:
             address = int(checked(driver.cuMemAllocFromPoolAsync(size_bytes, self._gpu.pool, self.stream)))
             try:
-                checked(driver.cuMemsetD8Async(address, 0, size_bytes, self.stream))
+                if zeroed_bytes:
+                    checked(driver.cuMemsetD8Async(address, 0, zeroed_bytes, self.stream))
                 yield Buffer(address, (size_bytes,), (1,), _BYTE, True, True, True, None)
             finally:
                 checked(driver.cuMemFreeAsync(address, self.stream))
@@ -162,11 +167,12 @@ def bytes_of(xp: ModuleType, buffer: Buffer) -> Any:
     return xp.ndarray(shape, np.uint8, xp.cuda.MemoryPointer(memory, 0), (*buffer.strides, 1))
 
 
-def empty(xp: ModuleType, shape: Shape, dtype: np.dtype) -> Any:
+def empty(xp: ModuleType, shape: Shape, dtype: np.dtype, zeroed: bool = False) -> Any:
     """Make an array. Where CuPy lacks the dtype it holds bytes, along one more axis if an element has several."""
+    make = xp.zeros if zeroed else xp.empty
     if xp is np or has_dtype(dtype):
-        return xp.empty(shape, dtype)
-    return xp.empty(shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.uint8)
+        return make(shape, dtype)
+    return make(shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.uint8)
 
 
 def from_bytes(buffer: Buffer, dtype: np.dtype) -> Buffer:

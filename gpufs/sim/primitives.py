@@ -289,9 +289,14 @@ def copy_alike(target: int, twin: int, source: int, lanes: int, size_bytes: int,
             copy_ranges(address, source, size_bytes, is_still)
 
 
+@functools.cache
+def _dtype_of(kind: int) -> np.dtype:
+    return np.dtype(scalar_type(Kind(kind).name.lower()))
+
+
 def _own_numbers(kind: int, row: int, sums: int, row_bytes: int, changes_row: bool) -> tuple[Any, Any]:
     """This lane's elements of a row and of its sums."""
-    warp, dtype = yield_point(), np.dtype(scalar_type(Kind(kind).name.lower()))
+    warp, dtype = yield_point(), _dtype_of(kind)
     wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
     check_alignment(row, dtype.itemsize)
     check_alignment(sums, wide.itemsize)
@@ -311,6 +316,30 @@ def add_sums(kind: int, row: int, sums: int, row_bytes: int) -> None:
     elements, totals = _own_numbers(kind, row, sums, row_bytes, True)
     with np.errstate(all="ignore"):
         elements[...] = elements.astype(totals.dtype) + totals
+
+
+def _units(warp: Warp, address: int, step: int, count: int, dtype: np.dtype, storing: bool) -> np.ndarray:
+    check_alignment(address | (step if count > 1 else 0), dtype.itemsize)
+    before, size_bytes = max(0, -step) * (count - 1), abs(step) * (count - 1) + dtype.itemsize
+    start = (_target if storing else _source)(warp, address - before, size_bytes)
+    return np.ndarray(count, dtype, BYTES[start : start + size_bytes], before, step)
+
+
+def copy_units(target: int, target_step: int, source: int, source_step: int, count: int, size: int) -> None:
+    if count > 0:
+        warp, dtype = yield_point(), np.dtype(f"V{size}")
+        units = _units(warp, source, source_step, count, dtype, False)
+        _units(warp, target, target_step, count, dtype, True)[:] = units
+
+
+def convert_units(
+    target: int, target_step: int, source: int, source_step: int, count: int, target_kind: int, source_kind: int
+) -> None:
+    if count > 0:
+        warp, dtype = yield_point(), _dtype_of(target_kind)
+        with np.errstate(all="ignore"):
+            values = _units(warp, source, source_step, count, _dtype_of(source_kind), False).astype(np.float32)
+            _units(warp, target, target_step, count, dtype, True)[:] = values.astype(dtype)
 
 
 def crc_share(guard: int, seed: int, address: int, size_bytes: int, place: int) -> int:

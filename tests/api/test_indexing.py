@@ -28,12 +28,12 @@ def test_a_tuple_that_would_take_parts_of_rows_is_refused(fs, tmp_path):
     causes = {
         "rows alone": [
             ([1], 0),
-            ([1], slice(1)),
+            ([1], ALL, slice(1)),
             (..., 0),
             ([1], None),
-            (1, slice(None, None, -1)),
             ([1], np.arange(2)),
         ],
+        "follow one another": [(1, slice(None, None, -1))],
         "too many": [([1], ALL, ALL, ALL)],
         "single ellipsis": [(1, ..., ...)],
     }

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import ON_GPU, scaled, to_numpy
 
-from gpufs.device.entry import scatter
+from gpufs.device.entry import winners
 from gpufs.device.warp.hashing import mix
 from gpufs.host.casts import cast_rows, cast_values
 from gpufs.host.workspace import Workspace
@@ -34,7 +34,7 @@ def test_the_last_of_the_ids_for_one_row_wins(fs, tmp_path, width, count, dtype)
 @pytest.mark.parametrize("stride", [1, 512, 4096 * 1024, 832_040, 1 << 31, (1 << 31) + 1, 3 << 33])
 def test_rows_at_any_stride_take_few_probes(stride):
     count = 4096
-    slots, taken, probes = scatter.table_for(count)[0], set(), 0
+    slots, taken, probes = winners.table_for(count)[0], set(), 0
     for row in range(count):
         probe = mix.py_func(128 + row * stride)
         assert 0 <= probe < 1 << 63

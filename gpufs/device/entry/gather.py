@@ -4,16 +4,19 @@
 blocks, which nearly fill the link, so other work runs while it waits. A small gather needs the second alone.
 
 A cached array's items are its rows, since a row must be whole. A batch with no buffer is a prefetch.
+
+Each kernel has a twin for a `strided` array, so that the usual one spends no registers on that.
 """
 
 import errno
 from typing import NamedTuple
 
 from gpufs.device.codes import Call
-from gpufs.device.entry import miss_queue, repeats
-from gpufs.device.entry.batches import Batch, locate, piece_of, report_rows
+from gpufs.device.entry import miss_queue, repeats, strided
+from gpufs.device.entry.batches import Batch, grown, locate, piece_of, report_rows
 from gpufs.device.entry.miss_queue import Queue
 from gpufs.device.entry.repeats import Repeats
+from gpufs.device.entry.strided import Strided
 from gpufs.device.io.row_pieces import Aim, Piece, count_rows, doubt_of, only_if, prefetch_index, row_at
 from gpufs.device.io.row_reads import is_plain_row, read_rows, try_fetch, try_hits
 from gpufs.device.layout import FD_MASK, WHOLE_WARP, Counter, Descriptor, Fs
@@ -72,19 +75,34 @@ def _read_hits(fs: Fs, file: File, piece: Piece, is_plain: bool, aim: int) -> bo
 
 
 @by_warp
-def gather_hits(fs: Fs, batch: Batch, rows: Rows, queue: Queue, work: Work, warps: int) -> int:
-    """The first kernel."""
+def _queue_misses(fs: Fs, batch: Batch, rows: Rows, out: Strided | None, queue: Queue, work: Work, warps: int) -> int:
     fs = with_team(fs, WHOLE_WARP)
+    rows = grown(fs, batch, rows)
     file, first = _open(fs, batch), warp_id() * work.share
     doubt = _doubt(fs, file, rows)
     while first < work.items and file.word >= 0:
         item = first + lane_id() if lane_id() < min(work.share, work.items - first) else NONE
         piece = piece_of(batch, rows, item)
-        if rows.shape and _read_hits(fs, file, piece, is_plain_row(fs, file, piece, doubt), work.aim):
-            item = NONE
-        miss_queue.push(fs, queue, item, piece.offset - rows.first)
+        is_done = piece.length == 0 and piece.offset != NO_ROW
+        if out is None:
+            if rows.shape and _read_hits(fs, file, piece, is_plain_row(fs, file, piece, doubt), work.aim):
+                is_done = True
+        else:
+            is_done = rows.shape != 0 and strided.read_items(fs, batch, rows, out, file, item, work.aim)
+        miss_queue.push(fs, queue, NONE if is_done else item, piece.offset - rows.first)
         first += warps * work.share
     return 0
+
+
+@by_warp
+def gather_hits(fs: Fs, batch: Batch, rows: Rows, queue: Queue, work: Work, warps: int) -> int:
+    """The first kernel."""
+    return _queue_misses(fs, batch, rows, None, queue, work, warps)
+
+
+@by_warp
+def gather_strided_hits(fs: Fs, batch: Batch, rows: Rows, out: Strided, queue: Queue, work: Work, warps: int) -> int:
+    return _queue_misses(fs, batch, rows, out, queue, work, warps)
 
 
 @outlined_by_warp
@@ -168,13 +186,16 @@ def _next_turn(fs: Fs, work: Work, turn: int, workers: int, began_ns: int) -> in
 
 
 @by_warp
-def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats, work: Work, warps: int) -> int:
-    """The second kernel. A warp's *turn* is a share of one window's items."""
+def _take_turns(
+    fs: Fs, batch: Batch, rows: Rows, out: Strided | None, queue: Queue, table: Repeats, work: Work, warps: int
+) -> int:
+    """Read the queue's items. A warp's *turn* is a share of one window's."""
     fs = with_team(fs, WHOLE_WARP)
     total, length = miss_queue.total_of(queue, work.items), miss_queue.length_of(queue, 0, work.items)
     turn, workers = _first_turn(work, total, warps)
     if turn == NONE or total == 0:
         return 0
+    rows = grown(fs, batch, rows)
     file, window, skipped = _open(fs, batch), 0, 0
     share, doubt = _even_share(work, total, workers), _doubt(fs, file, rows)
     while turn != NONE and window < queue.windows and file.word >= 0:
@@ -186,8 +207,23 @@ def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats
         began_ns, error = clock_ns(), failure(fs)
         item = miss_queue.item_at(queue, window, index + lane_id()) if lane_id() < min(share, length - index) else NONE
         has_failed = ballot(fs, error)
-        error = error if has_failed else _read_items(fs, batch, rows, table, file, item, doubt, work.aim)
+        if out is None:
+            error = error if has_failed else _read_items(fs, batch, rows, table, file, item, doubt, work.aim)
+        elif not has_failed:
+            strided.read_items(fs, batch, rows, out, file, item, work.aim)
         if batch.buffer and ballot(fs, error):
             report_rows(fs, batch, Call.GATHER, error, locate(batch, rows, item)[0])
         turn = NONE if has_failed else _next_turn(fs, work, turn, workers, began_ns)
     return 0
+
+
+@by_warp
+def gather_misses(fs: Fs, batch: Batch, rows: Rows, queue: Queue, table: Repeats, work: Work, warps: int) -> int:
+    """The second kernel."""
+    return _take_turns(fs, batch, rows, None, queue, table, work, warps)
+
+
+@by_warp
+def gather_strided_misses(fs: Fs, batch: Batch, rows: Rows, out: Strided, queue: Queue, work: Work, warps: int) -> int:
+    """It has no table of repeats, since a leader's row of `out` may be converted, or be another id's too."""
+    return _take_turns(fs, batch, rows, out, queue, Repeats(0, 0, 0), work, warps)

@@ -9,7 +9,7 @@ from collections import namedtuple
 from typing import Any, NamedTuple
 
 from gpufs.device.codes import Call
-from gpufs.device.entry.batches import Batch, descriptor_of, id_at, report_rows, row_of
+from gpufs.device.entry.batches import Batch, descriptor_of, grown, id_at, report_rows, row_of
 from gpufs.device.io.ranges import read_ranges
 from gpufs.device.layout import FD_MASK, WHOLE_WARP, Descriptor, Fs
 from gpufs.device.tables.descriptors import get_file_for_warp
@@ -85,6 +85,7 @@ def _locate(batch: Batch, rows: Rows, ranges: Ranges, listed: Listed, item: int)
 def read_row_ranges(fs: Fs, batch: Batch, rows: Rows, ranges: Ranges, listed: Listed, warps: int) -> int:
     """The kernel. A range that the array lacks reads as zeros."""
     fs = with_team(fs, WHOLE_WARP)
+    rows = grown(fs, batch, rows)
     word, first = shuffle(fs, descriptor_of(fs, batch), 0), warp_id() * ranges.share
     if word < 0:
         return report_rows(fs, batch, Call.WINDOWS, word, 0)

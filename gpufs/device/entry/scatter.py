@@ -1,37 +1,45 @@
-"""The kernels of `Array.scatter` and `Array.scatter_add`. Of the ids that name one row, the last is its *winner*.
+"""The kernels of `Array.scatter` and `Array.scatter_add`.
 
-`find_winners` enters every id in a hash table, and `scatter` then writes the rows of the ids that are still there. To
-add, `sum_repeats` adds each row to its winner's sums, and `scatter_add` adds those to the array. All read the ids as
-they then are, so a CUDA graph can replay them.
+`find_winners` enters every id in a table of `winners`, and `scatter` or `scatter_strided` then writes the rows of those
+that won. To add, `sum_repeats` adds each row to its winner's sums, and `scatter_add` adds those to the array. All read
+the ids as they then are, so a CUDA graph can replay them.
 
-The table starts as zeros, and is probed linearly. A slot is 0, or one more than the index of an id. It stands for that
-id's row for good, and only ever rises to a later index of the same row. At most half the slots are taken.
+A gather with `out_ids` runs `find_winners` too, on those.
 """
 
 from typing import NamedTuple
 
 from gpufs.device.codes import Call
-from gpufs.device.entry.batches import Batch, descriptor_of, id_at, locate, offset_of, piece_of, place_of, report_rows
+from gpufs.device.entry import strided
+from gpufs.device.entry.batches import (
+    NO_PLACE,
+    Batch,
+    Ids,
+    descriptor_of,
+    given_at,
+    id_at,
+    ids_of,
+    is_skipped,
+    locate,
+    number_at,
+    piece_of,
+    place_of,
+    report_rows,
+)
+from gpufs.device.entry.strided import Strided
+from gpufs.device.entry.winners import Winners, enter, refusal_of, winner_of
 from gpufs.device.io.row_pieces import Piece, with_shape
 from gpufs.device.io.row_writes import add_to_rows, write_rows
-from gpufs.device.layout import FD_MASK, REMEMBERED, Descriptor, Fs
+from gpufs.device.layout import FD_MASK, REMEMBERED, WHOLE_WARP, Descriptor, Fs
 from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
-from gpufs.device.tables.rows import NO_ROW, Rows, rows_of
-from gpufs.device.values import NONE, Address
-from gpufs.device.warp.atomics import atomic_cas_acquire, atomic_max
-from gpufs.device.warp.hashing import mix
+from gpufs.device.tables.rows import NO_ROW, Rows, require_whole, rows_of
+from gpufs.device.values import NONE, Address, File
 from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle, warp_id
 from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.memory import load, store
-from gpufs.device.warp.primitives import LANES, WORD_BYTES
+from gpufs.device.warp.primitives import LANES
 from gpufs.device.warp.sums import accumulate
-
-
-class Winners(NamedTuple):
-    """The table. A word follows its slots, which is set if a bad id is to stop the whole scatter."""
-
-    address: Address
-    slots: int  # A power of two.
+from gpufs.device.warp.team import with_team
 
 
 class Sums(NamedTuple):
@@ -43,44 +51,9 @@ class Sums(NamedTuple):
     kind: int
 
 
-def table_for(ids: int) -> tuple[int, int]:
-    """On the host, give the slots of the table for so many ids, and its size in bytes."""
-    slots = 2 << (ids - 1).bit_length()
-    return slots, (slots + 1) * WORD_BYTES
-
-
-@by_lane
-def _refusal(winners: Winners) -> Address:
-    return winners.address + winners.slots * WORD_BYTES
-
-
-@by_lane
-def _slot(winners: Winners, probe: int) -> Address:
-    return winners.address + (probe & (winners.slots - 1)) * WORD_BYTES
-
-
-@by_lane
-def _is_of_other_row(batch: Batch, rows: Rows, held: int, offset: int) -> bool:
-    """Whether a slot that holds this is taken by another row than the one at `offset`."""
-    return held != 0 and offset_of(rows, id_at(batch, held - 1)) != offset
-
-
-@by_lane
-def _enter(batch: Batch, rows: Rows, winners: Winners, index: int, offset: int) -> int:
-    probe = mix(offset)
-    while _is_of_other_row(batch, rows, atomic_cas_acquire(_slot(winners, probe), 0, index + 1), offset):
-        probe += 1
-    return atomic_max(_slot(winners, probe), index + 1)
-
-
 @by_lane
 def _winner_of(batch: Batch, rows: Rows, winners: Winners, index: int) -> int:
-    """The index of the last id that names the same row as this one. A bad id has NONE."""
-    offset = offset_of(rows, id_at(batch, index))
-    probe = mix(offset)
-    while _is_of_other_row(batch, rows, load(_slot(winners, probe)), offset):
-        probe += 1
-    return load(_slot(winners, probe)) - 1
+    return winner_of(winners, ids_of(batch, rows), index)
 
 
 @by_warp
@@ -89,25 +62,27 @@ def _begin(fs: Fs, batch: Batch, winners: Winners, call: int) -> int:
     word = descriptor_of(fs, batch)
     if word < 0:
         report_rows(fs, batch, call, word, 0)
-    return NO_ROW if load(_refusal(winners)) else word
+    return NO_ROW if load(refusal_of(winners)) else word
 
 
 @outlined_by_warp
-def enter_ids(fs: Fs, batch: Batch, winners: Winners, call: int, ids: int, warps: int) -> int:
-    """Enter this warp's share of the ids, and report those that are bad."""
+def enter_ids(fs: Fs, batch: Batch, places: Ids, winners: Winners, call: int, count: int, warps: int) -> int:
+    """Enter this warp's share of a gather's places; or of a scatter's ids, and report those that are bad."""
     if descriptor_of(fs, batch) < 0:
         return 0
-    rows, first = rows_of(fs, batch.array), warp_id() * LANES
-    while first < ids:
-        index = first + lane_id()
-        given = id_at(batch, min(index, ids - 1))
-        offset = offset_of(rows, given)
-        if offset != NO_ROW and index < ids:
-            _enter(batch, rows, winners, index, offset)
-        if offset == NO_ROW and batch.bad_id_completion != REMEMBERED:
-            store(_refusal(winners), 1)
-        report_rows(fs, batch, call, offset, given)
-        first += warps * LANES
+    ids = ids_of(batch, rows_of(fs, batch.array))
+    for first in range(warp_id() * LANES, count, warps * LANES):
+        index, error, given = first + lane_id(), 0, 0
+        if index < count and not is_skipped(batch, places, index):
+            if places.address and number_at(places, index) == NONE:
+                error, given = NO_PLACE, given_at(places, index)
+            elif call != Call.GATHER and number_at(ids, index) == NONE:
+                error, given = NO_ROW, given_at(ids, index)
+            else:
+                enter(winners, places if call == Call.GATHER else ids, index)
+        if error and batch.bad_id_completion != REMEMBERED:
+            store(refusal_of(winners), 1)
+        report_rows(fs, batch, call, 0 if call == Call.GATHER else error, given)
     return 0
 
 
@@ -160,9 +135,28 @@ def add_winners(fs: Fs, batch: Batch, winners: Winners, sums: Sums, ids: int, wa
 
 
 @by_warp
-def find_winners(fs: Fs, batch: Batch, winners: Winners, call: int, ids: int, warps: int) -> int:
+def scatter_strided(fs: Fs, batch: Batch, source: Strided, items: int, warps: int) -> int:
+    """The kernel that writes this warp's share of a strided array's items."""
+    fs, winners, share = with_team(fs, WHOLE_WARP), strided.winners_of(source), source.warp_tiles
+    if _begin(fs, batch, winners, Call.SCATTER) < 0:
+        return 0
+    for first in range(warp_id() * share, items, warps * share):
+        rows, item = rows_of(fs, batch.array), first + lane_id()
+        index = item // batch.parts
+        if item >= min(first + share, items) or _winner_of(batch, rows, winners, index) != index:
+            item = NONE
+        found, piece = strided.locate(batch, rows, source, item)
+        strided.move_tiles(fs, batch, source, found, piece, False)
+        word, size, epoch = get_file_for_warp(fs, batch.array & FD_MASK, Descriptor.WRITES)
+        done = write_rows(fs, File(word if word < 0 else word | source.flags, size, epoch), piece)
+        report_rows(fs, batch, Call.SCATTER, require_whole(done, piece.length), found.given)
+    return 0
+
+
+@by_warp
+def find_winners(fs: Fs, batch: Batch, places: Ids, winners: Winners, call: int, count: int, warps: int) -> int:
     """Run `enter_ids` as a kernel."""
-    return enter_ids(fs, batch, winners, call, ids, warps)
+    return enter_ids(fs, batch, places, winners, call, count, warps)
 
 
 @by_warp

@@ -6,7 +6,7 @@ the buffers follow one another, as the rows of an array do, so do the staged byt
 
 from typing import NamedTuple
 
-from gpufs.device.layout import Counter, Descriptor, Fs
+from gpufs.device.layout import Counter, Descriptor, Fs, Inode
 from gpufs.device.rpc import ring, slots
 from gpufs.device.rpc.ring import Extent
 from gpufs.device.sources import miss
@@ -70,7 +70,7 @@ def _read(fs: Fs, file: File, buffer: Address, plan: Plan) -> tuple[int, int]:
 
 
 @by_team
-def _write(fs: Fs, buffer: Address, plan: Plan) -> tuple[int, int]:
+def _write(fs: Fs, buffer: Address, plan: Plan, op: int) -> tuple[int, int]:
     """Make one request, and return as `_read` does."""
     extent, total_bytes, joint = plan
     slot = slots.claim_for_write(fs)
@@ -80,7 +80,7 @@ def _write(fs: Fs, buffer: Address, plan: Plan) -> tuple[int, int]:
         copy(fs, slots.staging(fs, slot) + (joint & _MISALIGNED), joint, total_bytes)
     else:
         copy_in(fs, slots.staging(fs, slot) + extent.place, buffer, extent.length)
-    status, moved = ring.finish(fs, ring.start(fs, slot, Op.WRITE, extent), extent.length)
+    status, moved = ring.finish(fs, ring.start(fs, slot, op, extent), extent.length)
     if status < 0:
         return 0, status
     written = prefix_sum(fs, max(moved, 0))[1]
@@ -92,12 +92,21 @@ def _write(fs: Fs, buffer: Address, plan: Plan) -> tuple[int, int]:
 
 
 @by_team
+def _write_op(fs: Fs, file: File, span: Span) -> int:
+    """Choose the request that writes the per-lane spans."""
+    is_in_place = span.length != 0 and file.word & Descriptor.IN_PLACE != 0 and miss.is_plain(file)
+    is_in_place = is_in_place and span.offset + span.length <= inodes.get(fs, inode_of(file.word), Inode.HOST_SIZE)
+    return Op.WRITE + 0 if ballot(fs, span.length != 0 and not is_in_place) else Op.WRITE_ROWS + 0
+
+
+@by_team
 def _transfer(fs: Fs, file: File, span: Span, writes: bool) -> int:
     buffer, offset, length = span
+    op = _write_op(fs, file, span) if writes else 0
     done = error = 0
     while ballot(fs, done < length):
         plan = _plan(fs, file, Span(buffer + done, offset + done, length - done))
-        carried, moved = _write(fs, buffer + done, plan) if writes else _read(fs, file, buffer + done, plan)
+        carried, moved = _write(fs, buffer + done, plan, op) if writes else _read(fs, file, buffer + done, plan)
         if done < length and moved != carried:
             length, error = done + max(moved, 0), min(moved, 0)
         done += max(moved, 0)

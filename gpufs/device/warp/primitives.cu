@@ -320,6 +320,79 @@ PRIMITIVE void gpufs_accumulate(i64 kind, i64 sums, i64 row, i64 row_bytes) {
 
 PRIMITIVE void gpufs_add_sums(i64 kind, i64 row, i64 sums, i64 row_bytes) { BY_KIND(kind, add_sums(row, sums, row_bytes)); }
 
+// A burst's loads all come before its stores.
+template <typename Unit, typename Store>
+INLINE void move_units(i64 target, i64 target_step, i64 source, i64 source_step, int count, Store store) {
+#pragma unroll 1
+  for (; count > 0; count -= SHORT_BURST, target += SHORT_BURST * target_step, source += SHORT_BURST * source_step) {
+    Unit units[SHORT_BURST];
+#pragma unroll
+    for (int i = 0; i < SHORT_BURST; i++) units[i] = *(Unit *)(source + (i < count ? i * source_step : 0));
+#pragma unroll
+    for (int i = 0; i < SHORT_BURST; i++)
+      if (i < count) store(target + i * target_step, units[i]);
+  }
+}
+
+template <typename Unit> struct Storer { __device__ void operator()(i64 at, Unit unit) const { *(Unit *)at = unit; } };
+
+#define MOVE(Unit, store) move_units<Unit>(target, target_step, source, source_step, count, store)
+
+PRIMITIVE void gpufs_copy_units(i64 target, i64 target_step, i64 source, i64 source_step, i64 count, i64 size) {
+  if (size == 16) MOVE(uint4, Storer<uint4>());
+  else if (size == 8) MOVE(u64, Storer<u64>());
+  else if (size == 4) MOVE(unsigned, Storer<unsigned>());
+  else if (size == 2) MOVE(unsigned short, Storer<unsigned short>());
+  else MOVE(unsigned char, Storer<unsigned char>());
+}
+
+// In software, since only capability 8.9 and later have instructions for FP8, and those saturate.
+INLINE float from_float8(unsigned bits, bool is_e5m2) {
+  if (is_e5m2) return widened(Half{(unsigned short)(bits << 8)});
+  const unsigned magnitude = bits & 0x7F;
+  return 256 * widened(Half{(unsigned short)((bits & 0x80) << 8 | (magnitude == 0x7F ? 0x7E00 : magnitude << 7))});
+}
+
+INLINE unsigned to_float8(float value, bool is_e5m2) {
+  const unsigned fraction_bits = is_e5m2 ? 2 : 3, bias = is_e5m2 ? 15 : 7, dropped = 23 - fraction_bits;
+  const unsigned sign = __float_as_uint(value) >> 24 & 0x80, bits = __float_as_uint(value) & 0x7FFFFFFF;
+  if (value != value) return sign | (is_e5m2 ? 0x7E : 0x7F);
+  if (bits < (128 - bias) << 23) return sign | __float2int_rn(__uint_as_float(bits) * (1 << bias - 1 + fraction_bits));
+  const unsigned rounded = bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1) >> dropped;
+  return sign | min(rounded - (127 - bias << fraction_bits), is_e5m2 ? 0x7Cu : 0x7Fu);
+}
+
+struct Converter {
+  int target_kind, source_kind;
+
+  __device__ void operator()(i64 at, float value) const {
+    if (target_kind == FLOAT32) *(float *)at = value;
+    else if (target_kind == FLOAT16) assign(*(Half *)at, value);
+    else if (target_kind == BFLOAT16) assign(*(BrainFloat *)at, value);
+    else if (target_kind == FLOAT64) *(double *)at = value;
+    else *(unsigned char *)at = to_float8(value, target_kind == FLOAT8_E5M2);
+  }
+
+  __device__ void operator()(i64 at, double value) const { (*this)(at, (float)value); }
+
+  __device__ void operator()(i64 at, unsigned short bits) const {
+    (*this)(at, source_kind == FLOAT16 ? widened(Half{bits}) : widened(BrainFloat{bits}));
+  }
+
+  __device__ void operator()(i64 at, unsigned char bits) const {
+    (*this)(at, from_float8(bits, source_kind == FLOAT8_E5M2));
+  }
+};
+
+PRIMITIVE void gpufs_convert_units(i64 target, i64 target_step, i64 source, i64 source_step, i64 count, i64 target_kind,
+                                   i64 source_kind) {
+  const Converter converter = {(int)target_kind, (int)source_kind};
+  if (source_kind == FLOAT32) MOVE(float, converter);
+  else if (source_kind == FLOAT64) MOVE(double, converter);
+  else if (source_kind == FLOAT16 || source_kind == BFLOAT16) MOVE(unsigned short, converter);
+  else MOVE(unsigned char, converter);
+}
+
 // In assembly, since the optimiser would spend three instructions on it. The assembler sets many predicates with one.
 INLINE void xor_if(unsigned bit, unsigned &sum, unsigned term) {
   asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p xor.b32 %0, %0, %2; }" : "+r"(sum) : "r"(bit), "r"(term));

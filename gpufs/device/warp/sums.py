@@ -14,7 +14,11 @@ from gpufs.device.warp.primitives import primitive
 class Kind(IntEnum):
     """The types of element, by NumPy's names."""
 
-    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64 = range(6)
+    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, FLOAT8_E4M3FN, FLOAT8_E5M2 = range(8)
+
+
+SUMMED = Kind.FLOAT16, Kind.BFLOAT16, Kind.FLOAT32, Kind.FLOAT64, Kind.INT32, Kind.INT64
+FLOATS = tuple(kind for kind in Kind if "FLOAT" in kind.name)
 
 
 @primitive
