@@ -111,7 +111,7 @@ def test_what_is_no_id_is_an_index_error(fs, table, ids):
 def test_an_unfit_out_is_refused(fs, table):
     readonly = np.broadcast_to(table[:2].copy(), (2, 2, 5))
     with fs.array("t.npy") as array:
-        for out in (np.zeros((3, 2, 5), "f4"), np.zeros((2, 2, 5)), np.zeros((5, 2, 2), "f4").T, readonly):
+        for out in (np.zeros((3, 2, 5), "f4"), np.zeros((2, 2, 5), "i4"), np.zeros((5, 2, 3), "f4").T, readonly):
             with pytest.raises(ValueError, match="out must be"):
                 array.gather([0, 1], out)
 

@@ -103,10 +103,12 @@ SIGNATURES = {
     "File.write": lambda self, array, offset=0, *, stream=None: ...,
     "File.pread": lambda self, array, offset=0, *, stream=None: ...,
     "File.pwrite": lambda self, array, offset=0, *, stream=None: ...,
-    "Array.gather": lambda self, ids, out=None, *, stream=None: ...,
+    "Array.gather": lambda self, ids, out=None, *, stream=None, skip=None, out_ids=None, columns=None: ...,
     "Array.prefetch": lambda self, ids, *, stream=None: ...,
     "Array.snapshot": lambda self, path: ...,
-    "Array.scatter": lambda self, ids, rows, *, stream=None, wait=True: ...,
+    "Array.scatter": lambda self, ids, rows, *, stream=None, wait=True, skip=None, row_ids=None: ...,
+    "Mount.empty": lambda self, shape, dtype: ...,
+    "Mount.asarray": lambda self, x: ...,
     "Array.scatter_add": lambda self, ids, rows, *, stream=None, wait=True: ...,
 }
 
