@@ -13,7 +13,7 @@ wait for it, unless they are on a file that is only read.
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from gpufs.device.warp.linkage import Function
@@ -69,12 +69,31 @@ class Lifetime:
         """`run` a file's call, whatever its `guard` would say."""
         return (self._mount or self)._run(self, self._run, (self, work, arguments, {}), {})
 
-    def _run(self, subject: "Lifetime", work: Callable[..., Result], arguments: Any, options: Any) -> Result:
+    def run_with(self, others: Sequence["Lifetime"], work: Callable[[], None]) -> None:
+        """Make one call on this mount and on others. It waits for a pause of any with a ticket of none."""
+        mounts = [self, *others]
+
+        def work_unless_paused() -> Lifetime | None:
+            for mount in mounts:
+                if mount._must_sit_out():
+                    return mount
+            work()
+            return None
+
+        attempt: Callable[[], Lifetime | None] = work_unless_paused
+        for mount in mounts:
+            attempt = functools.partial(mount._run, mount, attempt, (), {}, sits_out=False)
+        while paused := attempt():
+            poll(paused._may_go_on)
+
+    def _run(
+        self, subject: "Lifetime", work: Callable[..., Result], arguments: Any, options: Any, sits_out: bool = True
+    ) -> Result:
         ticket, me = object(), threading.get_ident()
         try:
             try:
                 self.calls[ticket] = me  # Before the check, as a close has its ticket before it looks at these.
-                if self._pauses and subject._may_write:
+                if self._pauses and subject._may_write and sits_out:
                     self._sit_out_pauses(ticket)
                 if self.has_ended or self._closes or self._overtaking:
                     subject.check()
@@ -89,16 +108,21 @@ class Lifetime:
                 self._finish_owed()
 
     def _sit_out_pauses(self, ticket: object) -> None:
-        """Wait without a ticket while another thread's pause is in force, unless this call is part of an older one."""
+        """Wait without a ticket for as long as the call must."""
         me = threading.get_ident()
-
-        def may_go_on() -> bool:
-            return next(iter(self._pauses.copy().values()), me) == me
-
-        while not may_go_on() and [*self.calls.copy().values()].count(me) == 1:
+        while self._must_sit_out():
             del self.calls[ticket]
-            poll(may_go_on)
+            poll(self._may_go_on)
             self.calls[ticket] = me
+
+    def _must_sit_out(self) -> bool:
+        """Whether another thread's pause holds up this thread's call. It does not if that is part of an older one."""
+        return not self._may_go_on() and [*self.calls.copy().values()].count(threading.get_ident()) == 1
+
+    def _may_go_on(self) -> bool:
+        """Whether no other thread's pause is in force."""
+        me = threading.get_ident()
+        return next(iter(self._pauses.copy().values()), me) == me
 
     def run_alone(self, work: Callable[[], Result]) -> Result:
         """Do some work with the mount paused."""

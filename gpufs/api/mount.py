@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import errno
 import inspect
 import logging
-import math
-import operator
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,26 +13,21 @@ from gpufs.api.array import Array
 from gpufs.api.closing import Closing, while_open
 from gpufs.api.devices import choose_device, fields_for_gpu, find_server
 from gpufs.api.file import File
+from gpufs.api.launch import Launch
 from gpufs.api.mounted import Mounted
 from gpufs.api.names import Info, Names
 from gpufs.api.opening import ArrayOpening, Opening
 from gpufs.api.paths import PathName, encode_within_limit
-from gpufs.api.raw import NEEDS_GPU, RawKernel
 from gpufs.api.remote import MOST_WORKERS, for_url, pickled
 from gpufs.api.shards import shards_in
 from gpufs.api.sources import Member, list_arrays
 from gpufs.api.tracing import traced
-from gpufs.backend import Shape
-from gpufs.cuda.driver import stream_handle
 from gpufs.cuda.gpu import Gpu
-from gpufs.cuda.launching import host_arrays_as_numpy
 from gpufs.device.codes import Service
 from gpufs.device.layout import Fs, State
 from gpufs.device.warp.linkage import FS_TYPE
-from gpufs.device.warp.primitives import LANES
 from gpufs.host.errors import to_exception
 from gpufs.host.flush import flush_all
-from gpufs.host.launches import USERS
 from gpufs.host.parts import Parts, assemble
 from gpufs.host.settings import MIN_PAGES, check_settings, default_workers
 from gpufs.host.stats import Stats, read_stats
@@ -43,7 +35,6 @@ from gpufs.units import format_size, parse_size
 from rpc_server.formats.detect import check_arguments
 from rpc_server.wire.remote import is_url, redacted
 
-_LAUNCH_USAGE = "the call is fs.launch(kernel, grid, block, *args)"
 _SIZE_OPTIONS = "cache_size", "page_size", "host_cache_size", "block_size"
 _URL_OPTIONS = "storage_options", "block_size", "connections"
 
@@ -226,7 +217,6 @@ class Mount(Closing):
         return self._parts.link.server.pid
 
     @traced
-    @while_open
     def launch(
         self,
         kernel: Any,
@@ -243,6 +233,9 @@ class Mount(Closing):
         NumPy arrays are copied to the GPU and back, so a launch with one always waits. Ctrl-C during the wait fails
         the kernel's calls with ECANCELED and leaves the mount usable.
 
+        The arguments may hold other mounts on the same device, and their arrays. The launch is then a call on each. If
+        several have an error, it raises this mount's or else the first argument's, with the others as its notes.
+
         Args:
             block: Threads in a block; a multiple of 32 in all.
             stream: Numba's, CuPy's or PyTorch's, or an integer handle. By default CUDA's default stream.
@@ -250,29 +243,7 @@ class Mount(Closing):
             wait: If false, return once the kernel is queued. Its arrays must then stay alive until it ends.
             check: If false, leave errors for a later `launch` or `synchronize`.
         """
-        parts = self._parts
-        if isinstance(kernel, RawKernel):
-            if self.device == "sim":
-                raise RuntimeError(NEEDS_GPU)
-        elif type(kernel).__module__.startswith("numba_cuda_mlir."):
-            raise TypeError("launch a kernel of gpufs.mlir.jit as kernel[grid, block](fs, ...), then fs.synchronize()")
-        elif not hasattr(kernel, "py_func"):
-            kinds = "a kernel made by @cuda.jit, without [grid, block], or a gpufs.RawKernel"
-            raise TypeError(f"launch takes {kinds}, not {kernel!r}; {_LAUNCH_USAGE}")
-        blocks, threads = _shape("grid", grid), _shape("block", block)
-        if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
-            raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
-        interrupts = parts.recovery.interrupts
-        if math.prod(blocks):
-            with host_arrays_as_numpy(args) as converted, parts.recovery.interruptible():
-                arguments = kernel, blocks, threads, converted, stream, shared_mem, wait
-                parts.launches.run_and_follow(
-                    USERS, stream_handle(stream), parts.backend.launch, *arguments, waits=wait
-                )
-        if check and (error := parts.completions.take_remembered()):
-            raise error
-        if check and parts.recovery.interrupts != interrupts:  # The recovery may have dropped this kernel's error.
-            raise OSError(errno.ECANCELED, "launch: Ctrl-C in another thread cancelled the kernel's calls")
+        Launch(kernel, grid, block, args, stream, shared_mem, wait, check).run_on(self)
 
     @traced
     @while_open
@@ -465,15 +436,3 @@ class Mount(Closing):
 
     def _cpp_words(self) -> tuple[int, ...]:
         return fields_for_gpu(self._parts, self, self._lifetime, may_be_kept=True)
-
-
-def _shape(name: str, value: int | Sequence[int]) -> Shape:
-    try:
-        sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) else [value])]
-    except TypeError:
-        message = f"{name} must be a whole number or up to three of them, not {value!r}; {_LAUNCH_USAGE}"
-        raise TypeError(message) from None
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
-        raise ValueError(f"{name} must be up to three sizes, none negative, not {value!r}")
-    x, y, z = [*sizes, 1, 1][:3]
-    return x, y, z

@@ -8,7 +8,7 @@ event follows: a graph has captured it, or a kernel was launched with the mount 
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gpufs.backend import Backend
@@ -38,22 +38,40 @@ class Launches:
         self._queued: dict[tuple[int, int], _Queued] = {}  # By owner and stream.
         self._prune_at = _FEW_EVENTS
 
-    def run(self, launch: Callable[..., None], *arguments: Any) -> None:
-        """Call a function that launches a kernel, once no recovery is under way."""
-        ticket, me = object(), threading.get_ident()
-        while True:
-            try:
-                self.under_way[ticket] = me
-                if not self._recoveries.tickets:
-                    return launch(*arguments)
-            finally:
-                self.under_way.pop(ticket, None)
-            if not self.can_hold_back():
+    def run(self, launch: Callable[..., None], *arguments: Any, others: Sequence["Launches"] = ()) -> None:
+        """Call a function that launches a kernel, once no recovery is under way here or in the kernel's other mounts.
+
+        While it waits for one mount's recovery, it holds up no other's.
+        """
+        while recovering := self._run_unless_recovering(others, launch, arguments):
+            if not recovering.can_hold_back():
                 raise interrupted(_RECOVERY)
-            self._recoveries.tickets.wait_for_others()
+            recovering._recoveries.tickets.wait_for_others()
+
+    def _run_unless_recovering(
+        self, others: Sequence["Launches"], launch: Callable[..., None], arguments: tuple[Any, ...]
+    ) -> "Launches | None":
+        """Launch with a ticket of each mount, or return one that is recovering. A loop could leave a ticket behind."""
+        ticket, me = object(), threading.get_ident()
+        try:
+            self.under_way[ticket] = me
+            if self._recoveries.tickets:
+                return self
+            if others:
+                return others[0]._run_unless_recovering(others[1:], launch, arguments)
+            launch(*arguments)
+            return None
+        finally:
+            self.under_way.pop(ticket, None)
 
     def run_and_follow(
-        self, owner: int, stream: int, launch: Callable[..., None], *arguments: Any, waits: bool = False
+        self,
+        owner: int,
+        stream: int,
+        launch: Callable[..., None],
+        *arguments: Any,
+        waits: bool = False,
+        others: Sequence["Launches"] = (),
     ) -> None:
         """`run`, for a kernel that may outlast its call. If `launch` itself `waits`, it does only by an exception."""
 
@@ -64,9 +82,10 @@ class Launches:
                 has_ended = waits
             finally:
                 if not has_ended:
-                    self._follow(owner, stream)
+                    for launches in (self, *others):
+                        launches._follow(owner, stream)
 
-        self.run(launch_and_follow)
+        self.run(launch_and_follow, others=others)
 
     def can_hold_back(self) -> bool:
         """Whether this is no signal handler that has interrupted a launch or a recovery."""

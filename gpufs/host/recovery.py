@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -67,10 +67,7 @@ class Recovery:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self.interrupts += 1
-            self.fail(errno.ECANCELED)
-            if self._launches.can_hold_back():  # Else this is a handler's call, and the interrupted one comes here too.
-                self.recover(promptly=True)
+            interrupt([self])
 
     def recover(self, *, promptly: bool = False, start_server: StartServer | None = None) -> None:
         """Halt or replace the server, rebuild the GPU's state, and start the rings again.
@@ -121,3 +118,14 @@ class Recovery:
                 self.fail(errno.ECONNRESET)
                 self._link.server.stop(self._settings.timeout_s)
             raise
+
+
+def interrupt(recoveries: Sequence[Recovery]) -> None:
+    """Answer Ctrl-C for these mounts. All fail before any recovers, which waits for a kernel that may use them all."""
+    for recovery in recoveries:
+        recovery.interrupts += 1
+        recovery.fail(errno.ECANCELED)
+    with contextlib.ExitStack() as each:  # One that cannot recover stops no other.
+        for recovery in recoveries:
+            if recovery._launches.can_hold_back():  # Else this is a handler's call; the interrupted one comes here too.
+                each.callback(recovery.recover, promptly=True)

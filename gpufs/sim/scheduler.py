@@ -3,20 +3,21 @@
 Warps run one at a time, each for a *turn* of some accesses to memory that others can see. A warp of a resident block is
 `runnable`, among the `sleepers`, `stalled` (held back on purpose; one at most), or in none of them because it waits at
 a barrier or has exited. Between two turns the *actor* may run: a function that plays the host, such as a stepped
-server. With one, time is virtual and a seed repeats.
+server. With one, time is virtual and a seed repeats, unless the kernel also waits for a server that is not stepped.
 
 Progress: turns go to runnable warps at random. One due sleeper joins them every `wake_turns`, so that many pollers
 cannot crowd out a warp that has work, or at once if nothing else can run. A stall ends after a bounded number of turns.
 A block that ends makes room for the next. A wait that nothing can end is reported as a deadlock.
 """
 
+import contextlib
 import heapq
 import itertools
 import os
 import random
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,14 +42,52 @@ _DESCRIBED_WARPS = 8
 class Schedule:
     """The state that lasts across launches: the random source, a hash of its choices, the actor and the clock."""
 
-    def __init__(self, seed: int, actor: Callable[[], bool] | None) -> None:
+    def __init__(self, seed: int, actor: Callable[[], bool] | None, has_unstepped_server: bool = False) -> None:
         self.random = random.Random(seed)
         self.actor = actor
         self.trace = 0
         self.virtual_ns = 1
+        self._ahead_ns = 0  # Of the host's clock, in real time.
+        self._has_unstepped_server = has_unstepped_server
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.actor is not None and not self._has_unstepped_server
 
     def clock_ns(self) -> int:
-        return time.monotonic_ns() if self.actor is None else self.virtual_ns
+        return self.virtual_ns if self.is_virtual else time.monotonic_ns() + self._ahead_ns
+
+    def advance_to(self, time_ns: int) -> None:
+        """Move the clock on to a time, unless it is past that."""
+        if self.is_virtual:
+            self.virtual_ns = max(self.virtual_ns, time_ns)
+        else:
+            self._ahead_ns = max(self._ahead_ns, time_ns - time.monotonic_ns())
+
+
+@contextlib.contextmanager
+def joined(schedules: Sequence[Schedule]) -> Iterator[Schedule]:
+    """Lend the schedule for a kernel of these simulators. The first seeds it, and it steps the actors of all.
+
+    A mount's tables hold times, so its clock must never go back. The joint one starts at the latest, and all go on from
+    where it ends.
+    """
+    if len(schedules) == 1:
+        yield schedules[0]
+        return
+    actors = [schedule.actor for schedule in schedules if schedule.actor]
+
+    def step_all() -> bool:
+        return sum(actor() for actor in actors) > 0
+
+    joint = Schedule(schedules[0].random.getrandbits(64), step_all, len(actors) < len(schedules))
+    joint.advance_to(max(schedule.clock_ns() for schedule in schedules))
+    try:
+        yield joint
+    finally:
+        for schedule in schedules:
+            schedule.advance_to(joint.clock_ns())
+            schedule.trace = hash((schedule.trace, joint.trace))
 
 
 class Strategy(NamedTuple):
@@ -168,7 +207,7 @@ class Launch:
 
     def _waking_time_ns(self, warp: Warp) -> int:
         """Return when a warp's sleep ends. Virtual sleeps stretch while all is idle, so a timeout takes few polls."""
-        stretch = 1 if self._schedule.actor is None else 1 + self._idle_wakeups // _WAKEUPS_PER_STRETCH
+        stretch = 1 + self._idle_wakeups // _WAKEUPS_PER_STRETCH if self._schedule.is_virtual else 1
         return self._schedule.clock_ns() + min(max(warp.sleep_ns, 0), _LONGEST_SLEEP_NS) * stretch
 
     def _wake(self) -> None:
@@ -190,10 +229,10 @@ class Launch:
     def _idle_until(self, time_ns: int) -> None:
         schedule = self._schedule
         self._idle_wakeups += 1
-        if schedule.actor is not None:
-            schedule.virtual_ns = max(schedule.virtual_ns, time_ns)
+        if schedule.is_virtual:
+            schedule.advance_to(time_ns)
             return
-        nap_ns = min(time_ns - time.monotonic_ns(), _LONGEST_SLEEP_NS)
+        nap_ns = min(time_ns - schedule.clock_ns(), _LONGEST_SLEEP_NS)
         if self._idle_wakeups > 4 * (len(self._sleepers) + 4):  # Each sleeper has polled in vain several times.
             nap_ns = max(nap_ns, _IDLE_NAP_NS)
         if nap_ns >= _SHORTEST_NAP_NS:
@@ -212,7 +251,7 @@ class Launch:
         self._quiet_since_ns = (self._quiet_since_ns or time.monotonic_ns()) if stuck else None
         if self._quiet_since_ns is None:
             return
-        if self._schedule.actor is None and time.monotonic_ns() - self._quiet_since_ns < _DEADLOCK_REAL_NS:
+        if not self._schedule.is_virtual and time.monotonic_ns() - self._quiet_since_ns < _DEADLOCK_REAL_NS:
             return
         lines = ["deadlock: every warp waits for a word that nothing changes"]
         lines += [warp.describe() for warp in spinning[:_DESCRIBED_WARPS]]

@@ -3,6 +3,8 @@
 Kernels take turns, and each runs to its end in one thread, since greenlets cannot change threads. That is never the
 main thread, so signal handlers find what they would beside a GPU: a kernel that goes on while they call or raise.
 `read` and `write` need no turn.
+
+Each mount has its own simulator. A kernel of several mounts has the turn of each, and takes them in one fixed order.
 """
 
 import contextlib
@@ -25,7 +27,7 @@ from gpufs.sim.errors import SimulationError, usage
 from gpufs.sim.memory import WORDS, Region, Space, check_words, new_bytes, region_of
 from gpufs.sim.rebind import Rebinder
 from gpufs.sim.scalars import Int32, map_tuple, scalar
-from gpufs.sim.scheduler import Launch, Schedule
+from gpufs.sim.scheduler import Launch, Schedule, joined
 from gpufs.sim.warps import Grid
 from gpufs.threads import beyond_handlers
 
@@ -110,15 +112,19 @@ class Simulator:
         stream: Any = None,
         shared_bytes: int = 0,
         wait: bool = True,
+        others: Sequence["Simulator"] = (),
     ) -> None:
-        """Run a kernel to its end, whatever `stream` and `wait` say. The mount has checked its kind and its shape."""
+        """Run a kernel to its end, whatever `stream` and `wait` say. The mount has checked its kind and its shape.
+
+        It runs on the `others` too: it reaches their memory, steps their actors, and keeps their own kernels waiting.
+        """
         try:
             inspect.signature(kernel.py_func).bind(*args)
         except TypeError:
             advice = "pass each one after grid and block, the mount too, and not in a tuple"
             raise SimulationError(f"{usage(kernel.py_func)} cannot take {len(args)} argument(s); {advice}") from None
         arrays: list[Region] = []
-        self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes)
+        self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes, others)
 
     def prepare(self, entry: Any, args: Sequence[Any], warps: int, blocks: int = 0) -> Prepared:
         warps = min(warps, self._resident_blocks)
@@ -171,40 +177,59 @@ class Simulator:
             check_words(self._regions, address, count * WORD_BYTES, Space.DEVICE, storing)
         return WORDS[address // WORD_BYTES : address // WORD_BYTES + count]
 
-    def _in_turn(self, work: Callable[[], None]) -> None:
-        def take_turn() -> None:
-            with self._turn:
-                work()
-
-        beyond_handlers(take_turn)
+    def _in_turn(self, work: Callable[[], None], others: Sequence["Simulator"] = ()) -> None:
+        beyond_handlers(functools.partial(_take_turns, _in_fixed_order([self, *others]), work))
 
     def _end_interrupted(self) -> None:
         if (run := self._running) and run.is_interrupted:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(run.thread), ctypes.py_object(KeyboardInterrupt))
 
     def _start(
-        self, kernel: Any, shape: Shape, block: Shape, args: list[Any], arrays: list[Region], shared_bytes: int
+        self,
+        kernel: Any,
+        shape: Shape,
+        block: Shape,
+        args: list[Any],
+        arrays: list[Region],
+        shared_bytes: int,
+        others: Sequence["Simulator"] = (),
     ) -> None:
-        run, schedule = _Run(), self._schedule
+        run, simulators = _Run(), [self, *others]
 
         def run_to_end() -> None:
             if run.is_abandoned:  # A `synchronize` may have come and gone before this turn.
                 return
             try:
-                run.thread, self._running = threading.get_ident(), run
+                run.thread = threading.get_ident()
+                for simulator in simulators:
+                    simulator._running = run
                 body = functools.partial(self._rebinder.rebuild(kernel.py_func), *args)
-                grid = Grid(body, _dim3(shape), _dim3(block), shared_bytes, self._regions, arrays, schedule.clock_ns)
-                Launch(grid, schedule, self._resident_blocks).run()
+                regions = [simulator._regions for simulator in simulators]
+                with joined([simulator._schedule for simulator in simulators]) as schedule:
+                    grid = Grid(body, _dim3(shape), _dim3(block), shared_bytes, regions, arrays, schedule.clock_ns)
+                    Launch(grid, schedule, self._resident_blocks).run()
             finally:
-                self._running = None
+                for simulator in simulators:
+                    simulator._running = None
 
         try:
-            self._in_turn(run_to_end)
+            self._in_turn(run_to_end, others)
         except KeyboardInterrupt:
             run.is_interrupted = True
             raise
         finally:
             run.is_abandoned = True
+
+
+def _in_fixed_order(simulators: list[Simulator]) -> list[Simulator]:
+    return sorted(simulators, key=id)
+
+
+def _take_turns(simulators: list[Simulator], work: Callable[[], None]) -> None:
+    """Do some work with the turn of each of these."""
+    first, *later = simulators
+    with first._turn:
+        _take_turns(later, work) if later else work()
 
 
 def _dim3(shape: Shape) -> Shape:
@@ -226,5 +251,5 @@ def _argument(value: Any, arrays: list[Region]) -> Any:
         return map_tuple(lambda item: _argument(item, arrays), value)
     if value is None or isinstance(value, int | float | complex | np.number | np.bool_):
         return scalar(value)
-    kind = type(value).__name__ + ("; pass its fd" if hasattr(type(value), "fd") else _ADVICE.get(type(value), ""))
+    kind = type(value).__name__ + _ADVICE.get(type(value), "")
     raise TypeError(f"a simulated kernel takes NumPy arrays, numbers, tuples, mounts and their arrays, not {kind}")

@@ -39,7 +39,7 @@ class Grid:
     shape: Index
     block_shape: Index
     dynamic_shared_bytes: int
-    regions: list[Region]  # The simulator's own, to which other threads may add.
+    regions: list[list[Region]]  # Each simulator's own, to which other threads may add.
     arrays: list[Region]
     clock_ns: Callable[[], int]
     constants: dict[int, Region] = field(default_factory=dict)
@@ -147,7 +147,7 @@ class Warp:
     def regions(self) -> Iterable[Region]:
         grid = self.grid
         return itertools.chain(
-            grid.regions, grid.arrays, self.block.shared_regions, self.local_regions, grid.constants.values()
+            *grid.regions, grid.arrays, self.block.shared_regions, self.local_regions, grid.constants.values()
         )
 
     def run_turn(self, budget: int) -> None:

@@ -11,7 +11,7 @@ import pytest
 from lanes import GLOBAL, IDLE, LOCAL, SHARED, gather, prefetch, read_row, run, scatter, write_row
 from numba import cuda
 from stores import SettledStore, hooked_store
-from support import ON_GPU, make_file, random_bytes, scaled, stop
+from support import make_file, random_bytes, scaled, stop
 
 from gpufs import O_NOCACHE, ggather, gread_row, gscatter, gwrite_row
 from gpufs.device.io import read, write
@@ -140,8 +140,6 @@ def gather_from_two_mounts(first, second, first_fd, second_fd, out):
 def test_lanes_may_name_different_mounts(mount, tmp_path):
     contents = [make_file(tmp_path / name, 2048, seed).reshape(32, 64) for seed, name in enumerate("ab")]
     first, second, out = mount(), mount(), np.zeros((32, 64), np.uint8)
-    if not ON_GPU:  # One GPU holds the memory of both.
-        first._parts.backend._regions += second._parts.backend._regions
     with first.open("a") as a, second.open("b") as b:
         first.launch(gather_from_two_mounts, 1, 32, first, second, a.fd, b.fd, out)
     assert (out[1::2] == contents[0][1::2]).all() and (out[::2] == contents[1][::2]).all()
