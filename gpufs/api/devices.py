@@ -4,9 +4,12 @@ import dataclasses
 import errno
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from gpufs.api.closing import Lifetime
@@ -49,14 +52,27 @@ def _warn_of_simulator() -> None:
     )
 
 
-def choose_device(device: int | str | None, can_replay: bool = True) -> tuple[Backend, StartServer]:
+def plain_device(device: Any) -> Any:
+    """Spell a device in one way, which needs no PyTorch: "cuda:1" is 1. What names no device is returned as it is."""
+    if isinstance(device, getattr(sys.modules.get("torch"), "device", ())):
+        device = str(device)
+    if isinstance(device, str) and (numbered := re.fullmatch(r"cuda:([0-9]+)", device)):
+        return int(numbered[1])
+    return int(device) if isinstance(device, np.integer) else device
+
+
+def choose_device(device: Any, can_replay: bool = True) -> tuple[Backend, StartServer]:
+    device = plain_device(device)
     if device is None and not cuda.is_available():
         _warn_of_simulator()
         device = "sim"
-    if device is None or (isinstance(device, int) and not isinstance(device, bool)):
+    if device is None or device == "cuda":
+        return Gpu(None if cuda.is_available() else 0), PrivateServer  # With no GPU, it says that there is none.
+    if isinstance(device, int) and not isinstance(device, bool):
         return Gpu(device), PrivateServer
     if device != "sim":
-        raise ValueError(f'device must be a GPU\'s number, "sim" or None, not {device!r}')
+        kinds = 'a GPU\'s number, "cuda", "cuda:0", such a torch.device, None, or "sim" to run on the CPU'
+        raise ValueError(f"device must be {kinds}, not {device!r}")
     seed = os.environ.get("GPUFS_SIM_SEED")
     if not (seed and can_replay):  # No seed can replay what another process does.
         return Simulator(), PrivateServer

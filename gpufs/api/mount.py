@@ -9,9 +9,10 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from gpufs.api import placing
 from gpufs.api.array import Array
 from gpufs.api.closing import Closing, while_open
-from gpufs.api.devices import choose_device, fields_for_gpu, find_server
+from gpufs.api.devices import choose_device, fields_for_gpu, find_server, plain_device
 from gpufs.api.file import File
 from gpufs.api.launch import Launch
 from gpufs.api.mounted import Mounted
@@ -48,7 +49,7 @@ def mount(
     cache_size: int | str | None = None,
     page_size: int | str = 4096,
     readonly: bool = False,
-    device: int | str | None = None,
+    device: Any = None,
     server: PathName | None = None,
     workers: int | None = None,
     timeout: float = 30.0,
@@ -69,7 +70,8 @@ def mount(
         cache_size: GPU memory for the cache, in bytes or as text such as "4GiB". Default: a quarter of what is free.
         page_size: The unit of caching for files, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
-        device: A GPU's number, or "sim". By default the current GPU, or the simulator where there is none.
+        device: A GPU's number, "cuda:0", "cuda" for the current GPU, a `torch.device`, or "sim". By default the current
+            GPU, or the simulator where there is none.
         server: The address of a running `gpufs serve`. By default the mount starts a server of its own.
         workers: The server's threads for its file data. By default two fewer than the usable CPUs, and at most 16.
         timeout: The seconds that a call waits for the server before it fails the mount.
@@ -123,6 +125,7 @@ class MountSettings:
         root = os.path.expanduser(os.fsdecode(root))
         is_servers_root = root == "." and options.get("server") is not None
         self._root = root if is_url(root) or is_servers_root else os.path.abspath(root)
+        options["device"] = plain_device(options.get("device"))
         self._pickled = pickled({name: options[name] for name in known if options.get(name) is not None})
 
     @property
@@ -254,6 +257,26 @@ class Mount(Closing):
         if error := self._parts.completions.take_remembered():
             raise error
         self._parts.background.raise_unseen()
+
+    @traced
+    @while_open
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """Return a new array whose elements are not set: CuPy's on the mount's GPU, or NumPy's on the simulator.
+
+        Args:
+            dtype: As for `array`. CuPy has no 8-bit floats, so on a GPU those are uint8, as in a gather's result.
+        """
+        return placing.empty(self._parts.backend, shape, dtype)
+
+    @traced
+    @while_open
+    def asarray(self, x: Any) -> Any:
+        """Return an array, a tensor or a list as the kind of array that `empty` gives.
+
+        One that is on the mount's device already shares its memory, unless it is read-only. One on the host comes out
+        in C order, so the simulator copies any other.
+        """
+        return placing.asarray(self._parts.backend, x)
 
     @traced
     @while_open

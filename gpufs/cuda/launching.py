@@ -28,7 +28,10 @@ _MOST_SHAPES = 512
 
 
 def host_arrays_as_numpy(args: Sequence[Any]) -> contextlib.AbstractContextManager[Sequence[Any]]:
-    """Give a launch NumPy views of CPU tensors and other DLPack arrays. Then tell autograd of those that changed."""
+    """Give a launch NumPy views of CPU tensors and other DLPack arrays. Then tell autograd of those that changed.
+
+    Any array of 8-bit floats on the host is viewed as uint8.
+    """
     for value in args:
         if isinstance(value, tuple) or hasattr(value, "__dlpack__"):
             return _with_views(args)
@@ -41,6 +44,9 @@ def _with_views(args: Sequence[Any]) -> Iterator[list[Any]]:
     earlier: list[tuple[Any, bytes]] = []
 
     def convert(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            is_plain = dtype_for_kernels(value.dtype) is value.dtype
+            return value if is_plain else views.setdefault(id(value), value.view(np.uint8))
         is_tensor = tensors.is_tensor(value)
         if value.is_cuda if is_tensor else not dlpack.offers(value) or _is_on_gpu(value):
             return value
@@ -173,7 +179,14 @@ def _is_on_gpu(producer: Any) -> bool:
 def _describe_argument(value: Any, stream: int | None) -> Buffer:
     """Find an argument's memory. A copy of it is read-only, since a kernel's stores there would be lost."""
     buffer = describe_memory(value, stream)
+    if (dtype := dtype_for_kernels(buffer.dtype)) is not buffer.dtype:
+        buffer = buffer._replace(dtype=dtype)
     return buffer._replace(writable=False) if is_copy(value, buffer, stream) else buffer
+
+
+def dtype_for_kernels(dtype: np.dtype) -> np.dtype:
+    """Return the dtype that a kernel sees. Numba has no arrays of 8-bit floats, so those are uint8, as CuPy's are."""
+    return np.dtype(np.uint8) if dtype.itemsize == 1 and dtype.kind in "fV" and not dtype.names else dtype
 
 
 def _view(buffer: Buffer) -> Any:
