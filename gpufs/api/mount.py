@@ -2,40 +2,33 @@
 
 import contextlib
 import dataclasses
-import errno
 import inspect
 import logging
-import math
-import operator
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from gpufs.api import placing
 from gpufs.api.array import Array
 from gpufs.api.closing import Closing, while_open
-from gpufs.api.devices import choose_device, fields_for_gpu, find_server
+from gpufs.api.devices import choose_device, fields_for_gpu, find_server, plain_device
 from gpufs.api.file import File
+from gpufs.api.launch import Launch
 from gpufs.api.mounted import Mounted
 from gpufs.api.names import Info, Names
 from gpufs.api.opening import ArrayOpening, Opening
 from gpufs.api.paths import PathName, encode_within_limit
-from gpufs.api.raw import NEEDS_GPU, RawKernel
 from gpufs.api.remote import MOST_WORKERS, for_url, pickled
 from gpufs.api.shards import shards_in
 from gpufs.api.sources import Member, list_arrays
 from gpufs.api.tracing import traced
-from gpufs.backend import Shape
-from gpufs.cuda.driver import stream_handle
 from gpufs.cuda.gpu import Gpu
-from gpufs.cuda.launching import host_arrays_as_numpy
 from gpufs.device.codes import Service
 from gpufs.device.layout import Fs, State
 from gpufs.device.warp.linkage import FS_TYPE
-from gpufs.device.warp.primitives import LANES
 from gpufs.host.errors import to_exception
 from gpufs.host.flush import flush_all
-from gpufs.host.launches import USERS
 from gpufs.host.parts import Parts, assemble
 from gpufs.host.settings import MIN_PAGES, check_settings, default_workers
 from gpufs.host.stats import Stats, read_stats
@@ -43,7 +36,6 @@ from gpufs.units import format_size, parse_size
 from rpc_server.formats.detect import check_arguments
 from rpc_server.wire.remote import is_url, redacted
 
-_LAUNCH_USAGE = "the call is fs.launch(kernel, grid, block, *args)"
 _SIZE_OPTIONS = "cache_size", "page_size", "host_cache_size", "block_size"
 _URL_OPTIONS = "storage_options", "block_size", "connections"
 
@@ -57,7 +49,7 @@ def mount(
     cache_size: int | str | None = None,
     page_size: int | str = 4096,
     readonly: bool = False,
-    device: int | str | None = None,
+    device: Any = None,
     server: PathName | None = None,
     workers: int | None = None,
     timeout: float = 30.0,
@@ -78,7 +70,8 @@ def mount(
         cache_size: GPU memory for the cache, in bytes or as text such as "4GiB". Default: a quarter of what is free.
         page_size: The unit of caching for files, a power of two from 512 bytes to 2 MiB.
         readonly: Refuse every change to a file.
-        device: A GPU's number, or "sim". By default the current GPU, or the simulator where there is none.
+        device: A GPU's number, "cuda:0", "cuda" for the current GPU, a `torch.device`, or "sim". By default the current
+            GPU, or the simulator where there is none.
         server: The address of a running `gpufs serve`. By default the mount starts a server of its own.
         workers: The server's threads for its file data. By default two fewer than the usable CPUs, and at most 16.
         timeout: The seconds that a call waits for the server before it fails the mount.
@@ -132,6 +125,7 @@ class MountSettings:
         root = os.path.expanduser(os.fsdecode(root))
         is_servers_root = root == "." and options.get("server") is not None
         self._root = root if is_url(root) or is_servers_root else os.path.abspath(root)
+        options["device"] = plain_device(options.get("device"))
         self._pickled = pickled({name: options[name] for name in known if options.get(name) is not None})
 
     @property
@@ -226,7 +220,6 @@ class Mount(Closing):
         return self._parts.link.server.pid
 
     @traced
-    @while_open
     def launch(
         self,
         kernel: Any,
@@ -243,6 +236,9 @@ class Mount(Closing):
         NumPy arrays are copied to the GPU and back, so a launch with one always waits. Ctrl-C during the wait fails
         the kernel's calls with ECANCELED and leaves the mount usable.
 
+        The arguments may hold other mounts on the same device, and their arrays. The launch is then a call on each. If
+        several have an error, it raises this mount's or else the first argument's, with the others as its notes.
+
         Args:
             block: Threads in a block; a multiple of 32 in all.
             stream: Numba's, CuPy's or PyTorch's, or an integer handle. By default CUDA's default stream.
@@ -250,29 +246,7 @@ class Mount(Closing):
             wait: If false, return once the kernel is queued. Its arrays must then stay alive until it ends.
             check: If false, leave errors for a later `launch` or `synchronize`.
         """
-        parts = self._parts
-        if isinstance(kernel, RawKernel):
-            if self.device == "sim":
-                raise RuntimeError(NEEDS_GPU)
-        elif type(kernel).__module__.startswith("numba_cuda_mlir."):
-            raise TypeError("launch a kernel of gpufs.mlir.jit as kernel[grid, block](fs, ...), then fs.synchronize()")
-        elif not hasattr(kernel, "py_func"):
-            kinds = "a kernel made by @cuda.jit, without [grid, block], or a gpufs.RawKernel"
-            raise TypeError(f"launch takes {kinds}, not {kernel!r}; {_LAUNCH_USAGE}")
-        blocks, threads = _shape("grid", grid), _shape("block", block)
-        if math.prod(threads) % LANES or not 0 < math.prod(threads) <= 1024:
-            raise ValueError(f"a block is a multiple of {LANES} threads, up to 1024, not {block}")
-        interrupts = parts.recovery.interrupts
-        if math.prod(blocks):
-            with host_arrays_as_numpy(args) as converted, parts.recovery.interruptible():
-                arguments = kernel, blocks, threads, converted, stream, shared_mem, wait
-                parts.launches.run_and_follow(
-                    USERS, stream_handle(stream), parts.backend.launch, *arguments, waits=wait
-                )
-        if check and (error := parts.completions.take_remembered()):
-            raise error
-        if check and parts.recovery.interrupts != interrupts:  # The recovery may have dropped this kernel's error.
-            raise OSError(errno.ECANCELED, "launch: Ctrl-C in another thread cancelled the kernel's calls")
+        Launch(kernel, grid, block, args, stream, shared_mem, wait, check).run_on(self)
 
     @traced
     @while_open
@@ -283,6 +257,26 @@ class Mount(Closing):
         if error := self._parts.completions.take_remembered():
             raise error
         self._parts.background.raise_unseen()
+
+    @traced
+    @while_open
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """Return a new array whose elements are not set: CuPy's on the mount's GPU, or NumPy's on the simulator.
+
+        Args:
+            dtype: As for `array`. CuPy has no 8-bit floats, so on a GPU those are uint8, as in a gather's result.
+        """
+        return placing.empty(self._parts.backend, shape, dtype)
+
+    @traced
+    @while_open
+    def asarray(self, x: Any) -> Any:
+        """Return an array, a tensor or a list as the kind of array that `empty` gives.
+
+        One that is on the mount's device already shares its memory, unless it is read-only. One on the host comes out
+        in C order, so the simulator copies any other.
+        """
+        return placing.asarray(self._parts.backend, x)
 
     @traced
     @while_open
@@ -465,15 +459,3 @@ class Mount(Closing):
 
     def _cpp_words(self) -> tuple[int, ...]:
         return fields_for_gpu(self._parts, self, self._lifetime, may_be_kept=True)
-
-
-def _shape(name: str, value: int | Sequence[int]) -> Shape:
-    try:
-        sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) else [value])]
-    except TypeError:
-        message = f"{name} must be a whole number or up to three of them, not {value!r}; {_LAUNCH_USAGE}"
-        raise TypeError(message) from None
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
-        raise ValueError(f"{name} must be up to three sizes, none negative, not {value!r}")
-    x, y, z = [*sizes, 1, 1][:3]
-    return x, y, z
