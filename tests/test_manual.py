@@ -57,7 +57,7 @@ def test_the_pytorch_page_runs_in_order_and_prints_what_it_shows(session, torch)
     assert run_whole_page(session, "pytorch.md")["fs"].closed
 
 
-@pytest.mark.parametrize("page", ["tokens.md", "shards.md"])
+@pytest.mark.parametrize("page", ["tokens.md", "shards.md", "serving.md"])
 def test_a_page_on_arrays_prints_what_it_shows(session, page):
     assert run_whole_page(session, page)["fs"].closed
 

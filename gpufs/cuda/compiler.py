@@ -34,22 +34,17 @@ RUNTIME_PTX = "runtime.ptx"  # The same, to read.
 KERNELS = "kernels.cubin"
 
 CPP_ENTRIES = (cursors.move_cursor, cursors.end_cursor)  # That only the header calls.
-# These may have blocks of any size.
-GATHER_KERNELS = (gather.gather_hits, gather.gather_misses, gather.gather_strided_hits, gather.gather_strided_misses)
-SCATTER_KERNELS = (
-    scatter.find_winners,
-    scatter.scatter,
-    scatter.scatter_strided,
-    scatter.sum_repeats,
-    scatter.scatter_add,
+_PLAIN_GATHERS = gather.gather_hits, gather.gather_misses
+_STRIDED_GATHERS = gather.gather_strided_hits, gather.gather_strided_misses
+_SCATTERS = scatter.find_winners, scatter.scatter, scatter.scatter_strided, scatter.sum_repeats, scatter.scatter_add
+# Each group is assembled by itself. All together would be the last of the compile to end.
+_KERNEL_GROUPS: tuple[tuple[Any, ...], ...] = (
+    _PLAIN_GATHERS,
+    _STRIDED_GATHERS,
+    (service.serve, *_SCATTERS, row_ranges.read_row_ranges, bulk.move_array),
 )
-OWN_KERNELS: tuple[Any, ...] = (
-    service.serve,
-    *GATHER_KERNELS,
-    *SCATTER_KERNELS,
-    row_ranges.read_row_ranges,
-    bulk.move_array,
-)
+GATHER_KERNELS = *_PLAIN_GATHERS, *_STRIDED_GATHERS  # They may have blocks of any size.
+OWN_KERNELS = tuple(kernel for group in _KERNEL_GROUPS for kernel in group)
 INTEGRITY_KERNELS = (integrity.protect_blocks, integrity.sum_bytes)
 
 # Matrix products run on pairs of multiprocessors. Blocks that come in pairs too take half as many of those from them.
@@ -90,7 +85,7 @@ def compile_library(capability: Capability, machine: Capability | None = None) -
             made[name] = result
             update(advance=1)
     made[RUNTIME_PTX] = _join_ptx(made[symbol(function)] for function in OUTLINED).encode()
-    cubins = [(nvjitlink.InputType.CUBIN, made[name]) for name in (KERNELS, RUNTIME)]
+    cubins = [(nvjitlink.InputType.CUBIN, made[name]) for name in (*map(_job_of_group, _KERNEL_GROUPS), RUNTIME)]
     files = {name: made[name] for name in (PRIMITIVES, RUNTIME_PTX, RUNTIME)}
     files[KERNELS] = run_linker(cubins, [f"-arch={architecture(machine)}"], "cubin")
     return files | {entry_file(entry): made[symbol(entry)] for entry in calls.INLINED}
@@ -120,14 +115,20 @@ def _children() -> Children:
 def _library_jobs(capability: Capability, machine: Capability) -> dict[str, Job]:
     """Order the work: each assembly as soon as it can start, and the functions with the largest first."""
     runtime = functools.partial(_assemble_runtime, machine)
-    kernels = functools.partial(_assemble_kernels, capability, machine)
-    jobs = {RUNTIME: Job(runtime, [*map(symbol, OUTLINED)]), KERNELS: Job(kernels, [*map(symbol, OWN_KERNELS)])}
+    jobs = {RUNTIME: Job(runtime, [*map(symbol, OUTLINED)])}
+    for index, group in enumerate(_KERNEL_GROUPS):
+        assemble_group = functools.partial(_assemble_kernels, index, capability, machine)
+        jobs[_job_of_group(group)] = Job(assemble_group, [*map(symbol, group)])
     # The runtime's assembly is long, and does not need the entries that kernels inline. So they are made beside it.
     for functions in (*OUTLINED, *OWN_KERNELS), calls.INLINED:
         for function in sorted(functions, key=_urgency, reverse=True):
             step = functools.partial(_compile_named, symbol(function))
             jobs[symbol(function)] = Job(functools.partial(_run_step, step, capability))
     return jobs | {PRIMITIVES: Job(functools.partial(_compile_primitives, capability))}
+
+
+def _job_of_group(kernels: Sequence[Any]) -> str:
+    return f"the kernels beside {kernels[0].__name__}"
 
 
 def _urgency(function: Any) -> tuple[bool, int]:
@@ -197,10 +198,10 @@ def _kernels(entries: Sequence[Any], capability: Capability) -> bytes:
     )
 
 
-def _assemble_kernels(capability: Capability, machine: Capability, *entries: bytes) -> bytes:
-    """The host's kernels as relocatable code, which needs only a moment's link once the runtime is ready."""
-    ptx = _linked_ptx([_kernels(OWN_KERNELS, capability), *entries, _compile_primitives(capability)], capability)
-    return assemble(less_header(ptx), "gpufs_before_kernels", machine)
+def _assemble_kernels(group: int, capability: Capability, machine: Capability, *entries: bytes) -> bytes:
+    """Some of the host's kernels as relocatable code, which needs only a moment's link once the runtime is ready."""
+    pieces = _kernels(_KERNEL_GROUPS[group], capability), *entries, _compile_primitives(capability)
+    return assemble(less_header(_linked_ptx(pieces, capability)), f"gpufs_before_kernels_{group}", machine)
 
 
 def _linked_ptx(pieces: Iterable[bytes], capability: Capability) -> str:
