@@ -8,13 +8,13 @@ import numpy as np
 
 from gpufs.api.file import File
 from gpufs.api.given_rows import typed_out
-from gpufs.api.ids import ID_DTYPES, as_int64, describe_ids, few_on_host, plain_ids, plain_places
+from gpufs.api.ids import ID_DTYPES, as_int64, describe_ids, few_on_host, named_rows, plain_ids, plain_places
 from gpufs.cuda import tensors
 from gpufs.cuda.buffers import Buffer, Shape, describe, host_arrays, host_bytes, on_host
 from gpufs.device.layout import REMEMBERED
 from gpufs.host.files.headers import Header
 from gpufs.host.parts import Parts
-from gpufs.host.workspace import Workspace, bytes_of
+from gpufs.host.workspace import Workspace
 
 Launch = Callable[..., None]  # As `Gathers.launch_at`.
 
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
     shape: Shape  # Of what one id gives.
     most_listed: int = 0  # So many ids on the host go to `launch` as a list, in place of their address.
     to_any: Callable[[Buffer, Buffer | None], Launch] | None = None  # Takes any `out`, and any `out_ids`.
-    skips: bool = False
+    skip: int | None = None
 
     def launch_to(self, target: Buffer, places: Buffer | None, dtype: np.dtype) -> Launch:
         if self.launch and not places and target.contiguous and target.dtype == dtype:
@@ -105,7 +105,7 @@ class ArrayCalls:
                 self.run(reading.call, space, functools.partial(launch, space, source, *batch), wait)
 
         if target is None:
-            out = space.new_array(given.shape + reading.shape, self._dtype, reading.skips)
+            out = space.new_array(given.shape + reading.shape, self._dtype, reading.skip is not None)
             fill(describe(out).as_dense(given.shape + reading.shape, self._dtype), wait=True, for_bad_id=None)
             return out
         target = typed_out(out, target, self._dtype, (*([None] if places else given.shape), *reading.shape), stream)
@@ -117,9 +117,13 @@ class ArrayCalls:
             fill(target, wait=not target.on_gpu)
             return out
         with space.arrays("`out` is not on the GPU") as xp:
-            staged = bytes_of(xp, target) if places or reading.skips else xp.empty(target.size_bytes, np.uint8)
+            staged = xp.empty((*target.shape, target.dtype.itemsize), np.uint8)
             fill(describe(staged).as_dense(target.shape, target.dtype), wait=True)
-            _copy_to_host(target, staged.get().reshape(-1))
+            if places or reading.skip is not None:  # Other threads may be filling the other rows.
+                named = named_rows(xp, given, places, reading.skip, len(staged))
+                _bytes_on_host(target)[named.get()] = staged[named].get()
+            else:
+                _bytes_on_host(target)[...] = staged.get()
         return out
 
     def _read_plain(self, reading: Reading, plain: tuple[Any, int, Shape, np.dtype], out: Any, stream: Any) -> Any:
@@ -142,7 +146,7 @@ class ArrayCalls:
         has_tensor = not (wait and is_on_host)
         space = self.workspace(tensors.current_stream(self._gpu) if stream is None and has_tensor else stream)
         if wait:
-            out = space.new_array(tuple(shape), self._dtype, reading.skips)
+            out = space.new_array(tuple(shape), self._dtype, reading.skip is not None)
             address, arrays = (out.ctypes.data, [out]) if type(out) is np.ndarray else (out.data.ptr, [])
         elif is_on_host and space.capturing:
             return None
@@ -160,8 +164,8 @@ def _apart_from(space: Workspace, out: Buffer, ids: Buffer) -> Buffer:
         return describe(as_int64(xp, ids).copy())
 
 
-def _copy_to_host(out: Buffer, dense: np.ndarray) -> None:
+def _bytes_on_host(out: Buffer) -> np.ndarray:
+    """View a buffer with a last axis for the bytes of an element."""
     if out.contiguous:
-        host_bytes(out)[:] = dense
-    else:
-        on_host(out)[...] = dense.view(out.dtype).reshape(out.shape)
+        return host_bytes(out).reshape(*out.shape, out.dtype.itemsize)
+    return on_host(out)[..., None].view(np.uint8)

@@ -61,7 +61,7 @@ def plain_rows(space: Workspace, layout: Layout, given: Buffer, source: Buffer) 
         data = xp.ascontiguousarray(xp.broadcast_to(bytes_of(xp, source), (*shape, dtype.itemsize)))
         if data.size and describe(data).address % dtype.alignment:
             data = data.copy()
-    return describe(numbers), describe(data)
+    return describe(numbers), describe(data).as_dense(shape, dtype)
 
 
 def placed_rows(space: Workspace, layout: Layout, source: Buffer) -> Buffer:
@@ -83,8 +83,9 @@ def typed_out(out: Any, target: Buffer, dtype: np.dtype, shape: tuple[int | None
         raise TypeError(f"out must be an array, not {type(out).__name__}")
     lengths = tuple(length for length in shape if length is not None)
     if target.dtype == np.uint8:
-        if target.contiguous and lengths == shape and target.size == math.prod(lengths) * dtype.itemsize:
-            target = target.as_dense(lengths, dtype)
+        whole = target.shape[: len(shape) - len(lengths)] + lengths
+        if target.contiguous and target.size == math.prod(whole) * dtype.itemsize:
+            target = target.as_dense(whole, dtype)
         elif target.on_gpu and not has_dtype(dtype):
             target = from_bytes(target, dtype)
     converts = target.dtype != dtype and is_convertible(dtype) and is_convertible(target.dtype)

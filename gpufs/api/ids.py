@@ -28,7 +28,7 @@ def split_key(key: Any, ndim: int) -> tuple[Any, slice | None]:
         raise IndexError(f"too many indices for an array that is {ndim}-dimensional{advice}")
     for place in ellipses:
         indices[place : place + 1] = [slice(None)] * (ndim + 1 - len(indices))
-    ids, columns, *others = *indices, *[slice(None)] * 2
+    ids, columns, *others = indices + [slice(None)] * 2
     if not (isinstance(columns, slice) and all(map(_takes_all, others))):
         advice = "index the result, as in a[ids, 0:1][:, 0]"
         raise IndexError(f"a gpufs.Array is indexed by rows alone, or by rows and a slice of its second axis; {advice}")
@@ -83,10 +83,23 @@ def plain_ids(space: Workspace, ids: Buffer) -> Buffer:
 
 def plain_places(space: Workspace, name: str, places: Buffer, ids: Buffer) -> Buffer:
     """Return `out_ids` or `row_ids` as a kernel takes them. `ids` are integers."""
+    if not space.reaches(places):  # Pinned memory would be read after the call, when the caller may have changed it.
+        places = describe(on_host(places).copy())
     places = plain_ids(space, places)
     if places.shape != ids.shape:
         raise ValueError(f"{name} must have the shape of the ids, {ids.shape}, and has {places.shape}")
     return places
+
+
+def named_rows(xp: ModuleType, ids: Buffer, places: Buffer | None, skip: int | None, total: int) -> Any:
+    """Return an index of the rows of `out` that a gather fills. With `places`, it has `total` rows."""
+    moves = as_int64(xp, ids) != skip if skip is not None else xp.ones(ids.shape, bool)
+    if places is None:
+        return moves
+    numbers = as_int64(xp, places)
+    if skip is not None and skip < 0:
+        moves = moves & (numbers != skip)
+    return numbers[moves & (-total <= numbers) & (numbers < total)]
 
 
 def as_int64(xp: ModuleType, ids: Buffer) -> Any:

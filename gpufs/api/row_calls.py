@@ -13,6 +13,7 @@ from gpufs.api.array_calls import ArrayCalls, Reading
 from gpufs.api.given_rows import describe_rows, in_pieces, placed_rows, plain_rows
 from gpufs.api.ids import describe_ids, plain_ids, plain_places
 from gpufs.cuda.buffers import Buffer, host_arrays
+from gpufs.device.entry.strided import MOST_AXES
 from gpufs.device.layout import REMEMBERED
 from gpufs.device.tables.rows import Rows
 from gpufs.host.gathers import Gathers
@@ -20,7 +21,7 @@ from gpufs.host.scatters import Scatters
 from gpufs.host.strided_calls import Moved, StridedCalls
 from gpufs.host.strides import form_of
 from gpufs.host.tables import Tables
-from gpufs.host.workspace import Workspace, from_bytes
+from gpufs.host.workspace import Workspace
 from rpc_server.formats.layout import Layout
 from rpc_server.wire.numbers import is_integer, whole_number
 
@@ -69,7 +70,7 @@ class RowCalls:
         launch = self.gathers.launch_at if skip is None else functools.partial(self.gathers.launch_at, skip=skip)
         to_any = functools.partial(_launch_to, self._strided, picked, skip)
         is_plain = layout.row_bytes == self._layout.row_bytes
-        return Reading("gather", launch if is_plain else None, layout.shape[1:], 0, to_any, skip is not None)
+        return Reading("gather", launch if is_plain else None, layout.shape[1:], 0, to_any, skip)
 
     def gather(self, ids: Any, out: Any, stream: Any, skip: Any, out_ids: Any, columns: Any) -> Any:
         reading = self._of_rows if skip is None and columns is None else self._reading(_checked_skip(skip), columns)
@@ -99,7 +100,6 @@ class RowCalls:
             if given.size:
                 for_bad_id = None if raises else REMEMBERED
                 if places or not source.contiguous or len(picked) != self._layout.row_bytes:
-                    source = source if source.dtype == layout.dtype else from_bytes(source, layout.dtype)
                     moved = Moved(form_of(source, picked, places), places, skip)
                     batch = given.address, given.dtype.itemsize, given.size, source.address, host_arrays(given, source)
                     launch = functools.partial(self._strided.launch, moved, True, space, *batch, for_bad_id)
@@ -117,7 +117,7 @@ def _launch_to(
 def _is_strided(space: Workspace, layout: Layout, given: Buffer, source: Buffer) -> bool:
     """Whether the source is a view with a row for each id, which a kernel can read where it is."""
     has_each = given.dtype.kind != "b" and source.shape == given.shape + layout.shape[1:]
-    return has_each and space.reaches(source) and not source.contiguous
+    return has_each and space.reaches(source) and not source.contiguous and len(source.shape) < MOST_AXES
 
 
 def _checked_skip(skip: Any) -> int | None:

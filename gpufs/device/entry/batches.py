@@ -96,10 +96,12 @@ def id_at(batch: Batch, index: int) -> int:
 
 @by_lane
 def is_skipped(batch: Batch, places: Ids, index: int) -> bool:
-    """Whether an id, or its place if there are any, is the batch's `skip`."""
+    """Whether an id is the batch's `skip`; or its place, if that is negative, as no row's own number is."""
     if batch.skips == 0:
         return False
-    return id_at(batch, index) == batch.skip or (places.address != 0 and given_at(places, index) == batch.skip)
+    if places.address and batch.skip < 0 and given_at(places, index) == batch.skip:
+        return True
+    return id_at(batch, index) == batch.skip
 
 
 @by_lane

@@ -8,6 +8,8 @@ import pytest
 from support import ON_GPU, effort, random_bytes, sampled, scaled, seeds_from, to_numpy
 from views import View, placed
 
+from gpufs.api.ids import named_rows
+from gpufs.cuda.buffers import describe
 from gpufs.device.entry import strided
 from gpufs.device.warp.linkage import device
 from gpufs.host import gathers
@@ -108,6 +110,28 @@ def test_a_new_result_has_zeros_where_ids_are_skipped(fs, tmp_path, monkeypatch,
             np.testing.assert_array_equal(to_numpy(array.gather(given, skip=-1)), expected)
         np.testing.assert_array_equal(to_numpy(array.gather(ids, skip=-1, columns=slice(2, 5))), expected[..., 2:5])
         assert not to_numpy(array.gather([99], skip=99)).any()
+
+
+def test_a_skip_that_is_a_rows_number_leaves_places_alone(fs, tmp_path):
+    data, out = save(tmp_path, (8,)), np.ones((3, 16), np.uint8)
+    with fs.array("t.npy") as array:
+        array.gather([3, 4, 0], out, out_ids=[0, 1, 2], skip=0)
+    np.testing.assert_array_equal(out.view(np.uint16), [data[3], data[4], [257] * 8])
+
+
+@pytest.mark.parametrize(("places", "skip", "expected"), [([2, -1, 0, 7], -1, [2]), ([2, -1, 0, -4], 5, [-1, 0])])
+def test_only_the_named_rows_go_back_to_the_host(places, skip, expected):
+    ids = describe(np.array([5, 1, -1, 2]))
+    assert named_rows(np, ids, describe(np.array(places)), skip, 3).tolist() == expected
+    assert named_rows(np, ids, None, skip, 4).tolist() == [skip != 5, True, skip != -1, True]
+
+
+def test_rows_with_any_axes_or_no_columns_are_written(fs, tmp_path):
+    data = save(tmp_path, [2] * 7, rows=2)
+    with fs.array("t.npy", mode="r+") as array:
+        array[:] = data.T
+        array[np.array([1], np.int16), 2:] = np.zeros((1, 0, *[2] * 6), np.uint16)
+    np.testing.assert_array_equal(np.load(tmp_path / "t.npy"), data.T)
 
 
 def test_a_padded_id_does_not_overwrite_the_last_row(fs, tmp_path):
@@ -244,7 +268,9 @@ def test_arrays_on_the_host_keep_what_is_not_named(fs, tmp_path):
         np.testing.assert_array_equal(whole[:, 4], data[3])
         array.scatter([0, 1], whole.swapaxes(0, 1), row_ids=[4, 2])
         np.testing.assert_array_equal(to_numpy(array[:2]), [data[3], np.ones_like(data[3])])
-    assert (whole[:, :4] == 1).all()
+        array.gather([-1, 3, -1, -1, -1], whole.swapaxes(0, 1), skip=-1)
+    np.testing.assert_array_equal(whole[:, 1], data[3])
+    assert (whole[:, [0, 2, 3]] == 1).all()
 
 
 def test_out_may_hold_its_own_out_ids(fs, tmp_path):
