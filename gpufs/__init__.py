@@ -3,6 +3,7 @@
 from gpufs import integrity
 from gpufs._version import __version__ as __version__
 from gpufs.api.array import Array
+from gpufs.api.checking import check
 from gpufs.api.extensions import get_include, get_libraries, to_cpp
 from gpufs.api.file import File
 from gpufs.api.mount import Mount, MountSettings, mount
@@ -39,6 +40,7 @@ __all__ = [
     "RawModule",
     "SimulationError",
     "Stats",
+    "check",
     "get_include",
     "get_libraries",
     "integrity",

@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 import servers
 import support
-from compiling import CompileCheck, for_sm_90, link
+from compiling import CompileCheck, link
 from support import ON_GPU, ThreadedServer, assert_at_rest, effort
 
 import gpufs
 from gpufs.api.devices import choose_device, find_server, replayable
 from gpufs.cuda import compiler, library
-from gpufs.cuda.launching import host_arrays_as_numpy
+from gpufs.cuda.target import H100, compiling_for
 from gpufs.host.parts import assemble
 from gpufs.host.settings import Settings
 from rpc_server.data.precompile import compile_all
@@ -41,6 +41,7 @@ def pytest_configure(config):
     # tests that break a rule on purpose fail such comparisons. Hypothesis still takes an empty name for CI.
     os.environ.update({name: "" for name in ("CI", "BUILD_NUMBER") if name in os.environ})
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
+    os.environ["GPUFS_SIM_CHECK"] = "0"  # `_compile_what_is_simulated` does more, and only where it is worth the time.
     if not support.IN_FULL:
         quick_start = str(Path(support.__file__).with_name("quick_start"))
         sys.path.append(quick_start)
@@ -67,8 +68,8 @@ def pytest_collection_modifyitems(items):
 
 @functools.cache
 def _compile_library():
-    with contextlib.suppress(Exception), contextlib.nullcontext() if ON_GPU else for_sm_90():
-        library.file(compiler.RUNTIME)
+    with contextlib.suppress(Exception):
+        library.file(compiler.RUNTIME, None if ON_GPU else H100)
 
 
 @functools.cache
@@ -168,7 +169,7 @@ def torch():
 
 @pytest.fixture
 def sm_90():
-    with for_sm_90():
+    with compiling_for(H100):
         yield
 
 
@@ -200,14 +201,21 @@ def _only_drives_a_test(kernel):
 
 @pytest.fixture(autouse=True)
 def _compile_what_is_simulated(monkeypatch, check_compiles):
-    """The simulator infers no types, so each kernel that a mount runs on it must also compile for a GPU."""
+    """Each kernel that a mount runs on the simulator must also compile for a GPU."""
     launch = gpufs.Mount.launch
 
-    def launch_and_compile(fs, kernel, grid, block, *args, **options):
-        launch(fs, kernel, grid, block, *args, **options)
+    def compile_for_gpu(kernel, args):
         if not ON_GPU and (support.IN_FULL or not _only_drives_a_test(kernel)):
-            # The first one may say that it compiles the library.
-            with contextlib.redirect_stderr(io.StringIO()), host_arrays_as_numpy(args) as converted:
-                check_compiles(kernel, *converted)
+            with contextlib.redirect_stderr(io.StringIO()):  # The first one may say that it compiles the library.
+                check_compiles(kernel, *args)
+
+    def launch_and_compile(fs, kernel, grid, block, *args, **options):
+        try:
+            launch(fs, kernel, grid, block, *args, **options)
+        except OSError:
+            if kernel.__module__ == "__main__":  # The manual shows kernels whose calls fail.
+                compile_for_gpu(kernel, args)
+            raise
+        compile_for_gpu(kernel, args)
 
     monkeypatch.setattr(gpufs.Mount, "launch", launch_and_compile)

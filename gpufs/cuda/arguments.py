@@ -25,6 +25,10 @@ NUMPY_NAMES = {  # Of the types that only numba.cuda has.
     "fp8_e5m2": "float8_e5m2",
     "fp8_e8m0": "float8_e8m0fnu",
 }
+RUN_TIME_STRING = (
+    "a kernel cannot choose or build a string as it runs; give each call one literal, or pass the strings as the rows "
+    "of gpufs.paths(names) and index those"
+)
 _CHECKED_ELEMENTS = types.Float, types.Complex, types.Boolean, types.NPDatetime, types.NPTimedelta
 
 
@@ -86,6 +90,8 @@ def _destination(buf: Any) -> Callable[..., Any]:
 def _path_span(path: Any) -> Callable[..., Any]:
     if isinstance(path, types.StringLiteral):
         return lambda path: source(path)
+    if isinstance(path, types.UnicodeType):
+        raise TypingError(f"gpufs: {RUN_TIME_STRING}")
     if not (isinstance(path, types.Array) and path.dtype == types.uint8):
         raise TypingError(f"gpufs: a path is a string literal or a uint8 array (see gpufs.paths), not {path}")
     return lambda path: _array_span(path)
@@ -97,6 +103,8 @@ def _source(buf: Any) -> Callable[..., Any]:
         size_bytes = len(encode(buf.literal_value))
         text = np.frombuffer(encode(buf.literal_value) + b"\0", np.uint8)
         return lambda buf: (np.int64(cuda.const.array_like(text).ctypes.data), size_bytes)
+    if isinstance(buf, types.UnicodeType):
+        raise TypingError(f"gpufs: {RUN_TIME_STRING}")
     if not isinstance(buf, types.Array):
         raise TypingError(f"gpufs: buf must be an array or a string literal, not {buf}")
     return lambda buf: _array_span(buf)

@@ -66,24 +66,52 @@ def integrity_file(capability: compiler.Capability) -> Path:
     return _folder("integrity-", "gpufs.integrity", compiler.compile_integrity, capability) / compiler.KERNELS
 
 
+class _Piece:
+    """One of the library's files, for Numba to link.
+
+    Numba keeps a compiled device function, with what it links, for kernels of every architecture. So the file is chosen
+    at each link. Until then nothing needs the library, or the compilers that make it.
+    """
+
+    name: str
+
+    @property
+    def data(self) -> bytes:
+        return _contents(file(self.name))
+
+
+class _CubinPiece(_Piece, cuda.Cubin): ...
+
+
+class _LtoirPiece(_Piece, cuda.LTOIR): ...
+
+
+_contents = functools.cache(Path.read_bytes)
+
+
 @functools.cache
-def _piece(path: Path) -> Any:
+def _piece(name: str) -> _Piece:
     """One object for each file, so that Numba links it once however many calls need it."""
-    return (cuda.Cubin if path.suffix == ".cubin" else cuda.LTOIR)(path.read_bytes(), name=path.name)
+    return (_CubinPiece if name.endswith(".cubin") else _LtoirPiece)(b"", name=name)
+
+
+def is_linked_by(code: Any) -> bool:
+    """Whether one of Numba's code libraries calls the device library."""
+    return _piece(compiler.RUNTIME) in code._linking_files
 
 
 @functools.cache
 def call_entry(function: Callable[..., Any]) -> Callable[..., Any]:
     """Device code that calls an entry of the library, and has Numba link it."""
-    runtime = _piece(file(compiler.RUNTIME))
+    runtime = _piece(compiler.RUNTIME)
     if function in linkage.OUTLINED:
         return linkage.call_outlined(function, (runtime,))
-    inlined = _piece(file(compiler.entry_file(function))), _piece(file(compiler.PRIMITIVES))
+    inlined = _piece(compiler.entry_file(function)), _piece(compiler.PRIMITIVES)
     return linkage.call_inlined(function, (*inlined, runtime))
 
 
 @functools.cache
 def declare_pointer() -> Any:
     """The primitive that makes a pointer of an address."""
-    link = [_piece(file(compiler.PRIMITIVES))]
+    link = [_piece(compiler.PRIMITIVES)]
     return cuda.declare_device("gpufs_pointer", numba.types.voidptr(numba.types.int64), link=link, abi="c")

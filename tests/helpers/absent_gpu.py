@@ -4,11 +4,11 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
-from compiling import for_sm_90
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import gpufs
+from gpufs.cuda.target import H100, compiling_for
 
 DEVICE = 99  # Triton keeps compiled kernels by device, and these must not be taken for a real GPU's.
 SHARED_BYTES = 227 << 10
@@ -46,7 +46,7 @@ class AbsentGpu:
 def in_place_of_the_driver():
     """Give Triton an `AbsentGpu`, and let simulated mounts pass for mounts on it."""
     gpu = AbsentGpu()
-    with pytest.MonkeyPatch.context() as patch, for_sm_90():
+    with pytest.MonkeyPatch.context() as patch, compiling_for(H100):
         patch.setattr(driver, "_active", gpu)
         patch.setattr(gpufs.Mount, "device", DEVICE)
         yield gpu

@@ -10,12 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from compiling import for_gpu, link
 from cuda.bindings import nvrtc
 
 import gpufs
 from gpufs.cuda import compiler, library
 from gpufs.cuda.programs import compile_program
+from gpufs.cuda.target import compiling_for
 
 CARDS = "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"
 TESTS = Path(__file__).parents[1]
@@ -24,16 +24,17 @@ TESTS = Path(__file__).parents[1]
 def build_for(capability):
     library.file(compiler.KERNELS, capability)
     library.integrity_file(capability)
-    with for_gpu(capability):
+    with compiling_for(capability):
         source = (TESTS / "cuda/every_call.cu").read_text()
         compile_program(source, name_expressions=["of_array<int>"]).cubin(compiler.REGISTERS)
     test = runpy.run_path(str(TESTS / "device/entry/test_every_call.py"))
     rows, memory, words = np.zeros(32, test["ROW"]), np.zeros(16, np.uint8), np.zeros(32, np.int64)
-    link(test["call_in_each_lane"], "fs", 0, rows, gpufs.paths(["f"]), memory, words, words, capability=capability)
+    arguments = gpufs.Mount, 0, rows, gpufs.paths(["f"]), memory, words, words
+    gpufs.check(test["call_in_each_lane"], *arguments, arch=compiler.architecture(capability))
 
 
 def build_for_each(names):
-    """Use a process for each, since Numba keeps what it has linked. Return those that failed."""
+    """Use a process for each, so that one failure hides no other. Return those that failed."""
     version, known, failed = "{}.{}".format(*nvrtc.nvrtcVersion()[1:]), nvrtc.nvrtcGetSupportedArchs()[1], []
     for name in names:
         major, minor = library.parse_architecture(name)
