@@ -16,7 +16,7 @@ from gpufs.sim.errors import SimulationError, Unsupported
 from gpufs.sim.memory import Space, new_bytes, region_of
 from gpufs.sim.primitives import POISON_WORD, arrival, fence, lanes_voting
 from gpufs.sim.scalars import Int32, Integer, UInt32, UInt64, converter, dtype_of, reader, scalar
-from gpufs.sim.warps import ALL_LANES, Collective, Index, Lane, barrier, current_lane, meet, sleep, yield_point
+from gpufs.sim.warps import ALL_LANES, Block, Collective, Index, Lane, barrier, current_lane, meet, sleep, yield_point
 
 _STATIC_SHARED_LIMIT_BYTES = 48 << 10
 _LOCAL_ALIGNMENT_BYTES = 16
@@ -73,12 +73,17 @@ def _size_bytes(shape: Any, dtype: Any) -> int:
     return int(math.prod(shape) if isinstance(shape, tuple) else shape) * dtype_of(dtype).itemsize
 
 
+def _static_shared_bytes(block: Block) -> int:
+    dynamic_bytes = block.grid.dynamic_shared_bytes if "dynamic" in block.shared_arrays else 0
+    return sum(region.end - region.start for region in block.shared_regions) - dynamic_bytes
+
+
 def _shared_array(shape: Any, dtype: Any, alignment: int | None = None) -> Array:
     block, site = current_lane().warp.block, _call_site()
     if site not in block.shared_arrays:
         size_bytes = _size_bytes(shape, dtype)
-        if size_bytes > _STATIC_SHARED_LIMIT_BYTES:
-            raise SimulationError(f"a static shared array has at most 48 KiB, not {size_bytes} bytes")
+        if (total_bytes := _static_shared_bytes(block) + size_bytes) > _STATIC_SHARED_LIMIT_BYTES:
+            raise SimulationError(f"a kernel's static shared arrays have at most 48 KiB, not {total_bytes} bytes")
         key = site if size_bytes else "dynamic"  # All dynamic arrays are one memory.
         if key not in block.shared_arrays:
             memory = new_bytes(size_bytes or block.grid.dynamic_shared_bytes)
@@ -239,7 +244,7 @@ def _brev(value: Any) -> int:
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
-    kind = np.float32 if all(type(value) is np.float32 for value in (a, b, c)) else np.float64
+    kind = np.float32 if all(type(value) in (np.float16, np.float32) for value in (a, b, c)) else np.float64
     return kind(np.longdouble(a) * np.longdouble(b) + np.longdouble(c))
 
 

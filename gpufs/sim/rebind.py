@@ -8,6 +8,7 @@ becomes one of `scalars`; calls from there into the library convert their argume
 import builtins
 import contextlib
 import enum
+import importlib
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -23,11 +24,13 @@ from gpufs.device.warp.primitives import PRIMITIVE_NAMES
 from gpufs.sim import arguments, primitives
 from gpufs.sim.arrays import constant
 from gpufs.sim.errors import Unsupported, usage
+from gpufs.sim.halves import FP16
 from gpufs.sim.intrinsics import INTRINSICS, LANE_VALUES
 from gpufs.sim.scalars import Int64, Integer, NumberType, map_tuple, scalar
 from gpufs.sim.standard import BUILTINS, LIBRARY_BUILTINS, MATH
 
 _ARGUMENTS_MODULE = "gpufs.cuda.arguments"
+_FP16_MODULE = "numba.cuda._internal.cuda_fp16"
 _KERNEL_BUILTINS = vars(builtins) | BUILTINS
 _LIBRARY_BUILTINS = vars(builtins) | LIBRARY_BUILTINS
 
@@ -49,6 +52,8 @@ class _Module:
     def __getattr__(self, name: str) -> Any:
         if self.__module is cuda and name in LANE_VALUES:
             return LANE_VALUES[name]()
+        if self.__module is cuda and name == "fp16":
+            importlib.import_module("numba.cuda.fp16")  # It is slow, so Numba leaves it until its first compile.
         value = vars(self)[name] = self.__rebind(getattr(self.__module, name), f"{self.__module.__name__}.{name}")
         return value
 
@@ -123,6 +128,8 @@ class Rebinder:
         module = str(getattr(value, "__module__", None))
         if module == _ARGUMENTS_MODULE and isinstance(value, FunctionType):
             return getattr(arguments, value.__name__, Unsupported(name))
+        if module == _FP16_MODULE and isinstance(value, FunctionType):
+            return FP16.get(value.__name__, Unsupported(name))
         if isinstance(value, np.ufunc):
             return lambda *values: scalar(value(*(x.dtype.type(x) if isinstance(x, Integer) else x for x in values)))
         if module.partition(".")[0] in ("numba", "numpy") and not isinstance(value, np.dtype):

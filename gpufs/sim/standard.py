@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpufs.sim.scalars import Int64, Integer, NumberType, scalar
+from gpufs.sim.scalars import Int64, Integer, NumberType, map_tuple, scalar
 from gpufs.sim.warps import current_lane
 
 
@@ -34,6 +34,13 @@ def _int(value: Any) -> Any:
     return value if isinstance(value, Integer) else Int64.cast(value)
 
 
+class _Float(NumberType):
+    """Stands for Numba's `float`, which leaves a float's type as it is."""
+
+    def __call__(self, value: Any) -> Any:
+        return value if isinstance(value, np.floating) else super().__call__(value)
+
+
 def _enumerate(items: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
     return ((Int64(index), item) for index, item in enumerate(items, start))
 
@@ -46,6 +53,8 @@ def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
         chosen = choose(values)
         if len(set(map(type, values))) == 1:
             return chosen
+        if all(isinstance(value, np.floating) for value in values):
+            return np.result_type(*values).type(chosen)
         return Int64.cast(chosen) if all(isinstance(value, int) for value in values) else np.float64(chosen)
 
     return extreme
@@ -61,7 +70,7 @@ BUILTINS: dict[str, Any] = {
     "enumerate": _enumerate,
     "len": lambda items: Int64(len(items)),
     "int": _int,
-    "float": NumberType(np.dtype(np.float64)),
+    "float": _Float(np.dtype(np.float64)),
     "min": _extreme(min),
     "max": _extreme(max),
     "round": lambda *args: scalar(round(*args)),
@@ -69,13 +78,46 @@ BUILTINS: dict[str, Any] = {
 }
 
 
-def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: scalar(function(*(np.float64(x) if isinstance(x, int) else x for x in values)))
+def _as_float(value: Any, keeps_half: bool = False) -> Any:
+    if isinstance(value, int):
+        return np.float64(value)
+    return np.float32(value) if type(value) is np.float16 and not keeps_half else value
+
+
+def _on_floats(function: Callable[..., Any], keeps_half: bool = False) -> Callable[..., Any]:
+    return lambda *values: scalar(function(*(_as_float(value, keeps_half) for value in values)))
+
+
+def _from_python(function: Callable[..., float], at_pole: Callable[..., float]) -> Callable[..., Any]:
+    """Wrap a function that NumPy lacks. `at_pole` gives its result where Python's raises."""
+
+    def call(*values: Any) -> Any:
+        try:
+            result = function(*values)
+        except (ValueError, OverflowError):
+            result = at_pole(*values)
+        return np.result_type(*values).type(result)
+
+    return _on_floats(call)
+
+
+def _gamma_at_pole(value: float) -> float:
+    return math.nan if value <= -1 else math.copysign(math.inf, value)
 
 
 # NumPy has these under the same names. They keep float32, and `floor`, `ceil` and `trunc` give floats, as on a GPU.
+# Only the first group keeps float16 too.
+_HALF_MATH_NAMES = "ceil cos exp exp2 fabs floor log log10 log2 sin sqrt tanh trunc"
 _MATH_NAMES = (
-    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh degrees exp exp2 expm1 fabs floor fmod hypot "
-    "isfinite isinf isnan log log10 log1p log2 nextafter pow radians sin sinh sqrt tan tanh trunc"
+    "acos acosh asin asinh atan atan2 atanh copysign cosh degrees expm1 fmod hypot isfinite isinf isnan log1p modf "
+    "nextafter pow radians sinh tan"
 )
-MATH: dict[object, Any] = {getattr(math, name): _on_floats(getattr(np, name)) for name in _MATH_NAMES.split()}
+MATH: dict[object, Any] = {
+    **{getattr(math, name): _on_floats(getattr(np, name), keeps_half=True) for name in _HALF_MATH_NAMES.split()},
+    **{getattr(math, name): _on_floats(getattr(np, name)) for name in _MATH_NAMES.split()},
+    **{function: _from_python(function, lambda *_: math.nan) for function in (math.erf, math.erfc, math.remainder)},
+    math.gamma: _from_python(math.gamma, _gamma_at_pole),
+    math.lgamma: _from_python(math.lgamma, lambda value: math.inf),
+    math.frexp: lambda value: map_tuple(scalar, np.frexp(_as_float(value))),
+    math.ldexp: lambda value, exponent: np.ldexp(_as_float(value), int(exponent)),
+}
