@@ -3,9 +3,10 @@
 import re
 from urllib.parse import unquote
 
+import ml_dtypes
 import numpy as np
 import pytest
-from manual import FENCE, ROOT, examples, make_first_programs_file
+from manual import FENCE, ROOT, examples, kernels_in, make_first_programs_file
 
 import gpufs
 
@@ -13,9 +14,8 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "notes").rgl
 
 
 @pytest.fixture
-def session(tmp_path, monkeypatch, capsys):
-    """Run examples as one Python session in an empty folder. Being in this process, each simulated kernel is also
-    compiled for a GPU."""
+def session(tmp_path, monkeypatch, capsys, check_compiles):
+    """Run examples as one Python session in an empty folder. Each kernel must pass `gpufs.check`, or run on a GPU."""
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
 
@@ -24,6 +24,9 @@ def session(tmp_path, monkeypatch, capsys):
         script.write_text(example.code)
         exec(compile(example.code, script, "exec"), names)
         assert capsys.readouterr().out == example.output, f"{page.name}, line {example.line}"
+        for _, name in kernels_in(example.code):
+            is_checked = check_compiles.has_passed(names[name]) or f"gpufs.check({name}," in example.code
+            assert is_checked or names[name].overloads, f"{page.name} neither launches nor checks {name}"
         return names
 
     yield run
@@ -68,6 +71,24 @@ def test_the_page_on_file_formats_prints_what_it_shows(session):
 
 def test_the_integrity_example_prints_what_it_shows(session):
     run_whole_page(session, "protecting-data.md")
+
+
+def test_the_kernels_page_checks_a_kernel_and_widens_short_floats_as_ml_dtypes_does(session, fs, tmp_path):
+    page = ROOT / "notes/guide/kernels.md"
+    checking, widening, *_ = examples(page)
+    session(page, checking)
+    names = session(page, widening)
+    brains = np.r_[0 : 1 << 16 : 263, 0x7F80, 0xFF80, 0x8000, 0x7FC0, 1, 0xFFFF].astype(np.uint16)
+    for name, values in [
+        ("widen_bfloat16", brains.view(ml_dtypes.bfloat16)),
+        ("widen_fp8", np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)),
+    ]:
+        rows = values.reshape(-1, names["WIDTH"])
+        rows.tofile(tmp_path / name)
+        ids, out = np.random.default_rng(0).permutation(len(rows)), np.zeros(rows.shape, np.float32)
+        with fs.array(name, dtype=rows.dtype, shape=rows.shape) as table:
+            fs.launch(names[name], 3, 32, fs, table, ids, out)
+        assert out.tobytes() == rows[ids].astype(np.float32).tobytes()
 
 
 def anchors(page):

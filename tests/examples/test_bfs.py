@@ -4,8 +4,6 @@ import bfs
 import numpy as np
 import pytest
 
-from gpufs.cuda.programs import compile_program
-
 INDPTR, INDICES = np.array([0, 2, 3, 3, 5, 6], np.int32), np.array([1, 0, 3, 0, 2, 0], np.int64)
 FILES = ["--graph", "indptr.npy", "indices.npy"]
 
@@ -20,11 +18,6 @@ def files(tmp_path, monkeypatch):
 def test_the_reference_finds_depths_and_leaves_what_is_out_of_reach():
     assert bfs.reference(INDPTR, INDICES, 0).tolist() == [0, 1, 3, 2, -1]
     assert bfs.reference(INDPTR, INDICES, 2).tolist() == [-1, -1, 0, -1, -1]
-
-
-def test_the_kernel_compiles_and_links(sm_90, cupy):
-    program = compile_program(bfs.SOURCE, bfs.compile_options(INDPTR, INDICES))
-    assert b"expand" in program.cubin().read_bytes()
 
 
 @pytest.mark.parametrize(("flags", "message"), [(["--device", "sim"], "need a GPU"), (["--start", "5"], "node 5")])

@@ -8,6 +8,9 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
+_JITTED = re.compile(r"^ *@([\w.]*jit)\b(?!\([^)]*device=True)(?s:.*?)\bdef (\w+)", re.MULTILINE)
+_WRAPPED = re.compile(r"^ *(\w+) = ([\w.]*jit)\((?!.*device=True)", re.MULTILINE)
+_CPP_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s*)?(\w+)")
 
 
 class Example(NamedTuple):
@@ -24,6 +27,12 @@ def examples(page):
             after = FENCE.match(text, block.end() + 1)
             output = after[2] if after and after[1] == "text" else ""
             yield Example(text.count("\n", 0, block.start(2)) + 1, block[2], output)
+
+
+def kernels_in(code):
+    """Return each kernel that some code defines, as its decorator, or "C++", and its name."""
+    wrapped = [(decorator, name) for name, decorator in _WRAPPED.findall(code)]
+    return [*_JITTED.findall(code), *wrapped, *(("C++", name) for name in _CPP_KERNEL.findall(code))]
 
 
 def make_first_programs_file(folder):
