@@ -19,6 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from gpufs.cuda import dlpack, library
 from gpufs.cuda.buffers import Buffer, describe_memory, is_copy
 from gpufs.cuda.compiler import REGISTERS
+from gpufs.cuda.launching import dtype_for_kernels
 
 Types = tuple[Any, ...]
 
@@ -107,7 +108,7 @@ def _type_of(value: Any, has_extensions: bool) -> Any:
 def _array_type(buffer: Buffer, is_writable: bool) -> Any:
     """A launch copies a host array to the GPU, in C order unless it is in Fortran's."""
     try:
-        element = typeof(np.empty(0, buffer.dtype)).dtype
+        element = typeof(np.empty(0, dtype_for_kernels(buffer.dtype))).dtype
     except NumbaError as error:
         advice = "convert it, or pass its bits as integers, as in array.view(np.uint8)"
         raise TypeError(f"Numba has no arrays of {buffer.dtype}; {advice}") from error

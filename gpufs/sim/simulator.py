@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpufs.backend import Prepared, Shape
+from gpufs.cuda.dry_run import wrong_argument
 from gpufs.device.layout import Fs
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.sim.arrays import Array, Record
@@ -32,10 +33,6 @@ from gpufs.sim.warps import Grid
 from gpufs.threads import beyond_handlers
 
 _DEFAULT_CACHE_BYTES = 16 << 20
-_ADVICE: dict[type, str] = {
-    str: "; for a path, pass gpufs.paths([path])[0]",
-    list: "; pass np.array(values), or gpufs.paths(names)",
-}
 
 
 @dataclass
@@ -251,5 +248,4 @@ def _argument(value: Any, arrays: list[Region]) -> Any:
         return map_tuple(lambda item: _argument(item, arrays), value)
     if value is None or isinstance(value, int | float | complex | np.number | np.bool_):
         return scalar(value)
-    kind = type(value).__name__ + _ADVICE.get(type(value), "")
-    raise TypeError(f"a simulated kernel takes NumPy arrays, numbers, tuples, mounts and their arrays, not {kind}")
+    raise wrong_argument(value)

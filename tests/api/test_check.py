@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import ml_dtypes
 import numba
 import numpy as np
 import pytest
@@ -156,7 +155,7 @@ def test_what_only_the_linker_finds_is_raised():
         ((clear, "f"), TypeError, "not str; for a path"),
         ((clear, [1]), TypeError, "not list; pass np.array"),
         ((clear, object()), TypeError, "not object"),
-        ((clear, np.zeros(1, ml_dtypes.float8_e4m3fn)), TypeError, "no arrays of float8_e4m3fn; .* pass its bits"),
+        ((clear, np.zeros(1, np.longdouble)), TypeError, "no arrays of float128; .* pass its bits"),
         ((clear, np.frombuffer(b"a", np.uint8)), Exception, "readonly"),
         ((clear.py_func, BYTES), TypeError, "check takes a kernel"),
         ((read_start, Mount, BYTES), TypeError, "read_start is not a kernel"),

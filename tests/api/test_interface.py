@@ -88,6 +88,7 @@ SIGNATURES = {
     "get_include": lambda: ...,
     "get_libraries": lambda arch=None: ...,
     "to_cpp": lambda value: ...,
+    "check": lambda kernel, *arguments, arch="sm_90": ...,
     "paths": lambda names: ...,
     "Mount.launch": lambda self, kernel, grid, block, *args, stream=None, shared_mem=0, wait=True, check=True: ...,
     "Mount.invalidate": lambda self, path=None: ...,
