@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import math
 import mmap
 import os
 import time
@@ -42,7 +43,7 @@ def require_words(found: Any, expected: Any) -> None:
 class DataFile:
     def __init__(self, path: Path, size_bytes: int, header_bytes: int = 0) -> None:
         """Write the file, unless an earlier process of this run has. It is synced, so that it can be evicted."""
-        self.path = path
+        self.path, self.header_bytes = path, header_bytes
         size_bytes += header_bytes
         self._offsets = range(0, size_bytes, _CHUNK_BYTES)
         if path.exists():
@@ -93,8 +94,9 @@ class DataFile:
 class TableFile(DataFile):
     """A `.npy` file of rows of words. The words are the same for any size of row, so only its header is rewritten."""
 
-    def __init__(self, path: Path, size_bytes: int, row_bytes: int) -> None:
-        header, shape = io.BytesIO(), (size_bytes // row_bytes, row_bytes // 8)
+    def __init__(self, path: Path, size_bytes: int, row_bytes: int, inner_axes: tuple[int, ...] = ()) -> None:
+        """`inner_axes` are the lengths of any axes between the first and the last."""
+        header, shape = io.BytesIO(), (size_bytes // row_bytes, *inner_axes, row_bytes // 8 // math.prod(inner_axes))
         np.lib.format.write_array_header_1_0(header, {"descr": "<i8", "fortran_order": False, "shape": shape})
         super().__init__(path, size_bytes, header.tell())  # Padded to 128 bytes, whatever the shape.
         with path.open("r+b", buffering=0) as file:

@@ -15,7 +15,7 @@ from numba import cuda
 
 import gpufs
 from gpufs.bench import kernels
-from gpufs.bench.data import DataFile, Words, pattern
+from gpufs.bench.data import DataFile, TableFile, Words, pattern
 from gpufs.bench.results import OURS, Figure, Rows
 from gpufs.bench.timing import Timing, Work, best, measure, timed
 from gpufs.cuda.gpu import checked
@@ -49,6 +49,11 @@ class Harness:
     def data(self) -> DataFile:
         return DataFile(self.folder / FILE, self.size_bytes)
 
+    def table_file(self, row_bytes: int, size_bytes: int = 0, inner_axes: tuple[int, ...] = ()) -> TableFile:
+        """The `.npy` file that groups share, with rows of this size. It is written at the first use."""
+        size_bytes = size_bytes or self.size_bytes
+        return TableFile(self.folder / f"table-{size_bytes}.npy", size_bytes, row_bytes, inner_axes)
+
     def warm_file(self) -> str:
         """The file's name, once it is in the host's page cache."""
         self.data.warm()
@@ -68,6 +73,11 @@ class Harness:
         self.free_bytes()  # The cache needs the room.
         options.setdefault("root", self.folder)
         return gpufs.mount(cache_size=cache_bytes or self.size_bytes // 8, readonly=readonly, **options)
+
+    def default_mount(self) -> gpufs.Mount:
+        """Mount the folder with no options at all."""
+        self.free_bytes()
+        return gpufs.mount(self.folder)
 
     def measure(self, run: Callable[[], Timing], name: str = OURS) -> Figure:
         return measure(run, self.repeats, name)

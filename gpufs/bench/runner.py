@@ -9,10 +9,12 @@ from gpufs.bench.child import EXIT_S, Child
 from gpufs.bench.groups import (
     applications,
     cold,
+    columns,
     contention,
     costs,
     datasets,
     integrity,
+    kv,
     reads,
     recommender,
     remote,
@@ -58,6 +60,8 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "appends": (writes.appends,),
     "opens": (writes.crowd, scaling.opens),
     "scaling": (scaling.file_size, scaling.files, scaling.warps, scaling.table_rows),
+    "columns": (columns.quarter,),
+    "kv": (kv.restore, kv.save),  # After all that read the table, which it uses up.
     "shared": (variants.shared,),
     "remote": (remote.over_http,),
     "integrity": (integrity.protection,),
@@ -78,8 +82,9 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "cold-sgd": (sgd.cold,),
 }
 TRAINING_GROUPS = {"updates", "flush", "sgd", "recommender", "long-run", "cold-sgd"}  # They share a file of their own.
-# These write a `.npy` too.
-TABLE_GROUPS = {"zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards", "triton"}
+TABLE_GROUPS = {  # These write a `.npy` too.
+    "zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards", "triton", "columns", "kv"
+}  # fmt: skip
 SHARD_GROUPS = {"shards", "load", "cold-load", "save"}  # They write as much again, in shards.
 
 

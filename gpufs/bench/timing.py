@@ -70,12 +70,21 @@ def measure(run: Callable[[], Timing], repeats: int, name: str = OURS, warm_ups:
     return in_turns({name: run}, repeats, warm_ups, rest_s=0)[0]
 
 
-def best(runs: Mapping[str, Run], count: int, repeats: int, name: str, trial_share: int = 4) -> Figure:
-    """Find the fastest of several settings. All are tried on a share of the work, and the best few on all of it.
+class Choice(NamedTuple):
+    """What a sweep of settings found."""
 
-    The winner is then timed anew, since the run that made it win may have been a lucky one. A setting that fails is
-    left out, and the figure says so.
-    """
+    setting: str | None  # The fastest, unless all failed.
+    tried: int
+    errors: list[str]
+
+    def noted(self, figure: Figure) -> Figure:
+        """Add to the winner's figure its setting, and whether any failed."""
+        failures = f" ({len(self.errors)} of {self.tried} settings failed)" if self.errors else ""
+        return replace(figure, detail=f"{self.setting}{failures}", error=figure.error or "".join(self.errors[:1]))
+
+
+def fastest(runs: Mapping[str, Run], count: int, trial_share: int) -> Choice:
+    """Try all the settings on a share of the work, and the best few on all of it. One that fails is left out."""
     errors: list[str] = []
 
     def ranked(settings: list[str], *shares: int) -> list[str]:
@@ -89,8 +98,12 @@ def best(runs: Mapping[str, Run], count: int, repeats: int, name: str, trial_sha
         return sorted(seconds, key=seconds.__getitem__)
 
     finalists = ranked(ranked(list(runs), _WARM_UP_SHARE, trial_share)[:_FINALISTS], 1)
-    if not finalists:
-        return Figure(name=name, error=errors[0])
-    winner = measure(partial(runs[finalists[0]], count), repeats, name, warm_ups=0)
-    failures = f" ({len(errors)} of {len(runs)} settings failed)" if errors else ""
-    return replace(winner, detail=finalists[0] + failures, error=winner.error or "".join(errors[:1]))
+    return Choice(finalists[0] if finalists else None, len(runs), errors)
+
+
+def best(runs: Mapping[str, Run], count: int, repeats: int, name: str, trial_share: int = 4) -> Figure:
+    """Find the fastest of several settings, and time it anew, since the run that made it win may have been lucky."""
+    choice = fastest(runs, count, trial_share)
+    if choice.setting is None:
+        return Figure(name=name, error=choice.errors[0])
+    return choice.noted(measure(partial(runs[choice.setting], count), repeats, name, warm_ups=0))

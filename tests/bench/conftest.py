@@ -45,11 +45,14 @@ class SimulatedHarness(Harness):
         check = Verify.ALL if verify else Verify.NOTHING
         return self._mount(cache_bytes=cache_bytes, page_bytes=page_size, readonly=readonly, verify=check, **options)
 
+    def default_mount(self):
+        return self.mount(readonly=False)
+
     def free_bytes(self):
         return 0
 
-    def fill(self, order, out):
-        out[...] = expected(order, out)
+    def fill(self, order, out, salt=0):
+        out[...] = expected(order, out) + salt
 
     def check(self, order, out):
         np.testing.assert_array_equal(out[: len(order)], expected(order, out))

@@ -82,7 +82,7 @@ class Steps:
 
     def file(self) -> TableFile:
         """The table, with this size of row. It is written at the first use."""
-        return TableFile(self.harness.folder / f"table-{self.table_bytes}.npy", self.table_bytes, self.row_bytes)
+        return self.harness.table_file(self.row_bytes, self.table_bytes)
 
     def mount(self, **options: Any) -> gpufs.Mount:
         return self.harness.mount(self.table_bytes // CACHE_SHARE, readonly=False, **options)
