@@ -11,9 +11,9 @@ from numba import cuda
 from support import ON_GPU
 
 import gpufs
-from gpufs.bench import paged
 from gpufs.bench.groups import columns, kv, reads
-from gpufs.bench.peers import kvik, staged
+from gpufs.bench.peers import kvik
+from gpufs.bench.serving import paged, staged
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the whole command runs there")
 

@@ -11,10 +11,10 @@ from numba import cuda
 import gpufs
 from gpufs.bench.data import pattern
 from gpufs.bench.harness import Harness
-from gpufs.bench.paged import Blocks, PagedCache
 from gpufs.bench.peers import kvik, why_missing
-from gpufs.bench.peers.staged import Staged
 from gpufs.bench.results import OURS, Figure, Row, Rows
+from gpufs.bench.serving.paged import Blocks, PagedCache
+from gpufs.bench.serving.staged import Staged
 from gpufs.bench.timing import Run, Timing, Work, best, fastest, in_turns
 from gpufs.bench.training.steps import needs_tensors
 from gpufs.units import format_size

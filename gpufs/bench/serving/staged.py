@@ -3,9 +3,9 @@
 from numba import cuda
 
 from gpufs.bench.harness import Harness
-from gpufs.bench.paged import Blocks, PagedCache
 from gpufs.bench.peers import torch
 from gpufs.bench.peers.kvik import Opener
+from gpufs.bench.serving.paged import Blocks, PagedCache
 from gpufs.bench.timing import Work
 
 _COPY_BLOCKS = 32
