@@ -13,6 +13,7 @@ from gpufs.api.array_calls import ArrayCalls, Reading
 from gpufs.api.closing import Closing, while_open
 from gpufs.api.devices import fields_for_gpu
 from gpufs.api.file import File
+from gpufs.api.growing import Growth
 from gpufs.api.ids import describe_ids, lay_out_slices, plain_ids, split_key
 from gpufs.api.paths import PathName
 from gpufs.api.row_calls import Options, RowCalls
@@ -48,20 +49,28 @@ class Array(Closing):
         self._parts, self._calls, self._tables = parts, parts.calls, parts.tables
         self._file, self._fd, self._lifetime = file, file._fd, file._lifetime
         self._header = header
-        self._layout = layout = header.layout
+        layout = header.layout
         self._handle = next(_serials) << FD_SHIFT | self._fd
         self._gpu = parts.backend.number if isinstance(parts.backend, Gpu) else NONE
         self._row_shape = layout.shape[1:]
         self._is_cached = cache_shape != 0
-        rows = Rows(layout.offset, layout.row_bytes, layout.rows, cache_shape)
-        self._ranges = RowRanges(parts.tables, self._handle, rows)
-        self._array_calls = ArrayCalls(parts, file, header, self._gpu)
-        self._row_calls = RowCalls(self._array_calls, parts.tables, self._handle, rows, layout, in_file_order)
+        self._in_file_order = in_file_order
+        self._growth = Growth(parts, file, header, cache_shape)
+        self._follow_layout()
         self._dtype_code = ANY_DTYPE if layout.dtype.type is np.void else dtype_code(layout.dtype.name)
         file._held.is_array = True
         details = self._handle, layout.offset, layout.row_bytes, layout.rows, self._dtype_code, cache_shape
         parts.tables.set_detail(self._fd, Detail.HANDLE, *details)
         parts.headers.watch(header, self._handle)
+
+    def _follow_layout(self) -> None:
+        """Make the parts that keep the number of rows, which the GPU has been told already if it is new."""
+        tables, layout = self._tables, self._header.layout
+        rows = Rows(layout.offset, layout.row_bytes, layout.rows, self._growth.cache_shape)
+        self._ranges = RowRanges(tables, self._handle, rows)
+        self._array_calls = ArrayCalls(self._parts, self._file, self._header, self._gpu)
+        self._row_calls = RowCalls(self._array_calls, tables, self._handle, rows, layout, self._in_file_order)
+        self._layout = layout  # Last, so that a thread which sees the new length can read those rows.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -235,6 +244,28 @@ class Array(Closing):
         self._row_calls.write(ids, rows, stream, wait, adds, options)
 
     @traced
+    @while_open
+    def append(self, rows: Any) -> int:
+        """Add rows at the end of a writable .npy, .fbin or raw array, and return the first one's id.
+
+        It waits until they are on stable storage. After a crash the file has the old rows, or these too. Rows that
+        another mount has appended come before them, and become the array's as well.
+
+        Args:
+            rows: One row, or any number along a first axis, on the host or the GPU. They are converted as by `scatter`.
+        """
+        return self._growth.append(rows, self._follow_layout)
+
+    @traced
+    @while_open
+    def refresh(self) -> None:
+        """Take up the rows that others have added to the file, and their other changes, as a new open would.
+
+        It raises ESTALE if the rows now have another dtype, shape or place, or if another file has taken the path.
+        """
+        self._growth.refresh(self._follow_layout)
+
+    @traced
     def snapshot(self, path: PathName) -> None:
         """Copy the array as of this call to a new, durable file. After a crash `path` is the old file or the new one.
 
@@ -244,7 +275,7 @@ class Array(Closing):
             path: Relative to the mount's root, or absolute and anywhere. Its suffix picks the format; with no known
                 one, the arguments that opened this array open the copy.
         """
-        snapshots.save(snapshots.Stored(self._parts, self._file, self._header), path)
+        snapshots.save(snapshots.Stored.of(self), path)
 
     def fsync(self) -> None:
         """As `File.fsync`."""
@@ -274,5 +305,5 @@ class Array(Closing):
 
     def _cpp_words(self) -> tuple[int, ...]:
         layout = self._layout
-        fields = ArrayArgument(self.__index__(), self._fd, layout.offset, self.nbytes, layout.rows)
+        fields = ArrayArgument(self.__index__(), self._fd, layout.offset, layout.end - layout.offset, layout.rows)
         return *fields, *fields_for_gpu(self._parts, self, self._lifetime, may_be_kept=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 from collections.abc import Collection, Iterator
@@ -11,6 +12,7 @@ from gpufs.api import restoring
 from gpufs.api.array import Array
 from gpufs.api.closing import Lifetime
 from gpufs.api.file import File
+from gpufs.api.growing import open_again
 from gpufs.api.paths import PathName, encode_within_limit
 from gpufs.api.shards import Shards, name_for
 from gpufs.api.snapshots import Stored
@@ -23,7 +25,8 @@ from gpufs.host.files.headers import Header
 from gpufs.host.flush import flush_paths
 from gpufs.host.parts import Parts
 from gpufs.units import parse_size
-from rpc_server.formats.contents import Elsewhere
+from rpc_server.formats import growth
+from rpc_server.formats.contents import Elsewhere, Rows
 from rpc_server.formats.detect import Wanted, new_layout
 from rpc_server.formats.recipes import Recipe, path_for
 from rpc_server.formats.table import not_a_file
@@ -126,7 +129,7 @@ class ArrayOpening(Opening):
                     return self._composite([(path, wanted.name)], wanted)
                 except IsADirectoryError:
                     raise (not_a_file(os.fsdecode(path)) if error.errno == errno.EISDIR else error) from None
-            if isinstance(found := self.parts.headers.read(opened, wanted, file._writable), Header):
+            if isinstance(found := self._read_header(opened, wanted, file._writable), Header):
                 return self._finish(file, found, self._reserve(opened))
             file.close()
         if not isinstance(found, Elsewhere):
@@ -154,6 +157,9 @@ class ArrayOpening(Opening):
             raise ValueError("reserve keeps a part of the cache, which an array with cache=False does not use")
         return flags
 
+    def _read_header(self, opened: Opened, wanted: Wanted, is_writable: bool) -> Header | Rows | Elsewhere:
+        return self.parts.headers.read(opened, wanted, is_writable, functools.partial(open_again, self.parts, opened))
+
     def _reserve(self, opened: Opened) -> int:
         return self.parts.reserves.add(opened, parse_size("reserve", self.reserve))
 
@@ -162,8 +168,10 @@ class ArrayOpening(Opening):
         with self._created(path, flags) as (file, opened):
             owner = self._reserve(opened)
             self._empty("array", opened, layout.end, start)
-            if not isinstance(header := self.parts.headers.read(opened, wanted, True), Header):
+            if not isinstance(header := self._read_header(opened, wanted, True), Header):
                 raise to_exception("array", errno.ESTALE | Reason.NEW_HEADER, path)
+            if header.is_raw and layout.row_bytes:  # Its rows fill the file, however many it comes to have.
+                header.wanted = growth.with_count(wanted, -1)
             return self._finish(file, header, owner, is_new=True)
 
     def _composite(self, shards: Shards, wanted: Wanted) -> Array:
@@ -177,7 +185,7 @@ class ArrayOpening(Opening):
                 file, opened = stack.enter_context(self._opened(path, flags, is_composite=True))
             inode = parts.tables.inode(opened.fd)[0]
             parts.composites.remember(inode, recipe, parts.tables.inodes()[Inode.OPEN_REFS])
-            header = Header(opened, found.layout, wanted, inode, spans=found.spans)
+            header = Header(opened, found.layout, wanted, inode, spans=found.spans, recipe=recipe)
             return self._finish(file, header, self._reserve(opened), in_file_order=found.is_decoded)
 
     def _finish(
@@ -186,10 +194,12 @@ class ArrayOpening(Opening):
         parts, layout = self.parts, header.layout
         if self.pin:
             parts.pins.add(header.file, layout.offset, layout.end)
-        shape = shape_for(layout.row_bytes, layout.rows, parts.settings.page_bytes, file._writable) if self.cache else 0
+        rows = max(layout.rows, 1)  # An empty array may grow.
+        shape = shape_for(layout.row_bytes, rows, parts.settings.page_bytes, file._writable) if self.cache else 0
         array = Array(parts, file, header, shape and shape | owner << Shape.OWNER_SHIFT, self.pin or in_file_order)
-        parts.reserves.take_ways(owner)
-        restoring.notice(Stored(parts, file, header), is_new)
+        if layout.rows:
+            parts.reserves.take_ways(owner)
+        restoring.notice(Stored.of(array), is_new)
         return array
 
     @contextlib.contextmanager

@@ -26,7 +26,7 @@ def remove(mark: Path) -> None:
 def notice(array: Stored, is_new: bool) -> None:
     """Look for the mark of an array that has just been opened. One that `is_new` has replaced the marked rows."""
     if not array.parts.settings.remote:
-        mark = mark_path(os.path.join(array.file._mount.root, array.file.name), array.header.layout.offset)
+        mark = mark_path(os.path.join(array.file._mount.root, array.file.name), array.layout.offset)
         if is_new:
             remove(mark)
         elif os.path.lexists(mark):

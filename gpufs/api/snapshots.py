@@ -28,6 +28,7 @@ from gpufs.host.files.transfers import Transfer
 from gpufs.host.flush import flush_most
 from gpufs.host.parts import Parts
 from rpc_server.formats.detect import Container, header_of_copy
+from rpc_server.formats.layout import Layout
 from rpc_server.formats.source import OneFile
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import read_fully, write_fully
@@ -35,19 +36,20 @@ from rpc_server.wire.protocol import PassedFd
 
 
 class Stored(NamedTuple):
-    """An array's parts."""
+    """An array's parts, and its layout at one moment, since it may grow."""
 
     parts: Parts
     file: File
     header: Header
+    layout: Layout
 
     @classmethod
     def of(cls, array: Any) -> "Stored":
-        return cls(array._parts, array._file, array._header)
+        return cls(array._parts, array._file, array._header, array._layout)
 
     @property
     def length(self) -> int:
-        return self.header.layout.end - self.header.layout.offset
+        return self.layout.end - self.layout.offset
 
     @contextlib.contextmanager
     def passed_fd(self, kind: PassedFd = PassedFd.READ) -> Iterator[int | None]:
@@ -58,7 +60,7 @@ class Stored(NamedTuple):
 def save(array: Stored, path: PathName) -> None:
     """Do what `Array.snapshot` says."""
     lifetime, target = array.file._lifetime, _resolve(array, os.fsdecode(encode(path)))
-    header, offset = header_of_copy(os.fsdecode(path), array.header.layout, array.header.is_raw)
+    header, offset = header_of_copy(os.fsdecode(path), array.layout, array.header.is_raw)
     mode, may_be_written = lifetime.run(_inspect, array, target)
     with _naming(target), replacing(target, mode) as fd:
         write_fully(fd, header, 0)
@@ -122,14 +124,14 @@ def _begin(array: Stored, writes: bool) -> bool:
     calls.wait_for_file(opened.fd)
     array.parts.headers.check(array.header)
     flush_most(calls, opened.fd)
-    return calls.begin_on_host(opened, array.header.layout.offset, array.length, writes).may_move
+    return calls.begin_on_host(opened, array.layout.offset, array.length, writes).may_move
 
 
 def _copy_out(array: Stored, target: Place) -> None:
     with array.passed_fd() if _begin(array, writes=False) else contextlib.nullcontext() as fd:
         if fd is None:
             return _copy_out_by_gpu(array, target)
-        source, before = Place(fd, array.header.layout.offset), os.fstat(fd)
+        source, before = Place(fd, array.layout.offset), os.fstat(fd)
         copies.copy(source, target, array.length)
         _check_layout(array, fd)
         if os.fstat(fd).st_ctime_ns != before.st_ctime_ns and not copies.are_equal(source, target, array.length):
@@ -139,7 +141,7 @@ def _copy_out(array: Stored, target: Place) -> None:
 
 def _check_layout(array: Stored, fd: int) -> None:
     """Raise if the file was cut or saved anew, which the mount may not have noticed."""
-    layout = array.header.layout
+    layout = array.layout
     if os.fstat(fd).st_size < layout.end:
         raise _cut_short(array)
     source = OneFile(array.file.name, lambda offset, count: os.pread(fd, count, offset), array.header.size_bytes)
@@ -159,7 +161,7 @@ def _steps(length: int) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _transfer(array: Stored, writes: bool, data: np.ndarray, start: int) -> int:
-    return Transfer(array.parts.calls, array.header.file, writes, data, array.header.layout.offset + start, None).run()
+    return Transfer(array.parts.calls, array.header.file, writes, data, array.layout.offset + start, None).run()
 
 
 def _copy_out_by_gpu(array: Stored, target: Place) -> None:
@@ -176,7 +178,7 @@ def put_back(array: Stored, source: Place) -> None:
 
 
 def _copy_in(array: Stored, source: Place) -> None:
-    layout, opened = array.header.layout, array.header.file
+    layout, opened = array.layout, array.header.file
     with array.passed_fd(PassedFd.WRITE) if _begin(array, writes=True) else contextlib.nullcontext() as fd:
         if fd is not None:
             try:

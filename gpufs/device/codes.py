@@ -69,6 +69,7 @@ class Service(IntEnum):
     BEGIN_READ = auto()  # (fd, offset), for an array on the host
     BEGIN_WRITE = auto()  # (fd, offset)
     END_WRITE = auto()  # (fd, end)
+    END_APPEND = auto()  # (fd, offset)
     # These are for many warps, and report nothing.
     HELP_FLUSH = auto()  # (inode)
     FLUSH_MANY = auto()  # (end of the inodes)

@@ -104,6 +104,12 @@ class HostCalls:
             may_move = bool(record[Completion.HOST_MAY_MOVE])
             return HostRange(size, record[Completion.INODE], may_move, record[Completion.HOST_SIZE])
 
+    def end_append(self, file: Opened, offset: int, length: int) -> None:
+        """Note that the host has written a range in which no array has rows yet."""
+        with self.call("append", file.path) as record:
+            record[Completion.LENGTH] = length
+            self.completions.run_service(record, Service.END_APPEND, file.fd, offset)
+
     @contextlib.contextmanager
     def passed_fd(self, inode: int, kind: PassedFd) -> Iterator[int | None]:
         """Get one of the server's descriptors of a file for the block, or None if only the server can read the file.

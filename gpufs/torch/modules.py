@@ -24,13 +24,17 @@ class TableModule(torch.nn.Module):
     def __init__(self, a: Array, trainable: bool, padding_idx: int | None, group: Any, computes: bool) -> None:
         super().__init__()
         _check_table(a, trainable, computes)
-        self.num_embeddings, self.embedding_dim = a.shape
+        self.embedding_dim = a.shape[1]
         self.padding_idx = None if padding_idx is None else _padding_row(operator.index(padding_idx), len(a))
         self._padding = NO_PADDING if self.padding_idx is None else self.padding_idx
         self._table = table = table_of(a)
         self._handle, self._dtype, self._device = a._handle, table.dtype, table.device
         table.join(group, trainable)
         self.register_parameter("_anchor", table.gradients.anchor if trainable else None)
+
+    @property
+    def num_embeddings(self) -> int:
+        return len(self._table.array)
 
     def prefetch(self, ids: Tensor) -> None:
         """Start to bring these rows into the GPU's cache, and while training their optimizer's state too.

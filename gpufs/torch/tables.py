@@ -36,7 +36,6 @@ class Table:
         self.steps = Pace(array)
         self.state: weakref.WeakSet[Array] = weakref.WeakSet()  # Its optimizers' arrays that have a row for each.
         self._reads = Pace(array)
-        self._id_dtype = torch.int32 if len(array) < 1 << 31 else torch.int64  # Short ids sort sooner.
 
     @property
     def group(self) -> Any:
@@ -50,6 +49,8 @@ class Table:
             self._train(self.group if group is None else group)
         elif group is not None and not self.shards:
             self.shards = Shards(self.array, group, is_trained=False)
+        if self.is_trained or self.shards:  # The optimizers' state and the ranks' checks are for so many rows.
+            self.array._growth.needing_length.add(self)
 
     def _train(self, group: Any) -> None:
         distributed = torch.distributed
@@ -57,6 +58,7 @@ class Table:
             group = distributed.group.WORLD if distributed.get_world_size() > 1 else None
         shards = None if group is None else Shards(self.array, group, is_trained=True)
         self._claim = claim(self.array, group)
+        self._id_dtype = torch.int32 if len(self.array) < 1 << 31 else torch.int64  # Short ids sort sooner.
         self.shards, self.gradients, self.is_trained = shards, Gradients(self.device, shards), True
 
     def read(self, ids: torch.Tensor, will_step: bool) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rpc_server.formats import checks, fbin, npy, raw, safetensors, table
+from rpc_server.formats import checks, fbin, npy, raw, safetensors, table, trailers
 from rpc_server.formats.contents import Chunked, Contents, Elsewhere, Rows
 from rpc_server.formats.layout import MAX_FILE_BYTES, Layout, Shape, checked_layout, split_subarray, to_dtype
 from rpc_server.formats.source import KeptStart, Source
@@ -40,12 +40,22 @@ def check_arguments(
 
 
 class Container:
-    """The arrays of one file or folder, as it was when first asked. Its header is parsed once."""
+    """The arrays of one file or folder, as it was when first asked. Its header is parsed once.
+
+    What an unfinished append has added to a file is no part of it.
+    """
 
     def __init__(self, source: Source) -> None:
-        self._source = KeptStart(source)
+        self._source = kept = KeptStart(source)
+        with _naming(source.path):
+            if trailer := trailers.find(source.read, source.size_bytes):
+                kept.cut_to(trailer.end_of_rows(kept.read))
         self._recognised: list[Format | str | None] = []  # Empty until it is known.
         self._contents: dict[tuple[str, np.dtype | None], Contents] = {}
+
+    @property
+    def source(self) -> Source:
+        return self._source
 
     def rows(self, wanted: Wanted) -> Rows | Elsewhere:
         """Find an array. An index gives Elsewhere: ask that file, with the name it gives and no format."""

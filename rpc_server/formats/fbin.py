@@ -11,7 +11,7 @@ import struct
 import numpy as np
 
 from rpc_server.formats.contents import Contents
-from rpc_server.formats.layout import Layout, brief, checked_layout
+from rpc_server.formats.layout import Layout, Read, brief, checked_layout
 from rpc_server.formats.source import Source, take
 
 DTYPES = {".fbin": "float32", ".f16bin": "float16", ".ibin": "int32", ".u8bin": "uint8", ".i8bin": "int8"}
@@ -102,3 +102,17 @@ def new_header(layout: Layout, suffix: str) -> bytes:
             f"not shape {layout.shape} of {brief(layout.dtype)}"
         )
     return _HEADER.pack(*layout.shape)
+
+
+def count_rows(read: Read, header_bytes: int) -> int:
+    """Return the number of rows that a header of this length gives."""
+    header = _WIDE_HEADER if header_bytes == _WIDE_HEADER.size else _HEADER
+    return int(header.unpack(take(read, 0, header.size))[0])
+
+
+def with_count(header: bytes, rows: int) -> bytes:
+    """Return a header with another number of rows."""
+    width = len(header) // 2
+    if rows >> (8 * width):
+        raise ValueError(f"its .fbin header counts under 2**{8 * width} rows")
+    return rows.to_bytes(width, "little") + header[width:]

@@ -7,6 +7,7 @@ import ast
 import contextlib
 import importlib
 import io
+import math
 import re
 import struct
 import threading
@@ -27,6 +28,9 @@ _DIVIDED_TIME_UNIT = re.compile(r"(?:[Mm]8|datetime64|timedelta64)\[[^][]*/")
 _START = re.compile(rb"\x93NUMPY[\1-\x09]\0(..|....)\s*\{\s*['\"]", re.DOTALL)
 _FLOAT8 = re.compile(r"(?<='descr': )'[<|]f1'")  # NumPy saves float8_e5m2 so, and cannot load it.
 _TYPE_COMMENT = re.compile(rb"\} # (\w+) *\n\Z")
+_COUNT = re.compile(rb"""(?s)(.*['"]shape['"]\s*:\s*\(\s*)\d+(.*?)\s*\Z""")  # What lies before and after it.
+_LAST_AXES = re.compile(rb"[\d\s,L]*\)[\s,]*(?=\})")
+_COUNT_DIGITS = 21  # NumPy too leaves room for so many.
 _WARNINGS_LOCK = threading.RLock()  # Two threads in catch_warnings at once could leave all warnings off.
 
 
@@ -103,8 +107,25 @@ def _with_comment(header: bytes, comment: str) -> bytes:
     """End a header of version 1.0 with a comment, and pad it anew."""
     start = npy_format.MAGIC_LEN + 2
     body = header[start:].rstrip() + f" # {comment}".encode()
-    body += b" " * (-(start + len(body) + 1) % npy_format.ARRAY_ALIGN) + b"\n"
+    body += b" " * (_COUNT_DIGITS + -(start + len(body) + _COUNT_DIGITS + 1) % npy_format.ARRAY_ALIGN) + b"\n"
     return header[: npy_format.MAGIC_LEN] + struct.pack("<H", len(body)) + body
+
+
+def count_rows(read: Read, header_bytes: int) -> int:
+    """Return the number of rows that a header gives."""
+    return math.prod(parse_header(read).shape[:1])
+
+
+def with_count(header: bytes, rows: int) -> bytes:
+    """Return a header of the same length with another number of rows, whose digits take the place of padding."""
+    if not (parts := _COUNT.match(header)):
+        raise ValueError("its .npy header gives no plain number of rows")
+    start, rest = parts[1] + b"%d" % rows, parts[2]
+    if len(start + rest) >= len(header) and (axes := _LAST_AXES.match(rest)):
+        rest = b"".join(axes[0].split()).rstrip(b",") + rest[axes.end() :]
+    if len(start + rest) >= len(header):
+        raise ValueError("its .npy header has no room for a longer shape; a.snapshot(path) makes a copy that has")
+    return (start + rest).ljust(len(header) - 1) + b"\n"
 
 
 class _Escaped(list):

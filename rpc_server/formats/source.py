@@ -63,6 +63,10 @@ class KeptStart(Source):
             self._start = self._source.read(0, min(self.size_bytes, START_BYTES))
         return self._start
 
+    def cut_to(self, size_bytes: int) -> None:
+        """Take the file to end here from now on."""
+        self._start, self.size_bytes = self.start[:size_bytes], size_bytes
+
     def read(self, offset: int, count: int) -> bytes:
         kept = self.start[offset : offset + count] if offset < START_BYTES else b""
         rest = min(count, self.size_bytes - offset) - len(kept)

@@ -10,10 +10,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from rpc_server.stores.append_locks import AppendLocks
 from rpc_server.stores.base import Store, check_relative, digest
 from rpc_server.stores.leases import LeaseWaits
 from rpc_server.stores.watching import MemoryWatches, watch_on_disk
+from rpc_server.wire.append_locks import AppendLocks
 from rpc_server.wire.file_io import closing_fd, os_error, sync_folder
 from rpc_server.wire.linux import EXT4, LOCAL_FILE_SYSTEMS, TMPFS, XFS, c_library, file_system
 from rpc_server.wire.stamps import SECOND_NS, UNKNOWN_TIME, Stamp

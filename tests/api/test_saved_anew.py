@@ -38,7 +38,7 @@ def assert_stale(call):
 def test_another_dtype_or_shape_gives_estale_and_the_same_gives_the_new_rows(fs, tmp_path, notice):
     np.save(tmp_path / "a.npy", ROWS)
     with fs.array("a.npy", mode="r+") as array:
-        for other in (ROWS.astype(np.int32), ROWS.reshape(4, 3), np.zeros((9, 4), np.float32)):
+        for other in (ROWS.astype(np.int32), ROWS.reshape(4, 3), ROWS[:2]):
             np.save(tmp_path / "a.npy", other)
             NOTICES[notice](fs)
             assert_stale(lambda: array[0])

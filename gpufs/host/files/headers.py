@@ -2,24 +2,30 @@
 
 A file's cached bytes change only when its epoch rises. After an open or an invalidation that may have raised one, the
 header of each array of that file is read again. An array whose layout differs is *stale*: its calls give ESTALE, until
-the file has that layout again.
+the file has that layout again. Rows that were added after its own make no difference.
 """
 
 import contextlib
 import errno
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from gpufs.device.codes import Reason, Service
-from gpufs.device.layout import Detail, Inode
+from gpufs.device.layout import TAG_MASK, Detail, Inode
 from gpufs.device.values import NONE
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.errors import to_exception
+from gpufs.host.files import growing_files
 from gpufs.host.files.containers import Containers
+from gpufs.host.files.growing_files import Found
+from gpufs.threads import Turns
+from rpc_server.formats import growth, trailers
 from rpc_server.formats.contents import Elsewhere, Rows
 from rpc_server.formats.detect import Container, Wanted
 from rpc_server.formats.layout import Layout
-from rpc_server.formats.recipes import Span
+from rpc_server.formats.recipes import Recipe, Span
+from rpc_server.wire.protocol import PassedFd
 
 
 @dataclass(eq=False)
@@ -30,19 +36,29 @@ class Header:
     layout: Layout
     wanted: Wanted
     inode: int
-    is_raw: bool = False
-    spans: Sequence[Span] = ()  # A composite's shards, whose headers the server watches.
-    size_bytes: int = 0  # The file's at the open, like the next.
+    format: str = ""  # Empty for a composite, which has the next two instead.
+    spans: Sequence[Span] = ()  # Its shards, whose headers the server watches.
+    recipe: Recipe | None = None
+    size_bytes: int = 0  # The file's at the open or the last refresh.
     epoch: int = 0
     revision: int = 0
     handle: int = 0  # The array's.
     is_stale: bool = False
+    seen: Layout = field(init=False)  # The layout at that time. A cached header may lack the array's later appends.
+
+    def __post_init__(self) -> None:
+        self.seen = self.layout
+
+    @property
+    def is_raw(self) -> bool:
+        return self.format == "raw"
 
     def is_in(self, container: Container) -> bool:
         """Whether a file has the array's rows where they were."""
         with contextlib.suppress(ValueError):
-            return container.rows(self.wanted) == self.layout
-        return False
+            if container.rows(self.wanted) == self.seen:
+                return True
+        return self.format in growth.FORMATS and growth.has_grown(container.source, self.wanted, self.seen)
 
 
 class Headers:
@@ -52,20 +68,64 @@ class Headers:
         self.containers = Containers(calls)
         self._calls = calls
         self._by_fd: dict[int, Header] = {}
+        self._turns: dict[int, Turns] = {}
         self._revision = 0
 
-    def read(self, file: Opened, wanted: Wanted, is_writable: bool) -> Header | Rows | Elsewhere:
-        """Find an array's rows. Return a Header if they are one range of this file."""
+    def read(
+        self, file: Opened, wanted: Wanted, is_writable: bool, open_again: Callable[[], None]
+    ) -> Header | Rows | Elsewhere:
+        """Find an array's rows. Return a Header if they are one range of this file.
+
+        `open_again` has the mount take up the file's changes. It is needed if the file is growing.
+        """
         calls, revision = self._calls, self._calls.completions.revision
         inode, fields = calls.tables.inode(file.fd)
         size_bytes = calls.serve("size", Service.SIZE, file.fd, path=file.path)
-        with self.containers.of(file, size_bytes) as container:
-            found, is_raw = container.rows(wanted), container.format_of(wanted) == "raw"
+        growing = file, wanted, is_writable, size_bytes, open_again
+        try:
+            with self.containers.of(file, size_bytes) as container:
+                found = Found.of(container, wanted, is_writable)
+        except ValueError:
+            if not (later := self._read_if_growing(*growing)):
+                raise
+            found = later
+        else:
+            if found.format in growth.FORMATS:
+                found = self._read_if_growing(*growing) or found
+        if not isinstance(found.rows, Layout):
+            return found.rows
+        state = found.size_bytes, fields[Inode.EPOCH], revision
+        return Header(file, found.rows, wanted, inode, found.format, (), None, *state)
+
+    def _read_if_growing(
+        self, file: Opened, wanted: Wanted, is_writable: bool, size_bytes: int, open_again: Callable[[], None]
+    ) -> Found | None:
+        """Read the header on the host, unless no append was unfinished at the mount's size, and none has begun since.
+
+        The mount's size and the header that it read may otherwise be of different moments.
+        """
+        calls = self._calls
+        inode, fields = calls.tables.inode(file.fd)
+        if fields[Inode.SCRATCH] or fields[Inode.SOURCE] & TAG_MASK:
+            return None
+        with calls.passed_fd(inode, PassedFd.READ) as fd:
+            if fd is None or not (trailers.may_have_one(size_bytes) or os.fstat(fd).st_size > size_bytes):
+                return None
+            if fields[Inode.WRITING]:
+                calls.serve("array", Service.FLUSH, inode, path=file.path)
             if is_writable:
-                container.check_writable(wanted)
-        if not isinstance(found, Layout):
-            return found
-        return Header(file, found, wanted, inode, is_raw, (), size_bytes, fields[Inode.EPOCH], revision)
+                with growing_files.locked(fd, 0) as own_fd, contextlib.suppress(ValueError):  # The look raises that.
+                    if own_fd is not None:
+                        growing_files.tidy(own_fd)
+            found = growing_files.look(
+                fd, os.fsdecode(file.path), wanted, is_writable, calls.tables.fs.timeout_ns / 1e9
+            )
+        open_again()  # Afterwards, so that the mount's size covers those rows, and its cache is newer than they are.
+        return found
+
+    def turns_to_grow(self, inode: int) -> Turns:
+        """Return the lock that the appends and refreshes of a file's arrays take."""
+        return self._turns.setdefault(inode, Turns("an append or a refresh"))
 
     def watch(self, header: Header, handle: int) -> None:
         header.handle = handle
@@ -113,7 +173,10 @@ class Headers:
             if changed := [header for header in headers if header.epoch != epoch]:
                 try:
                     self._compare(changed)
-                except OSError:  # An array has been closed, or each one's own next call will meet this error.
+                except (
+                    OSError,
+                    ValueError,
+                ):  # An array has been closed, or each one's own next call will meet this error.
                     for header in changed:
                         header.is_stale = True
                 for header in changed:

@@ -40,6 +40,7 @@ class _Pin:
     file: Opened
     start: int
     end: int | None  # None for the end of the file.
+    changes: int = NONE  # Its inode's count of them when the bytes were pinned.
     memories: list[mmap.mmap] = field(default_factory=list)  # Its bytes; then their checksums, if it is protected.
 
     @property
@@ -68,6 +69,11 @@ class Pins:
         """Pin this file, or every file, as it now is. One that no longer can be is read through the server."""
         self._turns.run(self._renew, inode)
 
+    def follow(self, fd: int, end: int) -> None:
+        """Renew a descriptor's pin, if it has one, and its file has changed or its bytes now end elsewhere."""
+        if fd in self._by_fd:
+            self._turns.run(self._follow, self._by_fd[fd], end)
+
     def _add(self, pin: _Pin) -> None:
         self._by_fd[pin.file.fd] = pin
         self._tables.set_detail(pin.file.fd, Detail.PIN_CHANGES, NONE)
@@ -81,10 +87,18 @@ class Pins:
     def _renew(self, inode: int | None) -> None:
         for pin in self._by_fd.values():
             if inode in (None, self._tables.inode(pin.file.fd)[0]):
-                self._withdraw(pin, self._calls.wait)
-                with contextlib.suppress(OSError):
-                    if self._tables.is_open(pin.file.fd):
-                        self._hold(pin)
+                self._hold_anew(pin)
+
+    def _follow(self, pin: _Pin, end: int) -> None:
+        if (pin.end, pin.changes) != (end, self._tables.inode(pin.file.fd)[1][Inode.CHANGES]):
+            pin.end = end
+            self._hold_anew(pin)
+
+    def _hold_anew(self, pin: _Pin) -> None:
+        self._withdraw(pin, self._calls.wait)
+        with contextlib.suppress(OSError):
+            if self._tables.is_open(pin.file.fd):
+                self._hold(pin)
 
     def close(self) -> None:
         """Release every pin, with the GPU at rest."""
@@ -92,6 +106,7 @@ class Pins:
             self._release(pin)
 
     def _withdraw(self, pin: _Pin, wait: Callable[[], None]) -> None:
+        pin.changes = NONE
         if self._tables.is_open(pin.file.fd):
             self._tables.set_detail(pin.file.fd, Detail.PIN_CHANGES, NONE)
         wait()
@@ -130,6 +145,7 @@ class Pins:
             raise
         tables.set_detail(pin.file.fd, Detail.PIN_ADDRESS, address - pin.start, end)
         tables.set_detail(pin.file.fd, Detail.PIN_CHANGES, changes)  # Last: kernels may be running.
+        pin.changes = changes
 
     def _load(self, pin: _Pin, fd: int, end: int) -> int:
         """Give the pin its memory, and return the address at which kernels see it."""

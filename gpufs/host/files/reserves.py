@@ -38,6 +38,11 @@ class Reserves:
             frames = -(-size_bytes >> self._calls.tables.fs.page_shift)
             self._calls.serve("array", Service.RESERVE, file.fd, frames, file.path, _WARPS)
 
+    def deal_again(self, owner: int) -> None:
+        """Spread a reserve over the sets of an array that has grown."""
+        self._calls.serve("array", Service.END_RESERVE, owner, 0, self._by_owner[owner].file.path, _WARPS)
+        self.take_ways(owner)
+
     def remove(self, fd: int) -> None:
         for owner, (file, _) in self._by_owner.copy().items():
             if file.fd == fd:

@@ -154,6 +154,13 @@ class File(Source):
             return self._files.stores.base.stamp_of_path(os.fsencode(self.path)) == self._stamp
         return False
 
+    def is_resized(self) -> bool:
+        """Whether a plain file's size has changed since the open."""
+        if not self.is_plain:
+            return False
+        descriptor = self.descriptor()
+        return os.fstat(descriptor.fd).st_size != self.size_bytes
+
     def _adopt(self, store: Store, fd: int) -> Descriptor:
         descriptor = Descriptor(store, fd, self.close_errors.append)
         try:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from rpc_server.formats import growth
 from rpc_server.formats.contents import MAX_CHUNKS, Chunked, Elsewhere, Piece, Rows, Scattered
 from rpc_server.formats.detect import Container, Wanted
 from rpc_server.formats.layout import Layout, Shape, brief, checked_layout
@@ -27,6 +28,7 @@ from rpc_server.wire.protocol import O_RDONLY, O_RDWR
 
 REMOTE_THREADS = 32
 
+_TRIES = 1000
 _STALE_S = 0.1  # Until a stale file is looked at again, or each row of a gather would have its header parsed.
 
 _Open = Callable[[str], tuple[File, Container]]
@@ -62,6 +64,7 @@ class Shard:
         self.rows = _in_pieces(found)
         self.layout = Layout(found.dtype, found.shape, 0, wanted.name)
         self.wanted = wanted
+        self._in_file = found if isinstance(found, Layout) else None
 
     @property
     def span(self) -> Span:
@@ -70,7 +73,13 @@ class Shard:
         return Span(path, min((start for start, _ in pieces), default=0), max((end for _, end in pieces), default=0))
 
     def find_again(self, container: Container) -> bool:
-        """Say whether the file has the rows where they were."""
+        """Say whether the file has the rows where they were. It may have more after them."""
+        with contextlib.suppress(ValueError):
+            if self._find_same(container):
+                return True
+        return self._in_file is not None and growth.has_grown(container.source, self.wanted, self._in_file)
+
+    def _find_same(self, container: Container) -> bool:
         found = container.rows(self.wanted)
         if isinstance(found, Elsewhere) or _outline(rows := _in_pieces(found)) != _outline(self.rows):
             return False
@@ -143,8 +152,21 @@ def _survey(files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> l
     flags = O_RDWR if recipe.is_writable else O_RDONLY
 
     def shards_of(path: bytes, names: list[str | None]) -> list[Shard]:
-        """Make the shards of one file, whose header is parsed once."""
-        known: dict[str, tuple[File, Container]] = {}
+        """Make the shards of one file. If an append changes its size meanwhile, its header may not fit: try again."""
+        for _ in range(_TRIES):
+            known: dict[str, tuple[File, Container]] = {}
+            try:
+                shards = read_shards(path, names, known)
+            except ValueError:
+                if not any(file.is_resized() for file, _ in known.values()):
+                    raise
+            else:
+                if not any(file.is_resized() for file, _ in known.values()):
+                    return shards
+        raise OSError(errno.EBUSY, "it keeps changing its size; try again when its writer pauses", os.fsdecode(path))
+
+    def read_shards(path: bytes, names: list[str | None], known: dict[str, tuple[File, Container]]) -> list[Shard]:
+        """Parse each header once, and keep it in `known`."""
 
         def open_file(path: str) -> tuple[File, Container]:
             if is_abandoned():

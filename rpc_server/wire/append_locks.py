@@ -1,8 +1,9 @@
 """The lock that keeps two mounts from appending to one file at once.
 
-It has two parts, which both end with the server. A lock of the open file description, on a byte that no file has, works
-between machines as far as the file system's locks do. A program's lock of the whole file hides that one, and some file
-systems have none. So the mount also takes the name of an abstract socket, which serves within a network namespace.
+The server holds it for `gappend`, and the mount's own process for `Array.append`. It has two parts, which both end with
+their holder. A lock of the open file description, on a byte that no file has, works between machines as far as the file
+system's locks do. A program's lock of the whole file hides that one, and some file systems have none. So the mount also
+takes the name of an abstract socket, which serves within a network namespace.
 """
 
 import contextlib
@@ -10,12 +11,24 @@ import errno
 import fcntl
 import os
 import socket
+import weakref
 
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.linux import blocking_lock_start, set_byte_lock
 
 _BYTE = 1 << 62
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL
+
+_holders: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _disown_names() -> None:
+    """Close a forked child's copies of the sockets, which would keep their names for as long as it lives."""
+    for holder in _holders:
+        holder.close()
+
+
+os.register_at_fork(after_in_child=_disown_names)
 
 
 class AppendLocks:
@@ -28,6 +41,7 @@ class AppendLocks:
             if fd not in self._names:
                 undo.callback(self.unlock, fd)
                 self._names[fd] = socket.socket(socket.AF_UNIX)
+                _holders.add(self._names[fd])
                 _take_name(self._names[fd], os.fstat(fd))
             _lock_byte(fd)
             undo.pop_all()
