@@ -147,7 +147,9 @@ class Growth:
     def _writing(self, plan: growth.Plan) -> Iterator[None]:
         """Keep the mount's size and cache true to the file, to which the block appends."""
         calls, file, end = self._calls, self._header.file, self._header.layout.end
-        ranges = [(plan.trailer.count_offset, len(plan.count))] * bool(plan.count) + [(end, plan.layout.end - end)]
+        ranges = [(plan.trailer.count_offset, len(plan.new_count))] * bool(plan.new_count) + [
+            (end, plan.layout.end - end)
+        ]
         if not all(calls.begin_on_host(file, *each, writes=True).may_move for each in ranges):
             raise to_exception("append", errno.EBUSY | Reason.MAPPED, file.path)
         yield

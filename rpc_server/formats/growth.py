@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
     layout: Layout  # Afterwards.
     trailer: Trailer
-    count: bytes  # For the header, at the trailer's `count_offset`.
+    new_count: bytes  # For the header, at the trailer's `count_offset`.
 
 
 def with_rows(layout: Layout, rows: int) -> Layout:

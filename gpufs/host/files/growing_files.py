@@ -123,8 +123,8 @@ def add(fd: int, plan: Plan, pieces: Iterable[np.ndarray]) -> None:
         if trailers.find(functools.partial(_read, fd), trailer.new_end):
             raise ValueError("the rows end with the bytes that mark an unfinished append, and would be taken for one")
         os.fsync(fd)
-        if plan.count:
-            write_fully(fd, plan.count, trailer.count_offset)
+        if plan.new_count:
+            write_fully(fd, plan.new_count, trailer.count_offset)
             os.fsync(fd)
     except BaseException:
         with contextlib.suppress(OSError):  # The trailer then stays, for the next writer.
