@@ -106,6 +106,8 @@ SIGNATURES = {
     "File.pwrite": lambda self, array, offset=0, *, stream=None: ...,
     "Array.gather": lambda self, ids, out=None, *, stream=None, skip=None, out_ids=None, columns=None: ...,
     "Array.prefetch": lambda self, ids, *, stream=None: ...,
+    "Array.append": lambda self, rows: ...,
+    "Array.refresh": lambda self: ...,
     "Array.snapshot": lambda self, path: ...,
     "Array.scatter": lambda self, ids, rows, *, stream=None, wait=True, skip=None, row_ids=None: ...,
     "Mount.empty": lambda self, shape, dtype: ...,
