@@ -1,6 +1,6 @@
 """`Array.append` and `Array.refresh`: changing an open array's number of rows.
 
-The host appends by itself, as `host.files.growing_files` says. The GPU is told of new rows only once the mount knows
+The host appends by itself, as `formats.growing_files` says. The GPU is told of new rows only once the mount knows
 the file's new size, and has nothing cached that predates them.
 """
 
@@ -22,12 +22,11 @@ from gpufs.device.layout import MAX_FILE_BYTES, Detail, Inode, Shape
 from gpufs.device.tables.row_frames import shape_for
 from gpufs.host.calls import Opened
 from gpufs.host.errors import to_exception
-from gpufs.host.files import growing_files
 from gpufs.host.files.headers import Header
 from gpufs.host.flush import flush_most
 from gpufs.host.parts import Parts
 from gpufs.host.workspace import Workspace, bytes_of
-from rpc_server.formats import growth
+from rpc_server.formats import growing_files, growth
 from rpc_server.formats.detect import Container
 from rpc_server.formats.layout import Layout
 from rpc_server.formats.recipes import Recipe
@@ -102,6 +101,10 @@ class Growth:
         if header.wanted.has_row_count:
             header.wanted = growth.with_count(header.wanted, plan.layout.rows)
         self._take(plan.layout, follow)
+        header.seen, header.size_bytes = plan.layout, plan.layout.end
+        if calls.serve("append", Service.SIZE, header.file.fd, path=header.file.path) > plan.layout.end:
+            with contextlib.suppress(OSError):  # The mount opened the file while it had another append's trailer.
+                open_again(self._parts, header.file)
         return plan.layout.rows - added
 
     @contextlib.contextmanager
@@ -131,6 +134,8 @@ class Growth:
     def _plan(self, fd: int, added: int) -> growth.Plan:
         """With the lock, plan to add rows after those that the file now has, which may be more than the array's."""
         header, own = self._header, self._header.layout
+        if not os.fstat(fd).st_nlink:
+            raise OSError(errno.ESTALE, "the file was removed or replaced, and its new rows would be lost")
         growing_files.tidy(fd)
         source, wanted = growing_files.source_of(fd, self._file.name), growth.for_later(header.wanted, header.format)
         with self._stale_if_unreadable():

@@ -10,12 +10,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
+from rpc_server.formats.growing_files import tidy_if_free
 from rpc_server.stores.base import Store, check_relative, digest
 from rpc_server.stores.leases import LeaseWaits
 from rpc_server.stores.watching import MemoryWatches, watch_on_disk
 from rpc_server.wire.append_locks import AppendLocks
 from rpc_server.wire.file_io import closing_fd, os_error, sync_folder
 from rpc_server.wire.linux import EXT4, LOCAL_FILE_SYSTEMS, TMPFS, XFS, c_library, file_system
+from rpc_server.wire.protocol import ACCESS_MASK
 from rpc_server.wire.stamps import SECOND_NS, UNKNOWN_TIME, Stamp
 
 _PREAD, _PWRITE = (ctypes.cast(c_library[name], ctypes.c_void_p).value or 0 for name in ("pread", "pwrite"))
@@ -105,7 +107,12 @@ class LocalStore(Store):
             if error.errno != errno.ENXIO:  # A socket, or a FIFO that nobody reads.
                 raise
             raise os_error(errno.EINVAL) from None
-        os.set_blocking(fd, True)  # Or io_uring may answer EAGAIN where it should wait.
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, fd)
+            os.set_blocking(fd, True)  # Or io_uring may answer EAGAIN where it should wait.
+            if flags & ACCESS_MASK:
+                tidy_if_free(fd)
+            undo.pop_all()
         return fd
 
     def open_beside_target(self, path: bytes, suffix: bytes) -> int:

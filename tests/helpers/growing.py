@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from gpufs.host.files import growing_files
+from rpc_server.formats import growing_files
 
 WIDTH = 24
 

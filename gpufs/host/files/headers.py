@@ -16,13 +16,12 @@ from gpufs.device.layout import TAG_MASK, Detail, Inode
 from gpufs.device.values import NONE
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.errors import to_exception
-from gpufs.host.files import growing_files
 from gpufs.host.files.containers import Containers
-from gpufs.host.files.growing_files import Found
 from gpufs.threads import Turns
-from rpc_server.formats import growth, trailers
+from rpc_server.formats import growing_files, growth, trailers
 from rpc_server.formats.contents import Elsewhere, Rows
 from rpc_server.formats.detect import Container, Wanted
+from rpc_server.formats.growing_files import Found
 from rpc_server.formats.layout import Layout
 from rpc_server.formats.recipes import Recipe, Span
 from rpc_server.wire.protocol import PassedFd
@@ -39,12 +38,12 @@ class Header:
     format: str = ""  # Empty for a composite, which has the next two instead.
     spans: Sequence[Span] = ()  # Its shards, whose headers the server watches.
     recipe: Recipe | None = None
-    size_bytes: int = 0  # The file's at the open or the last refresh.
+    size_bytes: int = 0  # The file's at the open, or at the last append or refresh.
     epoch: int = 0
     revision: int = 0
     handle: int = 0  # The array's.
     is_stale: bool = False
-    seen: Layout = field(init=False)  # The layout at that time. A cached header may lack the array's later appends.
+    seen: Layout = field(init=False)  # The layout at that time.
 
     def __post_init__(self) -> None:
         self.seen = self.layout
@@ -59,6 +58,13 @@ class Header:
             if container.rows(self.wanted) == self.seen:
                 return True
         return self.format in growth.FORMATS and growth.has_grown(container.source, self.wanted, self.seen)
+
+
+def _may_be_growing(fd: int, size_bytes: int) -> bool:
+    """Whether a file had an unfinished append at this size, or has grown since."""
+    if (now_bytes := os.fstat(fd).st_size) == size_bytes:
+        return growing_files.has_trailer(fd, size_bytes)
+    return now_bytes > size_bytes or trailers.may_have_one(size_bytes)
 
 
 class Headers:
@@ -108,15 +114,17 @@ class Headers:
         inode, fields = calls.tables.inode(file.fd)
         if fields[Inode.SCRATCH] or fields[Inode.SOURCE] & TAG_MASK:
             return None
-        with calls.passed_fd(inode, PassedFd.READ) as fd:
-            if fd is None or not (trailers.may_have_one(size_bytes) or os.fstat(fd).st_size > size_bytes):
+        with contextlib.ExitStack() as stack:
+            try:
+                fd = stack.enter_context(calls.passed_fd(inode, PassedFd.READ))
+            except OSError as error:
+                if error.errno != errno.EMFILE or trailers.may_have_one(size_bytes):
+                    raise
+                return None  # At worst the header is newer than the size, and the open is refused.
+            if fd is None or not _may_be_growing(fd, size_bytes):
                 return None
             if fields[Inode.WRITING]:
                 calls.serve("array", Service.FLUSH, inode, path=file.path)
-            if is_writable:
-                with growing_files.locked(fd, 0) as own_fd, contextlib.suppress(ValueError):  # The look raises that.
-                    if own_fd is not None:
-                        growing_files.tidy(own_fd)
             found = growing_files.look(
                 fd, os.fsdecode(file.path), wanted, is_writable, calls.tables.fs.timeout_ns / 1e9
             )

@@ -21,6 +21,7 @@ from rpc_server.formats.contents import MAX_CHUNKS, Chunked, Elsewhere, Piece, R
 from rpc_server.formats.detect import Container, Wanted
 from rpc_server.formats.layout import Layout, Shape, brief, checked_layout
 from rpc_server.formats.recipes import Description, Recipe, Span
+from rpc_server.formats.trailers import may_have_one
 from rpc_server.stores.base import digest
 from rpc_server.stores.composite.files import File, Files, naming
 from rpc_server.wire.file_io import os_error
@@ -161,7 +162,7 @@ def _survey(files: Files, recipe: Recipe, is_abandoned: Callable[[], bool]) -> l
                 if not any(file.is_resized() for file, _ in known.values()):
                     raise
             else:
-                if not any(file.is_resized() for file, _ in known.values()):
+                if not any(may_have_one(file.size_bytes) and file.is_resized() for file, _ in known.values()):
                     return shards
         raise OSError(errno.EBUSY, "it keeps changing its size; try again when its writer pauses", os.fsdecode(path))
 

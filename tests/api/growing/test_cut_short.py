@@ -14,8 +14,7 @@ from growing import FBIN, NPY, RAW, any_kind, rows, watch_steps
 from numpy.testing import assert_array_equal
 from support import to_numpy
 
-from gpufs.host.files import growing_files
-from rpc_server.formats import growth
+from rpc_server.formats import growing_files, growth
 from rpc_server.formats.detect import Container, check_arguments
 from rpc_server.formats.source import OneFile
 from rpc_server.formats.trailers import Trailer
@@ -175,3 +174,11 @@ def test_rows_that_end_as_a_trailer_does_are_refused(fs, tmp_path):
     with fs.array("a", mode="w+", dtype=np.uint8, shape=(4096,)) as array, pytest.raises(ValueError, match="mark an"):
         array.append(np.frombuffer(Trailer(0, 4096, 0, 0, 0).pack(), np.uint8))
     assert (tmp_path / "a").stat().st_size == 4096
+
+
+def test_bytes_that_are_written_after_an_unfinished_append_stay(fs, tmp_path):
+    shutil.copy(FIXTURE / RAW.name, tmp_path)
+    with fs.open(RAW.name, "r+") as file:
+        file.write(rows(2, 7), rows(0, 2).nbytes)
+    with RAW.open(fs, "r+") as array:
+        assert_array_equal(to_numpy(array[:]), rows(0, 7))

@@ -56,7 +56,10 @@ def source_of(fd: int, name: str) -> Source:
 
 
 def look(fd: int, name: str, wanted: Wanted, is_writable: bool, timeout_s: float) -> Found:
-    """Find an array in a file that may be changing: look until two looks agree, and the size held during each."""
+    """Find an array in a file that may be changing: look until two looks agree, and the size held during each.
+
+    A size with no trailer may grow, as when another program adds to a log, since the rows before it stay.
+    """
     deadline_s, last = time.monotonic() + timeout_s, None
     while time.monotonic() < deadline_s:
         source = source_of(fd, name)
@@ -64,11 +67,15 @@ def look(fd: int, name: str, wanted: Wanted, is_writable: bool, timeout_s: float
             found: Found | str = Found.of(Container(source), wanted, is_writable)
         except ValueError as error:
             found = str(error)
-        if os.fstat(fd).st_size != source.size_bytes:
-            continue
-        if isinstance(found, Found) and (found == last or not isinstance(found.rows, Layout)):
-            return found
-        if found == last:
+        if (size_bytes := os.fstat(fd).st_size) != source.size_bytes:
+            if isinstance(found, str) or size_bytes < source.size_bytes or trailers.may_have_one(source.size_bytes):
+                continue
+            if found.format == "raw":
+                return found
+        if isinstance(found, Found):
+            if not isinstance(found.rows, Layout) or (isinstance(last, Found) and found.rows == last.rows):
+                return found
+        elif found == last:
             raise ValueError(found)
         last = found
     raise OSError(errno.EBUSY, "array: the file keeps changing its size; try again when its writer pauses", name)
@@ -103,6 +110,18 @@ def tidy(fd: int) -> None:
         _abandon(fd, trailer)
 
 
+def tidy_if_free(fd: int) -> None:
+    """Before a file is written, `tidy` it unless an append is under way. Left for later, that would cut the writes."""
+    if trailers.may_have_one(os.fstat(fd).st_size):
+        with contextlib.suppress(PermissionError, ValueError), locked(fd, 0) as own_fd:  # An array's open raises those.
+            if own_fd is not None:
+                tidy(own_fd)
+
+
+def has_trailer(fd: int, size_bytes: int) -> bool:
+    return trailers.find(functools.partial(_read, fd), size_bytes) is not None
+
+
 def _abandon(fd: int, trailer: trailers.Trailer) -> None:
     end = trailer.end_of_rows(functools.partial(_read, fd))
     if end != trailer.old_end:
@@ -120,15 +139,16 @@ def add(fd: int, plan: Plan, pieces: Iterable[np.ndarray]) -> None:
         for piece in pieces:
             write_fully(fd, piece, offset)
             offset += len(piece)
-        if trailers.find(functools.partial(_read, fd), trailer.new_end):
+        if has_trailer(fd, trailer.new_end):
             raise ValueError("the rows end with the bytes that mark an unfinished append, and would be taken for one")
         os.fsync(fd)
         if plan.new_count:
             write_fully(fd, plan.new_count, trailer.count_offset)
             os.fsync(fd)
+        os.ftruncate(fd, trailer.new_end)
     except BaseException:
         with contextlib.suppress(OSError):  # The trailer then stays, for the next writer.
-            _abandon(fd, trailer)
+            if os.fstat(fd).st_size != trailer.new_end:  # Or the cut was made, and readers may have seen the rows.
+                _abandon(fd, trailer)
         raise
-    os.ftruncate(fd, trailer.new_end)
     os.fsync(fd)
