@@ -99,7 +99,7 @@ def test_an_append_between_a_readers_size_and_its_header(mount, tmp_path, kind, 
         monkeypatch.setattr(module, "Container", append_first)
         with fs.array([kind.name] * (1 + as_shard), **kind.arguments) as reader:
             count = 5 if as_shard and kind is RAW else 10  # With no header, the earlier size is the whole truth.
-        assert_array_equal(to_numpy(reader[:]), np.vstack([rows(0, count)] * (1 + as_shard)))
+            assert_array_equal(to_numpy(reader[:]), np.vstack([rows(0, count)] * (1 + as_shard)))
 
 
 @pytest.mark.parametrize("kind", [FBIN, RAW], ids=lambda kind: kind.name)
