@@ -134,7 +134,8 @@ class Array(Closing):
             out: It may be a strided view that does not overlap itself. If it and the array are of different floating
                 types, the rows are converted.
             stream: By default PyTorch's current one if an array is a tensor; else the arrays' own, or CuPy's.
-            skip: An id or an out id that equals this moves nothing. A new result has zeros there.
+            skip: An id that equals this moves nothing, and a new result has zeros there. If it is negative, it pads
+                `out_ids` too.
             out_ids: Row `ids[i]` goes to `out[out_ids[i]]`. Of those that repeat the last wins. One that `out` lacks is
                 as a bad id, and moves nothing.
             columns: Read only this range of the second axis.
@@ -223,7 +224,7 @@ class Array(Closing):
             wait: Wait until the rows are written as a `gwrite`'s bytes are; a bad id then raises IndexError, and
                 nothing is written. If false, only queue the work, unless an array is on the host. A bad id is then left
                 out, and `Mount.synchronize` raises the error.
-            skip: An id or a row id that equals this writes nothing.
+            skip: An id that equals this writes nothing. If it is negative, it pads `row_ids` too.
             row_ids: Row `ids[i]` comes from `rows[row_ids[i]]`. One that `rows` lacks is as a bad id.
         """
         self._write(ids, rows, stream, wait, False, Options(skip, row_ids))
