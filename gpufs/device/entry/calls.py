@@ -12,6 +12,7 @@ from gpufs.device.files.appends import ready_to_append
 from gpufs.device.files.paths import Path
 from gpufs.device.files.report import Subject, end_call, end_path_call, report
 from gpufs.device.io.hits import longest_short, try_read, try_write
+from gpufs.device.io.one_page import is_one_page, read_one_page
 from gpufs.device.io.pieces import after, first_piece, with_length
 from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read
@@ -86,6 +87,10 @@ def gread(fs: Fs, fd: int, target: Address, size_bytes: int, offset: int) -> int
 @outlined_by_warp
 def finish_gread(fs: Fs, fd: int, file: File, span: Span, first_try: int) -> int:
     """Do all of a `gread` that its first try could not."""
+    if first_try == ABSENT and is_one_page(fs, file, span):
+        first_try = read_one_page(fs, file, span)
+        if first_try != PENDING:
+            return end_call(fs, Call.GREAD, first_try, fd)
     if file.word == PENDING:
         file = get_file_for_warp(fs, fd, Descriptor.READS)
     if file.word < 0:

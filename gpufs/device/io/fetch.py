@@ -163,6 +163,7 @@ def fetch_prefetched(fs: Fs, file: File, piece: Span, lookup: Lookup, at: int, p
     return moved if moved < 0 else _outcome(claim, done, purpose)
 
 
+@outlined_by_team
 def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     """Try once to read each piece that is not empty. All but `purpose` is per-lane.
 
@@ -188,7 +189,3 @@ def fetch(fs: Fs, file: File, piece: Span, lookup: Lookup, purpose: int) -> int:
     if arrival.status >= 0:
         slots.release(fs, slot)
     return _outcome(claim, done, purpose)
-
-
-fetch_inline = by_team(fetch)  # For a warp's first try, where one more call would add a microsecond to a lone miss.
-fetch = outlined_by_team(fetch)

@@ -4,7 +4,7 @@ The lanes look their pieces' pages up side by side, their misses travel as one r
 Of the lanes that want one page, one takes a reference to it or fetches it. After a fetch the others hit.
 """
 
-from gpufs.device.io.fetch import Lookup, Purpose, fetch, fetch_inline
+from gpufs.device.io.fetch import Lookup, Purpose, fetch
 from gpufs.device.io.pieces import after, cut, find_long_span, first_piece, owner_of, with_length, work_of
 from gpufs.device.io.readahead import SMALL_STEP_PAGES
 from gpufs.device.io.writeback import make_room
@@ -59,8 +59,7 @@ def _try_pieces(fs: Fs, file: File, piece: Span, scattered: bool, looks: bool, p
         return piece.length
     if fetches:
         prefetch(cache.set_field(fs, lookup.set_index, Set.LOCK))
-    missed = with_length(piece, piece.length if fetches else 0)
-    fetched = fetch(fs, file, missed, lookup, purpose) if scattered else fetch_inline(fs, file, missed, lookup, purpose)
+    fetched = fetch(fs, file, with_length(piece, piece.length if fetches else 0), lookup, purpose)
     return fetched if fetches else piece.length if hit or piece.length == 0 else PENDING
 
 

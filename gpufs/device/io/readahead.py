@@ -36,17 +36,33 @@ def stream(fs: Fs, file: File) -> int:
     return load(_word(fs, file))
 
 
+@by_lane
+def _position(file: File, page: int) -> int:
+    return (((inode_of(file.word) & _INODE_MASK) + 1) << PAGE_BITS) + page
+
+
+@by_lane
+def continues(seen: int, file: File, page: int) -> bool:
+    """Whether a miss at this page continues the stream whose word was `seen`."""
+    return seen >> _STREAK_BITS == _position(file, page)
+
+
+@by_lane
+def restart(fs: Fs, file: File, page: int) -> None:
+    """Note a miss of one page that does not continue the stream."""
+    store(_word(fs, file), _position(file, page + 1) << _STREAK_BITS)
+
+
 @by_warp
 def plan(fs: Fs, seen: int, file: File, missing: int, page: int) -> int:
     """Given consecutive per-lane pages, of which some are `missing`, return the page that this lane adds, or NONE."""
     first = shuffle(fs, page, first_bit(missing))
     lane_0_page = first - first_bit(missing)
     idle = count_bits(ballot(fs, missing >> lane_id()))  # The lane after the last that misses.
-    tag = ((inode_of(file.word) & _INODE_MASK) + 1) << PAGE_BITS
-    streak = min((seen & ((1 << _STREAK_BITS) - 1)) + 1, _FULL_STREAK) if seen >> _STREAK_BITS == tag + first else 0
+    streak = min((seen & ((1 << _STREAK_BITS) - 1)) + 1, _FULL_STREAK) if continues(seen, file, first) else 0
     window = _FIRST_WINDOW << (streak - _SURE_STREAK) if streak >= _SURE_STREAK else 0
     end = max(idle, min(idle + window, LANES, slots.pages_a_request(fs)))
     if leads(fs):
-        store(_word(fs, file), (tag + lane_0_page + end) << _STREAK_BITS | streak)
+        store(_word(fs, file), _position(file, lane_0_page + end) << _STREAK_BITS | streak)
     added = lane_0_page + lane_id()
     return added if idle <= lane_id() < end and added << fs.page_shift < file.size else NONE

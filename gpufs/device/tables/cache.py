@@ -30,15 +30,15 @@ from gpufs.device.warp.atomics import (
     atomic_or,
     atomic_or_acquire,
 )
-from gpufs.device.warp.lanes import first_bit
-from gpufs.device.warp.linkage import by_lane
+from gpufs.device.warp.lanes import ballot, first_bit, lane_id, shuffle
+from gpufs.device.warp.linkage import by_lane, by_warp
 from gpufs.device.warp.memory import fence, load, match_pair, prefetch, store
 from gpufs.device.warp.primitives import WORD_BYTES, multiply_high
-from gpufs.device.warp.team import count
+from gpufs.device.warp.team import broadcast, count, leads
 
 _HASH_BITS = 31
 _HASH_MASK = (1 << _HASH_BITS) - 1
-_PRESENT, _DIRTY, _RECENT, _IN_USE_NOW, _KEPT = -1, WAYS, 2 * WAYS, 3 * WAYS, 4 * WAYS  # See `_survey`.
+_PRESENT, _DIRTY, _RECENT, _IN_USE_NOW, _KEPT = -1, WAYS, 2 * WAYS, 3 * WAYS, 4 * WAYS  # See `_claim_of`.
 _HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
 _IN_USE = Frame.REFS | Frame.BUSY
 _EPOCH_MASK = Frame.EPOCHS // Frame.EPOCH
@@ -209,33 +209,50 @@ def owner_of(owners: int, way: int) -> int:
 
 
 @by_lane
-def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]:
-    """In one trip to memory, find the best claim to be the victim, that frame's word, and the ACCESSED ways.
+def _claim_of(fs: Fs, set_index: int, way: int, owners: int, key: int, hand: int) -> tuple[int, int]:
+    """A way's claim to be the victim, and its frame's word.
 
-    A claim is a way's distance from the hand, plus a penalty if it is dirty or used. The lowest one wins.
+    A claim is the way's distance from the hand, plus a penalty if it is dirty or used. The lowest one wins.
     """
-    keys, owners = key_address(fs, set_index * WAYS), load(set_field(fs, set_index, Set.OWNERS))
+    keys = key_address(fs, set_index * WAYS)
+    its_key, word = load(keys + way * WORD_BYTES), load(keys + (WAYS + way) * WORD_BYTES)
+    claim = (way - hand) & (WAYS - 1)
+    if word & Frame.ACCESSED:
+        claim += _RECENT
+    elif holds_dirty(word):
+        claim += _DIRTY
+    if word & _IN_USE:
+        claim = _IN_USE_NOW
+    if (word & (Frame.VIEWS | Frame.STUCK)) | ((its_key >> 63) & owner_of(owners, way)):
+        claim = _KEPT
+    return _PRESENT if its_key == key else claim, word
+
+
+@by_lane
+def _survey(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]:
+    """Find the best claim to be the victim, that frame's word, and the ACCESSED ways."""
+    owners = load(set_field(fs, set_index, Set.OWNERS))
     best = _KEPT
     best_word = 0
     used = 0
     for way in range(WAYS):
-        its_key = load(keys + way * WORD_BYTES)
-        word = load(keys + (WAYS + way) * WORD_BYTES)
-        claim = (way - hand) & (WAYS - 1)
+        claim, word = _claim_of(fs, set_index, way, owners, key, hand)
         if word & Frame.ACCESSED:
-            claim += _RECENT
             used |= 1 << way
-        elif holds_dirty(word):
-            claim += _DIRTY
-        if word & _IN_USE:
-            claim = _IN_USE_NOW
-        if (word & (Frame.VIEWS | Frame.STUCK)) | ((its_key >> 63) & owner_of(owners, way)):
-            claim = _KEPT
-        if its_key == key:
-            claim = _PRESENT
         if claim < best:
             best, best_word = claim, word
     return best, best_word, used
+
+
+@by_warp
+def _survey_together(fs: Fs, set_index: int, key: int, hand: int) -> tuple[int, int, int]:
+    """`_survey` by a lane for each way. The results are the leader's."""
+    claim, word = _KEPT, 0
+    if lane_id() < WAYS:
+        claim, word = _claim_of(fs, set_index, lane_id(), load(set_field(fs, set_index, Set.OWNERS)), key, hand)
+    for step in range(WAY_BITS):
+        claim = min(claim, shuffle(fs, claim, lane_id() ^ (1 << step)))
+    return claim, shuffle(fs, word, (hand + claim) & (WAYS - 1)), ballot(fs, word & Frame.ACCESSED)
 
 
 @by_lane
@@ -262,12 +279,9 @@ def unlock(fs: Fs, set_index: int, hand: int) -> None:
 
 
 @by_lane
-def _insert(fs: Fs, set_index: int, key: int) -> int:
-    """Give the set's victim this key, and return it as BUSY with the set still locked; or return why not."""
-    hand = try_lock(fs, set_index)
-    if hand == PENDING:
-        return PENDING
-    claim, word, used = _survey(fs, set_index, key, hand)
+def _take_victim(fs: Fs, set_index: int, key: int, hand: int, survey: tuple[int, int, int]) -> int:
+    """With the set's lock, give its victim this key and return it as BUSY; or unlock the set and return why not."""
+    claim, word, used = survey
     way = (hand + claim) & (WAYS - 1)
     frame = set_index * WAYS + way
     if not (_PRESENT < claim < _IN_USE_NOW and not holds_dirty(word) and seize(fs, frame, word)):
@@ -280,6 +294,23 @@ def _insert(fs: Fs, set_index: int, key: int) -> int:
     if word & Frame.KEYED:
         count(fs, Counter.EVICTIONS, 1)
     return frame
+
+
+@by_lane
+def _insert(fs: Fs, set_index: int, key: int) -> int:
+    """Give the set's victim this key, and return it as BUSY with the set still locked; or return why not."""
+    hand = try_lock(fs, set_index)
+    return PENDING if hand == PENDING else _take_victim(fs, set_index, key, hand, _survey(fs, set_index, key, hand))
+
+
+@by_warp
+def insert_together(fs: Fs, set_index: int, key: int) -> int:
+    """`_insert` one key for a whole warp, whose leader then has the frame and the lock."""
+    hand = broadcast(fs, try_lock(fs, set_index) if leads(fs) else 0)
+    if hand == PENDING:
+        return PENDING
+    survey = _survey_together(fs, set_index, key, hand)
+    return broadcast(fs, _take_victim(fs, set_index, key, hand, survey) if leads(fs) else 0)
 
 
 @by_lane
