@@ -23,6 +23,9 @@ class Backend(Protocol):
     def default_cache_bytes(self) -> int:
         """A cache size that leaves the user's own arrays room."""
 
+    def numa_node(self) -> int:
+        """The host's NUMA node that the device is attached to, or `NO_NODE` if that is not known."""
+
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         """The address of new device memory, aligned to 256 bytes, of which the first `zeroed_bytes` are zero."""
 

@@ -25,15 +25,17 @@ from cuda.bindings import driver, nvjitlink, nvrtc, nvvm
 from numba import cuda, types
 
 from gpufs import O_CREAT, O_RDONLY, O_WRONLY, gclose, gopen, gread, gwrite, mount
+from gpufs.cli.numa import describe_nodes, describe_placement, find_obstacle
 from gpufs.cli.sharing import find_hazards, is_mig
 from gpufs.cuda.compiler import Capability, architecture, compile_cpp, compile_python, link
-from gpufs.cuda.gpu import Gpu, checked
+from gpufs.cuda.gpu import Gpu, checked, node_of_gpu
 from gpufs.cuda.toolchain import Version, dotted, extra_for, find_misfit, unpack
 from gpufs.device.warp.primitives import LANES
 from gpufs.host.memory import SharedMemory
 from gpufs.host.settings import Settings
 from gpufs.units import format_size
 from rpc_server.wire.caches import cache_root, make_root
+from rpc_server.wire.topology import read_nodes
 
 _DRIVER_REPORT = Path("/proc/driver/nvidia/version")
 _SMALL_MOUNT = Settings(cache_bytes=1 << 20, page_bytes=4096, readonly=False, workers=2, timeout_s=30, max_open=64)
@@ -344,6 +346,19 @@ def check_io_uring(machine: Machine) -> str:
         os.close(wake_fd)
 
 
+def check_numa(machine: Machine) -> str:
+    nodes = read_nodes()
+    found = describe_nodes(nodes)
+    if machine.gpu is None or len(nodes) < 2:
+        return found
+    if (gpu_node := node_of_gpu(machine.gpu)) in nodes:
+        found = f"{found}; {describe_placement(gpu_node)}"
+    if obstacle := find_obstacle(nodes, gpu_node):
+        cause, fix = obstacle
+        raise Unmet(Status.WARNING, f"{found}; {cause}", fix)
+    return found
+
+
 @cuda.jit
 def copy_rows(fs: Any, rows: Any) -> None:
     warp = cuda.grid(1) // LANES
@@ -382,5 +397,6 @@ CHECKS = (
     Check("pinned-files", check_pinned_files, f"{_OTHER_FOLDER} {_MEND_DRIVER}"),
     Check("lock-limit", check_lock_limit, _RAISE_LIMIT),
     Check("io-uring", check_io_uring, "Set GPUFS_IO_URING=0."),
+    Check("numa", check_numa, _MEND_DRIVER),
     Check("round-trip", check_round_trip, _TRY_AGAIN, timeout_s=600, notice=_FIRST_MOUNT),
 )

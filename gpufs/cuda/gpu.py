@@ -20,7 +20,9 @@ from gpufs.cuda.driver import checked, stream_handle, wait_for
 from gpufs.device.entry import gather, scatter
 from gpufs.device.warp.primitives import LANES
 from gpufs.threads import beyond_handlers
+from rpc_server.wire.topology import NO_NODE, node_of_device
 
+_PCI_ADDRESS_BYTES = 32
 _BLOCK_WARPS = 2  # Of the library's kernels.
 _POOL_BYTES = 64 << 20  # Enough for the largest launch of a gather.
 _KEPT_BYTES = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
@@ -75,6 +77,12 @@ def _destroy_event(handle: Any, pid: int) -> None:
         driver.cuEventDestroy(handle)
 
 
+def node_of_gpu(number: int) -> int:
+    """Return the host's NUMA node that a GPU is attached to, or `NO_NODE`. It needs no context."""
+    returned = driver.cuDeviceGetPCIBusId(_PCI_ADDRESS_BYTES, number)
+    return NO_NODE if returned[0] else node_of_device(returned[1].split(b"\0")[0].decode(errors="replace"))
+
+
 class Gpu:
     def __init__(self, number: int | None) -> None:
         count = len(cuda.gpus) if cuda.is_available() else 0
@@ -118,6 +126,9 @@ class Gpu:
     def default_cache_bytes(self) -> int:
         with self.current:
             return int(checked(driver.cuMemGetInfo())) // 4
+
+    def numa_node(self) -> int:
+        return node_of_gpu(self.number)
 
     def _load(self, cubin: Path, entries: Sequence[Any]) -> None:
         """Load kernels of the library, and make room for their stacks. Later, either would wait for the GPU."""

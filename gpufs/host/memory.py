@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import threading
 
 import numpy as np
 
@@ -11,15 +12,38 @@ from gpufs.units import format_size
 from rpc_server.wire import protocol
 from rpc_server.wire.linux import sealed_memory
 from rpc_server.wire.names import NameTable
+from rpc_server.wire.placement import ANYWHERE, Cpus, keep_to
 from rpc_server.wire.protocol import SEQUENCE_SHIFT, SLOT_BYTES, Area, Geometry, Header, Slot
+
+
+def _allocate_near(memory: mmap.mmap, cpus: Cpus) -> None:
+    """Have Linux allocate a new mapping's pages on the NUMA node of these CPUs, by touching each from there.
+
+    Docker's default filter forbids `mbind`. A touch needs no right, obeys the cpuset and any policy from `numactl`, and
+    takes the next nearest memory if the node has none free. Pinning then keeps the pages where they are.
+    """
+
+    def touch() -> None:
+        keep_to(cpus)
+        for offset in range(0, len(memory), mmap.PAGESIZE):
+            memory[offset] = 0
+
+    thread = threading.Thread(target=touch, name="gpufs-placement", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # There is no room for a thread, so the pages go where they are first used.
+        return
+    thread.join()
 
 
 class HostMemory:
     """A mapping whose words are indexed by their offsets in bytes. A forked child does not inherit it."""
 
-    def __init__(self, size_bytes: int, fd: int = -1) -> None:
+    def __init__(self, size_bytes: int, fd: int = -1, near: Cpus = ANYWHERE) -> None:
         self.bytes = mmap.mmap(fd, size_bytes + -size_bytes % mmap.PAGESIZE)
         self.bytes.madvise(mmap.MADV_DONTFORK)
+        if near:
+            _allocate_near(self.bytes, near)
         self._words = np.frombuffer(self.bytes, np.int64)
 
     def __getitem__(self, offset: int) -> int:
@@ -59,10 +83,10 @@ def _make_memfd(size_bytes: int) -> int:
 class SharedMemory(HostMemory):
     """What the server maps too: a sealed memfd, which needs neither /dev/shm nor a name. `protocol` lays it out."""
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, near: Cpus = ANYWHERE) -> None:
         self.fd = _make_memfd(NameTable(-1, geometry).end)
         try:
-            super().__init__(geometry.pinned_bytes, self.fd)
+            super().__init__(geometry.pinned_bytes, self.fd, near)
         except BaseException:
             os.close(self.fd)
             raise

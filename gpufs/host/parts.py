@@ -1,6 +1,7 @@
 """Putting a mount's working parts together, and taking them apart in the opposite order."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from gpufs.host.recovery import Recovery
 from gpufs.host.reset import reset_rings
 from gpufs.host.settings import Settings
 from gpufs.host.tables import Tables
+from rpc_server.wire.placement import cpus_for_memory
 
 
 class Parts(NamedTuple):
@@ -42,11 +44,13 @@ class Parts(NamedTuple):
 
 
 def assemble(root: str, settings: Settings, backend: Backend, start_server: StartServer) -> Parts:
+    settings = dataclasses.replace(settings, gpu_node=backend.numa_node())
+    near_gpu = cpus_for_memory(settings.gpu_node)
     with contextlib.ExitStack() as undo:
         root_fd = settings.remote.write() if settings.remote else _open_root(root)
         undo.callback(os.close, root_fd)
-        shared = undo.enter_context(contextlib.closing(SharedMemory(settings.geometry)))
-        records = undo.enter_context(contextlib.closing(HostMemory(MEMORY_BYTES)))
+        shared = undo.enter_context(contextlib.closing(SharedMemory(settings.geometry, near_gpu)))
+        records = undo.enter_context(contextlib.closing(HostMemory(MEMORY_BYTES, near=near_gpu)))
         undo.callback(backend.close)
         link = undo.enter_context(contextlib.closing(Link(settings, shared, root_fd, start_server)))
         tables = Tables(backend, settings, shared)

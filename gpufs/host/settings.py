@@ -8,6 +8,7 @@ from gpufs.units import format_size, parse_size, within
 from rpc_server.wire.cgroups import usable_cpus
 from rpc_server.wire.protocol import MAX_INODES, MAX_WORKERS, WRITE_SLOTS, Geometry, Verify, staging_stride
 from rpc_server.wire.remote import Remote
+from rpc_server.wire.topology import NO_NODE
 
 MIN_PAGE_BYTES = 512
 MAX_PAGE_BYTES = 2 << 20
@@ -40,6 +41,7 @@ class Settings:
     host_cache_bytes: int = 1 << 30  # For decoded chunks.
     server: str | None = None  # The address of a shared one.
     remote: Remote | None = None
+    gpu_node: int = NO_NODE  # The NUMA node that the mount's memory and workers are to be near.
     # Only tests and measurements change these.
     slots: int = 384
     long_read_slots: int = 160  # A verified stream needs this many. With many more, any stream slows.
@@ -76,7 +78,7 @@ class Settings:
         if spare is None:
             spare = max(_SPARE_INODES, self.cache_bytes // _CACHE_BYTES_PER_INODE)
         inodes = min(self.max_open + spare, MAX_INODES)
-        options = self.readonly, self.direct_io, int(self.verify)
+        options = self.readonly, self.direct_io, int(self.verify), self.gpu_node
         return Geometry(workers, slots, self.slot_bytes, inodes, *options)
 
 

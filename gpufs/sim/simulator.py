@@ -31,6 +31,7 @@ from gpufs.sim.scalars import Int32, map_tuple, scalar
 from gpufs.sim.scheduler import Launch, Schedule, joined
 from gpufs.sim.warps import Grid
 from gpufs.threads import beyond_handlers
+from rpc_server.wire.topology import NO_NODE
 
 _DEFAULT_CACHE_BYTES = 16 << 20
 
@@ -76,6 +77,9 @@ class Simulator:
 
     def default_cache_bytes(self) -> int:
         return _DEFAULT_CACHE_BYTES
+
+    def numa_node(self) -> int:
+        return NO_NODE
 
     def allocate(self, size_bytes: int, zeroed_bytes: int) -> int:
         region = region_of(new_bytes(size_bytes, zeroed_bytes), Space.DEVICE)

@@ -18,6 +18,7 @@ from rpc_server.data.worker_state import Metrics, Total, Worker
 from rpc_server.stores.base import FetchingStore, Store
 from rpc_server.wire.linux import ask_for_slice
 from rpc_server.wire.native import Address, private_memory
+from rpc_server.wire.placement import claimed_cpus, keep_to
 from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, METADATA_SLOTS, Geometry, staging_stride
 
 _TOTALS = [total for total in Total if total != Total.BYTES]
@@ -39,6 +40,7 @@ class WorkerPool:
         self._is_plain = store.is_plain
         direct_io = bool(geometry.direct_io) and store.is_plain
         with contextlib.ExitStack() as undo:
+            self._cpus = undo.enter_context(claimed_cpus(geometry.gpu_node, geometry.workers))
             self.handles = handles.Handles(geometry.inodes, self.addresses, store, direct_io, guard)
             undo.callback(self.handles.close)
             self._staging_lock = undo.enter_context(contextlib.closing(StagingLock(memory_fd))) if direct_io else None
@@ -98,11 +100,13 @@ class WorkerPool:
             os.eventfd_write(wake_fd, 1)
 
     def run_waker(self) -> None:
+        keep_to(self._cpus)
         ask_for_slice(pacing.SLICE_NS)
         pacing.run_waker(self.addresses[0])
 
     def run_worker(self, worker: Address) -> None:
         """Serve the data rings in the calling thread, until the worker is told to stop."""
+        keep_to(self._cpus)  # First, so that the threads and buffers of its jobs are near the GPU too.
         with contextlib.ExitStack() as stack:
             if self._is_plain:
                 stack.enter_context(sigbus.guarding(worker))

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from rpc_server.wire.topology import parse_list
+
 _PROCESS = Path("/proc/self")
 _MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MULTILINE)
 _MEMBERSHIP = re.compile(r"^\d+:([^:]*):(.*)$", re.MULTILINE)
@@ -51,6 +53,12 @@ def memory_room_bytes(process: Path = _PROCESS) -> int | None:
                 held_bytes = int(_read(folder / usage_name) or 0) - sum(map(int, cached))
                 rooms.append(max(0, int(limit) - max(0, held_bytes)))
     return min(rooms, default=None)
+
+
+def allowed_memory_nodes(process: Path = _PROCESS) -> frozenset[int]:
+    """Return the NUMA nodes whose memory this process's cpuset allows, or none if Linux does not say."""
+    found = re.search(r"^Mems_allowed_list:\s+([\d,-]+)$", _read(process / "status"), re.MULTILINE)
+    return parse_list(found[1] if found else "")
 
 
 def _folders(controller: str, process: Path) -> Iterator[Path]:

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-VERSION = 9  # Of this layout and of `messages.py`. A server refuses a client of any other.
+VERSION = 10  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the number of entries in a ring, so a ring has room for every slot.
 METADATA_SLOTS = 64
@@ -201,6 +201,7 @@ class Geometry:
     readonly: bool = False
     direct_io: bool = False
     verify: int = Verify.NOTHING
+    gpu_node: int = -1  # The GPU's NUMA node, if it is known. A server ignores a number that is no node's.
 
     def __post_init__(self) -> None:
         limits = {
@@ -214,6 +215,8 @@ class Geometry:
                 raise ValueError(f"{name} must be from 1 to {limit}, not {value!r}")
         if self.stage_bytes % 64:
             raise ValueError(f"stage_bytes must be a multiple of 64, not {self.stage_bytes}")
+        if not isinstance(self.gpu_node, int):
+            raise ValueError(f"gpu_node must be a whole number, not {self.gpu_node!r:.40}")
 
     @property
     def pinned_bytes(self) -> int:
