@@ -39,6 +39,11 @@ def _parse() -> argparse.Namespace:
     add("root", metavar="ROOT", help="the folder; no path or symbolic link leads out of it")
     add("--address", default=addresses.default(), help="a Unix socket's path, or @NAME for one with no file")
     add("--readonly", action="store_true", help="make every mount read-only")
+    add(
+        "--sole-writer",
+        action="store_true",
+        help="promise that only this server's mounts write under ROOT, so that an open drops only what has changed",
+    )
     add("--max-clients", type=_up_to(_MOST_CLIENTS, int, 1), default=64, metavar="N", help="mounts at once")
     add("--max-open", type=_up_to(1 << 20, int, 1), default=16384, metavar="N", help="open files of each mount")
     add("--drain", type=_up_to(86400, float, 0), default=10, metavar="SECONDS", help="how long busy mounts may go on")
@@ -61,7 +66,7 @@ def main() -> None:
         from rpc_server.control.shared import Limits, run
 
         limits = Limits(options.max_clients, options.max_open)
-        run(root_fd, options.address, options.readonly, limits, options.drain)
+        run(root_fd, options.address, options.readonly, limits, options.drain, options.sole_writer)
     except OSError as error:
         sys.exit(printable(f"gpufs serve: {f'{error.filename}: ' if error.filename else ''}{error.strerror}"))
     except KeyboardInterrupt:

@@ -22,6 +22,9 @@ from gpufs.cuda import compiler, library
 from gpufs.cuda.target import H100, compiling_for
 from gpufs.host.parts import assemble
 from gpufs.host.settings import Settings
+from rpc_server.control import stepped
+from rpc_server.control.changes import ChangeLog
+from rpc_server.control.session import Session
 from rpc_server.data.precompile import compile_all
 from rpc_server.stores.local import LocalStore
 
@@ -33,6 +36,7 @@ _FOLDERS_TO_RUN_FIRST = "formats", "integrity", "server", "sim"
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="add the long tests, soak and memcheck; hold faults to 2 s")
+    parser.addoption("--sole-writer", action="store_true", help="make each test's servers one sole writer")
 
 
 def pytest_configure(config):
@@ -101,10 +105,19 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture
-def serve(tmp_path):
+def share_log(monkeypatch):
+    """Have the servers that run in this process from now on be one sole writer. It takes what `ChangeLog` does."""
+    return lambda *size: monkeypatch.setattr(stepped, "Session", functools.partial(Session, log=ChangeLog(*size)))
+
+
+@pytest.fixture
+def serve(tmp_path, share_log, request):
     """Start a shared server, by default of `tmp_path` and at a new address. See `servers.start_shared`."""
+    if sole_writer := request.config.getoption("sole_writer"):
+        share_log()
+    start = functools.partial(servers.start_shared, sole_writer=sole_writer)
     with contextlib.ExitStack() as stack:
-        yield lambda root=tmp_path, **options: stack.enter_context(servers.start_shared(root, **options))
+        yield lambda root=tmp_path, **options: stack.enter_context(start(root, **options))
 
 
 @pytest.fixture

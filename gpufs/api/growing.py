@@ -111,7 +111,8 @@ class Growth:
     def _locked(self) -> Iterator[int]:
         """Yield a Linux descriptor of the file, which has its append lock."""
         header, name = self._header, self._file.name
-        with self._calls.passed_fd(header.inode, PassedFd.WRITE) as passed:
+        written = (0, header.layout.offset), (header.layout.end, MAX_FILE_BYTES)
+        with self._calls.passed_fd(header.inode, PassedFd.WRITE, written) as passed:
             if passed is None or self._parts.tables.inode(header.file.fd)[1][Inode.SCRATCH]:
                 raise ValueError(f"only an ordinary file can grow, and {name!r} is a volume or a scratch file")
             with growing_files.locked(passed, _PATIENCE_S) as fd:

@@ -133,7 +133,7 @@ class State(Layout):
     OPENINGS = _lines(OPENING_COUNT * Opening.BYTES)
     VIEWS = _lines(8 * 32 * VIEW_BUCKETS)  # A word for each lane, in each bucket.
     STREAMS = _lines(8 * STREAM_COUNT)  # A word each, for `readahead`.
-    WRITE_ENDS = _lines()  # How often an inode's written range has been emptied.
+    WRITE_ENDS = _lines()  # How often an inode's written range has been emptied, or its changes forgotten.
     NEXT_PREFETCH = _lines()
     PREFETCHES = _lines(MOST_PREFETCHES * Prefetch.BYTES)
     PREFETCH_INDEX = _lines(8 * PREFETCH_INDEX_WORDS)
@@ -224,7 +224,7 @@ class Inode(Layout):
     APPENDING = field()  # An `Appending`, or 0.
     SCRATCH = field()
     TRUNCATING = field()  # One more than the size of a truncation under way, which recovery does again; or 0.
-    CHANGES = field()  # Raised before a new size is set, and by each writable open or `fs.invalidate`.
+    CHANGES = field()  # Raised before a new size is set, by each writable open, and as bytes are outdated.
     SOURCE = field()  # For a verified file `a block that lately failed its check << TAG_BITS | its tag`, or else 0.
     BYTES = field(0)
 

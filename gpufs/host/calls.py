@@ -3,12 +3,12 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpufs.device.codes import Service
-from gpufs.device.layout import Completion
+from gpufs.device.layout import MAX_FILE_BYTES, Completion
 from gpufs.device.values import NONE
 from gpufs.host.completions import DATA_BYTES, Completions, Record
 from gpufs.host.futures import Background
@@ -17,6 +17,8 @@ from gpufs.host.link import Link
 from gpufs.host.recovery import Recovery
 from gpufs.host.tables import Tables
 from rpc_server.wire.protocol import Op, PassedFd
+
+_EVERYTHING = ((0, MAX_FILE_BYTES),)
 
 
 class Opened(NamedTuple):
@@ -111,21 +113,33 @@ class HostCalls:
             self.completions.run_service(record, Service.END_APPEND, file.fd, offset)
 
     @contextlib.contextmanager
-    def passed_fd(self, inode: int, kind: PassedFd) -> Iterator[int | None]:
+    def passed_fd(
+        self, inode: int, kind: PassedFd, written: Sequence[tuple[int, int]] = _EVERYTHING
+    ) -> Iterator[int | None]:
         """Get one of the server's descriptors of a file for the block, or None if only the server can read the file.
 
-        A lost server fails the mount, as it would for a warp, so that later calls do not wait.
+        With PassedFd.WRITE, the block may change only the ranges whose starts and ends are `written`.
         """
-        try:
-            fd = self.link.server.borrow(inode, kind, self.tables.fs.timeout_ns / 1e9)
-        except (TimeoutError, ConnectionResetError) as error:
-            self.recovery.fail(error.errno or errno.EIO)
-            raise
+        server, timeout_s = self.link.server, self.tables.fs.timeout_ns / 1e9
+        with self._failing_with_server():
+            fd = server.borrow(inode, kind, timeout_s)
         try:
             yield fd
         finally:
             if fd is not None:
                 os.close(fd)
+                if kind == PassedFd.WRITE and server.is_sole_writer:
+                    with contextlib.suppress(OSError), self._failing_with_server():  # It then outdates all the file.
+                        server.give_back(inode, list(written), timeout_s)
+
+    @contextlib.contextmanager
+    def _failing_with_server(self) -> Iterator[None]:
+        """Have a lost server fail the mount, as it would for a warp, so that later calls do not wait."""
+        try:
+            yield
+        except (TimeoutError, ConnectionResetError) as error:
+            self.recovery.fail(error.errno or errno.EIO)
+            raise
 
     def wait_for(self, stream: int) -> None:
         with self.recovery.interruptible():

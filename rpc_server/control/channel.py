@@ -5,8 +5,9 @@ are refused as they connect, and the secret keeps other mounts out.
 
 ZeroMQ cannot pass a descriptor, so the Unix socket of the attach stays open beside it. A request for a file's
 descriptor goes that way, as `[inode, kind]` with a new socket for its reply. If the server cannot use that socket, it
-sends its error on the one of the attach. That one's hang-up tells the server that the client is gone, and the client
-that the server will never again touch its memory or files.
+sends its error on the one of the attach. A sole writer is told the same way, as `[inode, ranges]`, what such a
+descriptor has written. The hang-up of the attach's socket tells the server that the client is gone, and the client that
+the server will never again touch its memory or files.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from rpc_server.wire import messages
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.linux import marked_alive
 from rpc_server.wire.messages import MAX_CONTROL_BYTES, MAX_SOCKET_BYTES
-from rpc_server.wire.protocol import PATH_BYTES, SEQUENCE_MASK, Area, Header
+from rpc_server.wire.protocol import PATH_BYTES, SEQUENCE_MASK, Area, Header, PassedFd
 
 _MAX_VERSION = 1 << 62
 _MAX_HALT_S = 1e9
@@ -117,7 +118,7 @@ def attend(client: socket.socket, session: Session, stay: Callable[[], bool] | N
     with contextlib.ExitStack() as stack, _bound(address) as requests:
         control = Control(session, functools.cache(lambda: stack.enter_context(alive)))
         session.workers.watch_client(client.fileno())
-        messages.send(client, [0, [address, secret]])
+        messages.send(client, [0, [address, secret, session.inodes.log is not None]])
         poller = zmq.Poller()
         poller.register(requests, zmq.POLLIN)
         poller.register(client.fileno(), zmq.POLLIN)
@@ -172,7 +173,12 @@ def _pass_descriptor(session: Session, client: socket.socket) -> bool:
 
 def _send_descriptor(session: Session, request: bytes, asker_fd: int) -> None:
     def duplicate() -> int | None:
-        return session.inodes.descriptor_to_pass(*messages.decode(request, MAX_SOCKET_BYTES, (int, int)))
+        inode, what = messages.decode(request, MAX_SOCKET_BYTES, (int, object))
+        if messages.has_shape(what, [(int, int)]):
+            session.inodes.take_back(inode, what)
+            return None
+        _check_below("kind of descriptor", what, len(PassedFd))
+        return session.inodes.descriptor_to_pass(inode, what)
 
     with contextlib.ExitStack() as stack:
         asker = socket.socket(fileno=asker_fd)

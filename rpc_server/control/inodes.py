@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from rpc_server.control.changes import ChangeLog
 from rpc_server.control.inode_state import Inode
 from rpc_server.data.handles import Handles
 from rpc_server.stores.base import Store
@@ -58,8 +59,16 @@ class Inodes:
     """The inodes. Any thread may call it. No later version of an inode has an older size."""
 
     def __init__(
-        self, stores: Stores, handles: Handles, names: NameTable, max_held: int, max_fds: int, readonly: bool
+        self,
+        stores: Stores,
+        handles: Handles,
+        names: NameTable,
+        max_held: int,
+        max_fds: int,
+        readonly: bool,
+        log: ChangeLog | None,
     ) -> None:
+        self.log = log  # A sole writer's.
         self.always_wait = False  # For a fresh stamp, so that what stays cached does not depend on the real clock.
         self.descriptors_asked_for = 0
         self._readonly = readonly
@@ -144,6 +153,10 @@ class Inodes:
             size = inode.store.stamp(inode.fd).size
             return 0, self._outdate(inode), size
 
+    def take_pieces(self, index: int, known: int, most: int, room: int) -> tuple[bytes, int, int]:
+        with self._locked(index) as inode:
+            return inode.take_pieces(known, most, room)
+
     def release(self, index: int, open_refs: int, marks: int) -> tuple[int, int, int]:
         """Drop some of an inode's open references, and return the results of Op.CLOSE."""
         inode = self._held(index)
@@ -162,6 +175,8 @@ class Inodes:
         """Set a file's size, and return a version that is later than any that was given for the old size."""
         with self._borrowed(index) as (inode, fd):
             inode.store.truncate(fd, size)
+            if inode.record:
+                inode.record.outdate()
         with inode.lock:
             if size == 0 and inode.name.sync_errno:
                 self._note(inode, sync_errno=0)  # Whatever was lost is no longer wanted.
@@ -189,7 +204,16 @@ class Inodes:
                 fd = inode.store.sidecar(fd)
             if fd is None:
                 raise os_error(errno.ESTALE if inode.read_fd is inode.write_fd else errno.EBADF)
-            return os.dup(fd) if inode.store.is_plain else None
+            passed = os.dup(fd) if inode.store.is_plain else None
+            if kind == PassedFd.WRITE:
+                inode.lend()
+            return passed
+
+    def take_back(self, index: int, ranges: list[tuple[int, int]]) -> None:
+        """Note the ranges outside which the client has written nothing by a passed descriptor, and is done with it."""
+        with self._locked(index) as inode:
+            size = inode.store.stamp(inode.fd).size
+            inode.take_back([(min(start, size), min(end, size)) for start, end in ranges])
 
     def find(self, stamp: Stamp) -> int | None:
         inode = self._by_file.get(stamp[:2])
@@ -230,6 +254,8 @@ class Inodes:
         with self._lock:
             self._versions = itertools.count(max(version + 1, next(self._versions)))
             for inode in self._by_index.values():
+                if inode.record:  # The client may have lost some pieces.
+                    inode.trust.end()
                 if inode.has_append_lock and self._names.get_append_limit(inode.index) is None:
                     inode.unlock_appends()
                 if inode.open_refs:
@@ -277,7 +303,7 @@ class Inodes:
 
     def _outdate(self, inode: Inode) -> int:
         inode.trust.end()
-        inode.version = next(self._versions)
+        inode.version = inode.whole_version = next(self._versions)
         return inode.version
 
     def _end_twins(self, inode: Inode, file: tuple[int, int], stamp: Stamp, flags: int) -> None:
@@ -342,7 +368,11 @@ class Inodes:
         read_fd = fd if inode.read_fd is None and flags & ACCESS_MASK != O_WRONLY else inode.read_fd
         write_fd = fd if inode.write_fd is None and flags & ACCESS_MASK != O_RDONLY else inode.write_fd
         if (read_fd, write_fd) != (inode.read_fd, inode.write_fd):
-            self._handles.offer(inode.index, inode.store, read_fd, write_fd)
+            if self.log:
+                inode.join_log(self.log, inode.store is self._stores.base and not flags & O_NOSYNC, write_fd)
+            self._handles.offer(
+                inode.index, inode.store, read_fd, write_fd, inode.record.address if inode.record else 0
+            )
             inode.read_fd, inode.write_fd = read_fd, write_fd
         flags = (O_RDONLY if write_fd is None else O_WRONLY if read_fd is None else O_RDWR) | (flags & O_NOSYNC)
         name = inode.name
@@ -357,6 +387,7 @@ class Inodes:
             inode.open_refs = open_refs
             return set()
         self._handles.withdraw(inode.index)
+        inode.end_loans()
         fds = {fd for fd in (inode.read_fd, inode.write_fd) if fd is not None}
         inode.unlock_appends()
         inode.closed_as = None
@@ -425,7 +456,10 @@ class Inodes:
         fd, is_writable = inode.fd, inode.write_fd is not None
         wait_ns = inode.trust.review(inode.store, fd, is_writable, stamp)
         if wait_ns is not None:
+            inode.version = inode.whole_version = next(self._versions)
+        elif len(inode.trust.pieces):
             inode.version = next(self._versions)
+            return Check(inode.index | Mark.CHANGED, inode.version, stamp.size)
         tag = inode.store.tag(fd) if self._stores.verifies else 0
         wait_s = wait_ns / SECOND_NS if wait_ns and (not is_writable or self.always_wait) else 0
         return Check(inode.index | (tag << Mark.TAG_SHIFT) if tag else inode.index, inode.version, stamp.size, wait_s)

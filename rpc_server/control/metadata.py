@@ -24,7 +24,7 @@ from rpc_server.data.worker_state import Worker
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import NameTable
 from rpc_server.wire.native import Address
-from rpc_server.wire.protocol import LOW_MASK, METADATA_STAGE_BYTES, PATH_BYTES, Area, Extent, Op
+from rpc_server.wire.protocol import LOW_MASK, METADATA_STAGE_BYTES, PATH_BYTES, Area, Extent, Mark, Op
 
 Results = tuple[int, int, int]
 Work = Callable[[], "Results | Work"]
@@ -121,6 +121,8 @@ class MetadataRequests:
                 return lambda: (0, self._inodes.truncate(first, second), 0)
             case Op.MEASURE | Op.APPEND:
                 return self._inodes.measure(first, to_append=op == Op.APPEND)
+            case Op.CHANGES:
+                return self._changes(first & Extent.INODE_MASK, first >> Mark.TAG_SHIFT, second, staging)
             case Op.LIST:
                 return self._list(self._path(staging, second), first, staging + PATH_BYTES)
             case Op.UNLINK:
@@ -154,6 +156,11 @@ class MetadataRequests:
     def _sync(self, inode: int) -> Results:
         self._namespace.sync(inode)
         return _DONE
+
+    def _changes(self, inode: int, most: int, known: int, target: int) -> Results:
+        packed, version, size = self._inodes.take_pieces(inode, known, most, METADATA_STAGE_BYTES // 8)
+        self._shared[target : target + len(packed)] = packed
+        return len(packed) // 8, version, size
 
     def _list(self, path: bytes, index: int, target: int) -> Results:
         name = self._namespace.name_at(path, index)[: PATH_BYTES - 1]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rpc_server.control.budget import UNLIMITED, Share
+from rpc_server.control.changes import ChangeLog
 from rpc_server.control.faults import Faults, GuardedPool
 from rpc_server.control.inodes import Inodes
 from rpc_server.control.metadata import MetadataRequests
@@ -41,6 +42,7 @@ class Session:
         max_open: int = MAX_INODES,
         max_fds: int = 1 << 31,
         share: Share = UNLIMITED,
+        log: ChangeLog | None = None,
     ) -> None:
         names = NameTable(memory_fd, geometry)
         # A memfd that could shrink would let a client end the server with SIGBUS.
@@ -59,7 +61,7 @@ class Session:
             self.workers = WorkerPool(memory_fd, self.address, store, geometry, self.faults.guard)
             undo.callback(self.workers.close)
             self._stores = stores = Stores(store, geometry.verify, self.address + Area.HEADER)
-            self.inodes = Inodes(stores, self.workers.handles, names, max_open, max_fds, geometry.readonly)
+            self.inodes = Inodes(stores, self.workers.handles, names, max_open, max_fds, geometry.readonly, log)
             self.namespace = Namespace(stores, self.inodes, names, geometry.readonly)
             undo.callback(self.namespace.close)
             self._metadata = MetadataRequests(shared, self.workers.words[0], self.namespace, self.inodes, names)

@@ -25,6 +25,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rpc_server.control import budget
+from rpc_server.control.changes import ChangeLog
 from rpc_server.control.channel import attend
 from rpc_server.control.session import Session
 from rpc_server.data import metrics
@@ -62,8 +63,11 @@ class _Client:
 class Server:
     """The connections and the mounts of `gpufs serve`. Any thread may call it."""
 
-    def __init__(self, root: Root, readonly: bool, limits: Limits, make_store: _MakeStore = BeneathStore) -> None:
+    def __init__(
+        self, root: Root, readonly: bool, limits: Limits, sole_writer: bool, make_store: _MakeStore = BeneathStore
+    ) -> None:
         self._root = root
+        self._change_log = ChangeLog() if sole_writer else None
         self._readonly = readonly
         self._limits = limits
         self._share = budget.share_of_a_mount(root.fd_ceiling)
@@ -157,7 +161,8 @@ class Server:
         client = self._enrol(peer, geometry.workers)
         try:
             max_open = min(self._limits.max_open, max_fds)
-            client.session = session = Session(memory_fd, store, geometry, max_open, max_fds, self._share)
+            session = Session(memory_fd, store, geometry, max_open, max_fds, self._share, self._change_log)
+            client.session = session
             _log.info("process %d attached", peer.pid)
             try:
                 attend(connection, session, self._stay_with(session))
@@ -226,7 +231,7 @@ class Server:
         }
 
 
-def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: float) -> None:
+def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: float, sole_writer: bool) -> None:
     """Serve until SIGTERM or SIGINT, and drain. The process is to end when this returns."""
     root = Root(root_fd, budget.ceiling_for(limits.max_clients))
     if limits.max_open > (most := budget.files_a_mount(root.fd_ceiling)):
@@ -235,7 +240,7 @@ def run(root_fd: int, address: str, readonly: bool, limits: Limits, drain_s: flo
     _log.info("starting; the first time, this compiles the workers")
     compile_all()
     gc.freeze()  # Numba's objects are many, and a collection holds every mount's metadata requests up.
-    server = Server(root, readonly, limits)
+    server = Server(root, readonly, limits, sole_writer)
     signals_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
     for number in (signal.SIGTERM, signal.SIGINT):

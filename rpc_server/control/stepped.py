@@ -19,6 +19,7 @@ class SteppedServer:
         self.pid = os.getpid()
         self._session = Session(memory_fd, (make_store or LocalStore)(root_fd), geometry)
         self._control = Control(self._session)
+        self.is_sole_writer = self._session.inodes.log is not None
         self.step = self._session.step
         os.pwrite(memory_fd, b"\1", Area.HEADER + Header.ALIVE)
 
@@ -27,6 +28,9 @@ class SteppedServer:
 
     def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
         return self._session.inodes.descriptor_to_pass(inode, kind)
+
+    def give_back(self, inode: int, ranges: list[tuple[int, int]], timeout_s: float) -> None:
+        self._session.inodes.take_back(inode, ranges)
 
     def can_be_stopped(self) -> bool:
         return True

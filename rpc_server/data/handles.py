@@ -55,8 +55,8 @@ class Handles:
         self._dispatchers = contextlib.ExitStack()
         self._sources = {base: self._prepare(base)}  # Now, so that a lack of threads fails the mount and not an open.
 
-    def offer(self, inode: int, store: Store, read_fd: int | None, write_fd: int | None) -> None:
-        """Let workers use these fds of a store for an inode. They must stay open until `withdraw`."""
+    def offer(self, inode: int, store: Store, read_fd: int | None, write_fd: int | None, record: Address) -> None:
+        """Let workers use these fds of a store for an inode, and its record. They must last until `withdraw`."""
         reader = self._base if store is self._base or isinstance(store, ProtectedStore) else store  # It owns the fds.
         if reader not in self._sources:
             with self._preparing:
@@ -68,6 +68,7 @@ class Handles:
         read, write = -1 if read_fd is None else read_fd, -1 if write_fd is None else write_fd
         direct, sidecar = self._direct_fds.get(inode, -1), -1 if sidecar_fd is None else sidecar_fd
         functions = store.pread_address, store.pwrite_address, reader.forget_address
+        native.store_in_order(self.address + inode * Handle.BYTES + Handle.RECORD, record)
         publish(self.address, inode, next(self._serials), (source, read, write, direct, sidecar, pipe, *functions))
 
     def _prepare(self, store: Store) -> tuple[int, int]:
@@ -145,6 +146,12 @@ def handle_of(worker: Address, inode: int) -> Address:
 def source_of(worker: Address, inode: int) -> int:
     """The `Source` of the borrowed inode."""
     return load(handle_of(worker, inode) + Handle.SOURCE)
+
+
+@inner
+def record_of(worker: Address, inode: int) -> Address:
+    """The `write_log.Record` of the borrowed inode, or 0."""
+    return load(handle_of(worker, inode) + Handle.RECORD)
 
 
 @inner

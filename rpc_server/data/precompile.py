@@ -15,6 +15,7 @@ from rpc_server.data import (
     rings,
     shards,
     workers,
+    write_log,
     writes,
 )
 from rpc_server.data.mapped import reads as mapped_reads
@@ -30,6 +31,7 @@ _CALLED_FROM_PYTHON = (
     *(rings.take, pacing.take_when_ready, pacing.run_waker, replies.reply_to_metadata),
     *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
     *(job_threads.serve, job_threads.answer, dispatcher.call_of),
+    *(write_log.add_to, write_log.look_for_others, write_log.begin_write, write_log.note_range, write_log.end_write),
 )
 # The large callees of `workers.serve`, which other children compile before it comes to them.
 _BRANCHES = (

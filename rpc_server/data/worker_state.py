@@ -46,6 +46,7 @@ class Handle(Layout):
     PREAD = field()  # The address of its store's function, or 0, like the next two.
     PWRITE = field()
     FORGET = field()
+    RECORD = field()  # The address of its `write_log.Record`, or 0.
     # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the inode.
     MAPPING = field()  # Its address; or 0 before any worker has tried, or NO_MAPPING.
     MAPPED_BYTES = field()

@@ -6,8 +6,9 @@ It serves any extent, however wrong. One worker does this for each file.
 import errno
 import time
 
+from rpc_server.data import write_log
 from rpc_server.data.blocking import borrow_for, bytes_left, read_fully
-from rpc_server.data.handles import give_back, handle_of, source_of
+from rpc_server.data.handles import give_back, handle_of, record_of, source_of
 from rpc_server.data.mapped.writes import note_pwrite, store_stretch
 from rpc_server.data.replies import note_results
 from rpc_server.data.requests import Read, Run, extent, run_at
@@ -91,18 +92,30 @@ def _write_row(worker: Address, request: Address, row: Run, fd: int) -> tuple[in
 
 
 @inner
+def _write_borrowed(worker: Address, request: Address, run: Run, fd: int) -> tuple[int, int]:
+    if get(request + Slot.OP) == Op.WRITE_ROWS:
+        return _write_row(worker, request, run, fd)
+    if get(request + Slot.OP) != Op.WRITE_MASKED:
+        return _write_range(worker, request, run, fd, 0, run.length)
+    if run.first == 0 and source_of(worker, run.inode) == Source.HOST_FILE:
+        _reserve(worker, request, fd)
+    return _write_masked(worker, request, run, fd)
+
+
+@inner
 def write_run(worker: Address, request: Address, run: Run) -> tuple[int, int]:
     is_masked = get(request + Slot.OP) == Op.WRITE_MASKED
     fd = -errno.EINVAL if is_masked and (run.place | run.length) & 63 else borrow_for(worker, run, True)
     if fd < 0:
         return 0, -fd
-    if get(request + Slot.OP) == Op.WRITE_ROWS:
-        return _write_row(worker, request, run, fd)
-    if not is_masked:
-        return _write_range(worker, request, run, fd, 0, run.length)
-    if run.first == 0 and source_of(worker, run.inode) == Source.HOST_FILE:
-        _reserve(worker, request, fd)
-    return _write_masked(worker, request, run, fd)
+    record = record_of(worker, run.inode)
+    if record:
+        write_log.begin_write(record, fd, worker + Worker.SCRATCH)
+    outcome = _write_borrowed(worker, request, run, fd)
+    if record:
+        write_log.note_range(record, run.offset, run.length)
+        write_log.end_write(record, fd, worker + Worker.SCRATCH)
+    return outcome
 
 
 @inner

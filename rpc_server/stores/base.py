@@ -57,6 +57,10 @@ class Store(ABC):
     def is_readonly(self) -> bool:
         return not self.pwrite_address
 
+    def shards_of(self, fd: int) -> list[tuple[int, int]]:
+        """The device and `ino` of each other file whose bytes are part of this one."""
+        return []
+
     # Reading.
 
     @abstractmethod

@@ -30,7 +30,7 @@ _ZEROMQ_FDS = 8  # What a process's first control socket takes.
 _ROOT = {"root": bytes, "readonly": bool}
 _SUMS = dict.fromkeys(("requests", "bytes_read", "bytes_written", "errors"), int)
 _SHAPES: dict[str, Any] = {  # Of the results of verbs and methods. See `messages.has_shape`.
-    "attach": (str, bytes),
+    "attach": (str, bytes, bool),
     "describe": _ROOT,
     "stat": {
         **_ROOT,
@@ -63,12 +63,16 @@ def child_environment() -> dict[str, str]:
 
 class Server(Protocol):
     pid: int
+    is_sole_writer: bool
 
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         """Call a method of the server's `channel.Control`. Raises OSError."""
 
     def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
         """A new descriptor of an inode's file, by `PassedFd`, for the caller to close; None if it has no such thing."""
+
+    def give_back(self, inode: int, ranges: list[tuple[int, int]], timeout_s: float) -> None:
+        """Tell a sole writer the starts and ends of all that may have been written by a borrowed descriptor."""
 
     def can_be_stopped(self) -> bool:
         """Whether the server is sure to touch neither the shared memory nor the mount's files after `stop`."""
@@ -88,6 +92,7 @@ class _Link:
         self._lock = threading.Lock()
         self._requests: zmq.Socket[bytes] | None = None
         self._address, self._secret = "", b""
+        self.is_sole_writer = False
         self._names = NameTable(memory_fd, geometry)
         messages.send(connection, messages.greeting("attach", dataclasses.asdict(geometry)), [memory_fd, root_fd])
 
@@ -115,6 +120,13 @@ class _Link:
             raise _silent()
 
     def borrow(self, inode: int, kind: int, timeout_s: float) -> int | None:
+        return self._ask([inode, kind], timeout_s)
+
+    def give_back(self, inode: int, ranges: list[tuple[int, int]], timeout_s: float) -> None:
+        self._ask([inode, ranges], timeout_s)
+
+    def _ask(self, request: list[Any], timeout_s: float) -> int | None:
+        """Send a request by the socket of the attach, and return the descriptor that its reply brings, if any."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
@@ -122,7 +134,7 @@ class _Link:
                     raise _lost()
                 self._socket.settimeout(timeout_s)
                 started_s = time.monotonic()
-                messages.send(self._socket, [inode, kind], [theirs.fileno()])
+                messages.send(self._socket, request, [theirs.fileno()])
                 if time.monotonic() - started_s >= timeout_s:
                     raise _silent()
             with contextlib.suppress(EOFError), _reply(ours, timeout_s, EOFError()) as (_, fds):
@@ -136,7 +148,7 @@ class _Link:
         ended = OSError(errno.ECONNRESET, "the gpufs server ended while it started; its own message is on its stderr")
         if not self._address:
             with _reply(self._socket, timeout_s, ended, _SHAPES["attach"]) as (result, _):
-                self._address, self._secret = result
+                self._address, self._secret, self.is_sole_writer = result
         _check_reach(self._address)
         try:
             requests: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REQ)

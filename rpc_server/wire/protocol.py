@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-VERSION = 10  # Of this layout and of `messages.py`. A server refuses a client of any other.
+VERSION = 11  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
 MAX_SLOTS = 1024  # Also the number of entries in a ring, so a ring has room for every slot.
 METADATA_SLOTS = 64
@@ -158,6 +158,9 @@ class Op(IntEnum):
     LIST = 11  # (index, path's length) -> the name's length, or 0
     MEASURE = 14  # (inode) -> (0, a new version, size)
     APPEND = 15  # (inode) -> as MEASURE, once it has the file's append lock, which a CLOSE with Mark.WROTE releases.
+    # (inode | the most pieces of use << TAG_SHIFT, the client's version) -> (count, version, size). Staging gets so
+    # many changed pieces, each `offset << BLOCK_SHIFT | length - 1` within a block. Only the last come with a version.
+    CHANGES = 18
 
 
 class Mark(IntEnum):
@@ -166,6 +169,7 @@ class Mark(IntEnum):
     SCRATCH = MAX_INODES  # In a result: the file is an O_NOSYNC one.
     WROTE = MAX_INODES << 1  # To CLOSE: the client has written, and has now written all back.
     DISCARD = MAX_INODES << 2  # From CLOSE: nothing was returned; drop the scratch file's dirty bytes, and say so.
+    CHANGED = MAX_INODES << 3  # From OPEN: Op.CHANGES may tell what has changed since the client's version.
     TAG_SHIFT = 32  # In a result, for a mount that verifies: the tag of a protected file.
 
 

@@ -127,13 +127,13 @@ def fork_private(memory_fd, root_fd, geometry):
     return ForkedServer(sound, memory_fd, root_fd, geometry)
 
 
-def _serve_many(root, address, store, readonly, limits, drain_s, most_fds, log_path):
+def _serve_many(root, address, store, readonly, limits, drain_s, most_fds, sole_writer, log_path):
     for fd in (1, 2):
         os.dup2(os.open(log_path, os.O_WRONLY | os.O_APPEND), fd)
     if most_fds:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_fds, most_fds))
     shared.Server = functools.partial(shared.Server, make_store=store(BeneathStore))
-    shared.run(os.open(root, os.O_PATH), address, readonly, limits, drain_s)
+    shared.run(os.open(root, os.O_PATH), address, readonly, limits, drain_s, sole_writer)
     os._exit(0)
 
 
@@ -158,11 +158,21 @@ def new_address():
 
 
 @contextlib.contextmanager
-def start_shared(root, address=None, store=sound, readonly=False, max_clients=8, max_open=100, drain_s=10, fds=None):
+def start_shared(
+    root,
+    address=None,
+    store=sound,
+    readonly=False,
+    max_clients=8,
+    max_open=100,
+    drain_s=10,
+    fds=None,
+    sole_writer=False,
+):
     address = address or new_address()
     limits = shared.Limits(max_clients, max_open)
     with tempfile.NamedTemporaryFile() as log:
-        process = fork(_serve_many, root, address, store, readonly, limits, drain_s, fds, log.name)
+        process = fork(_serve_many, root, address, store, readonly, limits, drain_s, fds, sole_writer, log.name)
         try:
             while process.is_alive() and address not in Path(log.name).read_text():
                 time.sleep(0.002)

@@ -11,6 +11,7 @@ outdates every reply that was made before the host had all the bytes. `sizes` sa
 import errno
 
 from gpufs.device.codes import Reason
+from gpufs.device.files.changes import forget_changes
 from gpufs.device.files.sizes import apply_version, query, take_size
 from gpufs.device.io.flush import cut_to, flush, has_failed, help_last_close
 from gpufs.device.io.row_flush import WRITE, Range, sweep_cells
@@ -104,6 +105,8 @@ def hold(fs: Fs, reply: int, version: int, size: int, opens: int, writers: int) 
         _retire_file(fs, inode)
     if leads(fs):
         add(fs, inode, Inode.WRITERS, writers)
+    if reply & Mark.CHANGED:
+        forget_changes(fs, inode)
     take_size(fs, inode, version, size)
     if writers and leads(fs):
         put(fs, inode, Inode.WRITING, 1)

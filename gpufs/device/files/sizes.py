@@ -1,6 +1,7 @@
 """Asking the server about an inode, and taking the file's size from its replies.
 
-Each reply that gives a size has a version, and one older than the inode's is ignored. A new version raises the epoch.
+Each reply that gives a size has a version, and one older than the inode's is ignored. A new version raises the epoch,
+unless `changes` has taken it.
 While the inode is WRITING the host may lack bytes, so a reply can only raise its size. One that gives less than the
 host is known to have had is either old or tells of another program's truncation, so the server is asked again.
 """
@@ -30,6 +31,24 @@ def query(fs: Fs, op: int, first: int, second: int) -> tuple[int, int, int]:
 
 
 @by_lane
+def _tell_host(fs: Fs, inode: int, version: int) -> None:
+    """Announce a file's new version if it has another open. It may be an array's, whose header the host must check."""
+    if get(fs, inode, Inode.OPENS) > 1:
+        store_host_release(record_of(fs, REMEMBERED) + Completion.REVISION, version)
+
+
+@by_lane
+def take_growth(fs: Fs, inode: int, version: int, size: int) -> None:
+    """With the lock, take a version whose changes have been forgotten piece by piece. It has cut nothing off."""
+    size = min(size, MAX_FILE_BYTES)
+    put(fs, inode, Inode.VERSION, version)
+    inodes.raise_to(fs, inode, Inode.HOST_SIZE, size)
+    fence()  # A miss that sees the new size must not take the new bytes for a hole.
+    inodes.raise_to(fs, inode, Inode.SIZE, size)
+    _tell_host(fs, inode, version)
+
+
+@by_lane
 def apply_version(fs: Fs, inode: int, version: int, size: int) -> None:
     """With the lock, take the size from a reply, unless a later one has been seen."""
     known = get(fs, inode, Inode.VERSION)
@@ -37,8 +56,8 @@ def apply_version(fs: Fs, inode: int, version: int, size: int) -> None:
     if version > known or (version == known and not writing and size != get(fs, inode, Inode.SIZE)):
         put(fs, inode, Inode.VERSION, version)
         inodes.resize(fs, inode, size, writing)
-        if known and get(fs, inode, Inode.OPENS) > 1:  # Another may be an array's, whose header the host must check.
-            store_host_release(record_of(fs, REMEMBERED) + Completion.REVISION, version)
+        if known:
+            _tell_host(fs, inode, version)
 
 
 @by_team

@@ -28,7 +28,7 @@ from typing import NamedTuple
 
 from gpufs.device.layout import WAY_BITS, WAYS, Cell, Counter, Frame, Fs, Set, State, Tag
 from gpufs.device.tables import cache, row_frames
-from gpufs.device.tables.row_frames import Column, Need, frame_in, tag_in
+from gpufs.device.tables.row_frames import Column, Need, cell_for, cells_of, frame_in, tag_in
 from gpufs.device.values import CONTENDED, NONE, PENDING, Address
 from gpufs.device.warp.atomics import atomic_add, atomic_add_acquire, atomic_and, atomic_cas, atomic_cas_acquire
 from gpufs.device.warp.hashing import HALF_BITS, HALF_MASK, mix
@@ -161,7 +161,7 @@ def take_serials(fs: Fs, wanted: int) -> int:
 @by_lane
 def _sighting_address(fs: Fs, column: Column, shape: int) -> Address:
     table, size = row_frames.sightings(fs)
-    size = min(size, 2 * WAYS * fs.set_count * row_frames.cells_of(shape), _MOST_SIGHTINGS)
+    size = min(size, 2 * WAYS * fs.set_count * cells_of(shape), _MOST_SIGHTINGS)
     return table + ((mix(column.key) & HALF_MASK) * size >> HALF_BITS)
 
 
@@ -321,17 +321,36 @@ def forget_cell(fs: Fs, frame: int, frame_key: int, tag: Address) -> None:
 
 
 @by_lane
+def _forget_if_within(fs: Fs, frame: int, frame_key: int, cell: int, inode: int, start: int, end: int) -> None:
+    """Forget a cell if it overlaps this range of a file."""
+    shape = row_frames.shape_in(frame_key)
+    tag = row_frames.tag_of(fs, frame, shape, cell)
+    key = load(tag + Tag.KEY)
+    overlaps = start - row_frames.cell_bytes_of(shape) < row_frames.offset_in(frame_key, key) < end
+    if overlaps and cache.inode_of(key) == inode:
+        forget_cell(fs, frame, frame_key, tag)
+
+
+@by_lane
+def forget_bytes(fs: Fs, inode: int, start: int, end: int) -> None:
+    """Take VALID from the cells that overlap a range within one page. Only a few columns of two sets can have them."""
+    for page in range(max((start >> fs.page_shift) - 1, 0), (start >> fs.page_shift) + 1):
+        frames, last = cache.set_of(fs, inode, page) * WAYS, min(end, (page + 1) << fs.page_shift) - 1
+        for frame in range(frames, frames + WAYS):
+            frame_key = cache.key_in(fs, frame)
+            shape = row_frames.shape_in(frame_key)
+            first, cells = max(start - row_frames.cell_bytes_of(shape) + 1, page << fs.page_shift), cells_of(shape)
+            if frame_key < 0 and first <= last:
+                for cell in range(cell_for(fs, first, shape), cell_for(fs, last, shape) + 1):
+                    _forget_if_within(fs, frame, frame_key, cell - cells if cell >= cells else cell, inode, start, end)
+
+
+@by_lane
 def _forget_in_frame(fs: Fs, frame: int, page_key: int, first_cell: int) -> None:
     """Forget every second cell of a frame that overlaps this page."""
     frame_key, start = cache.key_in(fs, frame), cache.page_number(page_key) << fs.page_shift
-    shape = row_frames.shape_in(frame_key) if frame_key < 0 else 0
-    for cell in range(first_cell, row_frames.cells_of(shape), 2):
-        tag = row_frames.tag_of(fs, frame, shape, cell)
-        key = load(tag + Tag.KEY)
-        distance = row_frames.offset_in(frame_key, key) - start
-        overlaps = -row_frames.cell_bytes_of(shape) < distance < 1 << fs.page_shift
-        if overlaps and cache.inode_of(key) == cache.inode_of(page_key):
-            forget_cell(fs, frame, frame_key, tag)
+    for cell in range(first_cell, cells_of(row_frames.shape_in(frame_key)) if frame_key < 0 else 0, 2):
+        _forget_if_within(fs, frame, frame_key, cell, cache.inode_of(page_key), start, start + (1 << fs.page_shift))
 
 
 @by_lane

@@ -9,6 +9,7 @@ word with no readers can get. A word of 0 means that the server has answered.
 
 The host may have had other bytes when it answered. So a page is used only in the epoch in which it was asked for, and
 only if no write can have touched it: it lies outside its inode's written range, and no such range has ended since.
+Nor may an open have forgotten any pieces of a file.
 """
 
 from typing import NamedTuple
@@ -94,7 +95,7 @@ def _load_page(fs: Fs, at: int) -> Held:
 
 @by_lane
 def _has_epoch(fs: Fs, held: Held, epoch: int) -> bool:
-    return held.epoch == epoch and (fs.masks == 0 or held.write_ends == load(fs.state + State.WRITE_ENDS))
+    return held.epoch == epoch and held.write_ends == load(fs.state + State.WRITE_ENDS)
 
 
 @by_lane
@@ -117,7 +118,7 @@ def _is_answered(fs: Fs, number: int) -> bool:
 @by_lane
 def _try_next(fs: Fs) -> int:
     slot_count = load_constant(fs.state + State.PREFETCH_SLOTS)
-    write_ends = load_acquire(fs.state + State.WRITE_ENDS) if fs.masks else 0
+    write_ends = load_acquire(fs.state + State.WRITE_ENDS)
     number = remainder(atomic_add(fs.state + State.NEXT_PREFETCH, 1) & HALF_MASK, slot_count)
     word = _prefetch(fs, number) + Prefetch.WORD
     seen = atomic_cas_acquire(word, 0, _FILLING)

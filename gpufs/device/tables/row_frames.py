@@ -153,11 +153,19 @@ def tag_of(fs: Fs, frame: int, shape: int, cell: int) -> Address:
 
 
 @by_lane
-def column_of(fs: Fs, inode: int, offset: int, shape: int) -> Column:
-    """The rows of a page spread evenly over the columns, from one that its number picks, so that strides do too."""
+def cell_for(fs: Fs, offset: int, shape: int) -> int:
+    """The number of the column for bytes at this offset, plus the number of columns if it has gone round.
+
+    The rows of a page spread evenly over the columns, from one that its number picks, so that strides do too.
+    """
     page, cells = offset >> fs.page_shift, cells_of(shape)
     turn = ((((page & 0x7FFFFFFF) * 0x4F1BBCDD) >> 15) & 0xFFFF) * cells >> 16
-    cell = turn + ((offset - (page << fs.page_shift)) * cells >> fs.page_shift)
+    return turn + ((offset - (page << fs.page_shift)) * cells >> fs.page_shift)
+
+
+@by_lane
+def column_of(fs: Fs, inode: int, offset: int, shape: int) -> Column:
+    page, cells, cell = offset >> fs.page_shift, cells_of(shape), cell_for(fs, offset, shape)
     cell = cell - cells if cell >= cells else cell
     set_index, key = cache.set_of(fs, inode, page), cache.key_of(inode, cache.page_number(offset))
     step, skipped = (1 << fs.page_shift, cells * Tag.BYTES) if is_in_band(shape) else (Tag.BYTES + 0, 0)

@@ -1,14 +1,14 @@
 """Noticing that an open array's file was saved anew, so that its old header is never applied to the new bytes.
 
-A file's cached bytes change only when its epoch rises. After an open or an invalidation that may have raised one, the
-header of each array of that file is read again. An array whose layout differs is *stale*: its calls give ESTALE, until
-the file has that layout again. Rows that were added after its own make no difference.
+A file's cached bytes change only with its epoch or its version. After an open or an invalidation that may have raised
+one, the header of each array of that file is read again. An array whose layout differs is *stale*: its calls give
+ESTALE, until the file has that layout again. Rows that were added after its own make no difference.
 """
 
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpufs.device.codes import Reason, Service
@@ -39,7 +39,7 @@ class Header:
     spans: Sequence[Span] = ()  # Its shards, whose headers the server watches.
     recipe: Recipe | None = None
     size_bytes: int = 0  # The file's at the open, or at the last append or refresh.
-    epoch: int = 0
+    generation: tuple[int, int] = (0, 0)
     revision: int = 0
     handle: int = 0  # The array's.
     is_stale: bool = False
@@ -58,6 +58,10 @@ class Header:
             if container.rows(self.wanted) == self.seen:
                 return True
         return self.format in growth.FORMATS and growth.has_grown(container.source, self.wanted, self.seen)
+
+
+def _generation(fields: Mapping[Inode, int]) -> tuple[int, int]:
+    return fields[Inode.EPOCH], fields[Inode.VERSION]
 
 
 def _may_be_growing(fd: int, size_bytes: int) -> bool:
@@ -100,7 +104,7 @@ class Headers:
                 found = self._read_if_growing(*growing) or found
         if not isinstance(found.rows, Layout):
             return found.rows
-        state = found.size_bytes, fields[Inode.EPOCH], revision
+        state = found.size_bytes, _generation(fields), revision
         return Header(file, found.rows, wanted, inode, found.format, (), None, *state)
 
     def _read_if_growing(
@@ -177,8 +181,8 @@ class Headers:
             if inode in (None, header.inode):
                 by_file.setdefault((header.inode, header.file.path, header.size_bytes), []).append(header)
         for headers in by_file.values():
-            epoch = self._calls.tables.inode(headers[0].file.fd)[1][Inode.EPOCH]
-            if changed := [header for header in headers if header.epoch != epoch]:
+            generation = _generation(self._calls.tables.inode(headers[0].file.fd)[1])
+            if changed := [header for header in headers if header.generation != generation]:
                 try:
                     self._compare(changed)
                 except (
@@ -188,7 +192,7 @@ class Headers:
                     for header in changed:
                         header.is_stale = True
                 for header in changed:
-                    header.epoch = epoch
+                    header.generation = generation
 
     def _compare(self, headers: Sequence[Header]) -> None:
         """Mark each of one file's arrays as stale or not."""

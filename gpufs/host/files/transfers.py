@@ -120,8 +120,9 @@ class Transfer:
         found = calls.begin_on_host(self._file, self._offset, self._length, self._writes)
         with contextlib.ExitStack() as stack:
             kind = PassedFd.WRITE if self._writes else PassedFd.READ
+            written = [(self._offset, self._offset + self._length)]
             with self._naming_errors():
-                fd = stack.enter_context(calls.passed_fd(found.inode, kind)) if found.may_move else None
+                fd = stack.enter_context(calls.passed_fd(found.inode, kind, written)) if found.may_move else None
                 if fd is not None and not self._writes:
                     data = data[: max(0, found.file_bytes - self._offset)]
                     return read_natively(fd, data, self._offset, found.holes_from)

@@ -18,7 +18,8 @@ import os
 import resource
 import time
 
-from rpc_server.data.handles import borrow, handle_of, known_of, reopen, source_of, write_mapping_bytes
+from rpc_server.data import write_log
+from rpc_server.data.handles import borrow, handle_of, known_of, record_of, reopen, source_of, write_mapping_bytes
 from rpc_server.data.mapped.copies import MAX_RUN_BYTES, Mapping, copy_rows, copy_to_file, has_waited_for_disk
 from rpc_server.data.requests import extent, in_bounds
 from rpc_server.data.worker_state import NO_MAPPING, WRITE_MAPPINGS, Handle, Known, Source, Total, Worker
@@ -130,11 +131,19 @@ def _store_rows_of_file(worker: Address, request: Address, first: int, end: int)
         return False
     warm = known_of(worker, inode) + Known.WARM_STORES
     is_cold = get(warm) < _WARM_REQUESTS and _start_disk_reads(worker, request, first, end, mapping, fd)
+    record = record_of(worker, inode)
+    if record:
+        write_log.begin_write(record, fd, worker + Worker.SCRATCH)
     copied = copy_rows(worker, request, first, end, mapping, True)
     put(warm, 0 if has_waited_for_disk(worker, request, total) or is_cold else get(warm) + 1)
     add(worker + Worker.TOTALS + Total.STORE_FAULTS, 0 if copied else 1)
     add(worker + Worker.WRITTEN, total)
-    return copied and _confirm(worker, fd, reach)
+    is_stored = copied and _confirm(worker, fd, reach)
+    if record:
+        for index in range(first, end):
+            write_log.note_range(record, extent(request, index).offset, extent(request, index).length)
+        write_log.end_write(record, fd, worker + Worker.SCRATCH)
+    return is_stored
 
 
 @inner

@@ -78,5 +78,8 @@ class CompositeStore(Store, Generic[Kind]):
     def stamp(self, fd: int) -> Stamp:
         return self._opens[fd].stamp
 
+    def shards_of(self, fd: int) -> list[tuple[int, int]]:
+        return [group.file.identity for group in self._opens[fd].groups]
+
     def watch(self, fd: int, is_writable: bool) -> int:
         return UNWATCHED
