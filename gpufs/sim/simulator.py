@@ -29,6 +29,7 @@ from gpufs.sim.memory import WORDS, Region, Space, check_words, new_bytes, regio
 from gpufs.sim.rebind import Rebinder
 from gpufs.sim.scalars import Int32, map_tuple, scalar
 from gpufs.sim.scheduler import Launch, Schedule, joined
+from gpufs.sim.typed import check_types
 from gpufs.sim.warps import Grid
 from gpufs.threads import beyond_handlers
 from rpc_server.wire.topology import NO_NODE
@@ -124,6 +125,7 @@ class Simulator:
         except TypeError:
             advice = "pass each one after grid and block, the mount too, and not in a tuple"
             raise SimulationError(f"{usage(kernel.py_func)} cannot take {len(args)} argument(s); {advice}") from None
+        check_types(kernel, args)
         arrays: list[Region] = []
         self._start(kernel, grid, block, [_argument(value, arrays) for value in args], arrays, shared_bytes, others)
 

@@ -1,31 +1,26 @@
-"""The simulator that mounts use, which refuses a kernel that Numba would not compile for a GPU.
+"""Refusing, on the simulator, a kernel that Numba would not compile for a GPU.
 
 Python runs much that a GPU cannot, and no list of such things would be whole. So Numba itself types the kernel, which
 needs neither a GPU nor CUDA's compilers.
 """
 
 import functools
-import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from numba.core.errors import TypingError
 
-from gpufs.backend import Shape
 from gpufs.cuda import dry_run
 from gpufs.cuda.diagnosis import diagnose
 from gpufs.cuda.target import H100, compiling_for
-from gpufs.sim.simulator import Simulator
 
 
-class TypedSimulator(Simulator):
-    def launch(self, kernel: Any, grid: Shape, block: Shape, args: Sequence[Any], *rest: Any, **options: Any) -> None:
-        """Have Numba type a user's kernel for these arguments, once, and then run it."""
-        is_ours = str(kernel.py_func.__module__).startswith("gpufs.")
-        if not is_ours and _is_wanted() and _can_take(kernel, args):
-            _require_compiles(kernel, dry_run.argument_types(kernel, args))
-        super().launch(kernel, grid, block, args, *rest, **options)
+def check_types(kernel: Any, args: Sequence[Any]) -> None:
+    """Have Numba type a user's kernel for these arguments, once. Raise what it would for a GPU."""
+    is_ours = str(kernel.py_func.__module__).startswith("gpufs.")
+    if not is_ours and _is_wanted():
+        _require_compiles(kernel, dry_run.argument_types(kernel, args))
 
 
 def _is_wanted() -> bool:
@@ -33,15 +28,6 @@ def _is_wanted() -> bool:
     if setting not in ("0", "1"):
         raise ValueError(f"GPUFS_SIM_CHECK must be 0 or 1, not {setting!r}")
     return setting == "1"
-
-
-def _can_take(kernel: Any, args: Sequence[Any]) -> bool:
-    """Whether Python could make the call. If not, the launch itself says so."""
-    try:
-        inspect.signature(kernel.py_func).bind(*args)
-    except TypeError:
-        return False
-    return True
 
 
 @functools.lru_cache(maxsize=256)
