@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
-from gpufs.device.entry.batches import ITEM_BYTES, batch_for, items_in
+from gpufs.device.entry.batches import ITEM_BYTES
 from gpufs.device.entry.gather import Work, gather_hits, gather_misses
 from gpufs.device.entry.miss_queue import Queue, queue_for
 from gpufs.device.entry.repeats import MOST_LAUNCHES, Repeats
@@ -14,12 +14,13 @@ from gpufs.device.io.row_pieces import Aim
 from gpufs.device.layout import LINE_BYTES, REPEAT_SLOTS, Shape, State
 from gpufs.device.tables.rows import Rows
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
-from gpufs.host.plans import LATE, Plans
+from gpufs.host.plans import LATE, Plans, batch_for, items_in, records_for
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
 
 MOST_ITEMS = 1 << 20  # Of a launch, so that its scratch memory is at most 26 MiB.
 SMALL_ITEMS, SMALL_BYTES = REPEAT_SLOTS // 2, 1 << 20  # The most that `gather_misses` takes alone, hits and all.
+NO_QUEUE = Queue(LATE, 1, 0, 0)  # Of a gather with no first kernel.
 
 # Each block takes a multiprocessor from other work. Four nearly fill the link with 512 B rows; shorter need more.
 _MISS_BLOCKS = 4
@@ -44,6 +45,17 @@ class _Plan(NamedTuple):
     queue_start: int
 
 
+def is_small(items: int, item_bytes: int) -> bool:
+    """Whether the second kernel takes these items alone."""
+    return items <= SMALL_ITEMS and items * item_bytes <= SMALL_BYTES
+
+
+def share_of_misses(tables: Tables, rows: Rows, item_bytes: int) -> int:
+    """The most items that a warp takes at a time: as many as one request can hold."""
+    is_long = 0 < rows.shape & Shape.BYTES_MASK < rows.row_bytes  # Then a whole warp reads each.
+    return 1 if is_long else max(1, min(LANES, tables.fs.stage_bytes // item_bytes))
+
+
 def share_of_hits(items: int, item_bytes: int, most: int) -> int:
     """The items that a warp of the first kernel takes at a time."""
     return min(most, max(1, items // _MANY_WARPS, _SHARE_BYTES // item_bytes))
@@ -62,8 +74,7 @@ class Gathers:
         self._parts = 1 if rows.shape else items_in(row_bytes)
         self._item_bytes = row_bytes if rows.shape else min(row_bytes, ITEM_BYTES)
         self._most_ids = max(1, MOST_ITEMS // self._parts)
-        is_long = 0 < rows.shape & Shape.BYTES_MASK < row_bytes  # Then a whole warp reads each.
-        self._share = 1 if is_long else max(1, min(LANES, tables.fs.stage_bytes // self._item_bytes))
+        self._share = share_of_misses(tables, rows, self._item_bytes)
         self._blocks = max(_MISS_BLOCKS, min(-(-_MISS_BLOCKS * _FILLING_ROW_BYTES // row_bytes), _MOST_MISS_BLOCKS))
         self._shared_table = tables.fs.state + State.REPEATS
         self._plans = Plans[_Plan]()
@@ -88,7 +99,7 @@ class Gathers:
 
         Errors go to a completion record. That of a bad id goes to another, unless it is None.
         """
-        records = completion, completion if for_bad_id is None else for_bad_id
+        records = records_for(completion, for_bad_id)
         for start in range(0, count, self._most_ids):
             key = min(self._most_ids, count - start), id_bytes, not out, skip
             hits, misses, scratch_bytes, queue_start = self._plans.get(key) or self._add_plan(key)
@@ -109,14 +120,14 @@ class Gathers:
         count, id_bytes, is_ahead, skip = key
         batch = batch_for(self._handle, id_bytes, self._parts, skip)
         first, items, aim = (self._tables.fs, batch, self._rows), count * self._parts, _AHEAD if is_ahead else _READ
-        is_small = items <= SMALL_ITEMS and (not self._rows.shape or items * self._item_bytes <= SMALL_BYTES)
-        return self._plans.add(key, (self._plan_small if is_small else self._plan_large)(first, items, aim))
+        plan = self._plan_small if is_small(items, self._item_bytes if self._rows.shape else 0) else self._plan_large
+        return self._plans.add(key, plan(first, items, aim))
 
     def _plan_small(self, first: tuple, items: int, aim: int) -> _Plan:
         share = max(1, min(self._share, _SHARE_BYTES // self._item_bytes))
         warps = min(-(-items // share), self._blocks * LANES)
         work = Work(items, self._share, aim if self._rows.shape else aim | _MISSED, warps, LATE)
-        arguments = *first, Queue(LATE, 1, 0, 0), Repeats(LATE, REPEAT_SLOTS, LATE), work
+        arguments = *first, NO_QUEUE, Repeats(LATE, REPEAT_SLOTS, LATE), work
         return _Plan(None, self._tables.backend.prepare(gather_misses, arguments, warps, self._blocks * _SPREAD), 0, 0)
 
     def _plan_large(self, first: tuple, items: int, aim: int) -> _Plan:

@@ -5,10 +5,10 @@ from typing import Any
 
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
-from gpufs.device.entry.batches import ITEM_BYTES, batch_for
+from gpufs.device.entry.batches import ITEM_BYTES
 from gpufs.device.entry.row_ranges import ITEMS_A_SLICE, MOST_LISTED, Listed, Ranges, read_row_ranges
 from gpufs.device.tables.rows import Rows
-from gpufs.host.plans import LATE, Plans
+from gpufs.host.plans import LATE, Plans, batch_for, records_for
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
 
@@ -40,7 +40,7 @@ class RowRanges:
         completion: int,
     ) -> None:
         """Queue the kernel that reads windows to an address. The starts are at another, or are MOST_LISTED or fewer."""
-        records = completion, completion if for_bad_id is None else for_bad_id
+        records = records_for(completion, for_bad_id)
         words = (0, out, *records, *starts) if isinstance(starts, list) else (starts, out, *records)
         key = length, id_bytes, count, isinstance(starts, list)
         (self._plans.get(key) or self._add_plan(key))(space.stream, words, arrays)

@@ -7,14 +7,14 @@ import numpy as np
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
 from gpufs.device.codes import Call
-from gpufs.device.entry.batches import Ids, batch_for, items_in
+from gpufs.device.entry.batches import Ids
 from gpufs.device.entry.scatter import Sums, find_winners, scatter, scatter_add, sum_repeats
 from gpufs.device.entry.winners import Winners, table_for
 from gpufs.device.layout import LINE_BYTES, Shape
 from gpufs.device.tables.rows import Rows
 from gpufs.device.warp.primitives import LANES, VECTOR_BYTES
 from gpufs.device.warp.sums import SUMMED, Kind
-from gpufs.host.plans import LATE, Plans
+from gpufs.host.plans import LATE, Plans, batch_for, items_in, records_for
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
 
@@ -59,7 +59,7 @@ class Scatters:
         key = ids.size, ids.dtype.itemsize, adds, skip
         kernels, scratch_bytes, sums_start = self._plans.get(key) or self._add_plan(key)
         with space.scratch(scratch_bytes, scratch_bytes) as scratch:
-            batch = ids.address, rows.address, completion, completion if for_bad_id is None else for_bad_id
+            batch = ids.address, rows.address, *records_for(completion, for_bad_id)
             words, arrays = (*batch, scratch.address, scratch.address + sums_start), host_arrays(ids, rows, scratch)
             for kernel in kernels:
                 kernel(space.stream, words, arrays)

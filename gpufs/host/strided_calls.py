@@ -8,18 +8,18 @@ import numpy as np
 from gpufs.backend import Prepared
 from gpufs.cuda.buffers import Buffer, host_arrays
 from gpufs.device.codes import Call
-from gpufs.device.entry.batches import Batch, Ids, batch_for
+from gpufs.device.entry.batches import Batch, Ids
 from gpufs.device.entry.gather import Work, gather_strided_hits, gather_strided_misses
 from gpufs.device.entry.miss_queue import Queue, queue_for
 from gpufs.device.entry.scatter import find_winners, scatter_strided
 from gpufs.device.entry.strided import Strided
 from gpufs.device.entry.winners import Winners, table_for
 from gpufs.device.io.row_pieces import Aim
-from gpufs.device.layout import LINE_BYTES, Shape
+from gpufs.device.layout import LINE_BYTES
 from gpufs.device.tables.rows import Rows
 from gpufs.device.warp.primitives import LANES
 from gpufs.host import gathers
-from gpufs.host.plans import LATE, Plans
+from gpufs.host.plans import LATE, Plans, batch_for, records_for
 from gpufs.host.strides import LONGEST_TILE_BYTES, Form, lay_out, parts_of
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
@@ -69,7 +69,7 @@ class StridedCalls:
         completion: int,
     ) -> None:
         """Queue the kernels of a scatter or a gather. A long gather goes in parts, and a later part's rows win."""
-        (form, places, skip), records = moved, (completion, completion if for_bad_id is None else for_bad_id)
+        (form, places, skip), records = moved, records_for(completion, for_bad_id)
         strided = self._layouts.get((form, writes))
         strided = strided or self._layouts.add((form, writes), lay_out(form, self._rows, self._dtype, writes))
         most_ids = count if writes else max(1, gathers.MOST_ITEMS // parts_of(strided))
@@ -114,8 +114,7 @@ class StridedCalls:
         prepare, (queue, queue_bytes) = self._tables.backend.prepare, queue_for(items, self._ordered_bytes)
         rows = self._rows if strided.is_whole else self._rows._replace(shape=0)
         read_bytes = rows.row_bytes if strided.is_whole else max(strided.item_bytes, 1)
-        is_long = 0 < rows.shape & Shape.BYTES_MASK < rows.row_bytes
-        share = 1 if is_long else _share_of_tiles(strided, min(LANES, self._tables.fs.stage_bytes // read_bytes))
+        share = _share_of_tiles(strided, gathers.share_of_misses(self._tables, rows, read_bytes))
         kernels, tiles, aim = [], 0, Aim.READ if strided.is_whole else Aim.MISSED
 
         def add(entry: Any, queue: Queue, work: Work, warps: int, blocks: int) -> int:
@@ -123,9 +122,9 @@ class StridedCalls:
             kernels.append(prepare(entry, arguments, warps, blocks))
             return max(tiles, (warps + LANES) * work.share)
 
-        is_small = items <= gathers.SMALL_ITEMS and items * read_bytes <= gathers.SMALL_BYTES
+        is_small = gathers.is_small(items, read_bytes)
         if is_small or not (strided.is_whole or queue.windows > 1):
-            queue, queue_bytes = Queue(LATE, 1, 0, 0), 0
+            queue, queue_bytes = gathers.NO_QUEUE, 0
         else:
             queue, own = queue._replace(address=LATE), gathers.share_of_hits(items, read_bytes, share)
             tiles = add(

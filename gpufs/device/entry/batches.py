@@ -5,7 +5,7 @@ time, one a lane.
 """
 
 import errno
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpufs.device.codes import Reason
 from gpufs.device.files.report import Subject, report
@@ -43,17 +43,6 @@ class Ids(NamedTuple):
     address: Address
     id_bytes: int
     total: int
-
-
-def batch_for(array: int, id_bytes: int, parts: int, skip: int | None = None) -> Batch:
-    """On the host, make a batch that lacks the words which each launch gives."""
-    late: Any = None
-    return Batch(array, late, id_bytes, parts, late, late, late, int(skip is not None), skip or 0)
-
-
-def items_in(row_bytes: int) -> int:
-    """On the host, count the items of a row that is cut up."""
-    return max(1, -(-row_bytes // ITEM_BYTES))
 
 
 @by_warp
