@@ -29,11 +29,15 @@ class Reading(NamedTuple):
     to_any: Callable[[Buffer, Buffer | None], Launch] | None = None  # Takes any `out`, and any `out_ids`.
     skip: int | None = None
 
-    def launch_to(self, target: Buffer, places: Buffer | None, dtype: np.dtype) -> Launch:
-        if self.launch and not places and target.contiguous and target.dtype == dtype:
-            return self.launch
-        if not self.to_any:
+    def check_out(self, target: Buffer, dtype: np.dtype) -> None:
+        if not (self.to_any or _is_plain(target, dtype)):
             raise ValueError(f"{self.call}: out must be {dtype}, and contiguous in C order")
+
+    def launch_to(self, target: Buffer, places: Buffer | None, dtype: np.dtype) -> Launch:
+        """Choose the launch for a target that `check_out` takes."""
+        if self.launch and not places and _is_plain(target, dtype):
+            return self.launch
+        assert self.to_any
         return self.to_any(target, places)
 
     def launch_from_host(
@@ -109,7 +113,7 @@ class ArrayCalls:
             fill(describe(out).as_dense(given.shape + reading.shape, self._dtype), wait=True, for_bad_id=None)
             return out
         target = typed_out(out, target, self._dtype, (*([None] if places else given.shape), *reading.shape), stream)
-        reading.launch_to(target, places, self._dtype)  # It may refuse.
+        reading.check_out(target, self._dtype)
         tensors.note_written(out)
         if space.reaches(target):
             given = given if few else _apart_from(space, target, given)
@@ -154,6 +158,10 @@ class ArrayCalls:
         launch = functools.partial(reading.launch_from_host, reading.launch) if is_on_host else reading.launch
         self.run(reading.call, space, functools.partial(launch, space, *batch), wait)
         return out
+
+
+def _is_plain(target: Buffer, dtype: np.dtype) -> bool:
+    return target.contiguous and target.dtype == dtype
 
 
 def _apart_from(space: Workspace, out: Buffer, ids: Buffer) -> Buffer:

@@ -21,7 +21,7 @@ from gpufs.device.codes import Reason, Service
 from gpufs.device.layout import MAX_FILE_BYTES, Detail, Inode, Shape
 from gpufs.device.tables.row_frames import shape_for
 from gpufs.host.calls import Opened
-from gpufs.host.errors import to_exception
+from gpufs.host.errors import naming_errors, to_exception
 from gpufs.host.files.headers import Header
 from gpufs.host.flush import flush_most
 from gpufs.host.parts import Parts
@@ -124,11 +124,8 @@ class Growth:
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
         try:
-            yield
-        except OSError as error:
-            if error.filename is not None:
-                raise
-            raise OSError(error.errno, f"append: {error.strerror}", self._file.name) from None
+            with naming_errors("append", self._file.name):
+                yield
         except ValueError as error:
             raise ValueError(f"cannot append to {self._file.name!r}: {error}") from None
 

@@ -41,11 +41,16 @@ def _takes_all(index: Any) -> bool:
 
 def range_of(ids: Any, total: int) -> range | None:
     """Return the rows that a slice or an ellipsis picks of so many, or None for any other ids."""
-    if not isinstance(ids, slice):
-        return range(total) if ids is Ellipsis else None
-    if not all(bound is None or is_integer(bound) for bound in (ids.start, ids.stop, ids.step)):
-        raise TypeError(f"a slice's bounds are integers or None, unlike those of {ids}")
-    return range(total)[ids]
+    if isinstance(ids, slice):
+        return picked_by(ids, total)
+    return range(total) if ids is Ellipsis else None
+
+
+def picked_by(key: slice, length: int) -> range:
+    """Return the indices that a slice picks of an axis of this length."""
+    if not all(bound is None or is_integer(bound) for bound in (key.start, key.stop, key.step)):
+        raise TypeError(f"a slice's bounds are integers or None, unlike those of {key}")
+    return range(length)[key]
 
 
 def describe_ids(ids: Any, total: int, stream: Any) -> Buffer:

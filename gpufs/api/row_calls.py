@@ -11,7 +11,7 @@ import numpy as np
 
 from gpufs.api.array_calls import ArrayCalls, Reading
 from gpufs.api.given_rows import describe_rows, in_pieces, placed_rows, plain_rows
-from gpufs.api.ids import describe_ids, plain_ids, plain_places
+from gpufs.api.ids import describe_ids, picked_by, plain_ids, plain_places
 from gpufs.cuda.buffers import Buffer, host_arrays
 from gpufs.device.entry.strided import MOST_AXES
 from gpufs.device.layout import REMEMBERED
@@ -23,7 +23,7 @@ from gpufs.host.strides import form_of
 from gpufs.host.tables import Tables
 from gpufs.host.workspace import Workspace
 from rpc_server.formats.layout import Layout
-from rpc_server.wire.numbers import is_integer, whole_number
+from rpc_server.wire.numbers import whole_number
 
 _INT64 = np.iinfo(np.int64)
 
@@ -57,9 +57,7 @@ class RowCalls:
             raise TypeError(f"columns is a slice of the second axis, such as slice(2, 6), not {columns!r}")
         if len(layout.shape) < 2:
             raise IndexError(f"columns are of the second axis, and the array has the shape {layout.shape}")
-        if not all(bound is None or is_integer(bound) for bound in (columns.start, columns.stop, columns.step)):
-            raise TypeError(f"a slice's bounds are integers or None, unlike those of {columns}")
-        if (picked := range(layout.shape[1])[columns]).step != 1:
+        if (picked := picked_by(columns, layout.shape[1])).step != 1:
             raise IndexError("columns must follow one another; index the result, as in a[ids, 2:8][:, ::2]")
         column_bytes = math.prod(layout.shape[2:]) * layout.dtype.itemsize
         narrowed = dataclasses.replace(layout, shape=(layout.rows, len(picked), *layout.shape[2:]))

@@ -1,10 +1,12 @@
 """From the device's error words to exceptions that say what happened and what to do."""
 
+import contextlib
 import errno
 import os
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 
 from gpufs.device.codes import ERRNO_MASK, Reason
 from rpc_server.wire import sidecars
@@ -81,6 +83,17 @@ def warn_user(message: str) -> None:
     frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
     level = next((level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(own)), 1)
     warnings.warn(message, stacklevel=level)
+
+
+@contextlib.contextmanager
+def naming_errors(call: str, path: str) -> Iterator[None]:
+    """Have an OSError of the host's own I/O name the call and the file, unless it names a file already."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None:
+            raise
+        raise OSError(error.errno, f"{call}: {error.strerror}", path) from None
 
 
 class RowError(OSError, IndexError):

@@ -90,7 +90,7 @@ def check_settings(
     timeout: float,
     max_open: int,
     direct_io: bool,
-    verify: bool | str = False,
+    verify: bool | str,
 ) -> Settings:
     if verify not in tuple(_VERIFY):
         raise ValueError(f'verify must be True, False or "if-protected", not {verify!r}')

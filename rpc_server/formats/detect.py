@@ -47,7 +47,7 @@ class Container:
 
     def __init__(self, source: Source) -> None:
         self._source = kept = KeptStart(source)
-        with _naming(source.path):
+        with naming(source.path):
             if trailer := trailers.find(source.read, source.size_bytes):
                 kept.cut_to(trailer.end_of_rows(kept.read))
         self._recognised: list[Format | str | None] = []  # Empty until it is known.
@@ -60,7 +60,7 @@ class Container:
     def rows(self, wanted: Wanted) -> Rows | Elsewhere:
         """Find an array. An index gives Elsewhere: ask that file, with the name it gives and no format."""
         source = self._source
-        with _naming(source.path):
+        with naming(source.path):
             if not (format := self._format(wanted)):
                 refuse_name(wanted.name)
                 return self._checked(raw.rows_of(source, wanted.dtype, wanted.shape, wanted.offset), Wanted(), None)
@@ -75,7 +75,7 @@ class Container:
     def arrays(self, format: str | None = None) -> dict[str | None, tuple[np.dtype, Shape]]:
         """Return the dtype and shape of each array that can be read. A file that is one array has it under None."""
         wanted, arrays = check_arguments(format=format), {}
-        with _naming(self._source.path):
+        with naming(self._source.path):
             if not (known := self._format(wanted)):
                 raise ValueError("raw rows have no dtype or shape of their own")
             contents = self._read(known, None)
@@ -98,12 +98,12 @@ class Container:
 
     def format_of(self, wanted: Wanted) -> str:
         """Return the name of the format that `rows` reads the file in, or "raw"."""
-        with _naming(self._source.path):
+        with naming(self._source.path):
             return known.name if (known := self._format(wanted)) else "raw"
 
     def check_writable(self, wanted: Wanted) -> None:
         """Raise if a write to rows that lie in place would spoil the file for its own library."""
-        with _naming(self._source.path):
+        with naming(self._source.path):
             if (format := self._format(wanted)) and format.has_checksums:
                 raise ValueError(
                     f'a write would break the checksums of this {format.name} file; open it with mode "r", and '
@@ -142,7 +142,7 @@ class Container:
 
 def new_layout(path: str, wanted: Wanted) -> tuple[Layout, bytes]:
     """Return the layout of a file yet to be made, and the header to write at its start."""
-    with _naming(path):
+    with naming(path):
         format = FORMATS.get(wanted.format) if wanted.format else table.by_suffix(path)
         if not wanted.offset and table.is_plainly_raw(path, wanted):
             format = None
@@ -163,7 +163,7 @@ def header_of_copy(path: str, layout: Layout, is_raw: bool) -> tuple[bytes, int]
 
     The suffix picks the format. With no known one, the arguments that opened the array will open the copy.
     """
-    with _naming(path):
+    with naming(path):
         suffix, format = fbin.suffix_of(path), table.by_suffix(path)
         if is_raw and (not format or table.is_plainly_raw(path, Wanted(dtype=layout.dtype, shape=layout.shape))):
             return b"", layout.offset
@@ -183,7 +183,7 @@ def _cannot_make(format: Format) -> ValueError:
 
 
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def naming(path: str) -> Iterator[None]:
     """Put the path at the start of any ValueError's message."""
     try:
         yield

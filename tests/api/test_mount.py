@@ -211,6 +211,6 @@ def test_a_beginners_mistake_is_told_what_to_do(fs, tmp_path):
 @pytest.mark.parametrize("page_size", ["2KiB", "4KiB", "128KiB", "2MiB"])
 @pytest.mark.parametrize("cache_size", ["256MiB", "64GiB"])
 def test_memory_beside_the_cache_stays_small(cache_size, page_size, readonly, share):
-    settings = check_settings(cache_size, page_size, readonly, 16, 30, 16384, False)
+    settings = check_settings(cache_size, page_size, readonly, 16, 30, 16384, False, verify=False)
     assert settings.geometry.pinned_bytes <= 128 << 20
     assert sum(bookkeeping(settings).values()) <= share * settings.cache_bytes

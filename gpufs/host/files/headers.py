@@ -185,10 +185,8 @@ class Headers:
             if changed := [header for header in headers if header.generation != generation]:
                 try:
                     self._compare(changed)
-                except (
-                    OSError,
-                    ValueError,
-                ):  # An array has been closed, or each one's own next call will meet this error.
+                except (OSError, ValueError):
+                    # An array has been closed, or each one's own next call will meet this error.
                     for header in changed:
                         header.is_stale = True
                 for header in changed:

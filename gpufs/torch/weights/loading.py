@@ -19,7 +19,7 @@ from gpufs.torch.weights.files import WeightsFile
 from gpufs.torch.weights.runs import Place, Run, Targets
 from rpc_server.formats import checks
 from rpc_server.formats.contents import Chunked, Elsewhere
-from rpc_server.formats.detect import Container
+from rpc_server.formats.detect import Container, naming
 from rpc_server.formats.layout import Layout, Shape, brief
 from rpc_server.formats.source import KeptStart
 from rpc_server.formats.table import FORMATS, INDEX
@@ -100,7 +100,7 @@ def _read_header(file: WeightsFile, keys: Collection[str] | None) -> tuple[str, 
         raise _NeedsGpuError
     source = KeptStart(file)
     format = Container(source).format_of(Wanted())
-    with _naming(file):
+    with naming(file.name):
         if format not in _FORMATS:
             raise ValueError(f"load reads safetensors and torch.save, and this is {format}; open it with fs.array")
         contents = _FORMATS[format].read(source)
@@ -121,7 +121,7 @@ def _read_header(file: WeightsFile, keys: Collection[str] | None) -> tuple[str, 
 def _shards(index: WeightsFile, members: Members) -> Iterator[tuple[WeightsFile, Members]]:
     """Open the files that hold these members of an index, and no others."""
     keys: dict[str, list[str]] = {}
-    with _naming(index):
+    with naming(index.name):
         for name, find in members.items():
             elsewhere: Elsewhere = find()
             keys.setdefault(elsewhere.path, []).append(name)
@@ -140,7 +140,7 @@ def _whole_run(file: WeightsFile, members: Members, targets: Targets, strided: d
     """Return a run of the members that lie as in memory. Make the others' tensors, and add them to `strided`."""
     places: list[Place] = []
     checked: dict[str, tuple[int, torch.dtype, Shape]] = {}  # Layers are alike, and a check takes as long as a move.
-    with _naming(file):
+    with naming(file.name):
         for name, find in members.items():
             if entry := header.entry_of(find):
                 start, end = entry["data_offsets"]
@@ -175,11 +175,3 @@ def _decode(found: Chunked, tensor: torch.Tensor) -> None:
         data = np.require(found.decode(chunk), requirements=["C", "W"]).ravel().view(np.uint8)
         moving.copy_from_host(flat[done : done + len(data)], data)
         done += len(data)
-
-
-@contextlib.contextmanager
-def _naming(file: WeightsFile) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{file.name!r}: {error}") from None
