@@ -138,6 +138,28 @@ def test_cursors_read_any_element_through_any_cache(mount, tmp_path, way, cache_
 
 
 @pytest.mark.gpu
+def test_each_launch_has_the_rows_of_the_last_append_or_refresh(mount, tmp_path):
+    fs, other, values = mount(), mount(), np.random.default_rng(1).integers(0, 1 << 30, (3000, 3), np.int32)
+    np.save(tmp_path / "t.npy", values[:1000])
+    with fs.array("t.npy", mode="r+") as writer, other.array("t.npy") as reader:
+        for mounted, array in ((fs, writer), (other, reader)):
+            walk(mounted, "of_array<int>", values[:1000].ravel().astype(int), array)
+        writer.append(values[1000:])
+        reader.refresh()
+        for mounted, array in ((fs, writer), (other, reader)):
+            walk(mounted, "of_array<int>", values.ravel().astype(int), array)
+
+
+@pytest.mark.gpu
+def test_cursors_read_shards_that_lie_in_place_or_are_decoded(fs, tmp_path):
+    values = np.random.default_rng(1).integers(0, 1 << 30, (3000, 3), np.int32)
+    np.save(tmp_path / "plain.npy", values[:1001])
+    np.save(tmp_path / "fortran.npy", np.asfortranarray(values[1001:]))
+    with fs.array(["plain.npy", "fortran.npy"]) as array:
+        walk(fs, "of_array<int>", values.ravel().astype(int), array)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("offset", [4092, 3])
 def test_an_array_over_a_descriptor_may_begin_anywhere(fs, tmp_path, offset):
     values = make_file(tmp_path / "f", offset + 400_000)[offset:].view(np.int32)

@@ -278,3 +278,16 @@ def test_a_queue_of_chunks_may_outlast_the_timeout_while_it_moves(mount, tmp_pat
     with mount(timeout_s=timeout_s).array("x.zarr") as array:
         monkeypatch.setattr(decoded._Reader, "read", slowly)
         assert (to_numpy(array[::4]) == ROWS[::4]).all()
+
+
+def test_a_library_follows_no_link_out_of_a_shared_servers_root(mount, serve, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    save_zarr(root / "x.zarr")
+    (root / "x.zarr/c/1/0").rename(tmp_path / "outside")
+    (root / "x.zarr/c/1/0").symlink_to("../../../../outside")
+    with mount(root=root, server=serve(root).address).array("x.zarr") as array:
+        assert (to_numpy(array[:4]) == ROWS[:4]).all()
+        with pytest.raises(OSError) as caught:
+            array[4]
+    assert caught.value.errno == errno.EXDEV
+    assert (to_numpy(mount(root=root).array("x.zarr")[4]) == ROWS[4]).all()

@@ -5,7 +5,8 @@ import os
 
 import numpy as np
 import pytest
-from growing import NPY, rows
+from growing import NPY, rows, watch_steps
+from servers import with_free_descriptors
 from support import to_numpy
 
 from rpc_server.formats import growing_files
@@ -51,3 +52,33 @@ def test_a_file_of_a_trailers_size_takes_only_one_descriptor(mount, tmp_path):
     (tmp_path / "a").write_bytes(bytes(range(39)))
     with mount(max_open=1).array("a", dtype=np.uint8) as array:
         assert to_numpy(array[:]).tolist() == list(range(39))
+
+
+def test_an_open_needs_a_free_descriptor_only_where_the_file_may_have_a_trailer(mount, tmp_path):
+    for size_bytes in (39, 40):
+        (tmp_path / str(size_bytes)).write_bytes(bytes(range(size_bytes)))
+    fs = mount(process=True)
+    fs.array("40", dtype=np.uint8).close()  # Any import is then done.
+    with with_free_descriptors(os.getpid(), 0):
+        array = fs.array("40", dtype=np.uint8)
+        with pytest.raises(OSError) as caught:
+            fs.array("39", dtype=np.uint8)
+    with array:
+        assert (to_numpy(array[:]).tolist(), caught.value.errno) == (list(range(40)), errno.EMFILE)
+
+
+def test_an_append_corrects_a_size_that_the_mount_took_during_anothers(mount, tmp_path, monkeypatch):
+    def open_once_there_is_a_trailer(step):
+        if step == ("sync",) and not opened:
+            opened.extend([NPY.open(fs, "r+"), fs.open(NPY.name)])
+
+    NPY.save(tmp_path, rows(0, 2))
+    fs, opened = mount(), []
+    with NPY.open(mount(), "r+") as other:
+        watch_steps(monkeypatch, open_once_there_is_a_trailer)
+        other.append(rows(2, 4))
+    with opened[0] as array, opened[1] as file:
+        assert file.size > (tmp_path / NPY.name).stat().st_size
+        assert array.append(rows(4, 5)) == 4
+        assert file.size == (tmp_path / NPY.name).stat().st_size
+    np.testing.assert_array_equal(NPY.load(tmp_path), rows(0, 5))

@@ -10,7 +10,9 @@ from growing import FBIN, NPY, RAW, WIDTH, any_kind, rows, watch_steps
 from numpy.testing import assert_array_equal
 from support import any_way, to_numpy
 
+import gpufs
 from gpufs.api import snapshots
+from gpufs.cuda.header import ArrayArgument
 from gpufs.host.files import containers
 from rpc_server.stores.composite import shards
 
@@ -60,6 +62,20 @@ def test_a_reader_in_the_appenders_mount(fs, tmp_path):
         reader.refresh()
         assert_holds(reader, 12)
         assert_holds(writer, 12)
+
+
+def test_cpp_is_given_the_rows_of_the_last_append_or_refresh(mount, tmp_path, monkeypatch):
+    def as_in_cpp(array):
+        given = ArrayArgument(*gpufs.to_cpp(array)[2:])
+        return given.rows, given.size_bytes
+
+    monkeypatch.setattr("gpufs.api.array.fields_for_gpu", lambda *_, **__: ())  # The simulator has none to give.
+    NPY.save(tmp_path, rows(0, 3))
+    with NPY.open(mount(), "r+") as writer, NPY.open(mount()) as reader:
+        writer.append(rows(3, 12))
+        assert (as_in_cpp(writer), as_in_cpp(reader)) == ((12, rows(0, 12).nbytes), (3, rows(0, 3).nbytes))
+        reader.refresh()
+        assert as_in_cpp(reader) == as_in_cpp(writer)
 
 
 @any_kind

@@ -330,3 +330,34 @@ def test_a_graph_saves_and_restores_by_the_ids_of_each_replay(mount, tmp_path, t
             fs.synchronize()
             cache[:, places[0]] = 0
             assert torch.equal(wide, cache.float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("count", [8, 5000])
+def test_a_graph_reads_the_columns_of_each_replays_ids(fs, tmp_path, torch, cache, count):
+    data, chance = save(tmp_path, (64,), np.int32, rows=2000), np.random.default_rng(0)
+    ids = torch.zeros(count, dtype=torch.int64, device="cuda")
+    out = torch.zeros((count, 20), dtype=torch.int32, device="cuda")
+    with fs.array("t.npy", cache=cache) as array:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            array.gather(ids, out, columns=slice(3, 23))
+        for _ in range(3):
+            ids.copy_(torch.from_numpy(chosen := chance.integers(-len(data), len(data), count)))
+            graph.replay()
+            fs.synchronize()
+            np.testing.assert_array_equal(out.cpu().numpy(), data[chosen, 3:23])
+
+
+@pytest.mark.gpu
+def test_pinned_out_ids_may_change_once_their_gather_is_queued(fs, tmp_path, torch):
+    data, ids = save(tmp_path, (8,), np.int32), torch.arange(4, device="cuda")
+    with fs.array("t.npy") as array:
+        for _ in range(2):  # The first launch of a kernel may wait for the GPU, and so hide a late read.
+            out = torch.zeros((4, 8), dtype=torch.int32, device="cuda")
+            out_ids = torch.tensor([3, 2, 1, 0]).pin_memory()
+            torch.cuda._sleep(100_000_000)
+            array.gather(ids, out, out_ids=out_ids)
+            out_ids.zero_()
+            fs.synchronize()
+            np.testing.assert_array_equal(out.cpu().numpy(), data[3::-1])

@@ -13,6 +13,7 @@ from common_kernels import gread_many, gread_one
 from spoiling import BLOCK, flip, make_protected, overwrite, sidecar, spoiling_store, spoilt
 from support import UNTOUCHED, any_way, make_file, scaled, to_numpy
 
+import gpufs
 from gpufs import O_NOCACHE, ChecksumError
 from rpc_server.stores.protection import bad_blocks, protect
 from rpc_server.wire.protocol import Area, Verify
@@ -41,6 +42,15 @@ def test_any_range_of_a_sound_file_reads_as_without_checks(verifying, protected_
         assert lanes.run(fs, calls + small) == expected + [protected_bytes[4000:4200]] * 2
     assert fs.stats().blocks_verified >= 12
     assert fs.stats().bad_blocks == 0
+
+
+def test_a_mount_checks_a_protected_file_unasked(tmp_path, protected_bytes):
+    flip(tmp_path / "f", BLOCK + 900)
+    with gpufs.mount(tmp_path, cache_size="1MiB", workers=1) as fs, fs.array("f", dtype=np.uint8) as array:
+        assert int(array[7]) == protected_bytes[7]
+        with pytest.raises(ChecksumError) as caught:
+            array[BLOCK + 900]
+    assert_names(caught.value, BLOCK)
 
 
 @each_way
