@@ -8,7 +8,7 @@ from gpufs.device.io import readahead
 from gpufs.device.layout import Counter, Fs, Inode, Set
 from gpufs.device.rpc import slots
 from gpufs.device.rpc.ring import Extent
-from gpufs.device.sources import miss, server
+from gpufs.device.sources import miss
 from gpufs.device.tables import cache, inodes, prefetches
 from gpufs.device.tables.descriptors import inode_of
 from gpufs.device.tables.prefetches import NOT_HELD
@@ -48,12 +48,12 @@ def _read_from_server(fs: Fs, file: File, span: Span, set_index: int, key: int) 
         slots.release(fs, slot)
         return PENDING
     extent = Extent(inode_of(file.word), page << fs.page_shift, page_bytes if leads(fs) else 0, 0)
-    request = server.start(fs, slot, extent, page_bytes)
+    request = miss.start_plain(fs, slot, extent, page_bytes)
     if leads(fs):  # While the server works, these cost nothing.
         cache.finish_insert(fs, frame)
         count(fs, Counter.MISSES, 1)
         readahead.restart(fs, file, page)
-    status, source, _, moved = server.finish(fs, request, extent)
+    status, source, _, moved = miss.finish_plain(fs, request, extent)
     moved = shuffle(fs, moved, 0)
     _fill(fs, frame, source if moved == page_bytes else 0, span, file.epoch)
     if status >= 0:

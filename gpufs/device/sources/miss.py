@@ -105,6 +105,10 @@ def finish(fs: Fs, miss: Miss, file: File, extent: Extent) -> Arrival:
     return Arrival(status, address, carried, moved)
 
 
+# For a caller that has ruled out every other source, and any hole, and has no instruction to spare.
+start_plain, finish_plain = server.start, server.finish
+
+
 @by_lane
 def fault_offset(fs: Fs, inode: int) -> int:
     """Where the file's source has lately found it corrupt."""
