@@ -57,6 +57,7 @@ matrix:
 	$(MAKE) cards VENV=$(MINIMUM) $(AT_MINIMUM)
 	$(MAKE) cards VENV=build/cu12 CUDA=12 TOOLS=test
 	$(MAKE) cards VENV=build/cu13 CUDA=13 TOOLS=test
+	$(MAKE) test PYTEST_ARGS=--sole-writer
 	$(MAKE) long
 
 # Compile and link for each architecture that the environment's CUDA supports, or for CARDS="sm_75 sm_120".

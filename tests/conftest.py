@@ -68,6 +68,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("long") and not support.IN_FULL:
             item.add_marker(pytest.mark.skip(reason="give --long"))
+        if item.get_closest_marker("whole_files") and item.config.getoption("sole_writer"):
+            item.add_marker(pytest.mark.skip(reason="not for a sole writer"))
 
 
 @functools.cache

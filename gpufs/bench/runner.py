@@ -21,6 +21,7 @@ from gpufs.bench.groups import (
     rows,
     scaling,
     sgd,
+    staleness,
     tokens,
     triton,
     updates,
@@ -37,6 +38,7 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
     "zipf-tables": (zipf.other_tables, scaling.table_rows),
     "triton": (triton.row_gather,),
     "contention": (contention.after_a_scan, contention.beside_busy_processes),
+    "sole-writer": (staleness.after_a_change,),
     "shards": (datasets.shards,),
     "zarr": (datasets.zarr_rows,),
     "overlap": (contention.warm_overlap, contention.disk_overlap),  # It leaves the table on the disk alone.
@@ -83,7 +85,8 @@ GROUPS: dict[str, tuple[Benchmark, ...]] = {
 }
 TRAINING_GROUPS = {"updates", "flush", "sgd", "recommender", "long-run", "cold-sgd"}  # They share a file of their own.
 TABLE_GROUPS = {  # These write a `.npy` too.
-    "zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards", "triton", "columns", "kv"
+    "zipf", "zipf-tables", "contention", "overlap", "cached-rows", "scaling", "shards", "triton", "columns", "kv",
+    "sole-writer",
 }  # fmt: skip
 SHARD_GROUPS = {"shards", "load", "cold-load", "save"}  # They write as much again, in shards.
 

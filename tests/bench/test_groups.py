@@ -16,6 +16,7 @@ from gpufs.bench.groups import (
     remote,
     rows,
     scaling,
+    staleness,
     variants,
     writes,
     zipf,
@@ -177,6 +178,11 @@ def test_a_step_is_timed_after_a_scan_with_and_without_a_reserve(run, steps_on_t
     works = measured(run(contention.after_a_scan, 16))
     assert [work.rpartition(", ")[2] for work in works] == ["7/8 of the cache reserved", "no reserve"]
     assert not (tmp_path / "scanned.bin").exists()
+
+
+def test_a_step_is_timed_after_another_mount_has_changed_rows(run, steps_on_the_cpu):
+    works = measured(run(staleness.after_a_change, 16))
+    assert [work.startswith("The refresh") for work in works] == [False, True, False, True, False]
 
 
 def test_a_step_is_timed_beside_busy_processes_and_alone(run, steps_on_the_cpu, monkeypatch):

@@ -23,6 +23,7 @@ from rpc_server.wire.protocol import (
     Area,
     Extent,
     Geometry,
+    Mark,
     Op,
     Slot,
     Status,
@@ -120,7 +121,8 @@ class Client:
 
     def open(self, path, flags=os.O_RDONLY, length=None):
         self.stage_paths(0, path)
-        return self.ask(0, Op.OPEN, 0, flags, len(path) if length is None else length)
+        reply = self.ask(0, Op.OPEN, 0, flags, len(path) if length is None else length)
+        return reply if reply < 0 else reply & ~Mark.CHANGED  # This client caches nothing.
 
     def stage_paths(self, slot, *paths):
         for index, path in enumerate(paths):

@@ -134,6 +134,7 @@ def test_every_failure_is_harmless_or_reported(mount, tmp_path, mix, for_good, s
     sweep(mount, tmp_path, MIXES[mix], for_good, slice((sixth + 3 * for_good) % 6, None, 6))
 
 
+@pytest.mark.whole_files
 def test_the_workload_reaches_every_operation(mount, tmp_path):
     watcher = Faults()
     for mix, names in MIXES.items():

@@ -25,9 +25,10 @@ _TIED = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.arg
 
 
 @contextlib.contextmanager
-def _serving(folder: Path) -> Iterator[str]:
+def serving(folder: Path, *options: str) -> Iterator[str]:
+    """Run `gpufs serve` for the block, and yield its address."""
     address = f"@gpufs-bench-{secrets.token_hex(8)}"
-    python, *_ = command = [*server_command("rpc_server"), str(folder.absolute()), "--address", address]
+    python, *_ = command = [*server_command("rpc_server"), str(folder.absolute()), "--address", address, *options]
     pipe = subprocess.PIPE
     with subprocess.Popen([python, "-c", _TIED, *command], env=child_environment(), stdout=pipe, stderr=pipe) as server:
         try:
@@ -44,7 +45,7 @@ def shared(harness: Harness) -> Rows:
     name, load = harness.warm_file(), rows.uniform(harness, rows.ROW_BYTES)
     pages = harness.size_bytes // PAGE_BYTES
     lone_reads = min(reads.LONE_READS, pages)
-    with _serving(harness.folder) as address, harness.mount(server=address) as attached, harness.mount() as private:
+    with serving(harness.folder) as address, harness.mount(server=address) as attached, harness.mount() as private:
         fds = {fs: fs.open(name).fd for fs in (attached, private)}
         tables = {fs: load.open(fs) for fs in (attached, private)}
 

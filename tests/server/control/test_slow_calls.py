@@ -32,6 +32,7 @@ def _files(tmp_path):
 
 
 @pytest.mark.parametrize("operation", ["open", "stamp", "token", "watch", "duplicate", "truncate", "publish", "close"])
+@pytest.mark.whole_files
 def test_other_files_open_and_close_while_a_call_of_the_store_hangs(connect, operation):
     is_armed, has_begun, may_end = threading.Event(), threading.Event(), threading.Event()
 

@@ -41,6 +41,7 @@ def path(request, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["a lease", "another owner", "our own writer", "too large to write back"])
+@pytest.mark.whole_files
 def test_stores_through_a_mapping_that_an_earlier_open_met_are_seen(connect, monkeypatch, path, how):
     """Only the first store to a mapped page moves the file's times."""
     if how == "another owner":
@@ -60,6 +61,7 @@ def test_stores_through_a_mapping_that_an_earlier_open_met_are_seen(connect, mon
     assert before < after == version(client)
 
 
+@pytest.mark.whole_files
 def test_stores_to_pages_that_a_later_mapping_had_read_are_seen(connect, path):
     """On tmpfs they never move the file's times."""
     client = connect(root=path.parent)
@@ -74,6 +76,7 @@ def test_stores_to_pages_that_a_later_mapping_had_read_are_seen(connect, path):
     assert versions == sorted(set(versions))
 
 
+@pytest.mark.whole_files
 def test_a_file_on_tmpfs_whose_watch_made_room_for_another_is_not_trusted(connect, monkeypatch):
     monkeypatch.setattr(watching, "_SHARE_OF_WATCHES", 1 << 62)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:

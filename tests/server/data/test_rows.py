@@ -256,6 +256,7 @@ def test_a_store_to_a_dirty_page_moves_the_files_times(connect, folder, op):
     assert (times, client.total("mapped_writes")) == (sorted(set(times)), 3)
 
 
+@pytest.mark.whole_files
 def test_each_of_two_writers_sees_the_others_rows_at_its_next_open_and_no_change_after_a_sync(connect, folder):
     make_file(folder / "f", SIZE)
     clients = connect(folder), connect(folder)
