@@ -54,7 +54,8 @@ def after_a_change(harness: Harness) -> Rows:
 
         work = f"A step of {load.fitted(LARGE):,} Zipf ids"
         for which, choose in choices.items():
-            changes, refreshes = {OURS: partial(change, choose), _WARM: writer.flush}, {OURS: list[float](), _WARM: []}
+            changes: dict[str, Callable[[], object]] = {OURS: partial(change, choose), _WARM: writer.flush}
+            refreshes = {way: list[float]() for way in changes}
             runs = {way: partial(step, changes[way], refreshes[way]) for way in changes}
             ours, warm = (figure.times(1e6) for figure in in_turns(runs, harness.repeats))
             yield Row(f"{work} after {count:,} rows changed, {which}", "us", ours, peers=[warm])
