@@ -181,8 +181,9 @@ def test_a_step_is_timed_after_a_scan_with_and_without_a_reserve(run, steps_on_t
 
 
 def test_a_step_is_timed_after_another_mount_has_changed_rows(run, steps_on_the_cpu):
-    works = measured(run(staleness.after_a_change, 16))
-    assert [work.startswith("The refresh") for work in works] == [False, True, False, True, False]
+    *found, dropped = run(staleness.after_a_change, 16)
+    assert [work.rpartition(", ")[2] for work in measured(found[::2])] == ["at random", "the hottest"]
+    assert all(refresh.ratio(refresh.peers[0]) for refresh in found[1::2]) and dropped.ours.median
 
 
 def test_a_step_is_timed_beside_busy_processes_and_alone(run, steps_on_the_cpu, monkeypatch):

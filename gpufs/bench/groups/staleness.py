@@ -58,7 +58,7 @@ def after_a_change(harness: Harness) -> Rows:
             refreshes = {way: list[float]() for way in changes}
             runs = {way: partial(step, changes[way], refreshes[way]) for way in changes}
             ours, warm = (figure.times(1e6) for figure in in_turns(runs, harness.repeats))
-            yield Row(f"{work} after {count:,} rows changed, {which}", "us", ours, peers=[warm])
+            yield Row(f"{work} after 0.1% of the rows changed, {which}", "us", ours, peers=[warm])
             if not ours.error:
                 ours, warm = (Figure(seconds[1:], way).times(1e6) for way, seconds in refreshes.items())
                 yield Row(f"The refresh before it, {which}", "us", ours, peers=[warm])
