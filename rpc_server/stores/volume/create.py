@@ -7,7 +7,6 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,9 @@ from rpc_server.stores import protection
 from rpc_server.stores.volume import MARKER, link_name
 from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import ID_BYTES, WHOLE, Marker, State, Superblock, random_word
-from rpc_server.stores.volume.layout import GROUP_ROWS, Shape, check_size, groups, home_of, mask_of, member_of
+from rpc_server.stores.volume.layout import Shape, check_size, groups, home_of, mask_of
 from rpc_server.stores.volume.members import Member, check_room
+from rpc_server.stores.volume.threads import for_each_group
 from rpc_server.wire.file_io import closing_fd, drafted, read_fully, sync_folder
 from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 
@@ -28,8 +28,6 @@ JOURNAL_BYTES = 16 << 20
 Name = str | os.PathLike[str]
 Progress = Callable[[int, int], None]  # Told the bytes done and the bytes in all. It may raise, to interrupt.
 _Fill = Callable[[Shape, range, list[Member]], None]  # Writes one group of rows to the members, from any thread.
-
-_THREADS = 8
 
 
 def no_progress(done: int, total: int) -> None:
@@ -102,7 +100,7 @@ def import_volume(source: Name, folder: Name, members: Sequence[Name], **options
             raise OSError(errno.ESTALE, "it changed while it was being imported", os.fspath(source))
         data[count:] = 0
         band.rows = rows
-        _distribute(data, band)
+        band.take_stripes(data)
         for turn in range(shape.members):  # Writes to one file take turns, so the threads start on different ones.
             index = (turn + rows.start // len(rows)) % shape.members
             band.write_home(index, files[index])
@@ -115,16 +113,6 @@ def import_volume(source: Name, folder: Name, members: Sequence[Name], **options
         create_volume(folder, members, before.st_size, fill=fill, **options)
 
 
-def _distribute(data: np.ndarray, band: Band) -> None:
-    """Spread whole stripes of data over a band's members, and encode them."""
-    shape = band.shape
-    chunks = data.reshape(-1, shape.data_members, shape.chunk_bytes)
-    stripes = np.arange(len(chunks))[:, None]
-    members = member_of(shape, band.rows.start // shape.chunk_blocks + stripes, np.arange(shape.data_members))
-    band.blocks.reshape(shape.members, -1, shape.chunk_bytes)[members, stripes] = chunks
-    band.encode()
-
-
 def _write_members(
     files: list[Member], marker: Marker, shape: Shape, size: int, fill: _Fill, progress: Progress
 ) -> None:
@@ -132,13 +120,9 @@ def _write_members(
     check_room(files, shape.member_bytes(rows))
     for member in files:
         member.allocate(0, shape.member_bytes(rows))
-    threads = min(_THREADS, len(os.sched_getaffinity(0)))
-    with ThreadPoolExecutor(threads) as pool:
-        batch_rows = 16 * threads * GROUP_ROWS
-        for start in range(0, rows, batch_rows):
-            batch = groups(start, min(rows, start + batch_rows))
-            for group, _ in zip(batch, pool.map(lambda group: fill(shape, group, files), batch), strict=True):
-                progress(min(size, group.stop * shape.row_bytes), size)
+    with contextlib.closing(for_each_group(lambda group: fill(shape, group, files), groups(0, rows))) as filled:
+        for group, _ in filled:
+            progress(min(size, group.stop * shape.row_bytes), size)
     first = State(0, random_word(), random_word(), mask_of(range(shape.members)), random_word(), size, time.time_ns())
     second = first.successor(first.roster)
     for index, member in enumerate(files):

@@ -14,7 +14,7 @@ from rpc_server.stores.volume import MARKER
 from rpc_server.stores.volume.layout import MAX_MEMBERS, MAX_SIZE, Shape
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
-VERSION = 1
+VERSION = 2
 WHOLE = -1  # As `Superblock.rebuilt_rows`.
 ID_BYTES = 16
 PULSE_BYTES = 32
@@ -25,7 +25,7 @@ _MAGIC = b"gpufsvol"
 _CRC = struct.Struct("<I")
 _SUPERBLOCK = struct.Struct("<8sI16sIIIIIIq7q")
 _PULSE = struct.Struct("<4xqqq")
-_RECORD = struct.Struct("<4xqqqqqq")
+_RECORD = struct.Struct("<Iqqqqqq")
 
 
 def random_word() -> int:
@@ -80,9 +80,13 @@ class State(NamedTuple):
     journal_id: int  # Journal records with any other id are void.
     size: int  # This and the next are as of before the journal's records.
     changed_ns: int
+    version: int = (
+        VERSION  # It changes only with the generation, so that a superblock written again has the same bytes.
+    )
 
     def successor(self, roster: int) -> "State":
-        return self._replace(generation=self.generation + 1, nonce=random_word(), parent=self.nonce, roster=roster)
+        generation, nonce = self.generation + 1, random_word()
+        return self._replace(generation=generation, nonce=nonce, parent=self.nonce, roster=roster, version=VERSION)
 
 
 class Superblock(NamedTuple):
@@ -93,8 +97,9 @@ class Superblock(NamedTuple):
     state: State
 
     def pack(self) -> bytes:
-        fields = self.volume_id, self.index, *self.shape, self.rebuilt_rows, *self.state
-        return _with_crc(_SUPERBLOCK.pack(_MAGIC, VERSION, *fields).ljust(SUPERBLOCK_BYTES - _CRC.size, b"\0"))
+        *state, version = self.state
+        fields = version, self.volume_id, self.index, *self.shape, self.rebuilt_rows, *state
+        return _with_crc(_SUPERBLOCK.pack(_MAGIC, *fields).ljust(SUPERBLOCK_BYTES - _CRC.size, b"\0"))
 
     @staticmethod
     def unpack(raw: bytes) -> "Superblock | None":
@@ -103,7 +108,7 @@ class Superblock(NamedTuple):
             return None
         _, version, volume_id, index, *fields = _SUPERBLOCK.unpack_from(body)
         _check_version(version)
-        shape, rebuilt_rows, state = Shape(*fields[:5]), fields[5], State(*fields[6:])
+        shape, rebuilt_rows, state = Shape(*fields[:5]), fields[5], State._make([*fields[6:], version])
         try:
             shape.check()
         except ValueError:
@@ -130,7 +135,7 @@ class Pulse(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A journal record's header. In each member it fills a block, with the checksums of the blocks that follow it."""
+    """A journal record's header. In each member it fills a block, with the checksums of that member's blocks."""
 
     journal_id: int
     place: int  # Of the header, in blocks from the journal's start.
@@ -138,6 +143,7 @@ class Record(NamedTuple):
     row_count: int
     size: int  # The volume's, from now on.
     changed_ns: int
+    is_in_place: bool = False  # Its blocks are at home, and not after the header.
 
     @property
     def rows(self) -> range:
@@ -145,16 +151,17 @@ class Record(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.place + 1 + self.row_count
+        return self.place + 1 + (0 if self.is_in_place else self.row_count)
 
     def pack(self, checksums: bytes) -> bytes:
-        return _with_crc((_RECORD.pack(*self) + checksums).ljust(BLOCK_BYTES - _CRC.size, b"\0"))
+        return _with_crc((_RECORD.pack(self.is_in_place, *self[:-1]) + checksums).ljust(BLOCK_BYTES - _CRC.size, b"\0"))
 
     @staticmethod
     def unpack(raw: bytes) -> "tuple[Record, bytes] | None":
         body = _checked_body(raw, BLOCK_BYTES)
         if body is None:
             return None
-        record = Record(*_RECORD.unpack_from(body))
+        is_in_place, *fields = _RECORD.unpack_from(body)
+        record = Record._make([*fields, bool(is_in_place)])
         checksums = body[_RECORD.size :][: record.row_count * CHECKSUM_BYTES]
         return (record, checksums) if _are_possible(record.size, record.first_row, record.changed_ns) else None

@@ -2,6 +2,10 @@
 
 A record holds whole rows, with their parity and checksums, so it is reconstructed as any rows are. It counts if
 all its rows can be, and the journal ends before the first that does not. A row's latest record overrides its home.
+
+Rows past the state's size have no old bytes to protect, so their record may be *in place*: its blocks go straight to
+their homes, and only its header to the journal. No other record of that journal has any of its rows. So its blocks
+never change, and it is checked against its header like any other.
 """
 
 import errno
@@ -11,7 +15,7 @@ import numpy as np
 
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.formats import Record, State
-from rpc_server.stores.volume.layout import JOURNAL_OFFSET, Shape
+from rpc_server.stores.volume.layout import GROUP_ROWS, JOURNAL_OFFSET, MAX_RECORD_ROWS, Shape, home_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
@@ -21,18 +25,10 @@ def _offset(place: int) -> int:
 
 
 def write_record(record: Record, band: Band, index: int, member: Member) -> None:
-    member.write(record.pack(band.checksums[index].tobytes()) + band.blocks[index].tobytes(), _offset(record.place))
-
-
-def read_rows(record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
-    """Read rows of a record. Their checksums are in its headers, so blocks of an earlier journal fail their checks."""
-    skipped = rows.start - record.first_row
-    for index, member in live.items():
-        header = Record.unpack(member.read(BLOCK_BYTES, _offset(record.place)))
-        if header and header[0] == record:
-            checksums = np.frombuffer(header[1], np.uint8).reshape(-1, CHECKSUM_BYTES)
-            band.checksums[index, band.part(rows)] = checksums[skipped : skipped + len(rows)]
-            band.read_blocks(index, member, rows, _offset(record.place + 1 + skipped))
+    header, blocks = record.pack(band.checksums[index].tobytes()), band.bytes_of(index).data
+    if record.is_in_place:
+        member.write(blocks, home_of(band.shape, record.first_row)[0])
+    member.write(header if record.is_in_place else header + blocks, _offset(record.place))
 
 
 class Journal:
@@ -40,9 +36,13 @@ class Journal:
 
     def __init__(self, shape: Shape, state: State) -> None:
         self._shape = shape
+        self._home_rows = shape.rows_for(state.size)
+        self.reach = self._home_rows + shape.journal_blocks  # Rows in place end here, so a recovery has little to do.
         self.id = state.journal_id
         self.records: list[Record] = []
         self.by_row: dict[int, Record] = {}
+        self.rows_in_place: set[int] = set()
+        self.written: dict[Record, np.ndarray] = {}  # The checksums of the records that our own writer wrote.
         self.end = 0
         self.synced_blocks = 0  # As the pulses said at the last scan.
         self.size = state.size
@@ -51,11 +51,37 @@ class Journal:
     def add(self, record: Record) -> None:
         self.records.append(record)
         self.by_row.update(dict.fromkeys(record.rows, record))
+        if record.is_in_place:
+            self.rows_in_place.update(record.rows)
         self.end, self.size, self.changed_ns = record.end, record.size, record.changed_ns
+
+    def may_be_in_place(self, rows: range) -> bool:
+        """Tell whether rows are holes, and within reach."""
+        return self._home_rows <= rows.start < rows.stop <= self.reach and self.by_row.keys().isdisjoint(rows)
+
+    def checksums_of(self, record: Record, live: Mapping[int, Member]) -> np.ndarray:
+        """Return a record's checksums, by member and row. They are void where a member lacks its header."""
+        if (checksums := self.written.get(record)) is not None:
+            return checksums
+        checksums = np.zeros((self._shape.members, record.row_count, CHECKSUM_BYTES), np.uint8)
+        for index, member in live.items():
+            header = Record.unpack(member.read(BLOCK_BYTES, _offset(record.place)))
+            if header and header[0] == record:
+                checksums[index] = np.frombuffer(header[1], np.uint8).reshape(-1, CHECKSUM_BYTES)
+        return checksums
+
+    def read_rows(self, record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
+        """Read rows of a record. Its own checksums go with them, so blocks of an earlier journal fail their checks."""
+        skipped, part = rows.start - record.first_row, band.part(rows)
+        offset = home_of(self._shape, rows.start)[0] if record.is_in_place else _offset(record.place + 1 + skipped)
+        checksums = self.checksums_of(record, live)[:, skipped : skipped + len(rows)]
+        for index, member in live.items():
+            band.checksums[index, part] = checksums[index]
+            band.read_blocks(index, member, rows, offset)
 
     def band_of(self, record: Record, live: Mapping[int, Member]) -> Band:
         band = Band(self._shape, record.rows)
-        read_rows(record, record.rows, band, live)
+        self.read_rows(record, record.rows, band, live)
         band.reconstruct()
         return band
 
@@ -71,14 +97,20 @@ class Journal:
 
     def _next_header(self, live: Mapping[int, Member]) -> Record | None:
         """Return the record at the end: the first on which two members agree, or else any that one has."""
-        shape, seen = self._shape, []
+        seen = []
         for member in live.values():
             header = Record.unpack(member.read(BLOCK_BYTES, _offset(self.end)))
-            if header and (record := header[0])[:2] == (self.id, self.end):
-                in_one_stripe = 0 <= record.row_count <= shape.chunk_blocks - record.first_row % shape.chunk_blocks
-                in_volume = record.rows.stop <= shape.rows_for(record.size)
-                if in_one_stripe and in_volume and record.end <= shape.journal_blocks:
-                    if record in seen:
-                        return record
-                    seen.append(record)
+            if header and self._may_come_next(record := header[0]):
+                if record in seen:
+                    return record
+                seen.append(record)
         return seen[0] if seen else None
+
+    def _may_come_next(self, record: Record) -> bool:
+        return (
+            (record.journal_id, record.place) == (self.id, self.end)
+            and 0 <= record.row_count <= min(MAX_RECORD_ROWS, GROUP_ROWS - record.first_row % GROUP_ROWS)
+            and record.rows.stop <= self._shape.rows_for(record.size)
+            and record.end <= self._shape.journal_blocks
+            and (not record.is_in_place or self.may_be_in_place(record.rows))
+        )

@@ -24,8 +24,9 @@ MAX_SIZE = 1 << 60
 PULSE_OFFSET = 2 * BLOCK_BYTES
 JOURNAL_OFFSET = 3 * BLOCK_BYTES
 GROUP_ROWS = BLOCK_BYTES // CHECKSUM_BYTES
+MAX_RECORD_ROWS = GROUP_ROWS // 2  # So that their checksums fit in a journal record's header.
 
-_MAX_CHUNK_BYTES = 512 << 10  # So that a chunk's checksums fit in a journal record's header.
+_MAX_CHUNK_BYTES = MAX_RECORD_ROWS * BLOCK_BYTES
 _MAX_JOURNAL_BYTES = 1 << 30
 _PARITY_SHIFT = 56
 
@@ -133,6 +134,15 @@ class Piece(NamedTuple):
 def blocks_of(start: int, end: int) -> range:
     """Return the blocks that hold any of these bytes."""
     return range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
+
+
+def first_stripes(shape: Shape, offset: int, length: int) -> range:
+    """Return the rows of the whole stripes that start a range of the volume's bytes, as many as one record holds."""
+    if offset % shape.stripe_bytes:
+        return range(0)
+    start = offset // shape.row_bytes
+    count = min(length // shape.row_bytes, MAX_RECORD_ROWS, GROUP_ROWS - start % GROUP_ROWS, shape.journal_blocks - 1)
+    return range(start, start + count - count % shape.chunk_blocks)
 
 
 def first_piece(shape: Shape, offset: int, length: int) -> Piece:

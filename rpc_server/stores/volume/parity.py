@@ -8,7 +8,7 @@ from numba import types
 
 from rpc_server.stores.volume.layout import Shape, member_of, number_of
 from rpc_server.wire.checksums import count_sound, make_checksums
-from rpc_server.wire.native import LINE_BYTES, Address, c_memset, compiled, get, inner, operation, put
+from rpc_server.wire.native import LINE_BYTES, Address, c_memcpy, c_memset, compiled, get, inner, operation, put
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 _POLYNOMIAL = 0x11D
@@ -155,6 +155,18 @@ def fill_in(words: Address, first_row: int, rows: int, blocks: Address, checksum
                     _sum(shape, stripe, 1 << member, start, stride, length, target, role - data_members)
                 make_checksums(target, count, sums, shape.tag, number_of(shape, row, role))
         at += count
+
+
+@compiled
+def spread(words: Address, first_row: int, rows: int, blocks: Address, source: Address) -> None:
+    """Copy whole stripes of the volume's bytes to the members that hold them."""
+    shape = shape_at(words)
+    chunk_bytes = shape.chunk_blocks * BLOCK_BYTES
+    for at in range(0, rows, shape.chunk_blocks):
+        for role in range(shape.members - shape.parities):
+            member = member_of(shape, (first_row + at) // shape.chunk_blocks, role)
+            c_memcpy(blocks + (member * rows + at) * BLOCK_BYTES, source, chunk_bytes)
+            source += chunk_bytes
 
 
 @compiled

@@ -64,7 +64,7 @@ def _precompile() -> None:
     """Load all the compiled code now, so that no worker has to."""
     band = Band(Shape(3, 1, 1, 2, 1), range(1))
     band.reconstruct()
-    band.encode()
+    band.take_stripes(np.zeros(band.shape.row_bytes, np.uint8))
     band.contradictions()
     make_checksums(band.blocks.ctypes.data, 1, band.checksums.ctypes.data, 1, 0)
     reader.add_to_counter(band.lost.ctypes.data, 0)
@@ -196,9 +196,10 @@ class VolumeStore(Store):
             return volume.view.read(target, length, offset, checksums)
 
     def _write(self, fd: int, source: Address, length: int, offset: int, checksums: Address) -> int:
-        data = ctypes.string_at(source, length)  # The client could change the source under the parity's feet.
         with self._writer(fd) as writer:
-            return writer.write(data, offset) if data else 0
+            if not length:
+                return 0
+            return writer.write(np.frombuffer((ctypes.c_char * length).from_address(source), np.uint8), offset)
 
     def truncate(self, fd: int, size: int) -> None:
         with self._writer(fd) as writer:

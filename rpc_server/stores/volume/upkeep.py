@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from rpc_server.stores.volume.create import Name, Progress, link_text, member_pa
 from rpc_server.stores.volume.formats import SUPERBLOCK_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import GROUP_ROWS, blocks_of, groups, mask_of, number_of
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, check_room, unsettled
+from rpc_server.stores.volume.threads import for_each_group
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.stores.volume.writer import Writer, home_locked
 from rpc_server.wire.file_io import closing_fd, sync_folder
@@ -249,6 +251,15 @@ def _rows_done(view: View, index: int, member: Member) -> int:
     return max(sb.rebuilt_rows, 0) if member.length() >= view.shape.member_bytes(view.home_rows) else 0
 
 
+def _fill_group(view: View, targets: dict[int, Member], rows: range) -> list[int]:
+    """Rebuild one group of rows, from any thread. Return the numbers of the blocks that are lost."""
+    band = view.gather(rows)
+    for index, member in targets.items():
+        band.write_home(index, member)
+        member.start_sync()
+    return band.unknown_data()
+
+
 def _fill(view: View, writer: Writer, targets: dict[int, Member], findings: Findings, progress: Progress) -> None:
     """Write all rows to the targets, from where an earlier run stopped. Lost blocks fail their checks there too."""
     length = view.shape.member_bytes(view.home_rows)
@@ -260,12 +271,10 @@ def _fill(view: View, writer: Writer, targets: dict[int, Member], findings: Find
         member.allocate(0, length)
     for start in range(first, view.home_rows, PROGRESS_ROWS):
         end = min(start + PROGRESS_ROWS, view.home_rows)
-        for group in groups(start, end):
-            band = view.gather(group)
-            findings.more_lost += _add_to_list(view, band.unknown_data(), findings.lost)
-            for index, member in targets.items():
-                band.write_home(index, member)
-            _report(view, group.stop, progress)
+        with contextlib.closing(for_each_group(partial(_fill_group, view, targets), groups(start, end))) as filled:
+            for group, lost in filled:
+                findings.more_lost += _add_to_list(view, lost, findings.lost)
+                _report(view, group.stop, progress)
         if findings.lost:
             writer.confirm()  # If a member has just failed, the new one must not take its place and make it stale.
         else:  # Another run must come upon the lost blocks too.

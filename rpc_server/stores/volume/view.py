@@ -1,9 +1,10 @@
 """What one store knows of a volume: its state, its live members and its journal. It reads any range, and repairs.
 
 One thread at a time uses a view. A writer in another process is never waited for. It only adds to a journal, writes at
-home only the rows that are in it, and changes the pulses before it disturbs anything. So a read looks again afterwards,
-and is valid unless the state has changed or a row that it read at home is now in the journal. The next try reads that
-row there, so only one checkpoint after another can keep a read trying, for PATIENCE_S at most.
+home only the rows that are in it or past the state's size, and changes the pulses before it disturbs anything. So a
+read looks again afterwards, and is valid unless the state has changed or a row that it read at home is now in the
+journal. The next try reads that row there, so only one checkpoint after another can keep a read trying, for PATIENCE_S
+at most.
 
 A repair holds the member's HOME lock from that second look to its write, and is left out if the lock is taken.
 """
@@ -22,7 +23,7 @@ from rpc_server.stores.base import Store
 from rpc_server.stores.volume import MARKER, inside, link_name
 from rpc_server.stores.volume.band import Band, hole_checksums
 from rpc_server.stores.volume.formats import PULSE_BYTES, Marker, Pulse, Record, State, Superblock
-from rpc_server.stores.volume.journal import Journal, read_rows
+from rpc_server.stores.volume.journal import Journal
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, first_piece, mask_of, runs
 from rpc_server.stores.volume.members import FORBIDDEN, Lock, Member, elect, follow_link, is_split, patiently
 from rpc_server.stores.volume.reader import Window, add_to_counter
@@ -196,7 +197,8 @@ class View:
     def mark(self) -> None:
         """Tell compiled reads of the journal's new records."""
         new, self._marked = self.journal.records[self._marked :], len(self.journal.records)
-        stripes = (record.first_row // self.shape.chunk_blocks for record in new if record.row_count)
+        chunk = self.shape.chunk_blocks
+        stripes = (row // chunk for record in new for row in (*record.rows[::chunk], *record.rows[-1:]))
         self.window.mark(stripes, self.journal.size)
 
     def publish(self) -> None:
@@ -222,7 +224,7 @@ class View:
             numbers = list(same)
             run = range(numbers[0], numbers[-1] + 1)
             if isinstance(source, Record):
-                read_rows(source, run, band, self.live)
+                self.journal.read_rows(source, run, band, self.live)
             elif source:
                 for index, member in self.live.items():
                     band.read_home(index, member, run)

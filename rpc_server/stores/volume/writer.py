@@ -4,8 +4,10 @@
                      \\-> failed: too few members are left. It unlocks them, and every later call gives that errno.
 
 A write adds records to the journal, and syncs nothing. A checkpoint syncs the journal, writes its rows at home, syncs
-them, and only then names a new journal. A member that fails a write or a sync is left off the roster, durably, before
-the call returns. A passing error costs no member: if it outlasts a few tries, the writer fails, as if it had crashed.
+them, and only then names a new journal. Whole stripes need no read, and new ones are written only once, in place.
+
+A member that fails a write or a sync is left off the roster, durably, before the call returns. A passing error costs no
+member: if it outlasts a few tries, the writer fails, as if it had crashed.
 
 Each change of state takes two generations, both synced. A crash can leave a member one behind, so one that is further
 behind has missed a change, and is stale. Only the second names the new journal, so a member that is one behind either
@@ -27,11 +29,14 @@ from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superb
 from rpc_server.stores.volume.journal import write_record
 from rpc_server.stores.volume.layout import Piece
 from rpc_server.stores.volume.members import Lock, Member, check_room, patiently
+from rpc_server.stores.volume.threads import outcome, outcomes_at_once
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.protocol import BLOCK_BYTES
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_BEHIND_ROWS = 512  # The disks are started on each 2 MiB of a member.
+_THREAD_ROWS = 128  # To write fewer to a member takes less time than to start a thread.
 
 
 @contextlib.contextmanager
@@ -52,6 +57,8 @@ class Writer:
         self._journal_id: int | None = None  # The one that this writer began.
         self._synced_blocks = 0
         self._reserved_rows = 0
+        self._dirty_rows = 0
+        self._rewrites_new_rows = False  # If so, none is put in place until the journal has been full.
         self._failure = 0
         try:
             self._claim()
@@ -101,21 +108,33 @@ class Writer:
 
     # Changes.
 
-    def write(self, data: bytes, offset: int) -> int:
-        """Write bytes through the journal, and return the count. Raise only if none was written, or on a failure."""
+    def write(self, data: np.ndarray, offset: int) -> int:
+        """Write bytes, and return the count. Raise only if none was written, or on a failure.
+
+        Parity and checksums are made from a copy, so it does no harm if a client changes `data` meanwhile.
+        """
         layout.check_size(offset + len(data))
-        view, source, done = self._view, np.frombuffer(data, np.uint8), 0
+        done = 0
         self.begin()
         try:
             while done < len(data):
-                piece = layout.first_piece(view.shape, offset + done, len(data) - done)
-                band = self._updated(piece, source[done:])
-                self.commit(band, max(view.journal.size, offset + done + piece.length))
-                done += piece.length
+                done += self._write_some(data[done:], offset + done)
         except OSError:
             if not done or self._failure:
                 raise
         return done
+
+    def _write_some(self, data: np.ndarray, offset: int) -> int:
+        """Write as many of these bytes as go in one record, and return the count."""
+        view, shape = self._view, self._view.shape
+        if stripes := layout.first_stripes(shape, offset, len(data)):
+            band, length = Band(shape, stripes), len(stripes) * shape.row_bytes
+            band.take_stripes(data[:length])
+        else:
+            piece = layout.first_piece(shape, offset, len(data))
+            band, length = self._updated(piece, data), piece.length
+        self.commit(band, max(view.journal.size, offset + length), is_whole=bool(stripes))
+        return length
 
     def truncate(self, size: int) -> None:
         layout.check_size(size)
@@ -145,12 +164,9 @@ class Writer:
     def _updated(self, piece: Piece, source: np.ndarray) -> Band:
         """Return a piece's rows with `source` written over it. Raise EIO if they would keep an unknown data block."""
         view, shape = self._view, self._view.shape
-        if piece.length == shape.stripe_bytes:
-            band = Band(shape, piece.rows)
-        else:
-            band = view.gather(piece.rows)
-            if any(row < view.home_rows and row not in view.journal.by_row for row in piece.rows):
-                band.check_parity()  # Or the new parity would vouch for a block that has missed a write at home.
+        band = view.gather(piece.rows)
+        if any(row < view.home_rows and row not in view.journal.by_row for row in piece.rows):
+            band.check_parity()  # Or the new parity would vouch for a block that has missed a write at home.
         for index, start, end in piece.spans:
             band.bytes_of(index)[start:end], source = source[: end - start], source[end - start :]
             band.unknown[-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
@@ -164,21 +180,39 @@ class Writer:
         band.encode()
         return band
 
-    def commit(self, band: Band, size: int) -> None:
-        """Append one record to the journal, with rows of one stripe and the volume's new size."""
+    def commit(self, band: Band, size: int, is_whole: bool = False) -> None:
+        """Append one record, with a band's rows and the volume's new size. Whole stripes go in place if they may."""
         view = self._view
-        if view.journal.end + 1 + len(band.rows) > view.shape.journal_blocks:
+        is_past_reach = view.journal.rows_in_place and band.rows.stop > view.journal.reach
+        if is_past_reach or view.journal.end + 1 + len(band.rows) > view.shape.journal_blocks:
             self.checkpoint()
+            self._rewrites_new_rows = False
+        elif not view.journal.rows_in_place.isdisjoint(band.rows):  # Copying this record home would spoil that one.
+            self.checkpoint()
+            self._rewrites_new_rows = True
         self._reserve(view.shape.rows_for(size))
         journal = view.journal
         changed_ns = max(time.time_ns(), journal.changed_ns + 1)
-        record = Record(journal.id, journal.end, band.rows.start, len(band.rows), size, changed_ns)
+        in_place = is_whole and not self._rewrites_new_rows and journal.may_be_in_place(band.rows)
+        record = Record(journal.id, journal.end, band.rows.start, len(band.rows), size, changed_ns, in_place)
         with self._fail_on_error():
-            self._on_all(functools.partial(write_record, record, band))
+            self._write_record(record, band)
             journal.add(record)
             view.mark()
             self._write_pulse()
             self._commit_roster()
+
+    def _write_record(self, record: Record, band: Band) -> None:
+        self._on_all(functools.partial(write_record, record, band), at_once=len(band.rows) >= _THREAD_ROWS)
+        self._view.journal.written[record] = band.checksums
+        self._write_behind(len(band.rows))
+
+    def _write_behind(self, rows: int) -> None:
+        """Count rows as written, and now and then start the disks on them, so that the next sync has less to do."""
+        self._dirty_rows += rows
+        if self._dirty_rows >= _BEHIND_ROWS:
+            self._dirty_rows = 0
+            self._on_all(lambda _, member: member.start_sync())
 
     def _reserve(self, rows: int) -> None:
         """Allocate homes now, so that a full disk fails this call and costs no member. They read as zeros."""
@@ -221,11 +255,19 @@ class Writer:
                 if member.length() < home_bytes and len(view.live) > view.shape.data_members:
                     self._drop(index, os_error(errno.EIO))  # Growth would hide that it was cut short.
             self._commit_roster()
-            self._on_all(lambda _, member: member.trim(home_bytes))
+            self._clear_new_homes()
             for record in view.journal.records:  # One that only just counts would not outlast another loss.
-                self._on_all(functools.partial(write_record, record, view.journal.band_of(record, view.live)))
-        self._reserved_rows = self._synced_blocks = 0
+                self._write_record(record, view.journal.band_of(record, view.live))
+        self._synced_blocks = 0
         self._checkpoint()
+
+    def _clear_new_homes(self) -> None:
+        """Remove what a crash left past the state's size, but for the records in place. Holes must hold zeros."""
+        view = self._view
+        self._reserved_rows = end = max(view.journal.rows_in_place, default=view.home_rows - 1) + 1
+        self._on_all(lambda _, member: member.trim(view.shape.member_bytes(end)))
+        for rows in layout.runs([row for row in range(view.home_rows, end) if row not in view.journal.rows_in_place]):
+            self._on_all(Band(view.shape, rows).write_home)
 
     def checkpoint(self) -> None:
         self.begin()
@@ -242,9 +284,10 @@ class Writer:
                 self._sync_journal()
                 view.publish()
                 for group in layout.groups(view.home_rows, rows):
-                    self._write_holes(group)
-                for run in layout.runs(sorted(journal.by_row)):
-                    self._on_all(view.gather(run).write_home)
+                    self._write_new_checksums(group)
+                for run in layout.runs(sorted(journal.by_row.keys() - journal.rows_in_place)):
+                    self._on_all(view.gather(run).write_home, at_once=len(run) >= _THREAD_ROWS)
+                    self._write_behind(len(run))
                 self._sync_all()
             self._synced_blocks = self._reserved_rows = 0
             self._advance(journal_id=random_word(), size=journal.size, changed_ns=journal.changed_ns)
@@ -252,8 +295,13 @@ class Writer:
             self._on_all(lambda _, member: member.trim(shape.member_bytes(rows)))
             self._commit_roster()
 
-    def _write_holes(self, rows: range) -> None:
-        checksums, (_, offset) = hole_checksums(self._view.shape, rows), layout.home_of(self._view.shape, rows.start)
+    def _write_new_checksums(self, rows: range) -> None:
+        """Write the checksums of one group's rows past the state's size: those of its rows in place, and of holes."""
+        view, journal = self._view, self._view.journal
+        checksums, (_, offset) = hole_checksums(view.shape, rows), layout.home_of(view.shape, rows.start)
+        for record in {journal.by_row[row] for row in journal.rows_in_place.intersection(rows)}:
+            start = record.first_row - rows.start
+            checksums[:, start : start + record.row_count] = journal.checksums_of(record, view.live)
         self._on_all(lambda index, member: member.write(checksums[index], offset))
 
     def _sync_journal(self) -> None:
@@ -311,16 +359,20 @@ class Writer:
     # Failures.
 
     def _sync_all(self) -> None:
-        self._on_all(lambda _, member: member.start_sync())
-        self._on_all(lambda _, member: member.sync(), may_repeat=False)  # Linux reports a lost write only once.
+        self._dirty_rows = 0
+        # Linux reports a lost write only once, so a sync is not repeated.
+        self._on_all(lambda _, member: member.sync(), may_repeat=False, at_once=True)
 
-    def _on_all(self, action: Callable[[int, Member], None], may_repeat: bool = True) -> None:
-        """Call `action` for each live member, and drop those for which it fails."""
-        for index, member in list(self._view.live.items()):
-            try:
-                patiently(action, index, member) if may_repeat else action(index, member)
-            except OSError as error:
+    def _on_all(self, action: Callable[[int, Member], None], may_repeat: bool = True, at_once: bool = False) -> None:
+        """Call `action` for each live member, in turn or in a thread each, and drop those for which it fails."""
+        live = list(self._view.live.items())
+        attempt = functools.partial(patiently, action) if may_repeat else action
+        calls = [functools.partial(attempt, *item) for item in live]
+        for (index, _), error in zip(live, outcomes_at_once(calls) if at_once else map(outcome, calls), strict=True):
+            if isinstance(error, OSError):
                 self._drop(index, error)
+            elif error:
+                raise error
 
     def _drop(self, index: int, error: OSError) -> None:
         if error.errno in PASSING:

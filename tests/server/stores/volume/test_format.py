@@ -50,7 +50,7 @@ def test_blocks_checksums_and_parity_are_isals_after_an_import_and_after_writes(
     with here.open(os.O_RDWR) as file:
         tag = here.store.tag(file.fd)
         assert_as_isal_has_it(volume, data, tag)
-        for offset, length in (5000, 1), (8000, 60_000), (size + 150_000, 10):
+        for offset, length in (5000, 1), (8000, 60_000), (size + 150_000, 10), (size + 150_010, 300_000):
             file.write(noise(length, 1), offset)
             data = written(data, noise(length, 1), offset)
     assert_as_isal_has_it(volume, data, tag)
@@ -86,6 +86,32 @@ def test_the_committed_volume_reads_with_its_journal_and_takes_writes(tmp_path, 
     assert scrub_volume(tmp_path / "v") == Findings()
 
 
+@pytest.mark.parametrize("lost", [(), (0,), (3,)])
+def test_the_committed_volume_of_version_2_reads_with_its_rows_in_place_and_takes_writes(tmp_path, here, lost):
+    """It is RAID5. Its writer died with a record of two stripes in the journal, and one of two more in place."""
+    shutil.copytree(FIXTURE.with_name("volume-2"), tmp_path / "v")
+    data = hashlib.shake_128(b"volume-2").digest(12 * BLOCK)
+    for index in lost:
+        (tmp_path / f"v/member-{index}").unlink()
+    assert (volume_status(tmp_path / "v")["journal_records"], here.contents()) == (2, data)
+    with here.open(os.O_WRONLY) as file:
+        file.write(b"more", len(data))
+    assert (scrub_volume(tmp_path / "v"), here.contents()) == (Findings(), data + b"more")
+
+
+def test_a_volume_of_version_1_gets_version_2_at_its_first_write_and_not_before(tmp_path, here):
+    """An earlier release must refuse it from then on, since it would drop the new kinds of record."""
+
+    def versions():
+        return {peek(member, slot + 12, 1)[0] for member in (tmp_path / "v").glob("member-*") for slot in (0, BLOCK)}
+
+    shutil.copytree(FIXTURE, tmp_path / "v")
+    file = here.open(os.O_RDWR)
+    assert (len(file.contents()), versions()) == (30_000, {1})
+    file.write(b"x", 0)
+    assert versions() == {2}
+
+
 def rewrite_superblocks(path, offset, data):
     for slot in (0, BLOCK):
         body = written(peek(path, slot, 512), data, offset)[4:]
@@ -96,11 +122,11 @@ def test_a_newer_format_is_refused_as_such(tmp_path, here):
     volume = Volume(tmp_path)
     marker = volume.folder / "gpufs-volume"
     text = marker.read_text()
-    marker.write_text(json.dumps({"version": 2}))
+    marker.write_text(json.dumps({"version": 3}))
     with fails_with(errno.EPROTONOSUPPORT):
         here.open()
     marker.write_text(text)
-    rewrite_superblocks(volume.members[2], 12, struct.pack("<I", 2))
+    rewrite_superblocks(volume.members[2], 12, struct.pack("<I", 3))
     with fails_with(errno.EPROTONOSUPPORT):
         here.open()
 

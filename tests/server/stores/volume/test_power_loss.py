@@ -1,12 +1,16 @@
 """The power fails after any change to a member. Each one that was not synced is kept, dropped or torn."""
 
 import contextlib
+import errno
 import os
 import random
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import effort, scaled
-from volumes import BLOCK, Volume, assert_outlasts_any_loss, noise, written
+from volumes import BLOCK, LEVELS, Volume, assert_outlasts_any_loss, fails_with, noise, poke, written
 
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.upkeep import Findings, rebuild_volume, scrub_volume, volume_status
@@ -72,12 +76,22 @@ def assert_old_or_new(data, versions):
         assert any(version[at : at + len(block)].ljust(len(block), b"\0") == block for version in versions), at // BLOCK
 
 
-def work(volume, mount, log):
-    """Returns each version of the bytes, with the log's length when it was begun and when it was known to be synced."""
-    stripe, never = volume.stripe_bytes, 1 << 60
-    history = [[volume.data, 0, 0]]
+def mixed_steps(stripe):
     steps = [(100, 10), (stripe - 5000, 9000), "sync", (90, 5000), (5 * stripe + 1, 3), "sync", stripe + 777]
-    steps += [3 * stripe, (0, stripe), "close", (stripe + 5, 1), "sync"]
+    return [*steps, 3 * stripe, (0, stripe), "close", (stripe + 5, 1), "sync"]
+
+
+def whole_stripes(stripe):
+    """Steps for a volume of one stripe. Each is a write's offset and length, a size, or a call."""
+    steps = [(3 * stripe, stripe), (stripe, stripe), "sync"]  # In place, out of order, around a hole.
+    steps += [(stripe + 5, 1), (0, 3 * stripe), "close"]  # A row in place is changed; one record has several stripes.
+    steps += [(0, stripe)]  # Rows that have a home go through the journal.
+    return [*steps, stripe, (2 * stripe, 2 * stripe), (stripe, stripe), "sync"]  # In place, where other rows once were.
+
+
+def work(volume, mount, log, steps):
+    """Returns each version of the bytes, with the log's length when it was begun and when it was known to be synced."""
+    history, never = [[volume.data, 0, 0]], 1 << 60
     with log.recording():
         file = mount.open(os.O_RDWR)
         for step in steps:
@@ -108,11 +122,15 @@ def recover(mount):
 
 @pytest.mark.parametrize("seed", range(scaled(1, 6)))
 @pytest.mark.parametrize(("level", "count", "away"), [(5, 3, ()), (6, 5, (2,))], ids=["raid5", "degraded-raid6"])
-def test_after_any_prefix_and_a_lost_member_every_block_is_old_or_new(tmp_path, here, level, count, away, seed):
-    volume, chance = Volume(tmp_path, level, count, size=40_000, chunk=1 + seed % 2, journal=7), random.Random(seed)
+@pytest.mark.parametrize(("steps", "size"), [(mixed_steps, 40_000), (whole_stripes, 8000)], ids=["mixed", "whole"])
+def test_after_any_prefix_and_a_lost_member_every_block_is_old_or_new(
+    tmp_path, here, steps, size, level, count, away, seed
+):
+    chunk, chance = 1 + seed % 2, random.Random(seed)
+    volume = Volume(tmp_path, level, count, size, chunk, journal=7 if steps is mixed_steps else 7 * chunk)
     log, others = Log(volume), [index for index in range(count) if index not in away]
     with volume.without(*away):
-        history = work(volume, here, log)
+        history = work(volume, here, log, steps(volume.stripe_bytes))
     for length in range(len(log.entries) + 1):
         log.crash(length, chance)
         versions = possible(history, length)
@@ -126,7 +144,7 @@ def test_after_any_prefix_and_a_lost_member_every_block_is_old_or_new(tmp_path, 
                 file.truncate(len(data) + 50_000)
             assert scrub_volume(volume.folder) == Findings()
             assert here.contents() == data + bytes(50_000)
-    assert len(log.entries) > 250
+    assert len(log.entries) > 200
 
 
 @pytest.mark.parametrize("seed", range(scaled(1, 6)))
@@ -152,6 +170,64 @@ def test_the_power_may_fail_again_during_the_recovery(tmp_path, here, away, seed
         for lost in range(len(away), volume.count):
             with volume.without(lost):
                 assert_old_or_new(here.contents(), versions)
+
+
+def lose_the_last_records(volume, mount):
+    """Put stripes 3, 2 and 5 in place, and sync only the first. Return the bytes without the two that a crash drops."""
+    stripe, file = volume.stripe_bytes, mount.open(os.O_RDWR)
+    file.write(kept := noise(stripe, 1), 3 * stripe)
+    file.truncate(7 * stripe)
+    file.sync()
+    file.write(noise(stripe, 2), 2 * stripe)
+    file.write(noise(stripe, 3), 5 * stripe)
+    mount.abandon()
+    for member in volume.members:
+        poke(member, 5 * BLOCK, bytes(BLOCK))  # The third header, which never reached the disk.
+    return written(volume.data, kept, 3 * stripe).ljust(7 * stripe, b"\0")
+
+
+@LEVELS
+def test_blocks_in_place_whose_record_was_lost_become_zeros_however_the_recovery_ends(tmp_path, here, level, count):
+    volume, chance = Volume(tmp_path, level, count, size=9000, chunk=1), random.Random(0)
+    data, log = lose_the_last_records(volume, here), Log(volume)
+    with log.recording():
+        recover(here)
+    for length in range(len(log.entries) + 1):
+        log.crash(length, chance)
+        with volume.without(*chance.choice(volume.losses())):
+            assert here.contents() == data
+        if length % effort(10, 1) == 0:
+            with here.open(os.O_RDWR) as file:
+                file.truncate(len(data) + 50_000)
+            assert (scrub_volume(volume.folder), here.contents()) == (Findings(), data + bytes(50_000))
+
+
+def test_a_full_disk_during_a_recovery_costs_no_row_in_place(tmp_path, here, monkeypatch):
+    def full(member, start, end):
+        raise OSError(errno.ENOSPC, "")
+
+    volume, file = Volume(tmp_path, size=0), here.open(os.O_RDWR)
+    file.write(data := noise(volume.stripe_bytes), 0)
+    file.truncate(100_000)
+    here.abandon()
+    monkeypatch.setattr(Member, "allocate", full)
+    with fails_with(errno.ENOSPC):
+        recover(here)
+    assert_outlasts_any_loss(volume, here, data.ljust(100_000, b"\0"))
+
+
+def test_the_power_may_fail_as_a_volume_of_version_1_takes_its_first_write(tmp_path, here):
+    """Its journal has a record, which only the later of each member's superblocks names."""
+    shutil.copytree(Path(__file__).parents[3] / "fixtures/volume-1", tmp_path / "v")
+    volume = SimpleNamespace(members=[tmp_path / f"v/member-{index}" for index in range(5)])
+    data, log, chance = here.contents(), Log(volume), random.Random(0)
+    with log.recording():
+        recover(here)
+    for index, _, (superblock, offset) in log.entries[:5]:  # So tearing these, which are written again, does no harm.
+        assert superblock == log.start[index][offset : offset + 512]
+    for length in range(len(log.entries) + 1):
+        log.crash(length, chance)
+        assert here.contents() == data
 
 
 def test_a_volume_that_a_crashed_rebuild_left_healthy_outlasts_any_loss(tmp_path, here):
