@@ -199,7 +199,8 @@ class VolumeStore(Store):
         with self._writer(fd) as writer:
             if not length:
                 return 0
-            return writer.write(np.frombuffer((ctypes.c_char * length).from_address(source), np.uint8), offset)
+            data = memoryview((ctypes.c_char * length).from_address(source))
+            return writer.write(np.frombuffer(data, np.uint8), offset)
 
     def truncate(self, fd: int, size: int) -> None:
         with self._writer(fd) as writer:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -47,7 +47,9 @@ def outcomes_at_once(calls: Sequence[Callable[[], object]]) -> list[BaseExceptio
     return outcomes
 
 
-def for_each_group(work: Callable[[range], Result], groups: Sequence[range]) -> Iterator[tuple[range, Result]]:
+def for_each_group(
+    work: Callable[[range], Result], groups: Sequence[range]
+) -> Generator[tuple[range, Result], None, None]:
     """Work on several groups of rows at once, and yield each with its result, in order. Closing waits for the work."""
     threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(threads) as pool:
