@@ -54,8 +54,8 @@ class SimulatedHarness(Harness):
     def fill(self, order, out, salt=0):
         out[...] = expected(order, out) + salt
 
-    def check(self, order, out):
-        np.testing.assert_array_equal(out[: len(order)], expected(order, out))
+    def check(self, order, out, salt=0):
+        np.testing.assert_array_equal(out[: len(order)], expected(order, out) + salt)
         out[: len(order)] = 0
 
 

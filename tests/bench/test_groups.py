@@ -94,6 +94,11 @@ def test_protected_data_is_timed_beside_plain_data(run):
     assert len(measured([row for benchmark in volumes for row in run(benchmark)])) == 3 * len(volumes)
 
 
+def test_a_volumes_writes_and_rebuild_are_timed_beside_plain_ones(run):
+    found = run(GROUPS["volume-writes"][0])
+    assert measured(found) == [f"RAID5 of 5: {work}" for work in ("new file", "overwrite", "rebuild of a member")]
+
+
 @pytest.fixture
 def torch_on_the_cpu(monkeypatch, torch):
     """The host gather itself, with no pinned memory, events or graphs to be had."""

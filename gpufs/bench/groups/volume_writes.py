@@ -1,0 +1,85 @@
+"""Writing a volume in turns with a plain file, and rebuilding a member in turns with copying one. All end in a sync."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numba import cuda
+
+import gpufs
+from gpufs.bench import kernels
+from gpufs.bench.harness import STREAM_BYTES, THREADS, Harness
+from gpufs.bench.results import OURS, Row, Rows
+from gpufs.bench.timing import Timing, in_turns, timed
+from rpc_server.stores.volume import link_name
+from rpc_server.wire.file_io import closing_fd
+
+_PLAIN = "a plain file"
+
+
+def _write(harness: Harness, fs: gpufs.Mount, name: str, count: int, mode: str) -> Timing:
+    """Time a kernel that writes so many rows of new words, with the sync and the close. Then read them back."""
+    order, rows = cuda.to_device(np.arange(count)), harness.rows(STREAM_BYTES, count)
+    salt = int(harness.random.integers(1, 1 << 62))
+    harness.fill(order, rows, salt)
+
+    def write() -> None:
+        with file:
+            fs.launch(kernels.write_rows, harness.blocks, THREADS, fs, file.fd, order, rows)
+            file.fsync()
+
+    file = fs.open(name, mode)
+    timing = timed(write, fs)
+    harness.check(order, rows, salt)
+    with harness.mount() as other, other.open(name) as written:  # Its cache is empty.
+        other.launch(kernels.read_rows, harness.blocks, THREADS, other, written.fd, order, rows)
+        harness.check(order, rows, salt)
+    return timing
+
+
+def _copy(member: Path, target: Path) -> Timing:
+    def copy() -> None:
+        shutil.copyfile(member, target)
+        with closing_fd(os.open(target, os.O_RDONLY)) as fd:
+            os.fsync(fd)
+
+    target.unlink(missing_ok=True)
+    return timed(copy)
+
+
+def _rebuild(volume: Path, member: Path) -> Timing:
+    from rpc_server.stores.volume.upkeep import Findings, rebuild_volume
+
+    found: list[Findings] = []
+    member.unlink()
+    timing = timed(lambda: found.append(rebuild_volume(volume)))
+    if found != [Findings(rebuilt_members=[1])]:
+        raise AssertionError(f"the rebuild gave {found}")
+    return timing
+
+
+def volume(level: int, members: int, harness: Harness) -> Rows:
+    """Write and rebuild a volume. All its members are on the plain file's disk, which also takes their parity."""
+    from rpc_server.stores.volume.create import create_volume  # It loads compiled code; every command imports this.
+
+    count = max(1, harness.size_bytes // 4 // STREAM_BYTES)
+
+    def row(work: str, runs: Mapping[str, Callable[[], Timing]], size_bytes: int) -> Row:
+        ours, peer = (figure.rate(size_bytes / 1e9) for figure in in_turns(runs, harness.repeats))
+        return Row(f"RAID{level} of {members}: {work}", "GB/s", ours, peers=[peer])
+
+    with tempfile.TemporaryDirectory(dir=harness.folder) as disk:
+        folder = Path(disk, "volume")
+        create_volume(folder, [disk] * members, level=level)
+        names = {OURS: f"{Path(disk).name}/volume", _PLAIN: f"{Path(disk).name}/plain"}
+        with harness.mount(readonly=False) as fs:
+            for work, mode in ("new file", "w"), ("overwrite", "r+"):
+                runs = {way: partial(_write, harness, fs, name, count, mode) for way, name in names.items()}
+                yield row(work, runs, count * STREAM_BYTES)
+        member = (folder / link_name(1)).resolve()
+        rebuild, copy = partial(_rebuild, folder, member), partial(_copy, member, Path(disk, "copy"))
+        yield row("rebuild of a member", {OURS: rebuild, "copying it": copy}, member.stat().st_size)
