@@ -7,7 +7,7 @@ import numpy as np
 
 from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, home_of, member_of, number_of
 from rpc_server.stores.volume.members import Member
-from rpc_server.stores.volume.parity import fill_in, find_contradictions, find_lost, spread
+from rpc_server.stores.volume.parity import encode_stripes, fill_in, find_contradictions, find_lost
 from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
@@ -79,9 +79,11 @@ class Band:
     def take_stripes(self, data: np.ndarray) -> None:
         """Fill a band of whole stripes with a copy of their bytes, and encode that copy."""
         assert data.nbytes == len(self.rows) * self.shape.row_bytes
-        words = np.array(self.shape, np.int64)
-        spread(words.ctypes.data, self.rows.start, len(self.rows), self.blocks.ctypes.data, data.ctypes.data)
-        self.encode()
+        shape, steps = self.shape, np.arange(len(self.rows) // self.shape.chunk_blocks)
+        numbers, sources = self.rows.start // shape.chunk_blocks + steps, data.ctypes.data + steps * shape.stripe_bytes
+        words, table = np.array(shape, np.int64), np.column_stack((numbers, sources))
+        addresses = self.blocks.ctypes.data, self.checksums.ctypes.data
+        encode_stripes(words.ctypes.data, table.ctypes.data, len(table), *addresses)
 
     def reconstruct(self) -> None:
         """Check every block, and compute from the parity those that fail. The unknown ones go on failing."""

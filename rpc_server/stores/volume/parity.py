@@ -158,15 +158,25 @@ def fill_in(words: Address, first_row: int, rows: int, blocks: Address, checksum
 
 
 @compiled
-def spread(words: Address, first_row: int, rows: int, blocks: Address, source: Address) -> None:
-    """Copy whole stripes of the volume's bytes to the members that hold them."""
+def encode_stripes(words: Address, table: Address, count: int, blocks: Address, checksums: Address) -> None:
+    """Copy whole stripes to their members, and make the copy's parity and checksums while it is in the CPU's cache.
+
+    The table has two words for each stripe: its number, and the address of its bytes.
+    """
     shape = shape_at(words)
-    chunk_bytes = shape.chunk_blocks * BLOCK_BYTES
-    for at in range(0, rows, shape.chunk_blocks):
-        for role in range(shape.members - shape.parities):
-            member = member_of(shape, (first_row + at) // shape.chunk_blocks, role)
-            c_memcpy(blocks + (member * rows + at) * BLOCK_BYTES, source, chunk_bytes)
-            source += chunk_bytes
+    data_members, chunk = shape.members - shape.parities, shape.chunk_blocks
+    rows, length = count * chunk, chunk * BLOCK_BYTES
+    stride = rows * BLOCK_BYTES
+    for index in range(count):
+        stripe, source, start = get(table + 16 * index), get(table + 16 * index + 8), blocks + index * length
+        for role in range(shape.members):
+            member = member_of(shape, stripe, role)
+            target, sums = start + member * stride, checksums + (member * rows + index * chunk) * CHECKSUM_BYTES
+            if role < data_members:
+                c_memcpy(target, source + role * length, length)
+            else:
+                _sum(shape, stripe, 1 << member, start, stride, length, target, role - data_members)
+            make_checksums(target, chunk, sums, shape.tag, number_of(shape, stripe * chunk, role))
 
 
 @compiled
