@@ -45,6 +45,10 @@ class Store(ABC):
     pread_address: int
     pwrite_address = 0  # Only for an fd that was opened to write.
     forget_address = 0  # Only for a FetchingStore: it drops the range from the host's cache.
+    # For a store whose writes cost less together. Its arguments are an fd, a table, the count of its rows, 0 and 0.
+    # A row is three words: an address, a length that is not 0, and an offset. It returns 0 if it has written them all.
+    # Otherwise any may be unwritten, and workers write each by `pwrite`.
+    write_together_address = 0
     fd_ceiling = 0  # The server may open a file again by its fd, if it gets a descriptor below this one.
     maps_shards = False  # See `Source.SHARDS`.
 

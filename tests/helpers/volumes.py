@@ -158,6 +158,13 @@ class File:
         source = np.frombuffer(data, np.uint8)
         assert _checked(self.mount.pwrite(self.fd, source.ctypes.data, len(data), offset, 0)) == len(data)
 
+    def write_together(self, ranges):
+        """Write pairs of bytes and an offset in one call, as a worker writes the requests that it holds."""
+        sources = [np.frombuffer(data, np.uint8) for data, _ in ranges]
+        table = np.array([(s.ctypes.data, len(s), at) for s, (_, at) in zip(sources, ranges, strict=True)], np.int64)
+        if result := _TRANSFER(self.store.write_together_address)(self.fd, table.ctypes.data, len(table), 0, 0):
+            raise OSError(-result, os.strerror(-result))
+
     def stamp(self):
         return self.store.stamp(self.fd)
 
@@ -170,6 +177,12 @@ class File:
 
 def written(data, new, offset):
     return data.ljust(offset, b"\0")[:offset] + new + data[offset + len(new) :]
+
+
+def all_written(data, ranges):
+    for new, offset in ranges:
+        data = written(data, new, offset)
+    return data
 
 
 def assert_outlasts_any_loss(volume, mount, data):

@@ -23,7 +23,7 @@ from rpc_server.wire.file_io import closing_fd, drafted, read_fully, sync_folder
 from rpc_server.wire.protocol import BLOCK_BYTES, MAX_TAG
 
 CHUNK_BYTES = 32 << 10  # A read of 128 KiB is then a stripe of four, and has what a missing chunk is rebuilt from.
-JOURNAL_BYTES = 16 << 20
+JOURNAL_BYTES = 64 << 20
 
 Name = str | os.PathLike[str]
 Progress = Callable[[int, int], None]  # Told the bytes done and the bytes in all. It may raise, to interrupt.
@@ -104,6 +104,7 @@ def import_volume(source: Name, folder: Name, members: Sequence[Name], **options
         for turn in range(shape.members):  # Writes to one file take turns, so the threads start on different ones.
             index = (turn + rows.start // len(rows)) % shape.members
             band.write_home(index, files[index])
+            files[index].start_sync(shape.member_bytes(rows.start), shape.member_bytes(rows.stop))
 
     with closing_fd(os.open(source, os.O_RDONLY if os.path.isfile(source) else os.O_PATH)) as fd:  # A FIFO would block.
         before = os.fstat(fd)
@@ -128,7 +129,7 @@ def _write_members(
     for index, member in enumerate(files):
         for state in (first, second):
             member.write_superblock(Superblock(marker.volume_id, index, shape, WHOLE, state))
-        member.start_sync()
+        member.start_sync(0, shape.member_bytes(rows))
     for member in files:
         member.sync()
 

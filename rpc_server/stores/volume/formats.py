@@ -4,14 +4,16 @@ The last three are little-endian, and begin with their *CRC*: zlib's CRC-32 of t
 """
 
 import errno
+import itertools
 import json
 import os
 import struct
 import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rpc_server.stores.volume import MARKER
-from rpc_server.stores.volume.layout import MAX_MEMBERS, MAX_SIZE, Shape
+from rpc_server.stores.volume.layout import MAX_MEMBERS, MAX_RECORD_ROWS, MAX_SIZE, Shape
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 VERSION = 2
@@ -26,6 +28,9 @@ _CRC = struct.Struct("<I")
 _SUPERBLOCK = struct.Struct("<8sI16sIIIIIIq7q")
 _PULSE = struct.Struct("<4xqqq")
 _RECORD = struct.Struct("<Iqqqqqq")
+_RUN = struct.Struct("<qi")
+_RUNS_OFFSET = _RECORD.size + MAX_RECORD_ROWS * CHECKSUM_BYTES  # Of a record's runs but the first, after the CRC.
+assert _CRC.size + _RUNS_OFFSET + MAX_RECORD_ROWS * _RUN.size <= BLOCK_BYTES
 
 
 def random_word() -> int:
@@ -80,9 +85,7 @@ class State(NamedTuple):
     journal_id: int  # Journal records with any other id are void.
     size: int  # This and the next are as of before the journal's records.
     changed_ns: int
-    version: int = (
-        VERSION  # It changes only with the generation, so that a superblock written again has the same bytes.
-    )
+    version: int = VERSION  # It changes only with the generation, so a superblock written again keeps its bytes.
 
     def successor(self, roster: int) -> "State":
         generation, nonce = self.generation + 1, random_word()
@@ -139,29 +142,41 @@ class Record(NamedTuple):
 
     journal_id: int
     place: int  # Of the header, in blocks from the journal's start.
-    first_row: int
-    row_count: int
+    runs: tuple[range, ...]  # Its rows, in the order of their blocks.
     size: int  # The volume's, from now on.
     changed_ns: int
-    is_in_place: bool = False  # Its blocks are at home, and not after the header.
+    is_in_place: bool  # Its blocks are at home, and not after the header.
 
     @property
-    def rows(self) -> range:
-        return range(self.first_row, self.first_row + self.row_count)
+    def rows(self) -> list[int]:
+        return list(itertools.chain(*self.runs))
+
+    @property
+    def row_count(self) -> int:
+        return sum(map(len, self.runs))
 
     @property
     def end(self) -> int:
         return self.place + 1 + (0 if self.is_in_place else self.row_count)
 
-    def pack(self, checksums: bytes) -> bytes:
-        return _with_crc((_RECORD.pack(self.is_in_place, *self[:-1]) + checksums).ljust(BLOCK_BYTES - _CRC.size, b"\0"))
+    def pack(self, checksums: Iterable[bytes]) -> list[bytes]:
+        """Return the header of each member, given each one's checksums."""
+        first, *others = [(run.start, len(run)) for run in self.runs] or [(0, 0)]
+        head = _RECORD.pack(self.is_in_place, self.journal_id, self.place, *first, self.size, self.changed_ns)
+        tail = b"".join(_RUN.pack(*run) for run in others).ljust(BLOCK_BYTES - _CRC.size - _RUNS_OFFSET, b"\0")
+        return [_with_crc((head + own).ljust(_RUNS_OFFSET, b"\0") + tail) for own in checksums]
 
     @staticmethod
     def unpack(raw: bytes) -> "tuple[Record, bytes] | None":
         body = _checked_body(raw, BLOCK_BYTES)
         if body is None:
             return None
-        is_in_place, *fields = _RECORD.unpack_from(body)
-        record = Record._make([*fields, bool(is_in_place)])
-        checksums = body[_RECORD.size :][: record.row_count * CHECKSUM_BYTES]
-        return (record, checksums) if _are_possible(record.size, record.first_row, record.changed_ns) else None
+        is_in_place, journal_id, place, first_row, count, size, changed_ns = _RECORD.unpack_from(body)
+        others = _RUN.iter_unpack(body[_RUNS_OFFSET:][: MAX_RECORD_ROWS * _RUN.size])
+        runs = list(itertools.takewhile(lambda run: run[1], itertools.chain([(first_row, count)], others)))
+        rows = sum(count for _, count in runs)
+        if rows > MAX_RECORD_ROWS or not _are_possible(size, changed_ns, *itertools.chain(*runs)):
+            return None
+        ranges = tuple(range(start, start + count) for start, count in runs)
+        record = Record(journal_id, place, ranges, size, changed_ns, bool(is_in_place))
+        return record, body[_RECORD.size :][: rows * CHECKSUM_BYTES]

@@ -9,26 +9,39 @@ never change, and it is checked against its header like any other.
 """
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.batch import Batch
 from rpc_server.stores.volume.formats import Record, State
-from rpc_server.stores.volume.layout import GROUP_ROWS, JOURNAL_OFFSET, MAX_RECORD_ROWS, Shape, home_of
+from rpc_server.stores.volume.layout import GROUP_ROWS, JOURNAL_OFFSET, Shape, home_of
 from rpc_server.stores.volume.members import Member
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
+REACH_ROWS = 1 << 16  # Only so many rows after the state's size may be in place, which bounds a recovery's work.
 
-def _offset(place: int) -> int:
+
+def offset_of(place: int) -> int:
+    """Return the offset, in each member, of a block of the journal."""
     return JOURNAL_OFFSET + place * BLOCK_BYTES
 
 
-def write_record(record: Record, band: Band, index: int, member: Member) -> None:
-    header, blocks = record.pack(band.checksums[index].tobytes()), band.bytes_of(index).data
+def record_writer(shape: Shape, record: Record, batch: Batch) -> Callable[[int, Member], None]:
+    """Return the function that writes a record to one member. The header goes last, so a reader finds the blocks."""
+    headers = record.pack(checksums.tobytes() for checksums in batch.checksums)
     if record.is_in_place:
-        member.write(blocks, home_of(band.shape, record.first_row)[0])
-    member.write(header if record.is_in_place else header + blocks, _offset(record.place))
+        places = [(home_of(shape, run.start)[0], len(run) * BLOCK_BYTES) for run in record.runs]
+    else:
+        places = [(offset_of(record.place + 1), record.row_count * BLOCK_BYTES)] if record.runs else []
+    extents = np.array(places, np.int64)
+
+    def write(index: int, member: Member) -> None:
+        member.write_extents(batch.blocks[index], extents)
+        member.write(headers[index], offset_of(record.place))
+
+    return write
 
 
 class Journal:
@@ -37,12 +50,12 @@ class Journal:
     def __init__(self, shape: Shape, state: State) -> None:
         self._shape = shape
         self._home_rows = shape.rows_for(state.size)
-        self.reach = self._home_rows + shape.journal_blocks  # Rows in place end here, so a recovery has little to do.
+        self.reach = self._home_rows + REACH_ROWS
         self.id = state.journal_id
         self.records: list[Record] = []
         self.by_row: dict[int, Record] = {}
         self.rows_in_place: set[int] = set()
-        self.written: dict[Record, np.ndarray] = {}  # The checksums of the records that our own writer wrote.
+        self.written: dict[int, np.ndarray] = {}  # The checksums of the records that our own writer wrote, by place.
         self.end = 0
         self.synced_blocks = 0  # As the pulses said at the last scan.
         self.size = state.size
@@ -61,56 +74,88 @@ class Journal:
 
     def checksums_of(self, record: Record, live: Mapping[int, Member]) -> np.ndarray:
         """Return a record's checksums, by member and row. They are void where a member lacks its header."""
-        if (checksums := self.written.get(record)) is not None:
+        if (checksums := self.written.get(record.place)) is not None:
             return checksums
         checksums = np.zeros((self._shape.members, record.row_count, CHECKSUM_BYTES), np.uint8)
         for index, member in live.items():
-            header = Record.unpack(member.read(BLOCK_BYTES, _offset(record.place)))
+            header = Record.unpack(member.read(BLOCK_BYTES, offset_of(record.place)))
             if header and header[0] == record:
                 checksums[index] = np.frombuffer(header[1], np.uint8).reshape(-1, CHECKSUM_BYTES)
         return checksums
 
+    def latest(self, live: Mapping[int, Member], is_in_place: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the sorted rows of one kind of record, with their latest offsets in the journal and checksums."""
+        rows: list[int] = []
+        places: list[int] = []
+        checksums = [np.empty((self._shape.members, 0, CHECKSUM_BYTES), np.uint8)]
+        for record in self.records:
+            if record.is_in_place == is_in_place:
+                rows += record.rows
+                places += range(record.place + 1, record.place + 1 + record.row_count)
+                checksums.append(self.checksums_of(record, live))
+        ordered, from_end = np.unique(np.array(rows[::-1], np.int64), return_index=True)
+        last = len(rows) - 1 - from_end
+        offsets = JOURNAL_OFFSET + np.array(places, np.int64)[last] * BLOCK_BYTES
+        return ordered, offsets, np.concatenate(checksums, axis=1).take(last, axis=1)
+
     def read_rows(self, record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
         """Read rows of a record. Its own checksums go with them, so blocks of an earlier journal fail their checks."""
-        skipped, part = rows.start - record.first_row, band.part(rows)
-        offset = home_of(self._shape, rows.start)[0] if record.is_in_place else _offset(record.place + 1 + skipped)
-        checksums = self.checksums_of(record, live)[:, skipped : skipped + len(rows)]
-        for index, member in live.items():
-            band.checksums[index, part] = checksums[index]
-            band.read_blocks(index, member, rows, offset)
+        checksums, before = self.checksums_of(record, live), 0
+        for run in record.runs:
+            if shared := range(max(run.start, rows.start), min(run.stop, rows.stop)):
+                at = before + shared.start - run.start
+                home, _ = home_of(self._shape, shared.start)
+                offset = home if record.is_in_place else offset_of(record.place + 1 + at)
+                for index, member in live.items():
+                    band.checksums[index, band.part(shared)] = checksums[index, at : at + len(shared)]
+                    band.read_blocks(index, member, shared, offset)
+            before += len(run)
 
-    def band_of(self, record: Record, live: Mapping[int, Member]) -> Band:
-        band = Band(self._shape, record.rows)
-        self.read_rows(record, record.rows, band, live)
-        band.reconstruct()
-        return band
+    def bands_of(self, record: Record, live: Mapping[int, Member]) -> list[Band]:
+        """Read and reconstruct each of a record's runs. A record with none gives an empty band."""
+        bands = [Band(self._shape, run) for run in record.runs or [range(0)]]
+        for band in bands:
+            self.read_rows(record, band.rows, band, live)
+            band.reconstruct()
+        return bands
 
-    def scan(self, live: Mapping[int, Member], synced_blocks: int) -> None:
-        """Add the records that are new. One that was synced counts even if damaged, so that its rows give EIO."""
+    def scan(self, live: Mapping[int, Member], synced_blocks: int, is_being_written: bool) -> None:
+        """Add the records that are new. One that was synced counts even if damaged, so that its rows give EIO.
+
+        While the journal's own writer lives, a record is whole once the next is begun. Only the last is then checked,
+        or a scan might never catch up with that writer.
+        """
         self.synced_blocks = synced_blocks
-        while record := self._next_header(live):
-            if record.end > synced_blocks and self.band_of(record, live).unknown.any():
+        record = self._header_at(self.end, live)
+        while record and self._may_come_next(record):
+            following = self._header_at(record.end, live)
+            is_trusted = record.end <= synced_blocks or (is_being_written and following)
+            if not is_trusted and any(band.unknown.any() for band in self.bands_of(record, live)):
                 break
             self.add(record)
+            record = following
         if self.end < synced_blocks:
             raise OSError(errno.EIO, "a record of the volume's journal is damaged on every member")
 
-    def _next_header(self, live: Mapping[int, Member]) -> Record | None:
-        """Return the record at the end: the first on which two members agree, or else any that one has."""
+    def _header_at(self, place: int, live: Mapping[int, Member]) -> Record | None:
+        """Return the record at a place: the first on which two members agree, or else any that one has."""
         seen = []
         for member in live.values():
-            header = Record.unpack(member.read(BLOCK_BYTES, _offset(self.end)))
-            if header and self._may_come_next(record := header[0]):
+            header = Record.unpack(member.read(BLOCK_BYTES, offset_of(place)))
+            if header and (record := header[0])[:2] == (self.id, place) and self._is_in_bounds(record):
                 if record in seen:
                     return record
                 seen.append(record)
         return seen[0] if seen else None
 
-    def _may_come_next(self, record: Record) -> bool:
-        return (
-            (record.journal_id, record.place) == (self.id, self.end)
-            and 0 <= record.row_count <= min(MAX_RECORD_ROWS, GROUP_ROWS - record.first_row % GROUP_ROWS)
-            and record.rows.stop <= self._shape.rows_for(record.size)
-            and record.end <= self._shape.journal_blocks
-            and (not record.is_in_place or self.may_be_in_place(record.rows))
+    def _is_in_bounds(self, record: Record) -> bool:
+        end_row = self._shape.rows_for(record.size)
+        return record.end <= self._shape.journal_blocks and all(
+            len(run) <= GROUP_ROWS - run.start % GROUP_ROWS and run.stop <= end_row for run in record.runs
         )
+
+    def _may_come_next(self, record: Record) -> bool:
+        """Tell whether a record keeps the rule that rows in place are in no other."""
+        if record.is_in_place:
+            return all(map(self.may_be_in_place, record.runs))
+        return self.rows_in_place.isdisjoint(record.rows)

@@ -57,6 +57,11 @@ class Shape(NamedTuple):
     def stripe_bytes(self) -> int:
         return self.data_members * self.chunk_bytes
 
+    @property
+    def record_rows(self) -> int:
+        """The most rows that a writer puts in one record. They are whole stripes."""
+        return min(MAX_RECORD_ROWS, self.journal_blocks - 1) // self.chunk_blocks * self.chunk_blocks
+
     def rows_for(self, size: int) -> int:
         """Return how many rows hold `size` bytes, in whole stripes."""
         return -(-size // self.stripe_bytes) * self.chunk_blocks
@@ -105,7 +110,7 @@ def number_of(shape: Shape, row: int, role: int) -> int:
 
 @register_jitable
 def home_of(shape: Shape, row: int) -> tuple[int, int]:
-    """Return the offsets of a row's block and of its checksum, which are the same in every member."""
+    """Return the offsets of a row's block and of its checksum, the same in every member. `row` may be an array."""
     group = JOURNAL_OFFSET + (shape.journal_blocks + row // GROUP_ROWS * (1 + GROUP_ROWS)) * BLOCK_BYTES
     return group + (1 + row % GROUP_ROWS) * BLOCK_BYTES, group + row % GROUP_ROWS * CHECKSUM_BYTES
 
@@ -134,15 +139,6 @@ class Piece(NamedTuple):
 def blocks_of(start: int, end: int) -> range:
     """Return the blocks that hold any of these bytes."""
     return range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
-
-
-def first_stripes(shape: Shape, offset: int, length: int) -> range:
-    """Return the rows of the whole stripes that start a range of the volume's bytes, as many as one record holds."""
-    if offset % shape.stripe_bytes:
-        return range(0)
-    start = offset // shape.row_bytes
-    count = min(length // shape.row_bytes, MAX_RECORD_ROWS, GROUP_ROWS - start % GROUP_ROWS, shape.journal_blocks - 1)
-    return range(start, start + count - count % shape.chunk_blocks)
 
 
 def first_piece(shape: Shape, offset: int, length: int) -> Piece:

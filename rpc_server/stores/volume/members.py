@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, TypeVar
 
+import numpy as np
+
 from rpc_server.stores.base import Store
 from rpc_server.stores.volume import PASSING
+from rpc_server.stores.volume.extents import move_most
 from rpc_server.stores.volume.formats import PULSE_BYTES, WHOLE, Superblock
 from rpc_server.stores.volume.layout import PULSE_OFFSET, mask_of
 from rpc_server.wire.file_io import write_fully
@@ -33,6 +36,7 @@ class Lock(IntEnum):
 
     WRITER = 0  # For as long as the volume is open to write.
     HOME = 1  # While rows are written at home, by the writer or as a repair.
+    JOURNAL = 2  # Once the writer has a journal of its own, which no power loss can have torn.
 
 
 def patiently(call: Callable[..., Result], *arguments: Any) -> Result:
@@ -76,9 +80,18 @@ class Member:
     def write(self, data: Any, offset: int) -> None:
         write_fully(self.fd, data, offset)
 
-    def start_sync(self) -> None:
-        """Start the writeback, so that all disks work at once while the members are synced in turn."""
-        c_library.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+    def read_extents(self, buffer: np.ndarray, extents: np.ndarray) -> bool:
+        return all(self.read_into(*extent) for extent in move_most(self.fd, buffer, extents, is_write=False))
+
+    def write_extents(self, buffer: np.ndarray, extents: np.ndarray) -> None:
+        for extent in move_most(self.fd, buffer, extents, is_write=True):
+            self.write(*extent)
+
+    def start_sync(self, start: int, end: int) -> None:
+        """Start the write-back of a range, so that the next sync has less to do. That sync reports any error."""
+        if start < end:
+            length = ctypes.c_int64(end - start)
+            c_library.sync_file_range(self.fd, ctypes.c_int64(start), length, _SYNC_FILE_RANGE_WRITE)
 
     def sync(self) -> None:
         os.fsync(self.fd)

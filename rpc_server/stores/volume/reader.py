@@ -20,15 +20,13 @@ from numba.core import cgutils
 from rpc_server.stores.volume import layout
 from rpc_server.stores.volume.layout import Shape
 from rpc_server.stores.volume.parity import shape_at, solve
-from rpc_server.wire import native
+from rpc_server.wire import libc, native
 from rpc_server.wire.checksums import count_sound, make_checksums
 from rpc_server.wire.native import Address, get, inner, load
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Header, Layout, field
 
-_MARK_WORDS = 8192
+_MARK_WORDS = 1 << 15
 _SCRATCH_BLOCKS = 2 * layout.MAX_MEMBERS
-
-_pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
 
 class Handle(Layout):
@@ -76,8 +74,8 @@ def _fetch(window: Address, shape: Shape, row: int, role: int, count: int, targe
     fd = load(window + _Word.FDS + 8 * layout.member_of(shape, row // shape.chunk_blocks, role))
     block_offset, checksum_offset = layout.home_of(shape, row)
     return bool(
-        _pread(fd, checksums, count * CHECKSUM_BYTES, checksum_offset) == count * CHECKSUM_BYTES
-        and _pread(fd, target, count * BLOCK_BYTES, block_offset) == count * BLOCK_BYTES
+        libc.pread(fd, checksums, count * CHECKSUM_BYTES, checksum_offset) == count * CHECKSUM_BYTES
+        and libc.pread(fd, target, count * BLOCK_BYTES, block_offset) == count * BLOCK_BYTES
         and count_sound(target, count, checksums, shape.tag, layout.number_of(shape, row, role)) == count
     )
 
@@ -158,7 +156,7 @@ def _is_unchanged(window: Address, version: int) -> bool:
     watched, word = load(window + _Word.WATCHED), native.stack_word()
     for member in range(layout.MAX_MEMBERS):
         if (watched >> member) & 1:
-            count = _pread(load(window + _Word.FDS + 8 * member), word, 8, layout.PULSE_OFFSET)
+            count = libc.pread(load(window + _Word.FDS + 8 * member), word, 8, layout.PULSE_OFFSET)
             if count != 8 or get(word) != load(window + _Word.PULSES + 8 * member):
                 return False
     return bool(load(window + _Word.VERSION) == version)

@@ -20,7 +20,10 @@ import numpy as np
 from rpc_server.stores.base import Store, Transfer
 from rpc_server.stores.volume import reader
 from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.extents import move_most
+from rpc_server.stores.volume.homes import are_sound
 from rpc_server.stores.volume.layout import Shape
+from rpc_server.stores.volume.updates import Update, have_overlap
 from rpc_server.stores.volume.view import View
 from rpc_server.stores.volume.writer import Writer
 from rpc_server.wire.checksums import make_checksums
@@ -60,12 +63,18 @@ def _callback(function: Callable[[int, Address, int, int, Address], int]) -> Any
     return Transfer(call)
 
 
+def _bytes_at(address: Address, length: int) -> np.ndarray:
+    return np.frombuffer(memoryview((ctypes.c_char * length).from_address(address)), np.uint8)
+
+
 def _precompile() -> None:
     """Load all the compiled code now, so that no worker has to."""
     band = Band(Shape(3, 1, 1, 2, 1), range(1))
     band.reconstruct()
     band.take_stripes(np.zeros(band.shape.row_bytes, np.uint8))
     band.contradictions()
+    are_sound(0, 0, 0, 0, 0)
+    list(move_most(-1, band.blocks, np.zeros((2, 2), np.int64), is_write=False))
     make_checksums(band.blocks.ctypes.data, 1, band.checksums.ctypes.data, 1, 0)
     reader.add_to_counter(band.lost.ctypes.data, 0)
     reader.Window(0)
@@ -82,6 +91,8 @@ class VolumeStore(Store):
         self._volumes: dict[tuple[tuple[int, int], bytes], _Volume] = {}
         self._opens: dict[int, _Open] = {}
         self._callbacks = _callback(self._read), _callback(self._write)
+        self._together = _callback(self._write_together)
+        self.write_together_address = ctypes.cast(self._together, ctypes.c_void_p).value or 0
         self.pread_address = reader.pread.address
         self.pwrite_address = reader.pwrite.address
 
@@ -193,14 +204,23 @@ class VolumeStore(Store):
         if checksums and offset % BLOCK_BYTES:
             raise os_error(errno.EINVAL)
         with self._held(fd) as (volume, _, _):
-            return volume.view.read(target, length, offset, checksums)
+            count = volume.view.read(target, length, offset, checksums)
+            if volume.writer:
+                volume.writer.note_slow_read()
+            return count
 
     def _write(self, fd: int, source: Address, length: int, offset: int, checksums: Address) -> int:
         with self._writer(fd) as writer:
-            if not length:
-                return 0
-            data = memoryview((ctypes.c_char * length).from_address(source))
-            return writer.write(np.frombuffer(data, np.uint8), offset)
+            return writer.write(_bytes_at(source, length), offset) if length else 0
+
+    def _write_together(self, fd: int, table: Address, count: int, *_: int) -> int:
+        ranges = _bytes_at(table, 24 * count).view(np.int64).reshape(count, 3).tolist()
+        updates = [Update(offset, _bytes_at(source, length)) for source, length, offset in ranges]
+        if have_overlap(updates):
+            raise os_error(errno.EINVAL)
+        with self._writer(fd) as writer:
+            writer.write_together(updates)
+        return 0
 
     def truncate(self, fd: int, size: int) -> None:
         with self._writer(fd) as writer:

@@ -256,7 +256,7 @@ def _fill_group(view: View, targets: dict[int, Member], rows: range) -> list[int
     band = view.gather(rows)
     for index, member in targets.items():
         band.write_home(index, member)
-        member.start_sync()
+        member.start_sync(view.shape.member_bytes(rows.start), view.shape.member_bytes(rows.stop))
     return band.unknown_data()
 
 

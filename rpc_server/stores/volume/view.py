@@ -179,7 +179,8 @@ class View:
         self.enter(self.top.state)
         unpacked = filter(None, map(Pulse.unpack, pulses.values()))
         synced = (pulse.synced_blocks for pulse in unpacked if pulse.journal_id == self.journal.id)
-        self.journal.scan(self.live, max(synced, default=0))
+        is_being_written = any(member.is_locked_elsewhere(Lock.JOURNAL) for member in self.live.values())
+        self.journal.scan(self.live, max(synced, default=0), is_being_written)
 
     def check_permission(self) -> None:
         for link, member in enumerate(self.links):
@@ -198,7 +199,7 @@ class View:
         """Tell compiled reads of the journal's new records."""
         new, self._marked = self.journal.records[self._marked :], len(self.journal.records)
         chunk = self.shape.chunk_blocks
-        stripes = (row // chunk for record in new for row in (*record.rows[::chunk], *record.rows[-1:]))
+        stripes = (row // chunk for record in new for run in record.runs for row in (*run[::chunk], run[-1]))
         self.window.mark(stripes, self.journal.size)
 
     def publish(self) -> None:

@@ -17,26 +17,30 @@ has all rows at home, or is read beneath the old journal. The only wait for anot
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from rpc_server.stores.volume import PASSING, layout, link_name
-from rpc_server.stores.volume.band import Band, hole_checksums
+from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.batch import Batch, Encoder, Stripe
 from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
-from rpc_server.stores.volume.journal import write_record
-from rpc_server.stores.volume.layout import Piece
+from rpc_server.stores.volume.homes import JournalCopy, new_checksums
+from rpc_server.stores.volume.journal import offset_of, record_writer
 from rpc_server.stores.volume.members import Lock, Member, check_room, patiently
-from rpc_server.stores.volume.threads import outcome, outcomes_at_once
+from rpc_server.stores.volume.threads import MemberThread, outcome
+from rpc_server.stores.volume.updates import Patch, Update, by_stripe, first_patch, patched
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.wire.file_io import os_error
-from rpc_server.wire.protocol import BLOCK_BYTES
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-_BEHIND_ROWS = 512  # The disks are started on each 2 MiB of a member.
-_THREAD_ROWS = 128  # To write fewer to a member takes less time than to start a thread.
+_BEHIND_BLOCKS = 256  # The disks are started on each MiB of a member's journal.
+_THREAD_ROWS = 32  # To write fewer to each member takes less time than to wake their threads.
+_MANY_ROWS, _MANY_READS = 4096, 64  # See `note_slow_read`.
 
 
 @contextlib.contextmanager
@@ -50,6 +54,10 @@ def home_locked(members: Iterable[Member]) -> Iterator[None]:
         yield
 
 
+def _write_own(by_member: np.ndarray, offset: int, index: int, member: Member) -> None:
+    member.write(by_member[index], offset)
+
+
 class Writer:
     def __init__(self, view: View) -> None:
         self._view = view
@@ -57,11 +65,15 @@ class Writer:
         self._journal_id: int | None = None  # The one that this writer began.
         self._synced_blocks = 0
         self._reserved_rows = 0
-        self._dirty_rows = 0
+        self._started_blocks = 0  # The disks have been started on so much of the journal.
+        self._rows_by_group = Counter[int]()  # How many are in place.
+        self._slow_reads = 0
+        self._threads = [MemberThread() for _ in view.links]
         self._rewrites_new_rows = False  # If so, none is put in place until the journal has been full.
         self._failure = 0
         try:
             self._claim()
+            self._encoder = Encoder(view.shape)
         except BaseException:
             self._unlock_all()
             raise
@@ -89,11 +101,15 @@ class Writer:
         self._locked.append(member)
 
     def _unlock_all(self) -> None:
+        for thread in self._threads:
+            thread.finish()
         if self._locked:
             self._view.claimed = None
             self._view.invalidate()
         while self._locked:
-            self._locked.pop().unlock(Lock.WRITER)
+            member = self._locked.pop()
+            member.unlock(Lock.JOURNAL)
+            member.unlock(Lock.WRITER)
 
     def close(self) -> None:
         try:
@@ -118,23 +134,44 @@ class Writer:
         self.begin()
         try:
             while done < len(data):
-                done += self._write_some(data[done:], offset + done)
+                done += self._write_some(Update(offset + done, data[done:]))
         except OSError:
             if not done or self._failure:
                 raise
         return done
 
-    def _write_some(self, data: np.ndarray, offset: int) -> int:
+    def _write_some(self, update: Update) -> int:
         """Write as many of these bytes as go in one record, and return the count."""
-        view, shape = self._view, self._view.shape
-        if stripes := layout.first_stripes(shape, offset, len(data)):
-            band, length = Band(shape, stripes), len(stripes) * shape.row_bytes
-            band.take_stripes(data[:length])
-        else:
-            piece = layout.first_piece(shape, offset, len(data))
-            band, length = self._updated(piece, data), piece.length
-        self.commit(band, max(view.journal.size, offset + length), is_whole=bool(stripes))
-        return length
+        shape = self._view.shape
+        length = min(len(update.data) // shape.stripe_bytes * shape.stripe_bytes, shape.record_rows * shape.row_bytes)
+        if length and not update.offset % shape.stripe_bytes:
+            self._commit_stripes(by_stripe(shape, [Update(update.offset, update.data[:length])])[0])
+            return length
+        patch = first_patch(shape, update)
+        self._commit_patches([patch])
+        return len(patch.updates[0].data)
+
+    def write_together(self, updates: Sequence[Update]) -> None:
+        """Write ranges that do not overlap, in no order and in few records. After an error, any may be unwritten."""
+        layout.check_size(max(update.end for update in updates))
+        self.begin()
+        view, most_rows = self._view, self._view.shape.record_rows
+        stripes, patches = by_stripe(view.shape, updates)
+        chunk, home_rows = view.shape.chunk_blocks, view.home_rows
+        for _, alike in itertools.groupby(stripes, lambda stripe: stripe.number * chunk < home_rows):
+            while some := list(itertools.islice(alike, most_rows // chunk)):
+                self._commit_stripes(some)
+        for start in range(0, len(patches), most_rows // chunk):
+            self._commit_patches(patches[start : start + most_rows // chunk])
+
+    def _commit_stripes(self, stripes: Sequence[Stripe]) -> None:
+        end = (stripes[-1].number + 1) * self._view.shape.stripe_bytes
+        self._append(self._encoder.encode(stripes), max(self._view.journal.size, end), is_whole=True)
+
+    def _commit_patches(self, patches: Sequence[Patch]) -> None:
+        end = max(update.end for patch in patches for update in patch.updates)
+        batch = Batch.of([patched(self._view, patch) for patch in patches])
+        self._append(batch, max(self._view.journal.size, end), is_whole=False)
 
     def truncate(self, size: int) -> None:
         layout.check_size(size)
@@ -147,7 +184,7 @@ class Writer:
         # What is left of the last stripe becomes zeros in the same record, which no other joins in the journal.
         self.checkpoint()
         if tail := -size % shape.stripe_bytes:
-            band = self._updated(layout.first_piece(shape, size, tail), np.zeros(tail, np.uint8))
+            band = patched(view, first_patch(shape, Update(size, np.zeros(tail, np.uint8))))
         self.commit(band, size)
         self.checkpoint()
 
@@ -161,58 +198,68 @@ class Writer:
                 self._sync_journal()
                 self._commit_roster()
 
-    def _updated(self, piece: Piece, source: np.ndarray) -> Band:
-        """Return a piece's rows with `source` written over it. Raise EIO if they would keep an unknown data block."""
-        view, shape = self._view, self._view.shape
-        band = view.gather(piece.rows)
-        if any(row < view.home_rows and row not in view.journal.by_row for row in piece.rows):
-            band.check_parity()  # Or the new parity would vouch for a block that has missed a write at home.
-        for index, start, end in piece.spans:
-            band.bytes_of(index)[start:end], source = source[: end - start], source[end - start :]
-            band.unknown[-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
-        if band.lost.any():
-            stripe = piece.rows.start // shape.chunk_blocks
-            data_members = layout.mask_of(layout.member_of(shape, stripe, role) for role in range(shape.data_members))
-            if (band.unknown & data_members).any():
-                raise os_error(errno.EIO)
-            repaired = sum(len(band.reconstructed_rows(index)) for index in view.live)
-            view.count(repaired, repaired)
-        band.encode()
-        return band
+    def note_slow_read(self) -> None:
+        """Count a read that was left to Python. When many meet a long journal, make a checkpoint, which ends that."""
+        journal = self._view.journal
+        if not self._failure and self._journal_id == journal.id and len(journal.by_row) > _MANY_ROWS:
+            self._slow_reads += 1
+            if self._slow_reads % _MANY_READS == 0:
+                with contextlib.suppress(OSError):  # The read has its bytes. A failure shows in the next change.
+                    self.checkpoint()
 
     def commit(self, band: Band, size: int, is_whole: bool = False) -> None:
-        """Append one record, with a band's rows and the volume's new size. Whole stripes go in place if they may."""
+        """Append one record after `begin`, with a band's rows and the volume's new size. The band may then be reused.
+
+        It has at most `Shape.record_rows`, of one group. If it `is_whole` stripes, they go in place if they may.
+        """
+        self._append(Batch.of([band]), size, is_whole)
+
+    def _append(self, batch: Batch, size: int, is_whole: bool) -> None:
         view = self._view
-        is_past_reach = view.journal.rows_in_place and band.rows.stop > view.journal.reach
-        if is_past_reach or view.journal.end + 1 + len(band.rows) > view.shape.journal_blocks:
-            self.checkpoint()
-            self._rewrites_new_rows = False
-        elif not view.journal.rows_in_place.isdisjoint(band.rows):  # Copying this record home would spoil that one.
-            self.checkpoint()
-            self._rewrites_new_rows = True
+        self._make_room(batch.runs)
         self._reserve(view.shape.rows_for(size))
         journal = view.journal
         changed_ns = max(time.time_ns(), journal.changed_ns + 1)
-        in_place = is_whole and not self._rewrites_new_rows and journal.may_be_in_place(band.rows)
-        record = Record(journal.id, journal.end, band.rows.start, len(band.rows), size, changed_ns, in_place)
+        in_place = is_whole and not self._rewrites_new_rows and all(map(journal.may_be_in_place, batch.runs))
+        record = Record(journal.id, journal.end, batch.runs, size, changed_ns, in_place)
         with self._fail_on_error():
-            self._write_record(record, band)
+            self._write_record(record, batch)
             journal.add(record)
             view.mark()
             self._write_pulse()
             self._commit_roster()
+            self._write_behind(record)
 
-    def _write_record(self, record: Record, band: Band) -> None:
-        self._on_all(functools.partial(write_record, record, band), at_once=len(band.rows) >= _THREAD_ROWS)
-        self._view.journal.written[record] = band.checksums
-        self._write_behind(len(band.rows))
+    def _make_room(self, runs: Sequence[range]) -> None:
+        """Make a checkpoint if the journal cannot take a record of these rows."""
+        journal = self._view.journal
+        is_past_reach = journal.rows_in_place and any(run.stop > journal.reach for run in runs)
+        if is_past_reach or journal.end + 1 + sum(map(len, runs)) > self._view.shape.journal_blocks:
+            self.checkpoint()
+            self._rewrites_new_rows = False
+        elif not all(map(journal.rows_in_place.isdisjoint, runs)):  # Copying this record home would spoil that one.
+            self.checkpoint()
+            self._rewrites_new_rows = True
 
-    def _write_behind(self, rows: int) -> None:
-        """Count rows as written, and now and then start the disks on them, so that the next sync has less to do."""
-        self._dirty_rows += rows
-        if self._dirty_rows >= _BEHIND_ROWS:
-            self._dirty_rows = 0
-            self._on_all(lambda _, member: member.start_sync())
+    def _write_record(self, record: Record, batch: Batch) -> None:
+        self._on_all(record_writer(self._view.shape, record, batch), at_once=record.row_count >= _THREAD_ROWS)
+        self._view.journal.written[record.place] = batch.checksums.copy()
+
+    def _write_behind(self, record: Record) -> None:
+        """Start the disks on long ranges that are complete: the journal so far, and groups that are all in place."""
+        shape = self._view.shape
+        if record.end - self._started_blocks >= _BEHIND_BLOCKS:
+            self._start_sync(offset_of(self._started_blocks), offset_of(record.end))
+            self._started_blocks = record.end
+        for run in record.runs if record.is_in_place else ():
+            group = run.start // layout.GROUP_ROWS
+            self._rows_by_group[group] += len(run)
+            if self._rows_by_group[group] == layout.GROUP_ROWS:
+                self._start_sync(*(shape.member_bytes(edge * layout.GROUP_ROWS) for edge in (group, group + 1)))
+
+    def _start_sync(self, start: int, end: int) -> None:
+        for index, member in self._view.live.items():
+            self._threads[index].submit(functools.partial(member.start_sync, start, end))
 
     def _reserve(self, rows: int) -> None:
         """Allocate homes now, so that a full disk fails this call and costs no member. They read as zeros."""
@@ -257,9 +304,12 @@ class Writer:
             self._commit_roster()
             self._clear_new_homes()
             for record in view.journal.records:  # One that only just counts would not outlast another loss.
-                self._write_record(record, view.journal.band_of(record, view.live))
+                self._write_record(record, Batch.of(view.journal.bands_of(record, view.live)))
         self._synced_blocks = 0
         self._checkpoint()
+        for member in view.live.values():
+            with contextlib.suppress(OSError):  # It only spares readers some checks.
+                member.try_lock(Lock.JOURNAL)
 
     def _clear_new_homes(self) -> None:
         """Remove what a crash left past the state's size, but for the records in place. Holes must hold zeros."""
@@ -283,26 +333,23 @@ class Writer:
             if journal.records:
                 self._sync_journal()
                 view.publish()
-                for group in layout.groups(view.home_rows, rows):
-                    self._write_new_checksums(group)
-                for run in layout.runs(sorted(journal.by_row.keys() - journal.rows_in_place)):
-                    self._on_all(view.gather(run).write_home, at_once=len(run) >= _THREAD_ROWS)
-                    self._write_behind(len(run))
+                self._write_homes(rows)
                 self._sync_all()
-            self._synced_blocks = self._reserved_rows = 0
+            self._synced_blocks = self._started_blocks = self._reserved_rows = self._slow_reads = 0
+            self._rows_by_group.clear()
             self._advance(journal_id=random_word(), size=journal.size, changed_ns=journal.changed_ns)
             self._journal_id = view.journal.id
             self._on_all(lambda _, member: member.trim(shape.member_bytes(rows)))
             self._commit_roster()
 
-    def _write_new_checksums(self, rows: range) -> None:
-        """Write the checksums of one group's rows past the state's size: those of its rows in place, and of holes."""
-        view, journal = self._view, self._view.journal
-        checksums, (_, offset) = hole_checksums(view.shape, rows), layout.home_of(view.shape, rows.start)
-        for record in {journal.by_row[row] for row in journal.rows_in_place.intersection(rows)}:
-            start = record.first_row - rows.start
-            checksums[:, start : start + record.row_count] = journal.checksums_of(record, view.live)
-        self._on_all(lambda index, member: member.write(checksums[index], offset))
+    def _write_homes(self, end_row: int) -> None:
+        view = self._view
+        for checksums, offset in new_checksums(view, end_row):
+            self._on_all(functools.partial(_write_own, checksums, offset))
+        journal_copy = JournalCopy(view)
+        self._on_all(journal_copy.copy, at_once=journal_copy.row_count >= _THREAD_ROWS)
+        for run in layout.runs(sorted(journal_copy.rows_left)):
+            self._on_all(view.gather(run).write_home)
 
     def _sync_journal(self) -> None:
         if self._synced_blocks < self._view.journal.end:
@@ -359,16 +406,18 @@ class Writer:
     # Failures.
 
     def _sync_all(self) -> None:
-        self._dirty_rows = 0
         # Linux reports a lost write only once, so a sync is not repeated.
         self._on_all(lambda _, member: member.sync(), may_repeat=False, at_once=True)
 
     def _on_all(self, action: Callable[[int, Member], None], may_repeat: bool = True, at_once: bool = False) -> None:
         """Call `action` for each live member, in turn or in a thread each, and drop those for which it fails."""
-        live = list(self._view.live.items())
         attempt = functools.partial(patiently, action) if may_repeat else action
-        calls = [functools.partial(attempt, *item) for item in live]
-        for (index, _), error in zip(live, outcomes_at_once(calls) if at_once else map(outcome, calls), strict=True):
+        calls = {index: functools.partial(attempt, index, member) for index, member in self._view.live.items()}
+        errors: Iterable[BaseException | None] = map(outcome, calls.values())
+        if at_once:
+            answers = [self._threads[index].submit(call) for index, call in calls.items()]
+            errors = [answer.get() for answer in answers]
+        for index, error in zip(calls, errors, strict=True):
             if isinstance(error, OSError):
                 self._drop(index, error)
             elif error:

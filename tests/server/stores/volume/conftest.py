@@ -1,5 +1,6 @@
 import pytest
 
+from rpc_server.stores.volume import extents
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.view import View
 
@@ -7,7 +8,13 @@ from rpc_server.stores.volume.view import View
 @pytest.fixture
 def no_disk_waits(monkeypatch):
     for name in ("sync", "start_sync"):
-        monkeypatch.setattr(Member, name, lambda member: None)
+        monkeypatch.setattr(Member, name, lambda *_: None)
+
+
+@pytest.fixture
+def every_call_in_python(monkeypatch):
+    """Have each extent go through a member's `write` or `read_into`, where a test can watch it or make it fail."""
+    monkeypatch.setattr(extents, "_move", lambda *_: 0)
 
 
 @pytest.fixture

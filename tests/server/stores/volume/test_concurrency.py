@@ -16,7 +16,7 @@ from rpc_server.stores.volume import view
 from rpc_server.stores.volume.members import Lock, Member
 from rpc_server.stores.volume.upkeep import Findings, scrub_volume
 
-pytestmark = pytest.mark.usefixtures("no_disk_waits")
+pytestmark = pytest.mark.usefixtures("no_disk_waits", "every_call_in_python")
 
 
 class Interleaver:

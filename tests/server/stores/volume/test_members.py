@@ -135,6 +135,7 @@ class Failing:
         return call
 
 
+@pytest.mark.usefixtures("every_call_in_python")
 @pytest.mark.parametrize("failing", [1, 2])
 def test_a_member_that_fails_at_any_step_is_made_stale_or_the_call_fails(tmp_path, attach, no_disk_waits, failing):
     volume, mount, new = Volume(tmp_path, size=30_000, journal=6), attach(), noise(60_000, 1)

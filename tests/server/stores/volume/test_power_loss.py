@@ -10,12 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 from support import effort, scaled
-from volumes import BLOCK, LEVELS, Volume, assert_outlasts_any_loss, fails_with, noise, poke, written
+from volumes import BLOCK, LEVELS, Volume, all_written, assert_outlasts_any_loss, fails_with, noise, poke, written
 
+from rpc_server.stores.volume import journal
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.upkeep import Findings, rebuild_volume, scrub_volume, volume_status
 
-pytestmark = pytest.mark.usefixtures("no_disk_waits")
+pytestmark = pytest.mark.usefixtures("no_disk_waits", "every_call_in_python")
 
 
 class Log:
@@ -89,6 +90,13 @@ def whole_stripes(stripe):
     return [*steps, stripe, (2 * stripe, 2 * stripe), (stripe, stripe), "sync"]  # In place, where other rows once were.
 
 
+def scattered_stripes(stripe):
+    """Steps for a volume of one stripe, with a reach of six more. A list is of writes that are made together."""
+    steps = [[(5 * stripe, stripe), (stripe, stripe), (3 * stripe, 100), (3 * stripe + 100, stripe - 100)], "sync"]
+    steps += [[(2 * stripe + 9, 10), (2 * stripe + 5000, 10), (7, 1), (4 * stripe, stripe)]]  # Patches, in one record.
+    return [*steps, (7 * stripe, stripe), [(0, stripe), (2 * stripe, stripe), (9 * stripe, stripe)], "close"]
+
+
 def work(volume, mount, log, steps):
     """Returns each version of the bytes, with the log's length when it was begun and when it was known to be synced."""
     history, never = [[volume.data, 0, 0]], 1 << 60
@@ -99,6 +107,9 @@ def work(volume, mount, log, steps):
             if isinstance(step, tuple):
                 file.write(new := noise(step[1], begun), step[0])
                 history.append([written(data, new, step[0]), begun, never])
+            elif isinstance(step, list):
+                file.write_together(ranges := [(noise(length, begun + at), at) for at, length in step])
+                history.append([all_written(data, ranges), begun, never])
             elif isinstance(step, int):
                 file.truncate(step)
                 history.append([data[:step].ljust(step, b"\0"), begun, never])
@@ -122,11 +133,16 @@ def recover(mount):
 
 @pytest.mark.parametrize("seed", range(scaled(1, 6)))
 @pytest.mark.parametrize(("level", "count", "away"), [(5, 3, ()), (6, 5, (2,))], ids=["raid5", "degraded-raid6"])
-@pytest.mark.parametrize(("steps", "size"), [(mixed_steps, 40_000), (whole_stripes, 8000)], ids=["mixed", "whole"])
+@pytest.mark.parametrize(
+    ("steps", "size"),
+    [(mixed_steps, 40_000), (whole_stripes, 8000), (scattered_stripes, 8000)],
+    ids=["mixed", "whole", "scattered"],
+)
 def test_after_any_prefix_and_a_lost_member_every_block_is_old_or_new(
-    tmp_path, here, steps, size, level, count, away, seed
+    tmp_path, here, monkeypatch, steps, size, level, count, away, seed
 ):
     chunk, chance = 1 + seed % 2, random.Random(seed)
+    monkeypatch.setattr(journal, "REACH_ROWS", 6 * chunk)
     volume = Volume(tmp_path, level, count, size, chunk, journal=7 if steps is mixed_steps else 7 * chunk)
     log, others = Log(volume), [index for index in range(count) if index not in away]
     with volume.without(*away):
@@ -144,7 +160,7 @@ def test_after_any_prefix_and_a_lost_member_every_block_is_old_or_new(
                 file.truncate(len(data) + 50_000)
             assert scrub_volume(volume.folder) == Findings()
             assert here.contents() == data + bytes(50_000)
-    assert len(log.entries) > 200
+    assert len(log.entries) > 150
 
 
 @pytest.mark.parametrize("seed", range(scaled(1, 6)))
@@ -157,8 +173,8 @@ def test_the_power_may_fail_again_during_the_recovery(tmp_path, here, away, seed
         here.open(os.O_RDWR).write(new, BLOCK)
     here.abandon()
     del first.entries[
-        max(at for at, entry in enumerate(first.entries) if entry[1] == "write" and len(entry[2][0]) > BLOCK) :
-    ]
+        max(at for at, (_, _, call) in enumerate(first.entries) if call[1:] == [3 * BLOCK]) :
+    ]  # A header.
     first.entries += [(index, "sync", []) for index in range(volume.count)]
     first.crash(len(first.entries), chance)
     second, versions = Log(volume), [volume.data, written(volume.data, new, BLOCK)]
