@@ -124,7 +124,7 @@ def create(
     size: Annotated[str, typer.Option(help="It starts as so many zeros. Writes past its end grow it.")] = "0",
     level: _Level = 5,
     chunk: _Chunk = "32KiB",
-    journal: _Journal = "16MiB",
+    journal: _Journal = "64MiB",
 ) -> None:
     """Make a volume."""
     from rpc_server.stores.volume.create import create_volume
@@ -140,7 +140,7 @@ def import_(
     members: _Members,
     level: _Level = 5,
     chunk: _Chunk = "32KiB",
-    journal: _Journal = "16MiB",
+    journal: _Journal = "64MiB",
 ) -> None:
     """Make a volume with the bytes of a file."""
     from rpc_server.stores.volume.create import import_volume
