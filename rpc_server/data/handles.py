@@ -35,7 +35,8 @@ from rpc_server.wire.native import Address, add, brief, c_memset, compiled, fenc
 
 _USES_UNTIL_REOPENED = 16
 _REOPEN_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK
-assert Handle.FORGET - Handle.SOURCE == 8 * 8  # `publish` writes these nine words in a row.
+assert Handle.FORGET - Handle.SOURCE == 9 * 8  # `publish` writes these ten words in a row.
+_Words = tuple[int, int, int, int, int, int, int, int, int, int]
 
 
 class Handles:
@@ -67,7 +68,7 @@ class Handles:
         sidecar_fd = None if read_fd is None else store.sidecar(read_fd)
         read, write = -1 if read_fd is None else read_fd, -1 if write_fd is None else write_fd
         direct, sidecar = self._direct_fds.get(inode, -1), -1 if sidecar_fd is None else sidecar_fd
-        functions = store.pread_address, store.pwrite_address, reader.forget_address
+        functions = store.pread_address, store.pwrite_address, store.write_together_address, reader.forget_address
         native.store_in_order(self.address + inode * Handle.BYTES + Handle.RECORD, record)
         publish(self.address, inode, next(self._serials), (source, read, write, direct, sidecar, pipe, *functions))
 
@@ -100,7 +101,7 @@ class Handles:
 
 
 @brief
-def publish(table: Address, inode: int, serial: int, words: tuple[int, int, int, int, int, int, int, int, int]) -> None:
+def publish(table: Address, inode: int, serial: int, words: _Words) -> None:
     """Write a handle's words from SOURCE to FORGET, and then its serial."""
     handle = table + inode * Handle.BYTES
     for index, word in enumerate(words):

@@ -8,6 +8,7 @@ from rpc_server.data import (
     deferred,
     dispatcher,
     handles,
+    held_writes,
     hints,
     job_threads,
     pacing,
@@ -36,7 +37,7 @@ _CALLED_FROM_PYTHON = (
 # The large callees of `workers.serve`, which other children compile before it comes to them.
 _BRANCHES = (
     *(shards.read, deferred.finish_jobs, mapped_writes.store_rows, mapped_reads.read, writes.write),
-    *(shards.write_rows, hints.follow_hints, pacing.idle, pacing.after_work),
+    *(shards.write_rows, hints.follow_hints, pacing.idle, pacing.after_work, held_writes.write_held),
 )
 _UNITS: tuple[Any, ...] = _SERVE, *_BRANCHES, *_CALLED_FROM_PYTHON
 _CHILDREN = 4  # With fewer CPUs there are none, since the device library's compile keeps every CPU busy.

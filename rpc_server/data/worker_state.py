@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from rpc_server.wire.libc import SCRATCH_BYTES
 from rpc_server.wire.native import LINE_BYTES
-from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, Layout, Slot, field
+from rpc_server.wire.protocol import MAX_EXTENTS, MAX_SLOTS, WRITE_SLOTS, Layout, Slot, field
 
 REOPENED_FILES = 16
 KNOWN_FILES = 256
@@ -43,8 +43,9 @@ class Handle(Layout):
     DIRECT_FD = field()  # For reads with O_DIRECT.
     SIDECAR_FD = field()
     DISPATCHER_FD = field()  # The pipe that takes jobs to a fetching store.
-    PREAD = field()  # The address of its store's function, or 0, like the next two.
+    PREAD = field()  # The address of its store's function, or 0, like the next three.
     PWRITE = field()
+    WRITE_TOGETHER = field()
     FORGET = field()
     RECORD = field()  # The address of its `write_log.Record`, or 0.
     # Written by the one worker that claims MAPPING, and cleared by the session once no worker uses the inode.
@@ -214,6 +215,8 @@ class Worker(Layout):
     BUSY_SINCE_NS = field()  # When it was last idle, or last looked for a backlog.
     SLICE_BEGAN_NS = field()
     CLIENT_SEEN_NS = field()  # When the client was last known to be there.
+    HELD = field()  # The writes that it has taken and not begun. This and the next are for `held_writes.py`.
+    HELD_RUNS = field()
     MAJOR_FAULTS = field()  # The thread's, when it last looked.
     FREE_JOBS = field()  # The head of a list, like the next.
     FREE_REQUESTS = field()
@@ -235,4 +238,6 @@ class Worker(Layout):
     KNOWN = field(KNOWN_FILES * Known.BYTES)
     RESERVED = field(8 * RESERVED_WINDOWS)  # A word for each window that it has reserved lately.
     METRICS = field(Metrics.BYTES)
+    HELD_REQUESTS = field(WRITE_SLOTS * Request.BYTES)
+    HELD_TABLE = field(WRITE_SLOTS * MAX_EXTENTS * 24)  # Their runs, as `Store.write_together_address` says.
     BYTES = field(0, align=LINE_BYTES)

@@ -6,6 +6,7 @@ from rpc_server.data import pacing, rings, shards
 from rpc_server.data.blocking import forget
 from rpc_server.data.deferred import finish_jobs, wait_for_jobs
 from rpc_server.data.handles import close_reopened, give_back
+from rpc_server.data.held_writes import hold, may_hold_more, write_held
 from rpc_server.data.hints import follow_hints
 from rpc_server.data.jobs import JOBS_A_WORKER
 from rpc_server.data.mapped.writes import store_rows
@@ -90,19 +91,20 @@ def _write_rows(worker: Address, request: Address) -> bool:
 
 @inner
 def _answer(worker: Address, ring: int, entry: int) -> None:
-    """Answer the request of a claimed entry, or leave it to its jobs or to another worker."""
+    """Answer the request of a claimed entry, or hold it, or leave it to its jobs or to another worker."""
     request = rings.request_of(worker, ring, entry)
     if not request:
         return
     op, has_extents = get(request + Slot.OP), 0 < get(request + Slot.COUNT) <= MAX_EXTENTS
+    is_write = has_extents and (op == Op.WRITE or op == Op.WRITE_MASKED)
     if has_extents and op == Op.READ:
         read(worker, request)
-    else:
+    elif not (is_write and hold(worker, request)):
         put(worker + Worker.WRITTEN, 0)
         if has_extents and op == Op.WRITE_ROWS:
             if not _write_rows(worker, request):
                 return
-        elif has_extents and (op == Op.WRITE or op == Op.WRITE_MASKED):
+        elif is_write:
             write(worker, request)
         elif has_extents and op == Op.FORGET:
             forget(worker, request)
@@ -125,10 +127,16 @@ def serve(worker: Address, step: bool) -> bool:
     if stepped:
         _answer(worker, ring, entry)
     while not load(worker + Worker.STOP):
-        ring, entry = _claim(worker)
+        held = get(worker + Worker.HELD)
+        ring, entry = _claim_own(worker) if held else _claim(worker)
         busy = entry != NONE
         if busy:
             _answer(worker, ring, entry)
+        if get(worker + Worker.HELD) > held and may_hold_more(worker):
+            continue
+        if get(worker + Worker.HELD):
+            write_held(worker)
+            busy = True
         if get(worker + Worker.JOBS):
             busy |= finish_jobs(worker)
         busy |= follow_hints(worker)
@@ -136,6 +144,7 @@ def serve(worker: Address, step: bool) -> bool:
             pacing.after_work(worker, ring if entry != NONE else NONE)
         else:
             pacing.idle(worker)
+    write_held(worker)
     while get(worker + Worker.JOBS):
         wait_for_jobs(worker)
     return stepped
