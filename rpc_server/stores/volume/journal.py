@@ -98,18 +98,25 @@ class Journal:
         offsets = JOURNAL_OFFSET + np.array(places, np.int64)[last] * BLOCK_BYTES
         return ordered, offsets, np.concatenate(checksums, axis=1).take(last, axis=1)
 
-    def read_rows(self, record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
-        """Read rows of a record. Its own checksums go with them, so blocks of an earlier journal fail their checks."""
-        checksums, before = self.checksums_of(record, live), 0
+    def find(self, record: Record, rows: range, live: Mapping[int, Member]) -> list[tuple[range, int, np.ndarray]]:
+        """Return each run of these rows that a record has, with the offset of its blocks, and its checksums."""
+        checksums, before, found = self.checksums_of(record, live), 0, []
         for run in record.runs:
-            if shared := range(max(run.start, rows.start), min(run.stop, rows.stop)):
+            if run.start < rows.stop and rows.start < run.stop:
+                shared = range(max(run.start, rows.start), min(run.stop, rows.stop))
                 at = before + shared.start - run.start
                 home, _ = home_of(self._shape, shared.start)
                 offset = home if record.is_in_place else offset_of(record.place + 1 + at)
-                for index, member in live.items():
-                    band.checksums[index, band.part(shared)] = checksums[index, at : at + len(shared)]
-                    band.read_blocks(index, member, shared, offset)
+                found.append((shared, offset, checksums[:, at : at + len(shared)]))
             before += len(run)
+        return found
+
+    def read_rows(self, record: Record, rows: range, band: Band, live: Mapping[int, Member]) -> None:
+        """Read rows of a record. Its own checksums go with them, so blocks of an earlier journal fail their checks."""
+        for run, offset, checksums in self.find(record, rows, live):
+            for index, member in live.items():
+                band.checksums[index, band.part(run)] = checksums[index]
+                band.read_blocks(index, member, run, offset)
 
     def bands_of(self, record: Record, live: Mapping[int, Member]) -> list[Band]:
         """Read and reconstruct each of a record's runs. A record with none gives an empty band."""

@@ -112,7 +112,7 @@ def shape_at(words: Address) -> Shape:
     return Shape(get(words), get(words + 8), get(words + 16), get(words + 24), get(words + 32))
 
 
-# The rest work on a `Band`: its blocks and checksums by member and row, and a mask of lost members for each row.
+# The rest work on a `Band` or a `Batch`: blocks and checksums by member and row. `masks` has each row's lost members.
 
 
 @compiled
@@ -136,7 +136,7 @@ def find_lost(words: Address, first_row: int, rows: int, blocks: Address, checks
 
 @compiled
 def fill_in(words: Address, first_row: int, rows: int, blocks: Address, checksums: Address, masks: Address) -> None:
-    """Compute the lost blocks and their checksums. A negative mask asks for the parity, and every checksum."""
+    """Compute the lost blocks and their checksums."""
     shape = shape_at(words)
     data_members, stride = shape.members - shape.parities, rows * BLOCK_BYTES
     at = 0
@@ -158,25 +158,58 @@ def fill_in(words: Address, first_row: int, rows: int, blocks: Address, checksum
 
 
 @compiled
+def place_bytes(
+    words: Address, first_row: int, blocks: Address, rows: int, offset: int, source: Address, length: int
+) -> None:
+    """Copy bytes of one stripe to the members that hold them. Each member has `rows`, and `blocks` is `first_row`."""
+    shape = shape_at(words)
+    stripe, skipped_rows = divmod(first_row, shape.chunk_blocks)
+    chunk_bytes, end = shape.chunk_blocks * BLOCK_BYTES, offset + length
+    while offset < end:
+        chunk, within = divmod(offset, chunk_bytes)
+        member = member_of(shape, stripe, chunk % (shape.members - shape.parities))
+        count = min(end - offset, chunk_bytes - within)
+        c_memcpy(blocks + (member * rows - skipped_rows) * BLOCK_BYTES + within, source, count)
+        offset, source = offset + count, source + count
+
+
+@compiled
+def encode_rows(words: Address, first_row: int, count: int, blocks: Address, checksums: Address, rows: int) -> None:
+    """Make the parity and all the checksums of `count` rows of one stripe. Each member has `rows`."""
+    shape = shape_at(words)
+    stripe, data_members, stride = first_row // shape.chunk_blocks, shape.members - shape.parities, rows * BLOCK_BYTES
+    for role in range(shape.members):
+        member = member_of(shape, stripe, role)
+        target, sums = blocks + member * stride, checksums + member * rows * CHECKSUM_BYTES
+        if role >= data_members:
+            _sum(shape, stripe, 1 << member, blocks, stride, count * BLOCK_BYTES, target, role - data_members)
+        make_checksums(target, count, sums, shape.tag, number_of(shape, first_row, role))
+
+
+@compiled
 def encode_stripes(words: Address, table: Address, count: int, blocks: Address, checksums: Address) -> None:
-    """Copy whole stripes to their members, and make the copy's parity and checksums while it is in the CPU's cache.
+    """Copy whole stripes to their members, and encode each copy while it is in the CPU's cache.
 
     The table has two words for each stripe: its number, and the address of its bytes.
     """
     shape = shape_at(words)
-    data_members, chunk = shape.members - shape.parities, shape.chunk_blocks
-    rows, length = count * chunk, chunk * BLOCK_BYTES
-    stride = rows * BLOCK_BYTES
+    chunk = shape.chunk_blocks
+    stripe_bytes, rows = (shape.members - shape.parities) * chunk * BLOCK_BYTES, count * chunk
     for index in range(count):
-        stripe, source, start = get(table + 16 * index), get(table + 16 * index + 8), blocks + index * length
-        for role in range(shape.members):
-            member = member_of(shape, stripe, role)
-            target, sums = start + member * stride, checksums + (member * rows + index * chunk) * CHECKSUM_BYTES
-            if role < data_members:
-                c_memcpy(target, source + role * length, length)
-            else:
-                _sum(shape, stripe, 1 << member, start, stride, length, target, role - data_members)
-            make_checksums(target, chunk, sums, shape.tag, number_of(shape, stripe * chunk, role))
+        stripe, source, at = get(table + 16 * index), get(table + 16 * index + 8), index * chunk
+        place_bytes(words, stripe * chunk, blocks + at * BLOCK_BYTES, rows, stripe * stripe_bytes, source, stripe_bytes)
+        encode_rows(words, stripe * chunk, chunk, blocks + at * BLOCK_BYTES, checksums + at * CHECKSUM_BYTES, rows)
+
+
+@inner
+def is_at_odds(shape: Shape, row: int, blocks: Address, rows: int, scratch: Address) -> bool:
+    """Tell whether a row's parity disagrees with its data. Each member has `rows`, and the scratch is a block."""
+    bits = 0
+    for parity in range(shape.parities):
+        _sum(shape, row // shape.chunk_blocks, _NONE_LOST, blocks, rows * BLOCK_BYTES, _ONE_BLOCK, scratch, parity)
+        for word in range(BLOCK_BYTES // 8):
+            bits |= get(scratch + 8 * word)
+    return bits != 0
 
 
 @compiled
@@ -184,9 +217,5 @@ def find_contradictions(words: Address, first_row: int, rows: int, blocks: Addre
     """Leave a word that is not 0 for each row whose parity disagrees with its data, after a block of scratch."""
     shape = shape_at(words)
     for at in range(rows):
-        stripe, start, bits = (first_row + at) // shape.chunk_blocks, blocks + at * BLOCK_BYTES, 0
-        for parity in range(shape.parities):
-            _sum(shape, stripe, _NONE_LOST, start, rows * BLOCK_BYTES, _ONE_BLOCK, scratch, parity)
-            for word in range(BLOCK_BYTES // 8):
-                bits |= get(scratch + 8 * word)
-        put(scratch + BLOCK_BYTES + 8 * at, bits)
+        is_wrong = is_at_odds(shape, first_row + at, blocks + at * BLOCK_BYTES, rows, scratch)
+        put(scratch + BLOCK_BYTES + 8 * at, int(is_wrong))

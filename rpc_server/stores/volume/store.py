@@ -20,15 +20,17 @@ import numpy as np
 from rpc_server.stores.base import Store, Transfer
 from rpc_server.stores.volume import reader
 from rpc_server.stores.volume.band import Band
+from rpc_server.stores.volume.encoder import load_rows
 from rpc_server.stores.volume.extents import move_most
 from rpc_server.stores.volume.homes import are_sound
 from rpc_server.stores.volume.layout import Shape
+from rpc_server.stores.volume.parity import encode_rows, place_bytes
 from rpc_server.stores.volume.updates import Update, have_overlap
 from rpc_server.stores.volume.view import View
 from rpc_server.stores.volume.writer import Writer
 from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.file_io import os_error
-from rpc_server.wire.native import Address
+from rpc_server.wire.native import Address, compile_now
 from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY
 from rpc_server.wire.stamps import Stamp
 
@@ -73,7 +75,8 @@ def _precompile() -> None:
     band.reconstruct()
     band.take_stripes(np.zeros(band.shape.row_bytes, np.uint8))
     band.contradictions()
-    are_sound(0, 0, 0, 0, 0)
+    for function in (are_sound, load_rows, place_bytes, encode_rows):
+        compile_now(function)
     list(move_most(-1, band.blocks, np.zeros((2, 2), np.int64), is_write=False))
     make_checksums(band.blocks.ctypes.data, 1, band.checksums.ctypes.data, 1, 0)
     reader.add_to_counter(band.lost.ctypes.data, 0)

@@ -1,6 +1,5 @@
-"""From a caller's bytes to new rows: which stripes they cover whole, and the rows that the rest of them change."""
+"""Sorting a caller's bytes: the stripes that they cover whole, and the rows that the rest of them change."""
 
-import errno
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,12 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rpc_server.stores.volume import layout
-from rpc_server.stores.volume.band import Band
-from rpc_server.stores.volume.batch import Stripe
 from rpc_server.stores.volume.layout import Shape
-from rpc_server.stores.volume.view import View
-from rpc_server.wire.file_io import os_error
-from rpc_server.wire.protocol import BLOCK_BYTES
 
 
 class Update(NamedTuple):
@@ -27,8 +21,15 @@ class Update(NamedTuple):
         return self.offset + len(self.data)
 
 
+class Stripe(NamedTuple):
+    """New bytes for all of a stripe."""
+
+    number: int
+    data: np.ndarray
+
+
 class Patch(NamedTuple):
-    """Consecutive rows of one stripe, and the updates that change them. Each of the rows changes."""
+    """Consecutive rows of one stripe, and the updates that change every one of them. Each update is a piece."""
 
     rows: range
     updates: list[Update]
@@ -81,25 +82,3 @@ def first_patch(shape: Shape, update: Update) -> Patch:
 def have_overlap(updates: Sequence[Update]) -> bool:
     ordered = sorted(updates, key=lambda update: update.offset)
     return any(first.end > second.offset for first, second in itertools.pairwise(ordered))
-
-
-def patched(view: View, patch: Patch) -> Band:
-    """Read a patch's rows, change them and encode them. Raise EIO if they would keep an unknown data block."""
-    shape, band = view.shape, view.gather(patch.rows)
-    if any(row < view.home_rows and row not in view.journal.by_row for row in patch.rows):
-        band.check_parity()  # Or the new parity would vouch for a block that has missed a write at home.
-    for offset, source in patch.updates:
-        piece = layout.first_piece(shape, offset, len(source))
-        part = band.part(piece.rows)
-        for index, start, end in piece.spans:
-            band.blocks[index, part].reshape(-1)[start:end], source = source[: end - start], source[end - start :]
-            band.unknown[part][-(-start // BLOCK_BYTES) : end // BLOCK_BYTES] &= ~(1 << index)
-    if band.lost.any():
-        stripe = patch.rows.start // shape.chunk_blocks
-        data_members = layout.mask_of(layout.member_of(shape, stripe, role) for role in range(shape.data_members))
-        if (band.unknown & data_members).any():
-            raise os_error(errno.EIO)
-        repaired = sum(len(band.reconstructed_rows(index)) for index in view.live)
-        view.count(repaired, repaired)
-    band.encode()
-    return band

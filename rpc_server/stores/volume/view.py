@@ -218,12 +218,16 @@ class View:
         """Return a row's journal record; or else True if the row has a home, and False if it is a hole."""
         return self.journal.by_row.get(row) or row < self.home_rows
 
+    def sources(self, rows: range) -> Iterator[tuple[Record | bool, range]]:
+        """Split rows into runs that have one source, and yield each after that source."""
+        for source, same in itertools.groupby(rows, self._source):
+            numbers = list(same)
+            yield source, range(numbers[0], numbers[-1] + 1)
+
     def gather(self, rows: range) -> Band:
         """Read and reconstruct rows of one group. Only a writer can be sure that they did not change meanwhile."""
         band = Band(self.shape, rows)
-        for source, same in itertools.groupby(rows, self._source):
-            numbers = list(same)
-            run = range(numbers[0], numbers[-1] + 1)
+        for source, run in self.sources(rows):
             if isinstance(source, Record):
                 self.journal.read_rows(source, run, band, self.live)
             elif source:

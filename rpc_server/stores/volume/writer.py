@@ -27,13 +27,14 @@ import numpy as np
 
 from rpc_server.stores.volume import PASSING, layout, link_name
 from rpc_server.stores.volume.band import Band
-from rpc_server.stores.volume.batch import Batch, Encoder, Stripe
+from rpc_server.stores.volume.batch import Batch
+from rpc_server.stores.volume.encoder import Encoder
 from rpc_server.stores.volume.formats import WHOLE, Pulse, Record, State, Superblock, random_word
 from rpc_server.stores.volume.homes import JournalCopy, new_checksums
 from rpc_server.stores.volume.journal import offset_of, record_writer
 from rpc_server.stores.volume.members import Lock, Member, check_room, patiently
 from rpc_server.stores.volume.threads import MemberThread, outcome
-from rpc_server.stores.volume.updates import Patch, Update, by_stripe, first_patch, patched
+from rpc_server.stores.volume.updates import Patch, Stripe, Update, by_stripe, first_patch
 from rpc_server.stores.volume.view import View, tries
 from rpc_server.wire.file_io import os_error
 
@@ -73,7 +74,7 @@ class Writer:
         self._failure = 0
         try:
             self._claim()
-            self._encoder = Encoder(view.shape)
+            self._encoder = Encoder(view)
         except BaseException:
             self._unlock_all()
             raise
@@ -125,10 +126,7 @@ class Writer:
     # Changes.
 
     def write(self, data: np.ndarray, offset: int) -> int:
-        """Write bytes, and return the count. Raise only if none was written, or on a failure.
-
-        Parity and checksums are made from a copy, so it does no harm if a client changes `data` meanwhile.
-        """
+        """Write bytes, and return the count. Raise only if none was written, or on a failure."""
         layout.check_size(offset + len(data))
         done = 0
         self.begin()
@@ -166,26 +164,25 @@ class Writer:
 
     def _commit_stripes(self, stripes: Sequence[Stripe]) -> None:
         end = (stripes[-1].number + 1) * self._view.shape.stripe_bytes
-        self._append(self._encoder.encode(stripes), max(self._view.journal.size, end), is_whole=True)
+        self._append(self._encoder.of_stripes(stripes), max(self._view.journal.size, end), is_whole=True)
 
     def _commit_patches(self, patches: Sequence[Patch]) -> None:
         end = max(update.end for patch in patches for update in patch.updates)
-        batch = Batch.of([patched(self._view, patch) for patch in patches])
-        self._append(batch, max(self._view.journal.size, end), is_whole=False)
+        self._append(self._encoder.of_patches(patches), max(self._view.journal.size, end), is_whole=False)
 
     def truncate(self, size: int) -> None:
         layout.check_size(size)
         self.begin()
         view, shape = self._view, self._view.shape
-        band = Band(shape, range(0))
+        batch = Batch.of([Band(shape, range(0))])
         if size >= view.journal.size:
-            self.commit(band, size)
+            self._append(batch, size, is_whole=False)
             return
         # What is left of the last stripe becomes zeros in the same record, which no other joins in the journal.
         self.checkpoint()
         if tail := -size % shape.stripe_bytes:
-            band = patched(view, first_patch(shape, Update(size, np.zeros(tail, np.uint8))))
-        self.commit(band, size)
+            batch = self._encoder.of_patches([first_patch(shape, Update(size, np.zeros(tail, np.uint8)))])
+        self._append(batch, size, is_whole=False)
         self.checkpoint()
 
     def sync(self) -> None:

@@ -16,6 +16,7 @@ from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.journal import Journal
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.upkeep import Findings, scrub_volume, volume_status
+from rpc_server.stores.volume.view import View
 
 pytestmark = pytest.mark.usefixtures("no_disk_waits")
 
@@ -82,6 +83,18 @@ def test_any_ranges_may_be_written_together(tmp_path, here, attach, level, count
             file.write_together([(b"overlap", 10), (b"ping", 16)])
     assert scrub_volume(volume.folder) == Findings()
     assert_outlasts_any_loss(volume, here, data)
+
+
+def test_intact_rows_are_patched_in_compiled_code_wherever_they_are(tmp_path, here, monkeypatch):
+    """The rows are at home, holes, in the journal, and within one stripe both in the journal and at home."""
+    volume = Volume(tmp_path, size=30_000, journal=64)
+    ranges = [(b"home", 5), (b"hole", 90_000), (b"journal", 90_002), (noise(2 * BLOCK), 9)]
+    with here.open(os.O_RDWR) as file, monkeypatch.context() as patch:
+        patch.delattr(View, "gather")
+        for data, offset in ranges:
+            file.write(data, offset)
+    assert scrub_volume(volume.folder) == Findings()
+    assert_outlasts_any_loss(volume, here, all_written(volume.data, ranges))
 
 
 def test_a_band_may_be_reused_once_it_is_committed(tmp_path, here):
