@@ -72,10 +72,6 @@ class Band:
         addresses = (array.ctypes.data for array in (self.blocks, self.checksums, masks))
         function(words.ctypes.data, self.rows.start, len(self.rows), *addresses)
 
-    def encode(self) -> None:
-        """Make the parity and all the checksums, from the data."""
-        self._run(fill_in, np.full(len(self.rows), -1, np.int64))
-
     def take_stripes(self, data: np.ndarray) -> None:
         """Fill a band of whole stripes with a copy of their bytes, and encode that copy."""
         assert data.nbytes == len(self.rows) * self.shape.row_bytes
