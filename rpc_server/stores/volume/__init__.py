@@ -1,8 +1,9 @@
 """One file striped over member files, with parity and checksums. The manual has the format and the protocol.
 
     store (fds) -> reader (compiled: intact blocks, and those of missing members)
-               \\-> view (the state, any read, repairs) and writer -> journal -> band -> parity
-                                                                             \\-> members -> formats, layout
+               \\-> view (the state, any read, repairs) -> journal -> batch -> band -> parity
+               \\-> writer -> encoder (new rows) -> updates                         \\-> members -> formats, layout
+                          \\-> homes (a checkpoint's copying), threads                          \\-> extents
 
 `create` and `upkeep` are for the command line. This module alone imports no compiled code.
 

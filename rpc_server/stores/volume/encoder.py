@@ -99,20 +99,25 @@ class Encoder:
 
     def _load(self, rows: range, batch: Batch, first: int) -> bool:
         """Put rows of one stripe in a batch, from its row `first` on. Say whether they were intact."""
-        view, (words, blocks, checksums) = self._view, self._addresses
+        view = self._view
         for source, run in view.sources(rows):
-            if not source:
-                batch.blocks[:, first + run.start - rows.start :][:, : len(run)] = 0
-                continue
-            in_journal = view.journal.find(source, run, view.live) if isinstance(source, Record) else None
-            for part, offset, sums in in_journal or [(run, _AT_HOME, None)]:
-                at = first + part.start - rows.start
-                if sums is not None:
-                    batch.checksums[:, at : at + len(part)] = sums
-                targets = blocks + at * BLOCK_BYTES, checksums + at * CHECKSUM_BYTES
-                if not load_rows(words, part.start, len(part), offset, *targets, batch.blocks.shape[1]):
-                    return False
+            at = first + run.start - rows.start
+            if isinstance(source, Record):
+                for part, offset, checksums in view.journal.find(source, run, view.live):
+                    place = at + part.start - run.start
+                    batch.checksums[:, place : place + len(part)] = checksums
+                    if not self._load_run(part, offset, batch, place):
+                        return False
+            elif not source:
+                batch.blocks[:, at : at + len(run)] = 0
+            elif not self._load_run(run, _AT_HOME, batch, at):
+                return False
         return True
+
+    def _load_run(self, run: range, offset: int, batch: Batch, at: int) -> bool:
+        words, blocks, checksums = self._addresses
+        targets = blocks + at * BLOCK_BYTES, checksums + at * CHECKSUM_BYTES
+        return load_rows(words, run.start, len(run), offset, *targets, batch.blocks.shape[1])
 
     def _reconstructed(self, patch: Patch) -> Band:
         """Return a patch's old rows. Raise EIO if they have an unknown data block that it does not replace."""

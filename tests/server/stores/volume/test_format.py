@@ -88,12 +88,12 @@ def test_the_committed_volume_reads_with_its_journal_and_takes_writes(tmp_path, 
 
 @pytest.mark.parametrize("lost", [(), (0,), (3,)])
 def test_the_committed_volume_of_version_2_reads_with_its_rows_in_place_and_takes_writes(tmp_path, here, lost):
-    """It is RAID5. Its writer died with a record of two stripes in the journal, and one of two more in place."""
+    """It is RAID5. Its writer died with records of stripes 0 and 2, and 1; and in place, of 3 and 5, and 4."""
     shutil.copytree(FIXTURE.with_name("volume-2"), tmp_path / "v")
-    data = hashlib.shake_128(b"volume-2").digest(12 * BLOCK)
+    data = hashlib.shake_128(b"volume-2").digest(18 * BLOCK)
     for index in lost:
         (tmp_path / f"v/member-{index}").unlink()
-    assert (volume_status(tmp_path / "v")["journal_records"], here.contents()) == (2, data)
+    assert (volume_status(tmp_path / "v")["journal_records"], here.contents()) == (4, data)
     with here.open(os.O_WRONLY) as file:
         file.write(b"more", len(data))
     assert (scrub_volume(tmp_path / "v"), here.contents()) == (Findings(), data + b"more")
