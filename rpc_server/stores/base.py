@@ -20,12 +20,13 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from rpc_server.wire.file_io import closing_fd, os_error
-from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
+from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES, Striping
 from rpc_server.wire.stamps import Stamp
 
 Transfer = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, use_errno=True)  # The functions at `Store.pread_address` and so on.
 
 UNWATCHED, WATCHED = 0, 1  # See `Store.watch`.
+_NOT_STRIPED = Striping()
 
 
 def check_relative(path: bytes) -> None:
@@ -164,6 +165,14 @@ class Store(ABC):
 
     def truncate(self, fd: int, size: int) -> None:
         raise os_error(errno.EROFS)
+
+    def striping(self, fd: int) -> Striping:
+        """Return how a client may encode the file's bytes for `write_band`."""
+        return _NOT_STRIPED
+
+    def write_band(self, fd: int, rows: range, address: int, room_bytes: int) -> int:
+        """Write whole stripes that a client has encoded, in memory of this size. Return the count of their bytes."""
+        raise os_error(errno.EINVAL)
 
     def lock_appends(self, fd: int) -> None:  # noqa: B027
         """Keep other mounts from appending to a file, or raise EBUSY. A store whose files have one writer need not."""

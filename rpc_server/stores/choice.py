@@ -1,5 +1,6 @@
 """Choose the store of the file at a path: the mount's base store, or one for protected files or volumes over it."""
 
+import ctypes
 import errno
 import os
 import threading
@@ -12,7 +13,7 @@ from rpc_server.stores.protected import ProtectedStore, is_bare
 from rpc_server.stores.volume import is_volume
 from rpc_server.wire import sidecars
 from rpc_server.wire.file_io import os_error
-from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, Verify
+from rpc_server.wire.protocol import ACCESS_MASK, O_CREAT, Header, Verify
 from rpc_server.wire.stamps import Stamp
 
 Result = TypeVar("Result")
@@ -140,4 +141,5 @@ class Stores:
                 from rpc_server.stores.volume.store import VolumeStore  # It loads compiled code.
 
                 self._volumes = VolumeStore(self.base, self._header)
+                ctypes.c_int64.from_address(self._header + Header.HAS_VOLUMES).value = 1
         return work(self._volumes)

@@ -9,10 +9,10 @@ import os
 import struct
 from typing import NamedTuple
 
-from rpc_server.wire.protocol import PATH_BYTES, Geometry
+from rpc_server.wire.protocol import PATH_BYTES, Geometry, Striping
 
 _ENTRY_BYTES = 256
-_FIELDS = struct.Struct("<QQqqiiH")
+_FIELDS = struct.Struct("<QQqqiiH4BH")
 _INLINE_BYTES = _ENTRY_BYTES - _FIELDS.size
 _LIMIT = struct.Struct("<q")  # One more than the size, or 0.
 _ERRNOS = 256
@@ -27,6 +27,7 @@ class Name(NamedTuple):
     flags: int  # The access that the file is open for, and O_NOSYNC.
     sync_errno: int  # Of an fsync that failed, or 0.
     path: bytes
+    striping: Striping = Striping()
 
 
 class NameTable:
@@ -38,7 +39,7 @@ class NameTable:
         self._rename = self._remote_causes + _ERRNOS
         self._fault = self._rename + 2
         entries = self._fault + 1
-        self._entries_at = geometry.pinned_bytes
+        self._entries_at = geometry.pinned_bytes + geometry.band_bytes
         self._overflow_at = self._entries_at + entries * _ENTRY_BYTES
         self._limits_at = self._overflow_at + entries * PATH_BYTES
         self.end = self._limits_at + geometry.inodes * _LIMIT.size
@@ -46,16 +47,16 @@ class NameTable:
     def put(self, index: int, name: Name) -> None:
         if len(name.path) > _INLINE_BYTES:
             os.pwrite(self._fd, name.path[:PATH_BYTES], self._overflow_at + index * PATH_BYTES)
-        entry = _FIELDS.pack(*name[:-1], min(len(name.path), PATH_BYTES)) + name.path[:_INLINE_BYTES]
+        entry = _FIELDS.pack(*name[:-2], min(len(name.path), PATH_BYTES), *name.striping) + name.path[:_INLINE_BYTES]
         os.pwrite(self._fd, entry, self._entries_at + index * _ENTRY_BYTES)
 
     def get(self, index: int) -> Name:
         entry = os.pread(self._fd, _ENTRY_BYTES, self._entries_at + index * _ENTRY_BYTES)
-        device, ino, first_version, token, flags, sync_errno, length = _FIELDS.unpack_from(entry)
+        device, ino, first_version, token, flags, sync_errno, length, *striping = _FIELDS.unpack_from(entry)
         path = entry[_FIELDS.size :][:length]
         if length > _INLINE_BYTES:
             path = os.pread(self._fd, min(length, PATH_BYTES), self._overflow_at + index * PATH_BYTES)
-        return Name(device, ino, first_version, token, flags, sync_errno, path)
+        return Name(device, ino, first_version, token, flags, sync_errno, path, Striping(*striping))
 
     def put_rename(self, old: bytes, new: bytes) -> None:
         """Note a rename before it is made, since the server may die before it has updated the inodes' paths."""

@@ -4,7 +4,8 @@ It is a sealed memfd. The part up to `Geometry.pinned_bytes` is registered with 
 
     header | the client's own area | rings | hints | slots | staging
 
-The rest holds the name table of `names.py`. Each word has one writer, because no atomic crosses PCIe.
+A writable mount's buffers for the bands of volumes follow, and are registered when they are first used. The rest holds
+the name table of `names.py`. Each word has one writer, because no atomic crosses PCIe.
 
 A warp fills a slot, takes the next ticket of a ring, and stores `sequence << 16 | slot` at the ticket's place
 in the ring, where `sequence` is the ticket plus one. The server answers in the same slot and then stores
@@ -20,7 +21,7 @@ import errno
 import os
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 VERSION = 11  # Of this layout and of `messages.py`. A server refuses a client of any other.
 
@@ -44,6 +45,10 @@ BLOCK_SHIFT = 12
 BLOCK_BYTES = 1 << BLOCK_SHIFT  # The last block counts as filled with zeros.
 CHECKSUM_BYTES = 16
 MAX_TAG = 0xFFFE  # Tags start at 1.
+
+# A *band* is consecutive rows of a volume: their blocks by member and row, and then their checksums in the same order.
+MAX_BAND_ROWS = 128
+BAND_PAIRS = 8, 8, 16, 32  # The members that each pair of buffers for bands has room for.
 
 UNDECODABLE = errno.EILSEQ  # Of a read whose chunk is damaged. The name table has the cause.
 
@@ -100,6 +105,7 @@ class Header(Layout):
     BLOCKS_REBUILT = field(align=64)  # Of volumes. The server's threads add to this and the next atomically.
     BLOCKS_REPAIRED = field()
     GRACE_NS = field()  # The server adds this to the timeout, while a remote listing makes progress.
+    HAS_VOLUMES = field()  # The server sets it before it opens the mount's first.
     BYTES = field(0)
 
 
@@ -161,6 +167,7 @@ class Op(IntEnum):
     # (inode | the most pieces of use << TAG_SHIFT, the client's version) -> (count, version, size). Staging gets so
     # many changed pieces, each `offset << BLOCK_SHIFT | length - 1` within a block. Only the last come with a version.
     CHANGES = 18
+    WRITE_BAND = 19  # (first row, an `Extent`'s word with the rows, and the place among the buffers in blocks)
 
 
 class Mark(IntEnum):
@@ -194,6 +201,21 @@ class Status(IntEnum):
     SEE_RESULTS = 1
 
 
+class Striping(NamedTuple):
+    """What the GPU must know to encode a volume's whole stripes. It is all zeros for any other file."""
+
+    members: int = 0
+    parities: int = 0
+    chunk_shift: int = 0  # A stripe has `1 << chunk_shift` rows.
+    band_shift: int = 0  # No band crosses a multiple of `1 << band_shift` rows.
+    tag: int = 0
+
+    @property
+    def is_valid(self) -> bool:
+        has_parity = self.parities in (1, 2) and self.parities < self.members
+        return has_parity and self.chunk_shift <= self.band_shift < MAX_BAND_ROWS.bit_length()
+
+
 @dataclass(frozen=True)
 class Geometry:
     """The sizes that vary from mount to mount."""
@@ -225,6 +247,15 @@ class Geometry:
     @property
     def pinned_bytes(self) -> int:
         return -(-(Area.STAGING + self.slots * staging_stride(self.stage_bytes)) // 65536) * 65536
+
+    @property
+    def band_bytes(self) -> int:
+        """The size of all the buffers for bands."""
+        return 0 if self.readonly else 2 * sum(map(band_buffer_bytes, BAND_PAIRS))
+
+
+def band_buffer_bytes(members: int) -> int:
+    return -(-members * MAX_BAND_ROWS * (BLOCK_BYTES + CHECKSUM_BYTES) // 65536) * 65536
 
 
 def staging_stride(stage_bytes: int) -> int:

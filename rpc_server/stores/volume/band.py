@@ -1,6 +1,8 @@
-"""A band: consecutive rows of all members, in private memory, where Python checks, reconstructs and encodes them."""
+"""A band: consecutive rows of all members, in memory where Python checks, reconstructs and encodes them."""
 
+import ctypes
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +11,7 @@ from rpc_server.stores.volume.layout import Piece, Shape, blocks_of, home_of, me
 from rpc_server.stores.volume.members import Member
 from rpc_server.stores.volume.parity import encode_stripes, fill_in, find_contradictions, find_lost
 from rpc_server.wire.checksums import make_checksums
+from rpc_server.wire.native import Address
 from rpc_server.wire.protocol import BLOCK_BYTES, CHECKSUM_BYTES
 
 
@@ -28,14 +31,26 @@ def hole_checksums(shape: Shape, rows: range) -> np.ndarray:
     return words.view(np.uint8)
 
 
-class Band:
-    """Blocks and checksums by member and row, at first all invalid. `lost` and `unknown` have a member mask a row."""
+def _bytes_at(address: Address, axes: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(axes, np.uint8, memoryview((ctypes.c_char * math.prod(axes)).from_address(address)))
 
-    def __init__(self, shape: Shape, rows: range) -> None:
+
+class Band:
+    """Blocks and checksums by member and row, at first all invalid. `lost` and `unknown` have a member mask a row.
+
+    Args:
+        shared: The address of a band that a client has encoded. Its checksums are copied, but its blocks stay there, so
+            they must not be used once the client has been answered.
+    """
+
+    def __init__(self, shape: Shape, rows: range, shared: Address = 0) -> None:
         self.shape = shape
         self.rows = rows
-        self.blocks = np.zeros((shape.members, len(rows), BLOCK_BYTES), np.uint8)
-        self.checksums = np.zeros((shape.members, len(rows), CHECKSUM_BYTES), np.uint8)
+        blocks, checksums = ((shape.members, len(rows), size) for size in (BLOCK_BYTES, CHECKSUM_BYTES))
+        self.blocks = _bytes_at(shared, blocks) if shared else np.zeros(blocks, np.uint8)
+        self.checksums = np.zeros(checksums, np.uint8)
+        if shared:
+            self.checksums[:] = _bytes_at(shared + self.blocks.nbytes, checksums)
         self.lost = np.zeros(len(rows), np.int64)  # The blocks that failed their checks in `reconstruct`.
         self.unknown = np.zeros(len(rows), np.int64)  # Those of them that it could not compute.
 
