@@ -182,6 +182,11 @@ class Inodes:
                 self._note(inode, sync_errno=0)  # Whatever was lost is no longer wanted.
             return self._outdate(inode)
 
+    def write_band(self, index: int, rows: range, address: int, room_bytes: int) -> int:
+        """See `Store.write_band`. The next band waits at the inode's lock, and so starts as soon as this one ends."""
+        with self._locked(index) as inode:
+            return inode.store.write_band(inode.fd, rows, address, room_bytes)
+
     def sync(self, index: int, sync_renames: Callable[[], None]) -> None:
         """Sync a file. Syncs take turns and a failure is kept, since Linux reports it once and may drop the bytes."""
         if self._held(index).store.is_readonly:
@@ -377,8 +382,9 @@ class Inodes:
         flags = (O_RDONLY if write_fd is None else O_WRONLY if read_fd is None else O_RDWR) | (flags & O_NOSYNC)
         name = inode.name
         if name.path != path or name.flags != flags or name.token != token:
+            striping = inode.store.striping(fd)
             with self._lock:  # As `_note` does, but quicker.
-                inode.name = Name(name.device, name.ino, name.first_version, token, flags, inode.name.sync_errno, path)
+                inode.name = Name(*name[:3], token, flags, inode.name.sync_errno, path, striping)
                 self._names.put(inode.index, inode.name)
 
     def _set_open_refs(self, inode: Inode, open_refs: int) -> set[int]:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rpc_server.stores.base import Store, Transfer
-from rpc_server.stores.volume import reader
+from rpc_server.stores.volume import reader, shared_bands
 from rpc_server.stores.volume.band import Band
 from rpc_server.stores.volume.encoder import load_rows
 from rpc_server.stores.volume.extents import move_most
@@ -31,7 +31,7 @@ from rpc_server.stores.volume.writer import Writer
 from rpc_server.wire.checksums import make_checksums
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.native import Address, compile_now
-from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY
+from rpc_server.wire.protocol import ACCESS_MASK, BLOCK_BYTES, O_CREAT, O_EXCL, O_RDONLY, Striping
 from rpc_server.wire.stamps import Stamp
 
 _TAKEOVER_S = 2.0  # Linux may tell of a server's death before it has closed the server's files.
@@ -224,6 +224,14 @@ class VolumeStore(Store):
         with self._writer(fd) as writer:
             writer.write_together(updates)
         return 0
+
+    def striping(self, fd: int) -> Striping:
+        with self._held(fd) as opened:
+            return shared_bands.striping_of(opened.volume.view.shape)
+
+    def write_band(self, fd: int, rows: range, address: Address, room_bytes: int) -> int:
+        with self._writer(fd) as writer:
+            return shared_bands.commit_band(writer, self._opens[fd].volume.view, rows, address, room_bytes)
 
     def truncate(self, fd: int, size: int) -> None:
         with self._writer(fd) as writer:
