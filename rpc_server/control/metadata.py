@@ -20,11 +20,11 @@ from rpc_server.control.inodes import Inodes
 from rpc_server.control.namespace import Namespace
 from rpc_server.control.standby import Standby
 from rpc_server.data import pacing, replies, rings
-from rpc_server.data.worker_state import Worker
+from rpc_server.data.worker_state import Metrics, Worker
 from rpc_server.wire.file_io import os_error
 from rpc_server.wire.names import NameTable
 from rpc_server.wire.native import Address
-from rpc_server.wire.protocol import LOW_MASK, METADATA_STAGE_BYTES, PATH_BYTES, Area, Extent, Mark, Op
+from rpc_server.wire.protocol import BLOCK_BYTES, LOW_MASK, METADATA_STAGE_BYTES, PATH_BYTES, Area, Extent, Mark, Op
 
 Results = tuple[int, int, int]
 Work = Callable[[], "Results | Work"]
@@ -35,8 +35,11 @@ _log = logging.getLogger(__name__)
 
 
 class MetadataRequests:
-    def __init__(self, shared: mmap, worker: Any, namespace: Namespace, inodes: Inodes, names: NameTable) -> None:
+    def __init__(
+        self, shared: mmap, bands: range, worker: Any, namespace: Namespace, inodes: Inodes, names: NameTable
+    ) -> None:
         self._shared = shared
+        self._bands = bands  # The addresses of the buffers for them.
         self._request = memoryview(worker).cast("B")[Worker.REQUEST :]
         self._words = worker
         self._worker: Address = worker.ctypes.data
@@ -119,6 +122,8 @@ class MetadataRequests:
                 return functools.partial(self._sync, first)
             case Op.TRUNCATE:
                 return lambda: (0, self._inodes.truncate(first, second), 0)
+            case Op.WRITE_BAND:
+                return functools.partial(self._write_band, first, second)
             case Op.MEASURE | Op.APPEND:
                 return self._inodes.measure(first, to_append=op == Op.APPEND)
             case Op.CHANGES:
@@ -161,6 +166,14 @@ class MetadataRequests:
         packed, version, size = self._inodes.take_pieces(inode, known, most, METADATA_STAGE_BYTES // 8)
         self._shared[target : target + len(packed)] = packed
         return len(packed) // 8, version, size
+
+    def _write_band(self, first_row: int, word: int) -> Results:
+        rows = range(first_row, first_row + ((word >> Extent.LENGTH_SHIFT) & Extent.LENGTH_MASK))
+        memory = self._bands[(word % (1 << 64) >> Extent.STAGE_SHIFT) * BLOCK_BYTES :]
+        written = self._inodes.write_band(word & Extent.INODE_MASK, rows, memory.start, len(memory))
+        with self._answering:
+            self._words[(Worker.METRICS + Metrics.BYTES_WRITTEN) // 8] += written
+        return _DONE
 
     def _list(self, path: bytes, index: int, target: int) -> Results:
         name = self._namespace.name_at(path, index)[: PATH_BYTES - 1]

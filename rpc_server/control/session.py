@@ -55,7 +55,7 @@ class Session:
         store.report_causes_to(names.put_remote_cause)
         self._threads: list[threading.Thread] = []
         with contextlib.ExitStack() as undo:
-            shared = undo.enter_context(mmap.mmap(memory_fd, geometry.pinned_bytes))
+            shared = undo.enter_context(mmap.mmap(memory_fd, geometry.pinned_bytes + geometry.band_bytes))
             self._shared, self.address = shared, address_of(shared)
             self.faults = Faults(names, self.address + Area.HEADER + Header.ALIVE, isinstance(store, FetchingStore))
             self.workers = WorkerPool(memory_fd, self.address, store, geometry, self.faults.guard)
@@ -64,7 +64,8 @@ class Session:
             self.inodes = Inodes(stores, self.workers.handles, names, max_open, max_fds, geometry.readonly, log)
             self.namespace = Namespace(stores, self.inodes, names, geometry.readonly)
             undo.callback(self.namespace.close)
-            self._metadata = MetadataRequests(shared, self.workers.words[0], self.namespace, self.inodes, names)
+            bands = range(self.address + geometry.pinned_bytes, self.address + len(shared))
+            self._metadata = MetadataRequests(shared, bands, self.workers.words[0], self.namespace, self.inodes, names)
             self._undo = undo.pop_all()
 
     def rewind(self, ticket: int, held: list[int], version: int) -> None:
