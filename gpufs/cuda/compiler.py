@@ -17,7 +17,7 @@ from numba.cuda import dispatcher
 
 from gpufs.cuda import shared_code
 from gpufs.cuda.sizes import inlined_size
-from gpufs.device.entry import bulk, calls, cursors, gather, integrity, row_ranges, scatter, service
+from gpufs.device.entry import bulk, calls, cursors, gather, integrity, parity, row_ranges, scatter, service
 from gpufs.device.layout import WHOLE_WARP, Fs, State
 from gpufs.device.warp import primitives
 from gpufs.device.warp.linkage import OUTLINED, Callers, device, outlined_signature, signature, symbol, word_names
@@ -42,6 +42,7 @@ _KERNEL_GROUPS: tuple[tuple[Any, ...], ...] = (
     _PLAIN_GATHERS,
     _STRIDED_GATHERS,
     (service.serve, *_SCATTERS, row_ranges.read_row_ranges, bulk.move_array),
+    (parity.write_stripes,),
 )
 GATHER_KERNELS = *_PLAIN_GATHERS, *_STRIDED_GATHERS  # They may have blocks of any size.
 OWN_KERNELS = tuple(kernel for group in _KERNEL_GROUPS for kernel in group)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpufs.device.codes import Service
 from gpufs.device.layout import MAX_FILE_BYTES, Completion
 from gpufs.device.values import NONE
+from gpufs.host.bands import BandBuffers
 from gpufs.host.completions import DATA_BYTES, Completions, Record
 from gpufs.host.futures import Background
 from gpufs.host.launches import USERS, Launches
@@ -47,6 +48,7 @@ class HostCalls:
     completions: Completions
     recovery: Recovery
     background: Background
+    bands: BandBuffers
 
     @contextlib.contextmanager
     def call(self, name: str, path: bytes | None, for_future: bool = False) -> Iterator[Record]:

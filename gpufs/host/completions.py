@@ -64,6 +64,7 @@ class Completions:
         self._owes_claim = False  # Ctrl-C may have kept `take_remembered` from freeing it.
         self._records = [Record(memory, number) for number in range(COMPLETION_COUNT)]
         self._leases: dict[int, object] = {}  # Who has each record that is not free.
+        self._claims: dict[object, tuple[int, object]] = {}  # The record and the lease that last had each thing.
         self.abandoned: set[object] = set()  # The leases of calls that an exception ended. Their kernels may run on.
         tables[State.COMPLETIONS] = memory.pin(tables.backend)
 
@@ -83,6 +84,14 @@ class Completions:
         del self._leases[number]
         if error:
             raise to_exception(call, error, path, where, self._names)
+
+    def claim(self, thing: object, record: Record) -> bool:
+        """Give a call something that its kernels use, unless another has it. It is free again when the record is."""
+        mine = record.number, self._leases[record.number]
+        number, lease = owner = self._claims.setdefault(thing, mine)
+        if self._leases.get(number) is not lease and self._claims[thing] is owner:
+            self._claims[thing] = mine  # No thread switch can come between the last test and this.
+        return self._claims[thing] is mine
 
     def _take_free(self, lease: object, numbers: range) -> int:
         while True:

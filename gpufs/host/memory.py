@@ -39,8 +39,8 @@ def _allocate_near(memory: mmap.mmap, cpus: Cpus) -> None:
 class HostMemory:
     """A mapping whose words are indexed by their offsets in bytes. A forked child does not inherit it."""
 
-    def __init__(self, size_bytes: int, fd: int = -1, near: Cpus = ANYWHERE) -> None:
-        self.bytes = mmap.mmap(fd, size_bytes + -size_bytes % mmap.PAGESIZE)
+    def __init__(self, size_bytes: int, fd: int = -1, near: Cpus = ANYWHERE, start: int = 0) -> None:
+        self.bytes = mmap.mmap(fd, size_bytes + -size_bytes % mmap.PAGESIZE, offset=start)
         self.bytes.madvise(mmap.MADV_DONTFORK)
         if near:
             _allocate_near(self.bytes, near)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpufs.backend import Backend
+from gpufs.host.bands import BandBuffers
 from gpufs.host.calls import HostCalls
 from gpufs.host.completions import MEMORY_BYTES, Completions
 from gpufs.host.composites import Composites
@@ -51,6 +52,7 @@ def assemble(root: str, settings: Settings, backend: Backend, start_server: Star
         undo.callback(os.close, root_fd)
         shared = undo.enter_context(contextlib.closing(SharedMemory(settings.geometry, near_gpu)))
         records = undo.enter_context(contextlib.closing(HostMemory(MEMORY_BYTES, near=near_gpu)))
+        bands = undo.enter_context(contextlib.closing(BandBuffers(backend, shared, settings.geometry, near_gpu)))
         undo.callback(backend.close)
         link = undo.enter_context(contextlib.closing(Link(settings, shared, root_fd, start_server)))
         tables = Tables(backend, settings, shared)
@@ -61,7 +63,7 @@ def assemble(root: str, settings: Settings, backend: Backend, start_server: Star
         reset_rings(tables, settings.first_ticket, 0)
         recovery.start_rings([], 0)
         background = undo.enter_context(contextlib.closing(Background()))
-        calls = HostCalls(link, tables, launches, completions, recovery, background)
+        calls = HostCalls(link, tables, launches, completions, recovery, background, bands)
         pins = undo.enter_context(contextlib.closing(Pins(calls)))
         close = undo.pop_all().close
     headers, reserves = Headers(calls), Reserves(calls, settings.cache_bytes)

@@ -205,6 +205,7 @@ atomic_xor = functools.partial(_atomic, "xor")
 atomic_max = functools.partial(_atomic, "max")
 load_host_acquire = load_host
 store_host_release = store_host
+fence_host = fence
 
 
 def _source(warp: Warp, address: int, size_bytes: int) -> int:
@@ -361,6 +362,17 @@ def crc_share(guard: int, seed: int, address: int, size_bytes: int, place: int) 
 def crc_shift(guard: int, crc: int, size_bytes: int) -> int:
     arithmetic = crc_for(guard)
     return arithmetic.from_register(arithmetic.move(arithmetic.to_register(crc), size_bytes))
+
+
+def sum_parities(vector: int, blocks: int, block_bytes: int) -> None:
+    check_alignment(vector | block_bytes, VECTOR_BYTES)
+    size_bytes = (blocks + 2) * block_bytes - ROW_BYTES + VECTOR_BYTES
+    start, axes = _target(yield_point(), vector, size_bytes), (blocks + 2, block_bytes // ROW_BYTES, VECTOR_BYTES)
+    shares = np.ndarray(axes, np.uint8, BYTES[start : start + size_bytes], 0, (block_bytes, ROW_BYTES, 1))
+    p = q = np.zeros(axes[1:], np.uint8)
+    for data in shares[:blocks][::-1]:
+        p, q = p ^ data, (q << 1) ^ ((q >> 7) * 0x1D) ^ data
+    shares[blocks:] = p, q
 
 
 def is_local(address: int) -> int:

@@ -2,7 +2,8 @@
 
 Both act as O_NOCACHE does, so a long transfer evicts nothing and a write is in the file when it ends; but a read takes
 the pages that are cached from the cache. `move_array` moves the bytes of an array on the GPU. Those of an array on the
-host are moved by the host, between `begin_on_host` and, for a write, `end_on_host`.
+host are moved by the host, between `begin_on_host` and, for a write, `end_on_host`. `parity` writes a volume's whole
+stripes.
 """
 
 from gpufs.device.codes import Call
@@ -45,10 +46,10 @@ def move_spans(fs: Fs, fd: int, writes: int, span: Span) -> int:
 
 
 @outlined_by_warp
-def move_bytes(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps: int) -> int:
-    """Move this warp's share of a span, and stop at the first piece that fails or is short."""
+def move_bytes(fs: Fs, fd: int, writes: int, span: Span, completion: int, warp: int, warps: int) -> int:
+    """Move one warp's share of a span, and stop at the first piece that fails or is short."""
     buffer, offset, end = span.buffer, span.offset, span.offset + span.length
-    step = (offset & -PIECE_BYTES) + warp_id() * STEP_BYTES
+    step = (offset & -PIECE_BYTES) + warp * STEP_BYTES
     while step < end:
         start = max(offset, step + lane_id() * PIECE_BYTES)
         wanted = max(0, min(end, step + (lane_id() + 1) * PIECE_BYTES) - start)
@@ -65,7 +66,7 @@ def move_bytes(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps:
 @by_warp
 def move_array(fs: Fs, fd: int, writes: int, span: Span, completion: int, warps: int) -> int:
     """Run `move_bytes` as a kernel."""
-    return move_bytes(fs, fd, writes, span, completion, warps)
+    return move_bytes(fs, fd, writes, span, completion, warp_id(), warps)
 
 
 @by_warp

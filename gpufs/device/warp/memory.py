@@ -52,6 +52,11 @@ def fence() -> None:
 
 
 @primitive
+def fence_host() -> None:
+    """`fence`, for what this lane has stored in host memory."""
+
+
+@primitive
 def load_host(word: Address) -> int: ...
 
 

@@ -93,6 +93,8 @@ PRIMITIVE i64 gpufs_load_int32(i64 address) { return *(volatile int *)address; }
 PRIMITIVE void gpufs_prefetch(i64 word) { asm volatile("prefetch.global.L2 [%0];" ::"l"(word)); }
 PRIMITIVE void gpufs_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+PRIMITIVE void gpufs_fence_host() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 LOAD(load_host, "ld.relaxed.sys.global.b64")
 LOAD(load_host_acquire, "ld.acquire.sys.global.b64")
 STORE(store_host, "st.relaxed.sys.global.b64")
@@ -493,6 +495,24 @@ PRIMITIVE i64 gpufs_crc_share(i64 guard, i64 seed, i64 address, i64 size_bytes, 
 }
 
 PRIMITIVE i64 gpufs_crc_shift(i64 guard, i64 crc, i64 size_bytes) { return BY_GUARD(guard, shift(crc, size_bytes)); }
+
+// Each byte times two, in GF(2^8) modulo 0x11D.
+INLINE u64 doubled(u64 bytes) { return (bytes & 0x7F7F7F7F7F7F7F7F) << 1 ^ (bytes >> 7 & 0x0101010101010101) * 0x1D; }
+
+PRIMITIVE void gpufs_sum_parities(i64 vector, i64 blocks, i64 block_bytes) {
+#pragma unroll 1
+  for (i64 first = vector; first < vector + block_bytes; first += ROW_BYTES) {
+    Vector p = {}, q = {};
+#pragma unroll 1
+    for (int block = blocks - 1; block >= 0; block--) {
+      const Vector data = load_vector(first + block * block_bytes);
+      p = {p.low ^ data.low, p.high ^ data.high};
+      q = {doubled(q.low) ^ data.low, doubled(q.high) ^ data.high};
+    }
+    store_vector(first + blocks * block_bytes, p);
+    store_vector(first + (blocks + 1) * block_bytes, q);
+  }
+}
 
 PRIMITIVE void *gpufs_pointer(i64 address) { return (void *)address; }  // For cuda/arguments.py.
 

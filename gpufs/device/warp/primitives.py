@@ -105,6 +105,14 @@ def crc_shift(guard: int, crc: int, size_bytes: int) -> int:
 
 
 @primitive
+def sum_parities(vector: Address, blocks: int, block_bytes: int) -> None:
+    """Compute a lane's share of RAID6's P and Q of consecutive blocks, and store those as the next two blocks.
+
+    The share is the vector at this address in the first block, and each one that is ROW_BYTES on. It is loaded past L1.
+    """
+
+
+@primitive
 def clock_ns() -> int:
     """A positive time that all warps share."""
 

@@ -23,6 +23,7 @@ from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.completions import Record
 from gpufs.host.errors import to_exception
 from gpufs.host.files.native_reads import STEP_BYTES, Bytes, read_natively
+from gpufs.host.files.stripes import launch_stripes
 from gpufs.host.flush import flush_most
 from gpufs.host.futures import Future
 from gpufs.host.workspace import Workspace
@@ -101,6 +102,11 @@ class Transfer:
         return background.submit(finish, fd)
 
     def _launch(self, record: Record, stream: int, span: Span, *arrays: Bytes) -> None:
+        move = functools.partial(self._launch_move, record, stream, arrays)
+        if not (self._writes and launch_stripes(self._calls, record, stream, self._file.fd, span, arrays, move)):
+            move(span)
+
+    def _launch_move(self, record: Record, stream: int, arrays: tuple[Bytes, ...], span: Span) -> None:
         arguments = self._calls.tables.fs, self._file.fd, int(self._writes), span, record.number
         warps = min(span.length // bulk.STEP_BYTES + 1, _WARPS)
         self._calls.launches.run(self._backend.prepare(bulk.move_array, arguments, warps), stream, (), arrays)
