@@ -96,7 +96,8 @@ def test_protected_data_is_timed_beside_plain_data(run):
 
 def test_a_volumes_writes_and_rebuild_are_timed_beside_plain_ones(run):
     found = run(GROUPS["volume-writes"][0])
-    assert measured(found) == [f"RAID5 of 5: {work}" for work in ("new file", "overwrite", "rebuild of a member")]
+    writes = [work + way for way in ("", " by File.write") for work in ("new file", "overwrite")]
+    assert measured(found) == [f"RAID5 of 5: {work}" for work in (*writes, "rebuild of a member")]
 
 
 @pytest.fixture

@@ -19,17 +19,26 @@ from rpc_server.stores.volume import link_name
 _MOST_BYTES = 512 << 20  # Twice what the journal holds. Every run waits for the disk, so runs are short and few.
 _MOST_REPEATS = 3
 _PLAIN = "a plain file"
+_WRITES = {  # The mode of each, and whether a kernel makes it.
+    "new file": ("w", True),
+    "overwrite": ("r+", True),
+    "new file by File.write": ("w", False),
+    "overwrite by File.write": ("r+", False),
+}
 
 
-def _write(harness: Harness, fs: gpufs.Mount, name: str, count: int, mode: str) -> Timing:
-    """Time a kernel that writes so many rows of new words, with the sync and the close. Then read them back."""
+def _write(harness: Harness, fs: gpufs.Mount, name: str, count: int, mode: str, by_kernel: bool) -> Timing:
+    """Time a write of so many rows of new words, with the sync and the close. Then read them back."""
     order, rows = cuda.to_device(np.arange(count)), harness.rows(STREAM_BYTES, count)
     salt = int(harness.random.integers(1, 1 << 62))
     harness.fill(order, rows, salt)
 
     def write() -> None:
         with file:
-            fs.launch(kernels.write_rows, harness.blocks, THREADS, fs, file.fd, order, rows)
+            if by_kernel:
+                fs.launch(kernels.write_rows, harness.blocks, THREADS, fs, file.fd, order, rows)
+            else:
+                file.write(rows)
             file.fsync()
 
     file = fs.open(name, mode)
@@ -82,8 +91,8 @@ def volume(level: int, members: int, harness: Harness) -> Rows:
         create_volume(folder, [disk] * members, level=level)
         names = {OURS: f"{Path(disk).name}/volume", _PLAIN: f"{Path(disk).name}/plain"}
         with harness.mount(min(harness.size_bytes // 8, _MOST_BYTES // 2), readonly=False) as fs:
-            for work, mode in ("new file", "w"), ("overwrite", "r+"):
-                runs = {way: partial(_write, harness, fs, name, count, mode) for way, name in names.items()}
+            for work, how in _WRITES.items():
+                runs = {way: partial(_write, harness, fs, name, count, *how) for way, name in names.items()}
                 yield row(work, runs, count * STREAM_BYTES)
         member = (folder / link_name(1)).resolve()
         homes = range(JOURNAL_BYTES, member.stat().st_size)
