@@ -14,14 +14,14 @@ from gpufs.device.io.ranges import read_ranges, write_ranges
 from gpufs.device.io.read import read_if_cached
 from gpufs.device.io.row_flush import settle_for_warp
 from gpufs.device.io.write import grow
-from gpufs.device.layout import Completion, Descriptor, Fs, Inode, State
+from gpufs.device.layout import Completion, Descriptor, Frame, Fs, Inode, State
 from gpufs.device.sources import miss
-from gpufs.device.tables import inodes
+from gpufs.device.tables import cache, inodes
 from gpufs.device.tables.descriptors import get_file_for_warp, inode_of
 from gpufs.device.values import NONE, Address, File, Span
 from gpufs.device.warp.atomics import atomic_max
 from gpufs.device.warp.lanes import ballot, lane_id, warp_id
-from gpufs.device.warp.linkage import by_warp, outlined_by_warp
+from gpufs.device.warp.linkage import by_lane, by_warp, outlined_by_warp
 from gpufs.device.warp.memory import store_host
 from gpufs.device.warp.primitives import LANES, WORD_BYTES
 from gpufs.device.warp.team import leads
@@ -87,12 +87,28 @@ def begin_on_host(fs: Fs, record: Address, fd: int, span: Span, writes: bool) ->
     return min(file.size, inodes.team_get(fs, inode, Inode.SIZE))  # After HOST_SIZE, as `inodes.resize` requires.
 
 
+@by_lane
+def _may_be_cached(fs: Fs, file: File, start: int, end: int) -> bool:
+    """Whether a frame may have the old bytes of a range, or zeros in their place. Only its first page is looked up."""
+    inode, page = inode_of(file.word), start >> fs.page_shift
+    if start > file.size or (min(end, file.size) - 1) >> fs.page_shift > page:
+        return True
+    frame = cache.find(fs, cache.set_of(fs, inode, page), cache.key_of(inode, page))
+    word = 0 if frame == NONE else cache.state_of(fs, frame)
+    return cache.is_ready(word, file.epoch) | (word & (Frame.BUSY | Frame.DIRTY) != 0)
+
+
 @by_warp
-def end_on_host(fs: Fs, fd: int, end: int) -> int:
-    """Outdate a file's frames and raise its size, after the host wrote bytes that end here. Return 0 or an error."""
+def end_on_host(fs: Fs, fd: int, start: int, end: int) -> int:
+    """Outdate a file's frames and raise its size, after the host wrote bytes that end here. Return 0 or an error.
+
+    `start` is NONE unless no cell overlaps those bytes, as after an append. All that is cached of the file then stays,
+    unless one of their pages may be cached.
+    """
     file = get_file_for_warp(fs, fd, Descriptor.WRITES)
     if file.word >= 0 and leads(fs):
-        inodes.invalidate(fs, inode_of(file.word))
+        if start == NONE or _may_be_cached(fs, file, start, end):
+            inodes.invalidate(fs, inode_of(file.word))
         inodes.note_stored(fs, file, inode_of(file.word), end)
         grow(fs, file, end)
     return min(file.word, 0)

@@ -2,7 +2,7 @@
 
 from gpufs.device.codes import Call, Service
 from gpufs.device.entry import bulk
-from gpufs.device.files import appends, lifecycle, names, opening
+from gpufs.device.files import lifecycle, names, opening
 from gpufs.device.files.paths import Path
 from gpufs.device.files.report import Subject, record_of, report
 from gpufs.device.io.flush import flush, help_flush
@@ -75,9 +75,9 @@ def serve(fs: Fs, service: int, first: int, second: int, completion: int, warps:
         span = Span(0, second, _length(fs, record))
         result = bulk.begin_on_host(fs, record, first, span, service == Service.BEGIN_WRITE)
     elif service == Service.END_WRITE:
-        result = bulk.end_on_host(fs, first, second)
+        result = bulk.end_on_host(fs, first, NONE, second)
     elif service == Service.END_APPEND:
-        result = appends.end_append(fs, first, second, second + _length(fs, record))
+        result = bulk.end_on_host(fs, first, second, second + _length(fs, record))
     elif service == Service.HELP_FLUSH:
         help_flush(fs, first, 1)
     elif service == Service.FLUSH:

@@ -2,23 +2,20 @@
 
 Appends take their ranges from the inode's size, with no request. So the first has the server take the file's append
 lock, and give the size anew. The lock goes when the inode stops WRITING.
-
-An array's rows are appended by the host, which then calls `end_append`.
 """
 
 import errno
 
 from gpufs.device.codes import Reason
 from gpufs.device.files.sizes import query, take_size
-from gpufs.device.io.write import grow
-from gpufs.device.layout import MAX_FILE_BYTES, Appending, Descriptor, Frame, Fs, Inode
+from gpufs.device.layout import MAX_FILE_BYTES, Appending, Descriptor, Fs, Inode
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, back_off
-from gpufs.device.tables import cache, inodes
+from gpufs.device.tables import inodes
 from gpufs.device.tables.descriptors import get_file, get_file_for_warp, inode_of
 from gpufs.device.tables.inodes import put, team_get
 from gpufs.device.values import NONE, File
 from gpufs.device.warp.lanes import ballot, first_bit, shuffle
-from gpufs.device.warp.linkage import by_lane, by_team, by_warp, outlined_by_team
+from gpufs.device.warp.linkage import by_team, by_warp, outlined_by_team
 from gpufs.device.warp.memory import fence, load_acquire
 from gpufs.device.warp.team import broadcast, leads, prefix_sum
 from rpc_server.wire.protocol import Op
@@ -100,29 +97,3 @@ def take_ranges(fs: Fs, inode: int, length: int) -> int:
         offset = start + before if is_ours else offset
         lanes &= ~ballot(fs, is_ours)
     return offset
-
-
-@by_lane
-def _may_be_cached(fs: Fs, file: File, start: int, end: int) -> bool:
-    """Whether a frame may have the old bytes of a range, or zeros in their place. Only its first page is looked up."""
-    inode, page = inode_of(file.word), start >> fs.page_shift
-    if start > file.size or (min(end, file.size) - 1) >> fs.page_shift > page:
-        return True
-    frame = cache.find(fs, cache.set_of(fs, inode, page), cache.key_of(inode, page))
-    word = 0 if frame == NONE else cache.state_of(fs, frame)
-    return cache.is_ready(word, file.epoch) | (word & (Frame.BUSY | Frame.DIRTY) != 0)
-
-
-@by_warp
-def end_append(fs: Fs, fd: int, start: int, end: int) -> int:
-    """Raise a file's size after the host wrote a range that no cell overlaps. Return 0 or an error.
-
-    The file's epoch, and so all that is cached of it, stays unless a page of the range may be cached.
-    """
-    file = get_file_for_warp(fs, fd, Descriptor.WRITES)
-    if file.word >= 0 and leads(fs):
-        if _may_be_cached(fs, file, start, end):
-            inodes.invalidate(fs, inode_of(file.word))
-        inodes.note_stored(fs, file, inode_of(file.word), end)
-        grow(fs, file, end)
-    return min(file.word, 0)

@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from gpufs.device.layout import MAX_FILE_BYTES
 from gpufs.device.values import Span
 from gpufs.host.calls import HostCalls, Opened
 from gpufs.host.completions import Record
-from gpufs.host.errors import to_exception
+from gpufs.host.errors import naming_errors, to_exception
 from gpufs.host.files.native_reads import STEP_BYTES, Bytes, read_natively
 from gpufs.host.files.stripes import launch_stripes
 from gpufs.host.flush import flush_most
@@ -127,7 +127,7 @@ class Transfer:
         with contextlib.ExitStack() as stack:
             kind = PassedFd.WRITE if self._writes else PassedFd.READ
             written = [(self._offset, self._offset + self._length)]
-            with self._naming_errors():
+            with naming_errors(self._call, os.fsdecode(self._file.path)):
                 fd = stack.enter_context(calls.passed_fd(found.inode, kind, written)) if found.may_move else None
                 if fd is not None and not self._writes:
                     data = data[: max(0, found.file_bytes - self._offset)]
@@ -137,7 +137,7 @@ class Transfer:
     def _write_natively(self, fd: int, data: Bytes) -> int:
         end = self._offset + len(data)
         try:
-            with self._naming_errors():
+            with naming_errors(self._call, os.fsdecode(self._file.path)):
                 for start in range(0, len(data), STEP_BYTES):
                     write_fully(fd, data[start : start + STEP_BYTES], self._offset + start)
         except BaseException:
@@ -162,10 +162,3 @@ class Transfer:
                 if count < len(piece):
                     break
         return done
-
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OSError(error.errno, f"{self._call}: {error.strerror}", os.fsdecode(self._file.path)) from None
