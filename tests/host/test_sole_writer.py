@@ -12,7 +12,7 @@ from numba import cuda
 from script import run_on
 from support import make_file, scaled, to_numpy, wait_until
 
-from gpufs import O_NOCACHE, O_RDWR, gprefetch
+from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, gclose, gfsync, gopen, gprefetch, paths
 from rpc_server.wire.protocol import PassedFd
 
 PAGES, PAGE = 24, 4096
@@ -64,6 +64,19 @@ def edit_outside(path, data, offset):
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), b"outside", offset)
     data[offset : offset + 7] = b"outside"
+
+
+def inodes_of(fs):
+    return fs._parts.link.server._session.inodes
+
+
+def inode_of(fs, file):
+    return fs._parts.tables.inode(file.fd)[0]
+
+
+def lent(fs, file, *ranges):
+    """A descriptor by which the mount's host code may write these ranges, with no kernel."""
+    return fs._parts.calls.passed_fd(inode_of(fs, file), PassedFd.WRITE, ranges)
 
 
 def wait_for_a_new_ctime(path):
@@ -165,6 +178,40 @@ def test_a_page_that_was_prefetched_before_the_change_is_not_used(pair, data):
         assert gread_many(reader, file.fd, [(PAGE, 8)]) == [data[PAGE : PAGE + 8]]
 
 
+@cuda.jit
+def open_beside_a_prefetch(fs, names, fd):
+    if cuda.threadIdx.x < 32:
+        gclose(fs, gopen(fs, names[0], O_RDONLY))
+    else:
+        gfsync(fs, fd)  # It returns once the other warp has asked for its pieces.
+        gprefetch(fs, fd, PAGE, PAGE)
+
+
+def test_nor_is_one_whose_change_came_while_an_earlier_open_was_forgetting(pair, data, tmp_path, monkeypatch):
+    """That open is given the later one's pieces too."""
+    reader, writer = pair
+    inodes, has_asked = inodes_of(reader), threading.Event()
+    take_pieces = inodes.take_pieces
+
+    def change_and_take_pieces(index, *arguments):
+        if not has_asked.is_set():
+            has_asked.set()
+            wait_until(lambda: reader._parts.link.server.call("totals", timeout_s=20)["pread_reads"])
+            with lent(writer, written, (PAGE, PAGE + 3)) as fd:
+                os.pwrite(fd, b"new", PAGE)
+            inodes.check(index)  # As for an open whose reply is slow.
+        return take_pieces(index, *arguments)
+
+    monkeypatch.setattr(inodes, "take_pieces", change_and_take_pieces)
+    monkeypatch.setattr(inodes, "sync", lambda *_: has_asked.wait(20))
+    with reader.open("f") as file, writer.open("f", "r+") as written:
+        written.write(np.zeros(1, np.uint8), 9 * PAGE)
+        reader.launch(open_beside_a_prefetch, 1, 64, reader, paths(["f"]), file.fd)
+        gread_many(reader, file.fd, [(PAGE, 3)])
+        reader.open("f").close()
+        assert gread_many(reader, file.fd, [(PAGE, 3)]) == [b"new"]
+
+
 def test_two_writers_keep_their_own_dirty_rows_and_see_each_others(mount, share_log, data):
     share_log()
     mounts = mount(), mount()
@@ -250,7 +297,7 @@ def test_writes_that_the_log_cannot_name_drop_the_whole_file(pair, data, tmp_pat
     edit(writer, data, b"new", 0)
     assert refetched(reader, data) == PAGES
     with writer.open("f", "r+") as file:
-        os.close(writer._parts.link.server.borrow(writer._parts.tables.inode(file.fd)[0], PassedFd.WRITE, 20))
+        os.close(writer._parts.link.server.borrow(inode_of(writer, file), PassedFd.WRITE, 20))
         edit_outside(tmp_path / "f", data, 7 * PAGE)
         assert refetched(reader, data) == PAGES
     assert [refetched(reader, data) for _ in range(2)] == [PAGES, 0]

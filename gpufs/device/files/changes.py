@@ -38,7 +38,17 @@ def _forget_in_page(fs: Fs, inode: int, start: int, end: int) -> None:
 
 
 @by_warp
+def _outdate_copies(fs: Fs, inode: int) -> None:
+    """Keep a pin or a prefetch from putting old bytes where the search has been."""
+    if leads(fs):
+        inodes.add(fs, inode, Inode.CHANGES, 1)
+        atomic_add(fs.state + State.WRITE_ENDS, 1)
+    release_fence(fs)
+
+
+@by_warp
 def _forget_pieces(fs: Fs, inode: int, slot: int, count: int) -> None:
+    _outdate_copies(fs, inode)  # A reply may have a later open's pieces, which are newer than its request.
     for first in range(0, count, LANES):
         index = first + lane_id()
         piece = load_host(slots.metadata_staging(fs, slot) + index * WORD_BYTES) if index < count else 0
@@ -58,10 +68,7 @@ def forget_changes(fs: Fs, inode: int) -> int:
     """
     known = inodes.team_get(fs, inode, Inode.VERSION)
     most = max(_LEAST_PIECES, (fs.set_count << (fs.page_shift + WAY_BITS)) >> _WORTH_SHIFT)
-    if leads(fs):  # First, so that no pin or prefetch puts old bytes where the search has been.
-        inodes.add(fs, inode, Inode.CHANGES, 1)
-        atomic_add(fs.state + State.WRITE_ENDS, 1)
-    release_fence(fs)
+    _outdate_copies(fs, inode)  # A fill from a pin has no fence after its key, which the round trip gives time to land.
     count, version, size = 1, 0, 0
     while count > 0 and version == 0:
         slot = ask(fs, Op.CHANGES + 0, inode | most << Mark.TAG_SHIFT, known)
