@@ -7,7 +7,7 @@ off. Whatever the log cannot account for outdates the whole file, as it would wi
 import itertools
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -76,6 +76,7 @@ class FileRecord:
         self._words = np.zeros(Record.BYTES // 8, np.int64)
         self._words[[Record.LOG // 8, Record.NUMBER // 8]] = log.address, number
         self.address: Address = self._words.ctypes.data
+        self._size, self._size_lock = 0, threading.Lock()
 
     def __getitem__(self, name: Record) -> int:
         return int(self._words[name // 8])
@@ -83,6 +84,16 @@ class FileRecord:
     def look_for_others(self, fd: int) -> None:
         scratch = np.empty(SCRATCH_BYTES, np.uint8)
         write_log.look_for_others(self.address, fd, scratch.ctypes.data)
+
+    def find_cut(self, size: int, measure: Callable[[], int]) -> list[tuple[int, int]]:
+        """Note a size that the file has had, and return the range that it has lost since the last one, if any.
+
+        An append and its repair cut the file. If it grew again by a hole, no write would name those bytes.
+        """
+        with self._size_lock:
+            known = self._size
+            self._size = size if size >= known else measure()  # Another thread's size may only be newer.
+            return [(self._size, known)] if self._size < known else []
 
     def outdate(self) -> None:
         write_log.add_to(self.address, int(Record.UNLOGGED), 1)
@@ -135,7 +146,8 @@ class LoggedTrust(Trust):
     def review(self, store: Store, fd: int, is_writable: bool, stamp: Stamp) -> int | None:
         record = self.record
         record.look_for_others(fd)
-        if not stamp.size:  # It may be a new file with an old one's `ino`, and even its ctime.
+        is_cut = record.find_cut(stamp.size, lambda: store.stamp(fd).size)
+        if is_cut or not stamp.size:  # An empty one may be a new file with an old one's `ino`, and even its ctime.
             record.outdate()
         ranges, was_trusted = self._read_log(stamp.size), self._stamp is not None and self._watch == WATCHED
         if record[Record.IS_OURS] or record[Record.BEGUN] != record[Record.ENDED]:

@@ -217,8 +217,10 @@ class Inodes:
     def take_back(self, index: int, ranges: list[tuple[int, int]]) -> None:
         """Note the ranges outside which the client has written nothing by a passed descriptor, and is done with it."""
         with self._locked(index) as inode:
-            size = inode.store.stamp(inode.fd).size
-            inode.take_back([(min(start, size), min(end, size)) for start, end in ranges])
+            if inode.record and inode.loans:
+                size = inode.store.stamp(inode.fd).size
+                cut = inode.record.find_cut(size, lambda: inode.store.stamp(inode.fd).size)
+                inode.take_back([(min(start, size), min(end, size)) for start, end in ranges] + cut)
 
     def find(self, stamp: Stamp) -> int | None:
         inode = self._by_file.get(stamp[:2])

@@ -13,6 +13,7 @@ from script import run_on
 from support import make_file, scaled, to_numpy, wait_until
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, gclose, gfsync, gopen, gprefetch, paths
+from rpc_server.formats.trailers import Trailer
 from rpc_server.wire.protocol import PassedFd
 
 PAGES, PAGE = 24, 4096
@@ -247,6 +248,20 @@ def test_a_truncation_drops_the_whole_file_though_the_size_is_the_same_again(pai
     run_on(writer, "f", O_RDWR, do.truncate(PAGE), do.write(b"x", len(data) - 1))
     data[PAGE:] = bytes(len(data) - PAGE - 1) + b"x"
     assert refetched(reader, data) == PAGES
+
+
+@pytest.mark.parametrize("by_an_open", [False, True])
+def test_what_was_cut_after_a_crashed_append_is_not_kept_for_a_later_hole(pair, tmp_path, by_an_open):
+    reader, writer = pair
+    data = bytearray(make_file(tmp_path / "f", PAGE))
+    table, file = writer.array("f", dtype=np.uint8, shape=(-1, 512), mode="r+"), writer.open("f", "r+")
+    crashed = data + b"x" * (2 * PAGE) + Trailer(PAGE, 3 * PAGE, 0, 0, 0).pack()
+    (tmp_path / "f").write_bytes(crashed)
+    assert [refetched(reader, crashed) for _ in range(2)] == [4, 0]
+    with lent(writer, file):  # A write that is under way hides the cut's ctime.
+        writer.open("f", "r+").close() if by_an_open else table.append(np.zeros(512, np.uint8))
+        file.write(np.ones(1, np.uint8), 5 * PAGE)
+    refetched(reader, data.ljust(5 * PAGE, b"\0") + b"\1")
 
 
 def test_an_overflow_drops_the_files_that_were_written_and_no_other(mount, share_log, data, tmp_path):
