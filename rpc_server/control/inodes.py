@@ -365,6 +365,7 @@ class Inodes:
         inode.store, inode.is_removed = store, bool(flags & O_NOSYNC)
         if token != inode.name.token:
             inode.name_synced = False
+            inode.trust.end()  # A sole writer trusts a fresh stamp, which a new file may share.
         if inode.name.sync_errno and stamp != inode.closed_as:
             self._note(inode, sync_errno=0)
         if (flags | inode.name.flags) & O_NOSYNC:

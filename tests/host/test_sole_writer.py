@@ -14,6 +14,7 @@ from support import make_file, scaled, to_numpy, wait_until
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, gclose, gfsync, gopen, gprefetch, paths
 from rpc_server.formats.trailers import Trailer
+from rpc_server.stores.local import LocalStore
 from rpc_server.wire.protocol import PassedFd
 
 PAGES, PAGE = 24, 4096
@@ -262,6 +263,20 @@ def test_what_was_cut_after_a_crashed_append_is_not_kept_for_a_later_hole(pair, 
         writer.open("f", "r+").close() if by_an_open else table.append(np.zeros(512, np.uint8))
         file.write(np.ones(1, np.uint8), 5 * PAGE)
     refetched(reader, data.ljust(5 * PAGE, b"\0") + b"\1")
+
+
+def test_a_new_file_with_an_old_ones_number_and_times_is_not_taken_for_it(mount, share_log, data):
+    class Store(LocalStore):
+        birth = 1
+
+        def token(self, fd):
+            return self.birth
+
+    share_log()
+    reader = mount(store=Store)
+    assert [refetched(reader, data) for _ in range(2)] == [PAGES, 0]
+    Store.birth = 2
+    assert refetched(reader, data) == PAGES
 
 
 def test_an_overflow_drops_the_files_that_were_written_and_no_other(mount, share_log, data, tmp_path):
