@@ -84,6 +84,7 @@ class Inodes:
         self._by_file: dict[tuple[int, int], Inode] = {}
         self._protected_last: WeakValueDictionary[tuple[int, int], Inode] = WeakValueDictionary()  # By the bare file.
         self._closed: OrderedDict[int, Inode] = OrderedDict()  # Oldest first.
+        self._piece_counts: dict[int, int] = {}  # What each inode that still has pieces had at its last check.
 
     @property
     def held_count(self) -> int:
@@ -458,13 +459,25 @@ class Inodes:
             self._by_file.setdefault(name[:2], inode)
             return
 
+    def _keep_pieces(self, inode: Inode) -> bool:
+        """Keep an inode's pieces, unless the mount would have more than the log holds. A client need not take them."""
+        with self._lock:
+            counts = {index: count for index, count in self._piece_counts.items() if self._has_pieces(index)}
+            self._piece_counts = counts | {inode.index: len(inode.trust.pieces)}
+            if self.log and sum(self._piece_counts.values()) > self.log.capacity:
+                inode.trust.forget_pieces()
+            return self._has_pieces(inode.index)
+
+    def _has_pieces(self, index: int) -> bool:
+        return len(self._by_index[index].trust.pieces) > 0
+
     def _check(self, inode: Inode, stamp: Stamp) -> Check:
         """Raise the inode's version unless its file is unchanged, and say what the client is to be told."""
         if inode.name.flags & O_NOSYNC:  # No one else can change it.
             return Check(inode.index | Mark.SCRATCH, inode.version, stamp.size)
         fd, is_writable = inode.fd, inode.write_fd is not None
         wait_ns = inode.trust.review(inode.store, fd, is_writable, stamp)
-        if wait_ns is not None:
+        if wait_ns is not None or (len(inode.trust.pieces) and not self._keep_pieces(inode)):
             inode.version = inode.whole_version = next(self._versions)
         elif len(inode.trust.pieces):
             inode.version = next(self._versions)

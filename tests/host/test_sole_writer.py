@@ -279,6 +279,18 @@ def test_a_new_file_with_an_old_ones_number_and_times_is_not_taken_for_it(mount,
     assert refetched(reader, data) == PAGES
 
 
+def test_a_client_that_never_takes_its_pieces_keeps_no_more_than_the_log_holds(mount, share_log, tmp_path):
+    share_log(3)
+    reader, writer = mount(), mount()
+    for name in "fg":
+        make_file(tmp_path / name, 8 * PAGE)
+    files, inodes = [(reader.open(name), writer.open(name, "r+")) for name in "fg"], inodes_of(reader)
+    for offset, (file, written) in enumerate(files * 2):
+        written.write(np.zeros(5 * PAGE, np.uint8), offset)
+        inodes.check(inode_of(reader, file))
+        assert sum(len(inode.trust.pieces) for inode in inodes._by_index.values()) <= 8
+
+
 def test_an_overflow_drops_the_files_that_were_written_and_no_other(mount, share_log, data, tmp_path):
     share_log(3)
     reader, writer, other = mount(), mount(), bytearray(make_file(tmp_path / "g", 2 * PAGE))
