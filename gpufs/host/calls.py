@@ -17,6 +17,7 @@ from gpufs.host.launches import USERS, Launches
 from gpufs.host.link import Link
 from gpufs.host.recovery import Recovery
 from gpufs.host.tables import Tables
+from rpc_server.wire.client import Server
 from rpc_server.wire.protocol import Op, PassedFd
 
 _EVERYTHING = ((0, MAX_FILE_BYTES),)
@@ -123,7 +124,7 @@ class HostCalls:
         With PassedFd.WRITE, the block may change only the ranges whose starts and ends are `written`.
         """
         server, timeout_s = self.link.server, self.tables.fs.timeout_ns / 1e9
-        with self._failing_with_server():
+        with self._failing_with(server):
             fd = server.borrow(inode, kind, timeout_s)
         try:
             yield fd
@@ -131,16 +132,17 @@ class HostCalls:
             if fd is not None:
                 os.close(fd)
                 if kind == PassedFd.WRITE and server.is_sole_writer:
-                    with contextlib.suppress(OSError), self._failing_with_server():  # It then outdates all the file.
+                    with contextlib.suppress(OSError), self._failing_with(server):  # It then outdates all the file.
                         server.give_back(inode, list(written), timeout_s)
 
     @contextlib.contextmanager
-    def _failing_with_server(self) -> Iterator[None]:
+    def _failing_with(self, server: Server) -> Iterator[None]:
         """Have a lost server fail the mount, as it would for a warp, so that later calls do not wait."""
         try:
             yield
         except (TimeoutError, ConnectionResetError) as error:
-            self.recovery.fail(error.errno or errno.EIO)
+            if server is self.link.server:  # Or else a recovery has already replaced it.
+                self.recovery.fail(error.errno or errno.EIO)
             raise
 
     def wait_for(self, stream: int) -> None:

@@ -328,6 +328,16 @@ def test_a_new_server_drops_every_file(serve, mount, data):
     assert [refetched(reader, data) for _ in range(3)][::2] == [PAGES, 0]
 
 
+def test_a_host_write_that_outlasts_a_recovery_does_not_fail_the_mount_again(serve, mount, data):
+    old = serve(sole_writer=True)
+    writer = mount(server=old.address)
+    with writer.open("f", "r+") as file, lent(writer, file, (0, 1)):
+        old.kill()
+        serve(address=old.address, sole_writer=True)
+        writer.recover()
+    refetched(writer, data)
+
+
 def test_writes_that_the_log_cannot_name_drop_the_whole_file(pair, data, tmp_path):
     """Those to a list of shards, and those of a client that has not said what it wrote."""
     reader, writer = pair
