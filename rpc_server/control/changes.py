@@ -129,6 +129,12 @@ def _pieces(ranges: Words, most: int) -> Words | None:
     return starts << BLOCK_SHIFT | (ends - starts - 1)
 
 
+def _union(first: Words, second: Words) -> Words:
+    """`np.union1d`, which takes some fifty times as long where it hashes."""
+    words = np.sort(np.concatenate([first, second]))
+    return words[np.diff(words, prepend=-1) != 0]
+
+
 class LoggedTrust(Trust):
     """A mount's trust in a file that has a record. A change that the log has keeps it, and adds to `pieces`."""
 
@@ -155,7 +161,7 @@ class LoggedTrust(Trust):
         else:
             wait_ns = super().review(store, fd, is_writable, stamp)
         if wait_ns is None and ranges is not None and (pieces := _pieces(ranges, record.log.capacity)) is not None:
-            self.pieces = np.union1d(self.pieces, pieces)
+            self.pieces = _union(self.pieces, pieces)
             return None
         self.forget_pieces()
         return wait_ns or 0
