@@ -13,8 +13,13 @@ from script import run_on
 from support import make_file, scaled, to_numpy, wait_until
 
 from gpufs import O_NOCACHE, O_RDONLY, O_RDWR, gclose, gfsync, gopen, gprefetch, paths
+from gpufs.device.tables import cache
+from gpufs.device.warp.linkage import device
+from rpc_server.control.changes import ChangeLog
+from rpc_server.data import write_log
 from rpc_server.formats.trailers import Trailer
 from rpc_server.stores.local import LocalStore
+from rpc_server.wire.native import word_at
 from rpc_server.wire.protocol import PassedFd
 
 PAGES, PAGE = 24, 4096
@@ -246,7 +251,8 @@ def test_a_change_from_outside_drops_the_whole_file(pair, data, tmp_path, then_a
 def test_a_truncation_drops_the_whole_file_though_the_size_is_the_same_again(pair, data):
     reader, writer = pair
     refetched(reader, data)
-    run_on(writer, "f", O_RDWR, do.truncate(PAGE), do.write(b"x", len(data) - 1))
+    with writer.open("f", "r+") as file, lent(writer, file):  # A write that is under way hides the cut's ctime.
+        do.run(writer, do.truncate(PAGE, file.fd), do.write(b"x", len(data) - 1, file.fd), do.fsync(file.fd))
     data[PAGE:] = bytes(len(data) - PAGE - 1) + b"x"
     assert refetched(reader, data) == PAGES
 
@@ -314,6 +320,39 @@ def test_many_pieces_take_several_requests_unless_dropping_all_is_quicker(pair, 
         reader.open("f").close()
         assert gread_many(reader, file.fd, reads) == [b"\0", b"x", b"x"]
     assert reader.stats().hits == is_worth_it
+
+
+@pytest.mark.parametrize("written", [0, 8])
+def test_an_entry_that_is_begun_is_not_taken_for_an_empty_one_or_the_last_laps(written):
+    log = ChangeLog(3)
+    record = log.record_of((1, 2))
+    for offset in range(written):
+        write_log.note_range(record.address, offset, 1)
+    assert log.ranges(record.number, 0, written).tolist() == [[offset, offset + 1] for offset in range(written)]
+    word_at(log.address + write_log.Log.TAIL).value += 1
+    assert log.ranges(record.number, written, written + 1) is None
+
+
+def test_a_page_that_stays_busy_drops_the_whole_file(mount, share_log, data, monkeypatch):
+    monkeypatch.setattr(cache, "try_outdate", device(lambda fs, inode, page: False))
+    share_log()
+    reader, writer = mount(seed=0), mount(seed=0)
+    edit(writer, data, b"old", 0)
+    refetched(reader, data)
+    edit(writer, data, b"new", 0)
+    assert refetched(reader, data) == PAGES
+
+
+def test_a_recovery_drops_the_file_whose_pieces_it_may_have_lost(pair, data):
+    (reader, writer), inodes = pair, inodes_of(pair[0])
+    with reader.open("f") as file:
+        refetched(reader, data)
+        edit(writer, data, b"lost", 0)
+        index = inode_of(reader, file)
+        assert inodes.take_pieces(index, inodes.check(index).version - 1, 9, 9)[0]
+        reader.recover()
+        edit(writer, data, b"new", PAGE)
+        assert refetched(reader, data) == PAGES
 
 
 def test_a_new_server_drops_every_file(serve, mount, data):

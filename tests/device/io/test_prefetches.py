@@ -158,6 +158,14 @@ def test_that_fails_without_its_check(mount, tmp_path, data, monkeypatch, change
     assert read_after(change, mount(seed=0, **SMALL), tmp_path / "f") == data[:3]
 
 
+def test_a_prefetch_of_a_page_that_was_cut_gives_no_zeros(mount, tmp_path, data):
+    fs = mount(**SMALL)
+    with fs.open("f") as file:
+        os.truncate(tmp_path / "f", PAGE + 100)
+        prefetch(fs, file.fd, (PAGE, PAGE))
+        assert do.run(fs, do.read(200, PAGE, file.fd)) == [data[PAGE : PAGE + 100]]
+
+
 def test_a_prefetch_that_failed_is_read_again(mount, data):
     failures = [OSError(errno.EIO, "bad")]
 

@@ -124,7 +124,8 @@ def test_short_reads_and_interruptions_are_retried(mount, tmp_path):
     assert len(calls) > 40
 
 
-def test_an_io_error_is_reported_and_its_page_is_not_cached(mount, tmp_path):
+@pytest.mark.parametrize(("offset", "length"), [(0, 16384), (8192, 100)])
+def test_an_io_error_is_reported_and_its_page_is_not_cached(mount, tmp_path, offset, length):
     broken = [8192]
 
     def fail(offset, length):
@@ -135,7 +136,7 @@ def test_an_io_error_is_reported_and_its_page_is_not_cached(mount, tmp_path):
     data = make_file(tmp_path / "bad.bin", 16384)
     fs = mount(store=hooked_store(fail))
     with fs.open("bad.bin") as file:
-        assert gread_one(fs, file.fd, 0, 16384, check=False) == -errno.EIO
+        assert gread_one(fs, file.fd, offset, length, check=False) == -errno.EIO
         with pytest.raises(OSError, match=r"gread: Input/output error: 'bad\.bin'") as raised:
             fs.synchronize()
         assert raised.value.errno == errno.EIO
@@ -150,6 +151,16 @@ def test_a_file_truncated_by_another_program_reads_short_and_not_as_zeros(fs, tm
         assert gread_many(fs, file.fd, [(0, 20_000), (12_000, 10)]) == [data[:5000].tobytes(), b""]
         data.tofile(tmp_path / "f")
         assert gread_one(fs, file.fd, 0, 20_000) == data.tobytes()
+
+
+@pytest.mark.parametrize("page", [512, 4096, 65536])
+def test_so_does_a_read_within_the_page_that_was_cut(mount, tmp_path, page):
+    data, fs = make_file(tmp_path / "f", 3 * page), mount(page_bytes=page)
+    with fs.open("f") as file:
+        os.truncate(tmp_path / "f", page + 100)
+        assert gread_one(fs, file.fd, page, 200) == data[page : page + 100].tobytes()
+        data.tofile(tmp_path / "f")
+        assert gread_one(fs, file.fd, page, page) == data[page : 2 * page].tobytes()
 
 
 def test_a_file_that_keeps_shrinking_and_growing_gives_only_bytes_that_it_held(mount, tmp_path):
