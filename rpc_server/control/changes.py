@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rpc_server.control.trust import Trust
 from rpc_server.data import write_log
 from rpc_server.data.write_log import LAP_BITS, LAP_MASK, LENGTH_BITS, NUMBER_BITS, OFFSET_BITS, Log, Record
-from rpc_server.stores.base import WATCHED, Store
+from rpc_server.stores.base import UNWATCHED, WATCHED, Store
 from rpc_server.wire.libc import SCRATCH_BYTES
 from rpc_server.wire.native import Address, address_of, private_memory, word_at
 from rpc_server.wire.protocol import BLOCK_SHIFT
@@ -160,11 +160,14 @@ class LoggedTrust(Trust):
             self._stamp, self._watch, wait_ns = stamp, WATCHED, None if was_trusted else 0
         else:
             wait_ns = super().review(store, fd, is_writable, stamp)
-        if wait_ns is None and ranges is not None and (pieces := _pieces(ranges, record.log.capacity)) is not None:
+        watch, self._watch = self._watch, UNWATCHED  # If memory runs out now, the ranges are lost.
+        pieces = _pieces(ranges, record.log.capacity) if wait_ns is None and ranges is not None else None
+        if pieces is None:
+            self.forget_pieces()
+        else:
             self.pieces = _union(self.pieces, pieces)
-            return None
-        self.forget_pieces()
-        return wait_ns or 0
+        self._watch = watch
+        return (wait_ns or 0) if pieces is None else None
 
     def _begin_watching(self, store: Store, fd: int, is_writable: bool) -> int:
         return WATCHED  # The server's own mounts are the file's writers, and nothing else need be ruled out.
