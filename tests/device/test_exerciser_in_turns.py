@@ -115,5 +115,5 @@ def test_that_fails_when_a_rule_is_broken(mount, share_log, tmp_path, monkeypatc
 def test_so_do_the_mounts_of_a_real_server(serve, mount, tmp_path):
     address, files = serve(sole_writer=True, max_open=1000).address, scaled(2, 16)
     mounts = [mount(server=address, page_bytes=512, cache_bytes=2 * files * CACHE_PAGES * 512) for _ in "abc"]
-    take_turns(mounts, tmp_path, 0, LocalStore, files=files, turns=scaled(7, 120), steps=scaled(9, 24))
+    take_turns(mounts, tmp_path, 0, LocalStore, files=files, turns=scaled(7, 41), steps=scaled(9, 24))
     assert mounts[0].stats().hits

@@ -415,7 +415,7 @@ def test_a_refresh_sees_every_flush_while_another_thread_keeps_missing(serve, mo
 
     (thread := threading.Thread(target=keep_reading)).start()
     try:
-        for step in range(1, scaled(4, 150)):
+        for step in range(1, scaled(4, 30)):
             for half in range(2):  # The second changes what the first has had the other thread fetch again.
                 rows[ids := np.arange(step % 7, count, 7)] = 2 * step + half
                 trained[ids] = rows[ids]

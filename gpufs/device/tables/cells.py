@@ -321,36 +321,52 @@ def forget_cell(fs: Fs, frame: int, frame_key: int, tag: Address) -> None:
 
 
 @by_lane
-def _forget_if_within(fs: Fs, frame: int, frame_key: int, cell: int, inode: int, start: int, end: int) -> None:
-    """Forget a cell if it overlaps this range of a file."""
-    shape = row_frames.shape_in(frame_key)
-    tag = row_frames.tag_of(fs, frame, shape, cell)
-    key = load(tag + Tag.KEY)
-    overlaps = start - row_frames.cell_bytes_of(shape) < row_frames.offset_in(frame_key, key) < end
-    if overlaps and cache.inode_of(key) == inode:
-        forget_cell(fs, frame, frame_key, tag)
+def _forget_starts(fs: Fs, set_index: int, frame_key: int, ways: int, inode: int, first: int, last: int) -> None:
+    """Forget the cells of these ways that begin from `first` to `last`, which are offsets in one page.
+
+    Only a few columns can have them, and the tags of each are loaded in one trip.
+    """
+    shape, low = row_frames.shape_in(frame_key), cache.key_of(inode, cache.page_number(first))
+    cells, step, high = cells_of(shape), row_frames.tag_step_of(fs, shape), low + last - first
+    for cell in range(cell_for(fs, first, shape), cell_for(fs, last, shape) + 1):
+        tag, found = row_frames.tag_of(fs, set_index * WAYS, shape, cell - cells if cell >= cells else cell), 0
+        for way in range(WAYS):
+            key = load(tag + way * step + Tag.KEY)
+            found |= (1 if (low <= key) & (key <= high) else 0) << way
+        found &= ways
+        while found:
+            forget_cell(fs, set_index * WAYS + first_bit(found), frame_key, tag + first_bit(found) * step)
+            found &= found - 1
 
 
 @by_lane
 def forget_bytes(fs: Fs, inode: int, start: int, end: int) -> None:
-    """Take VALID from the cells that overlap a range within one page. Only a few columns of two sets can have them."""
+    """Take VALID from the cells that overlap a range within one page. They begin in that page or in the one before."""
     for page in range(max((start >> fs.page_shift) - 1, 0), (start >> fs.page_shift) + 1):
-        frames, last = cache.set_of(fs, inode, page) * WAYS, min(end, (page + 1) << fs.page_shift) - 1
-        for frame in range(frames, frames + WAYS):
-            frame_key = cache.key_in(fs, frame)
-            shape = row_frames.shape_in(frame_key)
-            first, cells = max(start - row_frames.cell_bytes_of(shape) + 1, page << fs.page_shift), cells_of(shape)
+        set_index, last, left = cache.set_of(fs, inode, page), min(end, (page + 1) << fs.page_shift) - 1, 0
+        for way in range(WAYS):
+            left |= ((cache.key_in(fs, set_index * WAYS + way) >> 63) & 1) << way
+        while left:  # A turn for each size of cell, and most sets have one.
+            frame_key = cache.key_in(fs, set_index * WAYS + first_bit(left))
+            ways = cache.ways_with(fs, set_index, frame_key)
+            first = max(start - row_frames.cell_bytes_of(row_frames.shape_in(frame_key)) + 1, page << fs.page_shift)
             if frame_key < 0 and first <= last:
-                for cell in range(cell_for(fs, first, shape), cell_for(fs, last, shape) + 1):
-                    _forget_if_within(fs, frame, frame_key, cell - cells if cell >= cells else cell, inode, start, end)
+                _forget_starts(fs, set_index, frame_key, ways, inode, first, last)
+            left &= ~ways & (left - 1)
 
 
 @by_lane
 def _forget_in_frame(fs: Fs, frame: int, page_key: int, first_cell: int) -> None:
     """Forget every second cell of a frame that overlaps this page."""
     frame_key, start = cache.key_in(fs, frame), cache.page_number(page_key) << fs.page_shift
-    for cell in range(first_cell, cells_of(row_frames.shape_in(frame_key)) if frame_key < 0 else 0, 2):
-        _forget_if_within(fs, frame, frame_key, cell, cache.inode_of(page_key), start, start + (1 << fs.page_shift))
+    shape = row_frames.shape_in(frame_key) if frame_key < 0 else 0
+    for cell in range(first_cell, cells_of(shape), 2):
+        tag = row_frames.tag_of(fs, frame, shape, cell)
+        key = load(tag + Tag.KEY)
+        distance = row_frames.offset_in(frame_key, key) - start
+        overlaps = -row_frames.cell_bytes_of(shape) < distance < 1 << fs.page_shift
+        if overlaps and cache.inode_of(key) == cache.inode_of(page_key):
+            forget_cell(fs, frame, frame_key, tag)
 
 
 @by_lane

@@ -153,6 +153,12 @@ def tag_of(fs: Fs, frame: int, shape: int, cell: int) -> Address:
 
 
 @by_lane
+def tag_step_of(fs: Fs, shape: int) -> int:
+    """The distance between the tags of one column in neighbouring ways."""
+    return 1 << fs.page_shift if is_in_band(shape) else Tag.BYTES + 0
+
+
+@by_lane
 def cell_for(fs: Fs, offset: int, shape: int) -> int:
     """The number of the column for bytes at this offset, plus the number of columns if it has gone round.
 
@@ -168,7 +174,7 @@ def column_of(fs: Fs, inode: int, offset: int, shape: int) -> Column:
     page, cells, cell = offset >> fs.page_shift, cells_of(shape), cell_for(fs, offset, shape)
     cell = cell - cells if cell >= cells else cell
     set_index, key = cache.set_of(fs, inode, page), cache.key_of(inode, cache.page_number(offset))
-    step, skipped = (1 << fs.page_shift, cells * Tag.BYTES) if is_in_band(shape) else (Tag.BYTES + 0, 0)
+    step, skipped = tag_step_of(fs, shape), cells * Tag.BYTES if is_in_band(shape) else 0
     tag = tag_of(fs, set_index * WAYS, shape, cell)
     return Column(set_index, frame_key_of(shape, offset), key, tag, step, skipped + cell * stride_of(shape))
 
