@@ -44,6 +44,17 @@ def spoil_block(tmp_path, data, block):
     raise AssertionError("no member has the block")
 
 
+def test_a_write_that_fills_a_request_passes_the_cache_by_and_covers_dirty_bytes(mount, stored):
+    writer, reader = (mount(verify=Verify.PROTECTED, stage_bytes=6 * BLOCK) for _ in range(2))
+    new = random_bytes(6 * BLOCK, 1).tobytes()
+    with writer.open("v", "r+") as file:
+        short = script.write(b"short", BLOCK, file.fd), script.write(b"stays", 8 * BLOCK, file.fd)
+        *_, seen = script.run(writer, *short, script.write(new, 0, file.fd), script.read(6 * BLOCK, 0, file.fd))
+        assert seen == new
+        assert script.contents(reader, "v") == new + stored[len(new) :]
+    assert script.contents(reader, "v") == new + stored[len(new) : 8 * BLOCK] + b"stays" + stored[8 * BLOCK + 5 :]
+
+
 @checked_or_not
 @pytest.mark.parametrize("degraded", [False, True], ids=["healthy", "degraded"])
 def test_any_reads_writes_and_truncations_act_as_on_a_bytearray(mount, tmp_path, stored, verify, degraded):

@@ -117,6 +117,9 @@ def _write(fs: Fs, fd: int, file: File, span: Span, appends: bool) -> int:
     if appends:
         offset = broadcast(fs, inodes.add(fs, inode, Inode.SIZE, span.length) if leads(fs) else 0)
         file, span = File(file.word, offset + span.length, file.epoch), Span(span.buffer, offset, span.length)
+    # Only a volume is both verified and written. Eviction would tear its stripes, and each part costs a read.
+    if file.word & Descriptor.VERIFIED and span.length >= fs.stage_bytes:
+        file = File(file.word | Descriptor.UNCACHED, file.size, file.epoch)
     if file.word & Descriptor.UNCACHED or writes_cells(file):
         done = shuffle(fs, write_ranges(fs, file, with_length(span, span.length if leads(fs) else 0)), 0)
     else:
