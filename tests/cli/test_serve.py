@@ -131,7 +131,7 @@ def test_a_name_stays_text_in_refusals_the_log_and_reports(tmp_path):
         folder.mkdir()
     log = tmp_path / "log"
     log.touch()
-    server = servers.fork(servers._serve_many, root, address, servers.sound, False, Limits(8, 8), 0, None, log)
+    server = servers.fork(servers._serve_many, root, address, servers.sound, False, Limits(8, 8), 0, None, False, log)
     try:
         wait_until(log.read_bytes)
         with pytest.raises(OSError, match="not inside the server's") as raised:

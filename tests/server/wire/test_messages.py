@@ -165,7 +165,7 @@ def test_a_client_takes_any_reply_to_an_attach_a_call_or_a_request_for_a_descrip
     def attach_reply(address):
         """One that names a socket names the test's own."""
         while True:
-            reply = spoilt([[0, [address, SECRET]], [errno.EUSERS, "no"]], chance)
+            reply = spoilt([[0, [address, SECRET, False]], [errno.EUSERS, "no"]], chance)
             if address.encode() in reply or b"://" not in reply:
                 return reply
 
