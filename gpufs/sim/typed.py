@@ -36,5 +36,6 @@ def _require_compiles(kernel: Any, kinds: dry_run.Types) -> None:
         with compiling_for(H100):
             code = dry_run.lower(kernel, kinds)
     except Exception as error:  # Numba refuses a kernel with errors of many classes, AssertionError among them.
-        raise TypingError(f"{kernel.__name__} would not compile for a GPU: {diagnose(error)}") from error
+        message = f"{kernel.__name__} would not compile for a GPU: {diagnose(error)}"
+        raise TypingError(message, highlighting=False) from error  # Or it has escape codes where colorama is installed.
     dry_run.check_options(kernel, code)
