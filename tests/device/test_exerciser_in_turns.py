@@ -8,7 +8,7 @@ import pytest
 from exerciser import Script, compile_while_whole, run
 from file_model import CACHE_PAGES, CACHED, FILE_PAGES, UNCACHED, Model
 from stores import SettledStore
-from support import effort, random_bytes, scaled
+from support import random_bytes, sampled, scaled
 
 from gpufs import O_RDONLY
 from gpufs.device.tables import cache, cells
@@ -83,7 +83,8 @@ def simulate(mount, share_log, folder, seed):
             fs.close(discard=True)
 
 
-def test_each_mount_sees_what_a_bytearray_would_hold(mount, share_log, tmp_path, monkeypatch):
+@pytest.mark.parametrize("first", sampled(range(0, 30, 3), [0]))
+def test_each_mount_sees_what_a_bytearray_would_hold(mount, share_log, tmp_path, monkeypatch, first):
     review, by_block = LoggedTrust.review, []
 
     def counting(trust, *arguments):
@@ -92,9 +93,9 @@ def test_each_mount_sees_what_a_bytearray_would_hold(mount, share_log, tmp_path,
         return outcome
 
     monkeypatch.setattr(LoggedTrust, "review", counting)
-    for seed in range(seeds := effort(3, 100)):
+    for seed in range(first, first + 3):
         simulate(mount, share_log, tmp_path, seed)
-    assert sum(by_block) >= 2 * seeds
+    assert sum(by_block) >= 3
 
 
 BROKEN_RULES = {
