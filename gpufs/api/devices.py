@@ -23,6 +23,7 @@ from gpufs.host.link import StartServer
 from gpufs.host.parts import Parts
 from gpufs.host.settings import Settings
 from gpufs.sim import Simulator
+from gpufs.threads import beyond_handlers
 from rpc_server.wire import addresses
 from rpc_server.wire.client import PrivateServer, Server, SharedServer, inquire
 from rpc_server.wire.protocol import Geometry
@@ -37,7 +38,7 @@ def replayable(
     simulator = Simulator(seed, resident_blocks)
 
     def start_server(memory_fd: int, root_fd: int, geometry: Geometry) -> Server:
-        server = SteppedServer(memory_fd, root_fd, geometry, make_store)
+        server = SteppedServer(memory_fd, root_fd, geometry, make_store, beyond_handlers)
         simulator.actor = server.step
         return server
 

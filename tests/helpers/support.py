@@ -32,6 +32,7 @@ from gpufs.device.layout import (
     Tag,
 )
 from gpufs.device.tables import row_frames
+from gpufs.threads import beyond_handlers
 from rpc_server.control.stepped import SteppedServer
 from rpc_server.wire.protocol import MAX_SLOTS
 
@@ -151,6 +152,9 @@ def open_descriptors(fs):
 
 class ThreadedServer(SteppedServer):
     """The real workers, but in this process, where a test can give them a store that misbehaves."""
+
+    def __init__(self, memory_fd, root_fd, geometry, make_store):
+        super().__init__(memory_fd, root_fd, geometry, make_store, beyond_handlers)
 
     def call(self, method, *arguments, timeout_s):
         return getattr(self._control, method)(*arguments)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -13,6 +14,8 @@ import pytest
 from common_kernels import gread_one
 from signals import Raised, Step, alarm, raise_error
 from support import assert_at_rest, effort, open_descriptors, sampled, scaled, stop, to_numpy, wait_until
+
+from rpc_server.wire.protocol import PassedFd
 
 CALLS = {
     "gather": lambda fs, array, file: to_numpy(array[[0, 2]]).tolist() == [1, 3],
@@ -92,6 +95,24 @@ def test_a_handler_that_calls_or_raises_leaves_the_mount_sound(mount, tmp_path, 
     assert_at_rest(fs)
     fs.close()
     assert (tmp_path / "a").read_bytes()[:3] == b"\1\2\3"
+
+
+@pytest.mark.parametrize("process", [False, True])
+def test_a_handler_may_read_at_each_step_of_asking_the_server_for_a_descriptor(mount, tmp_path, process):
+    (tmp_path / "a").write_bytes(b"\1\2\3\4")
+    file = (fs := mount(process=process)).open("a")
+    server, inode = fs._parts.link.server, fs._parts.tables.inode(file.fd)[0]
+
+    def read():
+        assert file.pread(np.zeros(2, np.uint8)).result(20) == 2
+
+    for number in itertools.count():
+        with Step(number, read) as step:
+            fd = server.borrow(inode, PassedFd.READ, 20)
+        with open(fd, "rb") as passed:
+            assert os.pread(passed.fileno(), 3, 1) == b"\2\3\4"
+        if not step.has_run:
+            break
 
 
 def test_a_handlers_close_does_not_wait_for_a_sync_that_waits_for_the_interrupted_launch(mount, tmp_path, monkeypatch):
