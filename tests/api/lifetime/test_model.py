@@ -10,13 +10,13 @@ import functools
 import itertools
 import os
 import signal
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Flaky
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from signals import Raised, Step, raise_error
 from support import assert_at_rest, effort, scaled, to_numpy
@@ -186,6 +186,16 @@ def test_the_files_follow_the_model(mount, tmp_path):
 @pytest.mark.long
 def test_that_fails_if_a_handlers_close_writes_nothing_back(mount, tmp_path, monkeypatch):
     monkeypatch.setattr(Lifetime, "_run_late", lambda self, write_back: None)
-    with pytest.raises(BaseException) as raised:
+    check, losses = Files.assert_on_disk, []
+
+    def check_and_note(self, names):
+        try:
+            check(self, names)
+        except AssertionError as error:
+            losses.append(error)
+            raise
+
+    monkeypatch.setattr(Files, "assert_on_disk", check_and_note)
+    with pytest.raises((AssertionError, Flaky)):  # A replay that differs hides the assertion.
         run_machine(mount, tmp_path, 200)
-    assert "an acknowledged write is not in the file" in "".join(traceback.format_exception(raised.value))
+    assert losses
