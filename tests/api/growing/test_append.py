@@ -14,7 +14,7 @@ from growing import FBIN, NPY, RAW, WIDTH, any_kind, rows, watch_steps
 from manual import ROOT, examples
 from numba import cuda
 from numpy.testing import assert_array_equal
-from support import scaled, to_numpy
+from support import to_numpy
 
 from gpufs import gappend, gread_row
 from gpufs.api import growing
@@ -30,9 +30,14 @@ def append_bytes(fs, fd, data):
     gappend(fs, fd, data)
 
 
-def warm(array):
-    for _ in range(scaled(1, 4)):  # On a GPU, a miss that meets another may pass the cache by.
+def warm(fs, array):
+    """Read until every row hits. One pass may not do: a miss that meets another may pass it by, or take its cell."""
+    for _ in range(8):
+        fetched = fs.stats().bytes_fetched
         array[:]
+        if fs.stats().bytes_fetched == fetched:
+            return
+    pytest.fail("the rows do not stay in the cache")
 
 
 def npy_with(path, text, data):
@@ -133,7 +138,7 @@ def test_cached_and_written_rows_stay(fs, tmp_path, kind):
     kind.save(tmp_path, rows(0, 0) if kind.name != "a.bin" else rows(0, 1))
     with kind.open(fs, "r+") as array:
         array.append(rows(len(array), 20))
-        warm(array)
+        warm(fs, array)
         array[3] = rows(3, 4) * 2
         array.append(rows(20, 200))
         fetched = fs.stats().bytes_fetched
@@ -146,7 +151,7 @@ def test_a_reserve_is_spread_over_the_new_rows(mount, tmp_path):
     (tmp_path / "scan").write_bytes(bytes(256 << 10))
     with fs.array("a.raw", mode="w+", dtype=np.float32, shape=(0, WIDTH), reserve="96KiB") as array:
         array.append(rows(0, 170))
-        warm(array)
+        warm(fs, array)
         with fs.array("scan", dtype=np.uint8) as other:
             other.windows([0], len(other))
         fetched = fs.stats().bytes_fetched
