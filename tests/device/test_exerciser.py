@@ -7,11 +7,11 @@ import pytest
 from exerciser import Do, compile_while_whole
 from file_model import ARRAYS, CACHE_PAGES, ROW_KINDS, exercise
 from stores import CoarseStore, SettledStore
-from support import sampled, seeds_from
+from support import effort, sampled, seeds_from
 
 from gpufs.device.files import lifecycle
 from gpufs.device.io import ranges, row_pieces
-from gpufs.device.tables import cells, inodes
+from gpufs.device.tables import cells, inodes, sweeps
 from gpufs.device.warp.linkage import device
 from rpc_server.stores.local import LocalStore
 
@@ -46,6 +46,14 @@ def test_a_file_holds_what_a_bytearray_would(mount, tmp_path, group):
 def test_files_that_evict_each_other_stay_exact(mount, tmp_path):
     reached = sum((simulate(mount, tmp_path, seed, warps=4) for seed in range(2, 6)), collections.Counter())
     assert set(reached) >= RARE_PATHS
+
+
+def test_files_stay_exact_if_each_epoch_ends_with_a_sweep_of_the_whole_cache(mount, tmp_path, monkeypatch):
+    compile_while_whole(mount)
+    for name in "ROUND", "INTERVAL", "_SWEEPS_A_ROUND":
+        monkeypatch.setattr(sweeps, name, 1)
+    reached = sum((simulate(mount, tmp_path, seed, warps=4) for seed in range(effort(3, 16))), collections.Counter())
+    assert set(reached) >= {"hits", "dirty evictions"}
 
 
 BROKEN_RULES = {

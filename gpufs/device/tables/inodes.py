@@ -1,13 +1,14 @@
 """Inodes: each file's size and epoch, what has been written to it, and its lock.
 
 A frame serves a call only if it was filled in the call's own epoch, so raising a file's epoch forgets its clean bytes.
-Epochs never start again, not even when an inode passes to another file.
+Epochs never start again, not even when an inode passes to another file. `sweeps` says why their low bits are enough.
 
 A holder of an inode's lock may wait for a slot or a frame, but for no other lock.
 """
 
 from gpufs.device.layout import MAX_FILE_BYTES, PAGE_BITS, WRITES_CELLS, Fs, Inode, State
 from gpufs.device.rpc.wait import LONGEST_PAUSE_NS, SHORTEST_PAUSE_NS, pause
+from gpufs.device.tables.sweeps import sweep_if_due
 from gpufs.device.values import PENDING, Address, File
 from gpufs.device.warp.atomics import atomic_add, atomic_cas_acquire, atomic_max, atomic_or
 from gpufs.device.warp.lanes import sync
@@ -47,6 +48,11 @@ def has_dirty_pages(fs: Fs, inode: int) -> bool:
 
 
 @by_lane
+def _end_epoch(fs: Fs, inode: int, amount: int) -> None:
+    sweep_if_due(fs, inode, atomic_add(field(fs, inode, Inode.EPOCH), amount))
+
+
+@by_lane
 def take_grid(fs: Fs, inode: int, epoch: int, grid: int) -> bool:
     """With a writable descriptor, say whether the rows of this grid may be dirty in cells. The first to ask may."""
     known = get(fs, inode, Inode.GRID) or atomic_cas_acquire(field(fs, inode, Inode.GRID), 0, grid) or grid
@@ -66,7 +72,7 @@ def has_grid(fs: Fs, inode: int, epoch: int, grid: int) -> bool:
 def end_grid(fs: Fs, inode: int) -> None:
     """With the lock and no writer, begin an epoch without WRITES_CELLS. That ends the stale cells of other grids."""
     if get(fs, inode, Inode.EPOCH) & WRITES_CELLS:
-        atomic_add(field(fs, inode, Inode.EPOCH), 2 - WRITES_CELLS)
+        _end_epoch(fs, inode, 2 - WRITES_CELLS)
         fence()
         put(fs, inode, Inode.GRID, 0)
 
@@ -117,7 +123,7 @@ def begin_resize(fs: Fs, inode: int) -> None:
 @by_lane
 def end_resize(fs: Fs, inode: int) -> None:
     fence()
-    atomic_add(field(fs, inode, Inode.EPOCH), 1)
+    _end_epoch(fs, inode, 1)
 
 
 @by_lane
@@ -138,7 +144,7 @@ def resize(fs: Fs, inode: int, size: int, grow_only: bool) -> None:
 @by_lane
 def invalidate(fs: Fs, inode: int) -> None:
     """Begin a new epoch at the same size."""
-    atomic_add(field(fs, inode, Inode.EPOCH), 2)
+    _end_epoch(fs, inode, 2)
 
 
 @by_lane
