@@ -279,8 +279,9 @@ class Frame(IntEnum):
     ACCESSED = 1 << 32
     KEYED = 1 << 33  # It has had a key.
     STUCK = 1 << 34
-    EPOCH = 1 << 35  # A row frame counts its dirty cells here.
-    EPOCHS = ((1 << 28) - 1) * EPOCH
+    SWEPT = 1 << 35
+    EPOCH = 1 << 36  # A row frame counts its dirty cells here.
+    EPOCHS = ((1 << 27) - 1) * EPOCH
 
 
 assert_disjoint(*set(Frame) - {Frame.REF, Frame.VIEW, Frame.EPOCH})  # Those three are the units of counts.
@@ -310,7 +311,7 @@ class Cell(IntEnum):
     DIRTY = 1 << 6
     STUCK = 1 << 7
     EPOCH = 1 << 8
-    EPOCHS = ((1 << 28) - 1) * EPOCH
+    EPOCHS = ((1 << 27) - 1) * EPOCH
     SERIAL = 1 << 36
     SERIALS = ((1 << 27) - 1) * SERIAL
 

@@ -5,6 +5,7 @@ A frame's word holds:
 - REFS: warps that are copying out of it. While there is one, it keeps its key and is not filled again.
 - VIEWS: mappings of it. While there is one its key stays, but it may be filled again.
 - VALID and an epoch: its bytes are the file's, for a call that began in that epoch of the file.
+- SWEPT: it is stale whatever its epoch, until it is filled again. Any lane may set this: see `sweeps`.
 - BUSY: one lane owns it, and may change its key, its bytes and its epoch.
 - DIRTY: it has bytes that the host has not, which its mask marks, and cannot be given another key. Readers ignore BUSY,
   so a write or a write-back delays none of them.
@@ -41,6 +42,7 @@ _HASH_MASK = (1 << _HASH_BITS) - 1
 _PRESENT, _DIRTY, _RECENT, _IN_USE_NOW, _KEPT = -1, WAYS, 2 * WAYS, 3 * WAYS, 4 * WAYS  # See `_claim_of`.
 _HAND_SHIFT = 32  # A set's word is its hand above a count of tries at its lock, which is 0 while the lock is free.
 _IN_USE = Frame.REFS | Frame.BUSY
+_STAMP = Frame.VALID | Frame.EPOCHS | Frame.SWEPT
 _EPOCH_MASK = Frame.EPOCHS // Frame.EPOCH
 
 
@@ -115,7 +117,7 @@ def _stamp(epoch: int) -> int:
 
 @by_lane
 def is_ready(word: int, epoch: int) -> bool:
-    return word & (Frame.VALID | Frame.EPOCHS) == _stamp(epoch)
+    return word & _STAMP == _stamp(epoch)
 
 
 @by_lane
@@ -198,7 +200,7 @@ def unref(fs: Fs, frame: int) -> None:
 @by_lane
 def seize(fs: Fs, frame: int, seen: int) -> bool:
     """Make the frame BUSY and not VALID, if its word is still `seen`."""
-    seized = (seen & ~(Frame.VALID | Frame.EPOCHS)) | Frame.BUSY | Frame.ACCESSED | Frame.KEYED
+    seized = (seen & ~_STAMP) | Frame.BUSY | Frame.ACCESSED | Frame.KEYED
     return atomic_cas_acquire(word_address(fs, frame), seen, seized) == seen
 
 
@@ -357,7 +359,7 @@ def try_outdate(fs: Fs, inode: int, page: int) -> bool:
         return True
     if not try_own(fs, frame, key_of(inode, page), 0):
         return False
-    release(fs, frame, -(state_of(fs, frame) & (Frame.VALID | Frame.EPOCHS)))
+    release(fs, frame, -(state_of(fs, frame) & _STAMP))
     return True
 
 
@@ -395,7 +397,7 @@ def next_dirty(fs: Fs, set_index: int, first_key: int, end_key: int) -> tuple[in
 @by_lane
 def validation(word: int, epoch: int) -> int:
     """What `release` must add to make a frame that has this word good for this epoch."""
-    return _stamp(epoch) - (word & (Frame.VALID | Frame.EPOCHS))
+    return _stamp(epoch) - (word & _STAMP)
 
 
 @by_lane

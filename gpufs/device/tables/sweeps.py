@@ -1,17 +1,20 @@
-"""Taking VALID from a file's stale frames and cells, before their epochs come round again.
+"""Outdating a file's stale frames and cells for good, before their epochs come round again.
 
 Such a word keeps only the low bits of its epoch, so it would pass as current after WRAP more. Whoever ends an epoch
-therefore *sweeps* a few sets now and then, and a *round* of sweeps covers the cache. A frame that is BUSY is left to
-the next round. No sweep is needed in an inode's first round, which few files get past.
+therefore *sweeps* a few sets now and then, and a *round* of sweeps covers the cache. An inode's first round needs none.
+
+A cell loses VALID. A frame is marked SWEPT instead: only the holder of BUSY may take its VALID, and a page that is
+written all the time could be BUSY at every sweep.
 """
 
 from gpufs.device.layout import WAYS, WRITES_CELLS, Cell, Frame, Fs, Tag
 from gpufs.device.tables import cache, cells, row_frames
+from gpufs.device.warp.atomics import atomic_or
 from gpufs.device.warp.linkage import by_lane, outlined_by_lane
 from gpufs.device.warp.memory import load
 
 WRAP = min(Frame.EPOCHS // Frame.EPOCH, Cell.EPOCHS // Cell.EPOCH) + 1
-ROUND = WRAP // 8
+ROUND = WRAP // 4
 INTERVAL = 64  # Epochs from one sweep to the next.
 
 _SWEEPS_A_ROUND = ROUND // INTERVAL
@@ -35,7 +38,7 @@ def sweep_sets(fs: Fs, inode: int, first_set: int) -> None:
             if key < 0:
                 _forget_cells(fs, inode, frame, key)
             elif cache.inode_of(key) == inode:
-                cache.try_outdate(fs, inode, cache.page_number(key))
+                atomic_or(cache.word_address(fs, frame), Frame.SWEPT)
 
 
 @by_lane

@@ -9,7 +9,7 @@ from stores import SettledStore
 from support import make_file, to_numpy
 
 from gpufs import O_RDWR
-from gpufs.device.layout import Inode
+from gpufs.device.layout import WAYS, Frame, Inode
 from gpufs.device.tables.sweeps import INTERVAL, ROUND, WRAP
 
 SIZE = 64 << 10
@@ -62,6 +62,25 @@ def test_old_bytes_do_not_come_back(fs, tmp_path, row_bytes, end_epoch):
         pass_a_round(fs, file.fd, lambda: end_epoch(fs, file))
         skip_to(fs, file.fd, cached_in + WRAP)
         assert read() == (~old).tobytes()
+
+
+def test_a_page_that_is_busy_at_each_sweep_stays_stale_too(fs, tmp_path):
+    old, tables = make_file(tmp_path / "f", SIZE), fs._parts.tables
+
+    def flip_busy():
+        words = tables.backend.read(tables.fs.frames, tables.fs.set_count * 2 * WAYS)
+        words.reshape(-1, 2, WAYS)[:, 1] ^= Frame.BUSY
+        tables.backend.write(tables.fs.frames, words)
+
+    with fs.open("f", "r+") as file:
+        assert gread_one(fs, file.fd, 0, SIZE) == old.tobytes()
+        cached_in = epoch_of(fs, file.fd)
+        file.write(~old, 0)
+        flip_busy()
+        pass_a_round(fs, file.fd, lambda: by_a_write(fs, file))
+        flip_busy()
+        skip_to(fs, file.fd, cached_in + WRAP)
+        assert gread_one(fs, file.fd, 0, SIZE) == (~old).tobytes()
 
 
 def test_other_files_keep_their_pages_and_rows(fs, tmp_path):
