@@ -153,6 +153,7 @@ def test_what_a_client_queued_during_a_stall_is_dropped_if_it_has_gone(serve, co
             socket.send_fds(link, [b"\x92\0\0"], [theirs.fileno()])
         link.shutdown(how)
         (tmp_path / "f").write_bytes(b"NEW")
+        time.sleep(0.002)  # For 1 ms, a worker believes what it last saw of the client.
         os.kill(pid, signal.SIGCONT)
         wait_until(lambda: not is_alive(client))
         wait_until(lambda: not is_running(pid) or str(tmp_path / "f") not in servers.descriptors(pid))
