@@ -77,6 +77,15 @@ def _destroy_event(handle: Any, pid: int) -> None:
         driver.cuEventDestroy(handle)
 
 
+@functools.cache
+def _module(cubin: Path, context_id: int) -> Any:
+    """Load a module into the current context for good. The driver leaks 27 KB for each mount that has its own.
+
+    A reset of the GPU ends the module. The context then has the same handle, but another id.
+    """
+    return checked(driver.cuModuleLoadData(cubin.read_bytes()))
+
+
 def node_of_gpu(number: int) -> int:
     """Return the host's NUMA node that a GPU is attached to, or `NO_NODE`. It needs no context."""
     returned = driver.cuDeviceGetPCIBusId(_PCI_ADDRESS_BYTES, number)
@@ -132,8 +141,7 @@ class Gpu:
 
     def _load(self, cubin: Path, entries: Sequence[Any]) -> None:
         """Load kernels of the library, and make room for their stacks. Later, either would wait for the GPU."""
-        module = checked(driver.cuModuleLoadData(cubin.read_bytes()))
-        self._undo.callback(driver.cuModuleUnload, module)
+        module = _module(cubin, int(checked(driver.cuCtxGetId(self._context))))
         for entry in entries:
             self._kernels[entry] = checked(driver.cuModuleGetFunction(module, compiler.kernel_name(entry).encode()))
         stack_bytes = max(checked(driver.cuFuncGetAttribute(_STACK_BYTES, kernel)) for kernel in self._kernels.values())

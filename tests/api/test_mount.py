@@ -1,5 +1,6 @@
 import errno
 import os
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from common_kernels import gread_one, read_by_name, read_ranges
 from numba import cuda
-from support import ON_GPU, make_file, sampled
+from support import ON_GPU, make_file, python, sampled
 
 import gpufs
 from gpufs import O_RDONLY, gclose, gopen, gread
@@ -173,6 +174,21 @@ def test_memory_that_cannot_be_had_is_explained_and_leaks_nothing(monkeypatch, f
         gpufs.mount(cache_size="1MiB")
     targets = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     assert not [target for target in targets if "memfd:gpufs" in target]
+
+
+@pytest.mark.gpu
+def test_a_mount_works_after_a_reset_has_ended_the_kernels_that_an_earlier_one_loaded(tmp_path):
+    (tmp_path / "f").write_bytes(b"abc")
+    program = """if True:
+        import sys, gpufs, numpy
+        from cuda.bindings import driver
+
+        for _ in range(2):
+            with gpufs.mount(sys.argv[1], cache_size="1MiB") as fs, fs.open("f") as file:
+                file.read(buffer := numpy.zeros(3, "uint8"), 0)
+            print(buffer.tobytes().decode(), int(driver.cuDevicePrimaryCtxReset(0)[0]))
+    """
+    assert subprocess.check_output(**python(program, tmp_path), timeout=100).split() == ["abc", "0"] * 2
 
 
 def test_bad_launches_are_refused_before_they_run(fs):
