@@ -73,7 +73,7 @@ def _entry(function: Callable[..., Any], inlines: bool) -> str:
         declared, given = ["unsigned team", "long long state"], [team, "fs.state"]
     parameters = ["const Fs &fs", *["unsigned team"] * (callers == Callers.TEAM), *_words(own)]
     masks = ["__activemask()"] * (not is_inlined)
-    masks += [f"{team} | detail::own_bit()" if callers == Callers.TEAM else team] * (callers != Callers.LANE)
+    masks.append(f"{team} | detail::own_bit()" if callers == Callers.TEAM else team)
     return f"""extern "C" __device__ long long {name}({", ".join(declared + _words(own))});
 __device__ __forceinline__ long long {function.__name__}({", ".join(parameters)}) {{
   const long long result = {name}({", ".join(given + own)});

@@ -91,8 +91,7 @@ def _call_entry(builder: Any, entry: Callable[..., Any], fs: Fs, words: Sequence
     callee = get_or_insert_function(outlined_symbol(entry), kind, builder.mlir_gpu_module)
     result = func.call(results, callee.name.value, operands)
     nvvm.bar_warp_sync(_lanes(_ARRIVED))
-    if callers != Callers.LANE:
-        nvvm.bar_warp_sync(arith.ori(team, _lanes(_OWN_BIT)) if callers == Callers.TEAM else team)
+    nvvm.bar_warp_sync(arith.ori(team, _lanes(_OWN_BIT)) if callers == Callers.TEAM else team)
     return result
 
 
