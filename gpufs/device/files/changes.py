@@ -1,7 +1,7 @@
 """Forgetting only the bytes of a file that other mounts have changed, where the server knows which those are.
 
 The file keeps its epoch, so each frame and cell that overlaps a changed piece must lose VALID. The new bytes are in the
-file by then. A fill has its key before it sends its request, so it is either found here or gets them.
+file by then. A fill has its key before it sends its request or checks its pin, so it is either found here or gets them.
 """
 
 from gpufs.device.files.sizes import ask, take_growth
@@ -48,7 +48,7 @@ def _outdate_copies(fs: Fs, inode: int) -> None:
 
 @by_warp
 def _forget_pieces(fs: Fs, inode: int, slot: int, count: int) -> None:
-    _outdate_copies(fs, inode)  # A reply may have a later open's pieces, which are newer than its request.
+    _outdate_copies(fs, inode)  # After each reply, which may have a later open's pieces.
     for first in range(0, count, LANES):
         index = first + lane_id()
         piece = load_host(slots.metadata_staging(fs, slot) + index * WORD_BYTES) if index < count else 0
@@ -68,7 +68,6 @@ def forget_changes(fs: Fs, inode: int) -> int:
     """
     known = inodes.team_get(fs, inode, Inode.VERSION)
     most = max(_LEAST_PIECES, (fs.set_count << (fs.page_shift + WAY_BITS)) >> _WORTH_SHIFT)
-    _outdate_copies(fs, inode)  # A fill from a pin has no fence after its key, which the round trip gives time to land.
     count, version, size = 1, 0, 0
     while count > 0 and version == 0:
         slot = ask(fs, Op.CHANGES + 0, inode | most << Mark.TAG_SHIFT, known)

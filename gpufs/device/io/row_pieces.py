@@ -224,6 +224,8 @@ def fetch_pieces(fs: Fs, file: File, piece: Piece, aim: int, way: int) -> int:
     """
     cell, moved = cells.address_of(fs, column_for(fs, file, piece), way) if way != NONE else 0, PENDING
     span = Span(0, piece.offset, piece.length if cell else 0) if aim & Aim.AHEAD else span_of(piece)
+    if cell and file.word & Descriptor.PINNED:
+        fence()  # No request releases the key. Whoever outdates the pin must see that, or this lane see the change.
     if ballot(fs, cell != 0 and piece.length != cell_bytes_of(piece.shape)) == 0:
         moved = direct.try_read_alike(fs, file, span, cell)
     return fetch_any_pieces(fs, file, piece, aim, way) if moved == PENDING else moved
