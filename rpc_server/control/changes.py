@@ -18,7 +18,7 @@ from rpc_server.data import write_log
 from rpc_server.data.write_log import LAP_BITS, LAP_MASK, LENGTH_BITS, NUMBER_BITS, OFFSET_BITS, Log, Record
 from rpc_server.stores.base import UNWATCHED, WATCHED, Store
 from rpc_server.wire.libc import SCRATCH_BYTES
-from rpc_server.wire.native import Address, address_of, private_memory, word_at
+from rpc_server.wire.native import Address, address_of, load_in_order, private_memory, word_at
 from rpc_server.wire.protocol import BLOCK_SHIFT
 from rpc_server.wire.stamps import Stamp
 
@@ -45,7 +45,7 @@ class ChangeLog:
 
     @property
     def tail(self) -> int:
-        return word_at(self.address + Log.TAIL).value
+        return load_in_order(self.address + Log.TAIL)
 
     def record_of(self, file: tuple[int, int]) -> "FileRecord":
         """The record of the file with this device and `ino`. It lasts while the caller keeps it."""
@@ -79,7 +79,7 @@ class FileRecord:
         self._size, self._size_lock = 0, threading.Lock()
 
     def __getitem__(self, name: Record) -> int:
-        return int(self._words[name // 8])
+        return load_in_order(self.address + name)
 
     def look_for_others(self, fd: int) -> None:
         scratch = np.empty(SCRATCH_BYTES, np.uint8)

@@ -22,15 +22,15 @@ from rpc_server.data import (
 from rpc_server.data.mapped import reads as mapped_reads
 from rpc_server.data.mapped import sigbus
 from rpc_server.data.mapped import writes as mapped_writes
-from rpc_server.wire import caches, inner_code
+from rpc_server.wire import caches, inner_code, native
 from rpc_server.wire.children import Children, Job, count_children
 from rpc_server.wire.linux import check_machine
-from rpc_server.wire.native import compile_now, is_compiled, seldom_collecting, store_in_order, turn_to_compile
+from rpc_server.wire.native import compile_now, is_compiled, seldom_collecting, turn_to_compile
 
 _SERVE = workers.serve
 _CALLED_FROM_PYTHON = (
     *(rings.take, pacing.take_when_ready, pacing.run_waker, replies.reply_to_metadata),
-    *(store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
+    *(native.load_in_order, native.store_in_order, handles.publish, handles.try_to_withdraw, handles.close_reopened),
     *(job_threads.serve, job_threads.answer, dispatcher.call_of),
     *(write_log.add_to, write_log.look_for_others, write_log.begin_write, write_log.note_range, write_log.end_write),
 )

@@ -257,6 +257,12 @@ def fence(builder: Any) -> None:
 
 
 @brief
+def load_in_order(address: Address) -> int:
+    """Load a word from Python, ahead of all that follows."""
+    return load(address)
+
+
+@brief
 def store_in_order(address: Address, value: int) -> None:
     """Store a word from Python. Other threads see it after all that came before, and before all that follows."""
     store(address, value)
