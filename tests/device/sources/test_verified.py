@@ -238,8 +238,11 @@ def test_a_crowd_gets_only_sound_bytes_while_the_host_keeps_changing_them(verify
         else:
             memory = np.frombuffer(pinned, np.uint8)
         with flickering(memory[100 :: 3 * BLOCK]):
-            results = gread_many(fs, file.fd, [(offset, 5000) for offset in offsets], check=False)
+            for _ in range(20):  # On a busy machine, a launch may be over before that thread has a CPU.
+                results = gread_many(fs, file.fd, [(offset, 5000) for offset in offsets], check=False)
+                assert all(got in (-errno.EIO, data[at : at + 5000]) for at, got in zip(offsets, results, strict=True))
+                if -errno.EIO in results:
+                    break
         del memory
     script.take_error(fs)
-    assert all(result in (-errno.EIO, data[at : at + 5000]) for at, result in zip(offsets, results, strict=True))
     assert 0 < results.count(-errno.EIO) < len(results)

@@ -28,6 +28,13 @@ def connect(request, site, reach):
     return lambda **changes: reach("s3://data", site.as_s3, **changes)
 
 
+def impatient(connect):
+    """A client with a short timeout, past its first open. That sets up S3's client, which may take longer."""
+    client = connect(timeout_s=SHORT_S)
+    wait_until(lambda: client.open(b"f") >= 0)
+    return client
+
+
 def read(client, inode):
     return client.read([(inode, OFFSET, LENGTH)])[0]
 
@@ -92,7 +99,7 @@ def test_passing_faults_are_tried_again(connect, site):
 
 
 def test_a_fault_that_lasts_gives_eio_after_few_tries_and_is_then_forgotten(connect, site):
-    client = connect(timeout_s=SHORT_S)
+    client = impatient(connect)
     inode = client.open(b"f")
     site.always = status(503)
     assert read(client, inode) == -errno.EIO
@@ -160,7 +167,7 @@ def test_an_object_whose_ranges_are_all_refused_is_not_taken_for_empty(site, rea
 
 
 def test_a_body_that_is_not_its_range_is_refused_though_its_length_is_not_stated(connect, site):
-    client = connect(timeout_s=SHORT_S)
+    client = impatient(connect)
     inode = client.open(b"f")
     for site.always in (whole_with_the_ranges_header_and_no_length, backwards_range):
         assert read(client, inode) == -errno.EIO
@@ -192,7 +199,7 @@ def test_honest_but_odd_replies_give_the_right_bytes(connect, site):
 
 
 def test_replies_that_cannot_be_believed_give_errors_and_leave_nothing_cached(connect, site):
-    client = connect(timeout_s=SHORT_S)
+    client = impatient(connect)
     for fault in (shifted(1), whole_with_the_ranges_header, unlabelled_range, range_as_if_whole, compressed, no_body):
         site.always = None
         inode = client.open(b"f")
