@@ -4,6 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 
 from gpufs.bench.child import EXIT_S, Child
 from gpufs.bench.groups import (
@@ -91,6 +92,7 @@ TABLE_GROUPS = {  # These write a `.npy` too.
     "sole-writer",
 }  # fmt: skip
 SHARD_GROUPS = {"shards", "load", "cold-load", "save"}  # They write as much again, in shards.
+IN_A_NEW_PROCESS: set[Benchmark] = {cold.cold}  # A peer's mapping can outlive it, and keep the file from being evicted.
 
 
 def plan(groups: Iterable[str]) -> dict[Benchmark, str]:
@@ -125,9 +127,10 @@ def run(
     """Yield each benchmark's rows, and then its errors as text, even if empty. A row may take `timeout_s`."""
     done = 0
     while done < len(benchmarks):
+        together = [benchmarks[done], *takewhile(lambda each: each not in IN_A_NEW_PROCESS, benchmarks[done + 1 :])]
         with contextlib.closing(Child()) as child:
             try:
-                for event in child.run(timeout_s, _until_an_error, make_harness, benchmarks[done:]):
+                for event in child.run(timeout_s, _until_an_error, make_harness, together):
                     done += isinstance(event, str)
                     yield event
                 continue

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -11,7 +12,9 @@ from support import ON_GPU
 from typer.testing import CliRunner
 
 from gpufs.bench import runner
+from gpufs.bench.data import DataFile
 from gpufs.bench.groups import reads
+from gpufs.bench.peers.host import why_not_direct
 from gpufs.bench.results import Cpu, Figure, Row
 from gpufs.bench.runner import GROUPS, TABLE_GROUPS, TRAINING_GROUPS, plan
 from gpufs.cli import app
@@ -99,8 +102,10 @@ def measure_groups(folder, groups):
         for work, row in rows.items()
         if not row["samples"] and not row["detail"].startswith(("PyTorch: ", "zarr: ", "Triton: "))
     ]
-    assert [work for work in skipped if not work.startswith("Cold disk")] == []
     assert {path.name for path in folder.iterdir()} == {"gpufs-bench.json", "gpufs-bench.png"}
+    probe = DataFile(folder / "probe", 4 << 20)
+    is_on_a_disk = probe.evict() and not why_not_direct(probe.path)
+    assert [work for work in skipped if is_on_a_disk or not work.startswith("Cold disk")] == []
     return rows
 
 
@@ -246,6 +251,15 @@ def test_a_failure_is_shown_and_the_other_rows_go_on_in_a_new_process(canned):
     assert [row["work"] for row in rows] == ["Peered", "Cold", "Process", "Cold", "Reads", "Cold"]
     assert rows[0]["peers"][0]["error"] == "wrong words"
     assert rows[0]["median"] != rows[2]["median"]
+
+
+def test_a_benchmark_can_have_a_new_process_and_the_next_ones_stay_in_it(monkeypatch):
+    marked = functools.partial(process_id)
+    monkeypatch.setattr(runner, "IN_A_NEW_PROCESS", {marked})
+    events = list(runner.run(no_harness, [process_id, marked, process_id], timeout_s=60))
+    assert events[1::2] == ["", "", ""]
+    before, own, after = (row.ours.samples for row in events[::2])
+    assert before != own == after
 
 
 def test_a_benchmark_that_hangs_is_given_up_and_its_process_ended(monkeypatch):
